@@ -1,0 +1,28 @@
+# How this project declares a library and a test program.
+
+function(snell_warnings target)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+endfunction()
+
+# snell_library(NAME SOURCE...) makes the static library snell::NAME.
+function(snell_library name)
+  add_library(snell_${name} STATIC ${ARGN})
+  add_library(snell::${name} ALIAS snell_${name})
+  set_target_properties(snell_${name} PROPERTIES EXPORT_NAME ${name})
+  target_compile_features(snell_${name} PUBLIC cxx_std_20)
+  target_include_directories(snell_${name} PUBLIC
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+    $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  snell_warnings(snell_${name})
+endfunction()
+
+# snell_test(NAME SOURCE...) makes the GoogleTest program NAME_test. Test code is not optimised:
+# it would cost more to build than it saves.
+function(snell_test name)
+  add_executable(${name}_test ${ARGN})
+  target_link_libraries(${name}_test PRIVATE GTest::gmock GTest::gtest_main)
+  target_compile_options(${name}_test PRIVATE -O0)
+  target_compile_definitions(${name}_test PRIVATE SNELL_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
+  snell_warnings(${name}_test)
+  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST)
+endfunction()
