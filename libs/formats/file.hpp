@@ -1,0 +1,58 @@
+// Opening, mapping and writing files. Every reader goes through here, so that a missing file, a
+// folder or a Git LFS pointer is reported in the same way whatever the format.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <span>
+#include <string_view>
+
+#include "snell/error.hpp"
+
+namespace snell {
+
+/// An error that reads "PATH: CAUSE".
+Error file_error(const std::filesystem::path& path, std::string_view cause);
+
+/// The same, with the system's words for `errno` after the action that failed.
+Error errno_error(const std::filesystem::path& path, std::string_view action);
+
+/// Owns an open file descriptor.
+class Descriptor {
+ public:
+  /// Takes the flags of open(2).
+  Descriptor(const std::filesystem::path& path, int flags);
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor();
+
+  int get() const { return descriptor_; }
+  void write(std::span<const std::byte> bytes) const;
+  /// Returns once what was written would survive a power cut.
+  void sync() const;
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_;
+};
+
+/// Refuses the stub that a clone without Git LFS leaves in place of a large file.
+void reject_lfs_pointer(const std::filesystem::path& path, std::string_view content);
+
+/// A file's bytes, mapped read-only.
+class MappedFile {
+ public:
+  explicit MappedFile(const std::filesystem::path& path);
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+  ~MappedFile();
+
+  std::span<const std::byte> bytes() const { return {static_cast<std::byte*>(data_), size_}; }
+  std::string_view text() const { return {static_cast<char*>(data_), size_}; }
+
+ private:
+  void* data_ = nullptr;
+  size_t size_ = 0;
+};
+
+}  // namespace snell

@@ -1,0 +1,73 @@
+// JSON files as Python writes them. This header is not installed: link snell_json to use it.
+#pragma once
+
+#include <filesystem>
+#include <limits>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+
+#include "snell/error.hpp"
+#include "snell/formats.hpp"
+
+namespace snell {
+namespace detail {
+
+// Python writes NaN, Infinity and -Infinity, which JSON lacks and the parser refuses. They pass
+// through it as strings that start with a NUL, and become numbers afterwards.
+inline std::string quote_non_finite(std::string_view text) {
+  std::string quoted;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    std::string_view word;
+    for (const std::string_view candidate : {"NaN", "Infinity", "-Infinity"}) {
+      if (!in_string && text.substr(at).starts_with(candidate)) word = candidate;
+    }
+    if (!word.empty()) {
+      quoted.append("\"\\u0000").append(word).append("\"");
+      at += word.size() - 1;
+    } else if (in_string && text[at] == '\\') {
+      quoted += text.substr(at++, 2);
+    } else {
+      if (text[at] == '"') in_string = !in_string;
+      quoted += text[at];
+    }
+  }
+  return quoted;
+}
+
+template <class Json>
+void restore_non_finite(Json& value) {
+  using namespace std::string_view_literals;
+  using Limits = std::numeric_limits<double>;
+  if (value.is_structured()) {
+    for (Json& child : value) restore_non_finite(child);
+  } else if (value.is_string()) {
+    const auto text = value.template get<std::string>();
+    if (text == "\0NaN"sv) value = Limits::quiet_NaN();
+    if (text == "\0Infinity"sv) value = Limits::infinity();
+    if (text == "\0-Infinity"sv) value = -Limits::infinity();
+  }
+}
+
+}  // namespace detail
+
+/// Parses a JSON file, NaN and Infinity included. Ask for nlohmann::ordered_json to keep the order
+/// of keys.
+template <class Json = nlohmann::json>
+Json read_json_file(const std::filesystem::path& path) {
+  const std::string text = read_text_file(path);
+  try {
+    return Json::parse(text);
+  } catch (const nlohmann::json::exception& error) {
+    Json value = Json::parse(detail::quote_non_finite(text), nullptr, /*allow_exceptions=*/false);
+    if (value.is_discarded()) {
+      const std::string message = error.what();  // "[json.exception.NAME] CAUSE"
+      throw Error(path.string() + ": not valid JSON:" + message.substr(message.find(']') + 1));
+    }
+    detail::restore_non_finite(value);
+    return value;
+  }
+}
+
+}  // namespace snell
