@@ -1,0 +1,46 @@
+// A device is where programs run and buffers live.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace snell {
+
+class Backend;
+
+/// A shared handle. Opening a GPU twice gives the same device.
+class Device {
+ public:
+  /// `name` is "auto" (a GPU if one works, else the CPU), "cpu", "cuda" or "cuda:N". `threads` is
+  /// the size of the CPU's pool; 0 takes one for each core that the process may use.
+  Device(std::string_view name = "auto", int threads = 0);
+  Device(const char* name) : Device(std::string_view(name)) {}
+  /// For backends and their tests; not a stable interface.
+  explicit Device(std::shared_ptr<Backend> backend) : backend_(std::move(backend)) {}
+  const std::shared_ptr<Backend>& backend() const { return backend_; }
+
+  /// "cpu" or "cuda:N".
+  std::string name() const;
+  /// The hardware, such as "NVIDIA H200".
+  std::string description() const;
+  size_t free_bytes() const;
+  /// Bytes per second: a GPU's rating, or a CPU's read speed, measured now on its threads.
+  double bandwidth() const;
+
+ private:
+  std::shared_ptr<Backend> backend_;
+};
+
+struct DeviceStatus {
+  std::string name;
+  bool usable = false;
+  std::string description;  ///< The hardware if it is usable, else what is missing.
+};
+
+/// Every device of this machine, and every kind of device that is missing, with the reason.
+std::vector<DeviceStatus> list_devices();
+
+}  // namespace snell

@@ -1,0 +1,73 @@
+// A graph is a static tensor program: inputs, constants and state go in, and outputs and new state
+// come out. The ops of snell/ops.hpp add to the graph that their operands belong to.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "snell/buffer.hpp"
+#include "snell/dim.hpp"
+#include "snell/dtype.hpp"
+
+namespace snell {
+
+struct GraphData;
+class Graph;
+
+/// A value in a graph. It holds no data, and never changes.
+class Tensor {
+ public:
+  Tensor() = default;
+  bool defined() const { return graph_ != nullptr; }
+  DType dtype() const;
+  Shape shape() const;
+  int dim() const;
+  /// A negative axis counts from the end.
+  Dim size(int axis) const;
+  Graph graph() const;
+
+ private:
+  friend struct GraphAccess;
+  std::shared_ptr<GraphData> graph_;
+  int node_ = -1;
+};
+
+/// A shared handle: copies refer to the same graph. Build a graph on one thread at a time.
+class Graph {
+ public:
+  Graph();
+
+  /// A size that is known only when the program runs, where it is read off the inputs' shapes.
+  /// Schedules are tuned for `typical`; 0 picks a value within the bounds.
+  Dim symbol(const std::string& name, int64_t min = 1, int64_t max = unbounded,
+             int64_t typical = 0);
+  Tensor input(const std::string& name, const Shape& shape, DType type = DType::F32);
+  /// Data that does not change once the graph is compiled. Programs share a buffer that is already
+  /// on their device; they copy any other.
+  Tensor constant(const Buffer& data);
+  /// Data that lasts between runs. The tensor is its value when a run starts. It lives in `data`,
+  /// which must be on the program's device, so that several programs can share it.
+  Tensor state(const std::string& name, const Buffer& data);
+
+  /// Sets what `state` holds after a run. If `value` is made from it by scatters, they are done in
+  /// place.
+  void update(const Tensor& state, const Tensor& value);
+  void output(const std::string& name, const Tensor& value);
+
+  /// The primitives, one to a line.
+  std::string str() const;
+
+ private:
+  friend struct GraphAccess;
+  explicit Graph(std::shared_ptr<GraphData> data) : data_(std::move(data)) {}
+  std::shared_ptr<GraphData> data_;
+};
+
+using Buffers = std::map<std::string, Buffer>;
+
+/// Runs a graph one primitive at a time on the host, and updates its state. Slow, and the reference
+/// for what a compiled program must give.
+Buffers interpret(const Graph& graph, const Buffers& inputs);
+
+}  // namespace snell

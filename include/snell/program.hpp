@@ -1,0 +1,75 @@
+// Compiling a graph, and running the result.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "snell/graph.hpp"
+
+namespace snell {
+
+struct SearchProgress {
+  double elapsed_seconds = 0;
+  double budget_seconds = 0;
+  int measured = 0;          ///< Candidates that were right, and were timed.
+  int dropped = 0;           ///< Candidates that failed to build, faulted, hung or were wrong.
+  double first_seconds = 0;  ///< The kernels' total time for one run, when the search began.
+  double best_seconds = 0;   ///< The same with the winners so far.
+};
+
+struct CompileOptions {
+  /// How long to measure candidates. With none, stored winners and the cost model decide.
+  std::chrono::duration<double> search{0};
+  /// By default, the GPU that holds the graph's constants or state, else "auto".
+  std::optional<Device> device;
+  /// Inputs like the real ones: the search takes sizes, indices and masks from them, and from the
+  /// state as it stands. The search leaves the state as it found it.
+  Buffers examples;
+  /// Called at least five times a second during a search. Returning false ends the search.
+  std::function<bool(const SearchProgress&)> on_progress;
+};
+
+/// One launch: a kernel, or several independent ones that start together.
+struct KernelReport {
+  std::string name;                ///< The hash of its canonical form.
+  int count = 0;                   ///< How often one run launches it.
+  std::string terms;               ///< What it computes, in index notation.
+  std::vector<std::string> rules;  ///< The rewrites that led to it.
+  std::string schedule;
+  double estimated_seconds = 0;
+  std::optional<double> measured_seconds;  ///< Known once it has been searched.
+  std::optional<double> deviation;  ///< Its relative error against the unoptimised terms in f64.
+  double limit_seconds = 0;         ///< Its bytes over the device's bandwidth.
+  std::string source;
+};
+
+struct Report {
+  std::vector<KernelReport> kernels;
+  size_t scratch_bytes = 0;  ///< The arena of intermediates, at the symbols' typical sizes.
+  SearchProgress search;     ///< How this compilation's search ended.
+  /// A readable account, with each kernel's source if asked.
+  std::string str(bool with_source = false) const;
+};
+
+/// A shared handle to a compiled graph. Runs from several threads take turns.
+class Program {
+ public:
+  /// Returns when the run is done. The results are new buffers on the host, except for those named
+  /// in `outputs`, which are written there. Buffers on the program's device are used in place.
+  Buffers run(const Buffers& inputs = {}, const Buffers& outputs = {}) const;
+  const Report& report() const;
+  Device device() const;
+
+ private:
+  friend Program compile(const Graph& graph, const CompileOptions& options);
+  struct Data;
+  std::shared_ptr<Data> data_;
+};
+
+Program compile(const Graph& graph, const CompileOptions& options = {});
+
+}  // namespace snell

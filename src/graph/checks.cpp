@@ -1,0 +1,138 @@
+// What is checked on every run: the inputs against the signature, and indices against their ranges.
+#include <algorithm>
+
+#include "graph/node.hpp"
+
+namespace snell {
+namespace {
+
+using namespace primitive;
+constexpr int64_t unknown = -1;
+
+/// If `extent` grows with just one symbol that is still unknown, finds the least value of it that
+/// reaches `size`.
+bool solve(const Dim& extent, int64_t size, std::vector<int64_t>& values) {
+  const Atom* wanted = nullptr;
+  bool alone = true;
+  for_each_atom(extent, [&](const AtomPtr& atom) {
+    if (atom->kind != Atom::Kind::Symbol || values[atom->id] != unknown) return;
+    alone &= !wanted || wanted->id == atom->id;
+    wanted = atom.get();
+  });
+  if (!wanted || !alone) return false;
+  int64_t& value = values[wanted->id];
+  const auto at = [&](int64_t x) {
+    value = x;
+    return evaluate(extent, values);
+  };
+  const int64_t sign = at(wanted->min + 1) < at(wanted->min) ? -1 : 1;
+  int64_t low = 0;
+  int64_t high = 1;
+  while (high < (int64_t{1} << 48) && sign * at(high) < sign * size) high *= 2;
+  while (low < high) {
+    const int64_t middle = (low + high) / 2;
+    if (sign * at(middle) < sign * size)
+      low = middle + 1;
+    else
+      high = middle;
+  }
+  value = low;
+  return true;
+}
+
+}  // namespace
+
+Signature::Signature(const GraphData& graph) : symbols(graph.symbols) {
+  for (const Node& node : graph.nodes) {
+    if (const auto* input = node.as<Input>())
+      inputs.push_back({input->name, node.type, node.shape});
+  }
+}
+
+std::vector<int64_t> Signature::typical_symbols() const {
+  std::vector<int64_t> values;
+  for (const Atom& symbol : symbols) values.push_back(offset_of(symbol.a));
+  return values;
+}
+
+std::vector<int64_t> Signature::bind(const Buffers& given) const {
+  for (const auto& entry : given) {
+    if (std::none_of(inputs.begin(), inputs.end(),
+                     [&](const Port& port) { return port.name == entry.first; })) {
+      fail("run: there is no input '{}'; the inputs are: {}", entry.first,
+           join(inputs, ", ", [](const Port& port) { return port.name; }));
+    }
+  }
+  const auto mismatch = [&](const Port& port) {
+    const Buffer& buffer = given.at(port.name);
+    fail("run: the input '{}' must be {}{}, not {}[{}]", port.name, name_of(port.type),
+         to_string(port.shape), name_of(buffer.dtype()), join(buffer.shape(), ", "));
+  };
+  for (const Port& port : inputs) {
+    const auto found = given.find(port.name);
+    if (found == given.end()) fail("run: the input '{}' is missing", port.name);
+    if (found->second.dtype() != port.type || found->second.shape().size() != port.shape.size())
+      mismatch(port);
+  }
+  std::vector<int64_t> values(symbols.size(), unknown);
+  // Bare symbols come first: an expression such as n / 2 does not fix its symbol.
+  for (size_t round = 0; round <= symbols.size(); round++) {
+    for (const Port& port : inputs) {
+      for (size_t axis = 0; axis < port.shape.size(); axis++) {
+        const Atom* atom = as_atom(port.shape[axis]);
+        if (round > 0 || (atom && atom->is_variable()))
+          solve(port.shape[axis], given.at(port.name).shape()[axis], values);
+      }
+    }
+  }
+  for (const Atom& symbol : symbols) {
+    const int64_t value = values[symbol.id];
+    if (value == unknown) fail("run: no input's shape gives the symbol '{}'", symbol.name);
+    if (value < symbol.min)
+      fail("run: the symbol '{}' is {}, under its least value, {}", symbol.name, value, symbol.min);
+    if (value > symbol.max)
+      fail("run: the symbol '{}' is {}, over its limit of {}", symbol.name, value, symbol.max);
+  }
+  for (const Port& port : inputs) {
+    if (evaluate(port.shape, values) != given.at(port.name).shape()) mismatch(port);
+  }
+  return values;
+}
+
+GraphData with_index_checks(const GraphData& graph) {
+  GraphData checked = graph;
+  const std::vector<bool> live = graph.live();
+  std::vector<int> faults;
+  for (size_t id = 0; id < graph.nodes.size(); id++) {
+    const Node& node = graph.nodes[id];
+    if (!live[id] || (!node.as<Gather>() && !node.as<Scatter>())) continue;
+    const int axis = node.as<Gather>() ? node.as<Gather>()->axis : node.as<Scatter>()->axis;
+    const Expr last = graph.nodes[node.operands[0]].shape[axis] - 1;
+    Shape shape = graph.nodes[node.operands[1]].shape;
+    const int index = checked.add({Map{Op::Cast}, DType::I64, shape, {node.operands[1]}});
+    const auto bound = [&](const Expr& value) {
+      return checked.add({Iota{value}, DType::I64, shape, {}});
+    };
+    const int under = checked.add({Map{Op::LessThan}, DType::Bool, shape, {index, bound(0)}});
+    const int over = checked.add({Map{Op::LessThan}, DType::Bool, shape, {bound(last), index}});
+    int fault = checked.add({Map{Op::Or}, DType::Bool, shape, {under, over}});
+    while (!shape.empty()) {
+      shape.pop_back();
+      fault = checked.add(
+          {Reduce{Op::Max, static_cast<int>(shape.size())}, DType::Bool, shape, {fault}});
+    }
+    if (std::find(faults.begin(), faults.end(), fault) == faults.end()) faults.push_back(fault);
+  }
+  for (const int fault : faults) {
+    const auto [entry, is_first] = checked.outputs.try_emplace(fault_output, fault);
+    if (!is_first)
+      entry->second = checked.add({Map{Op::Or}, DType::Bool, {}, {entry->second, fault}});
+  }
+  return checked;
+}
+
+void fail_index_out_of_range() {
+  fail("run: a gather or a scatter was given an index out of range");
+}
+
+}  // namespace snell

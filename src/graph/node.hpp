@@ -1,0 +1,135 @@
+// The graph's representation: primitives in order of creation, each after its operands.
+#pragma once
+
+#include <unordered_map>
+#include <variant>
+
+#include "graph/expr.hpp"
+#include "graph/scalar.hpp"
+#include "snell/graph.hpp"
+
+namespace snell {
+
+inline constexpr size_t max_rank = 16;
+
+namespace primitive {
+
+struct Input {
+  std::string name;
+};
+struct Constant {
+  Buffer data;
+};
+struct State {
+  std::string name;
+  Buffer data;
+};
+/// One value everywhere.
+struct Literal {
+  Scalar value;
+};
+/// An expression over the result's axes and the symbols.
+struct Iota {
+  Expr value;
+};
+/// A scalar function, on operands of the result's shape.
+struct Map {
+  Op op;
+};
+/// Add or Max along one axis, which is dropped.
+struct Reduce {
+  Op op;
+  int axis;
+};
+/// Every prefix of an Add, Mul or Max along one axis.
+struct Scan {
+  Op op;
+  int axis;
+};
+/// result[axes] = operand[index(axes)] where every guard is at least 0, and `fill` elsewhere.
+struct View {
+  std::vector<Expr> index;
+  std::vector<Expr> guards;
+  Scalar fill;
+};
+/// (source, indices): result[i, j] = source[indices[i, j], j], for axis 0.
+struct Gather {
+  int axis;
+};
+/// (base, indices, values): a copy of base in which [indices[i, j], j] is set to, or raised by,
+/// values[i, j], in order of i, for axis 0.
+struct Scatter {
+  int axis;
+  bool add;
+};
+/// An identity that differentiation stops at.
+struct Detach {};
+
+}  // namespace primitive
+
+using Primitive =
+    std::variant<primitive::Input, primitive::Constant, primitive::State, primitive::Literal,
+                 primitive::Iota, primitive::Map, primitive::Reduce, primitive::Scan,
+                 primitive::View, primitive::Gather, primitive::Scatter, primitive::Detach>;
+
+struct Node {
+  Primitive primitive;
+  DType type;
+  Shape shape;
+  std::vector<int> operands;
+
+  template <class P>
+  const P* as() const {
+    return std::get_if<P>(&primitive);
+  }
+};
+
+struct GraphData {
+  std::vector<Node> nodes;
+  std::vector<Atom> symbols;  ///< By id.
+  std::map<std::string, int> outputs;
+  std::map<int, int> updates;           ///< From a state's node to its next value.
+  std::unordered_map<Hash, int> known;  ///< So that equal nodes are one node.
+
+  /// Verifies the node, and returns its number or that of an equal one.
+  int add(Node node);
+  /// Which nodes the outputs and updates need.
+  std::vector<bool> live() const;
+};
+
+/// How the tensor API and the compiler get behind the public handles.
+struct GraphAccess {
+  static GraphData& data(const Graph& graph) { return *graph.data_; }
+  static Graph graph(const Tensor& tensor);
+  /// The tensor's number, after checking that it belongs to `graph`.
+  static int node(const Graph& graph, const Tensor& tensor);
+  static Tensor tensor(const Graph& graph, int node);
+};
+
+/// Adds a primitive. Ops report a user's mistakes first, in their own name.
+Tensor add_node(const Graph& graph, Primitive primitive, DType type, Shape shape,
+                const std::vector<Tensor>& operands = {});
+
+/// What a graph takes, and how its symbols follow from the inputs' shapes.
+struct Signature {
+  struct Port {
+    std::string name;
+    DType type;
+    Shape shape;
+  };
+  std::vector<Port> inputs;
+  std::vector<Atom> symbols;
+
+  explicit Signature(const GraphData& graph);
+  /// Checks the inputs, and returns the symbols' values by id.
+  std::vector<int64_t> bind(const Buffers& given) const;
+  std::vector<int64_t> typical_symbols() const;
+};
+
+/// The name of an output that is nonzero if a Gather or a Scatter met an index out of range.
+inline constexpr const char* fault_output = "";
+/// A copy of the graph with that output, if it has any index to check.
+GraphData with_index_checks(const GraphData& graph);
+[[noreturn]] void fail_index_out_of_range();
+
+}  // namespace snell

@@ -1,0 +1,231 @@
+#include "graph/scalar.hpp"
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "graph/base.hpp"
+
+namespace snell {
+namespace {
+
+constexpr double infinity = std::numeric_limits<double>::infinity();
+
+int bits_of(DType type) { return static_cast<int>(8 * size_of(type)); }
+
+/// Rounds to `digits` binary digits, ties to even, with subnormals below 2^(1 - max_exponent).
+double round_float(double x, int digits, int max_exponent) {
+  if (!std::isfinite(x) || x == 0) return x;
+  const int unit = std::max(std::ilogb(x), 1 - max_exponent) - (digits - 1);
+  const double rounded = std::ldexp(std::nearbyint(std::ldexp(x, -unit)), unit);
+  return std::abs(rounded) >= std::ldexp(2.0, max_exponent) ? std::copysign(infinity, x) : rounded;
+}
+
+uint64_t encode(DType type, Scalar value) {
+  const double x = value.real();
+  if (type == DType::F32) return std::bit_cast<uint32_t>(static_cast<float>(x));
+  if (type == DType::BF16) return std::bit_cast<uint32_t>(static_cast<float>(x)) >> 16;
+  if (type != DType::F16) return value.bits;
+  const uint64_t sign = std::signbit(x) ? 0x8000 : 0;
+  if (!std::isfinite(x)) return sign | (std::isnan(x) ? 0x7e00 : 0x7c00);
+  // Scaling by 2^-112 lines an f32's exponent up with an f16's, subnormals included.
+  return sign | std::bit_cast<uint32_t>(static_cast<float>(std::abs(x) * 0x1p-112)) >> 13;
+}
+
+Scalar decode(DType type, uint64_t bits) {
+  const auto as_float = [](uint64_t word) {
+    return std::bit_cast<float>(static_cast<uint32_t>(word));
+  };
+  if (type == DType::F32) return Scalar::from_real(as_float(bits));
+  if (type == DType::BF16) return Scalar::from_real(as_float(bits << 16));
+  if (type != DType::F16) return fit(type, {static_cast<int64_t>(bits)});
+  const uint64_t rest = bits & 0x7fff;
+  const double size = rest < 0x7c00    ? as_float(rest << 13) * 0x1p112
+                      : rest == 0x7c00 ? infinity
+                                       : NAN;
+  return Scalar::from_real(bits & 0x8000 ? -size : size);
+}
+
+Scalar cast(DType to, DType from, Scalar x) {
+  if (to == DType::F32 && from == DType::I64) return Scalar::from_real(static_cast<float>(x.bits));
+  if (is_float(to) || is_float(from)) return make_scalar(to, to_double(from, x));
+  return fit(to, x);
+}
+
+double apply_real(Op op, double a, double b) {
+  switch (op) {
+    case Op::Log2:
+      return std::log2(a);
+    case Op::Exp2:
+      return std::exp2(a);
+    case Op::Sin:
+      return std::sin(a);
+    case Op::Cos:
+      return std::cos(a);
+    case Op::Tanh:
+      return std::tanh(a);
+    case Op::Sqrt:
+      return std::sqrt(a);
+    case Op::Rsqrt:
+      return 1 / std::sqrt(a);
+    case Op::Recip:
+      return 1 / a;
+    case Op::Floor:
+      return std::floor(a);
+    case Op::Round:
+      return std::nearbyint(a);
+    case Op::Add:
+      return a + b;
+    case Op::Mul:
+      return a * b;
+    case Op::Div:
+      return a / b;
+    case Op::Mod:
+      return std::fmod(a, b);
+    case Op::Max:
+      return a > b || std::isnan(a) ? a : b;
+    default:
+      throw InternalError("internal error: not a function of floats");
+  }
+}
+
+template <class Integer>
+uint64_t apply_integer(Op op, Integer a, Integer b, int bits) {
+  const auto x = static_cast<uint64_t>(a);
+  const auto y = static_cast<uint64_t>(b);
+  const bool minus_one = std::is_signed_v<Integer> && y == ~uint64_t{0};
+  const bool shifts_out = y >= static_cast<uint64_t>(bits);
+  switch (op) {
+    case Op::Add:
+      return x + y;
+    case Op::Mul:
+      return x * y;
+    case Op::Div:
+      return b == 0 ? 0 : minus_one ? -x : a / b;
+    case Op::Mod:
+      return b == 0 || minus_one ? 0 : a % b;
+    case Op::Max:
+      return std::max(a, b);
+    case Op::And:
+      return x & y;
+    case Op::Or:
+      return x | y;
+    case Op::Xor:
+      return x ^ y;
+    case Op::ShiftLeft:
+      return shifts_out ? 0 : x << y;
+    case Op::ShiftRight:
+      return shifts_out ? a >> 63 >> 1 : a >> y;
+    default:
+      throw InternalError("internal error: not a function of integers");
+  }
+}
+
+}  // namespace
+
+const OpInfo& info(Op op) {
+  using enum OpInfo::Domain;
+  static constexpr OpInfo table[] = {
+      {"log2", 1, Float, true, 20},
+      {"exp2", 1, Float, true, 8},
+      {"sin", 1, Float, true, 40},
+      {"sqrt", 1, Float, true, 8},
+      {"recip", 1, Float, true, 8},
+      {"add", 2, Any, true, 1},
+      {"mul", 2, Any, true, 1},
+      {"div", 2, Any, true, 10},
+      {"mod", 2, Any, false, 30},
+      {"less", 2, Any, false, 1},
+      {"select", 3, Any, true, 1},
+      {"bit_and", 2, Integer, true, 1},
+      {"bit_or", 2, Integer, true, 1},
+      {"bit_xor", 2, Integer, true, 1},
+      {"shift_left", 2, Integer, true, 1},
+      {"shift_right", 2, Integer, true, 1},
+      {"cast", 1, Any, false, 1},
+      {"bitcast", 1, Any, false, 1},
+      {"floor", 1, Float, false, 1},
+      {"round", 1, Float, false, 1},
+      {"max", 2, Any, true, 1},
+      {"equal", 2, Any, false, 1},
+      {"cos", 1, Float, true, 40},
+      {"tanh", 1, Float, true, 20},
+      {"rsqrt", 1, Float, true, 8},
+  };
+  static_assert(std::size(table) == static_cast<size_t>(Op::Rsqrt) + 1);
+  return table[static_cast<size_t>(op)];
+}
+
+Scalar fit(DType type, Scalar value) {
+  if (type == DType::F64) return value;
+  if (type == DType::F32) return Scalar::from_real(static_cast<float>(value.real()));
+  if (type == DType::F16) return Scalar::from_real(round_float(value.real(), 11, 15));
+  if (type == DType::BF16) return Scalar::from_real(round_float(value.real(), 8, 127));
+  if (type == DType::Bool) return {value.bits != 0};
+  const int spare = 64 - bits_of(type);
+  const uint64_t high = static_cast<uint64_t>(value.bits) << spare;
+  return {is_signed(type) ? static_cast<int64_t>(high) >> spare
+                          : static_cast<int64_t>(high >> spare)};
+}
+
+Scalar make_scalar(DType type, double value) {
+  if (is_float(type)) return fit(type, Scalar::from_real(value));
+  if (type == DType::Bool) return {value != 0};
+  if (value >= 0x1p63 && value < 0x1p64)
+    return fit(type, {static_cast<int64_t>(static_cast<uint64_t>(value))});
+  return fit(type, {value >= -0x1p63 && value < 0x1p63 ? static_cast<int64_t>(value) : 0});
+}
+
+double to_double(DType type, Scalar value) {
+  if (is_float(type)) return value.real();
+  return is_signed(type) ? static_cast<double>(value.bits)
+                         : static_cast<double>(static_cast<uint64_t>(value.bits));
+}
+
+std::string to_string(DType type, Scalar value) {
+  if (is_float(type)) return fmt::format("{:g}", value.real());
+  return is_signed(type) ? std::to_string(value.bits)
+                         : std::to_string(static_cast<uint64_t>(value.bits));
+}
+
+Scalar identity(Op op, DType type) {
+  if (op != Op::Max) return make_scalar(type, op == Op::Mul ? 1 : 0);
+  if (is_float(type)) return Scalar::from_real(-infinity);
+  return {is_signed(type) ? std::numeric_limits<int64_t>::min() >> (64 - bits_of(type)) : 0};
+}
+
+Scalar apply(Op op, DType result, DType operand, std::span<const Scalar> x) {
+  const Scalar a = x.front();
+  const Scalar b = x.back();
+  const auto unsigned_a = static_cast<uint64_t>(a.bits);
+  const auto unsigned_b = static_cast<uint64_t>(b.bits);
+  if (op == Op::Select) return a.bits ? x[1] : x[2];
+  if (op == Op::Cast) return cast(result, operand, a);
+  if (op == Op::Bitcast) return decode(result, encode(operand, fit(operand, a)));
+  if (op == Op::Equal) return {is_float(operand) ? a.real() == b.real() : a == b};
+  if (op == Op::LessThan) {
+    return {is_float(operand)    ? a.real() < b.real()
+            : is_signed(operand) ? a.bits < b.bits
+                                 : unsigned_a < unsigned_b};
+  }
+  if (is_float(result)) return Scalar::from_real(apply_real(op, a.real(), b.real()));
+  const uint64_t bits = is_signed(result)
+                            ? apply_integer(op, a.bits, b.bits, bits_of(result))
+                            : apply_integer(op, unsigned_a, unsigned_b, bits_of(result));
+  return fit(result, {static_cast<int64_t>(bits)});
+}
+
+static_assert(std::endian::native == std::endian::little);
+
+Scalar read_element(DType type, const void* data, int64_t index) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, static_cast<const char*>(data) + index * size_of(type), size_of(type));
+  return decode(type, bits);
+}
+
+void write_element(DType type, void* data, int64_t index, Scalar value) {
+  const uint64_t bits = encode(type, fit(type, value));
+  std::memcpy(static_cast<char*>(data) + index * size_of(type), &bits, size_of(type));
+}
+
+}  // namespace snell

@@ -1,0 +1,62 @@
+// What a backend provides: a description of the machine, memory, a compiler and a way to launch.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "target/target.hpp"
+
+namespace snell {
+
+/// A loaded kernel.
+struct Function {
+  virtual ~Function() = default;
+  int spilled_bytes = 0;
+};
+
+struct Call {
+  std::shared_ptr<const Function> function;
+  int64_t jobs = 0;
+  int threads = 1;
+  std::vector<uint64_t> arguments;  ///< Addresses, then the symbols' values.
+};
+
+/// Calls that are issued at once, and run in order.
+struct Batch {
+  virtual ~Batch() = default;
+  /// Returns when they are done, with the seconds that they took if `timed`.
+  virtual double run(bool timed = false) = 0;
+};
+
+/// Every method may be called from any thread.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual std::string name() const = 0;
+  virtual std::string description() const = 0;
+  virtual const Target& target() const = 0;
+  virtual double bandwidth() = 0;
+
+  /// Whether kernels work on the host's own memory.
+  virtual bool shares_host_memory() const = 0;
+  virtual size_t free_bytes() = 0;
+  /// Zeroed, and aligned to 64 bytes at least. Throws OutOfMemory.
+  virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
+  /// Either side may be the host's memory or the device's.
+  virtual void copy(void* to, const void* from, size_t bytes) = 0;
+
+  /// Names the compiler and its options: with the source, it determines the machine code.
+  virtual std::string compiler() const = 0;
+  /// Builds the prelude followed by `source`. Needs no context on the device.
+  virtual std::string compile(const std::string& source) const = 0;
+  virtual std::shared_ptr<const Function> load(const std::string& binary) = 0;
+  virtual std::unique_ptr<Batch> record(std::vector<Call> calls) = 0;
+};
+
+/// Host memory, as Backend::allocate promises it.
+std::shared_ptr<void> allocate_host(size_t bytes);
+
+}  // namespace snell
