@@ -1,15 +1,59 @@
-# Third-party packages.
-find_package(PkgConfig REQUIRED)
+# Third-party packages. When one is added here, add it to ./dev and environment.yml too, and to
+# snellConfig.cmake.in if an installed library links it.
+
+set(missing_from_apt "")
+set(missing_from_conda "")
+
+# Notes a package's names if the search before it failed, so that one message can list them all.
+macro(snell_require found apt conda)
+  if(NOT ${found})
+    string(APPEND missing_from_apt " ${apt}")
+    string(APPEND missing_from_conda " ${conda}")
+  endif()
+endmacro()
+
+macro(snell_cmake_package name apt conda)
+  find_package(${name} QUIET)
+  snell_require(${name}_FOUND "${apt}" "${conda}")
+endmacro()
+
+# Makes the target PkgConfig::NAME.
+macro(snell_pkg_config_package name module apt conda)
+  if(PkgConfig_FOUND)
+    pkg_check_modules(${name} QUIET IMPORTED_TARGET ${module})
+  endif()
+  snell_require(${name}_FOUND "${apt}" "${conda}")
+endmacro()
+
 find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(CLI11 REQUIRED)
-find_package(SQLite3 REQUIRED)
-find_package(CURL REQUIRED)
-pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
-pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
-pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+snell_cmake_package(PkgConfig pkg-config pkg-config)
+snell_cmake_package(fmt libfmt-dev fmt)
+snell_cmake_package(nlohmann_json nlohmann-json3-dev nlohmann_json)
+snell_cmake_package(CLI11 libcli11-dev cli11)
+snell_cmake_package(SQLite3 libsqlite3-dev libsqlite)
+snell_cmake_package(CURL libcurl4-openssl-dev libcurl)
+snell_pkg_config_package(xxhash libxxhash libxxhash-dev xxhash)
+snell_pkg_config_package(pcre2 libpcre2-8 libpcre2-dev pcre2)
+snell_pkg_config_package(utf8proc libutf8proc libutf8proc-dev libutf8proc)
+
 if(SNELL_BUILD_TESTS)
-  find_package(GTest REQUIRED)
+  find_package(GTest QUIET)
+  snell_require("TARGET;GTest::gmock" "libgtest-dev libgmock-dev" "gtest gmock")
   include(GoogleTest)
+
+  # Upstream describes cpp-httplib to CMake, and Debian to pkg-config.
+  find_package(httplib QUIET)
+  if(NOT TARGET httplib::httplib)
+    snell_pkg_config_package(httplib cpp-httplib libcpp-httplib-dev cpp-httplib)
+    if(httplib_FOUND)
+      add_library(httplib::httplib ALIAS PkgConfig::httplib)
+    endif()
+  endif()
+endif()
+
+if(missing_from_apt)
+  message(FATAL_ERROR
+    "Snell needs packages that are not installed. Install them with one of:\n"
+    "  sudo apt-get install${missing_from_apt}\n"
+    "  conda install -c conda-forge${missing_from_conda}\n")
 endif()

@@ -4,7 +4,13 @@ function(snell_warnings target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 endfunction()
 
-# snell_library(NAME SOURCE...) makes the static library snell::NAME.
+# snell::snell stands for all the libraries together.
+add_library(snell_all INTERFACE)
+add_library(snell::snell ALIAS snell_all)
+set_target_properties(snell_all PROPERTIES EXPORT_NAME snell)
+install(TARGETS snell_all EXPORT snell)
+
+# snell_library(NAME SOURCE...) makes and installs the static library snell::NAME.
 function(snell_library name)
   add_library(snell_${name} STATIC ${ARGN})
   add_library(snell::${name} ALIAS snell_${name})
@@ -14,6 +20,8 @@ function(snell_library name)
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
     $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
   snell_warnings(snell_${name})
+  target_link_libraries(snell_all INTERFACE snell_${name})
+  install(TARGETS snell_${name} EXPORT snell)
 endfunction()
 
 # snell_test(NAME SOURCE...) makes the GoogleTest program NAME_test. Test code is not optimised:

@@ -1,0 +1,13 @@
+// A user's program, which sees only what `cmake --install` leaves.
+#include <array>
+#include <cstdlib>
+#include <snell/formats.hpp>
+
+int main() {
+  const std::array values = {1.0f, 2.0f, 3.0f};
+  const snell::StoredTensor weight{snell::DType::F32, {3}, std::as_bytes(std::span(values))};
+  snell::write_safetensors("model.safetensors", {{"weight", weight}});
+
+  const snell::Checkpoint checkpoint(snell::fetch_model(".", snell::ModelFiles::All));
+  return checkpoint.get("weight").shape == weight.shape ? EXIT_SUCCESS : EXIT_FAILURE;
+}
