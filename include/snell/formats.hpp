@@ -1,12 +1,83 @@
-// The files that models come in.
+// The files that models come in: where to find them, and how to read them.
+//
+// fetch_model() turns a Hugging Face id into a folder, and a Checkpoint gives that folder's weights
+// by name. Every failure is a snell::Error that names the file and the cause.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <span>
 #include <string>
+#include <string_view>
+#include <vector>
+
+#include "snell/dtype.hpp"
+#include "snell/error.hpp"
 
 namespace snell {
 
 /// A text file as UTF-8. A byte order mark is dropped, and UTF-16 that has one is converted.
 std::string read_text_file(const std::filesystem::path& path);
+
+/// A tensor as it lies in a file.
+struct StoredTensor {
+  DType dtype = DType::F32;
+  std::vector<int64_t> shape;
+  /// Row-major and little-endian. The format does not promise any alignment.
+  std::span<const std::byte> bytes;
+  /// Keeps `bytes` alive, even after the Checkpoint is gone.
+  std::shared_ptr<const void> owner;
+  std::filesystem::path file;
+};
+
+/// A model's weights in safetensors files. The files are memory-mapped, and nothing is copied.
+class Checkpoint {
+ public:
+  /// Opens a safetensors file, an index of shards, or a folder. In a folder,
+  /// model.safetensors.index.json decides what is loaded; without one, model.safetensors does.
+  explicit Checkpoint(const std::filesystem::path& folder_or_file);
+
+  bool contains(std::string_view name) const;
+  StoredTensor get(std::string_view name) const;
+  StoredTensor get(std::string_view name, const std::vector<int64_t>& expected_shape) const;
+  /// In sorted order.
+  std::vector<std::string> names() const;
+
+ private:
+  struct Contents;
+  std::shared_ptr<const Contents> contents_;
+};
+
+/// Writes a safetensors file. A reader sees the old file or the whole new one, never a part.
+void write_safetensors(const std::filesystem::path& path,
+                       const std::map<std::string, StoredTensor>& tensors);
+
+/// How much of a model is needed.
+enum class ModelFiles {
+  Tokenizer,  ///< tokenizer.json.
+  Config,     ///< config.json, and whichever tokenizer, chat and generation files the model has.
+  All,        ///< Those, and the weights.
+};
+
+/// A file's first report gives what an earlier run left; its last has done_bytes == total_bytes.
+struct DownloadProgress {
+  std::string file;
+  uint64_t done_bytes = 0;
+  uint64_t total_bytes = 0;  ///< 0 while the server has not said.
+};
+
+/// The folder that holds a model's files. A folder is returned as it is. An id, `owner/name` or
+/// `owner/name@revision`, is downloaded into the Hugging Face cache; once the files are there, no
+/// request is made. To cancel, throw from `on_progress`: the next call resumes.
+///
+/// Reads HF_HOME, HF_HUB_CACHE, XDG_CACHE_HOME, HF_TOKEN, HF_TOKEN_PATH, HF_ENDPOINT,
+/// HF_HUB_OFFLINE, HF_HUB_DOWNLOAD_TIMEOUT, and the usual proxy and certificate variables.
+std::filesystem::path fetch_model(
+    std::string_view id_or_folder, ModelFiles files,
+    const std::function<void(const DownloadProgress&)>& on_progress = {});
 
 }  // namespace snell

@@ -5,7 +5,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <random>
 #include <system_error>
 
 namespace snell {
@@ -19,6 +21,16 @@ Error file_error(const fs::path& path, std::string_view cause) {
 Error errno_error(const fs::path& path, std::string_view action) {
   const std::string reason = std::generic_category().message(errno);
   return file_error(path, fmt::format("cannot {}: {}", action, reason));
+}
+
+bool stays_inside(const fs::path& name) {
+  return name.is_relative() && name.has_filename() &&
+         std::find(name.begin(), name.end(), "..") == name.end();
+}
+
+bool has_file(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored);
 }
 
 Descriptor::Descriptor(const fs::path& path, int flags)
@@ -43,6 +55,19 @@ void Descriptor::write(std::span<const std::byte> bytes) const {
 
 void Descriptor::sync() const {
   if (::fsync(descriptor_) != 0) throw errno_error(path_, "write");
+}
+
+void write_atomically(const fs::path& path, const std::vector<std::span<const std::byte>>& pieces) {
+  const fs::path draft = fmt::format("{}.{:08x}.tmp", path.string(), std::random_device()());
+  const Descriptor file(draft, O_WRONLY | O_CREAT | O_EXCL);
+  try {
+    for (const auto piece : pieces) file.write(piece);
+    file.sync();
+    if (::rename(draft.c_str(), path.c_str()) != 0) throw errno_error(path, "replace");
+  } catch (const Error&) {
+    ::unlink(draft.c_str());
+    throw;
+  }
 }
 
 void reject_lfs_pointer(const fs::path& path, std::string_view content) {

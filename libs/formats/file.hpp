@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "snell/error.hpp"
 
@@ -16,6 +17,12 @@ Error file_error(const std::filesystem::path& path, std::string_view cause);
 
 /// The same, with the system's words for `errno` after the action that failed.
 Error errno_error(const std::filesystem::path& path, std::string_view action);
+
+/// Whether a name from outside, joined to a folder, stays inside that folder.
+bool stays_inside(const std::filesystem::path& name);
+
+/// Whether there is a file at `path`. A broken link or an unreadable folder counts as none.
+bool has_file(const std::filesystem::path& path);
 
 /// Owns an open file descriptor.
 class Descriptor {
@@ -35,6 +42,10 @@ class Descriptor {
   std::filesystem::path path_;
   int descriptor_;
 };
+
+/// Replaces a file with the concatenation of `pieces`, all at once.
+void write_atomically(const std::filesystem::path& path,
+                      const std::vector<std::span<const std::byte>>& pieces);
 
 /// Refuses the stub that a clone without Git LFS leaves in place of a large file.
 void reject_lfs_pointer(const std::filesystem::path& path, std::string_view content);

@@ -1,0 +1,76 @@
+#include "hub_settings.hpp"
+
+#include <pwd.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <initializer_list>
+
+#include "snell/formats.hpp"
+
+namespace snell {
+namespace {
+
+namespace fs = std::filesystem;
+using Names = std::initializer_list<const char*>;
+
+/// The first of the variables that is set and not empty.
+std::string variable(Names names, const std::string& fallback = "") {
+  for (const char* name : names) {
+    const char* value = std::getenv(name);
+    if (value != nullptr && *value != '\0') return value;
+  }
+  return fallback;
+}
+
+bool flag_variable(Names names) {
+  const std::string value = variable(names);
+  const auto is_value = [&](const char* word) { return ::strcasecmp(word, value.c_str()) == 0; };
+  return std::ranges::any_of(std::array{"1", "on", "yes", "true"}, is_value);
+}
+
+std::string home_folder() {
+  if (std::string home = variable({"HOME"}); !home.empty()) return home;
+  const passwd* user = ::getpwuid(::getuid());
+  return user != nullptr ? user->pw_dir : ".";
+}
+
+// A variable from a service file or a Dockerfile has met no shell to expand its "~".
+fs::path path_variable(Names names, const fs::path& fallback) {
+  const std::string path = variable(names, fallback);
+  return path == "~" || path.starts_with("~/") ? home_folder() + path.substr(1) : path;
+}
+
+std::string find_token(const fs::path& hf_home) {
+  std::string token = variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
+  const fs::path file = path_variable({"HF_TOKEN_PATH"}, hf_home / "token");
+  // In a shared cache the token may be someone else's; public models need none.
+  if (token.empty() && ::access(file.c_str(), R_OK) == 0) token = read_text_file(file);
+  return std::string(trim(token));
+}
+
+}  // namespace
+
+HubSettings HubSettings::from_environment() {
+  const fs::path caches = path_variable({"XDG_CACHE_HOME"}, "~/.cache");
+  const fs::path hf_home = path_variable({"HF_HOME"}, caches / "huggingface");
+  const long timeout = std::strtol(variable({"HF_HUB_DOWNLOAD_TIMEOUT"}).c_str(), nullptr, 10);
+  return {
+      .cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hf_home / "hub"),
+      .endpoint = std::string(trim(variable({"HF_ENDPOINT"}, "https://huggingface.co"), "/ ")),
+      .offline = flag_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}),
+      .http =
+          {
+              .bearer_token = find_token(hf_home),
+              .certificate_file =
+                  variable({"CURL_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"}),
+              .certificate_folder = variable({"SSL_CERT_DIR"}),
+              .timeout = std::chrono::seconds(timeout > 0 ? timeout : 30),
+          },
+  };
+}
+
+}  // namespace snell

@@ -1,0 +1,53 @@
+// What the tests of this folder share.
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <functional>
+#include <initializer_list>
+#include <string>
+
+#include "snell/formats.hpp"
+
+namespace snell {
+
+namespace fs = std::filesystem;
+
+inline const std::string lfs_pointer =
+    "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n";
+
+/// Gives each test an empty folder, with a space and an accent in its path.
+class FolderTest : public testing::Test {
+ protected:
+  FolderTest() {
+    std::string pattern = fs::temp_directory_path() / "snell modèle XXXXXX";
+    folder_ = ::mkdtemp(pattern.data());
+  }
+  ~FolderTest() override { fs::remove_all(folder_); }
+
+  fs::path write(const fs::path& name, const std::string& content) const {
+    fs::path path = folder_ / name;
+    fs::create_directories(path.parent_path());
+    std::ofstream(path, std::ios::binary) << content;
+    return path;
+  }
+
+  fs::path folder_;
+};
+
+/// Expects a snell::Error whose message holds all the phrases.
+inline void expect_error(const std::function<void()>& action,
+                         std::initializer_list<std::string> phrases) {
+  std::string message = "(no error)";
+  try {
+    action();
+  } catch (const Error& error) {
+    message = error.what();
+  }
+  for (const std::string& phrase : phrases) EXPECT_THAT(message, testing::HasSubstr(phrase));
+}
+
+}  // namespace snell
