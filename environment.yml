@@ -1,0 +1,24 @@
+# What ./dev installs into .env/ where it cannot use apt.
+name: snell
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - gcc
+  - gxx
+  - cmake>=3.25
+  - ninja
+  - pkg-config
+  - cli11
+  - fmt
+  - libcurl
+  - libsqlite
+  - libutf8proc
+  - nlohmann_json
+  - pcre2
+  - xxhash
+  # For the tests.
+  - cpp-httplib
+  - gmock
+  - gtest
+  - python>=3.11,<3.14
