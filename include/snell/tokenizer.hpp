@@ -1,0 +1,72 @@
+// Text to token ids and back.
+//
+// A Tokenizer is built from a tokenizer.json and gives the ids that Hugging Face's `tokenizers`
+// library gives. A TextStream turns ids into text while they are still being generated.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace snell {
+
+/// Immutable, cheap to copy, and safe to use from several threads.
+class Tokenizer {
+ public:
+  /// Throws Error if the file is damaged or asks for something that is not supported.
+  explicit Tokenizer(const std::filesystem::path& tokenizer_json);
+
+  /// `add_special_tokens` adds what the file puts around a text, such as BOS. A prompt from a chat
+  /// template has those already. Throws Error if `text` is not UTF-8.
+  std::vector<int32_t> encode(std::string_view text, bool add_special_tokens = true) const;
+
+  /// Always valid UTF-8: stray bytes become U+FFFD. Ids outside the vocabulary give nothing.
+  std::string decode(std::span<const int32_t> ids, bool skip_special_tokens = true) const;
+
+  /// The id of a token, spelled as in the file.
+  std::optional<int32_t> id_of(std::string_view token) const;
+
+  /// One more than the largest id, added tokens included.
+  size_t size() const;
+
+ private:
+  friend class TextStream;
+  struct Pipeline;
+
+  /// What one token stands for, which may be only a part of a character.
+  std::string bytes_of(int32_t id, bool skip_special_tokens) const;
+
+  std::shared_ptr<const Pipeline> pipeline_;
+};
+
+/// Decodes one id at a time. Put together, the pieces are `decode`'s text up to the first stop.
+class TextStream {
+ public:
+  explicit TextStream(const Tokenizer& tokenizer, std::vector<std::string> stops = {});
+
+  /// The text that has become safe to show. An unfinished character and a possible start of a stop
+  /// string are held back. Special tokens show nothing, but one that is a stop string stops.
+  std::string push(int32_t id);
+
+  /// Whether a stop string has appeared. Neither it nor anything after it is ever returned.
+  bool stopped() const { return stopped_; }
+
+  /// What was still held back when generation ended.
+  std::string finish();
+
+ private:
+  std::string release(bool at_end);
+
+  Tokenizer tokenizer_;
+  std::vector<std::string> stops_;
+  std::string unfinished_;  // the first bytes of a character
+  std::string held_;        // whole characters that a stop string starts with
+  bool stopped_ = false;
+};
+
+}  // namespace snell

@@ -1,0 +1,178 @@
+#include <snell/chat_template.hpp>
+#include <snell/formats.hpp>
+
+#include "formats/json.hpp"
+#include "jinja/json.hpp"
+#include "jinja/template.hpp"
+#include "unicode.hpp"
+
+namespace snell {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+using SpecialTokens = std::map<std::string, std::string>;
+
+struct Source {
+  std::string origin;  // for messages
+  std::string text;
+};
+
+/// A model may have several templates, such as "default" and "tool_use".
+using Sources = std::map<std::string, Source>;
+
+/// Runs `action`, and puts `origin` before the message of any Error.
+auto naming(std::string_view origin, const auto& action) {
+  try {
+    return action();
+  } catch (const Error& error) {
+    jinja::fail("{}: {}", origin, error.what());
+  }
+}
+
+/// A broken link is there too: reading it gives a better message than passing it over.
+bool is_present(const fs::path& file) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(file, ignored));
+}
+
+/// Empty if there is no such file.
+json read_settings(const fs::path& file) {
+  json settings = is_present(file) ? read_json_file(file) : json::object();
+  if (!settings.is_object()) jinja::fail("{}: expected a JSON object", file.string());
+  return settings;
+}
+
+Sources sources_in_own_files(const fs::path& folder) {
+  Sources sources;
+  const auto add = [&](const char* name, const fs::path& file) {
+    if (is_present(file)) sources[name] = {file.string(), read_text_file(file)};
+  };
+  add("default", folder / "chat_template.jinja");
+  add("default", folder / "additional_chat_templates" / "default.jinja");
+  add("tool_use", folder / "additional_chat_templates" / "tool_use.jinja");
+  return sources;
+}
+
+Sources sources_in_settings(const json& settings, const fs::path& file) {
+  const auto entry = settings.find("chat_template");
+  if (entry == settings.end() || entry->is_null()) return {};
+
+  Sources sources;
+  const auto add = [&](const json& name, const json& text) {
+    if (!name.is_string() || !text.is_string()) {
+      jinja::fail("{}: 'chat_template' must be a string or a list of named templates",
+                  file.string());
+    }
+    sources[name] = {file.string() + ": chat_template", text};
+  };
+  if (entry->is_array()) {
+    for (const json& named : *entry) {
+      const bool is_whole = named.contains("name") && named.contains("template");
+      add(is_whole ? named["name"] : json(), is_whole ? named["template"] : json());
+    }
+  } else if (entry->is_object()) {
+    for (const auto& [name, text] : entry->items()) add(name, text);
+  } else {
+    add("default", *entry);
+  }
+  return sources;
+}
+
+/// A token is written as its text, or as an object with its text as "content".
+void read_special_tokens(const json& settings, SpecialTokens& tokens) {
+  for (const auto& [name, entry] : settings.items()) {
+    if (name == "extra_special_tokens" && entry.is_object()) read_special_tokens(entry, tokens);
+    if (!name.ends_with("_token")) continue;
+    const json& content = entry.contains("content") ? entry["content"] : entry;
+    if (content.is_string()) tokens[name] = content;
+  }
+}
+
+}  // namespace
+
+struct ChatTemplate::State {
+  State(const Source& source, std::optional<Source> tool_use, const SpecialTokens& special_tokens)
+      : origin(source.origin),
+        usual(naming(origin, [&] { return jinja::Template(source.text); })),
+        tool_use(std::move(tool_use)) {
+    defaults.set("tools", jinja::None{});
+    defaults.set("documents", jinja::None{});
+    defaults.set("add_generation_prompt", false);
+    for (const auto& [name, token] : special_tokens) {
+      text::require_utf8(token, name);
+      defaults.set(name, token);
+    }
+  }
+
+  std::string render(const jinja::Dict& given) const {
+    jinja::Dict variables = defaults;
+    for (const auto& [name, value] : given.entries()) variables.set(name, value);
+    if (tool_use && variables.find("tools")->is_given()) {
+      // Parsed only now, so that a fault in it does not stand in the way of plain chats.
+      return naming(tool_use->origin,
+                    [&] { return jinja::Template(tool_use->text).render(variables); });
+    }
+    return naming(origin, [&] { return usual.render(variables); });
+  }
+
+  std::string origin;
+  jinja::Template usual;
+  std::optional<Source> tool_use;
+  jinja::Dict defaults;
+};
+
+std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder) {
+  const fs::path config_file = folder / "tokenizer_config.json";
+  const fs::path processor_file = folder / "chat_template.json";
+  const json config = read_settings(config_file);
+
+  Sources sources = sources_in_own_files(folder);
+  if (sources.empty()) sources = sources_in_settings(config, config_file);
+  if (sources.empty()) sources = sources_in_settings(read_settings(processor_file), processor_file);
+  if (sources.empty()) return std::nullopt;
+  if (!sources.contains("default")) {
+    jinja::fail("{}: no template is named 'default'", sources.begin()->second.origin);
+  }
+
+  // The older file has the last word, unless the config is of the kind that made it needless.
+  SpecialTokens tokens;
+  read_special_tokens(config, tokens);
+  if (!config.contains("added_tokens_decoder")) {
+    read_special_tokens(read_settings(folder / "special_tokens_map.json"), tokens);
+  }
+
+  std::optional<Source> tool_use;
+  if (sources.contains("tool_use")) tool_use = sources.at("tool_use");
+  return ChatTemplate(std::make_shared<State>(sources.at("default"), tool_use, tokens));
+}
+
+ChatTemplate::ChatTemplate(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+ChatTemplate::ChatTemplate(std::string_view source, const SpecialTokens& special_tokens)
+    : state_(std::make_shared<State>(Source{"chat template", std::string(source)}, std::nullopt,
+                                     special_tokens)) {}
+
+std::string ChatTemplate::render(std::span<const Message> messages,
+                                 bool add_generation_prompt) const {
+  jinja::List entries;
+  for (const Message& message : messages) {
+    text::require_utf8(message.role, fmt::format("the role of message {}", entries.size() + 1));
+    text::require_utf8(message.content, fmt::format("message {}", entries.size() + 1));
+    jinja::Dict entry;
+    entry.set("role", message.role);
+    entry.set("content", message.content);
+    entries.push_back(std::move(entry));
+  }
+  jinja::Dict variables;
+  variables.set("messages", std::move(entries));
+  variables.set("add_generation_prompt", add_generation_prompt);
+  return state_->render(variables);
+}
+
+std::string ChatTemplate::render_json(std::string_view variables_json) const {
+  return state_->render(naming("the chat template's variables",
+                               [&] { return jinja::parse_json(variables_json).dict(); }));
+}
+
+}  // namespace snell

@@ -1,0 +1,128 @@
+#include "jinja/value.hpp"
+
+#include "jinja/printing.hpp"
+
+namespace snell::jinja {
+namespace {
+
+constexpr size_t max_bytes = 64 << 20;
+constexpr int max_depth = 200;
+
+/// Equal keys, such as 1, 1.0 and true, give the same text.
+std::string identity_of(const Value& key) {
+  if (key.is<std::string>()) return "'" + key.string();
+  const bool is_list = key.is<List>() && key.list_kind() == ListKind::Plain;
+  if (is_list || key.is<Dict>()) fail("a {} cannot be a key", key.type_name());
+  if (key.is_integer()) return std::to_string(key.integer());
+  return key.is<double>() ? fmt::format("{}", key.number()) : repr(key);
+}
+
+}  // namespace
+
+void check_size(size_t bytes, size_t count) {
+  if (bytes > 0 && count > max_bytes / bytes) {
+    fail("a value or the output is larger than {} MiB", max_bytes >> 20);
+  }
+}
+
+Value::Value(Undefined undefined)
+    : data_(std::make_shared<const Undefined>(std::move(undefined))) {}
+
+Value::Value(std::string text) : weight_(text.size()) {
+  check_size(text.size());
+  data_ = std::make_shared<const std::string>(std::move(text));
+}
+
+Value::Value(List items, ListKind kind) : list_kind_(kind) {
+  for (const Value& item : items) add_part(item);
+  data_ = std::make_shared<const List>(std::move(items));
+}
+
+Value::Value(Dict entries) {
+  for (const auto& [key, value] : entries.entries()) {
+    add_part(key);
+    add_part(value);
+  }
+  data_ = std::make_shared<const Dict>(std::move(entries));
+}
+
+Value::Value(Function function, const Value& captured)
+    : data_(std::make_shared<const Function>(std::move(function))), depth_(captured.depth_ + 1) {
+  if (depth_ > max_depth) fail("a value is nested more than {} deep", max_depth);
+}
+
+void Value::add_part(const Value& part) {
+  weight_ += sizeof(Value) + part.weight_;
+  check_size(weight_);
+  depth_ = std::max<int>(depth_, part.depth_ + 1);
+  if (depth_ > max_depth) fail("a value is nested more than {} deep", max_depth);
+}
+
+const Value& Value::defined() const {
+  if (is_defined()) return *this;
+  const auto& undefined = std::get<Stored<Undefined>>(data_);
+  if (undefined) fail("'{}' is undefined", undefined->name);
+  fail("a value or an argument is missing");
+}
+
+template <typename T>
+const Value::Stored<T>& Value::expect(std::string_view wanted) const {
+  if (!defined().is<T>()) fail("expected {}, but got {}", wanted, type_name());
+  return std::get<Stored<T>>(data_);
+}
+
+int64_t Value::integer() const {
+  return is<bool>() ? std::get<bool>(data_) : expect<int64_t>("an integer");
+}
+double Value::number() const { return is_integer() ? integer() : expect<double>("a number"); }
+const std::string& Value::string() const { return *expect<std::string>("a string"); }
+const List& Value::list() const { return *expect<List>("a list"); }
+const Dict& Value::dict() const { return *expect<Dict>("a dict"); }
+const Function& Value::function() const { return *expect<Function>("a function"); }
+Dict& Value::attributes() const { return *expect<Namespace>("a namespace").attributes; }
+
+bool Value::truth() const {
+  if (is_number()) return number() != 0;
+  if (is<std::string>()) return !string().empty();
+  if (is<List>()) return !list().empty() || list_kind_ == ListKind::Generator;
+  if (is<Dict>()) return !dict().entries().empty();
+  return is_given();
+}
+
+std::string_view Value::type_name() const {
+  constexpr std::string_view names[] = {"undefined", "none", "bool", "int",      "float",
+                                        "str",       "list", "dict", "function", "namespace"};
+  return list_kind_ == ListKind::Tuple ? "tuple" : names[data_.index()];
+}
+
+void Dict::set(const Value& key, Value value) {
+  const auto [position, is_new] = positions_.try_emplace(identity_of(key), entries_.size());
+  if (is_new) entries_.emplace_back(key, Value());
+  entries_[position->second].second = std::move(value);
+}
+
+const Value* Dict::find(const Value& key) const {
+  const auto position = positions_.find(identity_of(key));
+  return position == positions_.end() ? nullptr : &entries_[position->second].second;
+}
+
+List Arguments::bind_all(const std::vector<std::string_view>& names) const {
+  if (positional.size() > names.size()) {
+    fail("expected at most {} arguments, but got {}", names.size(), positional.size());
+  }
+  List values = positional;
+  values.resize(names.size());
+  for (const auto& [name, value] : named) {
+    const size_t position = std::ranges::find(names, name) - names.begin();
+    if (position == names.size()) fail("unexpected argument '{}'", name);
+    if (position < positional.size()) fail("the argument '{}' is given twice", name);
+    values[position] = value;
+  }
+  return values;
+}
+
+Arguments Arguments::after(size_t count) const {
+  return {List(positional.begin() + std::min(count, positional.size()), positional.end()), named};
+}
+
+}  // namespace snell::jinja

@@ -1,0 +1,52 @@
+#include <algorithm>
+#include <snell/tokenizer.hpp>
+
+#include "unicode.hpp"
+
+namespace snell {
+namespace {
+
+/// Where the longest end of `text` begins that is a start of `stop`.
+size_t possible_start(std::string_view text, std::string_view stop) {
+  size_t start = text.size() - std::min(text.size(), stop.size());
+  while (!stop.starts_with(text.substr(start))) ++start;
+  return start;
+}
+
+}  // namespace
+
+TextStream::TextStream(const Tokenizer& tokenizer, std::vector<std::string> stops)
+    : tokenizer_(tokenizer), stops_(std::move(stops)) {
+  std::erase(stops_, "");
+  for (const std::string& stop : stops_) text::require_utf8(stop, "a stop string");
+}
+
+std::string TextStream::push(int32_t id) {
+  if (stopped_) return "";
+  const std::string bytes = tokenizer_.bytes_of(id, /*skip_special_tokens=*/true);
+  if (bytes.empty() && std::ranges::count(stops_, tokenizer_.bytes_of(id, false)) > 0) {
+    std::string rest = finish();
+    stopped_ = true;
+    return rest;
+  }
+  unfinished_ += bytes;
+  return release(/*at_end=*/false);
+}
+
+std::string TextStream::finish() { return stopped_ ? "" : release(/*at_end=*/true); }
+
+std::string TextStream::release(bool at_end) {
+  held_ += text::take_text(unfinished_, at_end);
+
+  size_t safe = held_.size();
+  for (const std::string& stop : stops_) safe = std::min(safe, text::find_text(held_, stop));
+  stopped_ = safe < held_.size();
+  if (!stopped_ && !at_end) {
+    for (const std::string& stop : stops_) safe = std::min(safe, possible_start(held_, stop));
+  }
+  std::string shown = held_.substr(0, safe);
+  held_.erase(0, safe);
+  return shown;
+}
+
+}  // namespace snell
