@@ -1,0 +1,15 @@
+add_executable(snell
+  bench.cpp
+  inspect.cpp
+  json.cpp
+  main.cpp
+  model.cpp
+  run.cpp
+  terminal.cpp
+  tune.cpp)
+target_link_libraries(snell PRIVATE snell::models CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+snell_warnings(snell)
+# Optimising the argument parser would double the time that it takes to build.
+set_source_files_properties(main.cpp PROPERTIES
+  COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS SNELL_VERSION="${PROJECT_VERSION}")
+install(TARGETS snell)

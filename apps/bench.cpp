@@ -1,0 +1,114 @@
+// `snell bench`: the speed of the loop that `snell run` uses, beside the memory's.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <random>
+
+#include "json.hpp"
+#include "model.hpp"
+
+namespace snell::cli {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+double median(std::vector<double> values) {
+  std::sort(values.begin(), values.end());
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+/// Shortens the prompt, and then the answer, until both fit.
+BenchArguments fit_to_context(BenchArguments sizes, int64_t context) {
+  if (sizes.prompt_tokens + sizes.decode_tokens <= context) return sizes;
+  if (context < 2) throw UsageError("a benchmark needs a context of at least 2 tokens");
+  sizes.prompt_tokens =
+      std::min(sizes.prompt_tokens, std::max(context - sizes.decode_tokens, context / 2));
+  sizes.decode_tokens = std::min(sizes.decode_tokens, context - sizes.prompt_tokens);
+  note(fmt::format("snell: the context holds {} tokens, so {} are prefilled and {} decoded",
+                   context, sizes.prompt_tokens, sizes.decode_tokens));
+  return sizes;
+}
+
+/// Tokens per second.
+struct Speed {
+  double prefill;
+  double decode;
+};
+
+Speed measure(LanguageModel& model, const SamplingOptions& sampling, const BenchArguments& sizes) {
+  constexpr int64_t warm_up_tokens = 8;
+  std::mt19937 random(0);
+  // One more than is prefilled: the first decode step takes the last.
+  std::vector<int32_t> prompt(sizes.prompt_tokens + 1);
+  for (int32_t& id : prompt) id = static_cast<int32_t>(random() % model.vocabulary_size());
+
+  StatusLine status;
+  std::vector<double> prefill;
+  std::vector<double> decode;
+  for (int round = 0; round <= sizes.repeats; round++) {
+    const bool warming = round == 0;
+    status.label(warming ? "warming up" : fmt::format("measuring {} of {}", round, sizes.repeats));
+    // With the same first token, the last round's KV cache would be reused.
+    prompt[0] = static_cast<int32_t>(round % model.vocabulary_size());
+    const int64_t tokens = std::min(sizes.decode_tokens, warming ? warm_up_tokens : INT64_MAX);
+    const Generation result = model.generate(
+        prompt, {.max_tokens = tokens, .sampling = sampling, .seed = round, .ignore_eos = true});
+    if (warming) continue;
+    prefill.push_back(result.prefill_tokens / result.prefill_seconds);
+    decode.push_back(result.ids.size() / result.decode_seconds);
+  }
+  return {median(prefill), median(decode)};
+}
+
+}  // namespace
+
+void bench(const ModelArguments& arguments, const BenchArguments& wanted, bool json) {
+  Clock::time_point start = Clock::now();
+  LanguageModel model = load_model(arguments);
+  const double load_seconds = seconds_since(start);
+  const BenchArguments sizes = fit_to_context(wanted, model.context());
+  const double mean_cached = sizes.prompt_tokens + (sizes.decode_tokens + 1) / 2.0;
+
+  start = Clock::now();
+  const ModelReport report = compile_model(model, arguments, static_cast<int64_t>(mean_cached));
+  const double compile_seconds = seconds_since(start);
+  hint_if_untuned(report, arguments);
+
+  const Speed speed = measure(model, arguments.sampling, sizes);
+  const Device device = model.device();
+  const double bytes = model.bytes_per_token(mean_cached);
+  const double bandwidth = device.bandwidth();
+  const double fraction = bytes * speed.decode / bandwidth;
+  if (json) {
+    return Json::object({{"prefill_tokens_per_second", speed.prefill},
+                         {"decode_tokens_per_second", speed.decode},
+                         {"bytes_per_token", bytes},
+                         {"bandwidth_fraction", fraction},
+                         {"bandwidth_bytes_per_second", bandwidth},
+                         {"compile_seconds", compile_seconds},
+                         {"load_seconds", load_seconds},
+                         {"prefill_tokens", sizes.prompt_tokens},
+                         {"decode_tokens", sizes.decode_tokens},
+                         {"random_weights", arguments.options.random_weights},
+                         {"device", device.name()},
+                         {"hardware", device.description()}})
+        .print();
+  }
+  print_result(fmt::format("model    {}{}\n", arguments.name,
+                           arguments.options.random_weights ? " (random weights)" : ""));
+  print_result(fmt::format("device   {} ({})\n", device.name(), device.description()));
+  print_result(fmt::format("start    {} to load, {} to compile\n", format_seconds(load_seconds),
+                           format_seconds(compile_seconds)));
+  print_result(
+      fmt::format("prefill  {:.1f} tokens/s over {} tokens\n", speed.prefill, sizes.prompt_tokens));
+  print_result(fmt::format("decode   {:.1f} tokens/s over {} tokens, {:.1f}% of the limit\n",
+                           speed.decode, sizes.decode_tokens, 100 * fraction));
+  print_result(fmt::format("limit    {:.1f} tokens/s: {:.1f} MB a token at {:.1f} GB/s\n",
+                           bandwidth / bytes, bytes / 1e6, bandwidth / 1e9));
+}
+
+}  // namespace snell::cli

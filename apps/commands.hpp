@@ -1,0 +1,54 @@
+// The subcommands of `snell`, and what the command line tells them.
+//
+// Each prints its result to stdout and its progress to stderr, and throws if it fails.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "snell/language_model.hpp"
+
+namespace snell::cli {
+
+/// A wrong call that only shows after parsing.
+class UsageError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// What the commands that load a model share.
+struct ModelArguments {
+  std::string name;
+  std::string device = "auto";
+  int threads = 0;
+  ModelOptions options;
+  SamplingOptions sampling;
+  double search_seconds = 0;
+};
+
+struct RunArguments {
+  std::optional<std::string> prompt;
+  std::optional<std::string> system;
+  bool raw = false;
+  GenerateOptions generation;
+};
+
+struct BenchArguments {
+  int64_t prompt_tokens = 256;
+  int64_t decode_tokens = 128;
+  int repeats = 3;
+};
+
+void run(const ModelArguments& model, const RunArguments& arguments, bool json);
+void bench(const ModelArguments& model, const BenchArguments& arguments, bool json);
+void tune(const ModelArguments& model, bool json);
+void explain(const ModelArguments& model, bool with_source, bool json);
+
+void tokenize(const std::string& model);
+void devices(bool json);
+void cache_list(bool json);
+void cache_export(const std::string& file, bool json);
+void cache_import(const std::string& file, bool json);
+void cache_prune(double days, bool json);
+
+}  // namespace snell::cli

@@ -1,0 +1,225 @@
+// The command line: its grammar, and the exit status.
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <iostream>
+#include <regex>
+
+#include "commands.hpp"
+
+namespace snell::cli {
+namespace {
+
+constexpr int exit_failure = 1;
+constexpr int exit_usage = 2;
+
+struct Arguments {
+  ModelArguments model;
+  RunArguments run;
+  BenchArguments bench;
+  bool json = false;
+  bool source = false;
+  std::string file;
+  double days = 30;
+};
+
+/// Unlike CLI::Range, it refuses NaN and a number that overflows, and says what it wants in words.
+template <class T>
+CLI::Validator between(T least, T most, const std::string& wanted) {
+  const auto check = [=](const std::string& text) {
+    T value{};
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+    const bool parsed = error == std::errc() && end == text.data() + text.size();
+    return parsed && value >= least && value <= most ? "" : "'" + text + "' is not " + wanted;
+  };
+  return {check, ""};
+}
+
+CLI::Validator count_from(int least, int most = INT32_MAX) {
+  return between(least, most,
+                 "a whole number from " + std::to_string(least) + " to " + std::to_string(most));
+}
+
+CLI::Validator not_negative() { return between(0.0, 1e9, "a number from 0 to 1e9"); }
+
+template <class T>
+void add_choice(CLI::App& command, const std::string& name, T& target,
+                const std::map<std::string, T>& choices, const std::string& help) {
+  const auto choose = [&target, choices](const std::string& word) { target = choices.at(word); };
+  command.add_option_function<std::string>(name, choose, help)
+      ->check(CLI::IsMember(choices))
+      ->type_name("");
+}
+
+void add_json(CLI::App& command, Arguments& arguments) {
+  command.add_flag("--json", arguments.json, "Print the result as JSON");
+}
+
+void add_model_name(CLI::App& command, Arguments& arguments) {
+  command.add_option("MODEL", arguments.model.name, "A Hugging Face id or a folder")->required();
+}
+
+CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::string& help,
+                            Arguments& arguments) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  auto& [model, device, threads, options, sampling, search_seconds] = arguments.model;
+  add_model_name(command, arguments);
+  command.add_option("--device", device, "auto (the default), cpu, cuda or cuda:N")
+      ->check([](const std::string& text) {
+        const bool known = std::regex_match(text, std::regex("auto|cpu|cuda(:[0-9]{1,4})?"));
+        return known ? "" : "'" + text + "' is not auto, cpu, cuda or cuda:N";
+      });
+  command.add_option("--threads", threads, "CPU threads (default: one for each core)")
+      ->check(count_from(1, 1024));
+  add_choice(command, "--dtype", options.dtype,
+             {{"f32", DType::F32}, {"f16", DType::F16}, {"bf16", DType::BF16}},
+             "Of the weights and the KV cache (default: the checkpoint's)");
+  add_choice(command, "--quantize", options.quantize, {{"q8_0", Quantization::Q8_0}},
+             "Quantise the weights while loading");
+  command.add_flag("--random-weights", options.random_weights,
+                   "Make the weights up; needs only config.json");
+  command
+      .add_option("--context", options.context,
+                  "Tokens in the KV cache (default: the model's, at most 8192, reduced to fit)")
+      ->check(count_from(1));
+  command.add_option("--search", search_seconds, "Seconds to search for faster kernels")
+      ->check(not_negative());
+  command.add_option("--temperature", sampling.temperature, "0 takes the likeliest token")
+      ->check(not_negative());
+  command.add_option("--top-k", sampling.top_k, "Sample from this many tokens; 0 for all")
+      ->check(count_from(0));
+  command.add_option("--top-p", sampling.top_p, "Sample from this share of the probability")
+      ->check(between(0.0, 1.0, "a number from 0 to 1"));
+  add_json(command, arguments);
+  return command;
+}
+
+void add_run(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = add_model_command(app, "run", "Answer a prompt, or chat", arguments);
+  auto& [prompt, system, raw, generation] = arguments.run;
+  // Bound directly, an empty text would count as no text.
+  const auto text_for = [](std::optional<std::string>& target) {
+    return [&target](const std::string& text) { target = text; };
+  };
+  command.add_option_function<std::string>("--prompt", text_for(prompt),
+                                           "Without it: a chat on a terminal, else stdin");
+  command.add_option_function<std::string>("--system", text_for(system), "The system message");
+  command.add_flag("--raw", raw, "Continue the text, with no chat template")->excludes("--system");
+  command.add_option("--max-tokens", generation.max_tokens, "Default: until the context is full")
+      ->check(count_from(0));
+  command.add_option("--seed", generation.seed, "Makes sampling repeatable")
+      ->check(between<uint64_t>(0, UINT64_MAX, "a whole number from 0 to 2^64 - 1"));
+  command
+      .add_option_function<std::string>(
+          "--stop", [&](const std::string& text) { arguments.run.generation.stop.push_back(text); },
+          "End the answer before this text; may be repeated")
+      ->trigger_on_parse()
+      ->check([](const std::string& text) { return text.empty() ? "the text is empty" : ""; });
+  command.callback([&] { run(arguments.model, arguments.run, arguments.json); });
+}
+
+void add_tune(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = add_model_command(
+      app, "tune", "Search for faster kernels (120 s by default), for later runs too", arguments);
+  command.callback([&] {
+    if (command.count("--search") == 0) arguments.model.search_seconds = 120;
+    tune(arguments.model, arguments.json);
+  });
+}
+
+void add_bench(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = add_model_command(
+      app, "bench", "Measure prefill and decode, beside the machine's limit", arguments);
+  auto& [prompt_tokens, decode_tokens, repeats] = arguments.bench;
+  command.add_option("--prompt-tokens", prompt_tokens, "Tokens to prefill (default: 256)")
+      ->check(count_from(1));
+  command.add_option("--max-tokens", decode_tokens, "Tokens to decode (default: 128)")
+      ->check(count_from(1));
+  command.add_option("--repeats", repeats, "Runs to take the median of (default: 3)")
+      ->check(count_from(1));
+  command.callback([&] { bench(arguments.model, arguments.bench, arguments.json); });
+}
+
+void add_explain(CLI::App& app, Arguments& arguments) {
+  CLI::App& command =
+      add_model_command(app, "explain", "Show each kernel's rules, schedule and time", arguments);
+  command.add_flag("--source", arguments.source, "Show the generated code too");
+  command.callback([&] { explain(arguments.model, arguments.source, arguments.json); });
+}
+
+void add_tokenize(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = *app.add_subcommand("tokenize", "Print the ids of stdin as a JSON array");
+  add_model_name(command, arguments);
+  add_json(command, arguments);
+  command.callback([&] { tokenize(arguments.model.name); });
+}
+
+void add_devices(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = *app.add_subcommand("devices", "List the devices, and what is missing");
+  add_json(command, arguments);
+  command.callback([&] { devices(arguments.json); });
+}
+
+void add_cache(CLI::App& app, Arguments& arguments) {
+  CLI::App& cache = *app.add_subcommand("cache", "List, export, import or prune search results");
+  cache.require_subcommand(0, 1);
+  add_json(cache, arguments);
+  cache.callback([&] {
+    if (cache.get_subcommands().empty()) cache_list(arguments.json);
+  });
+  const auto add = [&](const char* name, const char* help, std::function<void()> action) {
+    CLI::App* command = cache.add_subcommand(name, help)->callback(std::move(action));
+    add_json(*command, arguments);
+    return command;
+  };
+  add("list", "Show the winner for each kernel (the default)", [&] { cache_list(arguments.json); });
+  add("export", "Write the results to a new file",
+      [&] { cache_export(arguments.file, arguments.json); })
+      ->add_option("FILE", arguments.file)
+      ->required();
+  add("import", "Add the results in an exported file",
+      [&] { cache_import(arguments.file, arguments.json); })
+      ->add_option("FILE", arguments.file)
+      ->required();
+  add("prune", "Remove old results and compiled kernels",
+      [&] { cache_prune(arguments.days, arguments.json); })
+      ->add_option("--days", arguments.days, "Keep what is newer (default: 30); 0 removes all")
+      ->check(not_negative());
+}
+
+int report(std::string_view message, int status) {
+  std::cerr << "snell: " << message << '\n';
+  if (status == exit_usage) std::cerr << "Run with --help for the usage.\n";
+  return status;
+}
+
+}  // namespace
+}  // namespace snell::cli
+
+int main(int argc, char** argv) {
+  using namespace snell::cli;
+  CLI::App app("Runs language models on kernels that are derived and searched for this machine.",
+               "snell");
+  app.set_version_flag("--version", "snell " SNELL_VERSION);
+  app.require_subcommand(0, 1);
+  Arguments arguments;
+  for (const auto add :
+       {add_run, add_tune, add_bench, add_explain, add_tokenize, add_devices, add_cache}) {
+    add(app, arguments);
+  }
+  try {
+    app.parse(argc, argv);
+    if (!app.get_subcommands().empty()) return 0;
+    std::cerr << app.help();
+    return exit_usage;
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    return report(error.what(), exit_usage);
+  } catch (const UsageError& error) {
+    return report(error.what(), exit_usage);
+  } catch (const snell::InternalError& error) {
+    return report(std::string("a fault in Snell itself: ") + error.what(), exit_failure);
+  } catch (const std::exception& error) {
+    return report(error.what(), exit_failure);
+  }
+}

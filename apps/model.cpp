@@ -1,0 +1,67 @@
+#include "model.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace snell::cli {
+
+std::function<void(const DownloadProgress&)> show_downloads(StatusLine& status) {
+  return [&status](const DownloadProgress& progress) {
+    const double done = progress.done_bytes / 1e6;
+    const double total = progress.total_bytes / 1e6;
+    const std::string detail = total > 0 ? fmt::format("{:.1f} of {:.1f} MB", done, total)
+                                         : fmt::format("{:.1f} MB", done);
+    status.bar("downloading " + progress.file, total > 0 ? done / total : 0, detail);
+    if (done == total) status.label("loading");
+  };
+}
+
+LanguageModel load_model(const ModelArguments& arguments) {
+  StatusLine status;
+  ModelOptions options = arguments.options;
+  options.device = Device(arguments.device, arguments.threads);
+  options.on_download = show_downloads(status);
+  status.label("loading");
+  return LanguageModel(arguments.name, options);
+}
+
+ModelReport compile_model(LanguageModel& model, const ModelArguments& arguments, int64_t position) {
+  StatusLine status;
+  // Until the search starts there is nothing to keep, and Ctrl-C may end the process at once.
+  std::optional<InterruptGuard> guard;
+  const auto show = [&](std::string_view program, const SearchProgress& progress) {
+    if (!guard) guard.emplace(InterruptGuard::Deadline::OneSecond);
+    status.bar(
+        fmt::format("searching {}", program), progress.elapsed_seconds / progress.budget_seconds,
+        fmt::format("{} → {}, {} measured, {} dropped", format_seconds(progress.first_seconds),
+                    format_seconds(progress.best_seconds), progress.measured, progress.dropped));
+    return !guard->interrupted();
+  };
+
+  status.label("compiling");
+  try {
+    const std::chrono::duration<double> budget(arguments.search_seconds);
+    ModelReport report = model.compile(arguments.sampling, {budget, position, show});
+    if (!guard || !guard->interrupted()) return report;
+  } catch (const Error&) {
+    // Ctrl-C reaches the C compiler too, whose failure is then no news.
+    if (!guard || !guard->interrupted()) throw;
+  }
+  status.clear();
+  note("snell: the search was interrupted; its results so far are kept");
+  exit_interrupted();
+}
+
+void hint_if_untuned(const ModelReport& report, const ModelArguments& arguments) {
+  const auto searched = [](const KernelReport& kernel) {
+    return kernel.measured_seconds.has_value();
+  };
+  const std::vector<KernelReport>& kernels = report.decode.kernels;
+  if (arguments.search_seconds > 0 || std::any_of(kernels.begin(), kernels.end(), searched)) return;
+  note(
+      "hint: these kernels are untuned; `snell tune` with the same model and options searches for "
+      "faster ones");
+}
+
+}  // namespace snell::cli

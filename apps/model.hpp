@@ -1,0 +1,21 @@
+// Loading and compiling a model, with progress on stderr.
+#pragma once
+
+#include "commands.hpp"
+#include "terminal.hpp"
+
+namespace snell::cli {
+
+/// A callback for downloads. `status` must outlive it.
+std::function<void(const DownloadProgress&)> show_downloads(StatusLine& status);
+
+LanguageModel load_model(const ModelArguments& arguments);
+
+/// Searches if the arguments ask for it. Ctrl-C ends the search, and then the process.
+ModelReport compile_model(LanguageModel& model, const ModelArguments& arguments,
+                          int64_t position = ModelSearch().position);
+
+/// Points to `snell tune`, unless a search was asked for or an earlier one has left results.
+void hint_if_untuned(const ModelReport& report, const ModelArguments& arguments);
+
+}  // namespace snell::cli

@@ -1,0 +1,127 @@
+// A language model of the Llama architecture, loaded on a device and ready to generate.
+//
+//   snell::LanguageModel model("HuggingFaceTB/SmolLM2-135M-Instruct");
+//   const auto prompt = model.encode_chat({{"user", "Why is the sky blue?"}});
+//   model.generate(prompt, {.max_tokens = 100}, [](std::string_view text) {
+//     std::cout << text << std::flush;
+//     return true;
+//   });
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "snell/chat_template.hpp"
+#include "snell/formats.hpp"
+#include "snell/program.hpp"
+#include "snell/quantize.hpp"
+
+namespace snell {
+
+struct ModelOptions {
+  std::optional<Device> device;  ///< "auto" by default.
+  /// Of the weights and the KV cache: f32, f16 or bf16. By default, the checkpoint's.
+  std::optional<DType> dtype;
+  Quantization quantize = Quantization::None;
+  /// Makes the weights up, so that config.json is the only file needed.
+  bool random_weights = false;
+  /// Tokens that the KV cache holds. By default the model's own, at most 8,192, reduced to fit.
+  std::optional<int64_t> context;
+  std::function<void(const DownloadProgress&)> on_download;
+};
+
+/// How the next token is chosen, with transformers' meanings. What is left open comes from
+/// generation_config.json. Setting any of these turns sampling on for a model that is greedy.
+struct SamplingOptions {
+  std::optional<double> temperature;  ///< 0 takes the likeliest token.
+  std::optional<int64_t> top_k;       ///< 0 keeps every token.
+  std::optional<double> top_p;        ///< 1 keeps every token.
+};
+
+struct GenerateOptions {
+  std::optional<int64_t> max_tokens;  ///< By default, until the context is full.
+  SamplingOptions sampling;
+  std::optional<uint64_t> seed;   ///< By default, another on every call.
+  std::vector<std::string> stop;  ///< The text ends just before the first of these.
+  bool ignore_eos = false;
+};
+
+enum class FinishReason : uint8_t {
+  Stop,       ///< An EOS token or a stop string.
+  Length,     ///< `max_tokens`, or a full context.
+  Cancelled,  ///< The callback returned false.
+};
+
+struct Generation {
+  std::string text;
+  std::vector<int32_t> ids;  ///< With the token that stopped it.
+  FinishReason finish_reason = FinishReason::Length;
+  /// The prompt less its last token, which the first decode step takes, and less the start that
+  /// the KV cache held already.
+  int64_t prefill_tokens = 0;
+  double prefill_seconds = 0;  ///< Wall-clock, without compiling.
+  double decode_seconds = 0;
+};
+
+struct ModelSearch {
+  std::chrono::duration<double> budget{0};  ///< For both programs together.
+  int64_t position = 256;                   ///< How full the KV cache is while timing.
+  /// `program` is "decode" or "prefill". Returning false ends the search of both.
+  std::function<bool(std::string_view program, const SearchProgress&)> on_progress;
+};
+
+struct ModelReport {
+  Report decode;   ///< One token, sampling included.
+  Report prefill;  ///< A run of prompt tokens. Empty if the search was ended before its turn.
+};
+
+/// Owns one KV cache: use it from one thread at a time.
+class LanguageModel {
+ public:
+  /// `model` is a folder or a Hugging Face id.
+  explicit LanguageModel(std::string_view model, const ModelOptions& options = {});
+  LanguageModel(LanguageModel&&) noexcept;
+  LanguageModel& operator=(LanguageModel&&) noexcept;
+  ~LanguageModel();
+
+  /// Plain text, with the special tokens that the tokenizer puts around it.
+  std::vector<int32_t> encode(std::string_view text) const;
+  /// A conversation in the model's chat template, up to where the assistant answers.
+  std::vector<int32_t> encode_chat(const std::vector<Message>& messages) const;
+  bool has_chat_template() const;
+  /// Throws the Error that `generate` would for a prompt that is empty, too long or not of this
+  /// vocabulary, without compiling anything.
+  void check_prompt(std::span<const int32_t> prompt) const;
+
+  /// Continues `prompt`. `on_text` is called after every token with the valid UTF-8 that has become
+  /// ready, which may be none; returning false ends the generation. Whatever start the prompt
+  /// shares with the previous call's tokens is not computed again.
+  Generation generate(std::span<const int32_t> prompt, const GenerateOptions& options = {},
+                      const std::function<bool(std::string_view)>& on_text = {});
+
+  /// The logits of the token that follows `ids`.
+  std::vector<float> logits(std::span<const int32_t> ids);
+
+  /// Compiles now what `generate` would compile on first use, and searches if given a budget.
+  ModelReport compile(const SamplingOptions& sampling = {}, const ModelSearch& search = {});
+
+  Device device() const;
+  int64_t context() const;
+  int64_t vocabulary_size() const;
+  /// What a decode step must read with `cached` tokens in the KV cache: the weights at their stored
+  /// size, of which an untied embedding counts one row, and those tokens' keys and values.
+  double bytes_per_token(double cached) const;
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace snell

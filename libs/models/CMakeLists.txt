@@ -1,0 +1,12 @@
+snell_library(models
+  config.cpp
+  decoder.cpp
+  engine.cpp
+  language_model.cpp
+  matrix_maker.cpp
+  q8_0.cpp
+  sampling.cpp
+  weights.cpp)
+target_link_libraries(snell_models
+  PUBLIC snell::core snell::formats snell::text
+  PRIVATE fmt::fmt $<BUILD_INTERFACE:snell_json>)

@@ -1,0 +1,73 @@
+// A model's programs, and the state on the device that they share.
+//
+// Prefill takes a run of tokens of any length up to a chunk, and only fills the KV cache. Decode
+// has no inputs and no symbols: it reads the pending token from the state, and leaves the next one
+// there. Each program is compiled when it is first needed.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "decoder.hpp"
+#include "sampling.hpp"
+
+namespace snell::models {
+
+class Engine {
+ public:
+  Engine(Config config, Weights weights, DType dtype, int64_t context, Device device);
+
+  const Config& config() const { return config_; }
+  const Weights& weights() const { return weights_; }
+  const Device& device() const { return device_; }
+  int64_t context() const { return context_; }
+  /// Whether the KV cache has no room for the pending token.
+  bool is_full() const { return std::ssize(cached_) == context_; }
+
+  /// Chooses the variant of decode, and sets the values that it reads.
+  void set_sampling(const Sampling& sampling, uint64_t seed);
+  const Program& prefill_program();
+  const Program& decode_program();
+  /// Compiles both programs anew, searching. Empties the KV cache.
+  ModelReport search(const ModelSearch& search);
+
+  /// Puts all of `prompt` but its last token into the KV cache, and makes that one pending. Returns
+  /// how many tokens were not there already. The prompt must fit, and must not be empty.
+  int64_t prefill(std::span<const int32_t> prompt);
+  /// Consumes the pending token, and returns the one that is pending now.
+  int32_t decode();
+  /// The logits that follow the pending token, which stays pending.
+  std::vector<float> logits();
+
+ private:
+  Graph prefill_graph() const;
+  Graph decode_graph() const;
+  Graph logits_graph() const;
+  int64_t chunk() const;
+
+  Config config_;
+  Weights weights_;
+  int64_t context_;
+  Device device_;
+
+  ContextMemory memory_;
+  Buffer token_{DType::I32, {1}, device_};
+  Buffer position_{DType::I32, {}, device_};
+  Buffer seed_{DType::I64, {}, device_};
+  Buffer temperature_{DType::F32, {}, device_};
+  Buffer top_k_{DType::F32, {}, device_};
+  Buffer top_p_{DType::F32, {}, device_};
+
+  std::vector<int32_t> cached_;  // the tokens whose keys and values are in the cache
+  int32_t pending_ = 0;
+  Filters filters_;
+  Buffers sampled_{{"token", Buffer(DType::I32, {1})}};
+
+  std::optional<Program> prefill_;
+  std::map<Filters, Program> decode_;
+  std::optional<Program> logits_;
+};
+
+}  // namespace snell::models
