@@ -1,0 +1,178 @@
+// What a model's folder may hold. tests/reference checks the logits themselves.
+#include <cmath>
+
+#include "support.hpp"
+
+namespace snell {
+namespace {
+
+using testing::Each;
+using testing::ElementsAre;
+using testing::Truly;
+
+class ModelFolder : public ModelTest {
+ protected:
+  void expect_refusal(std::initializer_list<std::string> phrases) {
+    expect_error([&] { load(); }, phrases);
+  }
+};
+
+TEST_F(ModelFolder, TiedEmbeddingsServeAsTheHeadUnderEitherName) {
+  tiny_.tensors["lm_head.weight"] = tiny_.tensors.at("model.embed_tokens.weight");
+  tiny_.save_weights();
+  const std::vector<float> untied = logits();
+
+  tiny_.configure("tie_word_embeddings", "true");
+  for (const char* dropped : {"lm_head.weight", "model.embed_tokens.weight"}) {
+    auto tensors = tiny_.tensors;
+    tensors.erase(dropped);
+    write_safetensors(tiny_.folder / "model.safetensors", tensors);
+    EXPECT_THAT(logits(), testing::Pointwise(testing::FloatNear(1e-4), untied)) << dropped;
+  }
+}
+
+TEST_F(ModelFolder, AnIndexOfShardsDecidesWhatIsLoadedDespiteStrayFiles) {
+  const std::vector<float> expected = logits();
+  std::map<std::string, std::map<std::string, StoredTensor>> shards;
+  std::string entries;
+  for (const auto& [name, tensor] : tiny_.tensors) {
+    const std::string shard = name < "model.layers.1" ? "a.safetensors" : "b.safetensors";
+    shards[shard][name] = tensor;
+    shards["model.safetensors"][name] = random_tensor(tensor.shape, 1, 99);
+    entries += (entries.empty() ? "\"" : ", \"") + name + "\": \"" + shard + "\"";
+  }
+  for (const auto& [file, tensors] : shards) write_safetensors(tiny_.folder / file, tensors);
+  tiny_.write("model.safetensors.index.json", "{\"weight_map\": {" + entries + "}}");
+  tiny_.write("consolidated.safetensors", "not weights");
+  EXPECT_EQ(logits(), expected);
+}
+
+TEST_F(ModelFolder, FilesWithABomAndCrlfGiveTheSameAsCleanOnes) {
+  const std::vector<int32_t> prompt = load().encode_chat({{"user", "é"}});
+  const std::vector<float> expected = logits();
+  for (const char* name : {"config.json", "tokenizer.json", "tokenizer_config.json"}) {
+    std::string text = "\xEF\xBB\xBF";
+    for (const char c : read_text_file(tiny_.folder / name)) {
+      text += c == '\n' ? "\r\n" : std::string(1, c);
+    }
+    tiny_.write(name, text);
+  }
+  EXPECT_EQ(load().encode_chat({{"user", "é"}}), prompt);
+  EXPECT_EQ(logits(), expected);
+}
+
+TEST_F(ModelFolder, RopeScalingAndRopeParametersAreHonouredAlike) {
+  const std::string llama3 = R"("rope_type": "llama3", "factor": 8, "low_freq_factor": 1,
+      "high_freq_factor": 4, "original_max_position_embeddings": 16)";
+  tiny_.configure("rope_theta", "500");
+  const std::vector<float> unscaled = logits();
+  tiny_.configure("rope_scaling", "{" + llama3 + "}");
+  const std::vector<float> scaled = logits();
+  EXPECT_NE(scaled, unscaled);
+
+  tiny_.configure("rope_theta", "null");
+  tiny_.configure("rope_scaling", "null");
+  tiny_.configure("rope_parameters", "{" + llama3 + R"(, "rope_theta": 500})");
+  EXPECT_EQ(logits(), scaled);
+}
+
+TEST_F(ModelFolder, ASettingThatIsNotHonouredIsRefusedByName) {
+  const char* const cases[][3] = {
+      {"rope_scaling", R"({"type": "dynamic", "factor": 2})", "dynamic"},
+      {"rope_parameters", R"({"rope_type": "yarn", "factor": 2})", "yarn"},
+      {"sliding_window", "32", "32"},
+      {"partial_rotary_factor", "0.5", "0.5"},
+      {"hidden_act", R"("gelu")", "gelu"},
+      {"model_type", R"("gemma")", "gemma"},
+      {"architectures", R"(["LlamaForSequenceClassification"])", "Classification"},
+      {"quantization_config", R"({"bits": 4})", "quantised"},
+      {"num_key_value_heads", "3", "divide"},
+      {"head_dim", "31", "even"},
+      {"hidden_size", R"("wide")", "wrong type"},
+      {"vocab_size", "-1", "above 0"},
+      {"num_hidden_layers", "null", "missing"}};
+  for (const auto& [key, value, cause] : cases) {
+    TinyModel changed;
+    changed.configure(key, value);
+    expect_error([&] { LanguageModel(changed.folder.string(), {.device = Device("cpu")}); },
+                 {"config.json", key, cause});
+  }
+}
+
+TEST_F(ModelFolder, ASlidingWindowThatIsSwitchedOffIsAccepted) {
+  tiny_.configure("sliding_window", "32");
+  tiny_.configure("use_sliding_window", "false");
+  EXPECT_NO_THROW(load());
+}
+
+TEST_F(ModelFolder, AMissingTensorIsNamedWithItsFile) {
+  tiny_.tensors.erase("model.layers.1.mlp.up_proj.weight");
+  tiny_.save_weights();
+  expect_refusal({"model.safetensors", "model.layers.1.mlp.up_proj.weight"});
+}
+
+TEST_F(ModelFolder, AWrongShapeIsGivenBesideTheRightOne) {
+  tiny_.configure("head_dim", "null");  // and so hidden_size / num_attention_heads
+  expect_refusal({"model.safetensors", "q_proj", "[128, 64]", "[64, 64]"});
+}
+
+TEST_F(ModelFolder, IntegerWeightsAreRefused) {
+  tiny_.tensors.at("lm_head.weight").dtype = DType::I32;
+  tiny_.save_weights();
+  expect_refusal({"model.safetensors", "lm_head.weight", "i32"});
+}
+
+TEST_F(ModelFolder, ACutOffFileAndAnLfsPointerAreNamed) {
+  fs::resize_file(tiny_.folder / "model.safetensors", 50000);
+  expect_refusal({"model.safetensors", "cut off"});
+  tiny_.write("model.safetensors",
+              "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n");
+  expect_refusal({"model.safetensors", "LFS"});
+}
+
+TEST_F(ModelFolder, APromptHasOneBosWithOrWithoutATemplate) {
+  const LanguageModel model = load();
+  EXPECT_THAT(model.encode("a"), ElementsAre(TinyModel::bos, 'a'));
+  EXPECT_THAT(model.encode_chat({{"user", "a"}}),
+              ElementsAre(TinyModel::bos, 'u', ':', 'a', TinyModel::end_of_turn, '>'));
+}
+
+TEST_F(ModelFolder, ATemplateInItsOwnFileIsUsed) {
+  tiny_.write("chat_template.jinja", "{{ bos_token }}[{{ messages[0].content }}]");
+  EXPECT_THAT(load().encode_chat({{"user", "a"}}), ElementsAre(TinyModel::bos, '[', 'a', ']'));
+}
+
+TEST_F(ModelFolder, RandomWeightsNeedOnlyTheConfigAndGiveFiniteVariedLogits) {
+  for (const char* name : {"model.safetensors", "tokenizer.json", "tokenizer_config.json"}) {
+    fs::remove(tiny_.folder / name);
+  }
+  for (const Quantization quantize : {Quantization::None, Quantization::Q8_0}) {
+    const std::vector<float> values = logits({.quantize = quantize, .random_weights = true});
+    EXPECT_THAT(values, Each(Truly([](float value) { return std::abs(value) < 10; })));
+    EXPECT_GT(std::ranges::max(values) - std::ranges::min(values), 2);
+  }
+}
+
+TEST_F(ModelFolder, TheDefaultContextIsTheModelsButAtMost8192) {
+  EXPECT_EQ(load().context(), TinyModel::context);
+  tiny_.configure("max_position_embeddings", "131072");
+  EXPECT_EQ(load().context(), 8192);
+}
+
+TEST_F(ModelFolder, AContextThatCannotFitGivesTheNeededAndTheFreeBytes) {
+  EXPECT_THROW(load({.context = INT32_MAX}), OutOfMemory);
+  expect_error([&] { load({.context = INT32_MAX}); }, {"2199023", "needed", "free"});
+}
+
+TEST_F(ModelFolder, BytesPerTokenCountOneEmbeddingRowAndTheCacheSoFar) {
+  constexpr double layers = 2 * 64 * (128 + 64 + 64 + 128 + 3 * 96);
+  constexpr double matrices = layers + 272 * 64 + 64;
+  constexpr double norms = 5 * 64;
+  constexpr double cache = 10 * 2 * 2 * 64;
+  EXPECT_EQ(load().bytes_per_token(10), 4 * (matrices + norms + cache));
+  EXPECT_EQ(load({.quantize = Quantization::Q8_0}).bytes_per_token(10),
+            matrices * 34 / 32 + 4 * (norms + cache));
+}
+
+}  // namespace
+}  // namespace snell

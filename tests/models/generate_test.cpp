@@ -1,0 +1,128 @@
+// When generation stops, what it streams, and what it keeps between calls.
+#include "support.hpp"
+
+namespace snell {
+namespace {
+
+using testing::ElementsAre;
+using Generate = ModelTest;
+
+const std::vector<int32_t> start = ids_of(">");
+
+TEST_F(Generate, StopsAtAnEosIdOfEitherFile) {
+  tiny_.script({'>', 'a', TinyModel::eos, '?', 'b', TinyModel::end_of_turn, '!', 'c', '.', 'd'});
+  tiny_.write("generation_config.json", R"({"eos_token_id": [258, 46]})");
+  LanguageModel model = load();
+  for (const auto& [prompt, text] : {std::pair{">", "a"}, {"?", "b"}, {"!", "c"}}) {
+    const Generation result = model.generate(ids_of(prompt));
+    EXPECT_EQ(result.text, text);
+    EXPECT_EQ(result.ids.size(), 2u);
+    EXPECT_EQ(result.finish_reason, FinishReason::Stop);
+  }
+  EXPECT_EQ(model.generate(ids_of("!"), {.max_tokens = 3, .ignore_eos = true}).text, "c.d");
+}
+
+TEST_F(Generate, AStopStringAcrossTokensIsNeverShownButAFalseStartIs) {
+  tiny_.script(ids_of(">abcdef"));
+  LanguageModel model = load();
+  std::string shown;
+  const Generation result =
+      model.generate(start, {.stop = {"bx", "de"}}, [&](std::string_view text) {
+        shown += text;
+        return true;
+      });
+  EXPECT_EQ(shown, "abc");
+  EXPECT_EQ(result.text, "abc");
+  EXPECT_EQ(result.ids, ids_of("abcde"));
+  EXPECT_EQ(result.finish_reason, FinishReason::Stop);
+  EXPECT_EQ(model.generate(start, {.max_tokens = 4, .stop = {"de"}}).text, "abcd");
+}
+
+TEST_F(Generate, ACharacterAcrossTokensIsStreamedWhole) {
+  tiny_.script(ids_of(">a光", {TinyModel::eos}));
+  LanguageModel model = load();
+  std::vector<std::string> pieces;
+  model.generate(start, {}, [&](std::string_view text) {
+    if (!text.empty()) pieces.emplace_back(text);
+    return true;
+  });
+  EXPECT_THAT(pieces, ElementsAre("a", "光"));
+  EXPECT_EQ(model.generate(start, {.max_tokens = 2}).text, "a\uFFFD");
+}
+
+TEST_F(Generate, EndsAtMaxTokensOrAFullContextOrWhenAsked) {
+  tiny_.script(ids_of(">ab>"));
+  LanguageModel model = load();
+  EXPECT_EQ(model.generate(start, {.max_tokens = 0}).text, "");
+  EXPECT_EQ(model.generate(start, {.max_tokens = 4}).text, "ab>a");
+  EXPECT_EQ(model.generate(start, {}, [](auto text) { return text != "b"; }).finish_reason,
+            FinishReason::Cancelled);
+
+  const Generation full = model.generate(std::vector<int32_t>(TinyModel::context - 1, '>'));
+  EXPECT_EQ(full.text, "ab");
+  EXPECT_EQ(full.finish_reason, FinishReason::Length);
+}
+
+TEST_F(Generate, ABadPromptIsRefusedWithTheReason) {
+  LanguageModel model = load();
+  expect_error([&] { model.generate(std::vector<int32_t>(97, 'a')); }, {"97", "96"});
+  expect_error([&] { model.generate({}); }, {"no tokens"});
+  expect_error([&] { model.generate(std::vector<int32_t>{272}); }, {"272", "vocabulary"});
+  expect_error([&] { model.generate(start, {.sampling = {.temperature = -1}}); }, {"temperature"});
+  expect_error([&] { model.generate(start, {.sampling = {.top_p = 2}}); }, {"top_p"});
+}
+
+TEST_F(Generate, ASharedStartIsReusedAndTheRestOfTheCacheIsForgotten) {
+  LanguageModel model = load();
+  const GenerateOptions options{.max_tokens = 4, .ignore_eos = true};
+  EXPECT_EQ(model.generate(ids_of("Light bends"), options).prefill_tokens, 10);
+  const Generation reused = model.generate(ids_of("Light up"), options);
+  EXPECT_EQ(reused.prefill_tokens, 1);
+  EXPECT_EQ(reused.ids, load().generate(ids_of("Light up"), options).ids);
+}
+
+TEST_F(Generate, DecodeFillsTheCacheAsPrefillDoes) {
+  LanguageModel model = load();
+  const Generation result = model.generate(start, {.max_tokens = 8, .ignore_eos = true});
+  const std::vector<int32_t> all = ids_of(">", result.ids);
+  EXPECT_THAT(model.logits(all), testing::Pointwise(testing::FloatNear(1e-4), load().logits(all)));
+}
+
+TEST_F(Generate, TheSeedDecidesWhatIsSampled) {
+  LanguageModel model = load();
+  const auto sampled = [&](std::optional<uint64_t> seed) {
+    const SamplingOptions sampling{.temperature = 2, .top_k = 0};
+    return model.generate(start, {.max_tokens = 8, .sampling = sampling, .seed = seed}).ids;
+  };
+  EXPECT_EQ(sampled(1), sampled(1));
+  EXPECT_NE(sampled(1), sampled(2));
+  EXPECT_NE(sampled(1), sampled(1 + (1ull << 63)));
+  EXPECT_NE(sampled({}), sampled({}));
+}
+
+TEST_F(Generate, SamplingFollowsTheGenerationConfigUnlessOverridden) {
+  const std::vector<int32_t> greedy = load().generate(start, {.max_tokens = 6}).ids;
+  tiny_.write("generation_config.json", R"({"do_sample": true, "temperature": 5, "top_k": 0})");
+  LanguageModel model = load();
+  EXPECT_NE(model.generate(start, {.max_tokens = 6, .seed = 1}).ids, greedy);
+  for (const double temperature : {0.0, 1e-300}) {
+    EXPECT_EQ(model.generate(start, {.max_tokens = 6, .sampling = {temperature}}).ids, greedy);
+  }
+}
+
+TEST_F(Generate, EveryStepDrawsAnewFromTheTopK) {
+  // After "a" or "b", those two lead with the same logit.
+  tiny_.script({'a', 'a', 'b'});
+  StoredTensor& embedding = tiny_.tensors.at("model.embed_tokens.weight");
+  const auto row = [&](int id) { return embedding.bytes.data() + id * TinyModel::width * 4; };
+  std::copy(row('a'), row('b'), const_cast<std::byte*>(row('b')));
+  tiny_.save_weights();
+  const SamplingOptions sampling{.temperature = 100, .top_k = 2, .top_p = 0.9};
+  const std::string text =
+      load().generate(ids_of("a"), {.max_tokens = 24, .sampling = sampling, .seed = 1}).text;
+  EXPECT_THAT(text, testing::MatchesRegex("[ab]{24}"));
+  EXPECT_THAT(text, testing::AllOf(testing::HasSubstr("ab"), testing::HasSubstr("ba")));
+}
+
+}  // namespace
+}  // namespace snell

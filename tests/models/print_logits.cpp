@@ -1,0 +1,33 @@
+// Shows a model's logits to the tests in tests/reference.
+//
+//   print_logits MODEL DEVICE f32|f16|bf16 none|q8_0 CONTEXT
+//
+// Each line of stdin is a prompt's ids. For each, the next token's logits go to stdout as raw f32.
+#include <iostream>
+#include <iterator>
+#include <map>
+#include <sstream>
+
+#include "snell/language_model.hpp"
+
+int main(int argc, char** argv) try {
+  using namespace snell;
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  const std::map<std::string, DType> types = {
+      {"f32", DType::F32}, {"f16", DType::F16}, {"bf16", DType::BF16}};
+  const Quantization quantize = arguments.at(3) == "q8_0" ? Quantization::Q8_0 : Quantization::None;
+  LanguageModel model(arguments.at(0), {.device = Device(arguments.at(1)),
+                                        .dtype = types.at(arguments.at(2)),
+                                        .quantize = quantize,
+                                        .context = std::stol(arguments.at(4))});
+  for (std::string line; std::getline(std::cin, line);) {
+    std::istringstream words(line);
+    const std::vector<int32_t> ids(std::istream_iterator<int32_t>(words), {});
+    const std::vector<float> logits = model.logits(ids);
+    std::cout.write(reinterpret_cast<const char*>(logits.data()),
+                    std::ssize(logits) * sizeof(float));
+  }
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
