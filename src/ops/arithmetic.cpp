@@ -1,0 +1,180 @@
+// Elementwise arithmetic.
+#include <cmath>
+
+#include "ops/promotion.hpp"
+
+namespace snell {
+using namespace ops;
+namespace {
+
+constexpr double infinity = std::numeric_limits<double>::infinity();
+
+/// Two arguments in the type to work in, and the type of the result.
+struct Operands {
+  Tensor a, b;
+  DType result;
+};
+
+/// Half-precision floats are worked on as f32, so that a number beside them is not rounded first.
+Operands prepare(Name op, const TensorLike& a, const TensorLike& b, bool as_floats = false) {
+  const Common common(op, {a, b});
+  const DType result = as_floats && !is_float(common.type) ? DType::F32 : common.type;
+  return {common.as(a, working_type(result)), common.as(b, working_type(result)), result};
+}
+
+Operands prepare_numbers(Name op, const TensorLike& a, const TensorLike& b) {
+  const Operands x = prepare(op, a, b);
+  if (x.result == DType::Bool) fail("{}: needs numbers, not {}", op, describe(x.a));
+  return x;
+}
+
+Tensor negative(const Tensor& x) { return map(Op::Mul, {literal_like(x, -1), x}); }
+
+/// Where division toward zero, which left `rest`, has gone above the floor.
+Tensor rounded_up(const Tensor& rest, const Tensor& divisor) {
+  return (rest != 0) & ((rest < 0) ^ (divisor < 0));
+}
+
+Tensor power_by_squaring(const Tensor& base, int64_t exponent) {
+  if (exponent == 0) return ones_like(base);
+  if (exponent == 1) return base;
+  const Tensor root = power_by_squaring(base, exponent / 2);
+  return exponent % 2 == 0 ? root * root : root * root * base;
+}
+
+Tensor integer_power(const Tensor& base, const Tensor& exponent) {
+  const int bits = 8 * static_cast<int>(size_of(base.dtype()));
+  Tensor result = ones_like(base);
+  Tensor square = base;
+  for (int bit = 0; bit < bits; bit++) {
+    result = where(to((exponent >> bit) & 1, DType::Bool), result * square, result);
+    square = square * square;
+  }
+  // Only the powers of 1 and -1 have whole reciprocals, and those are the powers themselves.
+  return where((exponent < 0) & (abs(base) != 1), 0, result);
+}
+
+/// With the special cases of C's pow.
+Tensor real_power(const Tensor& base, const Tensor& exponent) {
+  const Tensor size = abs(base);
+  const Tensor magnitude = exp2(exponent * log2(size));
+  const Tensor odd = abs(fmod(exponent, 2)) == 1;
+  const Tensor has_sign = (base < 0) | (reciprocal(base) < 0);
+  const Tensor undefined = (base < 0) & (size < infinity) & (floor(exponent) != exponent);
+  const Tensor one = (exponent == 0) | (base == 1) | ((size == 1) & (abs(exponent) == infinity));
+  return where(one, 1, where(undefined, NAN, where(has_sign & odd, -magnitude, magnitude)));
+}
+
+std::optional<double> as_number(const TensorLike& x) {
+  if (const auto* real = std::get_if<double>(&x.value)) return *real;
+  if (const auto* integer = std::get_if<int64_t>(&x.value)) return static_cast<double>(*integer);
+  return std::nullopt;
+}
+
+Tensor power(const Tensor& base, const Tensor& exponent, std::optional<double> known) {
+  const bool real = is_float(base.dtype());
+  if (!real && known && *known < 0)
+    fail("pow: cannot raise {} to the power {}", describe(base), *known);
+  if (known && *known == std::trunc(*known) && std::abs(*known) <= 64) {
+    const Tensor product = power_by_squaring(base, static_cast<int64_t>(std::abs(*known)));
+    return *known < 0 ? reciprocal(product) : product;
+  }
+  if (known == 0.5) return sqrt(base);
+  if (known == -0.5) return rsqrt(base);
+  return real ? real_power(base, exponent) : integer_power(base, exponent);
+}
+
+Tensor greater_of(const Tensor& a, const Tensor& b) { return map(Op::Max, {a, b}); }
+
+Tensor lesser_of(const Tensor& a, const Tensor& b) {
+  return is_float(a.dtype()) ? -greater_of(-a, -b) : where(a < b, a, b);
+}
+
+}  // namespace
+
+Tensor operator+(const TensorLike& a, const TensorLike& b) {
+  const Operands x = prepare("add", a, b);
+  return to(map(x.result == DType::Bool ? Op::Or : Op::Add, {x.a, x.b}), x.result);
+}
+
+Tensor operator-(const TensorLike& a, const TensorLike& b) {
+  const Operands x = prepare_numbers("sub", a, b);
+  return to(map(Op::Add, {x.a, negative(x.b)}), x.result);
+}
+
+Tensor operator*(const TensorLike& a, const TensorLike& b) {
+  const Operands x = prepare("mul", a, b);
+  return to(map(x.result == DType::Bool ? Op::And : Op::Mul, {x.a, x.b}), x.result);
+}
+
+Tensor operator/(const TensorLike& a, const TensorLike& b) {
+  const Operands x = prepare("div", a, b, true);
+  return to(map(Op::Div, {x.a, x.b}), x.result);
+}
+
+Tensor operator%(const TensorLike& a, const TensorLike& b) { return remainder(a, b); }
+Tensor operator-(const Tensor& x) { return neg(x); }
+
+Tensor neg(const Tensor& x) {
+  if (x.dtype() == DType::Bool) fail("neg: needs numbers, not {}", describe(x));
+  return negative(x);
+}
+
+Tensor abs(const Tensor& x) {
+  if (!is_signed(x.dtype())) return x;
+  const Tensor size = greater_of(x, -x);
+  // The greater of 0 and -0 may be either.
+  return is_float(x.dtype()) ? where(x == 0, 0, size) : size;
+}
+
+Tensor floor_divide(const TensorLike& a, const TensorLike& b) {
+  const Operands x = prepare_numbers("floor_divide", a, b);
+  const Tensor quotient = map(Op::Div, {x.a, x.b});
+  if (!is_signed(x.result)) return quotient;
+  const Tensor rest = map(Op::Mod, {x.a, x.b});
+  const Tensor excess = to(rounded_up(rest, x.b), rest.dtype());
+  if (!is_float(x.result)) return quotient - excess;
+  // floor(a / b) would be wrong where the division rounds up to a whole number.
+  return to(where(x.b == 0, quotient, round((x.a - rest) / x.b) - excess), x.result);
+}
+
+Tensor remainder(const TensorLike& a, const TensorLike& b) {
+  const Operands x = prepare_numbers("remainder", a, b);
+  const Tensor rest = map(Op::Mod, {x.a, x.b});
+  if (!is_signed(x.result)) return rest;
+  return to(where(rounded_up(rest, x.b), rest + x.b, rest), x.result);
+}
+
+Tensor fmod(const TensorLike& a, const TensorLike& b) {
+  const Operands x = prepare_numbers("fmod", a, b);
+  return to(map(Op::Mod, {x.a, x.b}), x.result);
+}
+
+Tensor pow(const TensorLike& base, const TensorLike& exponent) {
+  const Operands x = prepare_numbers("pow", base, exponent);
+  return to(power(x.a, x.b, as_number(exponent)), x.result);
+}
+
+Tensor maximum(const TensorLike& a, const TensorLike& b) {
+  const Common common("maximum", {a, b});
+  return greater_of(common(a), common(b));
+}
+
+Tensor minimum(const TensorLike& a, const TensorLike& b) {
+  const Common common("minimum", {a, b});
+  return lesser_of(common(a), common(b));
+}
+
+Tensor clamp(const Tensor& x, const std::optional<TensorLike>& min,
+             const std::optional<TensorLike>& max) {
+  if (!min && !max) fail("clamp: needs a least or a greatest value for {}", describe(x));
+  const Common common("clamp", {x, min.value_or(x), max.value_or(x)});
+  const Tensor raised = min ? greater_of(common(x), common(*min)) : common(x);
+  return max ? lesser_of(raised, common(*max)) : raised;
+}
+
+Tensor floor(const Tensor& x) { return is_float(x.dtype()) ? map(Op::Floor, {x}) : x; }
+Tensor ceil(const Tensor& x) { return is_float(x.dtype()) ? -floor(-x) : x; }
+Tensor round(const Tensor& x) { return is_float(x.dtype()) ? map(Op::Round, {x}) : x; }
+
+}  // namespace snell

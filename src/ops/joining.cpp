@@ -1,0 +1,143 @@
+// Padding tensors, joining them and cutting them up.
+#include "ops/promotion.hpp"
+
+namespace snell {
+using namespace ops;
+namespace {
+
+/// `x` inside a tensor of `shape`, with its first element at `origin`.
+Tensor place(const Tensor& x, const Shape& shape, const Shape& origin, Scalar fill) {
+  if (numel(x.shape()) == 0) return add_node(x.graph(), primitive::Literal{fill}, x.dtype(), shape);
+  primitive::View placed{make_axes(shape), {}, fill};
+  for (int axis = 0; axis < x.dim(); axis++) {
+    Expr& index = placed.index[axis];
+    index = index - origin[axis];
+    if (!at_most(origin[axis], 0)) placed.guards.push_back(index);
+    if (!at_most(shape[axis], origin[axis] + x.size(axis)))
+      placed.guards.push_back(x.size(axis) - 1 - index);
+  }
+  if (placed.guards.empty()) return view(x, shape, placed.index);
+  return add_node(x.graph(), placed, x.dtype(), shape, {x});
+}
+
+Tensor concatenate(Name op, const std::vector<Tensor>& tensors, int axis) {
+  DType type = tensors[0].dtype();
+  Shape shape = tensors[0].shape();
+  shape[axis] = 0;
+  for (const Tensor& x : tensors) {
+    type = promote(op, type, x.dtype());
+    shape[axis] = shape[axis] + x.size(axis);
+  }
+  const auto along = [&](const Expr& value) {
+    return iota(tensors[0].graph(), shape, value, index_type(shape[axis]));
+  };
+  Shape origin(shape.size());
+  Tensor result;
+  for (const Tensor& x : tensors) {
+    if (x.size(axis) == 0) continue;
+    const Tensor piece = place(to(x, type), shape, origin, {});
+    result = result.defined()
+                 ? where(along(make_axis(axis, shape[axis])) < along(origin[axis]), result, piece)
+                 : piece;
+    origin[axis] = origin[axis] + x.size(axis);
+  }
+  return result.defined() ? result : zeros(tensors[0].graph(), shape, type);
+}
+
+int64_t constant_size(Name op, const Tensor& x, int axis) {
+  const std::optional<int64_t> size = x.size(checked_axis(op, x, axis)).constant();
+  if (!size) {
+    fail("{}: the number of parts would vary with axis {} of {}; use split_with_sizes", op, axis,
+         to_string(x.shape()));
+  }
+  return *size;
+}
+
+}  // namespace
+
+Tensor pad(const Tensor& x, const std::vector<Dim>& widths, const TensorLike& value) {
+  const auto refuse = [&] {
+    fail("pad: cannot pad {} by {}", to_string(x.shape()), to_string(widths));
+  };
+  if (widths.size() % 2 != 0 || std::ssize(widths) > 2 * x.dim()) refuse();
+  Shape shape = x.shape();
+  Shape origin(shape.size());
+  for (size_t pair = 0; pair < widths.size() / 2; pair++) {
+    const size_t axis = shape.size() - 1 - pair;
+    origin[axis] = widths[2 * pair];
+    const Dim size = widths[2 * pair] + shape[axis] + widths[2 * pair + 1];
+    if (!at_most(0, size)) refuse();
+    shape[axis] = max(size, 0);
+  }
+  if (!std::holds_alternative<Tensor>(value.value) && !std::holds_alternative<Dim>(value.value))
+    return place(x, shape, origin, fill_value("pad", value, x.dtype()));
+  const Tensor inside = place(ones(x.graph(), x.shape(), DType::Bool), shape, origin, {});
+  return where(inside, place(x, shape, origin, {}),
+               filled("pad", x.graph(), shape, value, x.dtype()));
+}
+
+Tensor cat(const std::vector<Tensor>& tensors, int axis) {
+  if (tensors.empty()) fail("cat: needs at least one tensor");
+  axis = checked_axis("cat", tensors[0], axis);
+  for (const Tensor& x : tensors) {
+    Shape expected = tensors[0].shape();
+    if (x.dim() == tensors[0].dim()) expected[axis] = x.size(axis);
+    if (x.shape() != expected) {
+      fail("cat: cannot join {} and {} along axis {}", to_string(tensors[0].shape()),
+           to_string(x.shape()), axis);
+    }
+  }
+  return concatenate("cat", tensors, axis);
+}
+
+Tensor stack(const std::vector<Tensor>& tensors, int axis) {
+  if (tensors.empty()) fail("stack: needs at least one tensor");
+  axis = checked_axis("stack", tensors[0], axis, 1);
+  std::vector<Tensor> layers;
+  for (const Tensor& x : tensors) {
+    if (x.shape() != tensors[0].shape()) {
+      fail("stack: {} and {} must have the same shape", to_string(tensors[0].shape()),
+           to_string(x.shape()));
+    }
+    layers.push_back(unsqueeze(x, axis));
+  }
+  return concatenate("stack", layers, axis);
+}
+
+std::vector<Tensor> split(const Tensor& x, int64_t size, int axis) {
+  const int64_t total = constant_size("split", x, axis);
+  if (size <= 0) fail("split: cannot cut {} into parts of {}", to_string(x.shape()), size);
+  Shape sizes(total / size, size);
+  if (total % size != 0 || total == 0) sizes.push_back(total % size);
+  return split_with_sizes(x, sizes, axis);
+}
+
+std::vector<Tensor> split_with_sizes(const Tensor& x, const Shape& sizes, int axis) {
+  axis = checked_axis("split_with_sizes", x, axis);
+  Dim total = 0;
+  bool none_negative = true;
+  for (const Dim& size : sizes) {
+    total = total + size;
+    none_negative &= at_most(0, size);
+  }
+  if (total != x.size(axis) || !none_negative) {
+    fail("split_with_sizes: cannot cut axis {} of {} into {}", axis, to_string(x.shape()),
+         to_string(sizes));
+  }
+  std::vector<Tensor> parts;
+  Dim start = 0;
+  for (const Dim& size : sizes) {
+    parts.push_back(narrow(x, axis, start, size));
+    start = start + size;
+  }
+  return parts;
+}
+
+std::vector<Tensor> chunk(const Tensor& x, int64_t chunks, int axis) {
+  const Dim total = x.size(checked_axis("chunk", x, axis));
+  if (chunks <= 0) fail("chunk: cannot cut {} into {} parts", to_string(x.shape()), chunks);
+  if (total % chunks == 0) return split_with_sizes(x, Shape(chunks, total / chunks), axis);
+  return split(x, constant_size("chunk", x, axis) / chunks + 1, axis);
+}
+
+}  // namespace snell

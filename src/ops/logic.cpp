@@ -1,0 +1,128 @@
+// Comparisons, logic, bits and masks.
+#include <algorithm>
+
+#include "ops/promotion.hpp"
+
+namespace snell {
+using namespace ops;
+namespace {
+
+Tensor elementwise(Name op, Op function, const TensorLike& a, const TensorLike& b) {
+  const Common common(op, {a, b});
+  return map(function, {common(a), common(b)});
+}
+
+/// a <= b, which for floats is not the opposite of b < a: both are false for a NaN.
+Tensor no_greater(const Tensor& a, const Tensor& b) {
+  if (!is_float(a.dtype())) return ~map(Op::LessThan, {b, a});
+  return map(Op::LessThan, {a, b}) | map(Op::Equal, {a, b});
+}
+
+Tensor bitwise(Name op, Op function, const TensorLike& a, const TensorLike& b) {
+  const Common common(op, {a, b});
+  const bool shifts = function == Op::ShiftLeft || function == Op::ShiftRight;
+  if (is_float(common.type) || (shifts && common.type == DType::Bool))
+    fail("{}: needs integers, not {}", op, describe(common(a)));
+  return map(function, {common(a), common(b)});
+}
+
+/// Keeps the elements whose column less their row is below `limit`, or else above it.
+Tensor triangle(Name op, const Tensor& x, const Dim& limit, bool below) {
+  if (x.dim() < 2) fail("{}: needs two axes or more, not {}", op, to_string(x.shape()));
+  const Shape shape = x.shape();
+  const std::vector<Expr> axes = make_axes(shape);
+  const Expr edge = axes.end()[-2] + limit;
+  const DType type = index_type(std::max({x.size(-1).max(), edge.max(), -edge.min()}));
+  const Tensor column = iota(x.graph(), shape, axes.back(), type);
+  const Tensor bound = iota(x.graph(), shape, edge, type);
+  return map(Op::Select, {below ? column < bound : bound < column, x, zeros_like(x)});
+}
+
+}  // namespace
+
+Tensor operator==(const TensorLike& a, const TensorLike& b) {
+  return elementwise("eq", Op::Equal, a, b);
+}
+
+Tensor operator!=(const TensorLike& a, const TensorLike& b) {
+  return ~elementwise("ne", Op::Equal, a, b);
+}
+
+Tensor operator<(const TensorLike& a, const TensorLike& b) {
+  return elementwise("lt", Op::LessThan, a, b);
+}
+
+Tensor operator>(const TensorLike& a, const TensorLike& b) {
+  const Common common("gt", {a, b});
+  return map(Op::LessThan, {common(b), common(a)});
+}
+
+Tensor operator<=(const TensorLike& a, const TensorLike& b) {
+  const Common common("le", {a, b});
+  return no_greater(common(a), common(b));
+}
+
+Tensor operator>=(const TensorLike& a, const TensorLike& b) {
+  const Common common("ge", {a, b});
+  return no_greater(common(b), common(a));
+}
+
+Tensor isnan(const Tensor& x) { return x != x; }
+
+Tensor logical_and(const Tensor& a, const Tensor& b) {
+  return bitwise("logical_and", Op::And, to(a, DType::Bool), to(b, DType::Bool));
+}
+
+Tensor logical_or(const Tensor& a, const Tensor& b) {
+  return bitwise("logical_or", Op::Or, to(a, DType::Bool), to(b, DType::Bool));
+}
+
+Tensor logical_not(const Tensor& x) { return ~to(x, DType::Bool); }
+
+Tensor operator&(const TensorLike& a, const TensorLike& b) {
+  return bitwise("bitwise_and", Op::And, a, b);
+}
+
+Tensor operator|(const TensorLike& a, const TensorLike& b) {
+  return bitwise("bitwise_or", Op::Or, a, b);
+}
+
+Tensor operator^(const TensorLike& a, const TensorLike& b) {
+  return bitwise("bitwise_xor", Op::Xor, a, b);
+}
+
+Tensor operator~(const Tensor& x) {
+  return bitwise("bitwise_not", Op::Xor, x, literal_like(x, -1));
+}
+
+Tensor operator<<(const TensorLike& a, const TensorLike& b) {
+  return bitwise("bitwise_left_shift", Op::ShiftLeft, a, b);
+}
+
+Tensor operator>>(const TensorLike& a, const TensorLike& b) {
+  return bitwise("bitwise_right_shift", Op::ShiftRight, a, b);
+}
+
+Tensor where(const Tensor& condition, const TensorLike& a, const TensorLike& b) {
+  require_bool("where", "condition", condition);
+  // A bool never decides a promotion, so the condition adds only its shape.
+  const Common common("where", {condition, a, b});
+  return map(Op::Select, {common.as(condition, DType::Bool), common(a), common(b)});
+}
+
+Tensor masked_fill(const Tensor& x, const Tensor& mask, const TensorLike& value) {
+  require_bool("masked_fill", "mask", mask);
+  const Common common("masked_fill", {x, mask});
+  const Tensor fill = filled("masked_fill", common.graph, common.shape, value, x.dtype());
+  return map(Op::Select, {common.as(mask, DType::Bool), fill, common(x)});
+}
+
+Tensor tril(const Tensor& x, const Dim& diagonal) {
+  return triangle("tril", x, diagonal + 1, true);
+}
+
+Tensor triu(const Tensor& x, const Dim& diagonal) {
+  return triangle("triu", x, diagonal - 1, false);
+}
+
+}  // namespace snell
