@@ -1,4 +1,4 @@
-// What the tests of this folder share.
+// What the tests of files share.
 #pragma once
 
 #include <gmock/gmock.h>

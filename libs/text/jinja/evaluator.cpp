@@ -14,11 +14,11 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr int max_depth = 600;
-constexpr size_t max_steps = 20'000'000;
-constexpr size_t bytes_per_step = 256;  // making large values is work too
-constexpr size_t steps_per_scope = 10;
+constexpr size_t max_steps = 10'000'000;
+constexpr size_t bytes_per_step = 128;  // making values is work too, so steps bound memory
+constexpr size_t steps_per_scope = 20;
 // Steps do not count every cost, such as searching one large value again and again.
-constexpr std::chrono::seconds max_time{20};
+constexpr std::chrono::seconds max_time{10};
 
 /// Each round of a loop and each call of a macro has its own variables.
 struct Scope {
@@ -89,7 +89,7 @@ class Evaluator {
   }
 
   Value charged(Value made) {
-    spend(made.weight() / bytes_per_step);
+    spend(made.own_bytes() / bytes_per_step);
     return made;
   }
 
@@ -118,12 +118,14 @@ class Evaluator {
   Arguments evaluate(const ArgumentList& list) {
     Arguments arguments;
     for (NodeRef node : list.positional) arguments.positional.push_back(evaluate(node));
-    for (Value& item : items_of(evaluate(list.spread_positional))) {
-      arguments.positional.push_back(std::move(item));
+    if (list.spread_positional) {
+      const Value spread = charged(items_of(evaluate(list.spread_positional)));
+      std::ranges::copy(spread.list(), std::back_inserter(arguments.positional));
     }
     for (const auto& [name, node] : list.named) arguments.named.emplace_back(name, evaluate(node));
     if (list.spread_named) {
       const Value spread = evaluate(list.spread_named);
+      spend(spread.dict().own_bytes() / bytes_per_step);
       for (const auto& [name, value] : spread.dict().entries()) {
         arguments.named.emplace_back(name.string(), value);
       }
@@ -167,12 +169,20 @@ class Evaluator {
 
   Value visit(const DictOf& node) {
     Dict dict;
-    for (const auto& [key, value] : node.entries) dict.set(evaluate(key), evaluate(value));
+    for (const auto& [key, value] : node.entries) {
+      const Value name = evaluate(key);
+      spend(name.weight() / bytes_per_step);
+      dict.set(name, evaluate(value));
+    }
     return dict;
   }
 
   Value visit(const Attribute& node) { return get_attribute(evaluate(node.object), node.name); }
-  Value visit(const Item& node) { return get_item(evaluate(node.object), evaluate(node.key)); }
+
+  Value visit(const Item& node) {
+    const Value object = evaluate(node.object);
+    return get_item(object, evaluate(node.key));
+  }
 
   Value visit(const Slice& node) {
     return charged(get_slice(evaluate(node.object), evaluate(node.start), evaluate(node.stop),
@@ -182,8 +192,9 @@ class Evaluator {
   Value visit(const Unary& node) {
     const Value operand = evaluate(node.operand);
     if (node.op == "not") return !operand.truth();
-    if (!operand.defined().is_number())
+    if (!operand.defined().is_number()) {
       fail("cannot apply '{}' to {}", node.op, operand.type_name());
+    }
     return apply_operator("*", operand, node.op == "-" ? -1 : 1);
   }
 
@@ -287,7 +298,7 @@ class Evaluator {
 
   Value visit(const For& node) {
     line_ = node.items->line;
-    List items = items_of(evaluate(node.items));
+    List items = charged(items_of(evaluate(node.items))).list();
     if (node.condition) {
       std::erase_if(items, [&](const Value& item) {
         const auto scope = enter_scope(scope_);

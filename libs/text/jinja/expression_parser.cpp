@@ -76,8 +76,9 @@ NodeRef ExpressionParser::tuple_of(Rule element) {
 
 NodeRef ExpressionParser::targets() {
   const NodeRef target = tuple_of(&ExpressionParser::postfix);
-  if (!is_target(target))
+  if (!is_target(target)) {
     fail_at(target->line, "only a name or a namespace's attribute can be set");
+  }
   return target;
 }
 

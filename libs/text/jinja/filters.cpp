@@ -40,7 +40,7 @@ Value tojson(In value, Args args) {
   JsonStyle style{.ensure_ascii = ensure_ascii.truth(), .sort_keys = sort_keys.truth()};
   if (indent.is_given()) {
     style.indent = indent_from(indent);
-    style.item_separator = ",";
+    style.item_separator = ',';
   }
   if (separators.is_given()) {
     style.item_separator = get_item(separators, 0).string();

@@ -60,9 +60,10 @@ Dict global_functions(std::deque<Dict>& namespaces) {
   define("dict", make_dict);
   define("raise_exception", raise_exception);
   define("strftime_now", strftime_now);
-  define("namespace", [&namespaces](const Arguments& arguments) {
-    check_size(sizeof(Dict), namespaces.size());
-    return Namespace{&namespaces.emplace_back(make_dict(arguments))};
+  define("namespace", [&namespaces, bytes = size_t(0)](const Arguments& arguments) mutable {
+    Dict& attributes = namespaces.emplace_back(make_dict(arguments));
+    check_size(bytes += sizeof(Dict) + attributes.own_bytes());  // none is freed before the end
+    return Namespace{&attributes};
   });
   return globals;
 }

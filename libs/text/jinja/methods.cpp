@@ -149,10 +149,11 @@ template <bool FromLeft>
 Value find(string_view self, Args args) {
   const auto [needle, start, end] = args.bind("sub", "start", "end");
   const Value part = get_slice(self, start, end, {});
+  const size_t skipped = start.is_given() ? length_of(get_slice(self, {}, start, {})) : 0;
+  if (needle.string().empty()) return skipped + (FromLeft ? 0 : length_of(part));
   const Arguments once{{needle, 1}};
   const Value sides = FromLeft ? split(part.string(), once) : rsplit(part.string(), once);
   if (sides.list().size() == 1) return -1;
-  const size_t skipped = start.is_given() ? length_of(get_slice(self, {}, start, {})) : 0;
   return skipped + length_of(sides.list()[0]);
 }
 
@@ -255,7 +256,9 @@ const std::map<string_view, Value (*)(string_view, Args)> string_methods = {
      }},
     {"count",
      [](string_view self, Args args) -> Value {
-       return split_at(self, args.bind("sub")[0].string(), -1).size() - 1;
+       const auto [needle] = args.bind("sub");
+       if (needle.string().empty()) return text::count_characters(self) + 1;
+       return split_at(self, needle.string(), -1).size() - 1;
      }},
 };
 

@@ -55,10 +55,11 @@ Value integer_arithmetic(std::string_view op, __int128 left, __int128 right) {
 
 template <typename Sequence>
 Sequence repeated(const Sequence& sequence, int64_t times) {
-  Sequence result;
-  for (int64_t i = 0; i < times && !sequence.empty(); ++i) {
-    result.insert(result.end(), sequence.begin(), sequence.end());
-  }
+  if (times <= 0 || sequence.empty()) return {};
+  const Sequence half = repeated(sequence, times / 2);
+  Sequence result = half;
+  result.insert(result.end(), half.begin(), half.end());
+  if (times % 2 == 1) result.insert(result.end(), sequence.begin(), sequence.end());
   return result;
 }
 
@@ -106,7 +107,10 @@ Value find_item(const Value& object, const Value& key) {
   const int64_t length = length_of(object);
   const int64_t index = key.integer() < 0 ? key.integer() + length : key.integer();
   if (index < 0 || index >= length) return {};
-  return object.is<List>() ? object.list()[index] : get_slice(object, index, index + 1, {});
+  if (object.is<List>()) return object.list()[index];
+  size_t position = 0;
+  for (int64_t i = 0; i < index; ++i) text::next_character(object.string(), position);
+  return text::to_utf8(std::u32string(1, text::next_character(object.string(), position)));
 }
 
 template <typename Sequence>

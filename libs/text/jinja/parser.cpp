@@ -15,7 +15,7 @@ class Parser : ExpressionParser {
   /// Reads up to a tag that starts with one of `ends`, and leaves that word to be read next.
   Body statements(const std::vector<std::string_view>& ends) {
     const Nesting nesting(*this);
-    const int first_line = next_->line;
+    const int first_line = ends.empty() ? 1 : next_[-1].line;  // where the block opens
     Body body;
     while (next_->kind != Token::End) {
       if (next_->kind == Token::Text) {

@@ -1,6 +1,7 @@
 #include "jinja/value.hpp"
 
 #include "jinja/printing.hpp"
+#include "unicode.hpp"
 
 namespace snell::jinja {
 namespace {
@@ -10,7 +11,7 @@ constexpr int max_depth = 200;
 
 /// Equal keys, such as 1, 1.0 and true, give the same text.
 std::string identity_of(const Value& key) {
-  if (key.is<std::string>()) return "'" + key.string();
+  if (key.is<std::string>()) return std::string("'").append(key.string());
   const bool is_list = key.is<List>() && key.list_kind() == ListKind::Plain;
   if (is_list || key.is<Dict>()) fail("a {} cannot be a key", key.type_name());
   if (key.is_integer()) return std::to_string(key.integer());
@@ -25,8 +26,11 @@ void check_size(size_t bytes, size_t count) {
   }
 }
 
-Value::Value(Undefined undefined)
-    : data_(std::make_shared<const Undefined>(std::move(undefined))) {}
+Value::Value(Undefined undefined) {
+  // The name may be any key that a template computes, and serves only in a message.
+  std::string start = undefined.name.substr(0, 100);
+  data_ = std::make_shared<const Undefined>(Undefined{text::take_text(start, /*at_end=*/false)});
+}
 
 Value::Value(std::string text) : weight_(text.size()) {
   check_size(text.size());
@@ -56,6 +60,17 @@ void Value::add_part(const Value& part) {
   check_size(weight_);
   depth_ = std::max<int>(depth_, part.depth_ + 1);
   if (depth_ > max_depth) fail("a value is nested more than {} deep", max_depth);
+}
+
+size_t Value::own_bytes() const {
+  constexpr size_t overhead = 64;  // of the shared block
+  const auto is_only_owner = [](const auto* stored) { return stored && stored->use_count() == 1; };
+  if (is_only_owner(std::get_if<Stored<std::string>>(&data_))) return overhead + string().size();
+  if (is_only_owner(std::get_if<Stored<Dict>>(&data_))) return overhead + dict().own_bytes();
+  if (!is_only_owner(std::get_if<Stored<List>>(&data_))) return 0;
+  size_t bytes = overhead;
+  for (const Value& item : list()) bytes += sizeof(Value) + item.own_bytes();
+  return bytes;
 }
 
 const Value& Value::defined() const {
@@ -104,6 +119,14 @@ void Dict::set(const Value& key, Value value) {
 const Value* Dict::find(const Value& key) const {
   const auto position = positions_.find(identity_of(key));
   return position == positions_.end() ? nullptr : &entries_[position->second].second;
+}
+
+size_t Dict::own_bytes() const {
+  size_t bytes = 0;
+  for (const auto& [key, value] : entries_) {
+    bytes += 2 * sizeof(Entry) + key.weight() + value.own_bytes();  // positions_ copies each key
+  }
+  return bytes;
 }
 
 List Arguments::bind_all(const std::vector<std::string_view>& names) const {

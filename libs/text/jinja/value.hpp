@@ -93,6 +93,8 @@ class Value {
 
   /// Roughly the bytes it would take with nothing shared.
   size_t weight() const { return weight_; }
+  /// Roughly the bytes that no other value shares: for a new value, what making it cost.
+  size_t own_bytes() const;
 
  private:
   template <typename T>
@@ -120,6 +122,7 @@ class Dict {
   void set(const Value& key, Value value);
   const Value* find(const Value& key) const;
   const std::vector<Entry>& entries() const { return entries_; }
+  size_t own_bytes() const;
 
  private:
   std::vector<Entry> entries_;

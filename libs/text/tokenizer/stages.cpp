@@ -217,7 +217,8 @@ PreTokenizer make_pre_tokenizer(const json& entry) {
   }
   if (type == "Digits") {
     const bool individual = entry.at("individual_digits");
-    return split(Pattern::regex(R"(\p{N})"),
+    // Here the reference asks Rust, which knows the numbers of Unicode 17 too.
+    return split(Pattern::regex(R"([\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])"),
                  individual ? Behavior::Isolated : Behavior::Contiguous);
   }
   if (type == "Punctuation") {

@@ -76,7 +76,8 @@ class TokenizerFile {
 /// Whether an option is there and does something.
 bool is_set(const json& entry, const char* key) {
   const json value = entry.value(key, json());
-  return !value.is_null() && value != false && value != 0 && value != "";
+  if (value.is_string()) return !value.get_ref<const std::string&>().empty();
+  return !value.is_null() && value != false && value != 0;
 }
 
 text::Bpe make_model(TokenizerFile& file) {
@@ -109,6 +110,7 @@ struct Tokenizer::Pipeline {
   Pipeline(std::string file_name, TokenizerFile file);
 
   void add_tokens(const json& entries);
+  void encode(std::string_view text, std::vector<int32_t>& ids) const;
   std::optional<int32_t> id_of(std::string_view token) const;
 
   std::string file_name;
@@ -157,6 +159,18 @@ void Tokenizer::Pipeline::add_tokens(const json& entries) {
   }
 }
 
+void Tokenizer::Pipeline::encode(std::string_view text, std::vector<int32_t>& ids) const {
+  try {
+    added_verbatim.encode(text, ids, [&](std::string_view raw) {
+      added_normalized.encode(normalize(raw), ids, [&](std::string_view normal) {
+        cut_words(normal, [&](std::string_view word) { model.encode(word, ids); });
+      });
+    });
+  } catch (const Error& error) {
+    throw Error(fmt::format("{}: {}", file_name, error.what()));
+  }
+}
+
 std::optional<int32_t> Tokenizer::Pipeline::id_of(std::string_view token) const {
   const auto id = added.id_of(token);
   return id ? id : model.vocabulary().id_of(token);
@@ -183,11 +197,7 @@ std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_t
 
   std::vector<int32_t> ids;
   if (add_special_tokens) ids = before;
-  pipeline.added_verbatim.encode(text, ids, [&](std::string_view raw) {
-    pipeline.added_normalized.encode(pipeline.normalize(raw), ids, [&](std::string_view normal) {
-      pipeline.cut_words(normal, [&](std::string_view word) { pipeline.model.encode(word, ids); });
-    });
-  });
+  pipeline.encode(text, ids);
   if (add_special_tokens) ids.insert(ids.end(), after.begin(), after.end());
 
   if (ids.size() > pipeline.truncation_length) {
