@@ -1,0 +1,9 @@
+#include "devices.hpp"
+
+std::vector<snell::Device> test_devices() {
+  std::vector<snell::Device> devices;
+  for (const snell::DeviceStatus& status : snell::list_devices()) {
+    if (status.usable) devices.emplace_back(status.name);
+  }
+  return devices;
+}
