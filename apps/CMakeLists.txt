@@ -13,3 +13,10 @@ snell_warnings(snell)
 set_source_files_properties(main.cpp PROPERTIES
   COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS SNELL_VERSION="${PROJECT_VERSION}")
 install(TARGETS snell)
+
+add_executable(snell-worker worker.cpp)
+target_include_directories(snell-worker PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(snell-worker PRIVATE snell::core)
+snell_warnings(snell-worker)
+install(TARGETS snell-worker)
+add_dependencies(snell snell-worker)

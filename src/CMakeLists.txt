@@ -1,5 +1,15 @@
+# The preludes of generated code are built in as strings.
+foreach(prelude scalar simd nvidia threads)
+  set(file ${CMAKE_CURRENT_SOURCE_DIR}/backends/prelude/${prelude}.inc)
+  file(READ ${file} ${prelude}_text)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+endforeach()
+configure_file(backends/prelude/preludes.cpp.in preludes.cpp @ONLY)
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-snell_library(core ${sources})
-target_include_directories(snell_core PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(snell_core PRIVATE fmt::fmt PkgConfig::xxhash SQLite::SQLite3 Threads::Threads
-  ${CMAKE_DL_LIBS} $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
+snell_library(core ${sources} ${CMAKE_CURRENT_BINARY_DIR}/preludes.cpp)
+target_include_directories(snell_core PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(snell_core PRIVATE
+  fmt::fmt PkgConfig::xxhash SQLite::SQLite3 Threads::Threads ${CMAKE_DL_LIBS})
+set_source_files_properties(search/worker.cpp PROPERTIES
+  COMPILE_DEFINITIONS SNELL_INSTALLED_PROGRAMS="${CMAKE_INSTALL_FULL_BINDIR}")

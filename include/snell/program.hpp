@@ -67,6 +67,7 @@ class Program {
  private:
   friend Program compile(const Graph& graph, const CompileOptions& options);
   struct Data;
+  Data& data() const;
   std::shared_ptr<Data> data_;
 };
 

@@ -13,7 +13,6 @@ namespace snell {
 /// A loaded kernel.
 struct Function {
   virtual ~Function() = default;
-  int spilled_bytes = 0;
 };
 
 struct Call {

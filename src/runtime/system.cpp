@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <poll.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -34,6 +35,8 @@ std::string field(const char* path, const std::string& key) {
   return "";
 }
 
+}  // namespace
+
 std::string find_program(const std::string& name) {
   if (name.find('/') != std::string::npos) return access(name.c_str(), X_OK) == 0 ? name : "";
   const char* path = std::getenv("PATH");
@@ -45,7 +48,21 @@ std::string find_program(const std::string& name) {
   return "";
 }
 
-}  // namespace
+std::vector<std::string> find_files(const std::string& pattern) {
+  glob_t found{};
+  glob(pattern.c_str(), 0, nullptr, &found);
+  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  globfree(&found);
+  return paths;
+}
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
+void* open_library(const std::string& name) { return dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL); }
+void* find_symbol(void* library, const char* name) { return dlsym(library, name); }
 
 std::optional<std::string> read_file(const std::filesystem::path& path) {
   std::ifstream file(path, std::ios::binary);
@@ -104,6 +121,12 @@ int host_cores() {
 std::string host_model() {
   const std::string name = field("/proc/cpuinfo", "model name");
   return name.empty() ? "CPU" : name;
+}
+
+std::string host_features() {
+  static const std::string features =
+      field("/proc/cpuinfo", "flags") + field("/proc/cpuinfo", "Features");
+  return features;
 }
 
 std::filesystem::path own_executable() {

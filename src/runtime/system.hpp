@@ -1,6 +1,7 @@
 // The calls that only Linux has: memory, processes and loading code.
 #pragma once
 
+#include <chrono>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -9,12 +10,35 @@
 
 namespace snell {
 
+class Stopwatch {
+ public:
+  double seconds() const {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
 size_t host_free_bytes();
 /// The cores that this process may use, counting hardware threads of one core once.
 int host_cores();
 std::string host_model();
+/// The instruction set's extensions.
+std::string host_features();
 std::filesystem::path own_executable();
 
+/// The path of a program on $PATH, or "" if there is none.
+std::string find_program(const std::string& name);
+/// The paths that match a shell pattern, in order.
+std::vector<std::string> find_files(const std::string& pattern);
+/// An environment variable's value, or "".
+std::string environment(const char* name);
+
+/// Opens a shared library for good. Returns null if it cannot be opened.
+void* open_library(const std::string& name);
+/// Returns null if the library lacks it.
+void* find_symbol(void* library, const char* name);
 /// Loads a shared library from memory, and returns the address of `symbol`, which keeps it loaded.
 std::shared_ptr<void> load_code(const std::string& library, const char* symbol);
 

@@ -1,0 +1,84 @@
+#include "algebra/evaluate.hpp"
+
+#include <algorithm>
+
+namespace snell {
+
+int64_t Evaluator::value(const Expr& e) {
+  return evaluate(e, [&](const Atom& atom) {
+    if (atom.kind == Atom::Kind::Symbol) return symbols_[atom.id];
+    if (atom.kind == Atom::Kind::Axis) return axes_.at(atom.id);
+    return std::max<int64_t>(std::min(value(term_of(atom)).bits, value(atom.a) - 1), 0);
+  });
+}
+
+Hash Evaluator::point(const Term& term) {
+  Hash result = term->hash;
+  for (const Expr& axis : term->axes) result = mix(result, axes_.at(id_of(axis)));
+  return result;
+}
+
+Scalar Evaluator::value(const Term& term) {
+  if (term->kind != Kind::Map || term->stateful) return compute(term);
+  const Hash at = point(term);
+  auto& [last_point, last_value] = last_[term->hash];
+  if (last_point != at) last_value = compute(term);
+  last_point = at;
+  return last_value;
+}
+
+Scalar Evaluator::compute(const Term& term) {
+  const std::vector<Term>& x = term->operands;
+  switch (term->kind) {
+    case Kind::Literal:
+      return term->value;
+    case Kind::Index:
+      return {value(term->index[0])};
+    case Kind::Load: {
+      std::vector<int64_t> index;
+      for (const Expr& e : term->index) index.push_back(value(e));
+      return loader_(term->id, index);
+    }
+    case Kind::Map: {
+      if (term->op == Op::Select) return value(value(x[0]).bits ? x[1] : x[2]);
+      const Scalar operands[] = {value(x[0]), x.size() > 1 ? value(x[1]) : Scalar()};
+      return apply(term->op, term->type, x.back()->type, std::span(operands, x.size()));
+    }
+    case Kind::Pick:
+      return run(x[0])[term->id];
+    case Kind::Running:
+      return running_.at(member_key(term));
+    case Kind::Previous:
+      return previous_.at(member_key(term));
+    default:
+      throw InternalError("internal error: this term has no value");
+  }
+}
+
+const std::vector<Scalar>& Evaluator::run(const Term& fold) {
+  const Hash at = point(fold);
+  if (const auto found = folds_.find(at); found != folds_.end()) return found->second;
+  const Expr& axis = fold->index[0];
+  const std::span<const Term> members = std::span(fold->operands).subspan(2);
+  const int64_t begin = std::max<int64_t>(value(fold->operands[0]).bits, 0);
+  const int64_t end = std::min(value(fold->operands[1]).bits, value(extent_of(axis)));
+  // A fold nested deeper in an enclosing one may have an axis of the same name.
+  const int64_t shadowed = axes_[id_of(axis)];
+  std::vector<Scalar> states;
+  for (const Term& member : members) states.push_back(identity(member->op, member->type));
+  for (int64_t i = begin; i < end; i++) {
+    bind(axis, i);
+    for (size_t k = 0; k < members.size(); k++) {
+      const Term& member = members[k];
+      previous_[member_key(member)] = states[k];
+      const Scalar pair[] = {member->operands.size() > 1 ? value(member->operands[1]) : states[k],
+                             value(member->operands[0])};
+      running_[member_key(member)] = states[k] =
+          apply(member->op, member->type, member->type, pair);
+    }
+  }
+  bind(axis, shadowed);
+  return folds_[at] = std::move(states);
+}
+
+}  // namespace snell

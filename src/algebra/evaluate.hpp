@@ -1,0 +1,31 @@
+// The value of a term at one point, with floats in f64: the reference for rules and for candidates.
+#pragma once
+
+#include "algebra/term.hpp"
+
+namespace snell {
+
+class Evaluator {
+ public:
+  using Loader = std::function<Scalar(int param, std::span<const int64_t> index)>;
+  Evaluator(std::vector<int64_t> symbols, Loader loader)
+      : symbols_(std::move(symbols)), loader_(std::move(loader)) {}
+
+  void bind(const Expr& axis, int64_t value) { axes_[id_of(axis)] = value; }
+  Scalar value(const Term& term);
+  int64_t value(const Expr& e);
+
+ private:
+  Scalar compute(const Term& term);
+  const std::vector<Scalar>& run(const Term& fold);
+  Hash point(const Term& term);
+
+  std::vector<int64_t> symbols_;
+  Loader loader_;
+  std::map<int, int64_t> axes_;
+  std::unordered_map<Hash, Scalar> running_, previous_;     ///< By member.
+  std::unordered_map<Hash, std::pair<Hash, Scalar>> last_;  ///< Each term's latest point and value.
+  std::unordered_map<Hash, std::vector<Scalar>> folds_;     ///< By fold and point.
+};
+
+}  // namespace snell

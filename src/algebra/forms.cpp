@@ -1,0 +1,129 @@
+// From a kernel to its equal forms: saturate, extract, then apply the rules for whole kernels.
+#include <algorithm>
+#include <bit>
+#include <unordered_set>
+#include <utility>
+
+#include "algebra/rules.hpp"
+
+namespace snell {
+namespace {
+
+constexpr size_t terms_kept = 3;
+
+void apply(Derived& derived, std::string_view name, Term (*rule)(const Term&)) {
+  const Term before = std::exchange(derived.term, rule(derived.term));
+  if (!same(before, derived.term)) derived.rules.insert(name);
+}
+
+/// A scatter whose indices step with its axis has no duplicates, so its order is free.
+Term relax_order(const Term& root) {
+  TermNode store = *root->operands[0];
+  const Expr ordered = store.index.back();
+  const auto distinct = [&](const Expr& e) {
+    const Atom* atom = as_atom(e);
+    const Term value = atom && atom->kind == Atom::Kind::Loaded ? term_of(*atom) : index_term(e);
+    return slope(value, ordered).value_or(0) != 0;
+  };
+  if (store.write == Write::Scan ||
+      !std::any_of(store.index.begin(), store.index.end() - 1, distinct))
+    return root;
+  store.index.back() = 0;
+  return group({make(std::move(store))});
+}
+
+/// Moves the first nested fold that `wanted` accepts into a stage of its own.
+std::optional<Form> staged(Form form, const std::function<bool(const Term& fold)>& wanted) {
+  Term chosen;
+  std::vector<Term> stores;
+  const auto first = static_cast<int>(form.params.size());
+  const Term rest = rewrite(form.stages.back(), [&](const Term& t, Rewriter& self) {
+    if (t->kind == Kind::Pick && !chosen && wanted(t->operands[0])) {
+      chosen = t->operands[0];
+      for (int k = 0; k + 2 < std::ssize(chosen->operands); k++) {
+        std::vector<Expr> axes = chosen->operands[k + 2]->axes;
+        std::erase(axes, chosen->index[0]);
+        form.params.push_back({chosen->operands[k + 2]->type, {}});
+        for (const Expr& axis : axes) form.params.back().shape.push_back(extent_of(axis));
+        stores.push_back(store(first + k, {flatten(axes, form.params.back().shape)},
+                               pick(chosen, k), number(DType::Bool, 1)));
+      }
+    }
+    if (t->kind != Kind::Pick || !chosen || !same(t->operands[0], chosen))
+      return t->height > 0 ? self.descend(t) : t;
+    const std::vector<Expr>& index = stores[t->id]->index;
+    return load(first + t->id, t->type, {index.begin(), index.end() - 1});
+  });
+  if (!chosen) return std::nullopt;
+  form.stages = {group(stores), rest};
+  return form;
+}
+
+/// Forms that spread the longest fold over more jobs, for a kernel that has few.
+void add_splits(const Form& whole, std::vector<Form>& forms) {
+  const Term& root = whole.stages[0];
+  const auto length = [](const Term& fold) { return typical(extent_of(fold->index[0])); };
+  const std::vector<Term> folds = outer_folds(root);
+  if (folds.empty()) return;
+  const Term longest = *std::ranges::max_element(folds, {}, length);
+  if (length(longest) < 1024 || volume(longest) > 16.0 * static_cast<double>(length(longest)))
+    return;
+  const auto most =
+      static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(length(longest) / 512, 4, 2048)));
+  for (const int64_t parts : {most, most / 4}) {
+    if (parts < 4) continue;
+    Form form = whole;
+    const Term outer = split_fold(longest, parts, fresh_id(root));
+    form.stages[0] = replace(root, longest, outer);
+    form.rules.insert("split");
+    const auto is_partial = [&](const Term& fold) {
+      const bool inside = !fold->axes.empty() && id_of(fold->axes.back()) >= fresh_id(root);
+      return inside && extent_of(fold->axes.back()) == parts;
+    };
+    if (auto split = staged(std::move(form), is_partial)) forms.push_back(std::move(*split));
+  }
+}
+
+}  // namespace
+
+std::vector<Form> derive_forms(const Kernel& kernel) {
+  Derived start{flatten_indices(kernel.params, relax_order(kernel.root)), {}};
+  apply(start, "split-axes", split_free_axes);
+  std::vector<Derived> terms;
+  if (start.term->height > 0) {
+    EGraph egraph;
+    const Term root = egraph.add(start.term);
+    const std::string_view stop = egraph.saturate(fold_rules());
+    if (debug_level() >= 3)
+      fmt::print(stderr, "rewriting {} ended with {}\n", hex(kernel.hash), stop);
+    terms = egraph.extract(root, terms_kept);
+  }
+  if (terms.empty()) terms.push_back(start);
+
+  std::vector<Form> forms;
+  std::unordered_set<Hash> seen;
+  const auto add = [&](Derived derived) {
+    apply(derived, "shrink", shrink_folds);
+    derived.rules.insert(start.rules.begin(), start.rules.end());
+    if (!seen.insert(derived.term->hash).second) return;
+    const Form form{kernel.params, {derived.term}, derived.rules};
+    forms.push_back(form);
+    if (seen.size() == 1) add_splits(form, forms);
+    if (!derived.rules.contains("factor-exchange")) return;
+    // An exchange pays only if the new inner sum is not computed again for each outer index.
+    const auto is_repeated = [&](const Term& fold) {
+      return fresh_id(fold) > fresh_id(derived.term) &&
+             !std::ranges::all_of(derived.term->axes,
+                                  [&](const Expr& axis) { return depends_on(fold, axis); });
+    };
+    if (auto hoisted = staged(form, is_repeated)) forms.push_back(std::move(*hoisted));
+  };
+  for (Derived derived : terms) {
+    apply(derived, "tuple", merge_folds);
+    add(derived);
+  }
+  add(terms[0]);
+  return forms;
+}
+
+}  // namespace snell

@@ -1,0 +1,29 @@
+// A kernel is a store to parameter 0, in a group. It runs for every value of its free axes.
+#pragma once
+
+#include "algebra/term.hpp"
+
+namespace snell {
+
+struct Param {
+  DType type;
+  Shape shape;
+  bool constant = false;  ///< No run changes it.
+};
+
+struct Kernel {
+  std::vector<Param> params;
+  Term root;
+  Hash hash = 0;  ///< Its name: kernels that differ only in which tensors they use are one kernel.
+};
+
+/// The canonical kernel for `root`: axes and parameters are numbered in order, and unused ones are
+/// gone. `used` receives each parameter's old number.
+Kernel make_kernel(const std::vector<Param>& params, const Term& root, std::vector<int>& used);
+/// Gives parameter i the number `numbers[i]`.
+Term renumber_params(const Term& root, const std::vector<int>& numbers);
+/// Gives every load and store one index, its offset. This undoes reshapes.
+Term flatten_indices(const std::vector<Param>& params, const Term& root);
+double typical_bytes(const Param& param);
+
+}  // namespace snell

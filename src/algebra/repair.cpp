@@ -1,0 +1,233 @@
+// Repair: a fold that needs another's final value a runs beside it, on a's value so far, and
+// corrects its state b with h(b, a, a′) whenever a moves. h follows from how a enters the body.
+#include <algorithm>
+#include <cmath>
+
+#include "algebra/rules.hpp"
+
+namespace snell {
+namespace {
+
+Term minus(const Term& a, const Term& b) {
+  return map(Op::Add, {a, map(Op::Mul, {number(b->type, -1), b})});
+}
+
+/// A Read that is fixed over a fold's axis, and is itself a fold over that range.
+struct Leader {
+  Term read;
+  Term member;  ///< Opened on the same axis.
+};
+
+std::vector<Leader> leaders(const Plain& follower, Op op, const Look& look) {
+  std::vector<Leader> found;
+  if (extent_of(follower.axis).min() < 1) return found;
+  walk(follower.body, [&](const Term& t) {
+    if (t->kind != Kind::Read || depends_on(t, follower.axis)) return true;
+    for (const Term& seen : look(t)) {
+      const auto plain = as_plain(seen, id_of(follower.axis));
+      if (plain && plain->op == op && plain->axis == follower.axis)
+        found.push_back({t, member(op, plain->body)});
+    }
+    return false;
+  });
+  return found;
+}
+
+/// The one exponential that depends on `a`, if the term is a multiple of it.
+Term scale_in(const Term& term, const Term& a, bool& masked) {
+  if (is_map(term, Op::Exp2)) return term;
+  const std::vector<Term>& x = term->operands;
+  if (term->kind != Kind::Map ||
+      std::count_if(x.begin(), x.end(), [&](const Term& t) { return contains(t, a); }) != 1)
+    return nullptr;
+  for (size_t i = 0; i < x.size(); i++) {
+    if (!contains(x[i], a)) continue;
+    const bool selects = term->op == Op::Select && i > 0 && is_number(x[3 - i], 0);
+    masked |= selects;
+    if (selects || term->op == Op::Mul || (term->op == Op::Div && i == 0))
+      return scale_in(x[i], a, masked);
+  }
+  return nullptr;
+}
+
+/// A sum of terms with constant weights.
+using Linear = std::map<Hash, std::pair<Term, double>>;
+
+void add_linear(Linear& sum, const Term& term, double weight, int depth = 0) {
+  const auto constant = [&](int i) { return term->operands[i]->kind == Kind::Literal; };
+  const auto add = [&](int i, double by) {
+    add_linear(sum, term->operands[i], weight * by, depth + 1);
+  };
+  const auto value = [&](int i) { return term->operands[i]->value.real(); };
+  if (term->kind == Kind::Map && depth < 12) {
+    if (term->op == Op::Add) return add(0, 1), add(1, 1);
+    if (term->op == Op::Mul && constant(0)) return add(1, value(0));
+    if (term->op == Op::Mul && constant(1)) return add(0, value(1));
+    if (term->op == Op::Div && constant(1)) return add(0, 1 / value(1));
+  }
+  sum.try_emplace(term->hash, term, 0).first->second.second += weight;
+}
+
+/// Whether `shift` is `a`, perhaps with its infinite or lowest values replaced.
+bool follows(const Term& shift, const Term& a) {
+  return std::ranges::all_of(
+      std::initializer_list<double>{-1e30, -100, -1, 0, 1, 100, 1e30}, [&](double x) {
+        const Term value = replace(shift, a, number(a->type, x));
+        return value->kind == Kind::Literal &&
+               (x < 0 ? value->value.real() >= x * 1.001 : same(value, number(a->type, x)));
+      });
+}
+
+/// Matches exponent = k·(v − shift) + what is fixed, with k > 0, so that it stays bounded.
+std::optional<std::pair<double, Term>> match_exponent(const Term& exponent, const Leader& leader,
+                                                      const Expr& axis) {
+  Linear sum;
+  add_linear(sum, exponent, 1);
+  const auto shift = std::find_if(sum.begin(), sum.end(), [&](const auto& entry) {
+    return contains(entry.second.first, leader.read);
+  });
+  if (shift == sum.end()) return std::nullopt;
+  const std::pair result(-shift->second.second, shift->second.first);
+  if (!(result.first > 0) || !follows(result.second, leader.read)) return std::nullopt;
+  sum.erase(shift);
+  add_linear(sum, leader.member->operands[0], -result.first);
+  for (const auto& [key, entry] : sum) {
+    const bool cancels = std::abs(entry.second) <= 1e-9 * result.first;
+    if (contains(entry.first, leader.read) || (depends_on(entry.first, axis) && !cancels))
+      return std::nullopt;
+  }
+  return result;
+}
+
+/// Σ_j C(p, j)·moments[j]·shift^(p − j), by Horner's rule so that empty moments stay 0.
+Term shifted(std::span<const Term> moments, const Term& shift) {
+  const size_t power = moments.size() - 1;
+  Term total = moments[0];
+  double binomial = 1;
+  for (size_t j = 1; j <= power; j++) {
+    binomial *= static_cast<double>(power - j + 1) / static_cast<double>(j);
+    total = map(Op::Add, {map(Op::Mul, {total, shift}),
+                          map(Op::Mul, {number(shift->type, binomial), moments[j]})});
+  }
+  return total;
+}
+
+/// Whether the condition holds where x is the greatest, a NaN perhaps counting as such.
+bool marks_greatest(const Term& condition, const Term& x, const Term& a) {
+  const auto is_equal = [&](const Term& t) {
+    return same(t, map(Op::Equal, {x, a})) || same(t, map(Op::Equal, {a, x}));
+  };
+  const auto is_nan = [&](const Term& t) {
+    const Term ordered = map(Op::Equal, {x, x});
+    return is_number(replace(t, ordered, number(DType::Bool, 1)), 0);
+  };
+  const std::vector<Term>& c = condition->operands;
+  return is_equal(condition) || (is_map(condition, Op::Or) && ((is_equal(c[0]) && is_nan(c[1])) ||
+                                                               (is_equal(c[1]) && is_nan(c[0]))));
+}
+
+}  // namespace
+
+/// Σ u·exp2(k·(v − a)) with a = max v:  h = b·exp2(k·(a − a′)).
+std::vector<Term> repair_scale(const Term& term, const Look& look) {
+  const auto sum = as_plain(term, fresh_id(term));
+  if (!sum || sum->op != Op::Add || !is_float(term->type)) return {};
+  for (const Leader& leader : leaders(*sum, Op::Max, look)) {
+    bool masked = false;
+    const Term scale =
+        leader.read->type == term->type ? scale_in(sum->body, leader.read, masked) : nullptr;
+    const auto match = scale ? match_exponent(scale->operands[0], leader, sum->axis) : std::nullopt;
+    if (!match) continue;
+    const Term& shift = match->second;
+    const Term zero = number(term->type, 0);
+    const auto shift_at = [&](const Term& a) { return replace(shift, leader.read, a); };
+    const auto is_empty = [&](const Term& a) {
+      return map(Op::Equal, {a, number(term->type, -INFINITY)});
+    };
+    // While every v is −∞ the terms must be 0, not NaN.
+    const Term running = shift_at(state_of(Kind::Running, leader.member, sum->axis));
+    const Term now = map(Op::Select, {is_empty(running), zero, running});
+    const Term previous = state_of(Kind::Previous, leader.member, sum->axis);
+    const Term before = same(shift, leader.read)
+                            ? previous
+                            : map(Op::Select, {is_empty(previous), previous, shift_at(previous)});
+    const Term body = replace(sum->body, shift, now);
+    const Term decay =
+        map(Op::Exp2, {map(Op::Mul, {minus(before, now), number(term->type, match->first)})});
+    const Term repair =
+        map(Op::Mul, {state_of(Kind::Previous, member(Op::Add, body), sum->axis), decay});
+    const Term both = close(Loop(sum->axis, {leader.member, member(Op::Add, body, repair)}));
+    if (masked) return {pick(both, 1)};
+    return {map(Op::Select,
+                {is_empty(shift_at(pick(both, 0))), number(term->type, NAN), pick(both, 1)})};
+  }
+  return {};
+}
+
+/// Σ u·(x − a)^p with a made from Σ x:  carry the moments about the mean so far, which needs a
+/// count, and shift them as it moves. Σx/N would not do: its shifts cancel catastrophically.
+std::vector<Term> repair_moments(const Term& term, const Look& look) {
+  const auto sum = as_plain(term, fresh_id(term));
+  if (!sum || sum->op != Op::Add || !is_float(term->type)) return {};
+  for (const Leader& leader : leaders(*sum, Op::Add, look)) {
+    const Term& x = leader.member->operands[0];
+    std::vector<Term> weights, centred;
+    for (const Term& part : factors(sum->body))
+      (contains(part, leader.read) ? centred : weights).push_back(part);
+    if (centred.size() < 2 || centred.size() > 4 || !is_map(centred[0], Op::Add)) continue;
+    const Term& offset = centred[0]->operands[1];
+    if (!same(centred[0]->operands[0], x) || depends_on(offset, sum->axis)) continue;
+    if (!std::ranges::all_of(centred, [&](const Term& part) { return same(part, centred[0]); }))
+      continue;
+
+    const Term one = number(term->type, 1);
+    const Term count = member(Op::Add, one);
+    const auto mean = [&](const Term& total, const Term& n) {
+      return map(Op::Div, {total, map(Op::Max, {n, one})});
+    };
+    const auto mean_at = [&](Kind kind) {
+      return mean(state_of(kind, leader.member, sum->axis), state_of(kind, count, sum->axis));
+    };
+    Term body = product(term->type, weights);
+    Loop loop(sum->axis, {leader.member, count});
+    if (!same(body, one)) loop.members.push_back(member(Op::Add, body));
+    const auto first = static_cast<int>(loop.members.size()) - 1;
+    std::vector<Term> moments = {state_of(Kind::Previous, loop.members.back(), sum->axis)};
+    while (moments.size() <= centred.size()) {
+      body = map(Op::Mul, {body, minus(x, mean_at(Kind::Running))});
+      moments.push_back(state_of(Kind::Previous, member(Op::Add, body), sum->axis));
+      loop.members.push_back(member(
+          Op::Add, body, shifted(moments, minus(mean_at(Kind::Previous), mean_at(Kind::Running)))));
+    }
+    const Term all = close(loop);
+    for (int k = 0; k < std::ssize(moments); k++) moments[k] = pick(all, first + k);
+    const Term centre = replace(offset, leader.read, pick(all, 0));
+    return {shifted(moments, map(Op::Add, {mean(pick(all, 0), pick(all, 1)), centre}))};
+  }
+  return {};
+}
+
+/// Fold Select(x = a, u, identity) with a = max x:  h = the identity if a moved, else b.
+std::vector<Term> repair_choice(const Term& term, const Look& look) {
+  const auto plain = as_plain(term, fresh_id(term));
+  if (!plain || !is_map(plain->body, Op::Select)) return {};
+  const std::vector<Term>& choice = plain->body->operands;
+  const Term nothing = literal(term->type, identity(plain->op, term->type));
+  for (const Leader& leader : leaders(*plain, Op::Max, look)) {
+    if (!same(choice[2], nothing) || contains(choice[1], leader.read)) continue;
+    if (!marks_greatest(choice[0], leader.member->operands[0], leader.read)) continue;
+    const Term now = state_of(Kind::Running, leader.member, plain->axis);
+    const Term before = state_of(Kind::Previous, leader.member, plain->axis);
+    const Term body = replace(plain->body, leader.read, now);
+    // A maximum that is NaN has stopped moving.
+    const Term stayed =
+        map(Op::Equal, {map(Op::Equal, {before, now}), map(Op::Equal, {before, before})});
+    const Term repair =
+        map(Op::Select,
+            {stayed, state_of(Kind::Previous, member(plain->op, body), plain->axis), nothing});
+    return {pick(close(Loop(plain->axis, {leader.member, member(plain->op, body, repair)})), 1)};
+  }
+  return {};
+}
+
+}  // namespace snell

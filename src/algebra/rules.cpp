@@ -1,0 +1,159 @@
+// The e-graph's rules, but for the repairs.
+#include "algebra/rules.hpp"
+
+#include <algorithm>
+
+namespace snell {
+namespace {
+
+/// term = varying * fixed, where only the first depends on the axis. Each keeps its grouping.
+std::pair<Term, Term> separate(const Term& term, const Expr& axis) {
+  const Term one = number(term->type, 1);
+  if (!depends_on(term, axis)) return {one, term};
+  const bool divides =
+      is_map(term, Op::Div) && is_float(term->type) && !depends_on(term->operands[1], axis);
+  if (!divides && !is_map(term, Op::Mul)) return {term, one};
+  const auto left = separate(term->operands[0], axis);
+  const auto right =
+      separate(divides ? map(Op::Recip, {term->operands[1]}) : term->operands[1], axis);
+  return {map(Op::Mul, {left.first, right.first}), map(Op::Mul, {left.second, right.second})};
+}
+
+std::optional<Plain> as_sum(const Term& term, int axis_id) {
+  auto plain = as_plain(term, axis_id);
+  return plain && plain->op == Op::Add ? plain : std::nullopt;
+}
+
+/// Σ c·f → c·Σ f, where c is free of the axis and the sum is not empty (∞·0 is not 0).
+std::vector<Term> factor(const Term& member, const Look&) {
+  const auto sum = as_sum(member, fresh_id(member));
+  if (!sum || extent_of(sum->axis).min() < 1) return {};
+  const auto [varying, fixed] = separate(sum->body, sum->axis);
+  if (is_number(fixed, 1)) return {};
+  return {map(Op::Mul, {fixed, fold(Op::Add, sum->axis, varying)})};
+}
+
+/// Σ Select(c, 0, f)·g → Select(c, 0, Σ f·g), where c is free of the axis.
+std::vector<Term> hoist_select(const Term& member, const Look&) {
+  const auto sum = as_sum(member, fresh_id(member));
+  if (!sum) return {};
+  for (const Term& part : factors(sum->body)) {
+    if (!is_map(part, Op::Select) || depends_on(part->operands[0], sum->axis)) continue;
+    for (const int zero : {1, 2}) {
+      if (!is_number(part->operands[zero], 0) || !depends_on(part, sum->axis)) continue;
+      std::vector<Term> choice = part->operands;
+      choice[3 - zero] = fold(Op::Add, sum->axis, replace(sum->body, part, choice[3 - zero]));
+      return {map(Op::Select, choice)};
+    }
+  }
+  return {};
+}
+
+/// Σ_j (Σ_k a·b)·c → Σ_k a·(Σ_j b·c), where a is free of j.
+std::vector<Term> exchange(const Term& member, const Look& look) {
+  const auto outer = as_sum(member, fresh_id(member));
+  if (!outer || extent_of(outer->axis).min() < 1) return {};
+  std::vector<Term> results;
+  const std::vector<Term> parts = factors(outer->body);
+  for (size_t i = 0; i < parts.size(); i++) {
+    if (parts[i]->kind != Kind::Read || !depends_on(parts[i], outer->axis)) continue;
+    for (const Term& seen : look(parts[i])) {
+      const auto inner = as_sum(seen, id_of(outer->axis) + 1);
+      if (!inner || extent_of(inner->axis).min() < 1) continue;
+      const auto [b, a] = separate(inner->body, outer->axis);
+      if (!depends_on(a, inner->axis)) continue;
+      std::vector<Term> rest = parts;
+      rest[i] = b;
+      const Term swapped = fold(Op::Add, outer->axis, product(member->type, rest));
+      results.push_back(fold(Op::Add, inner->axis, map(Op::Mul, {a, swapped})));
+    }
+  }
+  return results;
+}
+
+/// Fold_k f(k / n, k % n) → Fold_b Fold_i f(b, i)
+std::vector<Term> split_blocks(const Term& member, const Look&) {
+  const auto plain = as_plain(member, fresh_id(member));
+  const auto size = plain ? block_size(plain->body, plain->axis) : std::nullopt;
+  if (!size) return {};
+  return {in_blocks(*plain, *size)};
+}
+
+}  // namespace
+
+std::span<const Rule> fold_rules() {
+  static constexpr Rule rules[] = {
+      {"factor", factor},
+      {"factor-exchange", exchange},
+      {"shrink-select", hoist_select},
+      {"split-blocks", split_blocks},
+      {"repair-scale", repair_scale},
+      {"repair-moments", repair_moments},
+      {"repair-choice", repair_choice},
+  };
+  return rules;
+}
+
+std::optional<Plain> as_plain(const Term& term, int axis_id) {
+  if (term->kind != Kind::Pick || term->operands[0]->operands.size() != 3) return std::nullopt;
+  const Loop loop = open(term->operands[0], axis_id);
+  if (loop.bounded()) return std::nullopt;
+  return Plain{loop.members[0]->op, loop.axis, loop.members[0]->operands[0]};
+}
+
+std::vector<Term> factors(const Term& term) {
+  constexpr size_t most = 16;  // Repeated squaring would otherwise unfold without bound.
+  std::vector<Term> parts = {term};
+  for (size_t i = 0; i < parts.size() && parts.size() < most;) {
+    const Term part = parts[i];
+    if (!is_map(part, Op::Mul)) {
+      i++;
+      continue;
+    }
+    parts[i] = part->operands[1];
+    parts.insert(parts.begin() + static_cast<ptrdiff_t>(i), part->operands[0]);
+  }
+  return parts;
+}
+
+Term product(DType type, std::span<const Term> factors) {
+  Term result = number(type, 1);
+  for (const Term& part : factors) result = map(Op::Mul, {result, part});
+  return result;
+}
+
+std::optional<int64_t> block_size(const Term& term, const Expr& axis) {
+  std::optional<int64_t> least;
+  walk(term, [&](const Term& t) {
+    for (const Expr& e : t->index) {
+      for_each_atom(e, [&](const AtomPtr& atom) {
+        const bool divides = atom->kind == Atom::Kind::Div || atom->kind == Atom::Kind::Mod;
+        const auto size = atom->b.constant();
+        if (!divides || atom->a != axis || !size || known_divisor(extent_of(axis)) % *size != 0)
+          return;
+        least = std::min(*size, least.value_or(*size));
+      });
+    }
+    return depends_on(t, axis);
+  });
+  return least;
+}
+
+Term in_blocks(const Plain& plain, int64_t size) {
+  const int id = std::max(id_of(plain.axis) + 1, fresh_id(plain.body));
+  const Expr block = make_axis(id, extent_of(plain.axis) / size);
+  const Expr within = make_axis(id + 1, size);
+  const Term body = substitute(plain.body, {{id_of(plain.axis), block * size + within}});
+  return fold(plain.op, block, fold(plain.op, within, body));
+}
+
+std::vector<Term> outer_folds(const Term& term) {
+  std::vector<Term> folds;
+  walk(term, [&](const Term& t) {
+    if (t->kind == Kind::Fold) folds.push_back(t);
+    return t->kind != Kind::Fold && t->height > 0;
+  });
+  return folds;
+}
+
+}  // namespace snell

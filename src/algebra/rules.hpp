@@ -1,0 +1,54 @@
+// The rules. Those that rewrite one fold live in the e-graph. Those that are about what a whole
+// kernel shares or skips (tuple, shrink, split) work on the terms that come out of it.
+#pragma once
+
+#include "algebra/egraph.hpp"
+#include "algebra/kernel.hpp"
+
+namespace snell {
+
+std::span<const Rule> fold_rules();
+
+/// tuple: independent folds over equal ranges become one fold of a tuple.
+Term merge_folds(const Term& root);
+/// shrink: records where every body of a fold is its identity, so that those parts can be skipped.
+Term shrink_folds(const Term& root);
+/// split: a fold becomes a fold of `parts` partial folds.
+Term split_fold(const Term& fold, int64_t parts, int fresh);
+/// split, for free axes: one that is divided by a constant becomes two.
+Term split_free_axes(const Term& root);
+
+/// One way to compute a kernel, as stages that run in order. Parameters past the kernel's own hold
+/// what one stage leaves for the next. Indices are flat.
+struct Form {
+  std::vector<Param> params;
+  std::vector<Term> stages;
+  std::set<std::string_view> rules;
+};
+
+/// Equal ways to compute a kernel. There is always at least one.
+std::vector<Form> derive_forms(const Kernel& kernel);
+
+// ---- What the rules share ----
+
+/// A fold of one member with no repair and no bounds, opened.
+struct Plain {
+  Op op;
+  Expr axis;
+  Term body;
+};
+std::optional<Plain> as_plain(const Term& term, int axis_id);
+/// The operands of nested products.
+std::vector<Term> factors(const Term& term);
+Term product(DType type, std::span<const Term> factors);
+/// The least constant that an index in the term divides `axis` by, and that divides its extent.
+std::optional<int64_t> block_size(const Term& term, const Expr& axis);
+Term in_blocks(const Plain& plain, int64_t size);
+/// The folds in a term that no other fold in it encloses.
+std::vector<Term> outer_folds(const Term& term);
+
+std::vector<Term> repair_scale(const Term& member, const Look& look);
+std::vector<Term> repair_moments(const Term& member, const Look& look);
+std::vector<Term> repair_choice(const Term& member, const Look& look);
+
+}  // namespace snell

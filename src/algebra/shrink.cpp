@@ -1,0 +1,79 @@
+// shrink: where a comparison with the axis turns every body into its identity, that part of the
+// range need not run. The bodies keep their masks, so the bounds are only ever a hint.
+#include <algorithm>
+#include <cmath>
+
+#include "algebra/rules.hpp"
+
+namespace snell {
+namespace {
+
+/// The term if `condition` has the value `truth`. What is masked out absorbs whatever it meets.
+Term assuming(const Term& term, const Term& condition, bool truth) {
+  return rewrite(term, [&](const Term& t, Rewriter& self) {
+    if (same(t, condition)) return number(DType::Bool, truth);
+    if (t->kind != Kind::Map) return t;
+    Term inner = self.descend(t);
+    for (const Term& x : inner->operands) {
+      const bool absorbs =
+          ((is_map(inner, Op::Mul) || is_map(inner, Op::And)) && is_number(x, 0)) ||
+          (is_map(inner, Op::Div) && is_number(x, 0) && x == inner->operands[0]) ||
+          (is_map(inner, Op::Add) && is_number(x, -INFINITY)) ||
+          (is_map(inner, Op::Or) && x->type == DType::Bool && is_number(x, 1));
+      if (absorbs) return x;
+    }
+    return inner;
+  });
+}
+
+bool silences(const Loop& loop, const Term& condition, bool truth) {
+  return std::ranges::all_of(loop.members, [&](const Term& member) {
+    const Term body = assuming(member->operands[0], condition, truth);
+    return member->op == Op::Add
+               ? is_number(body, 0)
+               : same(body, literal(body->type, identity(member->op, body->type)));
+  });
+}
+
+void shrink(Loop& loop, const Term& comparison) {
+  const auto left = slope(comparison->operands[0], loop.axis);
+  const auto right = slope(comparison->operands[1], loop.axis);
+  if (!left || !right || std::abs(*left - *right) != 1) return;
+  const bool holds_early = *left > *right;
+  const auto at_start = [&](int side) {
+    // Clamped so that the difference of the two sides cannot overflow.
+    constexpr double far = 0x1p61;
+    const Term value =
+        cast(DType::I64, substitute(comparison->operands[side], {{id_of(loop.axis), 0}}));
+    if (comparison->operands[side]->type != DType::I64) return value;
+    const Term high = number(DType::I64, far);
+    return map(Op::Max, {map(Op::Select, {map(Op::LessThan, {value, high}), value, high}),
+                         number(DType::I64, -far)});
+  };
+  // The comparison has one value below `edge`, and the other from there on.
+  const Term gap = map(Op::Add, {at_start(holds_early),
+                                 map(Op::Mul, {number(DType::I64, -1), at_start(!holds_early)})});
+  const Term edge = holds_early ? gap : map(Op::Add, {gap, index_term(1)});
+  if (silences(loop, comparison, holds_early)) loop.begin = map(Op::Max, {loop.begin, edge});
+  if (silences(loop, comparison, !holds_early))
+    loop.end = map(Op::Select, {map(Op::LessThan, {edge, loop.end}), edge, loop.end});
+}
+
+}  // namespace
+
+Term shrink_folds(const Term& root) {
+  return rewrite(root, [](const Term& t, Rewriter& self) {
+    if (t->height == 0) return t;
+    Term inner = self.descend(t);
+    if (t->kind != Kind::Fold) return inner;
+    Loop loop = open(inner, fresh_id(inner));
+    walk(group(loop.members), [&](const Term& part) {
+      if (is_map(part, Op::LessThan) && depends_on(part, loop.axis) && !part->stateful)
+        shrink(loop, part);
+      return part->kind != Kind::Fold;
+    });
+    return close(loop);
+  });
+}
+
+}  // namespace snell

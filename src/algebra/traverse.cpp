@@ -1,0 +1,207 @@
+// Walking, rewriting and printing terms.
+#include <algorithm>
+#include <unordered_set>
+
+#include "algebra/term.hpp"
+
+namespace snell {
+namespace {
+
+using Change = std::function<Term(const Term&)>;
+
+void walk_once(const Term& term, const std::function<bool(const Term&)>& visit,
+               std::unordered_set<Hash>& seen) {
+  if (!seen.insert(term->hash).second || !visit(term)) return;
+  for (const Term& child : term->loaded) walk_once(child, visit, seen);
+  for (const Term& child : term->operands) walk_once(child, visit, seen);
+}
+
+TermNode rebuilt(const Term& term, const Change& change, const std::map<int, Expr>& axes) {
+  TermNode node{term->kind, term->type, term->op, term->write, term->id, term->value, term->index};
+  for (const Term& operand : term->operands) node.operands.push_back(change(operand));
+  if (axes.empty() && term->loaded.empty()) return node;
+  for (Expr& e : node.index) {
+    e = substitute(e, [&](const Atom& atom) -> std::optional<Expr> {
+      if (atom.kind == Atom::Kind::Loaded) return clamped(change(term_of(atom)), atom.a);
+      const auto found = atom.kind == Atom::Kind::Axis ? axes.find(atom.id) : axes.end();
+      return found == axes.end() ? std::nullopt : std::optional(found->second);
+    });
+  }
+  return node;
+}
+
+Term rebuilt(Loop loop, const Change& change) {
+  loop.begin = change(loop.begin);
+  loop.end = change(loop.end);
+  for (Term& member : loop.members) member = change(member);
+  return close(loop);
+}
+
+class Printer {
+ public:
+  explicit Printer(const Term& root) {
+    walk(root, [&](const Term& term) {
+      const bool refers = term->kind == Kind::Running || term->kind == Kind::Previous;
+      if (!refers)
+        for (const Term& child : term->operands) uses_[child->hash]++;
+      return true;
+    });
+    show(root);
+  }
+  std::string lines;
+
+ private:
+  std::string show(const Expr& e) {
+    return to_string(e, [&](const Atom& atom) {
+      if (atom.kind == Atom::Kind::Loaded) return "clamp(" + show(term_of(atom)) + ")";
+      if (atom.kind == Atom::Kind::Symbol) return atom.name;
+      return fmt::format("{}{}", atom.id < 0 ? 'k' : 'i', std::abs(atom.id));
+    });
+  }
+
+  template <class T>
+  std::string list(std::span<const T> items) {
+    return join(items, ", ", [&](const T& item) { return show(item); });
+  }
+
+  std::string spell(const Term& t) {
+    const std::span<const Term> x = t->operands;
+    switch (t->kind) {
+      case Kind::Literal:
+        return to_string(t->type, t->value);
+      case Kind::Index:
+        return "(" + show(t->index[0]) + ")";
+      case Kind::Load:
+        return fmt::format("p{}[{}]", t->id, list<Expr>(t->index));
+      case Kind::Read:
+        return fmt::format("class{}[{}]", t->id, list<Expr>(t->index));
+      case Kind::Map:
+        if (t->op == Op::Mul) return join(x, " * ", [&](const Term& a) { return show(a); });
+        if (t->op == Op::Add)
+          return "(" + join(x, " + ", [&](const Term& a) { return show(a); }) + ")";
+        return fmt::format("{}({})", t->op == Op::Cast ? name_of(t->type) : info(t->op).name,
+                           list(x));
+      case Kind::Fold: {
+        const std::string range = list(x.first(2));
+        return fmt::format("fold {} in [{}): {}", show(t->index[0]), range,
+                           join(x.subspan(2), "; ", [&](const Term& a) { return show(a); }));
+      }
+      case Kind::Member: {
+        const std::string body = fmt::format("{} {}", t->op == Op::Add ? "sum" : "max", show(x[0]));
+        return x.size() == 1 ? body : body + " repaired as " + show(x[1]);
+      }
+      case Kind::Pick:
+        return fmt::format("{}.{}", show(x[0]), t->id);
+      case Kind::Running:
+        return fmt::format("running({})", name(x[0]));
+      case Kind::Previous:
+        return fmt::format("previous({})", name(x[0]));
+      case Kind::Store: {
+        const std::string how = t->write == Write::Set ? "="
+                                : t->write == Write::Add
+                                    ? "+="
+                                    : fmt::format("= scan {}", info(t->op).name);
+        const std::string guard = is_number(x[1], 1) ? "" : " if " + show(x[1]);
+        const std::string value = show(x[0]);
+        lines +=
+            fmt::format("p{}[{}] {} {}{}\n", t->id,
+                        list(std::span(t->index).first(t->index.size() - 1)), how, value, guard);
+        return "";
+      }
+      case Kind::Group:
+        return list(x);
+    }
+    return "";
+  }
+
+  std::string name(const Term& term) {
+    if (!names_.contains(term->hash)) {
+      const std::string text = spell(term);
+      const std::string label = fmt::format("t{}", names_.size());
+      names_[term->hash] = label;
+      lines += fmt::format("{} = {}\n", label, text);
+    }
+    return names_[term->hash];
+  }
+
+  std::string show(const Term& term) {
+    const bool shared = uses_[term->hash] > 1 && term->kind == Kind::Map;
+    return shared || term->kind == Kind::Fold || names_.contains(term->hash) ? name(term)
+                                                                             : spell(term);
+  }
+
+  std::unordered_map<Hash, int> uses_;
+  std::unordered_map<Hash, std::string> names_;
+};
+
+}  // namespace
+
+void walk(const Term& term, const std::function<bool(const Term&)>& visit) {
+  std::unordered_set<Hash> seen;
+  walk_once(term, visit, seen);
+}
+
+bool contains(const Term& term, const Term& part) {
+  bool found = false;
+  walk(term, [&](const Term& t) { return !(found |= same(t, part)); });
+  return found;
+}
+
+TermNode with_children(const Term& term, const Change& change) { return rebuilt(term, change, {}); }
+
+Term substitute(const Term& term, const std::map<int, Expr>& axes) {
+  std::unordered_map<Hash, Term> done;
+  const auto changes = [&](const Expr& axis) {
+    const auto found = axes.find(id_of(axis));
+    return found != axes.end() && found->second != axis;
+  };
+  const Change change = [&](const Term& t) -> Term {
+    if (std::none_of(t->axes.begin(), t->axes.end(), changes)) return t;
+    if (const auto found = done.find(t->hash); found != done.end()) return found->second;
+    Term result = t->kind == Kind::Fold ? rebuilt(open(t, id_of(t->index[0])), change)
+                                        : make(rebuilt(t, change, axes));
+    return done[t->hash] = std::move(result);
+  };
+  return change(term);
+}
+
+Term instantiate(const Term& term, std::span<const Expr> index) {
+  std::map<int, Expr> axes;
+  for (const Expr& e : index) axes.emplace(axes.size(), e);
+  return substitute(term, axes);
+}
+
+Term renumber(const Term& term) {
+  std::map<int, Expr> axes;
+  for (const Expr& axis : term->axes)
+    axes.emplace(id_of(axis), make_axis(static_cast<int>(axes.size()), extent_of(axis)));
+  return substitute(term, axes);
+}
+
+Term Rewriter::operator()(const Term& term) {
+  if (const auto found = done_.find(term->hash); found != done_.end()) return found->second;
+  Term result = step_(term, *this);
+  return done_[term->hash] = std::move(result);
+}
+
+Term Rewriter::descend(const Term& term) {
+  if (term->operands.empty() && term->loaded.empty()) return term;
+  const Change change = [this](const Term& child) { return (*this)(child); };
+  if (term->kind != Kind::Fold) return make(with_children(term, change));
+  Term result = rebuilt(open(term, next_id_++), change);
+  next_id_--;
+  return result;
+}
+
+Term replace(const Term& term, const Term& from, const Term& to) {
+  return Rewriter(group({term, to}), [&](const Term& t, Rewriter& self) {
+    return same(t, from) ? to : t->height < from->height ? t : self.descend(t);
+  })(term);
+}
+
+std::string to_string(const Term& term) {
+  const bool is_statement = term->kind == Kind::Group || term->kind == Kind::Store;
+  return Printer(is_statement ? term : store(0, {}, term, number(DType::Bool, 1))).lines;
+}
+
+}  // namespace snell

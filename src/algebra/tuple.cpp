@@ -1,0 +1,82 @@
+// tuple: folds that do not need each other, over one range, share a loop and what it loads.
+#include <algorithm>
+
+#include "algebra/rules.hpp"
+
+namespace snell {
+namespace {
+
+bool within(const Term& a, const Term& b) {
+  return std::ranges::all_of(a->axes, [&](const Expr& axis) { return depends_on(b, axis); });
+}
+
+bool can_share(const Term& a, const Term& b) {
+  return (within(a, b) || within(b, a)) && !contains(a, b) && !contains(b, a);
+}
+
+Term merge(const Term& scope, const Term& a, const Term& b) {
+  Loop loop = open(a, fresh_id(scope));
+  std::vector<int> places;
+  for (const Term& other : open(b, fresh_id(scope)).members) {
+    const auto twin = std::ranges::find_if(
+        loop.members, [&](const Term& m) { return member_key(m) == member_key(other); });
+    places.push_back(static_cast<int>(twin - loop.members.begin()));
+    if (twin == loop.members.end()) loop.members.push_back(other);
+  }
+  const Term both = close(loop);
+  return rewrite(scope, [&](const Term& t, Rewriter& self) {
+    if (t->kind == Kind::Pick && same(t->operands[0], a)) return pick(both, t->id);
+    if (t->kind == Kind::Pick && same(t->operands[0], b)) return pick(both, places[t->id]);
+    return t->height == 0 ? t : self.descend(t);
+  });
+}
+
+/// Cuts `a` into blocks if that gives it the loops of `b`.
+Term match_blocks(const Term& scope, const Term& a, const Term& b) {
+  const auto plain = as_plain(pick(a, 0), fresh_id(scope));
+  if (!plain) return nullptr;
+  for (const Term& inner : outer_folds(group(open(b, fresh_id(scope)).members))) {
+    const Expr& size = extent_of(inner->index[0]);
+    if (size.constant() && size * extent_of(b->index[0]) == extent_of(plain->axis)) {
+      return replace(scope, pick(a, 0), in_blocks(*plain, offset_of(size)));
+    }
+  }
+  return nullptr;
+}
+
+Term merge_one_pair(const Term& scope) {
+  const std::vector<Term> folds = outer_folds(scope);
+  for (const bool cut : {false, true}) {
+    for (const Term& a : folds) {
+      for (const Term& b : folds) {
+        const bool same_range = same(a->operands[0], b->operands[0]) &&
+                                same(a->operands[1], b->operands[1]) &&
+                                extent_of(a->index[0]) == extent_of(b->index[0]);
+        if (a == b || same_range == cut || !can_share(a, b)) continue;
+        Term merged = cut ? match_blocks(scope, a, b) : merge(scope, a, b);
+        if (merged && !same(merged, scope)) return merged;
+      }
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Term merge_folds(const Term& root) {
+  Term scope = root;
+  for (size_t tries = 2 * outer_folds(root).size(); tries > 0; tries--) {
+    const Term merged = merge_one_pair(scope);
+    if (!merged) break;
+    scope = merged;
+  }
+  return rewrite(scope, [&](const Term& t, Rewriter& self) {
+    if (t->height < 2) return t;
+    if (t->kind != Kind::Fold) return self.descend(t);
+    Loop loop = open(t, fresh_id(scope));
+    loop.members = merge_folds(group(loop.members))->operands;
+    return close(loop);
+  });
+}
+
+}  // namespace snell

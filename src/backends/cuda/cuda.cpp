@@ -1,0 +1,260 @@
+#include "backends/cuda/cuda.hpp"
+
+#include <mutex>
+
+#include "backends/cuda/driver.hpp"
+#include "backends/prelude/preludes.hpp"
+#include "graph/base.hpp"
+
+namespace snell {
+namespace {
+
+using driver::Attribute;
+using driver::call;
+using Handle = std::shared_ptr<void>;
+
+constexpr int oldest_capability = 80;
+
+/// As 1000 * major + 10 * minor.
+int driver_version() {
+  int version = 0;
+  call("cuDriverGetVersion", &version);
+  return version;
+}
+
+CudaHardware query(int device) {
+  const auto get = [&](Attribute attribute) {
+    int value = 0;
+    call("cuDeviceGetAttribute", &value, attribute, device);
+    return value;
+  };
+  char name[256] = {};
+  call("cuDeviceGetName", &name[0], int{sizeof(name) - 1}, device);
+  return {.name = name,
+          .capability = 10 * get(Attribute::CapabilityMajor) + get(Attribute::CapabilityMinor),
+          .multiprocessors = get(Attribute::Multiprocessors),
+          .resident_threads = get(Attribute::ResidentThreads),
+          .clock_hertz = 1e3 * get(Attribute::ClockKilohertz),
+          .cache_bytes = 1.0 * get(Attribute::CacheBytes),
+          .bandwidth = 2e3 * get(Attribute::MemoryKilohertz) * get(Attribute::MemoryBusBits) / 8};
+}
+
+/// A device's primary context, and the one stream that everything runs on.
+class Context {
+ public:
+  explicit Context(int device) : device_(device) {}
+
+  /// While it lives, this thread alone uses the context.
+  class Use {
+   public:
+    explicit Use(Context& context) : lock_(context.mutex_) {
+      if (!context.handle_) call("cuDevicePrimaryCtxRetain", &context.handle_, context.device_);
+      call("cuCtxPushCurrent_v2", context.handle_);
+      if (!context.stream) call("cuStreamCreate", &context.stream, driver::non_blocking_stream);
+    }
+    Use(const Use&) = delete;
+    Use& operator=(const Use&) = delete;
+    ~Use() { driver::attempt("cuCtxPopCurrent_v2", &popped_); }
+
+   private:
+    std::scoped_lock<std::recursive_mutex> lock_;
+    void* popped_ = nullptr;
+  };
+
+  /// Errors in `destroy` are ignored: the driver may have shut down, or a fault may be pending.
+  Handle own(void* handle, const char* destroy) {
+    return {handle, [this, destroy](void* owned) {
+              const std::scoped_lock lock(mutex_);
+              if (driver::attempt("cuCtxPushCurrent_v2", handle_) != 0) return;
+              driver::attempt(destroy, owned);
+              driver::attempt("cuCtxPopCurrent_v2", &owned);
+            }};
+  }
+
+  void* stream = nullptr;
+
+ private:
+  int device_;
+  void* handle_ = nullptr;
+  std::recursive_mutex mutex_;
+};
+
+struct CudaFunction : Function {
+  Handle module;
+  void* entry = nullptr;
+};
+
+class CudaGraph : public Batch {
+ public:
+  CudaGraph(Context& context, std::vector<Call> calls, bool starts_early)
+      : context_(context), calls_(std::move(calls)) {
+    const Context::Use use(context);
+    call("cuStreamBeginCapture_v2", context.stream, driver::relaxed_capture);
+    int status = 0;
+    const driver::EarlyStart early;
+    for (Call& launch : calls_) {
+      const driver::Launch config{
+          {static_cast<unsigned>(std::min<int64_t>(launch.jobs, UINT32_MAX)), 1, 1},
+          {static_cast<unsigned>(launch.threads), 1, 1},
+          0,
+          context.stream,
+          &early,
+          starts_early};
+      void* arguments = launch.arguments.data();
+      void* entry = static_cast<const CudaFunction&>(*launch.function).entry;
+      if (status == 0)
+        status = driver::attempt("cuLaunchKernelEx", &config, entry, &arguments, nullptr);
+    }
+    void* graph = nullptr;
+    const int ended = driver::attempt("cuStreamEndCapture", context.stream, &graph);
+    const Handle owner = context.own(graph, "cuGraphDestroy");
+    driver::check(status, "a launch");
+    driver::check(ended, "recording a graph");
+    void* executable = nullptr;
+    call("cuGraphInstantiateWithFlags", &executable, graph, uint64_t{0});
+    executable_ = context.own(executable, "cuGraphExecDestroy");
+  }
+
+  double run(bool timed) override {
+    const Context::Use use(context_);
+    const Handle start = timed ? mark() : nullptr;
+    call("cuGraphLaunch", executable_.get(), context_.stream);
+    const Handle end = timed ? mark() : nullptr;
+    call("cuStreamSynchronize", context_.stream);
+    float milliseconds = 0;
+    if (timed) call("cuEventElapsedTime", &milliseconds, start.get(), end.get());
+    return 1e-3 * milliseconds;
+  }
+
+ private:
+  Handle mark() {
+    void* event = nullptr;
+    call("cuEventCreate", &event, 0U);
+    Handle owner = context_.own(event, "cuEventDestroy_v2");
+    call("cuEventRecord", event, context_.stream);
+    return owner;
+  }
+
+  Context& context_;
+  std::vector<Call> calls_;
+  Handle executable_;
+};
+
+class Cuda : public Backend {
+ public:
+  explicit Cuda(int ordinal)
+      : ordinal_(ordinal),
+        hardware_(query(ordinal)),
+        target_(describe_cuda(hardware_)),
+        nvrtc_(driver_version() / 1000),
+        context_(ordinal) {
+    if (hardware_.capability < oldest_capability)
+      fail("{} is sm_{}, and Snell needs sm_{} or newer", hardware_.name, hardware_.capability,
+           oldest_capability);
+  }
+
+  std::string name() const override { return fmt::format("cuda:{}", ordinal_); }
+  std::string description() const override { return hardware_.name; }
+  const Target& target() const override { return target_; }
+  double bandwidth() override { return hardware_.bandwidth; }
+  bool shares_host_memory() const override { return false; }
+
+  size_t free_bytes() override {
+    const Context::Use use(context_);
+    size_t free = 0;
+    size_t total = 0;
+    call("cuMemGetInfo_v2", &free, &total);
+    return free;
+  }
+
+  Handle allocate(size_t bytes) override {
+    const Context::Use use(context_);
+    const size_t padded = std::max<size_t>(bytes, 64);
+    void* memory = nullptr;
+    const int status = driver::attempt("cuMemAlloc_v2", &memory, padded);
+    if (status == driver::out_of_memory) {
+      throw OutOfMemory(fmt::format("out of memory on {}: {} bytes are needed and {} are free",
+                                    name(), bytes, free_bytes()));
+    }
+    driver::check(status, "cuMemAlloc");
+    Handle owner = context_.own(memory, "cuMemFree_v2");
+    call("cuMemsetD8Async", memory, uint8_t{0}, padded, context_.stream);
+    return owner;
+  }
+
+  void copy(void* to, const void* from, size_t bytes) override {
+    const Context::Use use(context_);
+    call("cuMemcpyAsync", to, from, bytes, context_.stream);
+    call("cuStreamSynchronize", context_.stream);
+  }
+
+  std::string compiler() const override { return nvrtc_.description(hardware_.capability); }
+  std::string compile(const std::string& source) const override {
+    return nvrtc_.compile(target_.prelude + source, hardware_.capability);
+  }
+
+  std::shared_ptr<const Function> load(const std::string& binary) override {
+    const Context::Use use(context_);
+    void* module = nullptr;
+    call("cuModuleLoadData", &module, binary.data());
+    auto function = std::make_shared<CudaFunction>();
+    function->module = context_.own(module, "cuModuleUnload");
+    call("cuModuleGetFunction", &function->entry, module, "snell_kernel");
+    return function;
+  }
+
+  std::unique_ptr<Batch> record(std::vector<Call> calls) override {
+    return std::make_unique<CudaGraph>(context_, std::move(calls),
+                                       hardware_.capability >= 90 && driver_version() >= 12030);
+  }
+
+ private:
+  int ordinal_;
+  CudaHardware hardware_;
+  Target target_;
+  Nvrtc nvrtc_;
+  Context context_;
+};
+
+}  // namespace
+
+int count_cuda_devices() {
+  if (const int version = driver_version(); version < 12000)
+    fail("the NVIDIA driver runs CUDA {}.{}, and Snell needs 12.0 or newer", version / 1000,
+         version % 1000 / 10);
+  call("cuInit", 0U);
+  int count = 0;
+  call("cuDeviceGetCount", &count);
+  if (count == 0) fail("the NVIDIA driver finds no GPU");
+  return count;
+}
+
+std::shared_ptr<Backend> open_cuda(int ordinal) {
+  if (const int count = count_cuda_devices(); ordinal >= count)
+    fail("there is no cuda:{}: this machine has {} GPU(s)", ordinal, count);
+  return std::make_shared<Cuda>(ordinal);
+}
+
+Target describe_cuda(const CudaHardware& hardware) {
+  return {.kind = fmt::format("{}, {} multiprocessors", hardware.name, hardware.multiprocessors),
+          .prelude = fmt::format("#define FUNCTION __device__ __forceinline__\n{}{}{}",
+                                 prelude::scalar, prelude::nvidia, prelude::threads),
+          .units = hardware.multiprocessors,
+          .lanes = 32,
+          .lanes_are_threads = true,
+          .max_warps = 32,
+          .registers = 255,
+          .unit_registers = 65536,
+          .resident_warps = hardware.resident_threads / 32,
+          .shared_bytes = 48 << 10,
+          .access_bytes = 16,
+          .cycle_seconds = 1 / hardware.clock_hertz,
+          .issue_rate = 3,
+          .cache_rate = 40,
+          .cache_bytes = hardware.cache_bytes,
+          .bandwidth = hardware.bandwidth,
+          .memory_latency = 1200,
+          .launch_seconds = 1.5e-6};
+}
+
+}  // namespace snell

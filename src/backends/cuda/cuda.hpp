@@ -1,0 +1,39 @@
+// NVIDIA GPUs. The driver and NVRTC are opened at run time, so one binary runs with or without
+// them.
+#pragma once
+
+#include "runtime/backend.hpp"
+
+namespace snell {
+
+/// Throws Error, saying what is missing, if there is no driver or no GPU.
+int count_cuda_devices();
+/// Makes no context until memory or a kernel needs one.
+std::shared_ptr<Backend> open_cuda(int ordinal);
+
+struct CudaHardware {
+  std::string name;
+  int capability = 0;  ///< 90 for sm_90.
+  int multiprocessors = 0;
+  int resident_threads = 0;  ///< On one multiprocessor.
+  double clock_hertz = 0;
+  double cache_bytes = 0;
+  double bandwidth = 0;
+};
+Target describe_cuda(const CudaHardware& hardware);
+
+class Nvrtc {
+ public:
+  /// The newest NVRTC that is found with at most this major version. Throws Error if there is none.
+  explicit Nvrtc(int newest_major);
+  /// Its version and options.
+  std::string description(int capability) const;
+  /// Returns a cubin. Throws Error with the compiler's message.
+  std::string compile(const std::string& source, int capability) const;
+
+ private:
+  void* library_ = nullptr;
+  int major_ = 0, minor_ = 0;
+};
+
+}  // namespace snell

@@ -1,0 +1,54 @@
+// The CUDA driver, called by name. Handles are void*, and the constants are those of cuda.h.
+#pragma once
+
+#include <string_view>
+
+namespace snell::driver {
+
+/// Throws Error if there is no driver, or if it lacks the function.
+void* find(const char* name);
+/// Throws Error with the driver's description unless `status` is 0.
+void check(int status, std::string_view name);
+
+/// The arguments' types must be those of the function's parameters.
+template <class... Args>
+int attempt(const char* name, Args... args) {
+  return reinterpret_cast<int (*)(Args...)>(find(name))(args...);
+}
+
+template <class... Args>
+void call(const char* name, Args... args) {
+  check(attempt(name, args...), name);
+}
+
+inline constexpr int out_of_memory = 2;
+inline constexpr unsigned non_blocking_stream = 1;
+inline constexpr int relaxed_capture = 2;
+
+enum class Attribute : int {  // NOLINT(performance-enum-size): the driver takes an int
+  ClockKilohertz = 13,
+  Multiprocessors = 16,
+  MemoryKilohertz = 36,
+  MemoryBusBits = 37,
+  CacheBytes = 38,
+  ResidentThreads = 39,
+  CapabilityMajor = 75,
+  CapabilityMinor = 76,
+};
+
+/// CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: it may start before the last one ends.
+struct EarlyStart {
+  int id = 6;
+  alignas(8) int value[16] = {1};
+};
+
+/// CUlaunchConfig
+struct Launch {
+  unsigned grid[3], block[3];
+  unsigned shared_bytes;
+  void* stream;
+  const EarlyStart* attributes;
+  unsigned attribute_count;
+};
+
+}  // namespace snell::driver

@@ -1,0 +1,37 @@
+// Everything through which generated CUDA reaches the hardware. The tests have a version of this
+// file for the host, on which the rest of the prelude and the kernels run unchanged.
+#define ROLLED _Pragma("unroll 1")
+
+template <class T> FUNCTION T* pointer(u64 address) { return static_cast<T*>(__cvta_global_to_generic(address)); }
+FUNCTION void barrier() { __syncthreads(); }
+FUNCTION u32 shuffle_xor(u32 x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
+FUNCTION u32 permute_bytes(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
+
+// A launch may start while the one before it ends. Until it has waited, it reads only constants.
+#if __CUDA_ARCH__ >= 900
+FUNCTION void let_next_launch_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+FUNCTION void wait_for_earlier_launches() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+FUNCTION void let_next_launch_start() {}
+FUNCTION void wait_for_earlier_launches() {}
+#endif
+
+// Sixteen aligned bytes that are read once. Not ld.global.nc, which ptxas moves below the wait.
+FUNCTION void load_streaming(u32* to, const void* from) {
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
+}
+
+FUNCTION f32 from_f16(f16 x) { f32 r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
+FUNCTION f16 to_f16(f32 x) { f16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
+FUNCTION bf16 to_bf16(f32 x) { bf16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
+FUNCTION f32 op_max(f32 a, f32 b) { f32 r; asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
+// Results under 2^-126 are 0.
+FUNCTION f32 op_exp2(f32 x) { f32 r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
+
+#define ENTRY(threads, shared_bytes)                                                              \
+  extern "C" __global__ __launch_bounds__(threads) void snell_kernel(const Arguments arguments) { \
+    __shared__ __align__(16) char shared[shared_bytes];                                           \
+    let_next_launch_start();                                                                      \
+    run_job(blockIdx.x, threadIdx.x, shared, arguments);                                          \
+  }

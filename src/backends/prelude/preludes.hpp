@@ -1,0 +1,11 @@
+// The text of the files beside this one.
+#pragma once
+
+namespace snell::prelude {
+
+extern const char* const scalar;
+extern const char* const simd;
+extern const char* const nvidia;
+extern const char* const threads;
+
+}  // namespace snell::prelude

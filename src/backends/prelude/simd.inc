@@ -1,0 +1,210 @@
+// The CPU's prelude: the scalar functions again for SIMD registers of LANES elements, memory, and
+// the entry point. A SIMD bool is an i32 that is 0 or 1.
+template <class T> struct Simd { typedef T type __attribute__((vector_size(LANES * sizeof(T)))); };
+template <> struct Simd<bool> : Simd<i32> {};
+template <class T> using simd = typename Simd<T>::type;
+template <class V> concept Lanes = requires(V v) { v[0]; };
+template <class T> T unqualified(T);
+template <class V> using element = decltype(unqualified(V{}[0]));
+template <int Bytes> struct Sized;
+template <> struct Sized<1> { using type = u8; };
+template <> struct Sized<2> { using type = u16; };
+template <> struct Sized<4> { using type = u32; };
+template <> struct Sized<8> { using type = u64; };
+template <Lanes V> struct Wrapping<V> { using type = simd<typename Sized<sizeof(V) / LANES>::type>; };
+// T, as a scalar or a register as X is.
+template <class T, class X> struct Like { using type = T; };
+template <class T, Lanes X> struct Like<T, X> { using type = simd<T>; };
+template <class T, class X> using like = typename Like<T, X>::type;
+
+#define EACH_LANE for (int l = 0; l < LANES; l++)
+#define ROLLED _Pragma("GCC unroll 1")
+constexpr simd<i32> simd_lanes = LANE_NUMBERS;
+
+template <class T> FUNCTION simd<T> broadcast(T x) { return x - simd<T>{}; }
+template <> FUNCTION simd<bool> broadcast(bool x) { return i32(x) - simd<i32>{}; }
+template <class To, Lanes V> FUNCTION simd<To> convert(V x) {
+  // Compilers widen a register a half at a time, where x86 has one instruction.
+  if constexpr (sizeof(V) < sizeof(simd<i32>) && sizeof(To) >= 4) {
+    simd<i32> wide;
+#if defined(__AVX2__) && !defined(__clang__)
+    constexpr bool is_signed = element<V>(-1) < 0;
+    if constexpr (sizeof(V) == LANES && is_signed) asm("vpmovsxbd %1, %0" : "=v"(wide) : "vm"(x));
+    if constexpr (sizeof(V) == LANES && !is_signed) asm("vpmovzxbd %1, %0" : "=v"(wide) : "vm"(x));
+    if constexpr (sizeof(V) > LANES && is_signed) asm("vpmovsxwd %1, %0" : "=v"(wide) : "vm"(x));
+    if constexpr (sizeof(V) > LANES && !is_signed) asm("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(x));
+#else
+    wide = __builtin_convertvector(x, simd<i32>);
+#endif
+    return __builtin_convertvector(wide, simd<To>);
+  } else {
+    return __builtin_convertvector(x, simd<To>);
+  }
+}
+
+template <Lanes V> FUNCTION simd<bool> truth(V mask) { return __builtin_convertvector(mask, simd<i32>) & 1; }
+template <Lanes V> FUNCTION simd<bool> nonzero(V x) { return truth(x != 0); }
+template <Lanes V> FUNCTION simd<bool> op_less(V a, V b) { return truth(a < b); }
+template <Lanes V> FUNCTION simd<bool> op_equal(V a, V b) { return truth(a == b); }
+template <Lanes V> FUNCTION V op_select(simd<bool> c, V a, V b) { return __builtin_convertvector(c, wrapping<V>) != 0 ? a : b; }
+
+template <int Distance, Lanes V> FUNCTION V swap_lanes(V x) {
+#ifdef __clang__
+  V result;
+  EACH_LANE result[l] = x[l ^ Distance];
+  return result;
+#else
+  return __builtin_shuffle(x, __builtin_convertvector(simd_lanes ^ Distance, wrapping<V>));
+#endif
+}
+
+// ---- Halves ----
+
+template <class X> FUNCTION auto from_bf16(X x) { return bitcast<like<f32, X>>(convert<u32>(x) << 16); }
+template <class X> FUNCTION auto to_bf16(X x) {
+  const auto bits = bitcast<like<u32, X>>(x);
+  return convert<u16>(x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : bits >> 16 | 0x40);
+}
+
+template <class X> FUNCTION auto from_f16(X x) {
+  using F = like<f32, X>;
+#if defined(__F16C__) && defined(__AVX2__)
+  if constexpr (Lanes<X>) {
+    F result;
+    asm("vcvtph2ps %1, %0" : "=v"(result) : "vm"(x));
+    return result;
+  } else {
+    typedef f32 Four __attribute__((vector_size(16)));
+    Four result;
+    asm("vcvtph2ps %1, %0" : "=x"(result) : "x"(bitcast<f32>(u32(x))));
+    return result[0];
+  }
+#else
+  const auto bits = convert<u32>(x);
+  const auto size = (bits & 0x7fff) << 13;
+  const auto finite = bitcast<like<u32, X>>(bitcast<F>(size) * 0x1p112f);
+  return bitcast<F>((bits & 0x8000) << 16 | (size < 0x7c00 << 13 ? finite : size | 0x7f800000));
+#endif
+}
+
+template <class X> FUNCTION auto to_f16(X x) {
+  using U = like<u32, X>;
+  const U bits = bitcast<U>(x);
+  const U size = bits & 0x7fffffff;
+  // Adding a half leaves a subnormal's rounded digits in the low bits.
+  const U subnormal = bitcast<U>(bitcast<X>(size) + 0.5f) - 0x3f000000;
+  const U normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const U beyond = size > 0x7f800000 ? U{} + 0x7e00 : U{} + 0x7c00;
+  return convert<u16>((bits >> 16 & 0x8000) | (size >= 143u << 23 ? beyond : size < 113u << 23 ? subnormal : normal));
+}
+
+// ---- Functions of floats ----
+
+#define LIBRARY(name, function)                                    \
+  FUNCTION f32 name(f32 x) { return __builtin_##function##f(x); } \
+  FUNCTION f64 name(f64 x) { return __builtin_##function(x); }
+LIBRARY(op_sin, sin) LIBRARY(op_cos, cos) LIBRARY(op_tanh, tanh) LIBRARY(op_sqrt, sqrt)
+LIBRARY(op_floor, floor) LIBRARY(op_round, rint)
+FUNCTION f32 op_mod(f32 a, f32 b) { return __builtin_fmodf(a, b); }
+FUNCTION f64 op_mod(f64 a, f64 b) { return __builtin_fmod(a, b); }
+FUNCTION f64 op_exp2(f64 x) { return __builtin_exp2(x); }
+FUNCTION f64 op_log2(f64 x) { return __builtin_log2(x); }
+
+template <class X> FUNCTION X multiply_add(X a, X b, X c) { return a * b + c; }
+#if defined(__FMA__) && defined(__AVX2__)
+FUNCTION f32 multiply_add(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
+FUNCTION simd<f32> multiply_add(simd<f32> a, simd<f32> b, simd<f32> c) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "%v"(a), "vm"(b));
+  return c;
+}
+#endif
+
+// Within 2 units in the last place. Results under 2^-125 are 0.
+template <class X> FUNCTION X exp2_polynomial(X x) {
+  const X bounded = x > 128 ? X{} + 128 : x;
+  const X shifted = bounded + 0x1.8p23f;
+  const X f = bounded - (shifted - 0x1.8p23f);
+  X p = X{} + 1.5353362e-4f;
+  p = multiply_add(p, f, X{} + 1.3398874e-3f);
+  p = multiply_add(p, f, X{} + 9.6184374e-3f);
+  p = multiply_add(p, f, X{} + 5.5503324e-2f);
+  p = multiply_add(p, f, X{} + 2.4022648e-1f);
+  p = multiply_add(p, f, X{} + 6.9314720e-1f);
+  p = multiply_add(p, f, X{} + 1);
+  const X half_scale = bitcast<X>((bitcast<like<u32, X>>(shifted) + 126) << 23);
+  return (x < -125 ? X{} : p + p) * (x < -125 ? X{} : half_scale);
+}
+
+// log2(m) = 2 atanh((m - 1) / (m + 1)) / ln 2, for m within a factor of sqrt(2) of 1.
+template <class X> FUNCTION X log2_series(X x) {
+  using I = like<i32, X>;
+  const I bits = bitcast<I>(x < 0x1p-126f ? x * 0x1p24f : x) & 0x7fffffff;
+  const I exponent = (bits - 0x3f3504f3) >> 23;
+  const X m = bitcast<X>(bits - exponent * (1 << 23));
+  const X s = (m - 1) / (m + 1);
+  const X z = s * s;
+  const X series = 2.88539008f + z * (0.961796694f + z * (0.577078016f + z * (0.412198583f + z * 0.320598898f)));
+  const X result = multiply_add(s, series, convert<f32>(x < 0x1p-126f ? exponent - 24 : exponent));
+  const X infinity = X{} + __builtin_inff();
+  return x > 0 ? (x < infinity ? result : x) : x == 0 ? -infinity : X{} + __builtin_nanf("");
+}
+FUNCTION f32 op_exp2(f32 x) { return exp2_polynomial(x); }
+FUNCTION f32 op_log2(f32 x) { return log2_series(x); }
+FUNCTION simd<f32> op_exp2(simd<f32> x) { return exp2_polynomial(x); }
+FUNCTION simd<f32> op_log2(simd<f32> x) { return log2_series(x); }
+
+// What has no form of its own for registers is left to the compiler, a lane at a time.
+#define UNARY(name) \
+  template <Lanes V> FUNCTION V name(V x) { V r; EACH_LANE r[l] = name(element<V>(x[l])); return r; }
+#define BINARY(name) \
+  template <Lanes V> FUNCTION V name(V a, V b) { V r; EACH_LANE r[l] = name(element<V>(a[l]), element<V>(b[l])); return r; }
+UNARY(op_sin) UNARY(op_cos) UNARY(op_tanh) UNARY(op_sqrt) UNARY(op_floor) UNARY(op_round) UNARY(op_exp2) UNARY(op_log2)
+BINARY(op_div) BINARY(op_mod)
+template <class X> FUNCTION X op_rsqrt(X x) { return 1 / op_sqrt(x); }
+
+template <Lanes V> FUNCTION V op_shift_left(V a, V b) {
+  constexpr int bits = 8 * sizeof(V) / LANES;
+  return wrapping<V>(b) < bits ? V(wrapping<V>(a) << wrapping<V>(b & (bits - 1))) : V{};
+}
+template <Lanes V> FUNCTION V op_shift_right(V a, V b) {
+  constexpr int bits = 8 * sizeof(V) / LANES;
+  return wrapping<V>(b) < bits ? a >> (b & (bits - 1)) : a >> (bits - 1) >> 1;
+}
+
+// ---- Memory ----
+
+template <class T> FUNCTION T* pointer(u64 address) { return reinterpret_cast<T*>(address); }
+
+template <class T, Lanes I> FUNCTION simd<T> gather(const T* from, I offsets) {
+  simd<T> result;
+  EACH_LANE result[l] = from[offsets[l]];
+  return result;
+}
+template <class T, Lanes I, Lanes V> FUNCTION void scatter(T* to, I offsets, V x, simd<bool> mask) {
+  EACH_LANE if (mask[l]) to[offsets[l]] = x[l];
+}
+
+template <class T> __attribute__((noinline, cold)) static simd<T> load_some(const T* from, i64 count) {
+  simd<T> result = {};
+  for (int l = 0; l < count; l++) result[l] = from[l];
+  return result;
+}
+template <class T> FUNCTION simd<T> load_lanes(const T* from, i64 count) {
+  if (count < LANES) return load_some(from, count);
+  typedef simd<T> __attribute__((aligned(1), may_alias)) Unaligned;
+  return *reinterpret_cast<const Unaligned*>(from);
+}
+FUNCTION simd<bool> load_lanes(const bool* from, i64 count) { return convert<i32>(load_lanes(reinterpret_cast<const u8*>(from), count)); }
+
+template <class T, Lanes V> FUNCTION void store_lanes(T* to, V x, i64 count) {
+  typedef V __attribute__((aligned(1), may_alias)) Unaligned;
+  if (count == LANES) *reinterpret_cast<Unaligned*>(to) = x;
+  if (count < LANES) for (int l = 0; l < count; l++) to[l] = x[l];
+}
+FUNCTION void store_lanes(bool* to, simd<bool> x, i64 count) { store_lanes(reinterpret_cast<u8*>(to), convert<u8>(x), count); }
+
+#define ENTRY(threads, shared_bytes)                                              \
+  extern "C" void snell_kernel(const Arguments* given, i64 first, i64 end) {      \
+    const Arguments arguments = *given;                                           \
+    for (i64 job = first; job < end; job++) run_job(job, 0, nullptr, arguments);  \
+  }

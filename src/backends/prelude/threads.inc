@@ -1,0 +1,68 @@
+// The prelude of a target whose lanes are threads, on top of its hardware's wrappers.
+#define LIBRARY(name, function)                        \
+  FUNCTION f32 name(f32 x) { return function##f(x); }  \
+  FUNCTION f64 name(f64 x) { return function(x); }
+LIBRARY(op_sin, sin) LIBRARY(op_cos, cos) LIBRARY(op_tanh, tanh) LIBRARY(op_log2, log2)
+LIBRARY(op_sqrt, sqrt) LIBRARY(op_rsqrt, rsqrt) LIBRARY(op_floor, floor) LIBRARY(op_round, rint)
+FUNCTION f64 op_exp2(f64 x) { return exp2(x); }
+FUNCTION f32 op_mod(f32 a, f32 b) { return fmodf(a, b); }
+FUNCTION f64 op_mod(f64 a, f64 b) { return fmod(a, b); }
+FUNCTION f32 multiply_add(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
+FUNCTION f64 multiply_add(f64 a, f64 b, f64 c) { return fma(a, b, c); }
+FUNCTION f32 from_bf16(bf16 x) { return bitcast<f32>(u32(x) << 16); }
+
+template <int Distance, class T> FUNCTION T swap_lanes(T x) {
+  if constexpr (sizeof(T) == 8) {
+    const u64 bits = bitcast<u64>(x);
+    const u32 low = shuffle_xor(u32(bits), Distance);
+    return bitcast<T>(u64(shuffle_xor(u32(bits >> 32), Distance)) << 32 | low);
+  } else if constexpr (sizeof(T) == 4) {
+    return bitcast<T>(shuffle_xor(bitcast<u32>(x), Distance));
+  } else {
+    return T(shuffle_xor(u32(x), Distance));
+  }
+}
+
+// N adjacent elements, aligned to their size. Held as words, they take no more registers than
+// they have to.
+template <int Bytes> struct alignas(Bytes) Raw { u32 word[Bytes / 4]; };
+template <> struct Raw<2> { u16 word[1]; };
+template <class T, int N> struct Pack : Raw<N * sizeof(T)> {};
+
+template <int N, bool Streaming, class T> FUNCTION Pack<T, N> load_pack(const T* from) {
+  if constexpr (Streaming && N * sizeof(T) == 16) {
+    Pack<T, N> pack;
+    load_streaming(pack.word, from);
+    return pack;
+  } else {
+    return *reinterpret_cast<const Pack<T, N>*>(from);
+  }
+}
+
+template <class T, int N> FUNCTION T part(const Pack<T, N>& pack, int i) {
+  if constexpr (sizeof(T) == 8) {
+    return bitcast<T>(u64(pack.word[2 * i + 1]) << 32 | pack.word[2 * i]);
+  } else if constexpr (sizeof(T) == 4) {
+    return bitcast<T>(pack.word[i]);
+  } else {
+    constexpr int bits = 8 * sizeof(T);
+    return T(pack.word[i * bits / 32] >> (i * bits % 32) & ((1 << bits) - 1));
+  }
+}
+
+template <class T, class... Rest> FUNCTION void store_pack(T* to, Rest... values) {
+  constexpr int count = sizeof...(Rest);
+  struct alignas(count * sizeof(T)) Elements { T at[count]; };
+  *reinterpret_cast<Elements*>(to) = Elements{{T(values)...}};
+}
+
+// An element of a pack, as an f32. A byte is planted in the mantissa of 2^23, since the conversion
+// unit is too slow to keep up with memory.
+template <class P> FUNCTION f32 widen_u8(const P& pack, int i, u32 flip = 0) {
+  return bitcast<f32>(permute_bytes(pack.word[i / 4] ^ flip * 0x01010101, 0x4b000000, 0x7650 + i % 4)) - (8388608.f + flip);
+}
+template <class P> FUNCTION f32 widen_i8(const P& pack, int i) { return widen_u8(pack, i, 128); }
+template <class P> FUNCTION f32 widen_bf16(const P& pack, int i) {
+  return bitcast<f32>(i % 2 ? pack.word[i / 2] & 0xffff0000 : pack.word[i / 2] << 16);
+}
+template <class P> FUNCTION f32 widen_f16(const P& pack, int i) { return from_f16(part(pack, i)); }

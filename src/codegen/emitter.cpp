@@ -1,0 +1,208 @@
+// Jobs, positions and maps.
+#include "codegen/emitter.hpp"
+
+#include <numeric>
+
+namespace snell {
+
+Emitter::Emitter(const Nest& nest, const Schedule& schedule, const Target& target)
+    : nest_(nest),
+      schedule_(schedule),
+      target_(target),
+      layout_(lay_out(nest, schedule, target)),
+      code_(target.lanes_are_threads),
+      axes_(nest.axes.size()) {
+  if (layout_.problem)
+    fail("the schedule '{}' is not legal: {}", to_string(nest, schedule), layout_.problem);
+  place_threads();
+  run_jobs();
+}
+
+void Emitter::place_threads() {
+  const Expr thread = code_.variable({"thread"}, threads());
+  simd_lane_ = code_.variable({.text = "simd_lanes", .simd = true}, target_.lanes);
+  for (int id = 0; id < std::ssize(axes_); id++) {
+    const Digits& digits = schedule_[id];
+    Axis& axis = axes_[id];
+    axis.group = static_cast<int>(std::gcd(digits.vector, known_divisor(nest_.axes[id].extent)));
+    if (!target_.lanes_are_threads) {
+      axis.group = digits.lanes;
+      continue;
+    }
+    // As variables of their own, digits keep the indices that they are in simple.
+    const auto digit = [&](int stride, int size) {
+      return code_.variable(code_.index(thread / stride % size), size);
+    };
+    axis.lane = digit(layout_.strides[id].lane, digits.lanes);
+    axis.warp = digit(layout_.strides[id].warp * target_.lanes, digits.warps);
+    axis.start = axis.warp * (digits.tile() / digits.warps) + axis.lane * digits.vector;
+  }
+}
+
+void Emitter::run_jobs() {
+  std::vector<Expr> tiles;
+  Shape counts;
+  for (const int id : nest_.job_order) {
+    tiles.push_back(ceil_div(nest_.axes[id].extent, schedule_[id].tile()));
+    counts.push_back(nest_.axes[id].ordered ? min(tiles.back(), 1)
+                                            : ceil_div(tiles.back(), schedule_[id].serial));
+  }
+  jobs_ = numel(counts);
+  const std::vector<Expr> digits =
+      unflatten(code_.variable({"job", index_type(jobs_)}, jobs_), counts);
+  Scope* scope = code_.root();
+  std::vector<std::pair<Value, Value>> loops;
+  for (size_t i = 0; i < counts.size(); i++) {
+    const int id = nest_.job_order[i];
+    const Expr serial = nest_.axes[id].ordered ? tiles[i] : schedule_[id].serial;
+    Expr tile =
+        nest_.axes[id].ordered ? 0 : code_.variable(code_.index(digits[i]), counts[i]) * serial;
+    if (serial != 1) {
+      const Value end = code_.index(min(serial, tiles[i] - tile));
+      const Value& counter =
+          loops.emplace_back(code_.open_loop(scope, index_type(serial)), end).first;
+      scope = axes_[id].loop = counter.scope;
+      tile = tile + code_.variable(counter, serial);
+    }
+    axes_[id].start = axes_[id].start + tile * schedule_[id].tile();
+  }
+  Axes stored = 0;
+  for (const Term& access : nest_.root->operands) {
+    stored |= nest_.span(access).tile;
+    for_each_point(nest_.span(access).tile, Point(axes_.size()),
+                   [&](const Point& point) { store(access, point, scope); });
+  }
+  // Past the last barrier, warps that store nothing have nothing to do.
+  if (const auto leader = scope->last_barrier > 0 ? leads(~Axes{0}, stored) : std::nullopt) {
+    const std::string exit =
+        fmt::format("if (!{}) {};", leader->text, scope->parent ? "continue" : "return");
+    scope->statements.insert(
+        scope->statements.begin() + static_cast<ptrdiff_t>(scope->last_barrier),
+        {exit, Phase::Compute});
+  }
+  for (; !loops.empty(); loops.pop_back())
+    code_.close_loop(loops.back().first, code_.index(0), loops.back().second);
+}
+
+void Emitter::for_each_point(Axes axes, Point point,
+                             const std::function<void(const Point&)>& visit) const {
+  if (axes == 0) return visit(point);
+  const int axis = std::countr_zero(axes);
+  for (point[axis] = 0; point[axis] < schedule_[axis].points(); point[axis]++)
+    for_each_point(axes & ~only(axis), point, visit);
+}
+
+Hash Emitter::key(Hash name, Axes axes, const Point& point) {
+  for_each_axis(axes, [&](int axis) { name = mix(name, point[axis]); });
+  return name;
+}
+
+bool Emitter::is_simd(Axes axes) const {
+  return !target_.lanes_are_threads && places(schedule_, axes, &Digits::lanes) > 1;
+}
+
+Expr Emitter::group_start(int axis, const Point& point) const {
+  const Digits& digits = schedule_[axis];
+  const int offset =
+      point[axis] / digits.vector * digits.lanes * digits.vector + point[axis] % digits.vector;
+  return axes_[axis].start + (offset - offset % axes_[axis].group);
+}
+
+/// A group past the extent repeats the last one, so that every load stays in range.
+Expr Emitter::position(int axis, const Point& point) const {
+  const int group = axes_[axis].group;
+  const Expr first =
+      min(group_start(axis, point) / group, ceil_div(nest_.axes[axis].extent, group) - 1) * group;
+  return first + (is_simd(only(axis)) ? simd_lane_ : point[axis] % group);
+}
+
+Expr Emitter::resolve(const Expr& e, const Point& point, bool inside) {
+  return substitute(e, [&](const Atom& atom) -> std::optional<Expr> {
+    if (atom.kind == Atom::Kind::Symbol) return std::nullopt;
+    if (atom.kind == Atom::Kind::Axis) {
+      return inside && is_simd(only(atom.id)) ? min(position(atom.id, point), atom.a - 1)
+                                              : position(atom.id, point);
+    }
+    const Value last = code_.convert(DType::I64, code_.index(atom.a - 1));
+    const Value below =
+        code_.call("op_min", DType::I64, {value(term_of(atom), point), last}, Phase::Fetch);
+    const Value clamped =
+        code_.call("op_max", DType::I64, {below, Code::integer(DType::I64, 0)}, Phase::Fetch);
+    return code_.variable(clamped, atom.a);
+  });
+}
+
+std::optional<Value> Emitter::in_range(int axis, const Point& point) {
+  const Expr& extent = nest_.axes[axis].extent;
+  const bool whole_groups = known_divisor(extent) % axes_[axis].group == 0;
+  return less(group_start(axis, point) + (whole_groups ? 0 : simd_lane_), extent);
+}
+
+std::optional<Value> Emitter::less(const Expr& at, const Expr& extent) {
+  if (provably_less(at, extent)) return std::nullopt;
+  const DType type = std::max(index_type(at), index_type(extent));
+  const auto index = [&](const Expr& e) {
+    return code_.convert(type, code_.index(e), Phase::Independent);
+  };
+  return code_.call("op_less", DType::Bool, {index(at), index(extent)}, Phase::Independent);
+}
+
+std::optional<Value> Emitter::leads(Axes lanes, Axes warps) {
+  if (!target_.lanes_are_threads) return std::nullopt;
+  const Expr thread = code_.variable({"thread"}, threads());
+  const bool any_lane = lanes == ~Axes{0};
+  const int count = (any_lane ? target_.lanes : places(schedule_, lanes, &Digits::lanes)) *
+                    places(schedule_, warps, &Digits::warps);
+  if (count == threads()) return std::nullopt;
+  Expr first = any_lane ? thread % target_.lanes : 0;
+  for_each_axis(any_lane ? 0 : lanes,
+                [&](int id) { first = first + axes_[id].lane * layout_.strides[id].lane; });
+  for_each_axis(warps, [&](int id) {
+    first = first + axes_[id].warp * layout_.strides[id].warp * target_.lanes;
+  });
+  return code_.call("op_equal", DType::Bool, {code_.index(thread), code_.index(first)},
+                    Phase::Independent);
+}
+
+Value Emitter::value(const Term& term, const Point& point) {
+  auto& known = term->stateful ? stateful_ : values_;
+  const Hash name = key(term->hash, nest_.span(term).tile, point);
+  if (const auto found = known.find(name); found != known.end()) return found->second;
+  Value result = compute(term, point);
+  return known[name] = std::move(result);
+}
+
+Value Emitter::compute(const Term& term, const Point& point) {
+  const auto state_key = [&] {
+    return key(mix(member_key(term), hash(term->index[0])), nest_.span(term).tile, point);
+  };
+  switch (term->kind) {
+    case Kind::Literal:
+      return Code::literal(term->type, term->value);
+    case Kind::Index:
+      return code_.convert(DType::I64, code_.index(resolve(term->index[0], point, false)));
+    case Kind::Load:
+      return load(term, point);
+    case Kind::Running:
+      return running_.at(state_key()).value;
+    case Kind::Previous:
+      return previous_.at(state_key());
+    case Kind::Pick: {
+      const Term& closed = term->operands[0];
+      // The fold is emitted for all the points of its members at once.
+      if (values_.try_emplace(closed->hash).second) fold(closed, point);
+      return state(nest_.folds.at(closed->hash), term->id, point).value;
+    }
+    default:
+      break;
+  }
+  // An index need not pass through i64 on its way to another type.
+  const Term& first = term->operands[0];
+  if (term->op == Op::Cast && first->kind == Kind::Index)
+    return code_.convert(term->type, code_.index(resolve(first->index[0], point, false)));
+  Values operands;
+  for (const Term& operand : term->operands) operands.push_back(value(operand, point));
+  return code_.apply(term->op, term->type, operands);
+}
+
+}  // namespace snell

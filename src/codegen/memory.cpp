@@ -1,0 +1,136 @@
+// Loads and stores: adjacent elements move together wherever the index and the digits allow.
+#include <numeric>
+
+#include "codegen/emitter.hpp"
+
+namespace snell {
+
+Emitter::Run Emitter::find_run(const Term& access, const Point& point) {
+  const Expr& index = access->index[0];
+  const auto element_bytes = static_cast<int>(size_of(nest_.params[access->id].type));
+  Axes candidates = nest_.span(access).tile;
+  for (const Term& loaded : access->loaded) candidates &= ~nest_.span(loaded).tile;
+  for (; candidates != 0; candidates &= candidates - 1) {
+    const int axis = std::countr_zero(candidates);
+    if (is_simd(only(axis))) {
+      const Expr offset = resolve(index, point, false) - simd_lane_;
+      if (!code_.is_simd(offset)) return {axis, target_.lanes, offset};
+    }
+    for (int width = std::gcd(axes_[axis].group, target_.access_bytes / element_bytes);
+         width > 1 && target_.lanes_are_threads; width /= 2) {
+      Point first = point;
+      first[axis] -= point[axis] % width;
+      const Expr element = code_.variable({"element"}, width);
+      const Expr start = position(axis, first);
+      const Expr offset =
+          substitute(index,
+                     [&](const Atom& atom) -> std::optional<Expr> {
+                       if (atom.kind == Atom::Kind::Axis && atom.id == axis) return start + element;
+                       return resolve(to_expr(std::make_shared<const Atom>(atom)), first);
+                     }) -
+          element;
+      if (!mentions(offset, element) && known_divisor(offset) % width == 0)
+        return {axis, width, offset};
+    }
+  }
+  return {.offset = resolve(index, point)};
+}
+
+Value Emitter::lanes_in_range(int axis, const Point& point) {
+  const Expr& extent = nest_.axes[axis].extent;
+  if (known_divisor(extent) % target_.lanes == 0) return code_.index(target_.lanes);
+  return code_.index(min(extent - (position(axis, point) - simd_lane_), target_.lanes));
+}
+
+/// With `now`, the load happens at that point and is not shared: the kernel changes what it reads.
+Value Emitter::load(const Term& access, const Point& point, Scope* now) {
+  const Param& param = nest_.params[access->id];
+  const std::string pointer = fmt::format("p{}", access->id);
+  const Phase phase = param.constant ? Phase::Independent : Phase::Fetch;
+  const auto read = [&](bool simd, const std::string& text, const Values& operands) {
+    return now ? code_.snapshot(now, param.type, simd, text)
+               : code_.define(param.type, simd, text, operands, phase);
+  };
+  const Run run = find_run(access, point);
+  if (code_.is_simd(run.offset)) {
+    const Value offsets = code_.index(run.offset);
+    return read(true, fmt::format("gather({}, {})", pointer, offsets.text), {offsets});
+  }
+  const int element = target_.lanes_are_threads && run.width > 1 ? point[run.axis] % run.width : 0;
+  const Value address = code_.address(pointer, run.offset + (now ? element : 0));
+  if (run.width > 1 && !target_.lanes_are_threads) {
+    const Value count = lanes_in_range(run.axis, point);
+    return read(true, fmt::format("load_lanes({}, {})", address.text, count.text),
+                {address, count});
+  }
+  if (run.width == 1 || now) return read(false, fmt::format("*({})", address.text), {address});
+  // A constant that no other job reads would only push what is shared out of the cache.
+  Axes unused = 0;
+  for (const int axis : nest_.job_order) unused |= only(axis) & ~nest_.span(access).tile;
+  const bool streams = param.constant && unused == 0;
+  const std::string text = fmt::format("load_pack<{}, {}>({})", run.width, streams, address.text);
+  Value result = code_.name("auto", {.type = param.type, .phase = phase}, text, {address});
+  result.part = fmt::format("{}, {}", result.text, element);
+  result.text = fmt::format("part({})", result.part);
+  return result;
+}
+
+Value Emitter::stored_value(const Term& access, const Point& point, Scope* scope) {
+  Value result = value(access->operands[0], point);
+  if (is_simd(nest_.span(access).tile)) result = code_.broadcast(result);
+  if (access->write == Write::Add) {
+    result = code_.apply(access->op, result.type,
+                         {code_.convert(result.type, load(access, point, scope)), result});
+  } else if (access->write == Write::Scan && !access->index.back().constant()) {
+    Value start = Code::literal(result.type, identity(access->op, result.type));
+    if (result.simd) start = code_.broadcast(start);
+    const Value total = code_.snapshot(scope->parent, result.type, result.simd, start.text, true);
+    result = code_.apply(access->op, result.type,
+                         {code_.snapshot(scope, result.type, result.simd, total.text), result});
+    code_.statement(scope, fmt::format("{} = {};", total.text, result.text));
+  }
+  return code_.convert(nest_.params[access->id].type, result);
+}
+
+void Emitter::store(const Term& access, const Point& point, Scope* scope) {
+  const Axes axes = nest_.span(access).tile;
+  const Term& condition = access->operands[1];
+  Run run = find_run(access, point);
+  if (run.width > 1 && (nest_.span(condition).tile & only(run.axis)) != 0)
+    run = {.offset = resolve(access->index[0], point)};
+  const bool packs = run.width > 1 && target_.lanes_are_threads;
+  if (packs && point[run.axis] % run.width != 0) return;
+
+  Values values = {stored_value(access, point, scope)};
+  for (Point at = point; packs && std::ssize(values) < run.width;) {
+    at[run.axis]++;
+    values.push_back(stored_value(access, at, scope));
+  }
+  std::optional<Value> guard = leads(axes, axes);
+  const auto require = [&](const std::optional<Value>& more) {
+    if (more) guard = guard ? code_.infix(*guard, "&", *more) : *more;
+  };
+  if (!is_number(condition, 1)) require(value(condition, point));
+  const bool in_lanes = run.width > 1 && !packs;
+  for_each_axis(axes, [&](int axis) {
+    require(in_lanes && axis == run.axis ? less(group_start(axis, point), nest_.axes[axis].extent)
+                                         : in_range(axis, point));
+  });
+
+  const std::string pointer = fmt::format("p{}", access->id);
+  const std::string list = join(values, ", ", [](const Value& x) { return x.text; });
+  if (values[0].simd && !in_lanes) {
+    const Value mask = code_.broadcast(guard.value_or(Code::integer(DType::Bool, 1)));
+    return code_.statement(
+        scope, fmt::format("scatter({}, {}, {}, {});", pointer,
+                           code_.broadcast(code_.index(run.offset)).text, list, mask.text));
+  }
+  const std::string address = code_.address(pointer, run.offset).text;
+  const std::string text = in_lanes ? fmt::format("store_lanes({}, {}, {});", address, list,
+                                                  lanes_in_range(run.axis, point).text)
+                           : packs  ? fmt::format("store_pack({}, {});", address, list)
+                                    : fmt::format("*({}) = {};", address, list);
+  code_.statement(scope, guard ? fmt::format("if ({}) {}", guard->text, text) : text);
+}
+
+}  // namespace snell

@@ -1,0 +1,232 @@
+// Store or recompute: which tensors are inlined into the regions that use them.
+#include <algorithm>
+#include <set>
+
+#include "plan/region.hpp"
+
+namespace snell {
+namespace {
+
+constexpr int max_terms = 400;
+constexpr int max_folds = 12;
+constexpr size_t max_params = 32;
+constexpr size_t max_users = 8;
+constexpr int lookahead = 8;
+
+struct Summary {
+  int terms = 0;
+  int folds = 0;
+  int arithmetic = 0;  ///< Leaving out casts of loads.
+  bool has_floats = false;
+  double volume = 0;       ///< Of its largest term.
+  std::vector<int> loads;  ///< By parameter: at how many different indices.
+};
+
+Summary summarise(const Kernel& kernel) {
+  Summary summary{.loads = std::vector<int>(kernel.params.size())};
+  walk(kernel.root, [&](const Term& t) {
+    summary.terms++;
+    summary.folds += t->kind == Kind::Fold;
+    summary.has_floats |= is_float(t->type);
+    if (t->kind == Kind::Load) summary.loads[t->id]++;
+    if (t->kind == Kind::Member || t->kind == Kind::Store)
+      summary.volume = std::max(summary.volume, volume(t));
+    if (t->kind == Kind::Map && !(t->op == Op::Cast && t->operands[0]->kind != Kind::Map))
+      summary.arithmetic += info(t->op).cost;
+    return true;
+  });
+  return summary;
+}
+
+/// The consumer's terms, with the producer's value in place of every load of `param`.
+Term inlined(const Region& consumer, int param, const Region& producer,
+             const std::vector<int>& numbers) {
+  const Term value = renumber_params(producer.store()->operands[0], numbers);
+  const std::vector<Expr>& axes = producer.store()->index;
+  return rewrite(consumer.kernel->root, [&](const Term& t, Rewriter& self) {
+    // A half is loaded and widened, and is computed wide.
+    const Term& read =
+        is_map(t, Op::Cast) && t->operands[0]->type != value->type ? t->operands[0] : t;
+    if (read->kind != Kind::Load || read->id != param) return self.descend(t);
+    const std::vector<Expr> index = self.descend(read)->index;
+    std::map<int, Expr> renamed;
+    for (size_t axis = 0; axis < index.size(); axis++) {
+      if (!axes[axis].constant()) renamed[id_of(axes[axis])] = index[axis];
+    }
+    return substitute(value, renamed);
+  });
+}
+
+class Fuser {
+ public:
+  Fuser(Regions& regions, const CostModel& cost)
+      : regions_(regions), cost_(cost), users_(regions.tensors.size()) {
+    for (const auto& [id, region] : regions.list) link(id, region, true);
+  }
+
+  void run() {
+    const auto count = static_cast<int>(regions_.tensors.size());
+    for (int t = 0; t < count; t++) {
+      if (movable(t) && is_free_to_repeat(t)) inline_everywhere(t);
+    }
+    for (int t = count; t-- > 0;) {
+      drop_if_unused(t);
+      if (movable(t) && is_used_once(t)) inline_everywhere(t);
+    }
+    for (int t = count; t-- > 0;) {
+      drop_if_unused(t);
+      if (movable(t) && !regions_.tensors[t].constant) inline_if_faster(t);
+    }
+  }
+
+ private:
+  struct Composed {
+    std::shared_ptr<const Kernel> kernel;
+    std::vector<int> used;
+  };
+  using Undo = std::vector<std::pair<int, Region>>;
+
+  bool movable(int t) const { return !regions_.pinned[t] && regions_.list.contains(2 * t); }
+
+  const Summary& summary(const Region& region) {
+    const auto [entry, is_new] = summaries_.try_emplace(region.kernel->hash);
+    if (is_new) entry->second = summarise(*region.kernel);
+    return entry->second;
+  }
+
+  /// Views, masks, and constants that are smaller in the form they came in.
+  bool is_free_to_repeat(int t) {
+    const Region& region = regions_.list.at(2 * t);
+    const Summary& own = summary(region);
+    if (own.folds > 0 || own.terms > max_terms / 4) return false;
+    const std::vector<Param>& params = region.kernel->params;
+    double read = 0;
+    for (size_t i = 1; i < params.size(); i++) read += typical_bytes(params[i]);
+    const bool expands = read <= typical_bytes(params[0]);
+    const bool cheap = own.arithmetic <= 16;
+    const bool narrows = params.size() == 2 && size_of(params[1].type) > size_of(params[0].type);
+    if (params[0].constant) return cheap || (expands && own.volume > 1 << 22);
+    return (own.arithmetic == 0 && params.size() <= 2 && !narrows) ||
+           (cheap && expands && !own.has_floats);
+  }
+
+  /// Whether inlining computes no element twice.
+  bool is_used_once(int t) {
+    if (users_[t].size() != 1) return false;
+    const Region& region = regions_.list.at(2 * t);
+    const Region& user = regions_.list.at(*users_[t].begin());
+    if (regions_.tensors[t].constant && !user.kernel->params[0].constant) return false;
+    return summary(region).folds == 0 && summary(user).loads[user.param_of(t)] == 1 &&
+           summary(user).volume <= summary(region).volume;
+  }
+
+  /// Inlining one tensor may pay only once those that it needs are inlined too.
+  void inline_if_faster(int first) {
+    Undo undo;
+    std::set<int> frontier = {first};
+    double change = 0;
+    double at_stake = 0;
+    for (int tries = 0; tries < lookahead && !frontier.empty(); tries++) {
+      const int t = frontier.extract(std::prev(frontier.end())).value();
+      if (users_[t].size() > max_users) continue;
+      const size_t mark = undo.size();
+      const Region producer = regions_.list.at(2 * t);
+      if (!inline_everywhere(t, &undo)) continue;
+      double before = 0;
+      double after = 0;
+      for (size_t i = mark; i < undo.size(); i++) {
+        before += cost_(*undo[i].second.kernel);
+        if (undo[i].first != 2 * t) after += cost_(*regions_.list.at(undo[i].first).kernel);
+      }
+      if (change + after < before) return;
+      at_stake = std::max(at_stake, before - change);
+      if (!(change + after - before < 4 * at_stake)) {
+        restore(undo, mark);
+        continue;
+      }
+      change += after - before;
+      for (const int needed : producer.tensors) {
+        if (movable(needed) && !regions_.tensors[needed].constant) frontier.insert(needed);
+      }
+    }
+    restore(undo, 0);
+  }
+
+  /// Changes nothing, and returns false, if a region would grow past the limits.
+  bool inline_everywhere(int t, Undo* undo = nullptr) {
+    Undo changes = {{2 * t, {}}};
+    for (const int user : users_[t]) {
+      const Region& grown = changes.emplace_back(user, compose(regions_.list.at(user), t)).second;
+      const Summary& size = summary(grown);
+      if (size.terms > max_terms || size.folds > max_folds || grown.tensors.size() > max_params)
+        return false;
+    }
+    for (auto& [id, region] : changes) {
+      if (undo) undo->emplace_back(id, regions_.list.at(id));
+      set(id, std::move(region));
+    }
+    return true;
+  }
+
+  /// Memoised by structure, so that equal layers cost what one does.
+  Region compose(const Region& consumer, int t) {
+    const Region& producer = regions_.list.at(2 * t);
+    const int param = consumer.param_of(t);
+    Region all = consumer;
+    std::vector<int> numbers;
+    Hash key = hash_of(consumer.kernel->hash, param, producer.kernel->hash);
+    for (const int tensor : producer.tensors) {
+      if (all.param_of(tensor) == 0) all.tensors.push_back(tensor);
+      key = mix(key, numbers.emplace_back(all.param_of(tensor)));
+    }
+    Composed& composed = composed_[key];
+    if (!composed.kernel) {
+      std::vector<Param> params;
+      for (const int tensor : all.tensors) params.push_back(regions_.tensors[tensor]);
+      composed.kernel = std::make_shared<const Kernel>(
+          make_kernel(params, inlined(consumer, param, producer, numbers), composed.used));
+    }
+    Region result{composed.kernel, composed.used};
+    for (int& tensor : result.tensors) tensor = all.tensors[tensor];
+    return result;
+  }
+
+  void drop_if_unused(int t) {
+    if (movable(t) && users_[t].empty()) set(2 * t, {});
+  }
+
+  void link(int id, const Region& region, bool linked) {
+    for (size_t i = 1; i < region.tensors.size(); i++) {
+      if (linked) users_[region.tensors[i]].insert(id);
+      if (!linked) users_[region.tensors[i]].erase(id);
+    }
+  }
+
+  /// A region with no kernel removes the old one.
+  void set(int id, Region region) {
+    link(id, regions_.list[id], false);
+    link(id, region, true);
+    if (region.kernel) {
+      regions_.list[id] = std::move(region);
+    } else {
+      regions_.list.erase(id);
+    }
+  }
+
+  void restore(Undo& undo, size_t mark) {
+    for (; undo.size() > mark; undo.pop_back())
+      set(undo.back().first, std::move(undo.back().second));
+  }
+
+  Regions& regions_;
+  const CostModel& cost_;
+  std::vector<std::set<int>> users_;  ///< By tensor.
+  std::unordered_map<Hash, Summary> summaries_;
+  std::unordered_map<Hash, Composed> composed_;
+};
+
+}  // namespace
+
+void fuse(Regions& regions, const CostModel& cost) { Fuser(regions, cost).run(); }
+
+}  // namespace snell

@@ -1,0 +1,210 @@
+// From primitives to terms.
+#include <algorithm>
+#include <set>
+
+#include "plan/region.hpp"
+
+namespace snell {
+namespace {
+
+using namespace primitive;
+
+DType working_type(DType type) { return is_float(type) && size_of(type) == 2 ? DType::F32 : type; }
+Term always() { return number(DType::Bool, 1); }
+Term less(const Term& a, const Term& b) { return map(Op::LessThan, {a, b}); }
+
+/// Writes the terms for one node.
+class Lowering {
+ public:
+  Lowering(const GraphData& graph, const Regions& regions, int id)
+      : graph_(graph),
+        regions_(regions),
+        node_(graph.nodes[id]),
+        type_(working_type(node_.type)),
+        axes_(make_axes(node_.shape)),
+        tensors_{id} {}
+
+  Region main() {
+    if (const auto* scan = node_.as<Scan>()) {
+      return finish(store(0, axes_, read(0, axes_), always(), Write::Scan, axes_[scan->axis],
+                          fold_op(scan->op)));
+    }
+    return finish(store(0, axes_, value(), always()));
+  }
+
+  Region scatter(const Scatter& p) {
+    const std::vector<Expr> axes = make_axes(operand(1).shape);
+    const Term position = cast(DType::I64, read(1, axes));
+    const Expr& extent = node_.shape[p.axis];
+    Term in_range =
+        map(Op::And, {less(index_term(-1), position), less(position, index_term(extent))});
+    const Term update = read(2, axes);
+    std::vector<Expr> index = axes;
+    index[p.axis] = clamped(position, extent);
+    return finish(store(0, index, update, in_range, p.add ? Write::Add : Write::Set, axes[p.axis],
+                        fold_op(Op::Add)));
+  }
+
+ private:
+  const Node& operand(int i) const { return graph_.nodes[node_.operands[i]]; }
+  Op fold_op(Op op) const { return type_ == DType::Bool && op == Op::Add ? Op::Max : op; }
+
+  Term read(int i, std::vector<Expr> index) {
+    const DType type = operand(i).type;
+    if (numel(operand(i).shape) == 0) return number(working_type(type), 0);
+    auto found = std::find(tensors_.begin() + 1, tensors_.end(), node_.operands[i]);
+    if (found == tensors_.end()) found = tensors_.insert(found, node_.operands[i]);
+    return cast(working_type(type),
+                load(static_cast<int>(found - tensors_.begin()), type, std::move(index)));
+  }
+
+  Term lower_map(Op op) {
+    std::vector<Term> x;
+    const DType from = graph_.nodes[node_.operands.back()].type;
+    const bool decides = !info(op).continuous && !(op == Op::Cast && is_float(node_.type));
+    for (int i = 0; i < std::ssize(node_.operands); i++) {
+      x.push_back(read(i, axes_));
+      if (decides) x[i] = cast(x[i]->type, cast(from, x[i]));
+    }
+    if (op == Op::Cast) return cast(type_, x[0]);
+    if (op == Op::Bitcast)
+      return cast(type_, cast(node_.type, cast(from, x[0]), from == DType::Bool ? Op::Cast : op));
+    const bool leaves_bool = op == Op::Add || op == Op::Div || op == Op::Mod ||
+                             op == Op::ShiftLeft || op == Op::ShiftRight;
+    if (from != DType::Bool || !leaves_bool) return map(op, std::move(x));
+    return cast(DType::Bool, map(op, {cast(DType::U8, x[0]), cast(DType::U8, x[1])}));
+  }
+
+  Term lower_view(const View& view) {
+    std::vector<Expr> index = view.index;
+    Term inside;
+    for (const Expr& guard : view.guards) {
+      const Term holds = less(index_term(-1), index_term(guard));
+      inside = inside ? map(Op::And, {inside, holds}) : holds;
+    }
+    if (!inside) return read(0, index);
+    for (size_t axis = 0; axis < index.size(); axis++)
+      index[axis] = max(min(index[axis], operand(0).shape[axis] - 1), 0);
+    return map(Op::Select, {inside, read(0, index), literal(type_, view.fill)});
+  }
+
+  Term value() {
+    return std::visit(Overloaded{
+                          [&](const Literal& p) { return literal(type_, p.value); },
+                          [&](const Iota& p) { return cast(type_, index_term(p.value)); },
+                          [&](const Map& p) { return lower_map(p.op); },
+                          [&](const View& p) { return lower_view(p); },
+                          [&](const Reduce& p) {
+                            const Expr axis =
+                                make_axis(static_cast<int>(axes_.size()), operand(0).shape[p.axis]);
+                            std::vector<Expr> index = axes_;
+                            index.insert(index.begin() + p.axis, axis);
+                            return fold(fold_op(p.op), axis, read(0, index));
+                          },
+                          [&](const Gather& p) {
+                            std::vector<Expr> index = axes_;
+                            index[p.axis] = clamped(read(1, axes_), operand(0).shape[p.axis]);
+                            return read(0, index);
+                          },
+                          [&](const auto&) { return read(0, axes_); },
+                      },
+                      node_.primitive);
+  }
+
+  Region finish(const Term& result) {
+    std::vector<Param> params;
+    for (const int tensor : tensors_) params.push_back(regions_.tensors[tensor]);
+    Region region;
+    region.kernel =
+        std::make_shared<const Kernel>(make_kernel(params, group({result}), region.tensors));
+    for (int& tensor : region.tensors) tensor = tensors_[tensor];
+    return region;
+  }
+
+  const GraphData& graph_;
+  const Regions& regions_;
+  const Node& node_;
+  DType type_;
+  std::vector<Expr> axes_;
+  std::vector<int> tensors_;
+};
+
+bool uses_symbols(const Node& node) {
+  std::vector<Expr> all = node.shape;
+  if (const auto* iota = node.as<Iota>()) all.push_back(iota->value);
+  if (const auto* view = node.as<View>()) {
+    all.insert(all.end(), view->index.begin(), view->index.end());
+    all.insert(all.end(), view->guards.begin(), view->guards.end());
+  }
+  bool found = false;
+  for (const Expr& e : all)
+    for_each_atom(e, [&](const AtomPtr& atom) { found |= atom->kind == Atom::Kind::Symbol; });
+  return found;
+}
+
+/// The node whose values this one only rearranges or widens.
+int source_of(const GraphData& graph, int id) {
+  const Node& node = graph.nodes[id];
+  const bool widens = node.as<Map>() && node.as<Map>()->op == Op::Cast &&
+                      size_of(node.type) > size_of(graph.nodes[node.operands[0]].type);
+  return node.as<View>() || node.as<Detach>() || widens ? source_of(graph, node.operands[0]) : id;
+}
+
+/// A value that is compared with its own maximum must have the same bits both times, which a
+/// recomputed one may not.
+void pin_compared(const GraphData& graph, std::vector<bool>& pinned) {
+  std::set<int> maximised;
+  for (const Node& node : graph.nodes) {
+    if (node.as<Reduce>() && node.as<Reduce>()->op == Op::Max)
+      maximised.insert(source_of(graph, node.operands[0]));
+  }
+  for (const Node& node : graph.nodes) {
+    if (!node.as<Map>() || (node.as<Map>()->op != Op::Equal && node.as<Map>()->op != Op::LessThan))
+      continue;
+    for (const int operand : node.operands) {
+      const int source = source_of(graph, operand);
+      if (is_float(graph.nodes[source].type) && maximised.contains(source)) pinned[source] = true;
+    }
+  }
+}
+
+}  // namespace
+
+int Region::param_of(int tensor) const {
+  const auto found = std::find(tensors.begin() + 1, tensors.end(), tensor);
+  return found == tensors.end() ? 0 : static_cast<int>(found - tensors.begin());
+}
+
+Regions lower(const GraphData& graph) {
+  Regions regions;
+  regions.pinned.resize(graph.nodes.size());
+  for (const auto& [name, id] : graph.outputs) regions.pinned[id] = true;
+  for (const auto& [state, id] : graph.updates) regions.pinned[id] = true;
+  const std::vector<bool> live = graph.live();
+  for (int id = 0; id < std::ssize(graph.nodes); id++) {
+    const Node& node = graph.nodes[id];
+    const bool varies =
+        node.as<Input>() || node.as<State>() || regions.pinned[id] || uses_symbols(node) ||
+        std::ranges::any_of(node.operands, [&](int x) { return !regions.tensors[x].constant; });
+    regions.tensors.push_back({node.type, node.shape, !varies});
+    if (!live[id] || node.as<Input>() || node.as<State>() || node.as<Constant>() ||
+        numel(node.shape) == 0)
+      continue;
+    regions.list[2 * id] = Lowering(graph, regions, id).main();
+    if (node.as<Scatter>() && numel(graph.nodes[node.operands[1]].shape) != 0) {
+      regions.list[2 * id + 1] = Lowering(graph, regions, id).scatter(*node.as<Scatter>());
+    }
+  }
+  for (int id = 0; id < std::ssize(graph.nodes); id++) {
+    const Node& node = graph.nodes[id];
+    if (node.as<Scatter>() || node.as<Scan>()) regions.pinned[id] = true;
+    // A clamped index into an empty tensor is safe only in a buffer, which is never quite empty.
+    const bool clamps = node.as<Gather>() || (node.as<View>() && !node.as<View>()->guards.empty());
+    if (clamps && numel(graph.nodes[node.operands[0]].shape).min() < 1)
+      regions.pinned[node.operands[0]] = true;
+  }
+  pin_compared(graph, regions.pinned);
+  return regions;
+}
+
+}  // namespace snell

@@ -1,0 +1,215 @@
+// From fused regions to steps: their order, what is done in place, and what shares a launch.
+#include "plan/plan.hpp"
+
+#include <algorithm>
+#include <set>
+
+namespace snell {
+namespace {
+
+using namespace primitive;
+
+/// Gives every output and every update a computed tensor of its own.
+void separate_results(GraphData& graph) {
+  std::set<int> taken;
+  const auto separate = [&](int& id) {
+    const Node node = graph.nodes[id];
+    if (node.as<Input>() || node.as<Constant>() || node.as<State>() || taken.contains(id)) {
+      graph.nodes.push_back({Detach{}, node.type, node.shape, {id}});
+      id = static_cast<int>(graph.nodes.size()) - 1;
+    }
+    taken.insert(id);
+  };
+  for (auto& [state, id] : graph.updates) separate(id);
+  for (auto& [name, id] : graph.outputs) separate(id);
+}
+
+/// Whether each element is made from the element of `param` at its own index, and from no other.
+bool reads_own_element(const Region& region, int param) {
+  const std::vector<Expr>& index = region.store()->index;
+  bool own = region.kernel->root->height == 0 &&
+             region.kernel->params[param].shape == region.kernel->params[0].shape;
+  walk(region.store(), [&](const Term& t) {
+    if (t->kind == Kind::Load && t->id == param)
+      own = own && std::equal(t->index.begin(), t->index.end(), index.begin());
+    return own;
+  });
+  return own;
+}
+
+bool is_copy(const Region& region) {
+  const std::vector<Param>& params = region.kernel->params;
+  const Term& value = region.store()->operands[0];
+  const bool is_load = (is_map(value, Op::Cast) ? value->operands[0] : value)->kind == Kind::Load;
+  return is_load && region.store()->write == Write::Set && params.size() == 2 &&
+         params[0].type == params[1].type && reads_own_element(region, 1);
+}
+
+Region copy_region(const Param& param, int to, int from) {
+  const std::vector<Expr> axes = make_axes(param.shape);
+  Region region;
+  const Term copy = store(0, axes, load(1, param.type, axes), number(DType::Bool, 1));
+  region.kernel =
+      std::make_shared<const Kernel>(make_kernel({param, param}, group({copy}), region.tensors));
+  region.tensors = {to, from};
+  return region;
+}
+
+/// Decides which tensors share storage, and lists the regions that are left to run.
+class Placement {
+ public:
+  Placement(const GraphData& graph, const Regions& regions)
+      : graph_(graph),
+        regions_(regions),
+        home_(graph.nodes.size()),
+        last_read_(graph.nodes.size(), -1) {
+    for (int t = 0; t < std::ssize(home_); t++) home_[t] = t;
+    for (const auto& [state, t] : graph.updates) updated_[t] = state;
+    for (const auto& [name, t] : graph.outputs) outputs_[t] = name;
+    put_in_order();
+    for (int at = 0; at < std::ssize(order); at++) {
+      const bool is_scatter = order[at].kernel != regions.list.at(2 * order[at].tensors[0]).kernel;
+      if (is_scatter) continue;
+      if (is_copy(order[at]) && can_take_over(at)) {
+        share(order[at].tensors[0], order[at].tensors[1]);
+        order[at] = {};
+      } else if (can_overwrite_state(at)) {
+        share(order[at].tensors[0], updated_.at(order[at].tensors[0]));
+      }
+    }
+    for (const auto& [t, state] : updated_) {
+      if (home_[t] != state && numel(regions.tensors[t].shape) != 0)
+        order.push_back(copy_region(regions.tensors[t], state, t));
+    }
+    std::erase_if(order, [](const Region& region) { return !region.kernel; });
+    for (const auto& [t, name] : outputs_) slot_of(t, name);
+  }
+
+  int slot_of(int tensor, const std::optional<std::string>& output = std::nullopt) {
+    using enum Slot::Kind;
+    const auto [entry, is_new] = numbers_.try_emplace(home_[tensor], slots.size());
+    if (!is_new) return entry->second;
+    const Node& node = graph_.nodes[home_[tensor]];
+    const Param& param = regions_.tensors[home_[tensor]];
+    Slot& slot = slots.emplace_back(Slot{output           ? Output
+                                         : param.constant ? Folded
+                                                          : Scratch,
+                                         param, output.value_or("")});
+    if (const auto* p = node.as<primitive::Input>()) slot = {Input, param, p->name};
+    if (const auto* p = node.as<primitive::Constant>()) slot = {Constant, param, "", p->data};
+    if (const auto* p = node.as<primitive::State>()) slot = {State, param, p->name, p->data};
+    return entry->second;
+  }
+
+  std::vector<Region> order;
+  std::vector<Slot> slots;
+
+ private:
+  /// A next value that nothing reads goes last, when the old one is most likely dead.
+  void put_in_order() {
+    std::set<int> read;
+    for (const auto& [id, region] : regions_.list) {
+      order.push_back(region);
+      read.insert(region.tensors.begin() + 1, region.tensors.end());
+    }
+    std::ranges::stable_partition(order, [&](const Region& region) {
+      const int t = region.tensors[0];
+      return !updated_.contains(t) || read.contains(t) || graph_.nodes[t].as<Scatter>();
+    });
+    for (int at = 0; at < std::ssize(order); at++) {
+      for (const int t : std::span(order[at].tensors).subspan(1)) last_read_[t] = at;
+    }
+  }
+
+  bool is_result(int t) const { return updated_.contains(t) || outputs_.contains(t); }
+
+  /// Whether the tensor that a copy makes can have the storage of the one that it copies.
+  bool can_take_over(int at) const {
+    const int to = order[at].tensors[0];
+    const int from = order[at].tensors[1];
+    const int home = home_[from];
+    if (last_read_[home] > at || is_result(from) || regions_.tensors[from].constant ||
+        graph_.nodes[home].as<Input>())
+      return false;
+    if (!graph_.nodes[home].as<State>()) return true;
+    return graph_.updates.contains(home) && (!is_result(to) || graph_.updates.at(home) == to);
+  }
+
+  bool can_overwrite_state(int at) const {
+    const Region& region = order[at];
+    const int t = region.tensors[0];
+    if (!updated_.contains(t) || last_read_[updated_.at(t)] > at) return false;
+    for (int param = 1; param < std::ssize(region.tensors); param++) {
+      if (home_[region.tensors[param]] == updated_.at(t) && !reads_own_element(region, param))
+        return false;
+    }
+    return true;
+  }
+
+  void share(int tensor, int with) {
+    const int home = home_[tensor] = home_[with];
+    last_read_[home] = std::max(last_read_[home], last_read_[tensor]);
+  }
+
+  const GraphData& graph_;
+  const Regions& regions_;
+  std::vector<int> home_;       ///< The tensor whose storage each one has.
+  std::vector<int> last_read_;  ///< Of a home: by any tensor that lives there.
+  std::map<int, int> updated_;  ///< From a next value to its state.
+  std::map<int, std::string> outputs_;
+  std::map<int, int> numbers_;  ///< From a home to its slot.
+};
+
+bool overlap(const std::vector<int>& a, const std::vector<int>& b) {
+  return std::ranges::find_first_of(a, b) != a.end();
+}
+
+/// Puts a kernel in the earliest of the last few steps that it is independent of.
+void add_kernel(std::vector<Step>& steps, const std::shared_ptr<const Kernel>& kernel,
+                const std::vector<int>& slots) {
+  constexpr size_t reach = 3;
+  constexpr size_t max_kernels = 4;
+  const bool at_load = kernel->params[0].constant;
+  size_t place = steps.size();
+  for (size_t i = steps.size(); i-- > 0 && i + reach >= steps.size();) {
+    if (overlap(steps[i].writes, slots) || overlap(steps[i].slots, {slots[0]})) break;
+    if (steps[i].kernels.size() < max_kernels && steps[i].at_load == at_load) place = i;
+  }
+  if (place == steps.size()) steps.push_back({.at_load = at_load});
+  Step& step = steps[place];
+  step.kernels.push_back(kernel);
+  step.slots.insert(step.slots.end(), slots.begin(), slots.end());
+  step.writes.push_back(slots[0]);
+  step.hash = mix(step.hash, kernel->hash);
+}
+
+}  // namespace
+
+Plan make_plan(const Graph& graph, const CostModel& cost) {
+  GraphData checked = with_index_checks(GraphAccess::data(graph));
+  separate_results(checked);
+  Regions regions = lower(checked);
+  fuse(regions, cost);
+  Placement placement(checked, regions);
+  Plan plan{Signature(checked)};
+  for (const Region& region : placement.order) {
+    std::vector<int> slots;
+    for (const int tensor : region.tensors) slots.push_back(placement.slot_of(tensor));
+    add_kernel(plan.steps, region.kernel, slots);
+  }
+  plan.slots = std::move(placement.slots);
+  return plan;
+}
+
+std::string Plan::str() const {
+  const auto show = [&](int id) {
+    constexpr const char* kinds[] = {"input", "output", "constant", "state", "folded", "scratch"};
+    return fmt::format("{}{}", kinds[static_cast<int>(slots[id].kind)], id);
+  };
+  return join(steps, "", [&](const Step& step) {
+    return fmt::format("{}({}){}\n", hex(step.hash), join(step.slots, ", ", show),
+                       step.at_load ? " at load" : "");
+  });
+}
+
+}  // namespace snell

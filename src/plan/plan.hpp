@@ -1,0 +1,43 @@
+// A plan is a program cut into steps, and the storage that they work on.
+#pragma once
+
+#include "plan/region.hpp"
+
+namespace snell {
+
+/// Where a tensor lives. Tensors that are made in place share a slot.
+struct Slot {
+  enum class Kind : uint8_t {
+    Input,
+    Output,
+    Constant,
+    State,
+    Folded,  ///< Made from constants alone, once.
+    Scratch,
+  };
+  Kind kind;
+  Param param;
+  std::string name;
+  Buffer data;  ///< A constant's or a state's.
+};
+
+/// Independent kernels, which are launched together.
+struct Step {
+  std::vector<std::shared_ptr<const Kernel>> kernels;
+  std::vector<int> slots;   ///< The parameters of each kernel in turn.
+  std::vector<int> writes;  ///< The slots that are written.
+  Hash hash = 0;
+  bool at_load = false;
+};
+
+struct Plan {
+  Signature signature;
+  std::vector<Slot> slots;
+  std::vector<Step> steps;
+
+  std::string str() const;
+};
+
+Plan make_plan(const Graph& graph, const CostModel& cost);
+
+}  // namespace snell

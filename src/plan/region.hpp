@@ -1,0 +1,36 @@
+// A region is a kernel together with the tensors that it runs on. Planning starts with one for each
+// primitive, and grows them by recomputing a tensor where it is used instead of storing it.
+#pragma once
+
+#include "algebra/kernel.hpp"
+#include "graph/node.hpp"
+
+namespace snell {
+
+struct Region {
+  std::shared_ptr<const Kernel> kernel;
+  std::vector<int> tensors;  ///< By parameter; the first is the one that it writes.
+
+  const Term& store() const { return kernel->root->operands[0]; }
+  /// The parameter through which it reads the tensor, or 0.
+  int param_of(int tensor) const;
+};
+
+/// A program as regions. Tensors are numbered as the graph's nodes are.
+struct Regions {
+  std::vector<Param> tensors;
+  std::vector<bool> pinned;  ///< Must be stored.
+  /// In an order in which they can run. Tensor t is made by region 2t. If it is a scatter's, that
+  /// copies the base, and region 2t + 1 writes into the copy.
+  std::map<int, Region> list;
+};
+
+/// The seconds that a kernel would take.
+using CostModel = std::function<double(const Kernel&)>;
+
+/// One region for each live primitive. Halves are computed in f32, and rounded only where they are
+/// stored or where a rounding decides something.
+Regions lower(const GraphData& graph);
+void fuse(Regions& regions, const CostModel& cost);
+
+}  // namespace snell

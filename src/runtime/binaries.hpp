@@ -1,0 +1,20 @@
+// Compiled kernels, kept in the cache by the hash of what they were built from.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "runtime/backend.hpp"
+
+namespace snell {
+
+std::filesystem::path binaries_folder();
+/// Reports trouble with the cache, once in a process.
+void warn_about_cache(const std::string& reason);
+
+void keep_binary(const Backend& backend, const std::string& source, const std::string& binary);
+/// Compiles, on all cores, those that the cache lacks.
+std::vector<std::string> get_binaries(const Backend& backend,
+                                      const std::vector<std::string>& sources);
+
+}  // namespace snell

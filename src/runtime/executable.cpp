@@ -1,0 +1,226 @@
+#include "runtime/executable.hpp"
+
+#include <algorithm>
+#include <set>
+
+namespace snell {
+namespace {
+
+using SlotKind = Slot::Kind;
+
+/// Kernels move this many bytes at once on a GPU.
+bool is_aligned(const Buffer& buffer) {
+  return buffer.on_host() || reinterpret_cast<uintptr_t>(buffer.data()) % 16 == 0;
+}
+
+bool overlap(const Buffer& a, const Buffer& b) {
+  const auto start = [](const Buffer& x) { return reinterpret_cast<uintptr_t>(x.data()); };
+  return a.on_host() == b.on_host() && start(a) < start(b) + b.bytes() &&
+         start(b) < start(a) + a.bytes();
+}
+
+}  // namespace
+
+size_t bytes_of(const Param& param, std::span<const int64_t> symbols) {
+  // No size counts as 0, so that a clamped index always has an element to read.
+  auto bytes = static_cast<double>(size_of(param.type));
+  for (const int64_t size : evaluate(param.shape, symbols))
+    bytes *= static_cast<double>(std::max<int64_t>(size, 1));
+  if (bytes > 0x1p52)
+    throw OutOfMemory(
+        fmt::format("out of memory: a tensor needs {:.0f} bytes, more than any device has", bytes));
+  return static_cast<size_t>(bytes);
+}
+
+Executable::Executable(Plan plan, const Device& device, std::map<Hash, Routine> routines)
+    : plan_(std::move(plan)),
+      device_(device),
+      backend_(*device.backend()),
+      routines_(std::move(routines)) {
+  for (int id = 0; id < std::ssize(plan_.slots); id++) {
+    Slot& slot = plan_.slots[id];
+    if (slot.kind == SlotKind::State && !slot.data.is_on(device)) {
+      fail("compile: the state '{}' must be in a buffer on {}", slot.name, device.name());
+    }
+    if (slot.kind == SlotKind::State || slot.kind == SlotKind::Constant)
+      kept_[id] = slot.data = slot.data.to(device);
+    if (slot.kind == SlotKind::Folded)
+      kept_[id] = Buffer(slot.param.type, evaluate(slot.param.shape, {}), device);
+  }
+  run_steps_at_load();
+}
+
+void Executable::run_steps_at_load() {
+  Binding binding{plan_.signature.typical_symbols(), std::vector<void*>(plan_.slots.size())};
+  for (const auto& [id, buffer] : kept_) binding.outside[id] = buffer.data();
+  // Only these steps' temporaries need the arena for now.
+  std::vector<Step> steps = plan_.steps;
+  std::erase_if(plan_.steps, [](const Step& step) { return !step.at_load; });
+  bind(binding, {});
+  // One at a time, since a kernel reads constants before it waits for the one before it.
+  for (size_t step = 0; step < plan_.steps.size(); step++) {
+    for (Call& call : calls_of(step)) backend_.record({std::move(call)})->run();
+  }
+  std::erase_if(steps, [](const Step& step) { return step.at_load; });
+  plan_.steps = std::move(steps);
+  bound_.reset();
+  std::set<int> needed;
+  for (const Step& step : plan_.steps) needed.insert(step.slots.begin(), step.slots.end());
+  std::erase_if(kept_, [&](const auto& entry) { return !needed.contains(entry.first); });
+}
+
+Executable::Binding Executable::binding_for(const Buffers& inputs, const Buffers& outputs) const {
+  Binding binding{plan_.signature.bind(inputs), std::vector<void*>(plan_.slots.size())};
+  for (const auto& [id, buffer] : kept_) binding.outside[id] = buffer.data();
+  for (size_t id = 0; id < plan_.slots.size(); id++) {
+    const Slot& slot = plan_.slots[id];
+    const bool is_output = slot.kind == SlotKind::Output;
+    if (slot.kind != SlotKind::Input && !(is_output && outputs.contains(slot.name))) continue;
+    const Buffer& buffer = (is_output ? outputs : inputs).at(slot.name);
+    // Copying a little costs less than recording again for a new address.
+    constexpr size_t small = 4096;
+    if (!buffer.is_on(device_) || !is_aligned(buffer) ||
+        buffer.bytes() <= (buffer.on_host() ? small : 0))
+      continue;
+    const auto clashes = [&](const auto& other) { return overlap(buffer, other.second); };
+    if (std::ranges::any_of(kept_, clashes) || (is_output && std::ranges::any_of(inputs, clashes)))
+      continue;
+    binding.outside[id] = buffer.data();
+  }
+  return binding;
+}
+
+std::vector<Lease> Executable::leases(const Binding& binding) const {
+  const auto end = static_cast<int>(plan_.steps.size());
+  std::vector<Lease> list(plan_.slots.size(), {0, end, end});
+  for (int at = 0; at < end; at++) {
+    for (const int id : plan_.steps[at].slots) {
+      const Slot& slot = plan_.slots[id];
+      if (binding.outside[id]) continue;
+      list[id] = {bytes_of(slot.param, binding.symbols),
+                  slot.kind == SlotKind::Input ? 0 : std::min(list[id].first, at),
+                  slot.kind == SlotKind::Output ? end : at};
+    }
+    for (const Param& param : routines_.at(plan_.steps[at].hash).temporaries)
+      list.push_back({bytes_of(param, binding.symbols), at, at});
+  }
+  return list;
+}
+
+size_t Executable::scratch_bytes(const std::vector<int64_t>& symbols) const {
+  Binding binding{symbols};
+  for (const Slot& slot : plan_.slots)
+    binding.outside.push_back(slot.kind == SlotKind::Scratch ? nullptr : &binding);
+  std::vector<Lease> list = leases(binding);
+  return place(list);
+}
+
+void Executable::bind(Binding binding, const Buffers& inputs) {
+  if (binding != bound_) {
+    bound_.reset();
+    batch_.reset();
+    std::vector<Lease> list = leases(binding);
+    if (const size_t bytes = place(list); bytes > arena_bytes_) {
+      arena_bytes_ = 0;
+      arena_.reset();
+      arena_ = backend_.allocate(bytes);
+      arena_bytes_ = bytes;
+    }
+    addresses_ = binding.outside;
+    addresses_.resize(list.size());
+    for (size_t i = 0; i < list.size(); i++) {
+      if (!addresses_[i]) addresses_[i] = static_cast<char*>(arena_.get()) + list[i].offset;
+    }
+    first_temporary_ = {plan_.slots.size()};
+    for (const Step& step : plan_.steps)
+      first_temporary_.push_back(first_temporary_.back() +
+                                 routines_.at(step.hash).temporaries.size());
+    bound_ = std::move(binding);
+  }
+  for (size_t id = 0; id < plan_.slots.size() && !inputs.empty(); id++) {
+    if (plan_.slots[id].kind != SlotKind::Input || bound_->outside[id]) continue;
+    const Buffer& given = inputs.at(plan_.slots[id].name);
+    if (given.bytes() > 0)
+      backend_.copy(addresses_[id], (given.is_on(device_) ? given : given.to_host()).data(),
+                    given.bytes());
+  }
+}
+
+std::vector<Call> Executable::calls_of(size_t step) const {
+  std::vector<uint64_t> arguments;
+  for (const int id : plan_.steps[step].slots)
+    arguments.push_back(reinterpret_cast<uintptr_t>(addresses_[id]));
+  for (size_t i = first_temporary_[step]; i < first_temporary_[step + 1]; i++)
+    arguments.push_back(reinterpret_cast<uintptr_t>(addresses_[i]));
+  arguments.insert(arguments.end(), bound_->symbols.begin(), bound_->symbols.end());
+  std::vector<Call> calls;
+  for (const Routine::Launch& launch : routines_.at(plan_.steps[step].hash).launches) {
+    const int64_t jobs = evaluate(launch.jobs, bound_->symbols);
+    if (jobs > 0) calls.push_back({launch.function, jobs, launch.threads, arguments});
+  }
+  return calls;
+}
+
+/// Null if there is nothing to run.
+Batch* Executable::batch() {
+  if (batch_) return batch_.get();
+  std::vector<Call> calls;
+  for (size_t step = 0; step < plan_.steps.size(); step++)
+    std::ranges::move(calls_of(step), std::back_inserter(calls));
+  if (!calls.empty()) batch_ = backend_.record(std::move(calls));
+  return batch_.get();
+}
+
+Buffers Executable::run(const Buffers& inputs, const Buffers& outputs) {
+  const std::vector<int64_t> symbols = plan_.signature.bind(inputs);
+  Buffers results;
+  for (const Slot& slot : plan_.slots) {
+    if (slot.kind != SlotKind::Output) continue;
+    const std::vector<int64_t> shape = evaluate(slot.param.shape, symbols);
+    const auto given = outputs.find(slot.name);
+    const Buffer& result = results[slot.name] =
+        given == outputs.end() ? Buffer(slot.param.type, shape) : given->second;
+    if (result.dtype() != slot.param.type || result.shape() != shape) {
+      fail("run: the output '{}' is {}[{}], and its buffer is {}[{}]", slot.name,
+           name_of(slot.param.type), join(shape, ", "), name_of(result.dtype()),
+           join(result.shape(), ", "));
+    }
+  }
+  for (const auto& [name, buffer] : outputs) {
+    if (!results.contains(name)) fail("run: there is no output '{}'", name);
+  }
+
+  const std::scoped_lock lock(turn_);
+  bind(binding_for(inputs, results), inputs);
+  if (Batch* all = batch()) all->run();
+  for (size_t id = 0; id < plan_.slots.size(); id++) {
+    if (plan_.slots[id].kind != SlotKind::Output || bound_->outside[id]) continue;
+    const Buffer& result = results.at(plan_.slots[id].name);
+    if (result.bytes() > 0) backend_.copy(result.data(), addresses_[id], result.bytes());
+  }
+  const auto fault = results.extract(fault_output);
+  if (fault && *static_cast<const bool*>(fault.mapped().data())) fail_index_out_of_range();
+  return results;
+}
+
+void Executable::replace(Hash step, Routine routine) {
+  routines_[step] = std::move(routine);
+  bound_.reset();
+}
+
+void Executable::trace(const Buffers& inputs,
+                       const std::function<void(const Step&, const std::vector<void*>&)>& visit) {
+  bind(binding_for(inputs, {}), inputs);
+  for (size_t step = 0; step < plan_.steps.size(); step++) {
+    visit(plan_.steps[step], addresses_);
+    if (std::vector<Call> calls = calls_of(step); !calls.empty())
+      backend_.record(std::move(calls))->run();
+  }
+}
+
+double Executable::time(const Buffers& inputs) {
+  bind(binding_for(inputs, {}), inputs);
+  return batch() ? batch()->run(true) : 0;
+}
+
+}  // namespace snell

@@ -1,0 +1,76 @@
+// A plan with machine code for each step: what a Program runs.
+#pragma once
+
+#include <mutex>
+
+#include "plan/plan.hpp"
+#include "runtime/arena.hpp"
+#include "runtime/backend.hpp"
+
+namespace snell {
+
+/// The launches that do one step. Each takes the step's slots, the temporaries and the symbols.
+struct Routine {
+  struct Launch {
+    std::shared_ptr<const Function> function;
+    Expr jobs;
+    int threads = 1;
+  };
+  std::vector<Launch> launches;
+  std::vector<Param> temporaries;
+};
+
+class Executable {
+ public:
+  /// `routines` are by the steps' hashes. Runs the steps that need only constants.
+  Executable(Plan plan, const Device& device, std::map<Hash, Routine> routines);
+
+  Buffers run(const Buffers& inputs, const Buffers& outputs);
+  const Plan& plan() const { return plan_; }
+  /// The arena's size for the intermediates alone.
+  size_t scratch_bytes(const std::vector<int64_t>& symbols) const;
+
+  // For the search. The last two change the state as a run does.
+
+  void replace(Hash step, Routine routine);
+  /// Runs a step at a time, and shows each one the addresses of all the slots beforehand.
+  void trace(const Buffers& inputs,
+             const std::function<void(const Step&, const std::vector<void*>&)>& visit);
+  /// The device's seconds for one run.
+  double time(const Buffers& inputs);
+
+ private:
+  /// What a recorded batch depends on.
+  struct Binding {
+    std::vector<int64_t> symbols;
+    std::vector<void*> outside;  ///< By slot: its address, or null if it is in the arena.
+    bool operator==(const Binding&) const = default;
+  };
+
+  void run_steps_at_load();
+  Binding binding_for(const Buffers& inputs, const Buffers& outputs) const;
+  /// For each slot, and then for each step's temporaries.
+  std::vector<Lease> leases(const Binding& binding) const;
+  void bind(Binding binding, const Buffers& inputs);
+  std::vector<Call> calls_of(size_t step) const;
+  Batch* batch();
+
+  Plan plan_;
+  Device device_;
+  Backend& backend_;
+  std::map<Hash, Routine> routines_;
+  std::map<int, Buffer> kept_;  ///< By slot: constants and state, on the device.
+
+  std::mutex turn_;
+  std::shared_ptr<void> arena_;
+  size_t arena_bytes_ = 0;
+  std::optional<Binding> bound_;
+  std::vector<void*> addresses_;         ///< As the leases are numbered.
+  std::vector<size_t> first_temporary_;  ///< By step.
+  std::unique_ptr<Batch> batch_;
+};
+
+/// The size of a tensor for these values of the symbols.
+size_t bytes_of(const Param& param, std::span<const int64_t> symbols);
+
+}  // namespace snell

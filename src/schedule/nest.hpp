@@ -1,0 +1,81 @@
+// A nest is one stage of a kernel as a tile program: its folds opened, each on an axis of its own,
+// and for every value the axes that it varies with. Schedules, costs and code all start from it.
+#pragma once
+
+#include <bit>
+
+#include "algebra/kernel.hpp"
+
+namespace snell {
+
+/// A set of axes, by id.
+using Axes = uint64_t;
+inline constexpr int max_axes = 64;
+constexpr Axes only(int axis) { return Axes{1} << axis; }
+
+template <class Visit>
+void for_each_axis(Axes axes, const Visit& visit) {
+  for (; axes != 0; axes &= axes - 1) visit(std::countr_zero(axes));
+}
+
+struct Nest {
+  /// A value has one register for each point of `tile`'s register digits, and differs between
+  /// threads along `spread`. The two differ for a fold's partial results.
+  struct Span {
+    Axes tile = 0, spread = 0;
+    Span operator|(const Span& other) const { return {tile | other.tile, spread | other.spread}; }
+    auto operator<=>(const Span&) const = default;
+  };
+
+  struct Axis {
+    Expr extent;
+    int64_t length = 0;  ///< How much of it is expected to run.
+    bool folded = false;
+    bool ordered = false;  ///< Runs in one thread, in order.
+    Axes around = 0;       ///< What its fold depends on.
+    Axes meets = 0;        ///< Those that some value varies with as well.
+  };
+
+  struct Member {
+    Span span;      ///< Of its state.
+    Axes over = 0;  ///< The axes along which threads hold parts of the result.
+    /// The result is only a factor in an enclosing sum, which adds the threads' parts up for it.
+    bool deferred = false;
+  };
+
+  struct Fold {
+    Loop loop;
+    std::vector<Member> members;
+  };
+
+  /// A load or a store, as the cost model sees it.
+  struct Access {
+    Span span;
+    int param;
+    double element_bytes;
+    double total_bytes;
+    /// In elements, least first. An index that is divided has a stride under 1.
+    std::vector<std::pair<double, int>> strides;
+    Axes contiguous = 0;
+  };
+
+  /// Throws Error if the stage has more than `max_axes` axes.
+  Nest(std::vector<Param> params, const Term& stage);
+
+  const Span& span(const Term& term) const { return spans.at(term->hash); }
+
+  std::vector<Param> params;
+  Term root;
+  std::vector<Axis> axes;       ///< The free ones first.
+  std::map<Hash, Fold> folds;   ///< By their closed terms.
+  std::vector<int> job_order;   ///< The free axes, slowest first.
+  std::vector<int> lane_order;  ///< All axes, those that are most contiguous in memory first.
+  std::unordered_map<Hash, Span> spans;
+
+  // Summaries, for limits and costs.
+  std::vector<std::pair<Span, double>> work;  ///< Instructions for each point.
+  std::vector<Access> accesses;
+  std::vector<std::pair<Span, Span>> reused;  ///< A value, and its users where they have more axes.
+};
+
+}  // namespace snell

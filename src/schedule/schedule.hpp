@@ -1,0 +1,69 @@
+// A schedule splits each axis of a nest into digits, and gives each digit a place. From the most
+// significant down, they are
+//
+//   job · serial loop (s) · warp (w) · register (r) · lane (l) · register (v)
+//
+// The first digit takes what the others leave: the job for a free axis, the serial loop for one
+// that is folded or ordered. A value has the digits of the axes that it varies with, and is
+// replicated over the other threads. A fold over a digit is a loop, an exchange through shared
+// memory, a chain of operations or a shuffle, according to its place.
+#pragma once
+
+#include <array>
+
+#include "schedule/nest.hpp"
+#include "target/target.hpp"
+
+namespace snell {
+
+struct Digits {
+  int serial = 1, warps = 1, registers = 1, lanes = 1, vector = 1;
+
+  /// The digits' sizes, in the order above, and their letters.
+  static constexpr std::array places = {&Digits::serial, &Digits::warps, &Digits::registers,
+                                        &Digits::lanes, &Digits::vector};
+  static constexpr std::string_view letters = "swrlv";
+
+  int points() const { return registers * vector; }  ///< In one thread.
+  int64_t tile() const { return int64_t{warps} * registers * lanes * vector; }
+  bool operator==(const Digits&) const = default;
+};
+
+/// By axis.
+using Schedule = std::vector<Digits>;
+
+/// "i0:w4r2 k1:l16 k2:l2v16". Digits of size 1 are left out.
+std::string to_string(const Nest& nest, const Schedule& schedule);
+/// Nothing if the text does not fit the nest.
+std::optional<Schedule> parse_schedule(const Nest& nest, std::string_view text);
+
+/// Which threads hold what. Axes that meet in some value get different threads, and others may use
+/// the same ones.
+struct Layout {
+  struct Strides {
+    int lane = 1, warp = 1;
+  };
+  std::vector<Strides> strides;  ///< By axis.
+  int warps = 1;
+  double statements = 0;  ///< Roughly, once the registers' digits are unrolled.
+  double shared_bytes = 0;
+  /// The limit that the schedule breaks, or null if it is legal.
+  const char* problem = nullptr;
+};
+Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target);
+
+/// The registers that one thread needs for a value over these axes.
+inline double points(const Schedule& schedule, Axes axes) {
+  double count = 1;
+  for_each_axis(axes, [&](int axis) { count *= schedule[axis].points(); });
+  return count;
+}
+
+/// The product of one place's digits over these axes.
+inline int places(const Schedule& schedule, Axes axes, int Digits::*place) {
+  int count = 1;
+  for_each_axis(axes, [&](int axis) { count *= schedule[axis].*place; });
+  return count;
+}
+
+}  // namespace snell

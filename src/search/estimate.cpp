@@ -1,0 +1,265 @@
+// A kernel is bound by memory, by the throughput of its busiest unit, or by how long one job takes
+// when too few run at once. The estimate is a smooth maximum of the three.
+#include "search/estimate.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace snell {
+namespace {
+
+constexpr double operation_latency = 4;  // cycles
+constexpr double barrier_latency = 80;
+constexpr double nearest_cache_bytes = 32 << 10;
+
+int last_axis(Axes axes) { return max_axes - 1 - std::countl_zero(axes); }
+double smooth_max(double a, double b, double c = 0) {
+  return std::cbrt(a * a * a + b * b * b + c * c * c);
+}
+
+/// How many blocks of `granule` bytes hold the elements that `extent(axis)` gives the count and the
+/// spacing of.
+template <class Extent>
+double blocks(const Nest::Access& access, double run, double granule, const Extent& extent) {
+  double count = 1;
+  for (const auto& [stride, axis] : access.strides) {
+    const auto [elements, spacing] = extent(axis);
+    const double step = stride * spacing * access.element_bytes;
+    if (step <= std::max(run, granule)) {
+      run += (elements - 1) * step;
+    } else {
+      count *= elements;
+    }
+  }
+  return count * std::ceil(run / granule);
+}
+
+double touched_bytes(const Nest& nest, const Nest::Access& access, double granule) {
+  const auto whole = [&](int axis) {
+    return std::pair(static_cast<double>(nest.axes[axis].length), 1.0);
+  };
+  return std::min(access.total_bytes,
+                  granule * blocks(access, access.element_bytes, granule, whole));
+}
+
+class Estimator {
+ public:
+  Estimator(const Nest& nest, const Schedule& schedule, const Target& target, const Layout& layout)
+      : nest_(nest),
+        schedule_(schedule),
+        target_(target),
+        layout_(layout),
+        threaded_(target.lanes_are_threads) {
+    count_trips();
+    for (const auto& [span, cost] : nest.work)
+      instructions_ += cost * points(schedule, span.tile) * trips(span.spread);
+    for (const auto& [hash, fold] : nest.folds) add_fold(fold);
+    for (const Nest::Access& access : nest.accesses) add_access(access);
+    add_reused_registers();
+  }
+
+  double seconds() const {
+    const double warps = layout_.warps;
+    const double available =
+        threaded_
+            ? std::min<double>(target_.registers, target_.unit_registers / (warps * target_.lanes))
+            : target_.registers;
+    const double instructions = instructions_ * std::max(1.0, 1 + 2 * (registers_ / available - 1));
+    const double per_job = smooth_max(warps * instructions / target_.issue_rate, warps * requests_,
+                                      job_bytes_ / target_.cache_rate);
+    const double throughput =
+        std::ceil(jobs_ / target_.units) * per_job + unit_bytes_ / target_.cache_rate;
+
+    double resident = 1;
+    double alone = chain_;
+    if (threaded_) {
+      const double by_registers =
+          target_.unit_registers /
+          (std::min(registers_ + in_flight_, available) * warps * target_.lanes);
+      resident =
+          std::max(1.0, std::floor(std::min({target_.resident_warps / warps, by_registers, 32.0})));
+      alone += stalls_ * target_.memory_latency + 2 * instructions;
+    }
+    const double waves = jobs_ / (target_.units * resident);
+    const double latency =
+        (waves + std::ceil(waves)) / 2 * alone + std::max(0.0, 1 - waves) / 2 * alone;
+    const double memory =
+        memory_bytes_ / target_.bandwidth / (threaded_ ? 1 : std::min(1.0, jobs_ / target_.units));
+    // Long code is slow to compile and to fetch.
+    return smooth_max(memory, throughput * target_.cycle_seconds, latency * target_.cycle_seconds) *
+           (1 + layout_.statements / 40000);
+  }
+
+ private:
+  void count_trips() {
+    Axes serial = 0;
+    const auto add = [&](int axis, Axes outer) {
+      const Nest::Axis& own = nest_.axes[axis];
+      const double tiles =
+          std::ceil(static_cast<double>(own.length) / static_cast<double>(schedule_[axis].tile()));
+      trips_[axis] =
+          own.folded || own.ordered ? tiles : std::min<double>(schedule_[axis].serial, tiles);
+      jobs_ *= std::ceil(tiles / trips_[axis]);
+      const bool loops =
+          trips_[axis] > 1 || (own.folded && own.extent.max() > schedule_[axis].tile());
+      loops_[axis] = loops ? only(axis) | outer : 0;
+    };
+    for (const int axis : nest_.job_order) {
+      add(axis, serial);
+      serial |= loops_[axis];
+    }
+    for (auto axis = static_cast<int>(nest_.job_order.size()); axis < std::ssize(nest_.axes);
+         axis++)
+      add(axis, loops_of(nest_.axes[axis].around));
+  }
+
+  Axes loops_of(Axes axes) const {
+    Axes loops = 0;
+    for_each_axis(axes, [&](int axis) { loops |= loops_[axis]; });
+    return loops;
+  }
+
+  /// How often a job computes a value that varies with these axes.
+  double trips(Axes axes) const {
+    double count = 1;
+    for_each_axis(loops_of(axes), [&](int axis) { count *= trips_[axis]; });
+    return count;
+  }
+
+  bool is_ragged(int axis) const {
+    return known_divisor(nest_.axes[axis].extent) % schedule_[axis].tile() != 0;
+  }
+
+  void add_fold(const Nest::Fold& fold) {
+    const int axis = id_of(fold.loop.axis);
+    const double rounds = trips(only(axis));
+    const double starts = trips(nest_.axes[axis].around);
+    if (loops_[axis] != 0) {
+      instructions_ += 3 * rounds + (threaded_ ? 0 : 20 * starts);
+      chain_ = std::max(chain_, rounds * schedule_[axis].points() * operation_latency);
+    }
+    bool exchanges = false;
+    for (const Nest::Member& member : fold.members) {
+      const double count = points(schedule_, member.span.tile);
+      registers_ += loops_[axis] != 0 || threaded_ ? count : count / 2;
+      if (is_ragged(axis)) instructions_ += count * schedule_[axis].points() * rounds;
+      if (member.deferred) continue;
+      const int warps = places(schedule_, member.over, &Digits::warps);
+      const double shuffles = std::log2(places(schedule_, member.over, &Digits::lanes));
+      instructions_ += starts * count * (3 * shuffles + (warps > 1 ? 4 + 2 * warps : 0));
+      if (threaded_) requests_ += starts * count * (shuffles + (warps > 1 ? warps : 0));
+      exchanges |= warps > 1;
+    }
+    if (exchanges) stalls_ += starts * barrier_latency / target_.memory_latency;
+  }
+
+  void add_access(const Nest::Access& access) {
+    const double rounds = trips(access.span.spread);
+    double width = 1;
+    for_each_axis(threaded_ ? access.contiguous : 0, [&](int axis) {
+      const auto aligned = static_cast<double>(
+          std::gcd(schedule_[axis].vector, known_divisor(nest_.axes[axis].extent)));
+      width = std::max(width, std::min(aligned, target_.access_bytes / access.element_bytes));
+    });
+    const double count = points(schedule_, access.span.tile) / width;
+    const bool gathers =
+        !threaded_ && places(schedule_, access.span.tile & ~access.contiguous, &Digits::lanes) > 1;
+    instructions_ += rounds * (1 + count * (gathers ? 3 * target_.lanes : threaded_ ? 1 : 0.5));
+    for_each_axis(access.span.tile, [&](int axis) {
+      instructions_ += is_ragged(axis) ? schedule_[axis].registers * trips(only(axis)) * 2 : 0;
+    });
+    const auto of_warp = [&](int axis) {
+      return std::pair<double, double>(schedule_[axis].lanes, schedule_[axis].vector);
+    };
+    requests_ += rounds * count *
+                 (threaded_ ? blocks(access, width * access.element_bytes, 128, of_warp) : 0.5);
+
+    const double sector = threaded_ ? 32 : 64;
+    const auto of_job = [&](int axis) {
+      return std::pair(std::min(static_cast<double>(nest_.axes[axis].length),
+                                static_cast<double>(schedule_[axis].tile()) * trips_[axis]),
+                       1.0);
+    };
+    const double touched = touched_bytes(nest_, access, sector);
+    const double for_job = sector * blocks(access, access.element_bytes, sector, of_job);
+    // What a job reads again in its own loops stays near only if it is small.
+    const double again =
+        for_job > nearest_cache_bytes ? rounds / trips_of_own(access.span.spread) : 1;
+    (touched <= nearest_cache_bytes * (threaded_ ? 2 : 1) ? unit_bytes_ : job_bytes_) +=
+        for_job * again;
+    const bool cached =
+        !nest_.params[access.param].constant && access.total_bytes < target_.cache_bytes / 4;
+    if (!cached) memory_bytes_ += touched;
+
+    // The loads of one loop are in flight together.
+    const Axes loops = loops_of(access.span.spread);
+    if (std::ranges::find(stalling_, loops) == stalling_.end())
+      stalls_ += rounds * (cached ? 0.5 : 1);
+    stalling_.push_back(loops);
+    in_flight_ += count * std::ceil(width * access.element_bytes / 4) * (cached ? 0.5 : 1);
+  }
+
+  double trips_of_own(Axes axes) const {
+    double count = 1;
+    for_each_axis(axes, [&](int axis) { count *= trips_[axis]; });
+    return count;
+  }
+
+  /// A value that serves several points waits in a register, but for the most numerous one.
+  void add_reused_registers() {
+    double most = 0;
+    for (const auto& [own, users] : nest_.reused) {
+      if (points(schedule_, users.tile) == points(schedule_, own.tile)) continue;
+      // The innermost fold's elements pass one at a time.
+      const int innermost = last_axis(own.tile);
+      const bool passes =
+          innermost >= 0 && nest_.axes[innermost].folded && last_axis(users.tile) == innermost;
+      const double count = points(schedule_, passes ? own.tile & ~only(innermost) : own.tile);
+      registers_ += count;
+      most = std::max(most, count);
+    }
+    registers_ += (threaded_ ? 20 : 3) - most;
+  }
+
+  const Nest& nest_;
+  const Schedule& schedule_;
+  const Target& target_;
+  const Layout& layout_;
+  bool threaded_;
+  std::array<double, max_axes> trips_;  ///< Of each axis's own loop in one job.
+  std::array<Axes, max_axes> loops_{};  ///< Its loop and those around it.
+  std::vector<Axes> stalling_;
+  double jobs_ = 1;
+
+  // For one warp of one job.
+  double instructions_ = 15;
+  double requests_ = 0;  ///< Cycles of the nearest cache.
+  double stalls_ = 0;    ///< Waits for memory, one after another.
+  double chain_ = 0;     ///< Cycles of operations that each need the one before.
+  double registers_ = 0;
+  double in_flight_ = 0;  ///< Registers that loads are on their way to.
+
+  double job_bytes_ = 0;   ///< From the shared cache, for each job.
+  double unit_bytes_ = 0;  ///< The same, once for each unit.
+  double memory_bytes_ = 0;
+};
+
+}  // namespace
+
+double touched_bytes(const Nest& nest) {
+  std::vector<double> by_param(nest.params.size());
+  for (const Nest::Access& access : nest.accesses) {
+    by_param[access.param] =
+        std::min(by_param[access.param] + touched_bytes(nest, access, access.element_bytes),
+                 access.total_bytes);
+  }
+  return std::accumulate(by_param.begin(), by_param.end(), 0.0);
+}
+
+double estimate(const Nest& nest, const Schedule& schedule, const Target& target) {
+  const Layout layout = lay_out(nest, schedule, target);
+  return layout.problem ? INFINITY : Estimator(nest, schedule, target, layout).seconds();
+}
+
+}  // namespace snell

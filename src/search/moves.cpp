@@ -1,0 +1,143 @@
+#include "search/moves.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "search/estimate.hpp"
+
+namespace snell {
+namespace {
+
+/// Gives one digit a new size.
+struct Move {
+  int axis;
+  int Digits::*place;
+  int size;
+  bool grows;
+};
+
+std::vector<int> sizes_near(int size, int Digits::*place, const Target& target) {
+  if (place == &Digits::lanes && !target.lanes_are_threads) return {size == 1 ? target.lanes : 1};
+  std::vector<int> sizes = {size * 2, size % 2 == 0 ? size / 2 : 1};
+  if (place == &Digits::lanes || place == &Digits::vector) return sizes;
+  if (size % 2 == 0) sizes.push_back(size / 2 * 3);
+  if (size % 3 == 0) sizes.push_back(size / 3 * 2);
+  if (size % 3 == 0) sizes.push_back(size / 3 * 4);
+  if (size > 4 && size % 4 == 0 && std::has_single_bit(static_cast<unsigned>(size)))
+    sizes.push_back(size / 8 * 7);
+  return sizes;
+}
+
+std::vector<Move> moves_from(const Nest& nest, const Target& target, const Schedule& schedule) {
+  std::vector<Move> moves;
+  for (int axis = 0; axis < std::ssize(schedule); axis++) {
+    if (nest.axes[axis].ordered) continue;
+    for (const auto place : Digits::places) {
+      if (place == &Digits::serial && nest.axes[axis].folded) continue;
+      if (!target.lanes_are_threads && (place == &Digits::warps || place == &Digits::vector))
+        continue;
+      const int now = schedule[axis].*place;
+      for (const int size : sizes_near(now, place, target)) {
+        if (size != now) moves.push_back({axis, place, size, size > now});
+      }
+    }
+  }
+  return moves;
+}
+
+/// Whether no axis has digits for much more than its extent. A SIMD register may be mostly empty.
+bool is_snug(const Nest& nest, const Target& target, const Schedule& schedule) {
+  for (size_t axis = 0; axis < schedule.size(); axis++) {
+    const int64_t covered = schedule[axis].tile() * schedule[axis].serial;
+    const bool one_register = !target.lanes_are_threads && covered == schedule[axis].lanes;
+    if (!one_register && covered / 2 >= nest.axes[axis].extent.max() && covered > 1) return false;
+  }
+  return true;
+}
+
+double descend(const Nest& nest, const Target& target, Schedule& schedule, bool in_pairs) {
+  double cost = estimate(nest, schedule, target);
+  for (bool moved = true; moved;) {
+    const std::vector<Move> moves = moves_from(nest, target, schedule);
+    Schedule best = schedule;
+    Schedule trial;
+    const auto consider = [&](const Move& a, const Move& b) {
+      trial = schedule;
+      trial[a.axis].*a.place = a.size;
+      trial[b.axis].*b.place = b.size;
+      const double other = is_snug(nest, target, trial) ? estimate(nest, trial, target) : INFINITY;
+      if (other >= cost * 0.998) return;
+      cost = other;
+      best = trial;
+    };
+    for (const Move& move : moves) consider(move, move);
+    for (const Move& up : in_pairs&& best == schedule ? moves : std::vector<Move>()) {
+      for (const Move& down : moves) {
+        if (up.grows && !down.grows) consider(up, down);
+      }
+    }
+    moved = best != schedule;
+    schedule = best;
+  }
+  return cost;
+}
+
+/// Spreads the lanes along the axes in the order of their contiguity, beginning with the `first`.
+Schedule start_along(const Nest& nest, const Target& target, size_t first) {
+  Schedule schedule(nest.axes.size());
+  for (const int axis : std::span(nest.lane_order).subspan(first)) {
+    const auto grow = [&](int Digits::*place, int most) {
+      for (Schedule next = schedule; schedule[axis].*place < most; schedule = next) {
+        next[axis].*place *= target.lanes_are_threads ? 2 : most;
+        if (!is_snug(nest, target, next) || lay_out(nest, next, target).problem) return;
+      }
+    };
+    double narrowest = target.access_bytes;
+    for (const Nest::Access& access : nest.accesses) {
+      if ((access.contiguous & only(axis)) != 0)
+        narrowest = std::min(narrowest, access.element_bytes);
+    }
+    if (target.lanes_are_threads && axis == nest.lane_order[first])
+      grow(&Digits::vector, target.access_bytes / static_cast<int>(narrowest));
+    grow(&Digits::lanes, target.lanes);
+  }
+  return schedule;
+}
+
+}  // namespace
+
+Schedule best_schedule(const Nest& nest, const Target& target, bool thorough) {
+  Schedule best(nest.axes.size());
+  double least = estimate(nest, best, target);
+  for (size_t first = 0; first < std::min<size_t>(nest.axes.size(), thorough ? 4 : 2); first++) {
+    Schedule schedule = start_along(nest, target, first);
+    const double cost = descend(nest, target, schedule, thorough);
+    if (cost >= least) continue;
+    least = cost;
+    best = std::move(schedule);
+  }
+  return best;
+}
+
+Schedule wander(const Nest& nest, const Target& target, Schedule schedule, int moves,
+                Random& random) {
+  for (int tries = 8 * moves; tries > 0 && moves > 0; tries--) {
+    Schedule next = schedule;
+    // Two at once, since the schedule between them may not be legal.
+    for (size_t count = 1 + draw(random, 2); count > 0; count--) {
+      const std::vector<Move> possible = moves_from(nest, target, next);
+      if (possible.empty()) return schedule;
+      const bool grows = draw(random, 2) == 0;
+      Move move = possible[draw(random, possible.size())];
+      for (int again = 0; again < 4 && move.grows != grows; again++)
+        move = possible[draw(random, possible.size())];
+      next[move.axis].*move.place = move.size;
+    }
+    if (!is_snug(nest, target, next) || lay_out(nest, next, target).problem) continue;
+    schedule = std::move(next);
+    moves--;
+  }
+  return schedule;
+}
+
+}  // namespace snell

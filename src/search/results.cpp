@@ -1,0 +1,152 @@
+#include "search/results.hpp"
+
+#include <charconv>
+
+#include "runtime/binaries.hpp"
+#include "search/database.hpp"
+#include "snell/cache.hpp"
+
+namespace snell {
+namespace {
+
+namespace fs = std::filesystem;
+
+template <class T, class... Base>
+T number(const std::string& text, Base... base) {
+  T value = 0;
+  std::from_chars(text.data(), text.data() + text.size(), value, base...);
+  return value;
+}
+
+bool has_results() {
+  std::error_code error;
+  return fs::file_size(results_file(), error) > 0 && !error;
+}
+
+Database open_for_writing() {
+  std::error_code error;
+  fs::create_directories(cache::directory(), error);
+  if (error) fail("cannot make {}: {}", cache::directory().string(), error.message());
+  return {results_file(), true};
+}
+
+/// Where both have a winner, the faster stays. Returns the number of winners in `from`.
+size_t merge(Database& into, const fs::path& from) {
+  into.query("ATTACH ? AS other", {fs::absolute(from).string()});
+  into.query("BEGIN IMMEDIATE");
+  into.query("INSERT OR IGNORE INTO main.trials SELECT * FROM other.trials");
+  into.query(
+      "REPLACE INTO main.winners SELECT * FROM other.winners AS new WHERE NOT EXISTS (SELECT 1 "
+      "FROM main.winners AS old "
+      "WHERE old.kernel = new.kernel AND old.device = new.device AND old.seconds <= new.seconds)");
+  into.query("COMMIT");
+  return into.query("SELECT 1 FROM other.winners").size();
+}
+
+}  // namespace
+
+template <class Work>
+void Results::attempt(bool writes, const Work& work) {
+  if (!writes && (failed_ || !has_results())) return;
+  try {
+    if (!database_)
+      database_ =
+          std::make_shared<Database>(writes ? open_for_writing() : Database(results_file(), false));
+    work(*database_);
+  } catch (const Error& error) {
+    database_.reset();
+    failed_ = true;
+    std::error_code stuck;
+    const bool corrupt = dynamic_cast<const CorruptDatabase*>(&error) != nullptr;
+    if (corrupt) fs::rename(results_file(), results_file().concat(".corrupt"), stuck);
+    warn_about_cache(error.what() +
+                     std::string(corrupt && !stuck ? "; it has been set aside" : ""));
+  }
+}
+
+std::optional<Result> Results::winner(Hash kernel) {
+  std::optional<Result> result;
+  attempt(false, [&](Database& database) {
+    for (const auto& row : database.query("SELECT candidate, source, seconds, deviation FROM "
+                                          "winners WHERE kernel = ? AND device = ?",
+                                          {hex(kernel), kind_})) {
+      result = {row[0], number<Hash>(row[1], 16), number<double>(row[2]), number<double>(row[3])};
+    }
+  });
+  return result;
+}
+
+std::vector<Hash> Results::tried(Hash kernel) {
+  std::vector<Hash> sources;
+  attempt(false, [&](Database& database) {
+    for (const auto& row : database.query(
+             "SELECT source FROM trials WHERE kernel = ? AND device = ?", {hex(kernel), kind_}))
+      sources.push_back(number<Hash>(row[0], 16));
+  });
+  return sources;
+}
+
+void Results::save(Hash kernel, const std::vector<Result>& trials, const Result& winner) {
+  attempt(true, [&](Database& database) {
+    database.query("BEGIN IMMEDIATE");
+    for (const Result& trial : trials)
+      database.query("REPLACE INTO trials VALUES (?, ?, ?, ?, ?)",
+                     {hex(kernel), kind_, trial.candidate, hex(trial.source), trial.seconds});
+    database.query("REPLACE INTO winners VALUES (?, ?, ?, ?, ?, ?, strftime('%s'))",
+                   {hex(kernel), kind_, winner.candidate, hex(winner.source), winner.seconds,
+                    winner.deviation});
+    database.query("COMMIT");
+  });
+}
+
+std::vector<cache::Entry> cache::list() {
+  std::vector<Entry> entries;
+  if (!has_results()) return entries;
+  const std::string sql =
+      "SELECT kernel, device, candidate, seconds, deviation, (SELECT count(*) FROM trials WHERE "
+      "trials.kernel = winners.kernel "
+      "AND trials.device = winners.device) FROM winners ORDER BY device, kernel";
+  for (const auto& row : Database(results_file(), false).query(sql)) {
+    entries.push_back({row[0], row[1], row[2], number<double>(row[3]), number<double>(row[4]),
+                       number<int64_t>(row[5])});
+  }
+  return entries;
+}
+
+size_t cache::export_to(const fs::path& file) {
+  if (std::error_code ignored; fs::exists(file, ignored)) fail("{} exists already", file.string());
+  const bool any = !list().empty();
+  Database copy(file, true);
+  return any ? merge(copy, results_file()) : 0;
+}
+
+size_t cache::import_from(const fs::path& file) {
+  const Database checked(file, false);
+  Database own = open_for_writing();
+  return merge(own, file);
+}
+
+size_t cache::prune(double days) {
+  if (!(days >= 0)) fail("prune: the number of days must be 0 or more, not {}", days);
+  const double seconds = days > 0 ? days * 86400 : -1e9;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(binaries_folder(), error)) {
+    const std::chrono::duration<double> age =
+        fs::file_time_type::clock::now() - entry.last_write_time(error);
+    if (!error && age.count() > seconds && !fs::remove(entry.path(), error) && error)
+      fail("cannot remove {}: {}", entry.path().string(), error.message());
+  }
+  if (!has_results()) return 0;
+  Database database = open_for_writing();
+  database.query("BEGIN IMMEDIATE");
+  const size_t count =
+      database.query("DELETE FROM winners WHERE made < strftime('%s') - ? RETURNING 1", {seconds})
+          .size();
+  database.query(
+      "DELETE FROM trials WHERE (kernel, device) NOT IN (SELECT kernel, device FROM winners)");
+  database.query("COMMIT");
+  database.query("VACUUM");
+  return count;
+}
+
+}  // namespace snell

@@ -1,0 +1,346 @@
+// The search goes in rounds. Each takes the step with the most to gain for the time spent on it,
+// mutates its fastest candidates, keeps the mutants that the cost model likes, builds them on all
+// cores and then times them one by one. At the end, the leaders compete inside the whole program.
+#include "search/search.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <list>
+#include <unordered_set>
+
+#include "runtime/binaries.hpp"
+#include "search/reference.hpp"
+#include "search/rehearsal.hpp"
+#include "search/worker.hpp"
+
+namespace snell {
+namespace {
+
+constexpr size_t leaders_kept = 8;
+constexpr double confirming_share = 0.2;
+/// A longer run could not be confirmed often enough, nor be stopped in time.
+constexpr double longest_confirmed_run = 0.05;
+
+struct Stop {};
+
+struct Subject {
+  const Step* step = nullptr;
+  int count = 0;  ///< In one run.
+  Setup setup;
+  std::optional<Reference> reference;
+  double tolerance = 0;
+  std::optional<Selection> start;
+  std::vector<Selection> leaders;  ///< The fastest first.
+  std::unordered_set<std::string> proposed;
+  std::unordered_set<Hash> tried;
+  double first_seconds = 0;  ///< Estimated until it is measured.
+  double spent = 0;
+  bool finished = false;
+
+  double seconds() const { return leaders.empty() ? first_seconds : seconds_of(leaders[0]); }
+  static double seconds_of(const Selection& selection) {
+    return selection.result ? selection.result->seconds : INFINITY;
+  }
+};
+
+class Search {
+ public:
+  Search(Executable& executable, Space& space, Selections& selections, Results& results,
+         const CompileOptions& options, Backend& backend)
+      : executable_(executable),
+        space_(space),
+        selections_(selections),
+        results_(results),
+        options_(options),
+        backend_(backend),
+        deadline_(options.search.count()),
+        runner_(backend) {
+    progress_.budget_seconds = deadline_;
+    for (int core = 0; core < std::min(host_cores(), 32); core++) builders_.emplace_back(backend);
+  }
+
+  SearchProgress run() {
+    Rehearsal rehearsal(executable_, backend_, options_.examples);
+    try {
+      observe(rehearsal);
+      double whole = 0;
+      for (const auto& [hash, subject] : subjects_) whole += subject.count * subject.seconds();
+      const bool confirms = whole < longest_confirmed_run;
+      explore(deadline_ * (confirms ? 1 - confirming_share : 1));
+      if (confirms) confirm(rehearsal);
+    } catch (const Stop&) {  // NOLINT(bugprone-empty-catch): what has been found stands
+    }
+    for (const auto& [hash, subject] : subjects_) {
+      const Selection& chosen = selections_.at(hash);
+      for (size_t i = 0; i < chosen.binaries.size(); i++)
+        keep_binary(backend_, chosen.draft.launches[i].text, chosen.binaries[i]);
+      install(hash, chosen);
+    }
+    return progress();
+  }
+
+ private:
+  SearchProgress progress() {
+    progress_.elapsed_seconds = watch_.seconds();
+    progress_.first_seconds = progress_.best_seconds = 0;
+    for (const auto& [hash, subject] : subjects_) {
+      if (progress_.measured == 0) break;
+      progress_.first_seconds += subject.count * subject.first_seconds;
+      progress_.best_seconds +=
+          subject.count * (subject.leaders.empty() ? subject.first_seconds
+                                                   : Subject::seconds_of(selections_.at(hash)));
+    }
+    return progress_;
+  }
+
+  void tick() {
+    if (watch_.seconds() > deadline_) throw Stop();
+    if (!options_.on_progress || watch_.seconds() < progress_.elapsed_seconds + 0.1) return;
+    if (!options_.on_progress(progress())) throw Stop();
+  }
+
+  void install(Hash step, const Selection& selection) {
+    executable_.replace(step, selection.draft.load(backend_, selection.binaries));
+  }
+
+  void observe(const Rehearsal& rehearsal) {
+    const std::vector<int64_t> symbols = executable_.plan().signature.bind(rehearsal.inputs());
+    executable_.trace(
+        rehearsal.inputs(), [&](const Step& step, const std::vector<void*>& addresses) {
+          tick();
+          Subject& subject = subjects_[step.hash];
+          if (subject.count++ > 0) return;
+          subject.step = &step;
+          subject.setup = make_setup(executable_.plan(), step, symbols, backend_, addresses);
+          const Selection& start = selections_.at(step.hash);
+          subject.first_seconds =
+              start.result ? start.result->seconds : space_.estimate(step, start.candidate);
+        });
+  }
+
+  void explore(double until) {
+    const auto promise = [](const auto& entry) {
+      const Subject& subject = entry.second;
+      return subject.finished ? 0 : subject.count * subject.seconds() / (subject.spent + 0.05);
+    };
+    while (!subjects_.empty() && watch_.seconds() < until) {
+      Subject& subject = std::ranges::max_element(subjects_, {}, promise)->second;
+      if (subject.finished) return;
+      const Stopwatch round;
+      if (subject.start) {
+        play(subject, propose(subject));
+      } else {
+        begin(subject);
+      }
+      subject.spent += round.seconds();
+    }
+  }
+
+  /// Measures the current selection, which sets the pace, and the other forms.
+  void begin(Subject& subject) {
+    const Step& step = *subject.step;
+    try {
+      subject.reference.emplace(step, subject.setup, [this] { tick(); });
+      Selection start = selections_.at(step.hash);
+      // A kernel that magnifies rounding errors does so under any schedule.
+      subject.tolerance = 0.05;
+      measure(subject, start, 30);
+      subject.tolerance = std::clamp(4 * start.result.value_or(Result()).deviation,
+                                     subject.reference->tolerance(), 0.05);
+      subject.first_seconds = Subject::seconds_of(start);
+      subject.leaders = {start};
+      subject.start = selections_[step.hash] = start;
+      subject.tried = {start.draft.hash};
+      if (start.result) results_.save(step.hash, {*start.result}, *start.result);
+    } catch (const Error& error) {
+      warn(fmt::format("kernel {} is not searched: {}", hex(step.hash), error.what()));
+      subject.finished = true;
+      progress_.dropped++;
+      return;
+    }
+    for (const Hash source : results_.tried(step.hash)) subject.tried.insert(source);
+    std::vector<Selection> others;
+    offer(subject, space_.first(step), others);
+    for (Candidate& other : space_.alternatives(step)) {
+      if (space_.estimate(step, other) < 4 * subject.first_seconds)
+        offer(subject, std::move(other), others);
+    }
+    play(subject, std::move(others));
+  }
+
+  void offer(Subject& subject, Candidate candidate, std::vector<Selection>& round) {
+    subject.proposed.insert(space_.print(*subject.step, candidate));
+    Draft draft = space_.draft(*subject.step, candidate);
+    if (subject.tried.insert(draft.hash).second)
+      round.push_back({std::move(candidate), std::move(draft)});
+  }
+
+  std::vector<Selection> propose(Subject& subject) {
+    const Step& step = *subject.step;
+    const size_t wanted = 2 * builders_.size();
+    std::vector<Selection> round;
+    for (size_t tries = 0; round.size() < wanted && tries < 20 * wanted; tries++) {
+      tick();
+      const size_t rank = draw(random_, 1 + draw(random_, subject.leaders.size()));
+      const Candidate& parent = subject.leaders[rank].candidate;
+      const auto moves = static_cast<int>(1 + draw(random_, 1 + draw(random_, 4)));
+      // The more mutants compete, the more the cost model has to say.
+      double least = 2 * space_.estimate(step, parent);
+      Candidate chosen;
+      for (size_t rivals = size_t{1} << draw(random_, 4); rivals > 0; rivals--) {
+        Candidate mutant = space_.mutate(step, parent, moves, random_);
+        const double estimate = space_.estimate(step, mutant);
+        if (estimate >= least || subject.proposed.contains(space_.print(step, mutant))) continue;
+        least = estimate;
+        chosen = std::move(mutant);
+      }
+      if (!chosen.empty()) offer(subject, std::move(chosen), round);
+    }
+    subject.finished = round.empty();
+    return round;
+  }
+
+  /// One that fails to build is left with an empty binary.
+  void build(std::vector<Selection>& round) {
+    std::list<std::pair<const std::string*, std::string*>> waiting;
+    for (Selection& selection : round) {
+      selection.binaries.resize(selection.draft.launches.size());
+      for (size_t i = 0; i < selection.binaries.size(); i++)
+        waiting.emplace_back(&selection.draft.launches[i].text, &selection.binaries[i]);
+    }
+    std::map<Worker*, std::string*> building;
+    while (!waiting.empty() || !building.empty()) {
+      tick();
+      for (Worker& worker : builders_) {
+        try {
+          if (auto binary = worker.busy() ? worker.poll(1) : std::nullopt)
+            *building.at(&worker) = std::move(*binary);
+        } catch (const Error& error) {
+          if (debug_level() >= 3) fmt::print(stderr, "{}\n", error.what());
+        }
+        if (!worker.busy()) building.erase(&worker);
+        if (worker.busy() || waiting.empty()) continue;
+        worker.compile(*waiting.front().first);
+        building[&worker] = waiting.front().second;
+        waiting.pop_front();
+      }
+    }
+  }
+
+  /// Sets the selection's result, or throws Error with the reason to drop it.
+  void measure(Subject& subject, Selection& selection, double time_limit) {
+    Trial trial{.to_beat = subject.leaders.empty() ? INFINITY : subject.seconds()};
+    for (const Source& source : selection.draft.launches) {
+      const std::string& binary = selection.binaries[trial.launches.size()];
+      if (binary.empty()) fail("it did not build");
+      trial.launches.push_back(
+          {binary, evaluate(source.jobs, subject.setup.symbols), source.threads});
+    }
+    for (const Param& param : selection.draft.temporaries)
+      trial.temporaries.push_back(bytes_of(param, subject.setup.symbols));
+    runner_.run(subject.setup, std::move(trial), time_limit);
+    std::optional<Outcome> outcome;
+    while (!(outcome = runner_.poll_outcome(20))) tick();
+    const double deviation = subject.reference ? subject.reference->deviation(outcome->probed) : 1;
+    if (deviation > subject.tolerance) fail("it deviates from the reference by {:.2g}", deviation);
+    selection.result = {space_.print(*subject.step, selection.candidate), selection.draft.hash,
+                        outcome->seconds, deviation};
+    progress_.measured++;
+  }
+
+  void play(Subject& subject, std::vector<Selection> round) {
+    const Step& step = *subject.step;
+    build(round);
+    for (Selection& selection : round) {
+      tick();
+      Result result{space_.print(step, selection.candidate), selection.draft.hash};
+      std::string verdict;
+      try {
+        measure(subject, selection, 1 + 50 * subject.first_seconds);
+        result = selection.result.value_or(result);
+        verdict = fmt::format("{:.2f} us, estimated {:.2f}", 1e6 * result.seconds,
+                              1e6 * space_.estimate(step, selection.candidate));
+        subject.leaders.insert(
+            std::ranges::upper_bound(subject.leaders, result.seconds, {}, Subject::seconds_of),
+            std::move(selection));
+        subject.leaders.resize(std::min(subject.leaders.size(), leaders_kept));
+      } catch (const Error& error) {
+        progress_.dropped++;
+        verdict = fmt::format("dropped: {}", error.what());
+      }
+      if (debug_level() >= 3)
+        fmt::print(stderr, "{} {}: {}\n", hex(step.hash), result.candidate, verdict);
+      choose(step.hash, subject.leaders[0], {result});
+    }
+  }
+
+  void choose(Hash step, const Selection& winner, const std::vector<Result>& trials = {}) {
+    selections_[step] = winner;
+    if (winner.result) results_.save(step, trials, *winner.result);
+  }
+
+  /// The lower and the upper quartile of a few runs.
+  std::pair<double, double> time_whole(Rehearsal& rehearsal) {
+    std::vector<double> times;
+    for (int i = 0; i < 9; i++) {
+      tick();
+      times.push_back(rehearsal.time());
+    }
+    std::ranges::sort(times);
+    return {times[2], times[6]};
+  }
+
+  /// Neighbours overlap and share the cache, so the fastest alone may not be the fastest in place.
+  void confirm(Rehearsal& rehearsal) {
+    std::multimap<double, Subject*> by_share;
+    for (auto& [hash, subject] : subjects_) {
+      install(hash, selections_.at(hash));
+      if (subject.start) by_share.emplace(-subject.count * subject.seconds(), &subject);
+    }
+    for (size_t rank = 0; rank < leaders_kept; rank++) {
+      for (const auto& [share, subject] : by_share) {
+        if (rank >= subject->leaders.size()) continue;
+        const Hash step = subject->step->hash;
+        const Selection& rival =
+            rank == 0 && subject->start ? *subject->start : subject->leaders[rank];
+        if (rival.draft.hash == selections_.at(step).draft.hash) continue;
+        const double before = time_whole(rehearsal).first;
+        install(step, rival);
+        const double with = time_whole(rehearsal).second;
+        if (debug_level() >= 3)
+          fmt::print(stderr, "{} in place {}: {:.1f} us against {:.1f}\n", hex(step),
+                     space_.print(*subject->step, rival.candidate), 1e6 * with, 1e6 * before);
+        if (with < before) choose(step, rival);
+        install(step, selections_.at(step));
+      }
+    }
+  }
+
+  Executable& executable_;
+  Space& space_;
+  Selections& selections_;
+  Results& results_;
+  const CompileOptions& options_;
+  Backend& backend_;
+  Stopwatch watch_;
+  double deadline_;
+  SearchProgress progress_;
+  Random random_{std::random_device()()};
+  std::map<Hash, Subject> subjects_;
+  std::list<Worker> builders_;
+  Worker runner_;  ///< The only one that holds a context on a GPU.
+};
+
+}  // namespace
+
+SearchProgress search(Executable& executable, Space& space, Selections& selections,
+                      Results& results, const CompileOptions& options, const Device& device) {
+  if (!find_worker().empty())
+    return Search(executable, space, selections, results, options, *device.backend()).run();
+  warn(
+      "there is no search, since snell-worker is neither beside this program nor on PATH; "
+      "SNELL_WORKER can name it");
+  return {};
+}
+
+}  // namespace snell

@@ -1,0 +1,181 @@
+#include "search/space.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <sstream>
+
+#include "search/estimate.hpp"
+
+namespace snell {
+
+Routine Draft::load(Backend& backend, std::span<const std::string> binaries) const {
+  Routine routine{.temporaries = temporaries};
+  for (size_t i = 0; i < launches.size(); i++)
+    routine.launches.push_back({backend.load(binaries[i]), launches[i].jobs, launches[i].threads});
+  return routine;
+}
+
+std::vector<Space::Variant>& Space::variants(const Kernel& kernel) {
+  std::vector<Variant>& list = variants_[kernel.hash];
+  if (!list.empty()) return list;
+  for (Form& form : derive_forms(kernel)) {
+    Variant variant{std::move(form)};
+    for (const Term& stage : variant.form.stages)
+      variant.nests.emplace_back(variant.form.params, stage);
+    list.push_back(std::move(variant));
+  }
+  return list;
+}
+
+double Space::cost(const Kernel& kernel) {
+  const auto [entry, is_new] = costs_.try_emplace(kernel.hash, INFINITY);
+  if (!is_new) return entry->second;
+  try {
+    for (size_t form = 0; form < variants(kernel).size(); form++) {
+      Choice choice{form};
+      for (const Nest& nest : variants(kernel)[form].nests)
+        choice.stages.push_back(best_schedule(nest, target_, false));
+      entry->second = std::min(entry->second, seconds(kernel, choice));
+    }
+  } catch (const InternalError&) {
+    throw;
+  } catch (const Error&) {
+    return INFINITY;  // It is past a limit, so the planner will not make it.
+  }
+  return entry->second;
+}
+
+double Space::seconds(const Kernel& kernel, const Choice& choice) {
+  double total = 0;
+  const std::vector<Nest>& nests = variants(kernel)[choice.form].nests;
+  for (size_t stage = 0; stage < nests.size(); stage++)
+    total += snell::estimate(nests[stage], choice.stages[stage], target_) + target_.launch_seconds;
+  return total;
+}
+
+Choice Space::best_of(const Kernel& kernel, size_t form) {
+  Variant& variant = variants(kernel)[form];
+  for (size_t stage = variant.best.size(); stage < variant.nests.size(); stage++)
+    variant.best.push_back(best_schedule(variant.nests[stage], target_, true));
+  return {form, variant.best};
+}
+
+Candidate Space::first(const Step& step) {
+  Candidate candidate;
+  for (const auto& kernel : step.kernels) {
+    Choice& best = candidate.emplace_back(best_of(*kernel, 0));
+    for (size_t form = 1; form < variants(*kernel).size(); form++) {
+      if (Choice other = best_of(*kernel, form); seconds(*kernel, other) < seconds(*kernel, best))
+        best = std::move(other);
+    }
+  }
+  return candidate;
+}
+
+std::vector<Candidate> Space::alternatives(const Step& step) {
+  const Candidate start = first(step);
+  std::vector<Candidate> list;
+  for (size_t k = 0; k < start.size(); k++) {
+    for (size_t form = 0; form < variants(*step.kernels[k]).size(); form++) {
+      if (form != start[k].form) list.emplace_back(start)[k] = best_of(*step.kernels[k], form);
+    }
+  }
+  return list;
+}
+
+Candidate Space::mutate(const Step& step, Candidate candidate, int moves, Random& random) {
+  const size_t k = draw(random, candidate.size());
+  const size_t stage = draw(random, candidate[k].stages.size());
+  const Nest& nest = variants(*step.kernels[k])[candidate[k].form].nests[stage];
+  const Schedule changed = wander(nest, target_, candidate[k].stages[stage], moves, random);
+  // Kernels that are alike are likely to want the same change.
+  const bool together = draw(random, 2) == 0;
+  for (size_t other = 0; other < candidate.size(); other++) {
+    Choice& choice = candidate[other];
+    if (other != k && (!together || choice.stages.size() <= stage ||
+                       choice.stages[stage].size() != changed.size()))
+      continue;
+    const Nest& own = variants(*step.kernels[other])[choice.form].nests[stage];
+    if (!lay_out(own, changed, target_).problem) choice.stages[stage] = changed;
+  }
+  return candidate;
+}
+
+Candidate Space::random(const Step& step, Random& random) {
+  Candidate candidate;
+  for (const auto& kernel : step.kernels) {
+    Choice& choice = candidate.emplace_back(Choice{draw(random, variants(*kernel).size())});
+    for (const Nest& nest : variants(*kernel)[choice.form].nests) {
+      const auto moves = static_cast<int>(draw(random, 4 * nest.axes.size() + 4));
+      choice.stages.push_back(wander(nest, target_, Schedule(nest.axes.size()), moves, random));
+    }
+  }
+  return candidate;
+}
+
+double Space::estimate(const Step& step, const Candidate& candidate) {
+  double total = target_.launch_seconds;
+  for (size_t k = 0; k < candidate.size(); k++)
+    total += seconds(*step.kernels[k], candidate[k]) - target_.launch_seconds;
+  return total;
+}
+
+Draft Space::draft(const Step& step, const Candidate& candidate) {
+  Draft draft;
+  std::vector<std::vector<Scheduled>> launches;
+  int next_slot = 0;
+  for (size_t k = 0; k < candidate.size(); k++) {
+    const Variant& variant = variants(*step.kernels[k])[candidate[k].form];
+    std::vector<int> arguments;
+    for (size_t param = 0; param < variant.form.params.size(); param++) {
+      const bool is_temporary = param >= step.kernels[k]->params.size();
+      arguments.push_back(is_temporary
+                              ? static_cast<int>(step.slots.size() + draft.temporaries.size())
+                              : next_slot++);
+      if (is_temporary) draft.temporaries.push_back(variant.form.params[param]);
+    }
+    launches.resize(std::max(launches.size(), variant.nests.size()));
+    for (size_t stage = 0; stage < variant.nests.size(); stage++)
+      launches[stage].push_back({&variant.nests[stage], candidate[k].stages[stage], arguments});
+  }
+  for (const std::vector<Scheduled>& parts : launches) {
+    draft.launches.push_back(
+        generate(parts, next_slot + static_cast<int>(draft.temporaries.size()), target_));
+    draft.hash = mix(draft.hash, hash_text(draft.launches.back().text));
+  }
+  return draft;
+}
+
+std::string Space::print(const Step& step, const Candidate& candidate) {
+  std::vector<std::string> kernels;
+  for (size_t k = 0; k < candidate.size(); k++) {
+    std::vector<std::string> stages;
+    for (const Nest& nest : variants(*step.kernels[k])[candidate[k].form].nests)
+      stages.push_back(to_string(nest, candidate[k].stages[stages.size()]));
+    kernels.push_back(fmt::format("f{} {}", candidate[k].form, join(stages, "; ")));
+  }
+  return join(kernels, " | ");
+}
+
+std::optional<Candidate> Space::parse(const Step& step, const std::string& text) {
+  Candidate candidate;
+  std::istringstream kernels(text);
+  for (const auto& kernel : step.kernels) {
+    std::string part;
+    std::getline(kernels, part, '|');
+    std::istringstream stages(part);
+    char letter = 0;
+    Choice& choice = candidate.emplace_back();
+    if (!(stages >> letter >> choice.form) || choice.form >= variants(*kernel).size())
+      return std::nullopt;
+    for (const Nest& nest : variants(*kernel)[choice.form].nests) {
+      std::getline(stages >> std::ws, part, ';');
+      const auto schedule = parse_schedule(nest, part.substr(0, part.find_last_not_of(' ') + 1));
+      if (!schedule || lay_out(nest, *schedule, target_).problem) return std::nullopt;
+      choice.stages.push_back(*schedule);
+    }
+  }
+  return print(step, candidate) == text ? std::optional(candidate) : std::nullopt;
+}
+
+}  // namespace snell

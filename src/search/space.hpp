@@ -1,0 +1,70 @@
+// The ways to run a step on a target: a form for each of its kernels, and a schedule for each
+// stage.
+#pragma once
+
+#include "algebra/rules.hpp"
+#include "codegen/source.hpp"
+#include "runtime/executable.hpp"
+#include "search/moves.hpp"
+
+namespace snell {
+
+struct Choice {
+  size_t form = 0;
+  std::vector<Schedule> stages;
+};
+/// By kernel.
+using Candidate = std::vector<Choice>;
+
+/// A candidate as source. Launch s holds stage s of every kernel.
+struct Draft {
+  std::vector<Source> launches;
+  std::vector<Param> temporaries;
+  Hash hash = 0;  ///< Of the text.
+
+  Routine load(Backend& backend, std::span<const std::string> binaries) const;
+};
+
+/// Remembers what it has derived for each kernel.
+class Space {
+ public:
+  explicit Space(const Target& target) : target_(target) {}
+
+  /// For planning: roughly the seconds of the best way, with its launches.
+  double cost(const Kernel& kernel);
+  /// The cost model's choice.
+  Candidate first(const Step& step);
+  /// The same with other forms.
+  std::vector<Candidate> alternatives(const Step& step);
+  Candidate mutate(const Step& step, Candidate candidate, int moves, Random& random);
+  /// Any legal one.
+  Candidate random(const Step& step, Random& random);
+
+  double estimate(const Step& step, const Candidate& candidate);
+  Draft draft(const Step& step, const Candidate& candidate);
+  const Form& form(const Kernel& kernel, const Choice& choice) {
+    return variants(kernel)[choice.form].form;
+  }
+
+  /// "f0 i0:w4 k1:l32 | f1 k0:l32; i0:r2": the kernels' forms, each with its stages' schedules.
+  std::string print(const Step& step, const Candidate& candidate);
+  /// Nothing if the text is not a legal candidate for the step.
+  std::optional<Candidate> parse(const Step& step, const std::string& text);
+
+ private:
+  struct Variant {
+    Form form;
+    std::vector<Nest> nests;
+    std::vector<Schedule> best;  ///< Once it has been asked for.
+  };
+
+  std::vector<Variant>& variants(const Kernel& kernel);
+  Choice best_of(const Kernel& kernel, size_t form);
+  double seconds(const Kernel& kernel, const Choice& choice);
+
+  const Target& target_;
+  std::unordered_map<Hash, std::vector<Variant>> variants_;
+  std::unordered_map<Hash, double> costs_;
+};
+
+}  // namespace snell

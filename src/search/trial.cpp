@@ -1,0 +1,112 @@
+#include "search/trial.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "graph/base.hpp"
+
+namespace snell {
+
+using Use = Operand::Use;
+
+Bench::Bench(Backend& backend, Setup setup) : backend_(backend), setup_(std::move(setup)) {
+  double cold_bytes = 1;
+  for (const Operand& operand : setup_.operands)
+    cold_bytes += operand.use == Use::ReadCold ? static_cast<double>(operand.bytes()) : 0;
+  // By the time that a copy is used again, the others have pushed it out of the cache.
+  const double cold_copies =
+      std::min(std::ceil(3 * backend.target().cache_bytes / cold_bytes), 128.0);
+  for (const Operand& operand : setup_.operands) {
+    for (auto& copy : copies_.emplace_back(
+             operand.use == Use::ReadCold ? static_cast<size_t>(cold_copies) : 1)) {
+      copy = backend.allocate(operand.bytes());
+      fill(copy.get(), operand.pattern, operand.bytes());
+    }
+  }
+}
+
+void Bench::fill(void* memory, const std::string& pattern, size_t bytes) {
+  backend_.copy(memory, pattern.data(), std::min(pattern.size(), bytes));
+  for (size_t done = pattern.size(); done < bytes; done *= 2)
+    backend_.copy(static_cast<char*>(memory) + done, memory, std::min(done, bytes - done));
+}
+
+std::vector<Call> Bench::calls(const std::vector<Call>& launches, size_t round) const {
+  std::vector<Call> list = launches;
+  for (Call& call : list) {
+    for (const auto& copies : copies_)
+      call.arguments.push_back(reinterpret_cast<uintptr_t>(copies[round % copies.size()].get()));
+    for (const auto& memory : temporaries_)
+      call.arguments.push_back(reinterpret_cast<uintptr_t>(memory.get()));
+    call.arguments.insert(call.arguments.end(), setup_.symbols.begin(), setup_.symbols.end());
+  }
+  return list;
+}
+
+/// Runs twice over different garbage. An element that was not written shows as a difference.
+std::vector<Scalar> Bench::check(Batch& once) {
+  std::array<std::vector<std::string>, 2> written;
+  for (const int pass : {0, 1}) {
+    for (size_t i = 0; i < copies_.size(); i++) {
+      const Operand& operand = setup_.operands[i];
+      if (operand.use == Use::Filled)
+        fill(copies_[i][0].get(), std::string(1 << 16, pass == 0 ? '\x55' : '\xff'),
+             operand.bytes());
+      if (operand.use == Use::Updated) fill(copies_[i][0].get(), operand.pattern, operand.bytes());
+    }
+    once.run();
+    for (size_t i = 0; i < copies_.size(); i++) {
+      std::string& bytes = written[pass].emplace_back(
+          setup_.operands[i].use == Use::Filled ? setup_.operands[i].bytes() : 0, '\0');
+      if (!bytes.empty()) backend_.copy(bytes.data(), copies_[i][0].get(), bytes.size());
+    }
+  }
+  if (written[0] != written[1]) fail("it leaves an element unwritten, or two runs differ");
+  std::vector<Scalar> probed;
+  for (size_t i = 0; i < copies_.size(); i++) {
+    const DType type = setup_.operands[i].type;
+    for (const int64_t index : setup_.operands[i].probes) {
+      uint64_t bits = 0;
+      if (written[0][i].empty())
+        backend_.copy(&bits, static_cast<char*>(copies_[i][0].get()) + index * size_of(type),
+                      size_of(type));
+      probed.push_back(written[0][i].empty() ? read_element(type, &bits, 0)
+                                             : read_element(type, written[0][i].data(), index));
+    }
+  }
+  return probed;
+}
+
+double Bench::time(const std::vector<Call>& launches, double once, double to_beat) {
+  const Target& target = backend_.target();
+  // Long enough to hide the timer, and to read more than the cache holds.
+  const double span = std::max(300e-6, 4 * target.cache_bytes / target.bandwidth);
+  const auto rounds = static_cast<size_t>(
+      std::clamp(span / std::min(once, to_beat), 1.0, once > 50 * to_beat ? 1.0 : 128.0));
+  std::vector<Call> all;
+  for (size_t round = 0; round < rounds; round++)
+    std::ranges::move(calls(launches, round), std::back_inserter(all));
+  const std::unique_ptr<Batch> batch = backend_.record(std::move(all));
+  std::vector<double> times;
+  const auto is_close = [&] { return times.size() < 2 || times[0] < 1.15 * to_beat; };
+  while (times.size() < (once > 0.1 ? 2 : 9) && is_close()) {
+    times.push_back(batch->run(true) / static_cast<double>(rounds));
+    std::ranges::sort(times);
+  }
+  return times[times.size() / 3];
+}
+
+Outcome Bench::run(const Trial& trial) {
+  temporaries_.clear();
+  for (const size_t bytes : trial.temporaries) temporaries_.push_back(backend_.allocate(bytes));
+  std::vector<Call> launches;
+  for (const Trial::Launch& launch : trial.launches) {
+    if (launch.jobs > 0)
+      launches.push_back({backend_.load(launch.binary), launch.jobs, launch.threads});
+  }
+  const std::unique_ptr<Batch> once = backend_.record(calls(launches, 0));
+  std::vector<Scalar> probed = check(*once);
+  return {time(launches, once->run(true), trial.to_beat), std::move(probed)};
+}
+
+}  // namespace snell

@@ -1,0 +1,75 @@
+// One step on its own, with made-up data: what a worker needs to check and time candidates for it.
+#pragma once
+
+#include "graph/scalar.hpp"
+#include "runtime/backend.hpp"
+
+namespace snell {
+
+struct Operand {
+  enum class Use : uint8_t {
+    Read,
+    ReadCold,  ///< A real run finds it outside the cache.
+    Filled,    ///< Every element is written.
+    Updated,   ///< Some are.
+  };
+  DType type = DType::F32;
+  Use use = Use::Read;
+  int64_t count = 0;
+  std::string pattern;          ///< The elements are this, repeated.
+  std::vector<int64_t> probes;  ///< The elements to report after a run.
+
+  size_t bytes() const { return static_cast<size_t>(count) * size_of(type); }
+  Scalar at(int64_t index) const {
+    return read_element(type, pattern.data(),
+                        index % static_cast<int64_t>(pattern.size() / size_of(type)));
+  }
+  void fields(auto& visit) { visit(type, use, count, pattern, probes); }
+};
+
+struct Setup {
+  std::vector<Operand> operands;
+  std::vector<int64_t> symbols;
+  void fields(auto& visit) { visit(operands, symbols); }
+};
+
+struct Trial {
+  struct Launch {
+    std::string binary;
+    int64_t jobs = 0;
+    int threads = 1;
+    void fields(auto& visit) { visit(binary, jobs, threads); }
+  };
+  std::vector<Launch> launches;
+  std::vector<size_t> temporaries;  ///< Their bytes.
+  double to_beat = 0;               ///< One that is far slower is timed only roughly.
+  void fields(auto& visit) { visit(launches, temporaries, to_beat); }
+};
+
+struct Outcome {
+  double seconds = 0;
+  std::vector<Scalar> probed;
+  void fields(auto& visit) { visit(seconds, probed); }
+};
+
+/// A setup in a device's memory.
+class Bench {
+ public:
+  Bench(Backend& backend, Setup setup);
+  /// Throws Error if the candidate leaves an element unwritten, or two runs differ.
+  Outcome run(const Trial& trial);
+
+ private:
+  void fill(void* memory, const std::string& pattern, size_t bytes);
+  /// The calls of one run, on copy `round` of the cold operands.
+  std::vector<Call> calls(const std::vector<Call>& launches, size_t round) const;
+  std::vector<Scalar> check(Batch& once);
+  double time(const std::vector<Call>& launches, double once, double to_beat);
+
+  Backend& backend_;
+  Setup setup_;
+  std::vector<std::vector<std::shared_ptr<void>>> copies_;  ///< By operand.
+  std::vector<std::shared_ptr<void>> temporaries_;
+};
+
+}  // namespace snell

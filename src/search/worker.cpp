@@ -1,0 +1,150 @@
+// A message is its length and then its fields, as they lie in memory. A request starts with its
+// kind; a reply is whether it succeeded, and the result or the reason.
+#include "search/worker.hpp"
+
+#include <cstring>
+#include <iostream>
+#include <utility>
+
+#include "graph/base.hpp"
+
+namespace snell {
+namespace {
+
+/// Number these anew whenever the messages change, so that a worker of another build refuses them.
+enum class Request : uint8_t { Compile = 1, Run };
+
+constexpr double compile_time_limit = 30;
+constexpr double setup_time_limit = 5;
+constexpr double setup_bytes_per_second = 2e8;
+
+/// Moves fields to or from `bytes`.
+template <bool Reads>
+struct Codec {
+  std::string bytes;
+  size_t at = 0;
+
+  void operator()(auto&... fields) { (move(fields), ...); }
+
+  void raw(void* data, size_t count) {
+    if (!Reads) return void(bytes.append(static_cast<const char*>(data), count));
+    if (count > bytes.size() - at) fail("a message between Snell and its worker is cut short");
+    std::memcpy(data, bytes.data() + std::exchange(at, at + count), count);
+  }
+
+  template <class T>
+  void move(T& field) {
+    if constexpr (std::is_trivially_copyable_v<T>) {
+      raw(&field, sizeof(field));
+    } else if constexpr (requires { field.fields(*this); }) {
+      field.fields(*this);
+    } else {
+      size_t size = field.size();
+      move(size);
+      field.resize(size);
+      if constexpr (std::is_same_v<T, std::string>) return raw(field.data(), size);
+      for (auto& item : field) move(item);
+    }
+  }
+};
+
+std::string encode(auto&&... fields) {
+  Codec<false> writer;
+  writer(fields...);
+  return std::move(writer.bytes);
+}
+
+std::string answer(Backend& backend, std::optional<Bench>& bench, std::string message) {
+  Codec<true> reader{std::move(message)};
+  Request request{};
+  reader(request);
+  if (request == Request::Compile) {
+    std::string source;
+    reader(source);
+    return backend.compile(source);
+  }
+  if (request != Request::Run) fail("snell-worker is of another version");
+  Setup setup;
+  Trial trial;
+  reader(setup, trial);
+  if (!setup.operands.empty()) bench.emplace(backend, std::move(setup));
+  if (!bench) fail("a trial came before its setup");
+  return encode(bench->run(trial));
+}
+
+}  // namespace
+
+std::string find_worker() {
+  if (const std::string chosen = environment("SNELL_WORKER"); !chosen.empty())
+    return find_program(chosen);
+  const std::string beside = own_executable().replace_filename("snell-worker");
+  for (const char* name :
+       {beside.c_str(), "snell-worker", SNELL_INSTALLED_PROGRAMS "/snell-worker"}) {
+    if (std::string path = find_program(name); !path.empty()) return path;
+  }
+  return "";
+}
+
+void serve_requests(const Device& device) {
+  std::optional<Bench> bench;
+  for (size_t size = 0; std::cin.read(reinterpret_cast<char*>(&size), sizeof(size));) {
+    std::string message(size, '\0');
+    if (!std::cin.read(message.data(), std::ssize(message))) return;
+    try {
+      message = encode(true, answer(*device.backend(), bench, std::move(message)));
+    } catch (const Error& error) {
+      message = encode(false, std::string(error.what()));
+    }
+    std::cout << encode(message) << std::flush;
+  }
+}
+
+Worker::Worker(const Backend& backend)
+    : command_{find_worker(), backend.name(), std::to_string(backend.target().units)} {}
+
+void Worker::send(const std::string& message, double time_limit) {
+  if (!process_) process_.emplace(command_);
+  process_->send(encode(std::string(message)));
+  busy_ = true;
+  watch_ = {};
+  time_limit_ = time_limit;
+}
+
+void Worker::compile(const std::string& source) {
+  send(encode(Request::Compile, std::string(source)), compile_time_limit);
+}
+
+void Worker::run(Setup& setup, Trial trial, double time_limit) {
+  if (std::exchange(setup_, &setup) == &setup)
+    return send(encode(Request::Run, Setup(), trial), time_limit);
+  for (const Operand& operand : setup.operands)
+    time_limit += static_cast<double>(operand.bytes()) / setup_bytes_per_second;
+  send(encode(Request::Run, setup, trial), time_limit + setup_time_limit);
+}
+
+std::optional<std::string> Worker::poll(int milliseconds) {
+  const bool alive = process_ && process_->receive(received_, milliseconds);
+  size_t size = 0;
+  std::memcpy(&size, received_.data(), std::min(sizeof(size), received_.size()));
+  const bool complete = received_.size() > sizeof(size) && received_.size() - sizeof(size) >= size;
+  if (!complete && alive && watch_.seconds() < time_limit_) return std::nullopt;
+  busy_ = false;
+  bool succeeded = false;
+  std::string result = alive ? "it did not finish in time" : "it ended its worker";
+  Codec<true> reader{std::exchange(received_, {}), sizeof(size)};
+  if (complete) reader(succeeded, result);
+  if (succeeded) return result;
+  process_.reset();
+  setup_ = nullptr;
+  throw Error(result);
+}
+
+std::optional<Outcome> Worker::poll_outcome(int milliseconds) {
+  std::optional<std::string> reply = poll(milliseconds);
+  if (!reply) return std::nullopt;
+  Outcome outcome;
+  Codec<true>{std::move(*reply)}(outcome);
+  return outcome;
+}
+
+}  // namespace snell

@@ -1,0 +1,42 @@
+// Candidates are built and run in snell-worker processes: a fault or a hang then costs one process,
+// and NVRTC, which does not scale on threads, runs in parallel.
+#pragma once
+
+#include "runtime/system.hpp"
+#include "search/trial.hpp"
+#include "snell/device.hpp"
+
+namespace snell {
+
+/// $SNELL_WORKER, else the one beside this program, on PATH or where it was installed. "" if none.
+std::string find_worker();
+/// The worker's side: answers requests on the standard input until it ends.
+void serve_requests(const Device& device);
+
+/// Takes one request at a time, and starts a new process after any failure.
+class Worker {
+ public:
+  explicit Worker(const Backend& backend);
+
+  void compile(const std::string& source);
+  /// `setup` is sent only if this process last had another.
+  void run(Setup& setup, Trial trial, double time_limit);
+
+  bool busy() const { return busy_; }
+  /// Waits a moment. Gives the binary once it is there; throws Error if the request failed.
+  std::optional<std::string> poll(int milliseconds);
+  std::optional<Outcome> poll_outcome(int milliseconds);
+
+ private:
+  void send(const std::string& message, double time_limit);
+
+  std::vector<std::string> command_;
+  std::optional<Process> process_;
+  const Setup* setup_ = nullptr;
+  std::string received_;
+  bool busy_ = false;
+  Stopwatch watch_;
+  double time_limit_ = 0;
+};
+
+}  // namespace snell
