@@ -1,0 +1,3 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+snell_test(compiler ${sources})
+target_link_libraries(compiler_test PRIVATE test_support snell::nn)
