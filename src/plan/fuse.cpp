@@ -73,9 +73,15 @@ class Fuser {
       drop_if_unused(t);
       if (movable(t) && is_used_once(t)) inline_everywhere(t);
     }
+    // What ends a fold joins it before it can be spread over its own users. This adds no work, so
+    // only a clear loss in the estimate counts against it.
+    for (int t = 0; t < count; t++) {
+      if (movable(t) && !regions_.tensors[t].constant && is_only_finished(t))
+        inline_if_faster(t, 1, 1.25);
+    }
     for (int t = count; t-- > 0;) {
       drop_if_unused(t);
-      if (movable(t) && !regions_.tensors[t].constant) inline_if_faster(t);
+      if (movable(t) && !regions_.tensors[t].constant) inline_if_faster(t, lookahead, 1);
     }
   }
 
@@ -120,13 +126,27 @@ class Fuser {
            summary(user).volume <= summary(region).volume;
   }
 
+  /// Whether its one user turns each of its elements into one element.
+  bool is_only_finished(int t) {
+    if (users_[t].size() != 1) return false;
+    const Region& user = regions_.list.at(*users_[t].begin());
+    int loads = 0;
+    bool one_to_one = volume(user.store()) == volume(regions_.list.at(2 * t).store());
+    walk(user.store(), [&](const Term& term) {
+      if (term->kind != Kind::Load || term->id != user.param_of(t)) return true;
+      one_to_one &= loads++ == 0 && term->axes == user.store()->axes;
+      return true;
+    });
+    return one_to_one;
+  }
+
   /// Inlining one tensor may pay only once those that it needs are inlined too.
-  void inline_if_faster(int first) {
+  void inline_if_faster(int first, int most, double slack) {
     Undo undo;
     std::set<int> frontier = {first};
     double change = 0;
     double at_stake = 0;
-    for (int tries = 0; tries < lookahead && !frontier.empty(); tries++) {
+    for (int tries = 0; tries < most && !frontier.empty(); tries++) {
       const int t = frontier.extract(std::prev(frontier.end())).value();
       if (users_[t].size() > max_users) continue;
       const size_t mark = undo.size();
@@ -138,7 +158,7 @@ class Fuser {
         before += cost_(*undo[i].second.kernel);
         if (undo[i].first != 2 * t) after += cost_(*regions_.list.at(undo[i].first).kernel);
       }
-      if (change + after < before) return;
+      if (change + after < slack * before) return;
       at_stake = std::max(at_stake, before - change);
       if (!(change + after - before < 4 * at_stake)) {
         restore(undo, mark);
