@@ -1,5 +1,7 @@
 #include "algebra/kernel.hpp"
 
+#include <algorithm>
+
 namespace snell {
 
 Term renumber_params(const Term& root, const std::vector<int>& numbers) {
@@ -13,23 +15,19 @@ Term renumber_params(const Term& root, const std::vector<int>& numbers) {
 }
 
 Kernel make_kernel(const std::vector<Param>& params, const Term& root, std::vector<int>& used) {
-  std::vector<bool> needed(params.size());
+  Kernel kernel;
+  std::vector<int> numbers(params.size(), -1);
+  used.clear();
   walk(root, [&](const Term& t) {
-    if (t->kind == Kind::Load || t->kind == Kind::Store) needed[t->id] = true;
+    if ((t->kind != Kind::Load && t->kind != Kind::Store) || numbers[t->id] >= 0) return true;
+    numbers[t->id] = static_cast<int>(used.size());
+    used.push_back(t->id);
+    const Param& param = kernel.params.emplace_back(params[t->id]);
+    kernel.hash = hash_of(kernel.hash, param.type, hash(param.shape), param.constant);
     return true;
   });
-  Kernel kernel;
-  std::vector<int> numbers(params.size());
-  used.clear();
-  for (int old = 0; old < std::ssize(params); old++) {
-    if (!needed[old]) continue;
-    numbers[old] = static_cast<int>(used.size());
-    used.push_back(old);
-    kernel.params.push_back(params[old]);
-    kernel.hash =
-        hash_of(kernel.hash, params[old].type, hash(params[old].shape), params[old].constant);
-  }
-  kernel.root = renumber(used.size() == params.size() ? root : renumber_params(root, numbers));
+  const bool unchanged = used.size() == params.size() && std::ranges::is_sorted(used);
+  kernel.root = renumber(unchanged ? root : renumber_params(root, numbers));
   kernel.hash = mix(kernel.hash, kernel.root->hash);
   return kernel;
 }

@@ -49,7 +49,7 @@ std::vector<Term> hoist_select(const Term& member, const Look&) {
   return {};
 }
 
-/// Σ_j (Σ_k a·b)·c → Σ_k a·(Σ_j b·c), where a is free of j.
+/// Σ_j (Σ_k a·b)·c → Σ_k a·(Σ_j b·c), where a is free of j and it saves a third of the products.
 std::vector<Term> exchange(const Term& member, const Look& look) {
   const auto outer = as_sum(member, fresh_id(member));
   if (!outer || extent_of(outer->axis).min() < 1) return {};
@@ -64,8 +64,11 @@ std::vector<Term> exchange(const Term& member, const Look& look) {
       if (!depends_on(a, inner->axis)) continue;
       std::vector<Term> rest = parts;
       rest[i] = b;
-      const Term swapped = fold(Op::Add, outer->axis, product(member->type, rest));
-      results.push_back(fold(Op::Add, inner->axis, map(Op::Mul, {a, swapped})));
+      const Term new_inner = product(member->type, rest);
+      const Term new_outer = map(Op::Mul, {a, fold(Op::Add, outer->axis, new_inner)});
+      const double before = volume(inner->body) + volume(outer->body);
+      if (1.5 * (volume(new_inner) + volume(new_outer)) > before) continue;
+      results.push_back(fold(Op::Add, inner->axis, new_outer));
     }
   }
   return results;

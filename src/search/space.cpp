@@ -35,9 +35,7 @@ double Space::cost(const Kernel& kernel) {
       Choice choice{form};
       for (const Nest& nest : variants(kernel)[form].nests)
         choice.stages.push_back(best_schedule(nest, target_, false));
-      // Fusing two kernels only to exchange their sums stands in the way of other fusions.
-      const double handicap = variants(kernel)[form].form.rules.contains("factor-exchange") ? 2 : 1;
-      entry->second = std::min(entry->second, handicap * seconds(kernel, choice));
+      entry->second = std::min(entry->second, seconds(kernel, choice));
     }
   } catch (const InternalError&) {
     throw;
