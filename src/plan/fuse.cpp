@@ -140,6 +140,29 @@ class Fuser {
     return one_to_one;
   }
 
+  /// Whether a user would repeat so much of its work that no estimate is needed.
+  bool is_hopeless(int t) {
+    constexpr double widest_tile = 64;
+    const double own = summary(regions_.list.at(2 * t)).volume;
+    return summary(regions_.list.at(2 * t)).folds > 0 &&
+           std::ranges::any_of(users_[t], [&](int id) {
+             const Region& user = regions_.list.at(id);
+             double repeats = 1;
+             walk(user.store(), [&](const Term& term) {
+               if (term->kind != Kind::Load || term->id != user.param_of(t)) return true;
+               // Only inside a fold: elsewhere a job's own loop can keep the value.
+               if (term->axes.empty() || id_of(term->axes[0]) >= 0) return true;
+               double unused = 1;
+               for (const Expr& axis : user.store()->axes)
+                 unused *=
+                     depends_on(term, axis) ? 1 : static_cast<double>(typical(extent_of(axis)));
+               repeats = std::max(repeats, unused / widest_tile);
+               return true;
+             });
+             return repeats * own > 3 * (own + summary(user).volume);
+           });
+  }
+
   /// Inlining one tensor may pay only once those that it needs are inlined too.
   void inline_if_faster(int first, int most, double slack) {
     Undo undo;
@@ -148,7 +171,7 @@ class Fuser {
     double at_stake = 0;
     for (int tries = 0; tries < most && !frontier.empty(); tries++) {
       const int t = frontier.extract(std::prev(frontier.end())).value();
-      if (users_[t].size() > max_users) continue;
+      if (users_[t].size() > max_users || is_hopeless(t)) continue;
       const size_t mark = undo.size();
       const Region producer = regions_.list.at(2 * t);
       if (!inline_everywhere(t, &undo)) continue;
