@@ -5,4 +5,5 @@
 
 #include "snell/device.hpp"
 
+/// The CPU, every GPU, and last `host_cuda()`.
 std::vector<snell::Device> test_devices();

@@ -1,0 +1,121 @@
+#include "random_schedules.hpp"
+
+#include <cmath>
+#include <numeric>
+#include <sstream>
+
+#include "dice.hpp"
+#include "host_cuda.hpp"
+#include "runtime/binaries.hpp"
+#include "runtime/system.hpp"
+
+using namespace snell;
+
+std::vector<uint64_t> test_seeds(uint64_t count) {
+  uint64_t first = 0;
+  char colon = 0;
+  const std::string text = environment("SNELL_TEST_SEEDS");
+  if (!text.empty() && !(std::istringstream(text) >> first >> colon >> count && colon == ':'))
+    fail("SNELL_TEST_SEEDS is '{}', not first:count", text);
+  std::vector<uint64_t> seeds(count);
+  std::iota(seeds.begin(), seeds.end(), first);
+  return seeds;
+}
+
+std::vector<Device> devices_of_kind(const std::string& kind) {
+  if (kind != "gpu") return {kind == "cpu" ? Device("cpu") : host_cuda()};
+  std::vector<Device> devices;
+  for (const DeviceStatus& status : list_devices()) {
+    if (status.usable && status.name != "cpu") devices.emplace_back(status.name);
+  }
+  return devices;
+}
+
+std::string missing_gpu() { return list_devices().back().description; }
+
+static Plan random_plan(const Graph& graph, Space& space, uint64_t seed) {
+  return make_plan(graph, [&](const Kernel& kernel) {
+    const double cost = space.cost(kernel);
+    // A random cost mostly favours fusing, since one kernel then replaces two.
+    return seed % 2 == 0 || std::isinf(cost) ? cost
+                                             : 1e-5 * Dice(mix(seed, kernel.hash)).real(0.3, 1);
+  });
+}
+
+RandomSchedules::RandomSchedules(const Graph& graph, const Target& target, uint64_t seed)
+    : space_(target), plan_(random_plan(graph, space_, seed)) {
+  Random random(seed);
+  for (const Step& step : plan_.steps) {
+    if (candidates_.contains(step.hash)) continue;
+    // Some stay near the cost model's choice, where wide loads and whole warps are common.
+    const Candidate& candidate = candidates_[step.hash] =
+        draw(random, 4) == 0 ? space_.mutate(step, space_.first(step), 3, random)
+                             : space_.random(step, random);
+    drafts_[step.hash] = space_.draft(step, candidate);
+  }
+  if (debug_level() >= 2) fmt::print(stderr, "{}", str());
+  if (debug_level() >= 4) fmt::print(stderr, "{}", join(sources(), "\n"));
+}
+
+std::vector<std::string> RandomSchedules::sources() const {
+  std::vector<std::string> texts;
+  for (const auto& [hash, draft] : drafts_) {
+    for (const Source& launch : draft.launches) texts.push_back(launch.text);
+  }
+  return texts;
+}
+
+Runner RandomSchedules::runner(const Device& device, bool in_place) const {
+  const std::vector<std::string> binaries = get_binaries(*device.backend(), sources());
+  std::map<Hash, Routine> routines;
+  size_t next = 0;
+  for (const auto& [hash, draft] : drafts_) {
+    routines[hash] = draft.load(*device.backend(), std::span(binaries).subspan(next));
+    next += draft.launches.size();
+  }
+  const auto executable = std::make_shared<Executable>(plan_, device, std::move(routines));
+  return [=](Buffers inputs) {
+    if (!in_place) return executable->run(inputs, {});
+    const std::vector<int64_t> symbols = executable->plan().signature.bind(inputs);
+    for (auto& [name, buffer] : inputs) buffer = buffer.to(device);
+    Buffers outputs;
+    for (const Slot& slot : executable->plan().slots) {
+      if (slot.kind != Slot::Kind::Output || slot.name == fault_output) continue;
+      // An element that no kernel writes must not pass for a zero.
+      const Buffer output(slot.param.type, evaluate(slot.param.shape, symbols), device);
+      const std::vector<char> stale(output.bytes(), slot.param.type == DType::Bool ? 1 : 0x6b);
+      output.write(stale.data(), stale.size());
+      outputs[slot.name] = output;
+    }
+    outputs = executable->run(inputs, outputs);
+    for (auto& [name, buffer] : outputs) buffer = buffer.to_host();
+    return outputs;
+  };
+}
+
+::testing::AssertionResult RandomSchedules::parse_back() {
+  for (const Step& step : plan_.steps) {
+    const Candidate& candidate = candidates_.at(step.hash);
+    const std::string text = space_.print(step, candidate);
+    const std::optional<Candidate> parsed = space_.parse(step, text);
+    const auto equal = [](const Choice& a, const Choice& b) {
+      return a.form == b.form && a.stages == b.stages;
+    };
+    if (!parsed || !std::ranges::equal(*parsed, candidate, equal))
+      return ::testing::AssertionFailure() << "'" << text << "' is not read back";
+  }
+  return ::testing::AssertionSuccess();
+}
+
+std::string RandomSchedules::str() {
+  std::string text = plan_.str();
+  for (const Step& step : plan_.steps) {
+    const Candidate& candidate = candidates_.at(step.hash);
+    text += fmt::format("{}: {}\n", hex(step.hash), space_.print(step, candidate));
+    for (size_t k = 0; k < candidate.size(); k++) {
+      for (const Term& stage : space_.form(*step.kernels[k], candidate[k]).stages)
+        text += to_string(stage) + "\n";
+    }
+  }
+  return text;
+}

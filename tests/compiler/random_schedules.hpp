@@ -1,0 +1,35 @@
+// Building a graph in a seeded random way: any fusion, any form of each kernel, any legal schedule.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include "comparison.hpp"
+#include "search/space.hpp"
+
+/// The seeds that $SNELL_TEST_SEEDS names as "first:count", or else the first `count`.
+std::vector<uint64_t> test_seeds(uint64_t count);
+
+/// "cpu", "host_cuda" or "gpu": the last stands for every real GPU, of which there may be none.
+std::vector<snell::Device> devices_of_kind(const std::string& kind);
+/// Why there is no GPU.
+std::string missing_gpu();
+
+class RandomSchedules {
+ public:
+  /// An even seed plans with the cost model, and an odd one with random costs.
+  RandomSchedules(const snell::Graph& graph, const snell::Target& target, uint64_t seed);
+
+  std::vector<std::string> sources() const;
+  /// With `in_place`, inputs and outputs are each in an allocation of their own on the device.
+  Runner runner(const snell::Device& device, bool in_place) const;
+  /// Whether each step's candidate is read back from its printed form.
+  ::testing::AssertionResult parse_back();
+  /// The plan, with each step's terms and schedule.
+  std::string str();
+
+ private:
+  snell::Space space_;
+  snell::Plan plan_;
+  std::map<snell::Hash, snell::Candidate> candidates_;
+  std::map<snell::Hash, snell::Draft> drafts_;
+};

@@ -1,0 +1,298 @@
+#include "host_cuda.hpp"
+
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "backends/cpu/cpu.hpp"
+#include "backends/prelude/preludes.hpp"
+#include "graph/scalar.hpp"
+#include "runtime/system.hpp"
+#include "thread_block.hpp"
+
+namespace snell {
+namespace {
+
+/// The thread sanitiser's instrumentation calls a function before each access; its library is not
+/// linked. Without optimisation, a return address identifies a place in the source.
+const std::vector<std::string> kernel_options = {
+    "-O0", "-ffp-contract=off", "-fsanitize=thread", "-fvisibility=hidden", "-nostdlib", "-lm"};
+
+/// In place of nvidia.inc. `Hardware` matches the class of that name below.
+constexpr const char* wrappers = R"(
+#define ROLLED
+#define UNCHECKED __attribute__((no_sanitize("thread")))
+struct Hardware {
+  virtual void access(const void* address, u64 bytes, u64 alignment, bool writes) = 0;
+  virtual void barrier(const void* site) = 0;
+  virtual u32 shuffle_xor(u32 x, int distance, const void* site) = 0;
+  virtual void wait() = 0;
+  virtual char* shared_memory(u64 bytes, int most_threads) = 0;
+  virtual f32 from_f16(u16 x) = 0;
+  virtual u16 to_half(f32 x, bool brain) = 0;
+};
+static Hardware* hardware;
+
+#define HOOK(name, size, alignment, writes, ...) \
+  UNCHECKED void __tsan_##name(void* at, ##__VA_ARGS__) { hardware->access(at, size, alignment, writes); }
+#define HOOKS(size)                                                                  \
+  HOOK(read##size, size, size, false) HOOK(unaligned_read##size, size, size, false) \
+  HOOK(write##size, size, size, true) HOOK(unaligned_write##size, size, size, true)
+#define LIBM(name, ...) f64 name(f64, ##__VA_ARGS__); f32 name##f(f32, ##__VA_ARGS__);
+extern "C" {
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+HOOK(read_range, bytes, 1, false, long bytes) HOOK(write_range, bytes, 1, true, long bytes)
+UNCHECKED void __tsan_init() {}
+UNCHECKED void __tsan_func_entry(void*) {}
+UNCHECKED void __tsan_func_exit(void*) {}
+LIBM(sin) LIBM(cos) LIBM(tanh) LIBM(log2) LIBM(exp2) LIBM(sqrt) LIBM(floor) LIBM(rint)
+f64 fmod(f64, f64), fma(f64, f64, f64);
+f32 fmodf(f32, f32), fmaf(f32, f32, f32);
+}
+FUNCTION f64 rsqrt(f64 x) { return 1 / sqrt(x); }
+FUNCTION f32 rsqrtf(f32 x) { return 1 / sqrtf(x); }
+
+template <class T> FUNCTION T* pointer(u64 address) { return reinterpret_cast<T*>(address); }
+UNCHECKED FUNCTION void barrier() { hardware->barrier(__builtin_return_address(0)); }
+UNCHECKED FUNCTION u32 shuffle_xor(u32 x, int distance) { return hardware->shuffle_xor(x, distance, __builtin_return_address(1)); }
+FUNCTION u32 permute_bytes(u32 a, u32 b, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; i++) result |= u32((u64(b) << 32 | a) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
+UNCHECKED FUNCTION void wait_for_earlier_launches() { hardware->wait(); }
+FUNCTION void load_streaming(u32* to, const void* from) {
+  for (int i = 0; i < 4; i++) to[i] = static_cast<const u32*>(from)[i];
+}
+
+UNCHECKED FUNCTION f32 from_f16(f16 x) { return hardware->from_f16(x); }
+UNCHECKED FUNCTION f16 to_f16(f32 x) { return hardware->to_half(x, false); }
+UNCHECKED FUNCTION bf16 to_bf16(f32 x) { return hardware->to_half(x, true); }
+FUNCTION f32 op_exp2(f32 x) { return x < -126 ? 0 : exp2f(x); }
+
+#define ENTRY(threads, shared_bytes)                                                       \
+  extern "C" UNCHECKED __attribute__((visibility("default"))) void snell_kernel(           \
+      Hardware* given, const Arguments* launch, i64 job, i32 thread) {                     \
+    hardware = given;                                                                      \
+    const Arguments arguments = *launch;                                                   \
+    run_job(job, thread, hardware->shared_memory(shared_bytes, threads), arguments);       \
+  }
+)";
+
+/// The host moves a pack piece by piece, so its alignment is checked apart.
+constexpr const char* pack_checks = R"(
+template <int N, bool Streaming, class T> UNCHECKED FUNCTION Pack<T, N> load_aligned(const T* from) {
+  hardware->access(from, N * sizeof(T), N * sizeof(T), false);
+  return load_pack<N, Streaming>(from);
+}
+template <class T, class... Rest> UNCHECKED FUNCTION void store_aligned(T* to, Rest... values) {
+  hardware->access(to, sizeof...(Rest) * sizeof(T), sizeof...(Rest) * sizeof(T), true);
+  store_pack(to, values...);
+}
+#define load_pack load_aligned
+#define store_pack store_aligned
+)";
+
+}  // namespace
+
+/// What a kernel calls. It is visible outside this file so that no call is optimised away.
+class Hardware {
+ public:
+  virtual void access(const void* address, uint64_t bytes, uint64_t alignment, bool writes) = 0;
+  virtual void barrier(const void* site) = 0;
+  virtual uint32_t shuffle_xor(uint32_t x, int distance, const void* site) = 0;
+  virtual void wait() = 0;
+  virtual char* shared_memory(uint64_t bytes, int most_threads) = 0;
+  virtual float from_f16(uint16_t x) = 0;
+  virtual uint16_t to_half(float x, bool brain) = 0;
+
+ protected:
+  ~Hardware() = default;
+};
+
+namespace {
+
+struct HostFunction : Function {
+  std::shared_ptr<void> entry;
+};
+
+struct Allocation {
+  std::shared_ptr<void> memory;
+  /// By byte: the last job to write it, counting all the jobs that the device has run.
+  std::vector<uint64_t> writers;
+};
+
+class Machine final : public Hardware {
+ public:
+  std::shared_ptr<void> allocate(size_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    const size_t size = std::max<size_t>(bytes, 1);
+    const std::shared_ptr<void> memory = allocate_host(size);
+    allocations_[address_of(memory.get())] = {memory, std::vector<uint64_t>(size)};
+    return {memory.get(), [this](void* start) {
+              const std::scoped_lock lock(mutex_);
+              allocations_.erase(address_of(start));
+            }};
+  }
+
+  void run(const std::vector<Call>& calls) {
+    const std::scoped_lock lock(mutex_);
+    batch_start_ = job_ + 1;
+    // The order of threads depends on the batch alone, so that a failure repeats.
+    Dice dice(calls.size());
+    for (const Call& call : calls) launch(call, dice);
+  }
+
+  void access(const void* address, uint64_t bytes, uint64_t alignment, bool writes) override {
+    if (block_.is_on_stack(address)) return;
+    if (address_of(address) % alignment != 0) block_.fault("an access is misaligned");
+    if (holds(shared_.data(), shared_bytes_, address, bytes)) return;
+    for (Allocation* allocation : reachable_) {
+      if (!holds(allocation->memory.get(), allocation->writers.size(), address, bytes)) continue;
+      const uint64_t offset = address_of(address) - address_of(allocation->memory.get());
+      return order_access(std::span(allocation->writers).subspan(offset, bytes), writes);
+    }
+    block_.fault(writes ? "a write is outside every buffer" : "a read is outside every buffer");
+  }
+
+  void barrier(const void* site) override { block_.barrier(site); }
+  uint32_t shuffle_xor(uint32_t x, int distance, const void* site) override {
+    return block_.shuffle_xor(x, distance, site);
+  }
+  void wait() override { has_waited_[block_.thread()] = true; }
+
+  char* shared_memory(uint64_t bytes, int most_threads) override {
+    if (bytes > shared_.size()) block_.fault("the kernel has too much shared memory");
+    if (block_.thread() >= most_threads) block_.fault("the launch has too many threads");
+    if (shared_bytes_ == 0) std::memset(shared_.data(), 0x7b, shared_bytes_ = bytes);
+    return shared_.data();
+  }
+
+  float from_f16(uint16_t x) override {
+    return static_cast<float>(read_element(DType::F16, &x, 0).real());
+  }
+  uint16_t to_half(float x, bool brain) override {
+    uint16_t half = 0;
+    write_element(brain ? DType::BF16 : DType::F16, &half, 0, Scalar::from_real(x));
+    return half;
+  }
+
+ private:
+  static uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+  static bool holds(const void* start, size_t size, const void* address, size_t bytes) {
+    return bytes <= size && address_of(address) - address_of(start) <= size - bytes;
+  }
+
+  void order_access(std::span<uint64_t> writers, bool writes) {
+    const bool is_early = !has_waited_[block_.thread()];
+    for (uint64_t& writer : writers) {
+      if (is_early && (writes || writer >= batch_start_))
+        block_.fault("memory that changes is used before the wait for earlier launches");
+      if (writer >= launch_start_ && writer != job_) block_.fault("two jobs race for one element");
+      if (writes) writer = job_;
+    }
+  }
+
+  void launch(const Call& call, Dice& dice) {
+    reachable_.clear();
+    for (const uint64_t argument : call.arguments) {
+      const auto after = allocations_.upper_bound(argument);
+      if (after != allocations_.begin()) reachable_.push_back(&std::prev(after)->second);
+    }
+    const auto entry = reinterpret_cast<void (*)(Hardware*, const uint64_t*, int64_t, int)>(
+        static_cast<const HostFunction&>(*call.function).entry.get());
+    std::vector<int64_t> jobs(call.jobs);
+    for (int64_t job = 0; job < call.jobs; job++)
+      std::swap(jobs[job] = job, jobs[dice.between(0, job)]);
+    launch_start_ = job_ + 1;
+    for (const int64_t job : jobs) {
+      job_++;
+      shared_bytes_ = 0;
+      has_waited_.fill(false);
+      block_.run(call.threads, dice,
+                 [&](int thread) { entry(this, call.arguments.data(), job, thread); });
+    }
+  }
+
+  std::mutex mutex_;
+  std::map<uintptr_t, Allocation> allocations_;
+  std::vector<Allocation*> reachable_;
+  ThreadBlock block_;
+  uint64_t job_ = 0, launch_start_ = 0, batch_start_ = 0;
+  std::array<bool, ThreadBlock::max_threads> has_waited_{};
+  alignas(16) std::array<char, 48 << 10> shared_{};
+  size_t shared_bytes_ = 0;
+};
+
+class HostBatch : public Batch {
+ public:
+  HostBatch(Machine& machine, std::vector<Call> calls)
+      : machine_(machine), calls_(std::move(calls)) {}
+
+  double run(bool) override {
+    const Stopwatch watch;
+    machine_.run(calls_);
+    return watch.seconds();
+  }
+
+ private:
+  Machine& machine_;
+  std::vector<Call> calls_;
+};
+
+class HostCuda : public Backend {
+ public:
+  HostCuda() : target_(describe_cuda(h200())) {
+    target_.kind += ", on the host";
+    target_.prelude = fmt::format("#define FUNCTION inline\n{}{}{}{}", prelude::scalar, wrappers,
+                                  prelude::threads, pack_checks);
+  }
+
+  std::string name() const override { return "host_cuda"; }
+  std::string description() const override { return target_.kind; }
+  const Target& target() const override { return target_; }
+  double bandwidth() override { return target_.bandwidth; }
+
+  bool shares_host_memory() const override { return false; }
+  size_t free_bytes() override { return host_free_bytes(); }
+  std::shared_ptr<void> allocate(size_t bytes) override { return machine_.allocate(bytes); }
+  void copy(void* to, const void* from, size_t bytes) override { std::memmove(to, from, bytes); }
+
+  std::string compiler() const override { return join(kernel_options, " "); }
+  std::string compile(const std::string& source) const override {
+    return compile_for_host(target_.prelude + source, kernel_options);
+  }
+
+  std::shared_ptr<const Function> load(const std::string& binary) override {
+    auto function = std::make_shared<HostFunction>();
+    function->entry = load_code(binary, "snell_kernel");
+    return function;
+  }
+
+  std::unique_ptr<Batch> record(std::vector<Call> calls) override {
+    return std::make_unique<HostBatch>(machine_, std::move(calls));
+  }
+
+ private:
+  Target target_;
+  Machine machine_;
+};
+
+}  // namespace
+}  // namespace snell
+
+snell::CudaHardware h200() {
+  return {.name = "NVIDIA H200",
+          .capability = 90,
+          .multiprocessors = 132,
+          .resident_threads = 2048,
+          .clock_hertz = 1.98e9,
+          .cache_bytes = 50 << 20,
+          .bandwidth = 4.8e12};
+}
+
+snell::Device host_cuda() {
+  // Never closed, like the real ones: buffers may outlive any other owner.
+  static const auto& device = *new snell::Device(std::make_shared<snell::HostCuda>());
+  return device;
+}

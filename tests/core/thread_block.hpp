@@ -1,0 +1,62 @@
+// The threads of one GPU job, as fibers. Warps run in seeded random order, each as far ahead of the
+// others as the barriers allow, and so do the lanes of a warp between its shuffles.
+#pragma once
+
+#include <array>
+#include <csetjmp>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "dice.hpp"
+
+class ThreadBlock {
+ public:
+  static constexpr int lanes = 32;
+  static constexpr int max_threads = 1024;
+
+  /// Runs `body` in every thread. Throws std::runtime_error if one faults or they deadlock.
+  void run(int threads, Dice& dice, const std::function<void(int thread)>& body);
+
+  // For the thread that is running. `site` tells apart the places in the code that call.
+
+  int thread() const { return current_; }
+  bool is_on_stack(const void* address) const {
+    return static_cast<size_t>(static_cast<const char*>(address) - stacks_.get()) <
+           max_threads * stack_bytes;
+  }
+  /// As on the hardware, warps that have ended count as having arrived.
+  void barrier(const void* site);
+  uint32_t shuffle_xor(uint32_t value, int distance, const void* site);
+  /// Ends the job without unwinding any thread's stack.
+  [[noreturn]] void fault(const char* what);
+
+ private:
+  static constexpr size_t stack_bytes = (256 << 10) + 64;
+  enum class State : uint8_t { Ready, AtShuffle, AtBarrier, Ended };
+
+  struct Fiber {
+    std::jmp_buf start, resume;
+    bool started = false;
+    State state = State::Ready;
+    const void* site = nullptr;
+    uint32_t given = 0, taken = 0;
+    int distance = 0;
+  };
+
+  [[noreturn]] static void enter();
+  void add_fiber();
+  void resume(int thread);
+  void stop_at(State state, const void* site);
+  /// Until it reaches a barrier or ends.
+  void run_warp(int warp, Dice& dice);
+
+  std::unique_ptr<char[]> stacks_{new char[max_threads * stack_bytes]};
+  std::vector<Fiber> fibers_ = std::vector<Fiber>(max_threads);
+  int made_ = 0;
+  std::jmp_buf scheduler_;
+  const std::function<void(int)>* body_ = nullptr;
+  int current_ = 0;
+  const char* fault_ = nullptr;
+};
