@@ -57,6 +57,7 @@ class Estimator {
     for (const auto& [hash, fold] : nest.folds) add_fold(fold);
     for (const Nest::Access& access : nest.accesses) add_access(access);
     add_reused_registers();
+    registers_ += most_in_flight_;
   }
 
   double seconds() const {
@@ -65,7 +66,8 @@ class Estimator {
         threaded_
             ? std::min<double>(target_.registers, target_.unit_registers / (warps * target_.lanes))
             : target_.registers;
-    const double instructions = instructions_ * std::max(1.0, 1 + 2 * (registers_ / available - 1));
+    const double instructions =
+        instructions_ * std::max(1.0, 1 + 4 * (registers_ / available - (threaded_ ? 0.8 : 1)));
     const double per_job = smooth_max(warps * instructions / target_.issue_rate, warps * requests_,
                                       job_bytes_ / target_.cache_rate);
     const double throughput =
@@ -75,8 +77,7 @@ class Estimator {
     double alone = chain_;
     if (threaded_) {
       const double by_registers =
-          target_.unit_registers /
-          (std::min(registers_ + in_flight_, available) * warps * target_.lanes);
+          target_.unit_registers / (std::min(registers_, available) * warps * target_.lanes);
       resident =
           std::max(1.0, std::floor(std::min({target_.resident_warps / warps, by_registers, 32.0})));
       alone += stalls_ * target_.memory_latency + 2 * instructions;
@@ -88,7 +89,7 @@ class Estimator {
         memory_bytes_ / target_.bandwidth / (threaded_ ? 1 : std::min(1.0, jobs_ / target_.units));
     // Long code is slow to compile and to fetch.
     return smooth_max(memory, throughput * target_.cycle_seconds, latency * target_.cycle_seconds) *
-           (1 + layout_.statements / 40000);
+           (1 + layout_.statements / 15000);
   }
 
  private:
@@ -193,11 +194,12 @@ class Estimator {
     if (!cached) memory_bytes_ += touched;
 
     // The loads of one loop are in flight together.
+    if (!threaded_) return;
     const Axes loops = loops_of(access.span.spread);
-    if (std::ranges::find(stalling_, loops) == stalling_.end())
-      stalls_ += rounds * (cached ? 0.5 : 1);
-    stalling_.push_back(loops);
-    in_flight_ += count * std::ceil(width * access.element_bytes / 4) * (cached ? 0.5 : 1);
+    if (!in_flight_.contains(loops)) stalls_ += rounds * (cached ? 0.5 : 1);
+    double& words = in_flight_[loops];
+    words += count * std::ceil(width * access.element_bytes / 4);
+    most_in_flight_ = std::max(most_in_flight_, words);
   }
 
   double trips_of_own(Axes axes) const {
@@ -229,7 +231,6 @@ class Estimator {
   bool threaded_;
   std::array<double, max_axes> trips_;  ///< Of each axis's own loop in one job.
   std::array<Axes, max_axes> loops_{};  ///< Its loop and those around it.
-  std::vector<Axes> stalling_;
   double jobs_ = 1;
 
   // For one warp of one job.
@@ -238,7 +239,8 @@ class Estimator {
   double stalls_ = 0;    ///< Waits for memory, one after another.
   double chain_ = 0;     ///< Cycles of operations that each need the one before.
   double registers_ = 0;
-  double in_flight_ = 0;  ///< Registers that loads are on their way to.
+  std::map<Axes, double> in_flight_;  ///< By loop: the registers that its loads fill.
+  double most_in_flight_ = 0;
 
   double job_bytes_ = 0;   ///< From the shared cache, for each job.
   double unit_bytes_ = 0;  ///< The same, once for each unit.
