@@ -1,4 +1,5 @@
 // From a device's name to its backend.
+#include <atomic>
 #include <charconv>
 #include <map>
 #include <mutex>
@@ -25,12 +26,13 @@ std::shared_ptr<Backend> open_once(std::shared_ptr<Backend> (*open)(int), int nu
 }
 
 std::shared_ptr<Backend> open_best(int threads) {
-  bool has_gpu = false;
   try {
-    has_gpu = count_cuda_devices() > 0;
     return open_once(open_cuda, 0);
   } catch (const Error& error) {
-    if (has_gpu) warn(fmt::format("using the CPU, since {}", error.what()));
+    // With no driver at all, nobody expects a GPU.
+    static std::atomic_flag warned;
+    if (open_library("libcuda.so.1") && !warned.test_and_set())
+      warn(fmt::format("using the CPU, since {}", error.what()));
     return open_once(open_cpu, threads);
   }
 }

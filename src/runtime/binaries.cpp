@@ -42,10 +42,10 @@ fs::path cache::directory() {
 fs::path binaries_folder() { return cache::directory() / "kernels"; }
 
 void warn_about_cache(const std::string& reason) {
-  static std::atomic_flag warned;
-  if (!warned.test_and_set())
-    warn(fmt::format("the cache in {} is not fully usable: {}", cache::directory().string(),
-                     reason));
+  static std::atomic<Hash> last_folder = 0;
+  const std::string folder = cache::directory();
+  if (last_folder.exchange(hash_text(folder)) != hash_text(folder))
+    warn(fmt::format("the cache in {} is not fully usable: {}", folder, reason));
 }
 
 void keep_binary(const Backend& backend, const std::string& source, const std::string& binary) {

@@ -9,7 +9,7 @@
 namespace snell {
 
 std::filesystem::path binaries_folder();
-/// Reports trouble with the cache, once in a process.
+/// Reports trouble with the cache, once for a folder.
 void warn_about_cache(const std::string& reason);
 
 void keep_binary(const Backend& backend, const std::string& source, const std::string& binary);

@@ -196,7 +196,8 @@ Buffers Executable::run(const Buffers& inputs, const Buffers& outputs) {
   for (size_t id = 0; id < plan_.slots.size(); id++) {
     if (plan_.slots[id].kind != SlotKind::Output || bound_->outside[id]) continue;
     const Buffer& result = results.at(plan_.slots[id].name);
-    if (result.bytes() > 0) backend_.copy(result.data(), addresses_[id], result.bytes());
+    Backend& mover = result.on_host() ? backend_ : *result.device()->backend();
+    if (result.bytes() > 0) mover.copy(result.data(), addresses_[id], result.bytes());
   }
   const auto fault = results.extract(fault_output);
   if (fault && *static_cast<const bool*>(fault.mapped().data())) fail_index_out_of_range();

@@ -164,7 +164,7 @@ std::shared_ptr<void> load_code(const std::string& library, const char* symbol) 
   return {owner, address};
 }
 
-Process::Process(const std::vector<std::string>& command, bool merge_errors) {
+Process::Process(const std::vector<std::string>& command, Role role) {
   const std::string program = find_program(command.at(0));
   if (program.empty()) fail("cannot find the program {}", command[0]);
   std::vector<char*> arguments;
@@ -173,14 +173,17 @@ Process::Process(const std::vector<std::string>& command, bool merge_errors) {
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
     fail("cannot start {}: {}", program, std::strerror(errno));
+  const sigset_t no_signals{};
   // vfork copies no page tables, which matters beside gigabytes of weights.
   const pid_t pid = vfork();
   if (pid == 0) {
-    prctl(PR_SET_PDEATHSIG, SIGKILL);
-    setpgid(0, 0);
+    std::signal(SIGTERM, SIG_DFL);
+    sigprocmask(SIG_SETMASK, &no_signals, nullptr);
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    if (role == Role::Worker) setpgid(0, 0);
     dup2(ends[1], STDIN_FILENO);
     dup2(ends[1], STDOUT_FILENO);
-    if (merge_errors) dup2(ends[1], STDERR_FILENO);
+    if (role == Role::Tool) dup2(ends[1], STDERR_FILENO);
     execv(program.c_str(), arguments.data());
     _exit(127);
   }
@@ -196,9 +199,17 @@ Process::Process(const std::vector<std::string>& command, bool merge_errors) {
 Process::~Process() {
   close(socket_);
   if (pid_ <= 0) return;
-  kill(-pid_, SIGKILL);
+  kill(-pid_, SIGTERM);  // A compiler then removes its temporary files.
+  kill(pid_, SIGKILL);
   while (waitpid(pid_, nullptr, 0) < 0 && errno == EINTR) {
   }
+}
+
+void end_tools_with_this_process() {
+  std::signal(SIGTERM, [](int) {
+    kill(-getpid(), SIGTERM);
+    _exit(128 + SIGTERM);
+  });
 }
 
 bool Process::send(const std::string& bytes) {

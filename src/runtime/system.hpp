@@ -46,9 +46,12 @@ std::shared_ptr<void> load_code(const std::string& library, const char* symbol);
 /// thread that started it, whatever ends them.
 class Process {
  public:
-  /// Throws Error if the program cannot be started. With `merge_errors`, its standard error joins
-  /// its output.
-  explicit Process(const std::vector<std::string>& command, bool merge_errors = false);
+  enum class Role : uint8_t {
+    Tool,    ///< Its standard error joins its output.
+    Worker,  ///< It leads a process group, which its tools join and which Ctrl-C does not reach.
+  };
+  /// Throws Error if the program cannot be started.
+  Process(const std::vector<std::string>& command, Role role);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   ~Process();
@@ -64,6 +67,9 @@ class Process {
   int pid_ = -1;
   int socket_ = -1;
 };
+
+/// For a worker whose parent is killed: a compiler's own children would otherwise run on.
+void end_tools_with_this_process();
 
 /// A file that lives in memory, and that child processes can open by its path.
 class MemoryFile {

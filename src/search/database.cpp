@@ -23,14 +23,14 @@ constexpr const char* tables[] = {
 
 std::filesystem::path results_file() { return cache::directory() / "results.sqlite"; }
 
-Database::Database(std::filesystem::path path, bool writes)
+Database::Database(std::filesystem::path path, bool writes, int milliseconds)
     : path_(std::filesystem::absolute(std::move(path))) {
   sqlite3* handle = nullptr;
   const int status = sqlite3_open_v2(
       path_.c_str(), &handle, SQLITE_OPEN_READWRITE | (writes ? SQLITE_OPEN_CREATE : 0), nullptr);
   handle_.reset(handle, sqlite3_close);
   check(status);
-  sqlite3_busy_timeout(handle, 500);
+  sqlite3_busy_timeout(handle, milliseconds);
   query(writes ? "BEGIN IMMEDIATE" : "BEGIN");
   const auto number = [&](const std::string& sql) { return std::stoi(query(sql).at(0).at(0)); };
   if (writes && number("SELECT count(*) FROM sqlite_master") == 0) {

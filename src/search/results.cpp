@@ -23,11 +23,10 @@ bool has_results() {
   return fs::file_size(results_file(), error) > 0 && !error;
 }
 
-Database open_for_writing() {
+void make_directory() {
   std::error_code error;
   fs::create_directories(cache::directory(), error);
   if (error) fail("cannot make {}: {}", cache::directory().string(), error.message());
-  return {results_file(), true};
 }
 
 /// Where both have a winner, the faster stays. Returns the number of winners in `from`.
@@ -47,14 +46,14 @@ size_t merge(Database& into, const fs::path& from) {
 
 template <class Work>
 void Results::attempt(bool writes, const Work& work) {
-  if (!writes && (failed_ || !has_results())) return;
+  if (!writes && !has_results()) return;
   try {
-    if (!database_)
-      database_ =
-          std::make_shared<Database>(writes ? open_for_writing() : Database(results_file(), false));
-    work(*database_);
+    if (writes) make_directory();
+    // A lock that is held for long must not stall the search.
+    Database database(results_file(), writes, failed_ ? 10 : 500);
+    work(database);
+    failed_ = false;
   } catch (const Error& error) {
-    database_.reset();
     failed_ = true;
     std::error_code stuck;
     const bool corrupt = dynamic_cast<const CorruptDatabase*>(&error) != nullptr;
@@ -122,7 +121,8 @@ size_t cache::export_to(const fs::path& file) {
 
 size_t cache::import_from(const fs::path& file) {
   const Database checked(file, false);
-  Database own = open_for_writing();
+  make_directory();
+  Database own(results_file(), true);
   return merge(own, file);
 }
 
@@ -137,7 +137,7 @@ size_t cache::prune(double days) {
       fail("cannot remove {}: {}", entry.path().string(), error.message());
   }
   if (!has_results()) return 0;
-  Database database = open_for_writing();
+  Database database(results_file(), true);
   database.query("BEGIN IMMEDIATE");
   const size_t count =
       database.query("DELETE FROM winners WHERE made < strftime('%s') - ? RETURNING 1", {seconds})

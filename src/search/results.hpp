@@ -1,7 +1,6 @@
 // Search results in SQLite, by kernel and kind of device. Trouble with the file is a warning.
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <vector>
 
@@ -15,8 +14,6 @@ struct Result {
   double seconds = 0;  ///< 0 for one that was dropped.
   double deviation = 0;
 };
-
-class Database;
 
 class Results {
  public:
@@ -32,7 +29,6 @@ class Results {
   void attempt(bool writes, const Work& work);
 
   std::string kind_;
-  std::shared_ptr<Database> database_;
   bool failed_ = false;
 };
 

@@ -242,7 +242,8 @@ class Search {
     std::optional<Outcome> outcome;
     while (!(outcome = runner_.poll_outcome(20))) tick();
     const double deviation = subject.reference ? subject.reference->deviation(outcome->probed) : 1;
-    if (deviation > subject.tolerance) fail("it deviates from the reference by {:.2g}", deviation);
+    if (deviation > subject.tolerance)
+      runner_.give_up(fmt::format("it deviates from the reference by {:.2g}", deviation));
     selection.result = {space_.print(*subject.step, selection.candidate), selection.draft.hash,
                         outcome->seconds, deviation};
     progress_.measured++;

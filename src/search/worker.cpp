@@ -86,6 +86,7 @@ std::string find_worker() {
 }
 
 void serve_requests(const Device& device) {
+  end_tools_with_this_process();
   std::optional<Bench> bench;
   for (size_t size = 0; std::cin.read(reinterpret_cast<char*>(&size), sizeof(size));) {
     std::string message(size, '\0');
@@ -103,7 +104,7 @@ Worker::Worker(const Backend& backend)
     : command_{find_worker(), backend.name(), std::to_string(backend.target().units)} {}
 
 void Worker::send(const std::string& message, double time_limit) {
-  if (!process_) process_.emplace(command_);
+  if (!process_) process_.emplace(command_, Process::Role::Worker);
   process_->send(encode(std::string(message)));
   busy_ = true;
   watch_ = {};
@@ -134,9 +135,13 @@ std::optional<std::string> Worker::poll(int milliseconds) {
   Codec<true> reader{std::exchange(received_, {}), sizeof(size)};
   if (complete) reader(succeeded, result);
   if (succeeded) return result;
+  give_up(result);
+}
+
+void Worker::give_up(const std::string& reason) {
   process_.reset();
   setup_ = nullptr;
-  throw Error(result);
+  throw Error(reason);
 }
 
 std::optional<Outcome> Worker::poll_outcome(int milliseconds) {

@@ -26,6 +26,8 @@ class Worker {
   /// Waits a moment. Gives the binary once it is there; throws Error if the request failed.
   std::optional<std::string> poll(int milliseconds);
   std::optional<Outcome> poll_outcome(int milliseconds);
+  /// Ends the process, since a bad candidate may have written anywhere in it, and throws Error.
+  [[noreturn]] void give_up(const std::string& reason);
 
  private:
   void send(const std::string& message, double time_limit);

@@ -158,9 +158,11 @@ std::string compile_for_host(const std::string& source, const std::vector<std::s
       "-fno-exceptions",    "-xc++",      input.path(), "-o",      output.path()};
   command.insert(command.end(), options.begin(), options.end());
   std::string message;
-  if (Process(command, true).finish(message) != 0)
+  const int status = Process(command, Process::Role::Tool).finish(message);
+  std::string library = read_file(output.path()).value_or("");
+  if (status != 0 || library.empty())
     fail("{} could not build a kernel:\n{}", command[0], message.substr(0, 4000));
-  return read_file(output.path()).value_or("");
+  return library;
 }
 
 }  // namespace snell
