@@ -7,7 +7,6 @@
 #include <csignal>
 #include <fstream>
 #include <iterator>
-#include <thread>
 
 namespace snell {
 namespace {
@@ -45,14 +44,13 @@ Command::~Command() {
 }
 
 bool Command::await_on_stderr(const std::string& text) const {
-  for (int tries = 0; tries < 3000; tries++) {
-    if (contents(err_).find(text) != std::string::npos) return true;
-    std::this_thread::sleep_for(std::chrono::milliseconds(20));
-  }
-  return false;
+  return eventually(std::chrono::minutes(1),
+                    [&] { return contents(err_).find(text) != std::string::npos; });
 }
 
 void Command::press_ctrl_c() const { kill(-id_, SIGINT); }
+
+void Command::kill_outright() const { kill(id_, SIGKILL); }
 
 Outcome Command::wait() {
   int status = 0;

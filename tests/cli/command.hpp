@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "surroundings.hpp"
 #include "tiny_model.hpp"
 
 namespace snell {
@@ -30,6 +31,8 @@ class Command {
   bool await_on_stderr(const std::string& text) const;
   /// Signals the whole group, as a terminal does.
   void press_ctrl_c() const;
+  /// Kills the command alone, and none of its children.
+  void kill_outright() const;
   Outcome wait();
 
  private:

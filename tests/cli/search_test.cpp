@@ -1,11 +1,11 @@
-// Tuning, and the cache that keeps its results. Each test starts with an empty cache of its own.
+// Tuning, and the cache that keeps its results. Each test has a cache of its own, which starts
+// with the first plan's kernels and no results.
 #include <gmock/gmock.h>
 
 #include <chrono>
 #include <csignal>
 #include <nlohmann/json.hpp>
 #include <set>
-#include <thread>
 
 #include "command.hpp"
 
@@ -18,8 +18,12 @@ using testing::HasSubstr;
 
 class CliSearch : public testing::Test {
  protected:
-  CliSearch() { setenv("SNELL_CACHE_DIR", cache_.c_str(), 1); }
-  ~CliSearch() override { setenv("SNELL_CACHE_DIR", shared_cache_.c_str(), 1); }
+  CliSearch() {
+    const ScopedVariable shared("SNELL_CACHE_DIR", shared_cache_);
+    answer("abc");
+    std::error_code racing;  // Another test may be adding kernels.
+    fs::copy(shared_cache_, cache_.path, fs::copy_options::recursive, racing);
+  }
 
   json json_of(Words arguments) const {
     arguments.push_back("--json");
@@ -33,15 +37,16 @@ class CliSearch : public testing::Test {
   }
 
   std::set<fs::path> cached_files() const {
-    return {fs::recursive_directory_iterator(cache_), fs::recursive_directory_iterator()};
+    return {fs::recursive_directory_iterator(cache_.path), fs::recursive_directory_iterator()};
   }
 
   TinyModel tiny_;
-  const fs::path cache_ = tiny_.folder / "cache";
   const std::string shared_cache_ = std::getenv("SNELL_CACHE_DIR");
+  EmptyCache cache_;
 };
 
 TEST_F(CliSearch, NoPromptLengthCausesACompile) {
+  fs::remove_all(cache_.path);
   ASSERT_EQ(answer("abc").status, 0);
   const std::set<fs::path> first = cached_files();
   ASSERT_GT(first.size(), 3u);
@@ -53,7 +58,7 @@ TEST_F(CliSearch, NoPromptLengthCausesACompile) {
 
 TEST_F(CliSearch, WinnersAreUsedLaterAndSurviveExportPruneAndImport) {
   const Outcome untuned = answer("abc");
-  const json decode = json_of(on_model("tune", tiny_, {"--search", "6"})).at("decode");
+  const json decode = json_of(on_model("tune", tiny_, {"--search", "4"})).at("decode");
   EXPECT_GT(decode.at("measured"), 0);
   EXPECT_GT(decode.at("best_seconds"), 0);
 
@@ -83,22 +88,69 @@ TEST_F(CliSearch, WinnersAreUsedLaterAndSurviveExportPruneAndImport) {
   EXPECT_EQ(snell_command(tiny_, {"cache", "import", tiny_.folder / "config.json"}).status, 1);
 }
 
-TEST_F(CliSearch, CtrlCStopsWithinASecondAndKeepsTheResults) {
-  const fs::path scratch = tiny_.folder / "tune";
-  fs::create_directory(scratch);
-  Command tune(on_model("tune", tiny_, {"--search", "600"}), scratch);
-  ASSERT_TRUE(tune.await_on_stderr("searching decode"));
-  for (int tries = 0; tries < 150 && json_of({"cache"}).empty(); tries++) {
-    std::this_thread::sleep_for(200ms);
+/// A search that has found something, and whose compiler then has a child that takes long.
+class CliStalledSearch : public CliSearch {
+ protected:
+  void SetUp() override {
+    // The script becomes the compiler only in a worker, so that the cached kernels still serve.
+    const ScopedVariable worker("SNELL_WORKER", cache_.script(R"sh(
+case $0 in
+  */script) SNELL_CXX="$here/c++" exec ")sh" SNELL_WORKER_PROGRAM R"sh(" "$@";;
+  *) touch "$here/stalled"; sleep 20 & wait;;
+esac)sh"));
+    fs::create_symlink("script", cache_.folder / "c++");
+    tune_.emplace(Words{"tune", tiny_.folder, "--search", "600", "--device", "cpu"}, cache_.folder);
+    ASSERT_TRUE(eventually(60s, [&] { return exists(cache_.folder / "stalled"); }));
+    ASSERT_TRUE(tune_->await_on_stderr("searching decode"));
   }
 
+  Descendants descendants_;
+  std::optional<Command> tune_;
+};
+
+TEST_F(CliStalledSearch, CtrlCStopsItWithinASecondKeepsTheResultsAndLeavesNoProcess) {
   const auto start = std::chrono::steady_clock::now();
-  tune.press_ctrl_c();
-  const Outcome outcome = tune.wait();
+  tune_->press_ctrl_c();
+  const Outcome outcome = tune_->wait();
   EXPECT_LT(std::chrono::steady_clock::now() - start, 1s);
+  EXPECT_TRUE(descendants_.all_end_within_a_second());
   EXPECT_EQ(outcome.status, 128 + SIGINT);
   EXPECT_THAT(outcome.err, HasSubstr("kept"));
   EXPECT_FALSE(json_of({"cache"}).empty());
+}
+
+TEST_F(CliStalledSearch, AKillKeepsTheResultsAndLeavesNoProcess) {
+  tune_->kill_outright();
+  EXPECT_EQ(tune_->wait().status, 128 + SIGKILL);
+  EXPECT_TRUE(descendants_.all_end_within_a_second());
+  EXPECT_FALSE(json_of({"cache"}).empty());
+}
+
+TEST_F(CliSearch, TwoSearchesMayShareTheCache) {
+  const std::string expected = answer("abc").out;
+  fs::remove(fs::directory_iterator(cache_.path / "kernels")->path());
+  Command one(on_model("tune", tiny_, {"--search", "3"}), cache_.folder);
+  Command other(on_model("tune", tiny_, {"--search", "3"}), tiny_.folder);
+  for (const Outcome& outcome : {one.wait(), other.wait()}) {
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    EXPECT_THAT(outcome.out, HasSubstr("as fast"));
+  }
+  const Outcome tuned = answer("abc");
+  EXPECT_EQ(tuned.out, expected);
+  EXPECT_EQ(tuned.err, "");
+}
+
+TEST_F(CliSearch, AFullDiskIsOneWarningAndLeavesNoPartOfAFile) {
+  const ScopedVariable mock("LD_PRELOAD", SNELL_FULL_DISK);
+  const ScopedVariable despite_the_mock("ASAN_OPTIONS", "verify_asan_link_order=0");
+  const std::set<fs::path> before = cached_files();
+  const Outcome outcome = snell_command(tiny_, on_model("tune", tiny_, {"--search", "1"}));
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_THAT(outcome.out, HasSubstr("as fast"));
+  EXPECT_THAT(outcome.err, testing::ContainsRegex("warning: the cache.*disk is full"));
+  EXPECT_EQ(outcome.err.find("warning"), outcome.err.rfind("warning"));
+  fs::remove(cache_.path / "results.sqlite");
+  EXPECT_EQ(cached_files(), before);
 }
 
 }  // namespace

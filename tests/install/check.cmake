@@ -16,5 +16,7 @@ set(ENV{SNELL_CACHE_DIR} ${SCRATCH}/cache)
 run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR}/consumer -B build -G ${GENERATOR}
   -D CMAKE_CXX_COMPILER=${COMPILER} -D CMAKE_CXX_FLAGS=${FLAGS})
 run(${CMAKE_COMMAND} --build build)
+set(ENV{PATH} "${SCRATCH}/a prefix/bin:$ENV{PATH}")
+run(snell --version)
 run(${SCRATCH}/build/consumer)
 file(REMOVE_RECURSE ${SCRATCH})

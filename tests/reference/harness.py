@@ -13,7 +13,7 @@ DEVICE = os.environ.get("SNELL_TEST_DEVICE", "cpu")
 
 def execute(program, *arguments, stdin=""):
     # The C++ tests keep their kernels in the same place.
-    environment = {"SNELL_CACHE_DIR": str(BUILD / "test-cache"), **os.environ}
+    environment = {**os.environ, "SNELL_CACHE_DIR": str(BUILD / "test-cache")}
     command = [BUILD / program, *map(str, arguments)]
     result = subprocess.run(command, input=stdin.encode(), capture_output=True, env=environment)
     assert result.returncode == 0, result.stderr.decode(errors="replace")

@@ -3,9 +3,23 @@
 #include <cstdlib>
 #include <fstream>
 #include <snell/formats.hpp>
+#include <snell/snell.hpp>
 #include <snell/tokenizer.hpp>
 
+/// Whether a search, which needs the installed worker, ends in a program that is right.
+bool searches() {
+  const auto until_one = [](const snell::SearchProgress& now) { return now.measured == 0; };
+  snell::Graph graph;
+  graph.output("y", graph.input("x", {2}) + 1);
+  const snell::Program program =
+      snell::compile(graph, {.search = std::chrono::seconds(60), .on_progress = until_one});
+  const snell::Buffer y = program.run({{"x", {std::vector{1.0f, 2.0f}, {2}}}}).at("y");
+  return program.report().search.measured > 0 && y.values<float>() == std::vector{2.0f, 3.0f};
+}
+
 int main() {
+  if (!searches()) return EXIT_FAILURE;
+
   const std::array values = {1.0f, 2.0f, 3.0f};
   const snell::StoredTensor weight{snell::DType::F32, {3}, std::as_bytes(std::span(values))};
   snell::write_safetensors("model.safetensors", {{"weight", weight}});

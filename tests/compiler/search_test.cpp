@@ -1,0 +1,249 @@
+// The search: what it keeps, what it survives and what it leaves alone.
+#include <fmt/core.h>
+
+#include "runtime/system.hpp"
+#include "runtime_support.hpp"
+#include "snell/cache.hpp"
+
+namespace snell {
+namespace {
+
+using namespace runtime_support;
+using testing::HasSubstr;
+
+/// A worker opens its device by name, so a model of a GPU cannot be searched.
+std::vector<Device> searchable_devices() {
+  std::vector<Device> devices;
+  for (const DeviceStatus& status : list_devices()) {
+    if (status.usable) devices.emplace_back(status.name);
+  }
+  return devices;
+}
+
+/// Stands in for the C++ compiler. The first source that it is given after `arm` goes through the
+/// shell command `tamper` as the file "$source".
+class TamperingCompiler {
+ public:
+  TamperingCompiler(const EmptyCache& cache, const std::string& tamper)
+      : armed_(cache.folder / "armed"), variable_("SNELL_CXX", cache.script(R"(
+for word; do [ "$last" = -xc++ ] && source=$word; last=$word; done
+if [ -e "$here/armed" ] && mkdir "$here/fired" 2>/dev/null; then
+)" + tamper + R"(
+fi
+c++ "$@")")) {}
+
+  void arm() const { std::ofstream{armed_}; }
+
+ private:
+  std::filesystem::path armed_;
+  ScopedVariable variable_;
+};
+
+/// A command that gives the kernel of `Squares` another body, which sees x, y and the real
+/// `work()`.
+std::string replace_kernel(const std::string& body) {
+  return fmt::format(R"(real=$(sed 's/snell_kernel/real_kernel/' "$source")
+{{ printf '%s\n' "$real"; cat; }} > "$source" <<'END'
+extern "C" void snell_kernel(const Arguments* given, i64 first, i64 end) {{
+  volatile float* y = pointer<f32>(given->at[0]);
+  volatile float* x = pointer<f32>(given->at[1]);
+  const auto work = [&] {{ real_kernel(given, first, end); }};
+  {}
+}}
+END)",
+                     body);
+}
+
+struct Fault {
+  const char* name;
+  std::string tamper;
+  const char* reason;
+};
+
+class BadCandidate : public testing::TestWithParam<Fault> {};
+
+TEST_P(BadCandidate, IsDroppedAndCountedAndTheSearchGoesOn) {
+  const EmptyCache cache;
+  const TamperingCompiler compiler(cache, GetParam().tamper);
+  const ScopedVariable verbose("SNELL_DEBUG", "3");
+  const Squares squares;
+  int enough = INT_MAX;
+  const auto two_more = [&](const SearchProgress& now) {
+    compiler.arm();
+    if (now.dropped > 0) enough = std::min(enough, now.measured + 2);
+    return now.measured >= enough || now.dropped > 1;
+  };
+  const CompileOptions options = search_until(two_more, Device("cpu", 1));
+  const Compiled compiled(squares.graph, options);
+
+  const SearchProgress& search = compiled.program.report().search;
+  EXPECT_EQ(search.dropped, 1);
+  EXPECT_GE(search.measured, enough);
+  EXPECT_THAT(compiled.warnings, HasSubstr(GetParam().reason));
+  EXPECT_TRUE(agrees(squares.graph, compiled.program, squares.inputs));
+  EXPECT_TRUE(agrees(squares.graph, Compiled(squares.graph, {.device = options.device}).program,
+                     squares.inputs));
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    That, BadCandidate,
+    testing::Values(
+        Fault{"DoesNotBuild", "exit 1", "did not build"},
+        Fault{"BuildsToNonsense",
+              R"(for word; do [ "$last" = -o ] && echo no > "$word" && exit; last=$word; done)",
+              "cannot load"},
+        Fault{"Hangs", replace_kernel("for (;;) y[0] = 0;"), "did not finish in time"},
+        Fault{"Faults", replace_kernel("__builtin_trap();"), "ended its worker"},
+        Fault{"IsSlightlyWrongAtAnEdge", replace_kernel("work(); y[0] = x[0] * x[0] + 1.01f;"),
+              "deviates"},
+        Fault{"OverwritesItsInput", replace_kernel("x[0] = 7; work();"), "deviates"},
+        Fault{"LeavesOneElementUnwritten",
+              replace_kernel("const float old = y[12345]; work(); y[12345] = old;"), "unwritten"}),
+    [](const auto& info) { return info.param.name; });
+
+TEST(Search, ReportsAndStopsPromptlyWhileACompilerHangsAndLeavesNoProcess) {
+  const EmptyCache cache;
+  const TamperingCompiler compiler(cache, "sleep 20");
+  const Descendants descendants;
+  const Squares squares;
+  int reports = 0;
+  std::optional<Stopwatch> hanging;
+  Stopwatch since_report;
+  const auto a_while = [&](const SearchProgress&) {
+    compiler.arm();
+    if (!hanging && exists(cache.folder / "fired")) hanging.emplace();
+    reports += hanging.has_value();
+    since_report = {};
+    return hanging && hanging->seconds() > 2;
+  };
+  const Program program = compile(squares.graph, search_until(a_while));
+  EXPECT_LT(since_report.seconds(), 1);
+  EXPECT_GE(reports, 10);
+  EXPECT_TRUE(descendants.all_end_within_a_second());
+  EXPECT_TRUE(agrees(squares.graph, program, squares.inputs));
+}
+
+TEST(Search, KeepsToItsBudgetAndReportsFiveTimesASecond) {
+  const EmptyCache cache;
+  Graph graph;
+  graph.output("y", matmul(graph.input("a", {256, 512}), graph.input("b", {512, 256})));
+  int reports = 0;
+  CompileOptions options = search_until([&](const SearchProgress&) { return ++reports < 0; });
+  options.search = std::chrono::seconds(2);
+  const SearchProgress search = compile(graph, options).report().search;
+  EXPECT_GT(search.measured, 0);
+  EXPECT_LT(search.elapsed_seconds, 2.5);
+  EXPECT_GE(reports, 5 * search.elapsed_seconds);
+}
+
+/// Searches until every kernel has been measured, and expects no candidate to be dropped.
+Program search_every_kernel(const Graph& graph, const Buffers& examples, const Device& device) {
+  const EmptyCache cache;
+  const size_t kernels = compile(graph, {.device = device}).report().kernels.size();
+  CompileOptions options = search_until(
+      [&](const SearchProgress& now) {
+        return now.dropped > 0 || (cache::list().size() == kernels && now.measured > kernels + 2.0);
+      },
+      device);
+  options.examples = examples;
+  const Compiled compiled(graph, options);
+  EXPECT_EQ(compiled.warnings, "");
+  EXPECT_EQ(compiled.program.report().search.dropped, 0);
+  for (const KernelReport& kernel : compiled.program.report().kernels) {
+    EXPECT_GT(kernel.measured_seconds.value_or(0), 0) << kernel.terms;
+    EXPECT_LT(kernel.deviation.value_or(1), 1e-4) << kernel.terms;
+  }
+  return compiled.program;
+}
+
+TEST(Search, ChecksScattersAndScans) {
+  Graph graph;
+  const Tensor x = graph.input("x", {6, 64});
+  const Tensor rows = graph.input("rows", {6}, DType::I32);
+  const Tensor base = graph.input("base", {5, 64});
+  graph.output("set", index_copy(base, 0, rows, x));
+  graph.output("added", scatter_add(base, 0, expand(unsqueeze(rows, 1), {6, 64}), x));
+  graph.output("sums", cumsum(x, 1));
+  const Buffers inputs = {{"x", waves({6, 64})},
+                          {"rows", Buffer(std::vector{4, 0, 4, 2, 0, 4}, {6})},
+                          {"base", waves({5, 64}, 1)}};
+  for (const Device& device : searchable_devices())
+    EXPECT_TRUE(agrees(graph, search_every_kernel(graph, inputs, device), inputs));
+}
+
+TEST(Search, NeedsNoExamplesForSymbolicSizes) {
+  Graph graph;
+  const Tensor x = graph.input("x", {graph.symbol("rows"), 96});
+  graph.output("y", sum(log(x), 1));
+  const Buffers inputs = {{"x", Buffer(std::vector<float>(3 * 96, 2), {3, 96})}};
+  for (const Device& device : searchable_devices())
+    EXPECT_TRUE(agrees(graph, search_every_kernel(graph, {}, device), inputs));
+}
+
+TEST(Search, LeavesTheStateAsItWasHoweverItEnds) {
+  for (const Device& device : searchable_devices()) {
+    const EmptyCache cache;
+    const Buffer rows = waves({512, 64}).to(device);
+    const Buffer position = Buffer(std::vector{510}, {1}).to(device);
+    Graph graph;
+    const Tensor table = graph.state("table", rows);
+    const Tensor at = graph.state("at", position);
+    graph.update(table, index_copy(table, 0, at, graph.input("x", {1, 64})));
+    graph.update(at, at + 1);
+    const auto expect_untouched = [&] {
+      EXPECT_TRUE(matches(rows.to_host(), waves({512, 64})));
+      EXPECT_EQ(position.values<int>(), std::vector{510});
+    };
+
+    EXPECT_GT(compile(graph, {std::chrono::seconds(2), device}).report().search.measured, 0);
+    expect_untouched();
+    const auto give_up = [](const SearchProgress&) -> bool { throw std::range_error("no more"); };
+    const EmptyCache unsearched;
+    EXPECT_THROW(compile(graph, search_until(give_up, device)), std::range_error);
+    expect_untouched();
+  }
+}
+
+TEST(Search, WinnersServeALaterCompileWhichBuildsNothing) {
+  const EmptyCache cache;
+  const TamperingCompiler compiler(cache, "exit 1");
+  const Squares squares;
+  const KernelReport won = compile(squares.graph, search_for(5)).report().kernels.at(0);
+  ASSERT_EQ(cache::list().size(), 1u);
+  EXPECT_EQ(cache::list()[0].schedule, won.schedule);
+
+  compiler.arm();
+  const Program later = compile(squares.graph, {.device = "cpu"});
+  EXPECT_EQ(later.report().kernels.at(0).schedule, won.schedule);
+  EXPECT_NEAR(later.report().kernels[0].measured_seconds.value(), won.measured_seconds.value(),
+              1e-12);
+  EXPECT_TRUE(agrees(squares.graph, later, squares.inputs));
+}
+
+TEST(Search, ALaterOneRepeatsNoTrialButTheWinners) {
+  const EmptyCache cache;
+  Graph graph;
+  graph.output("y", graph.input("x", {32}) + 1);  // It has few schedules, which would soon recur.
+  const int first = compile(graph, search_for(4)).report().search.measured;
+  ASSERT_GT(first, 1);
+  EXPECT_EQ(cache::list().at(0).tried, first);
+  const int second = compile(graph, search_for(4)).report().search.measured;
+  EXPECT_EQ(cache::list().at(0).tried, first + second - 1);
+}
+
+TEST(Search, WithoutAWorkerThatWorksItWarnsAndTheFirstPlanRuns) {
+  const EmptyCache cache;
+  const Squares squares;
+  const std::pair<std::string, std::string> cases[] = {{cache.folder / "absent", "SNELL_WORKER"},
+                                                       {cache.script("exit 1"), "not searched"}};
+  for (const auto& [path, warning] : cases) {
+    const ScopedVariable worker("SNELL_WORKER", path);
+    const Compiled compiled(squares.graph, search_for(1));
+    EXPECT_THAT(compiled.warnings, HasSubstr(warning));
+    EXPECT_EQ(compiled.program.report().search.measured, 0);
+    EXPECT_TRUE(agrees(squares.graph, compiled.program, squares.inputs));
+  }
+}
+
+}  // namespace
+}  // namespace snell
