@@ -36,10 +36,45 @@ std::string missing_gpu() { return list_devices().back().description; }
 static Plan random_plan(const Graph& graph, Space& space, uint64_t seed) {
   return make_plan(graph, [&](const Kernel& kernel) {
     const double cost = space.cost(kernel);
-    // A random cost mostly favours fusing, since one kernel then replaces two.
-    return seed % 2 == 0 || std::isinf(cost) ? cost
-                                             : 1e-5 * Dice(mix(seed, kernel.hash)).real(0.3, 1);
+    if (seed % 2 == 0 || std::isinf(cost)) return cost;
+    // This mostly favours fusing, since one kernel replaces two, until a test would take too long.
+    double work = 0;
+    walk(kernel.root, [&](const Term& term) {
+      work += volume(term);
+      return true;
+    });
+    return 1e-5 * Dice(mix(seed, kernel.hash)).real(0.3, 1) + 2e-11 * work;
   });
+}
+
+/// Gives digits odd sizes, and sizes far past their axes, which are legal but which no move
+/// reaches.
+static void distort(const Nest& nest, const Target& target, Schedule& schedule, Random& random) {
+  constexpr int sizes[] = {1, 2, 3, 4, 5, 8, 16, 32};
+  constexpr double most_statements = 1000;
+  for (size_t tries = 2 * schedule.size(); tries > 0; tries--) {
+    Schedule next = schedule;
+    Digits& digits = next[draw(random, next.size())];
+    const auto place = Digits::places[draw(random, Digits::places.size())];
+    digits.*place = sizes[draw(random, std::size(sizes))];
+    const Layout layout = lay_out(nest, next, target);
+    if (!layout.problem && layout.statements < most_statements && layout.warps <= 8)
+      schedule = std::move(next);
+  }
+}
+
+static Candidate random_candidate(const Step& step, Space& space, const Target& target,
+                                  Random& random) {
+  const size_t way = draw(random, 4);
+  // Near the cost model's choice, wide loads and whole warps are common.
+  if (way == 0) return space.mutate(step, space.first(step), 3, random);
+  Candidate candidate = space.random(step, random);
+  for (size_t k = 0; way == 1 && k < candidate.size(); k++) {
+    const Form& form = space.form(*step.kernels[k], candidate[k]);
+    for (size_t stage = 0; stage < form.stages.size(); stage++)
+      distort(Nest(form.params, form.stages[stage]), target, candidate[k].stages[stage], random);
+  }
+  return candidate;
 }
 
 RandomSchedules::RandomSchedules(const Graph& graph, const Target& target, uint64_t seed)
@@ -47,10 +82,8 @@ RandomSchedules::RandomSchedules(const Graph& graph, const Target& target, uint6
   Random random(seed);
   for (const Step& step : plan_.steps) {
     if (candidates_.contains(step.hash)) continue;
-    // Some stay near the cost model's choice, where wide loads and whole warps are common.
     const Candidate& candidate = candidates_[step.hash] =
-        draw(random, 4) == 0 ? space_.mutate(step, space_.first(step), 3, random)
-                             : space_.random(step, random);
+        random_candidate(step, space_, target, random);
     drafts_[step.hash] = space_.draft(step, candidate);
   }
   if (debug_level() >= 2) fmt::print(stderr, "{}", str());

@@ -62,7 +62,7 @@ void quantised_gate(Builder& b) {
 }
 
 void cached_attention(Builder& b, const Dim& tokens, std::optional<int64_t> window) {
-  constexpr int64_t context = 160;
+  constexpr int64_t context = 96;
   constexpr int64_t size = 32;
   const Tensor positions = b.indices({tokens}, context);
   const nn::RotaryEmbedding rotary{
@@ -83,7 +83,7 @@ void cached_attention(Builder& b, const Dim& tokens, std::optional<int64_t> wind
 }
 
 void causal_attention(Builder& b) {
-  const Shape shape = {2, b.symbol(40), 16};
+  const Shape shape = {1, b.symbol(36), 16};
   const Tensor queries = b.input(shape, BF16);
   const Tensor keys = b.input(shape, BF16);
   b.output(scaled_dot_product_attention(queries, keys, b.input(shape, BF16), {.is_causal = true}));
@@ -113,7 +113,7 @@ const std::map<std::string, void (*)(Builder&)>& builders() {
       {"quantised_mat_vec", quantised_mat_vec},
       {"quantised_gate", quantised_gate},
       {"decoding_attention", [](Builder& b) { cached_attention(b, 1, std::nullopt); }},
-      {"windowed_attention", [](Builder& b) { cached_attention(b, b.symbol(3), 50); }},
+      {"windowed_attention", [](Builder& b) { cached_attention(b, b.symbol(3), 40); }},
       {"causal_attention", causal_attention},
       {"norm_and_product", norm_and_product},
       {"long_rows", long_rows},
