@@ -1,6 +1,8 @@
 #include "algebra/evaluate.hpp"
 
 #include <algorithm>
+#include <tuple>
+#include <utility>
 
 namespace snell {
 
@@ -64,6 +66,8 @@ const std::vector<Scalar>& Evaluator::run(const Term& fold) {
   const int64_t end = std::min(value(fold->operands[1]).bits, value(extent_of(axis)));
   // A fold nested deeper in an enclosing one may have an axis of the same name.
   const int64_t shadowed = axes_[id_of(axis)];
+  // It may also have an equal member, such as a count.
+  auto enclosing = std::pair(std::exchange(running_, {}), std::exchange(previous_, {}));
   std::vector<Scalar> states;
   for (const Term& member : members) states.push_back(identity(member->op, member->type));
   for (int64_t i = begin; i < end; i++) {
@@ -78,6 +82,7 @@ const std::vector<Scalar>& Evaluator::run(const Term& fold) {
     }
   }
   bind(axis, shadowed);
+  std::tie(running_, previous_) = std::move(enclosing);
   return folds_[at] = std::move(states);
 }
 

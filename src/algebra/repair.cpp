@@ -1,6 +1,7 @@
 // Repair: a fold that needs another's final value a runs beside it, on a's value so far, and
 // corrects its state b with h(b, a, a′) whenever a moves. h follows from how a enters the body.
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "algebra/rules.hpp"
@@ -33,8 +34,9 @@ std::vector<Leader> leaders(const Plain& follower, Op op, const Look& look) {
   return found;
 }
 
-/// The one exponential that depends on `a`, if the term is a multiple of it.
-Term scale_in(const Term& term, const Term& a, bool& masked) {
+/// The one exponential that depends on `a`, if the term is a multiple of it. If it is masked,
+/// `unmasked` receives what `v` is wherever it is not.
+Term scale_in(const Term& term, const Term& a, const Term& v, Term& unmasked) {
   if (is_map(term, Op::Exp2)) return term;
   const std::vector<Term>& x = term->operands;
   if (term->kind != Kind::Map ||
@@ -43,9 +45,9 @@ Term scale_in(const Term& term, const Term& a, bool& masked) {
   for (size_t i = 0; i < x.size(); i++) {
     if (!contains(x[i], a)) continue;
     const bool selects = term->op == Op::Select && i > 0 && is_number(x[3 - i], 0);
-    masked |= selects;
+    if (selects) unmasked = replace(unmasked ? unmasked : v, x[0], number(DType::Bool, i == 1));
     if (selects || term->op == Op::Mul || (term->op == Op::Div && i == 0))
-      return scale_in(x[i], a, masked);
+      return scale_in(x[i], a, v, unmasked);
   }
   return nullptr;
 }
@@ -68,32 +70,35 @@ void add_linear(Linear& sum, const Term& term, double weight, int depth = 0) {
   sum.try_emplace(term->hash, term, 0).first->second.second += weight;
 }
 
-/// Whether `shift` is `a`, perhaps with its infinite or lowest values replaced.
+/// Whether `shift` is `a`, perhaps raised to a floor or with its infinities replaced. One that fell
+/// as `a` rose would make the repair overflow.
 bool follows(const Term& shift, const Term& a) {
-  return std::ranges::all_of(
-      std::initializer_list<double>{-1e30, -100, -1, 0, 1, 100, 1e30}, [&](double x) {
-        const Term value = replace(shift, a, number(a->type, x));
-        return value->kind == Kind::Literal &&
-               (x < 0 ? value->value.real() >= x * 1.001 : same(value, number(a->type, x)));
-      });
+  double last = -INFINITY;
+  for (const double x : {double{-FLT_MAX}, -1e30, -100.0, -1.0, 0.0, 1.0, 100.0, 1e30}) {
+    const Term given = number(a->type, x);
+    const Term value = replace(shift, a, given);
+    if (value->kind != Kind::Literal || (x >= 0 && !same(value, given))) return false;
+    if (!(value->value.real() >= std::max(last, given->value.real()))) return false;
+    last = value->value.real();
+  }
+  return true;
 }
 
 /// Matches exponent = k·(v − shift) + what is fixed, with k > 0, so that it stays bounded.
-std::optional<std::pair<double, Term>> match_exponent(const Term& exponent, const Leader& leader,
-                                                      const Expr& axis) {
+std::optional<std::pair<double, Term>> match_exponent(const Term& exponent, const Term& v,
+                                                      const Term& a, const Expr& axis) {
   Linear sum;
   add_linear(sum, exponent, 1);
-  const auto shift = std::find_if(sum.begin(), sum.end(), [&](const auto& entry) {
-    return contains(entry.second.first, leader.read);
-  });
+  const auto shift = std::find_if(
+      sum.begin(), sum.end(), [&](const auto& entry) { return contains(entry.second.first, a); });
   if (shift == sum.end()) return std::nullopt;
   const std::pair result(-shift->second.second, shift->second.first);
-  if (!(result.first > 0) || !follows(result.second, leader.read)) return std::nullopt;
+  if (!(result.first > 0) || !follows(result.second, a)) return std::nullopt;
   sum.erase(shift);
-  add_linear(sum, leader.member->operands[0], -result.first);
+  add_linear(sum, v, -result.first);
   for (const auto& [key, entry] : sum) {
     const bool cancels = std::abs(entry.second) <= 1e-9 * result.first;
-    if (contains(entry.first, leader.read) || (depends_on(entry.first, axis) && !cancels))
+    if (contains(entry.first, a) || (depends_on(entry.first, axis) && !cancels))
       return std::nullopt;
   }
   return result;
@@ -133,10 +138,13 @@ std::vector<Term> repair_scale(const Term& term, const Look& look) {
   const auto sum = as_plain(term, fresh_id(term));
   if (!sum || sum->op != Op::Add || !is_float(term->type)) return {};
   for (const Leader& leader : leaders(*sum, Op::Max, look)) {
-    bool masked = false;
-    const Term scale =
-        leader.read->type == term->type ? scale_in(sum->body, leader.read, masked) : nullptr;
-    const auto match = scale ? match_exponent(scale->operands[0], leader, sum->axis) : std::nullopt;
+    const Term& v = leader.member->operands[0];
+    Term unmasked;
+    const Term scale = scale_in(sum->body, leader.read, v, unmasked);
+    if (!scale || leader.read->type != term->type) continue;
+    auto match = match_exponent(scale->operands[0], v, leader.read, sum->axis);
+    if (!match && unmasked)
+      match = match_exponent(scale->operands[0], unmasked, leader.read, sum->axis);
     if (!match) continue;
     const Term& shift = match->second;
     const Term zero = number(term->type, 0);
@@ -157,39 +165,41 @@ std::vector<Term> repair_scale(const Term& term, const Look& look) {
     const Term repair =
         map(Op::Mul, {state_of(Kind::Previous, member(Op::Add, body), sum->axis), decay});
     const Term both = close(Loop(sum->axis, {leader.member, member(Op::Add, body, repair)}));
-    if (masked) return {pick(both, 1)};
+    if (unmasked) return {pick(both, 1)};
     return {map(Op::Select,
                 {is_empty(shift_at(pick(both, 0))), number(term->type, NAN), pick(both, 1)})};
   }
   return {};
 }
 
-/// Σ u·(x − a)^p with a made from Σ x:  carry the moments about the mean so far, which needs a
+/// Σ u·(x − a)^p with a made from a sum:  carry the moments about the mean so far, which needs a
 /// count, and shift them as it moves. Σx/N would not do: its shifts cancel catastrophically.
 std::vector<Term> repair_moments(const Term& term, const Look& look) {
   const auto sum = as_plain(term, fresh_id(term));
   if (!sum || sum->op != Op::Add || !is_float(term->type)) return {};
   for (const Leader& leader : leaders(*sum, Op::Add, look)) {
-    const Term& x = leader.member->operands[0];
     std::vector<Term> weights, centred;
     for (const Term& part : factors(sum->body))
       (contains(part, leader.read) ? centred : weights).push_back(part);
     if (centred.size() < 2 || centred.size() > 4 || !is_map(centred[0], Op::Add)) continue;
-    const Term& offset = centred[0]->operands[1];
-    if (!same(centred[0]->operands[0], x) || depends_on(offset, sum->axis)) continue;
+    Term x = centred[0]->operands[0];
+    Term offset = centred[0]->operands[1];
+    if (contains(x, leader.read)) std::swap(x, offset);
+    if (contains(x, leader.read) || depends_on(offset, sum->axis)) continue;
     if (!std::ranges::all_of(centred, [&](const Term& part) { return same(part, centred[0]); }))
       continue;
 
     const Term one = number(term->type, 1);
+    const Term total = member(Op::Add, x);
     const Term count = member(Op::Add, one);
-    const auto mean = [&](const Term& total, const Term& n) {
-      return map(Op::Div, {total, map(Op::Max, {n, one})});
+    const auto mean = [&](const Term& sum_of_x, const Term& n) {
+      return map(Op::Div, {sum_of_x, map(Op::Max, {n, one})});
     };
     const auto mean_at = [&](Kind kind) {
-      return mean(state_of(kind, leader.member, sum->axis), state_of(kind, count, sum->axis));
+      return mean(state_of(kind, total, sum->axis), state_of(kind, count, sum->axis));
     };
     Term body = product(term->type, weights);
-    Loop loop(sum->axis, {leader.member, count});
+    Loop loop(sum->axis, {total, count});
     if (!same(body, one)) loop.members.push_back(member(Op::Add, body));
     const auto first = static_cast<int>(loop.members.size()) - 1;
     std::vector<Term> moments = {state_of(Kind::Previous, loop.members.back(), sum->axis)};
@@ -201,8 +211,9 @@ std::vector<Term> repair_moments(const Term& term, const Look& look) {
     }
     const Term all = close(loop);
     for (int k = 0; k < std::ssize(moments); k++) moments[k] = pick(all, first + k);
-    const Term centre = replace(offset, leader.read, pick(all, 0));
-    return {shifted(moments, map(Op::Add, {mean(pick(all, 0), pick(all, 1)), centre}))};
+    // Any other sum is now independent of this fold, so tuple can merge the two.
+    if (same(leader.member, total)) offset = replace(offset, leader.read, pick(all, 0));
+    return {shifted(moments, map(Op::Add, {mean(pick(all, 0), pick(all, 1)), offset}))};
   }
   return {};
 }

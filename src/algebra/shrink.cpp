@@ -35,28 +35,42 @@ bool silences(const Loop& loop, const Term& condition, bool truth) {
   });
 }
 
-void shrink(Loop& loop, const Term& comparison) {
-  const auto left = slope(comparison->operands[0], loop.axis);
-  const auto right = slope(comparison->operands[1], loop.axis);
+/// Skips the part of the range where `low < high` has the value `truth`.
+void skip(Loop& loop, const Term& low, const Term& high, bool truth) {
+  // Either operand of a maximum can decide, which makes |i − j| < n a window.
+  if (const Term& side = truth ? high : low; is_map(side, Op::Max)) {
+    for (const Term& x : side->operands) skip(loop, truth ? low : x, truth ? x : high, truth);
+  }
+  const auto left = slope(low, loop.axis);
+  const auto right = slope(high, loop.axis);
   if (!left || !right || std::abs(*left - *right) != 1) return;
   const bool holds_early = *left > *right;
-  const auto at_start = [&](int side) {
+  const auto at_start = [&](const Term& side) {
+    Term value = cast(DType::I64, substitute(side, {{id_of(loop.axis), 0}}));
+    if (side->type != DType::I64 || value->kind == Kind::Index) return value;
     // Clamped so that the difference of the two sides cannot overflow.
     constexpr double far = 0x1p61;
-    const Term value =
-        cast(DType::I64, substitute(comparison->operands[side], {{id_of(loop.axis), 0}}));
-    if (comparison->operands[side]->type != DType::I64) return value;
-    const Term high = number(DType::I64, far);
-    return map(Op::Max, {map(Op::Select, {map(Op::LessThan, {value, high}), value, high}),
+    const Term most = number(DType::I64, far);
+    return map(Op::Max, {map(Op::Select, {map(Op::LessThan, {value, most}), value, most}),
                          number(DType::I64, -far)});
   };
   // The comparison has one value below `edge`, and the other from there on.
-  const Term gap = map(Op::Add, {at_start(holds_early),
-                                 map(Op::Mul, {number(DType::I64, -1), at_start(!holds_early)})});
+  const Term behind = map(Op::Mul, {number(DType::I64, -1), at_start(holds_early ? low : high)});
+  const Term gap = map(Op::Add, {at_start(holds_early ? high : low), behind});
   const Term edge = holds_early ? gap : map(Op::Add, {gap, index_term(1)});
-  if (silences(loop, comparison, holds_early)) loop.begin = map(Op::Max, {loop.begin, edge});
-  if (silences(loop, comparison, !holds_early))
+  if (truth == holds_early) {
+    loop.begin = map(Op::Max, {loop.begin, edge});
+  } else {
     loop.end = map(Op::Select, {map(Op::LessThan, {edge, loop.end}), edge, loop.end});
+  }
+}
+
+void shrink(Loop& loop, const Term& comparison) {
+  const std::vector<Term>& sides = comparison->operands;
+  for (const bool truth : {false, true}) {
+    if (is_integer(sides[0]->type) && silences(loop, comparison, truth))
+      skip(loop, sides[0], sides[1], truth);
+  }
 }
 
 }  // namespace

@@ -8,7 +8,8 @@ namespace {
 Term partial_fold(const Loop& whole, const Expr& part, int axis_id) {
   const Expr& extent = extent_of(whole.axis);
   const Expr& parts = extent_of(part);
-  const Expr length = ceil_div(extent, parts);
+  Expr length = ceil_div(extent, parts);
+  if (length == 1) length = 2;  // An axis of one element is no axis.
   Loop loop(make_axis(axis_id, length));
   // Dealing the elements out in turn keeps every part busy, whatever the bounds turn out to be.
   const Expr position = whole.bounded() ? loop.axis * parts + part : part * length + loop.axis;

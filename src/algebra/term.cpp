@@ -33,6 +33,8 @@ Term simplify_map(const TermNode& node) {
     return literal(node.type, fit(node.type, apply(node.op, node.type, x.back()->type, values)));
   }
   if (node.op == Op::Select && x[0]->kind == Kind::Literal) return x[0]->value.bits ? x[1] : x[2];
+  if (node.op == Op::Select && is_map(x[0], Op::Xor) && is_number(x[0]->operands[1], 1))
+    return map(Op::Select, {x[0]->operands[0], x[2], x[1]});
   if (node.op == Op::Cast && x[0]->type == node.type) return x[0];
   if (node.op == Op::Cast && is_exact_index_cast(x[0])) return cast(node.type, x[0]->operands[0]);
   if (node.op == Op::Mul || (node.op == Op::Add && !is_float(node.type))) {
@@ -47,11 +49,26 @@ Term simplify_map(const TermNode& node) {
   return nullptr;
 }
 
+/// A member is known by its key, so a fold must have each once. Null if it does.
+Term pick_without_twin(const Term& fold, int index) {
+  const std::span<const Term> members = std::span(fold->operands).subspan(2);
+  for (int late = 1; late < std::ssize(members); late++) {
+    for (int early = 0; early < late; early++) {
+      if (member_key(members[early]) != member_key(members[late])) continue;
+      TermNode fewer = *fold;
+      fewer.operands.erase(fewer.operands.begin() + 2 + late);
+      return pick(make(std::move(fewer)), index == late ? early : index - (index > late));
+    }
+  }
+  return nullptr;
+}
+
 Term simplify(const TermNode& node) {
   if (node.kind == Kind::Map) return simplify_map(node);
   if (node.kind == Kind::Index && node.index[0].constant())
     return literal(DType::I64, {offset_of(node.index[0])});
   if (node.kind != Kind::Pick) return nullptr;
+  if (Term fewer = pick_without_twin(node.operands[0], node.id)) return fewer;
   const Expr& axis = node.operands[0]->index[0];
   const Term& picked = node.operands[0]->operands[2 + node.id];
   const bool repeats =

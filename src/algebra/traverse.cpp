@@ -155,11 +155,21 @@ Term substitute(const Term& term, const std::map<int, Expr>& axes) {
     const auto found = axes.find(id_of(axis));
     return found != axes.end() && found->second != axis;
   };
+  // An index that holds a fold renames the folds that it lands in, perhaps to an enclosing one's
+  // name. They are then opened on axes that no term has.
+  int next_id = 1 << 20;
+  bool deepens = false;
+  for (const auto& [id, index] : axes) {
+    for_each_atom(index, [&](const AtomPtr& atom) {
+      deepens |= atom->kind == Atom::Kind::Loaded && term_of(*atom)->height > 0;
+    });
+  }
   const Change change = [&](const Term& t) -> Term {
     if (std::none_of(t->axes.begin(), t->axes.end(), changes)) return t;
     if (const auto found = done.find(t->hash); found != done.end()) return found->second;
-    Term result = t->kind == Kind::Fold ? rebuilt(open(t, id_of(t->index[0])), change)
-                                        : make(rebuilt(t, change, axes));
+    Term result = t->kind == Kind::Fold
+                      ? rebuilt(open(t, deepens ? next_id++ : id_of(t->index[0])), change)
+                      : make(rebuilt(t, change, axes));
     return done[t->hash] = std::move(result);
   };
   return change(term);

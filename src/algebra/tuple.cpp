@@ -16,17 +16,12 @@ bool can_share(const Term& a, const Term& b) {
 
 Term merge(const Term& scope, const Term& a, const Term& b) {
   Loop loop = open(a, fresh_id(scope));
-  std::vector<int> places;
-  for (const Term& other : open(b, fresh_id(scope)).members) {
-    const auto twin = std::ranges::find_if(
-        loop.members, [&](const Term& m) { return member_key(m) == member_key(other); });
-    places.push_back(static_cast<int>(twin - loop.members.begin()));
-    if (twin == loop.members.end()) loop.members.push_back(other);
-  }
+  const auto first = static_cast<int>(loop.members.size());
+  for (const Term& other : open(b, fresh_id(scope)).members) loop.members.push_back(other);
   const Term both = close(loop);
   return rewrite(scope, [&](const Term& t, Rewriter& self) {
     if (t->kind == Kind::Pick && same(t->operands[0], a)) return pick(both, t->id);
-    if (t->kind == Kind::Pick && same(t->operands[0], b)) return pick(both, places[t->id]);
+    if (t->kind == Kind::Pick && same(t->operands[0], b)) return pick(both, first + t->id);
     return t->height == 0 ? t : self.descend(t);
   });
 }
