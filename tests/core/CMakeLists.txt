@@ -9,5 +9,10 @@ set_source_files_properties(host_cuda.cpp thread_block.cpp PROPERTIES COMPILE_OP
 snell_warnings(test_support)
 
 snell_test(core
+  expectations.cpp
+  expr_test.cpp
+  mistakes_test.cpp
+  nn_test.cpp
+  ops_test.cpp
   random_graph_test.cpp)
 target_link_libraries(core_test PRIVATE test_support snell::nn)
