@@ -23,8 +23,8 @@ constexpr const char* tables[] = {
 
 std::filesystem::path results_file() { return cache::directory() / "results.sqlite"; }
 
-Database::Database(std::filesystem::path path, bool writes, int milliseconds)
-    : path_(std::filesystem::absolute(std::move(path))) {
+Database::Database(const std::filesystem::path& path, bool writes, int milliseconds)
+    : path_(std::filesystem::absolute(path)) {
   sqlite3* handle = nullptr;
   const int status = sqlite3_open_v2(
       path_.c_str(), &handle, SQLITE_OPEN_READWRITE | (writes ? SQLITE_OPEN_CREATE : 0), nullptr);

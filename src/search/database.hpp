@@ -25,7 +25,7 @@ class Database {
 
   /// Throws Error if it is not a file of search results, or is of a newer format. With `writes`, a
   /// missing or empty file is given the tables. It waits so long for another's lock.
-  Database(std::filesystem::path path, bool writes, int milliseconds = 5000);
+  Database(const std::filesystem::path& path, bool writes, int milliseconds = 5000);
   std::vector<Row> query(const std::string& sql, const std::vector<Argument>& arguments = {});
 
  private:

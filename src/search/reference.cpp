@@ -30,6 +30,16 @@ void randomise(Operand& operand, uint64_t seed, double least) {
   }
 }
 
+Operand::Use use_of_output(const Kernel& kernel, int64_t count, std::span<const int64_t> symbols) {
+  const Term& store = kernel.root->operands[0];
+  const bool once_each = store->write == Write::Scan ||
+                         (store->write == Write::Set && store->loaded.empty() &&
+                          store->index.back().constant() && is_number(store->operands[1], 1));
+  int64_t stores = 1;
+  for (const Expr& axis : store->axes) stores *= evaluate(extent_of(axis), symbols);
+  return once_each && stores >= count ? Operand::Use::Filled : Operand::Use::Updated;
+}
+
 /// Evaluates some of what one kernel writes.
 class Sampler {
  public:
@@ -131,13 +141,7 @@ Setup make_setup(const Plan& plan, const Step& step, std::vector<int64_t> symbol
       if (lasts(plan.slots[id]) && lasting_bytes > backend.target().cache_bytes &&
           operand.bytes() > 64)
         operand.use = Operand::Use::ReadCold;
-      const Term& store = kernel->root->operands[0];
-      const bool fills =
-          store->write == Write::Scan ||
-          (store->write == Write::Set && store->loaded.empty() && store->index.back().constant() &&
-           is_number(store->operands[1], 1) &&
-           volume(store) * static_cast<double>(size_of(type)) >= typical_bytes(kernel->params[0]));
-      if (param == 0) operand.use = fills ? Operand::Use::Filled : Operand::Use::Updated;
+      if (param == 0) operand.use = use_of_output(*kernel, operand.count, setup.symbols);
       if (is_float(type) || param == 0 ||
           operand.bytes() > (size_of(type) == 1 && type != DType::Bool ? period : most_copied)) {
         randomise(operand, setup.operands.size(), -1);

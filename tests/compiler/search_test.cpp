@@ -180,6 +180,17 @@ TEST(Search, NeedsNoExamplesForSymbolicSizes) {
     EXPECT_TRUE(agrees(graph, search_every_kernel(graph, {}, device), inputs));
 }
 
+TEST(Search, AnEmptyExampleIsNoFaultOfAKernel) {
+  const EmptyCache cache;
+  Graph graph;
+  graph.output("y", graph.input("x", {graph.symbol("n", 0)}) + 1);
+  CompileOptions options = search_for(1);
+  options.examples = {{"x", waves({0})}};
+  const Compiled compiled(graph, options);
+  EXPECT_EQ(compiled.warnings, "");
+  EXPECT_TRUE(agrees(graph, compiled.program, {{"x", waves({9})}}));
+}
+
 TEST(Search, LeavesTheStateAsItWasHoweverItEnds) {
   for (const Device& device : searchable_devices()) {
     const EmptyCache cache;
