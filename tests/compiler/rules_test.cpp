@@ -38,7 +38,7 @@ Tensor band(Problem& p, const Dim& rows, const Dim& columns) {
     case 6:
       return abs(own - place) > width;
     default:
-      return flip(place, 0) < own;
+      return flip(place, 0) <= own;
   }
 }
 
