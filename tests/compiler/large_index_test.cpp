@@ -12,7 +12,7 @@ constexpr int64_t width = 3'000'000'019;
 TEST(LargeIndex, AColumnOfAHugeMatrixDoesNotWrap) {
   for (const bool is_symbolic : {false, true}) {
     Graph graph;
-    const Dim rows = is_symbolic ? graph.symbol("rows") : Dim(37);
+    const Dim rows = is_symbolic ? graph.symbol("rows", 1, unbounded, 37) : Dim(37);
     const Tensor ids = graph.input("ids", {rows}, DType::I64);
     const Tensor matrix = reshape(arange(graph, rows * width), {rows, width});
     graph.output("sliced", slice(matrix, 1, 5, {}, width / 2));
