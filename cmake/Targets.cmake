@@ -32,5 +32,6 @@ function(snell_test name)
   target_compile_options(${name}_test PRIVATE -O0)
   target_compile_definitions(${name}_test PRIVATE SNELL_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
   snell_warnings(${name}_test)
-  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST)
+  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+    PROPERTIES ENVIRONMENT SNELL_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache)
 endfunction()
