@@ -61,6 +61,9 @@ class Program {
   /// Returns when the run is done. The results are new buffers on the host, except for those named
   /// in `outputs`, which are written there. Buffers on the program's device are used in place.
   Buffers run(const Buffers& inputs = {}, const Buffers& outputs = {}) const;
+  /// The device's seconds for a run on each of these inputs, issued back to back. The state
+  /// moves on as in so many runs, and the results are dropped.
+  double time(const std::vector<Buffers>& inputs) const;
   const Report& report() const;
   Device device() const;
 

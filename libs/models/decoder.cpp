@@ -43,7 +43,11 @@ class Decoder {
  private:
   Tensor weight(const std::string& name) {
     const auto& [values, scales] = weights_.at(name);
-    if (scales) return dequantize({graph_.constant(values), graph_.constant(*scales)});
+    if (scales) {
+      // In the model's type, which permits matrix instructions. Nothing needs to round to it.
+      return to(dequantize({graph_.constant(values), graph_.constant(*scales)}),
+                memory_.cache[0].keys.dtype());
+    }
     return graph_.constant(values);
   }
 

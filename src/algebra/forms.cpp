@@ -4,7 +4,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "algebra/rules.hpp"
+#include "algebra/contraction.hpp"
 
 namespace snell {
 namespace {
@@ -86,7 +86,7 @@ void add_splits(const Form& whole, std::vector<Form>& forms) {
 
 }  // namespace
 
-std::vector<Form> derive_forms(const Kernel& kernel) {
+std::vector<Form> derive_forms(const Kernel& kernel, bool with_matrix_instructions) {
   Derived start{flatten_indices(kernel.params, relax_order(kernel.root)), {}};
   apply(start, "split-axes", split_free_axes);
   std::vector<Derived> terms;
@@ -123,7 +123,21 @@ std::vector<Form> derive_forms(const Kernel& kernel) {
     add(derived);
   }
   add(terms[0]);
-  return forms;
+  if (!with_matrix_instructions || !kernel.operands || size_of(*kernel.operands) != 2) return forms;
+
+  // Blocks suit scalar arithmetic, but would cut a product's depth short.
+  const auto is_whole = [](const Form& form) { return !form.rules.contains("split-blocks"); };
+  if (std::ranges::none_of(forms, is_whole)) {
+    Derived whole = start;
+    apply(whole, "tuple", merge_folds);
+    add(whole);
+  }
+  std::vector<Form> all = forms;
+  for (const Form& form : forms) {
+    if (is_whole(form))
+      std::ranges::move(matrix_forms(form, *kernel.operands), std::back_inserter(all));
+  }
+  return all;
 }
 
 }  // namespace snell

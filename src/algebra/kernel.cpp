@@ -14,8 +14,9 @@ Term renumber_params(const Term& root, const std::vector<int>& numbers) {
   });
 }
 
-Kernel make_kernel(const std::vector<Param>& params, const Term& root, std::vector<int>& used) {
-  Kernel kernel;
+Kernel make_kernel(const std::vector<Param>& params, const Term& root, std::vector<int>& used,
+                   std::optional<DType> operands) {
+  Kernel kernel{.operands = operands, .hash = operands ? hash_of(*operands) : 0};
   std::vector<int> numbers(params.size(), -1);
   used.clear();
   walk(root, [&](const Term& t) {

@@ -14,12 +14,15 @@ struct Param {
 struct Kernel {
   std::vector<Param> params;
   Term root;
+  /// The type that the operands of its contractions may be rounded to. None if it has none.
+  std::optional<DType> operands;
   Hash hash = 0;  ///< Its name: kernels that differ only in which tensors they use are one kernel.
 };
 
 /// The canonical kernel for `root`: axes and parameters are numbered in order, and unused ones are
 /// gone. `used` receives each parameter's old number.
-Kernel make_kernel(const std::vector<Param>& params, const Term& root, std::vector<int>& used);
+Kernel make_kernel(const std::vector<Param>& params, const Term& root, std::vector<int>& used,
+                   std::optional<DType> operands = std::nullopt);
 /// Gives parameter i the number `numbers[i]`.
 Term renumber_params(const Term& root, const std::vector<int>& numbers);
 /// Gives every load and store one index, its offset. This undoes reshapes.

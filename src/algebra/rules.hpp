@@ -13,6 +13,8 @@ std::span<const Rule> fold_rules();
 Term merge_folds(const Term& root);
 /// shrink: records where every body of a fold is its identity, so that those parts can be skipped.
 Term shrink_folds(const Term& root);
+/// The comparisons that a loop's end was made from, with the value that each has before the end.
+std::map<Hash, bool> end_masks(const Loop& loop);
 /// split: a fold becomes a fold of `parts` partial folds.
 Term split_fold(const Term& fold, int64_t parts, int fresh);
 /// split, for free axes: one that is divided by a constant becomes two.
@@ -24,10 +26,12 @@ struct Form {
   std::vector<Param> params;
   std::vector<Term> stages;
   std::set<std::string_view> rules;
+  /// For the first stages: the free axis that matrix instructions take as their rows, or -1.
+  std::vector<int> matrix_rows;
 };
 
 /// Equal ways to compute a kernel. There is always at least one.
-std::vector<Form> derive_forms(const Kernel& kernel);
+std::vector<Form> derive_forms(const Kernel& kernel, bool with_matrix_instructions = false);
 
 // ---- What the rules share ----
 

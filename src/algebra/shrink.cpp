@@ -35,18 +35,15 @@ bool silences(const Loop& loop, const Term& condition, bool truth) {
   });
 }
 
-/// Skips the part of the range where `low < high` has the value `truth`.
-void skip(Loop& loop, const Term& low, const Term& high, bool truth) {
-  // Either operand of a maximum can decide, which makes |i − j| < n a window.
-  if (const Term& side = truth ? high : low; is_map(side, Op::Max)) {
-    for (const Term& x : side->operands) skip(loop, truth ? low : x, truth ? x : high, truth);
-  }
-  const auto left = slope(low, loop.axis);
-  const auto right = slope(high, loop.axis);
-  if (!left || !right || std::abs(*left - *right) != 1) return;
+/// Where `low < high` changes along the axis, and its value before that.
+std::optional<std::pair<Term, bool>> edge_of(const Term& low, const Term& high, const Expr& axis) {
+  const auto left = slope(low, axis);
+  const auto right = slope(high, axis);
+  if (!left || !right || std::abs(*left - *right) != 1 || low->height + high->height > 0)
+    return std::nullopt;
   const bool holds_early = *left > *right;
   const auto at_start = [&](const Term& side) {
-    Term value = cast(DType::I64, substitute(side, {{id_of(loop.axis), 0}}));
+    Term value = cast(DType::I64, substitute(side, {{id_of(axis), 0}}));
     if (side->type != DType::I64 || value->kind == Kind::Index) return value;
     // Clamped so that the difference of the two sides cannot overflow.
     constexpr double far = 0x1p61;
@@ -54,10 +51,21 @@ void skip(Loop& loop, const Term& low, const Term& high, bool truth) {
     return map(Op::Max, {map(Op::Select, {map(Op::LessThan, {value, most}), value, most}),
                          number(DType::I64, -far)});
   };
-  // The comparison has one value below `edge`, and the other from there on.
+
   const Term behind = map(Op::Mul, {number(DType::I64, -1), at_start(holds_early ? low : high)});
   const Term gap = map(Op::Add, {at_start(holds_early ? high : low), behind});
-  const Term edge = holds_early ? gap : map(Op::Add, {gap, index_term(1)});
+  return std::pair(holds_early ? gap : map(Op::Add, {gap, index_term(1)}), holds_early);
+}
+
+/// Skips the part of the range where `low < high` has the value `truth`.
+void skip(Loop& loop, const Term& low, const Term& high, bool truth) {
+  // Either operand of a maximum can decide, which makes |i − j| < n a window.
+  if (const Term& side = truth ? high : low; is_map(side, Op::Max)) {
+    for (const Term& x : side->operands) skip(loop, truth ? low : x, truth ? x : high, truth);
+  }
+  const auto found = edge_of(low, high, loop.axis);
+  if (!found) return;
+  const auto& [edge, holds_early] = *found;
   if (truth == holds_early) {
     loop.begin = map(Op::Max, {loop.begin, edge});
   } else {
@@ -73,7 +81,28 @@ void shrink(Loop& loop, const Term& comparison) {
   }
 }
 
+std::vector<Term> comparisons(const Loop& loop) {
+  std::vector<Term> found;
+  walk(group(loop.members), [&](const Term& part) {
+    if (is_map(part, Op::LessThan) && depends_on(part, loop.axis) && !part->stateful)
+      found.push_back(part);
+    return part->kind != Kind::Fold;
+  });
+  return found;
+}
+
 }  // namespace
+
+std::map<Hash, bool> end_masks(const Loop& loop) {
+  std::map<Hash, bool> masks;
+  for (const Term& comparison : loop.bounded() ? comparisons(loop) : std::vector<Term>()) {
+    const auto edge = edge_of(comparison->operands[0], comparison->operands[1], loop.axis);
+    for (Term end = loop.end; edge && is_map(end, Op::Select); end = end->operands[2]) {
+      if (same(end->operands[1], edge->first)) masks[comparison->hash] = edge->second;
+    }
+  }
+  return masks;
+}
 
 Term shrink_folds(const Term& root) {
   return rewrite(root, [](const Term& t, Rewriter& self) {
@@ -81,11 +110,7 @@ Term shrink_folds(const Term& root) {
     Term inner = self.descend(t);
     if (t->kind != Kind::Fold) return inner;
     Loop loop = open(inner, fresh_id(inner));
-    walk(group(loop.members), [&](const Term& part) {
-      if (is_map(part, Op::LessThan) && depends_on(part, loop.axis) && !part->stateful)
-        shrink(loop, part);
-      return part->kind != Kind::Fold;
-    });
+    for (const Term& comparison : comparisons(loop)) shrink(loop, comparison);
     return close(loop);
   });
 }

@@ -3,8 +3,29 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 namespace snell {
+namespace {
+
+/// Goes backwards, so that `needed` has a value's name by the time its definition is reached.
+std::string slice(const Scope& scope, std::set<std::string>& needed) {
+  const std::string indent(2 * static_cast<size_t>(scope.depth + 1), ' ');
+  std::string text;
+  for (auto statement = scope.statements.rbegin(); statement != scope.statements.rend();
+       ++statement) {
+    const std::string body = statement->body ? slice(*statement->body, needed) : "";
+    if (body.empty() && !statement->produces && !needed.contains(statement->defines)) continue;
+    const std::string& line = statement->text;
+    for (size_t at = line.find('v'); at != std::string::npos; at = line.find('v', at + 1))
+      needed.insert(line.substr(at, line.find_first_not_of("0123456789", at + 1) - at));
+    text.insert(0, body.empty() ? fmt::format("{}{}\n", indent, line)
+                                : fmt::format("{0}ROLLED\n{0}{1}\n{2}{0}}}\n", indent, line, body));
+  }
+  return text;
+}
+
+}  // namespace
 
 std::string Code::type_name(DType type, bool simd) {
   return simd ? fmt::format("simd<{}>", name_of(type)) : std::string(name_of(type));
@@ -41,13 +62,13 @@ Value Code::name(const std::string& type, Value result, const std::string& text,
                  const Values& operands) {
   const auto [entry, is_new] = known_.try_emplace(type + text);
   if (!is_new) return entry->second;
-  result.text = fmt::format("v{}", names_++);
+  result.text = fresh_name();
   result.scope = scope_of(operands);
   for (const Value& operand : operands) {
     if (operand.scope == result.scope) result.phase = std::max(result.phase, operand.phase);
   }
-  result.scope->statements.push_back(
-      {fmt::format("const {} {} = {};", type, result.text, text), result.phase});
+  result.scope->statements.push_back({fmt::format("const {} {} = {};", type, result.text, text),
+                                      result.phase, nullptr, result.text});
   return entry->second = result;
 }
 
@@ -103,7 +124,7 @@ Value Code::apply(Op op, DType type, const Values& x) {
 
 Value Code::snapshot(Scope* scope, DType type, bool simd, const std::string& text,
                      bool assignable) {
-  Value value{fmt::format("v{}", names_++), type, scope, Phase::Compute, simd};
+  Value value{fresh_name(), type, scope, Phase::Compute, simd};
   statement(scope, fmt::format("{}{} {} = {};", assignable ? "" : "const ", type_name(type, simd),
                                value.text, text));
   return value;
@@ -111,6 +132,10 @@ Value Code::snapshot(Scope* scope, DType type, bool simd, const std::string& tex
 
 void Code::statement(Scope* scope, std::string text) {
   scope->statements.push_back({std::move(text), Phase::Compute});
+}
+
+void Code::produce(Scope* scope, std::string text) {
+  scope->statements.push_back({.text = std::move(text), .phase = Phase::Compute, .produces = true});
 }
 
 void Code::barrier(Scope* scope) {
@@ -137,7 +162,7 @@ void Code::print(const Scope& scope, std::string& text) const {
     if (in_phases_ && phase == Phase::Fetch && !scope.parent)
       text += indent + "wait_for_earlier_launches();\n";
     for (const Scope::Statement& statement : scope.statements) {
-      if ((in_phases_ ? statement.phase : Phase::Compute) != phase) continue;
+      if ((in_phases_ ? statement.phase : Phase::Compute) != phase || statement.produces) continue;
       if (statement.body) text += indent + "ROLLED\n";
       text += indent + statement.text + "\n";
       if (!statement.body) continue;
@@ -145,6 +170,11 @@ void Code::print(const Scope& scope, std::string& text) const {
       text += indent + "}\n";
     }
   }
+}
+
+std::string Code::producer_text() const {
+  std::set<std::string> needed;
+  return slice(scopes_.front(), needed);
 }
 
 std::string Code::text() const {

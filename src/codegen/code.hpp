@@ -19,6 +19,8 @@ struct Scope {
     std::string text;  ///< Of a loop, its head.
     Phase phase;
     const Scope* body = nullptr;
+    std::string defines;
+    bool produces = false;  ///< It is for the warp that fills the channels.
   };
   Scope* parent = nullptr;
   int depth = 0;
@@ -64,6 +66,8 @@ class Code {
   Value snapshot(Scope* scope, DType type, bool simd, const std::string& text,
                  bool assignable = false);
   void statement(Scope* scope, std::string text);
+  void produce(Scope* scope, std::string text);
+  std::string fresh_name() { return fmt::format("v{}", names_++); }
   void barrier(Scope* scope);
   Scope* root() { return &scopes_.front(); }
   /// The innermost scope of the values.
@@ -80,6 +84,8 @@ class Code {
   Value address(const std::string& pointer, const Expr& offset);
 
   std::string text() const;
+  /// The statements that produce, with the loops around them and the values that they need.
+  std::string producer_text() const;
 
  private:
   Value atom(const Atom& atom);

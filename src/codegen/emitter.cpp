@@ -1,6 +1,7 @@
 // Jobs, positions and maps.
 #include "codegen/emitter.hpp"
 
+#include <algorithm>
 #include <numeric>
 
 namespace snell {
@@ -10,7 +11,7 @@ Emitter::Emitter(const Nest& nest, const Schedule& schedule, const Target& targe
       schedule_(schedule),
       target_(target),
       layout_(lay_out(nest, schedule, target)),
-      code_(target.lanes_are_threads),
+      code_(target.lanes_are_threads && nest.rows < 0),
       axes_(nest.axes.size()) {
   if (layout_.problem)
     fail("the schedule '{}' is not legal: {}", to_string(nest, schedule), layout_.problem);
@@ -39,6 +40,33 @@ void Emitter::place_threads() {
   }
 }
 
+/// The job's number along each free axis, in their order.
+std::vector<Expr> Emitter::locate_job(const Shape& counts) {
+  const auto named = [&](const Expr& e, const Expr& extent) {
+    return code_.variable(code_.index(e), extent);
+  };
+  const Expr job = code_.variable({"job", index_type(2 * jobs_)}, jobs_);
+  std::vector<Expr> digits = unflatten(job, counts);
+  if (nest_.columns >= 0) {
+    const Expr rows = max(counts.back(), 1);
+    const Expr columns = max(counts.end()[-2], 1);
+    const int band = schedule_[nest_.rows].band;
+    const Expr top = named(job % (rows * columns) / (band * columns) * band, rows);
+    const Expr height = named(max(min(rows - top, band), 1) - 1, band) + 1;
+    const Expr within = named(job % (rows * columns) % (band * columns), band * columns);
+    digits.back() = top + within % height;
+    digits.end()[-2] = within / height;
+  }
+  for (size_t i = 0; i < digits.size(); i++) {
+    // Under a mask the later jobs are mostly the longer ones, and those should start first.
+    const Expr axis = make_axis(nest_.job_order[i], nest_.axes[nest_.job_order[i]].extent);
+    const bool bounds = std::ranges::any_of(
+        nest_.folds, [&](const auto& entry) { return depends_on(entry.second.loop.end, axis); });
+    digits[i] = named(bounds ? counts[i] - 1 - digits[i] : digits[i], counts[i]);
+  }
+  return digits;
+}
+
 void Emitter::run_jobs() {
   std::vector<Expr> tiles;
   Shape counts;
@@ -48,15 +76,13 @@ void Emitter::run_jobs() {
                                             : ceil_div(tiles.back(), schedule_[id].serial));
   }
   jobs_ = numel(counts);
-  const std::vector<Expr> digits =
-      unflatten(code_.variable({"job", index_type(jobs_)}, jobs_), counts);
+  const std::vector<Expr> digits = locate_job(counts);
   Scope* scope = code_.root();
   std::vector<std::pair<Value, Value>> loops;
   for (size_t i = 0; i < counts.size(); i++) {
     const int id = nest_.job_order[i];
     const Expr serial = nest_.axes[id].ordered ? tiles[i] : schedule_[id].serial;
-    Expr tile =
-        nest_.axes[id].ordered ? 0 : code_.variable(code_.index(digits[i]), counts[i]) * serial;
+    Expr tile = nest_.axes[id].ordered ? 0 : digits[i] * serial;
     if (serial != 1) {
       const Value end = code_.index(min(serial, tiles[i] - tile));
       const Value& counter =
@@ -64,14 +90,14 @@ void Emitter::run_jobs() {
       scope = axes_[id].loop = counter.scope;
       tile = tile + code_.variable(counter, serial);
     }
-    axes_[id].start = axes_[id].start + tile * schedule_[id].tile();
+    axes_[id].tile_start = tile * schedule_[id].tile();
   }
   Axes stored = 0;
   for (const Term& access : nest_.root->operands) {
     stored |= nest_.span(access).tile;
-    for_each_point(nest_.span(access).tile, Point(axes_.size()),
-                   [&](const Point& point) { store(access, point, scope); });
+    store_all(access, scope);
   }
+  end_step(scope, nullptr);
   // Past the last barrier, warps that store nothing have nothing to do.
   if (const auto leader = scope->last_barrier > 0 ? leads(~Axes{0}, stored) : std::nullopt) {
     const std::string exit =
@@ -105,14 +131,16 @@ Expr Emitter::group_start(int axis, const Point& point) const {
   const Digits& digits = schedule_[axis];
   const int offset =
       point[axis] / digits.vector * digits.lanes * digits.vector + point[axis] % digits.vector;
-  return axes_[axis].start + (offset - offset % axes_[axis].group);
+  return axes_[axis].tile_start + axes_[axis].start + (offset - offset % axes_[axis].group);
 }
 
 /// A group past the extent repeats the last one, so that every load stays in range.
 Expr Emitter::position(int axis, const Point& point) const {
   const int group = axes_[axis].group;
-  const Expr first =
-      min(group_start(axis, point) / group, ceil_div(nest_.axes[axis].extent, group) - 1) * group;
+  const Expr start = group_start(axis, point);
+  const Expr first = axes_[axis].interior
+                         ? start
+                         : min(start / group, ceil_div(nest_.axes[axis].extent, group) - 1) * group;
   return first + (is_simd(only(axis)) ? simd_lane_ : point[axis] % group);
 }
 
@@ -123,16 +151,12 @@ Expr Emitter::resolve(const Expr& e, const Point& point, bool inside) {
       return inside && is_simd(only(atom.id)) ? min(position(atom.id, point), atom.a - 1)
                                               : position(atom.id, point);
     }
-    const Value last = code_.convert(DType::I64, code_.index(atom.a - 1));
-    const Value below =
-        code_.call("op_min", DType::I64, {value(term_of(atom), point), last}, Phase::Fetch);
-    const Value clamped =
-        code_.call("op_max", DType::I64, {below, Code::integer(DType::I64, 0)}, Phase::Fetch);
-    return code_.variable(clamped, atom.a);
+    return clamp(value(term_of(atom), point), atom.a);
   });
 }
 
 std::optional<Value> Emitter::in_range(int axis, const Point& point) {
+  if (axes_[axis].interior) return std::nullopt;
   const Expr& extent = nest_.axes[axis].extent;
   const bool whole_groups = known_divisor(extent) % axes_[axis].group == 0;
   return less(group_start(axis, point) + (whole_groups ? 0 : simd_lane_), extent);
@@ -195,6 +219,10 @@ Value Emitter::compute(const Term& term, const Point& point) {
     }
     default:
       break;
+  }
+  if (const auto mask = nest_.masks.find(term->hash);
+      mask != nest_.masks.end() && axes_[mask->second.axis].interior) {
+    return Code::integer(DType::Bool, mask->second.inside);
   }
   // An index need not pass through i64 on its way to another type.
   const Term& first = term->operands[0];

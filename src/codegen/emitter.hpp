@@ -1,7 +1,9 @@
 // Writes a nest out under a schedule. There is one method for each tile operation (map, load, fold,
-// store) and none for any kind of kernel. Register digits are unrolled: a value is emitted once for
-// each point of them.
+// product, store) and none for any kind of kernel. Register digits are unrolled: a value is emitted
+// once for each point of them.
 #pragma once
+
+#include <set>
 
 #include "codegen/code.hpp"
 #include "schedule/schedule.hpp"
@@ -14,7 +16,11 @@ class Emitter {
 
   /// The body of a function of `job`, `thread`, `shared`, the parameters p0... and the symbols
   /// n0...
-  std::string body() const { return code_.text(); }
+  std::string body() const { return nest_.rows < 0 ? code_.text() : body_with_channels(); }
+  /// The matrix instructions that the body needs defined.
+  std::string instructions() const;
+  const Layout& layout() const { return layout_; }
+  bool is_persistent() const { return nest_.rows >= 0 && schedule_[nest_.rows].slots > 1; }
   const Expr& jobs() const { return jobs_; }
   int threads() const { return target_.lanes_are_threads ? layout_.warps * target_.lanes : 1; }
   int64_t shared_bytes() const { return shared_bytes_; }
@@ -24,8 +30,10 @@ class Emitter {
   using Point = std::vector<int>;
 
   struct Axis {
-    Expr start;  ///< The position of this thread's first register in the current tile.
+    Expr start;  ///< Of this thread's first register, within a tile.
+    Expr tile_start;
     Expr lane, warp;
+    bool interior = false;  ///< The current tile is known to be whole and unmasked.
     Scope* loop = nullptr;
     /// This many adjacent registers, or the SIMD lanes, are inside the extent or past it together,
     /// but for the lanes of the last such group.
@@ -39,6 +47,12 @@ class Emitter {
     Axes over, spread;
   };
 
+  /// The registers of a product.
+  struct Sums {
+    std::string name;
+    bool overwritten;
+  };
+
   /// Adjacent elements that one instruction moves.
   struct Run {
     int axis = -1, width = 1;
@@ -47,6 +61,7 @@ class Emitter {
 
   // emitter.cpp: positions and maps.
   void place_threads();
+  std::vector<Expr> locate_job(const Shape& counts);
   void run_jobs();
   Value value(const Term& term, const Point& point);
   Value compute(const Term& term, const Point& point);
@@ -63,22 +78,46 @@ class Emitter {
   /// Whether this is the first of the threads that have the same such digits, if there are several.
   std::optional<Value> leads(Axes lanes, Axes warps);
 
+  // bounds.cpp
+  using Positions = std::function<Expr(int axis)>;
+  Expr clamp(const Value& index, const Expr& extent);
+  Expr uniform(const Expr& e, const Positions& at);
+  Value uniform(const Term& term, const Positions& at);
+  /// The least or greatest value of a bound over the current tiles, within [0, extent].
+  Expr extreme(const Term& bound, bool greatest, const Expr& extent);
+
   // memory.cpp
   Run find_run(const Term& access, const Point& point);
   Value lanes_in_range(int axis, const Point& point);
   Value load(const Term& access, const Point& point, Scope* now = nullptr);
   void store(const Term& access, const Point& point, Scope* scope);
+  void store_all(const Term& access, Scope* scope);
   Value stored_value(const Term& access, const Point& point, Scope* scope);
 
   // folds.cpp
   void fold(const Term& closed, const Point& point);
-  Expr loop_bound(const Term& bound, const Expr& extent, bool is_begin, const Point& point);
-  void step(const Nest::Fold& fold, const Point& point);
+  std::vector<int> loop(const Nest::Fold& fold, const Point& point, Scope* parent,
+                        const Values& range,
+                        const std::vector<std::pair<Partial*, Value>>& carried);
+  void step(const Nest::Fold& fold, const Point& point, Scope* scope);
   void repair(const Nest::Fold& fold, size_t member, const Point& point);
   void merge(const Nest::Fold& fold, const Point& point);
   void combine(const std::vector<Partial*>& partials);
   void exchange(const std::vector<Partial*>& partials);
   Partial& state(const Nest::Fold& fold, size_t member, const Point& point);
+
+  // products.cpp
+  std::string body_with_channels() const;
+  Values corner(const Window& window, const Expr& along, const Expr& across);
+  Value take(int channel);
+  std::vector<int> end_step(Scope* scope, const Nest::Fold* fold);
+  void declare_sums(const Nest::Fold& fold, size_t member, Scope* scope, bool loops);
+  std::string sum_at(const Nest::Member& member, const Point& point) const;
+  void read_sums(const Nest::Fold& fold, size_t member, const Point& point, Scope* scope);
+  std::string pairs(const Term& term, Point point, int axis, int first, int count);
+  void multiply(const Nest::Fold& fold, std::span<const size_t> members, const Point& point,
+                Scope* scope);
+  void send(const Term& access, const Window& window, Scope* scope);
 
   const Nest& nest_;
   const Schedule& schedule_;
@@ -93,6 +132,10 @@ class Emitter {
   std::unordered_map<Hash, Value> stateful_;   ///< The same, until a fold's state moves on.
   std::unordered_map<Hash, Partial> running_;  ///< By member, axis and point.
   std::unordered_map<Hash, Value> previous_;   ///< Likewise.
+  std::map<const Nest::Member*, Sums> sums_;
+  std::map<std::string, Value> taken_;       ///< By the statement that filled the slot.
+  std::map<Scope*, std::vector<int>> held_;  ///< The channels that each scope takes a slot of.
+  std::set<int> widths_;                     ///< Of the products.
 };
 
 }  // namespace snell

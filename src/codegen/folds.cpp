@@ -12,67 +12,81 @@ Emitter::Partial& Emitter::state(const Nest::Fold& fold, size_t member, const Po
                       fold.members[member].span.tile, point)];
 }
 
-/// A bound that is right for every point and every thread of the job, since they loop together.
-Expr Emitter::loop_bound(const Term& bound, const Expr& extent, bool is_begin, const Point& point) {
-  if (bound->kind == Kind::Literal || (bound->kind == Kind::Index && bound->axes.empty())) {
-    return max(min(bound->kind == Kind::Index ? bound->index[0] : bound->value.bits, extent), 0);
-  }
-  const Nest::Span& span = nest_.span(bound);
-  const Value limit = code_.convert(DType::I64, code_.index(extent));
-  const auto mirrored = [&](const Value& x) { return is_begin ? code_.infix(limit, "-", x) : x; };
-  Partial widest{Code::integer(DType::I64, 0), Op::Max, span.spread, span.spread};
-  for_each_point(span.tile, point, [&](const Point& at) {
-    const Value below = code_.call("op_min", DType::I64, {value(bound, at), limit});
-    const Value within = code_.apply(Op::Max, DType::I64, {below, Code::integer(DType::I64, 0)});
-    widest.value = code_.apply(Op::Max, DType::I64, {widest.value, mirrored(within)});
-  });
-  combine({&widest});
-  return code_.variable(mirrored(widest.value), extent + 1);
-}
-
 void Emitter::fold(const Term& closed, const Point& point) {
   const Nest::Fold& fold = nest_.folds.at(closed->hash);
   const int id = id_of(fold.loop.axis);
   const Expr& extent = nest_.axes[id].extent;
   const int64_t tile = schedule_[id].tile();
-  const Expr steps = ceil_div(extent, tile);
-  std::vector<Partial*> states;
-  for (size_t k = 0; k < fold.members.size(); k++) {
-    const Term& member = fold.loop.members[k];
-    Value start = Code::literal(member->type, identity(member->op, member->type));
-    if (is_simd(fold.members[k].span.spread)) start = code_.broadcast(start);
-    for_each_point(fold.members[k].span.tile, point, [&](const Point& at) {
-      *states.emplace_back(&state(fold, k, at)) = {start, member->op, fold.members[k].over,
-                                                   fold.members[k].span.spread};
-    });
-  }
-  if (steps == 1) {
-    step(fold, point);
-    return merge(fold, point);
-  }
-
-  const Value begin = code_.index(loop_bound(fold.loop.begin, extent, true, point) / tile);
-  const Value end = code_.index(ceil_div(loop_bound(fold.loop.end, extent, false, point), tile));
-  Values outer = {begin, end};
+  const bool loops = ceil_div(extent, tile) != 1;
+  Values outer;
+  if (loops)
+    outer = {code_.index(extreme(fold.loop.begin, false, extent) / tile),
+             code_.index(ceil_div(extreme(fold.loop.end, true, extent), tile))};
+  Values range = outer;
   for_each_axis(nest_.axes[id].around,
                 [&](int axis) { outer.push_back({.scope = axes_[axis].loop}); });
   Scope* parent = code_.scope_of(outer);
+
+  std::vector<std::pair<Partial*, Value>> carried;
+  bool uses_threads = false;
+  for (size_t k = 0; k < fold.members.size(); k++) {
+    const Term& member = fold.loop.members[k];
+    const auto& [span, over, deferred, product] = fold.members[k];
+    uses_threads |= !product || product->left;
+    if (product) declare_sums(fold, k, parent, loops);
+    Value start = Code::literal(member->type, identity(member->op, member->type));
+    if (is_simd(span.spread)) start = code_.broadcast(start);
+    if (product) continue;
+    for_each_point(span.tile, point, [&](const Point& at) {
+      Partial& partial = state(fold, k, at) = {start, member->op, fold.members[k].over,
+                                               fold.members[k].span.spread};
+      if (loops)
+        carried.emplace_back(&partial,
+                             code_.snapshot(parent, start.type, start.simd, start.text, true));
+    });
+  }
+
+  std::vector<int> kept;
+  if (!loops) step(fold, point, parent);
+  // Beside matrix instructions, masks would be much of the threads' work. So the tiles that need
+  // none have a loop of their own.
+  const bool has_edges = known_divisor(extent) % tile != 0 || !end_masks(fold.loop).empty();
+  if (loops && uses_threads && has_edges && nest_.axes[id].role >= Nest::Role::Columns) {
+    const Expr steps = ceil_div(extent, tile) + 1;
+    const Value edge = code_.index(
+        max(extreme(fold.loop.end, false, extent) / tile, code_.variable(range[0], steps)));
+    const auto before = std::pair(axes_, values_);
+    axes_[id].interior = true;
+    loop(fold, point, parent, {std::exchange(range[0], edge), edge}, carried);
+    std::tie(axes_, values_) = before;
+  }
+  if (loops) kept = loop(fold, point, parent, range, carried);
+  for (size_t k = 0; k < fold.members.size(); k++) {
+    if (fold.members[k].product) read_sums(fold, k, point, parent);
+  }
+  for (const int channel : kept) code_.statement(parent, fmt::format("c{}.release(0);", channel));
+  merge(fold, point);
+}
+
+/// Returns the channels that still hold a slot afterwards.
+std::vector<int> Emitter::loop(const Nest::Fold& fold, const Point& point, Scope* parent,
+                               const Values& range,
+                               const std::vector<std::pair<Partial*, Value>>& carried) {
+  const int id = id_of(fold.loop.axis);
+  const Expr steps = ceil_div(nest_.axes[id].extent, schedule_[id].tile());
   const Value counter = code_.open_loop(parent, index_type(steps));
   axes_[id].loop = counter.scope;
-  axes_[id].start = axes_[id].start + code_.variable(counter, steps) * tile;
-  Values carried;
-  for (Partial* partial : states) {
-    const Value& start = partial->value;
-    carried.push_back(code_.snapshot(parent, start.type, start.simd, start.text, true));
-    partial->value = code_.snapshot(counter.scope, start.type, start.simd, carried.back().text);
+  axes_[id].tile_start = code_.variable(counter, steps) * schedule_[id].tile();
+  for (const auto& [partial, variable] : carried)
+    partial->value = code_.snapshot(counter.scope, variable.type, variable.simd, variable.text);
+  step(fold, point, counter.scope);
+  for (const auto& [partial, variable] : carried) {
+    code_.statement(counter.scope, fmt::format("{} = {};", variable.text, partial->value.text));
+    partial->value = variable;
   }
-  step(fold, point);
-  for (size_t i = 0; i < states.size(); i++) {
-    code_.statement(counter.scope, fmt::format("{} = {};", carried[i].text, states[i]->value.text));
-    states[i]->value = carried[i];
-  }
-  code_.close_loop(counter, begin, end);
-  merge(fold, point);
+  std::vector<int> kept = end_step(counter.scope, &fold);
+  code_.close_loop(counter, range[0], range[1]);
+  return kept;
 }
 
 void Emitter::repair(const Nest::Fold& fold, size_t k, const Point& point) {
@@ -89,7 +103,7 @@ void Emitter::repair(const Nest::Fold& fold, size_t k, const Point& point) {
   });
 }
 
-void Emitter::step(const Nest::Fold& fold, const Point& point) {
+void Emitter::step(const Nest::Fold& fold, const Point& point, Scope* scope) {
   const int axis = id_of(fold.loop.axis);
   const std::vector<Term>& members = fold.loop.members;
   const auto accumulate = [&](size_t k, const Point& at) {
@@ -110,12 +124,22 @@ void Emitter::step(const Nest::Fold& fold, const Point& point) {
   // Members that read no state take each element together, while it is in a register.
   for (size_t first = 0, end = 1; first < members.size(); first = end++) {
     while (end < members.size() && !members[end]->stateful) end++;
-    for (size_t k = first; k < end; k++) repair(fold, k, point);
+    std::vector<size_t> plain;
+    std::vector<size_t> products;
+    for (size_t k = first; k < end; k++) (fold.members[k].product ? products : plain).push_back(k);
+    for (const size_t k : plain) repair(fold, k, point);
     for_each_point(only(axis), point, [&](const Point& element) {
-      for (size_t k = first; k < end; k++)
+      for (const size_t k : plain)
         for_each_point(fold.members[k].span.tile, element,
                        [&](const Point& at) { accumulate(k, at); });
     });
+    // A product adds up the lanes' elements itself, so they must all be made from one state.
+    for (const size_t k : fold.has_products ? plain : std::vector<size_t>()) {
+      if (!contains(group(members), state_of(Kind::Running, members[k], fold.loop.axis))) continue;
+      for_each_point(fold.members[k].span.tile, point,
+                     [&](const Point& at) { combine({&state(fold, k, at)}); });
+    }
+    if (!products.empty()) multiply(fold, products, point, scope);
   }
 }
 
@@ -125,7 +149,7 @@ void Emitter::merge(const Nest::Fold& fold, const Point& point) {
   std::vector<Partial*> waiting;
   std::vector<Term> unfinished;
   for (size_t k = 0; k < fold.members.size(); k++) {
-    if (fold.members[k].deferred) continue;
+    if (fold.members[k].deferred || fold.members[k].product) continue;
     const Term& member = fold.loop.members[k];
     const auto is_needed = [&](const Term& earlier) {
       return contains(member, state_of(Kind::Running, earlier, fold.loop.axis));
@@ -134,7 +158,7 @@ void Emitter::merge(const Nest::Fold& fold, const Point& point) {
       combine(std::exchange(waiting, {}));
       unfinished.clear();
     }
-    if (is_spread) repair(fold, k, point);
+    if (is_spread && !fold.has_products) repair(fold, k, point);
     unfinished.push_back(member);
     for_each_point(fold.members[k].span.tile, point,
                    [&](const Point& at) { waiting.push_back(&state(fold, k, at)); });

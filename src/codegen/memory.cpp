@@ -92,6 +92,21 @@ Value Emitter::stored_value(const Term& access, const Point& point, Scope* scope
   return code_.convert(nest_.params[access->id].type, result);
 }
 
+void Emitter::store_all(const Term& access, Scope* scope) {
+  if (nest_.outlet && schedule_[nest_.columns].slots > 1) return send(access, *nest_.outlet, scope);
+  // A load cannot pass a store, so values are made some way ahead of theirs.
+  constexpr size_t ahead = 32;
+  std::vector<Point> all;
+  for_each_point(nest_.span(access).tile, Point(axes_.size()),
+                 [&](const Point& point) { all.push_back(point); });
+  for (size_t i = 0; i < all.size(); i++) {
+    for (size_t k = i; nest_.rows >= 0 && i % ahead == 0 && k < std::min(i + ahead, all.size());
+         k++)
+      value(access->operands[0], all[k]);
+    store(access, all[i], scope);
+  }
+}
+
 void Emitter::store(const Term& access, const Point& point, Scope* scope) {
   const Axes axes = nest_.span(access).tile;
   const Term& condition = access->operands[1];

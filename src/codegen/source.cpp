@@ -26,50 +26,104 @@ int symbol_count(const Nest& nest) {
   return count;
 }
 
+/// The function for one nest, and the call of it.
+std::pair<std::string, std::string> write_part(size_t number, const Scheduled& part,
+                                               const Emitter& emitter, const std::string& job,
+                                               int first_address, int symbols) {
+  const Nest& nest = *part.nest;
+  const std::string_view job_type = name_of(index_type(2 * emitter.jobs()));
+  std::string declared = fmt::format("{} job, i32 thread, char* shared", job_type);
+  std::string passed = job + ", thread, shared";
+  if (nest.rows >= 0) {
+    declared += fmt::format(", {} jobs, const CopyMap* maps", job_type);
+    passed += ", jobs, reinterpret_cast<const CopyMap*>(arguments.at)";
+  }
+  std::set<int> used;
+  walk(nest.root, [&](const Term& t) {
+    if (t->kind == Kind::Load || t->kind == Kind::Store) used.insert(t->id);
+    return true;
+  });
+  for (const int param : used) {
+    const std::string_view type = name_of(nest.params[param].type);
+    declared += fmt::format(", {}* p{}", type, param);
+    passed +=
+        fmt::format(", pointer<{}>(arguments.at[{}])", type, first_address + part.arguments[param]);
+  }
+  for (int symbol = 0; symbol < symbols; symbol++) {
+    declared += fmt::format(", i64 n{}", symbol);
+    passed += fmt::format(", n{}", symbol);
+  }
+  return {
+      fmt::format("// {}\n{}FUNCTION void part{}({}) {{\n{}}}\n\n", to_string(nest, part.schedule),
+                  emitter.instructions(), number, declared, emitter.body()),
+      fmt::format("part{}({})", number, passed)};
+}
+
+void add_channels(Source& source, const Scheduled& part, const Emitter& emitter,
+                  const Target& target) {
+  const Nest& nest = *part.nest;
+  for (size_t i = 0; i < nest.channels.size(); i++) {
+    const Window& window = nest.channels[i].window;
+    source.maps.push_back({part.arguments[window.param], emitter.layout().rings[i].rows, window});
+  }
+  if (nest.outlet)
+    source.maps.push_back(
+        {part.arguments[nest.outlet->param], 2 * MatrixUnit::row_lanes, *nest.outlet});
+  source.shared_bytes = static_cast<int>(emitter.layout().shared_bytes);
+  source.threads = emitter.threads() + MatrixUnit::warps * target.lanes;
+}
+
 }  // namespace
+
+Grid Source::grid(std::span<const int64_t> symbols) const {
+  Grid grid{evaluate(jobs, symbols), threads, shared_bytes};
+  for (const auto& [argument, box_rows, window] : maps) {
+    const auto size = [&](const Expr& e) { return std::max<int64_t>(evaluate(e, symbols), 1); };
+    grid.maps.push_back({argument, box_rows, size(extent_of(window.along)),
+                         size(extent_of(window.across)), size(window.stride)});
+  }
+  return grid;
+}
 
 Source generate(const std::vector<Scheduled>& parts, int addresses, const Target& target) {
   int symbols = 0;
   for (const Scheduled& part : parts) symbols = std::max(symbols, symbol_count(*part.nest));
   Source source;
+  int first_address = 0;
   int64_t shared_bytes = 16;
   Code entry(false);
   for (size_t i = 0; i < parts.size(); i++) {
-    const Nest& nest = *parts[i].nest;
-    const Emitter emitter(nest, parts[i].schedule, target);
-    std::string declared =
-        fmt::format("{} job, i32 thread, char* shared", name_of(index_type(emitter.jobs())));
-    std::string passed = fmt::format("job - {}, thread, shared", entry.index(source.jobs).text);
-    std::set<int> used;
-    for (const Nest::Access& access : nest.accesses) used.insert(access.param);
-    for (const int param : used) {
-      const std::string_view type = name_of(nest.params[param].type);
-      declared += fmt::format(", {}* p{}", type, param);
-      passed += fmt::format(", pointer<{}>(arguments.at[{}])", type, parts[i].arguments[param]);
+    const Emitter emitter(*parts[i].nest, parts[i].schedule, target);
+    if (parts[i].nest->rows >= 0) {
+      add_channels(source, parts[i], emitter, target);
+      first_address = 16 * static_cast<int>(source.maps.size());
+      entry.statement(entry.root(),
+                      fmt::format("const i64 jobs = {};", entry.index(emitter.jobs()).text));
     }
-    for (int symbol = 0; symbol < symbols; symbol++) {
-      declared += fmt::format(", i64 n{}", symbol);
-      passed += fmt::format(", n{}", symbol);
-    }
-    source.text += fmt::format("// {}\nFUNCTION void part{}({}) {{\n{}}}\n\n",
-                               to_string(nest, parts[i].schedule), i, declared, emitter.body());
-    source.jobs = source.jobs + emitter.jobs();
+    const auto [function, call] = write_part(
+        i, parts[i], emitter, "job - " + entry.index(source.jobs).text, first_address, symbols);
+    source.text += function;
+    source.jobs = source.jobs +
+                  (emitter.is_persistent() ? min(emitter.jobs(), target.units) : emitter.jobs());
     source.threads = std::max(source.threads, emitter.threads());
     shared_bytes = std::max(shared_bytes, emitter.shared_bytes());
-    const std::string call = fmt::format("part{}({})", i, passed);
     entry.statement(entry.root(),
                     parts.size() == 1
                         ? call + ";"
                         : fmt::format("if (job < {}) return thread < {} ? {} : void();",
                                       entry.index(source.jobs).text, emitter.threads(), call));
   }
+  const int first_symbol = first_address + addresses;
   source.text += fmt::format(
-      "using Arguments = Words<{}>;\nFUNCTION void run_job(i64 job, i32 thread, char* shared, "
+      "using Arguments = Words<{}{}>;\nFUNCTION void run_job(i64 job, i32 thread, char* shared, "
       "const Arguments& arguments) {{\n",
-      addresses + symbols);
+      first_symbol + symbols, source.maps.empty() ? "" : ", 64");
   for (int symbol = 0; symbol < symbols; symbol++)
-    source.text += fmt::format("  const i64 n{} = arguments.at[{}];\n", symbol, addresses + symbol);
-  source.text += fmt::format("{}}}\n\nENTRY({}, {})\n", entry.text(), source.threads, shared_bytes);
+    source.text +=
+        fmt::format("  const i64 n{} = arguments.at[{}];\n", symbol, first_symbol + symbol);
+  source.text += entry.text() + "}\n\n";
+  source.text += source.maps.empty() ? fmt::format("ENTRY({}, {})\n", source.threads, shared_bytes)
+                                     : fmt::format("ENTRY_WITH_CHANNELS({})\n", source.threads);
   return source;
 }
 

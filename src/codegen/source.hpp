@@ -12,12 +12,21 @@ struct Scheduled {
 };
 
 struct Source {
+  struct Map {
+    int argument, box_rows;
+    Window window;
+  };
   std::string text;  ///< To follow the target's prelude. It holds no text of a user's.
   Expr jobs;
   int threads = 1;
+  int shared_bytes = 0;
+  std::vector<Map> maps;
+
+  Grid grid(std::span<const int64_t> symbols) const;
 };
 
-/// The launch takes `addresses` addresses, and then the symbols' values.
+/// The launch takes `addresses` addresses, and then the symbols' values. A nest with matrix
+/// instructions must be the only part.
 Source generate(const std::vector<Scheduled>& parts, int addresses, const Target& target);
 
 }  // namespace snell

@@ -100,6 +100,9 @@ Program compile(const Graph& graph, const CompileOptions& options) {
 Buffers Program::run(const Buffers& inputs, const Buffers& outputs) const {
   return data().executable.run(inputs, outputs);
 }
+double Program::time(const std::vector<Buffers>& inputs) const {
+  return data().executable.time(inputs);
+}
 const Report& Program::report() const { return data().report; }
 Device Program::device() const { return data().device; }
 

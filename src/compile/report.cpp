@@ -20,9 +20,9 @@ KernelReport describe(const Step& step, const Selection& selection, Space& space
       return fmt::format("{}{}", name_of(param.type), to_string(param.shape));
     };
     kernel.terms += fmt::format("with p = {}:\n", join(form.params, ", ", declare));
-    for (const Term& stage : form.stages) {
-      kernel.terms += to_string(stage);
-      kernel.limit_seconds += touched_bytes(Nest(form.params, stage)) / target.bandwidth;
+    for (size_t stage = 0; stage < form.stages.size(); stage++) {
+      kernel.terms += to_string(form.stages[stage]);
+      kernel.limit_seconds += touched_bytes(Nest(form, stage)) / target.bandwidth;
     }
   }
   kernel.rules.assign(rules.begin(), rules.end());

@@ -57,6 +57,10 @@ Term inlined(const Region& consumer, int param, const Region& producer,
   });
 }
 
+std::optional<DType> stricter(std::optional<DType> a, std::optional<DType> b) {
+  return !a ? b : !b || a == b ? a : DType::F32;
+}
+
 class Fuser {
  public:
   Fuser(Regions& regions, const CostModel& cost)
@@ -227,7 +231,8 @@ class Fuser {
       std::vector<Param> params;
       for (const int tensor : all.tensors) params.push_back(regions_.tensors[tensor]);
       composed.kernel = std::make_shared<const Kernel>(
-          make_kernel(params, inlined(consumer, param, producer, numbers), composed.used));
+          make_kernel(params, inlined(consumer, param, producer, numbers), composed.used,
+                      stricter(consumer.kernel->operands, producer.kernel->operands)));
     }
     Region result{composed.kernel, composed.used};
     for (int& tensor : result.tensors) tensor = all.tensors[tensor];

@@ -13,6 +13,29 @@ DType working_type(DType type) { return is_float(type) && size_of(type) == 2 ? D
 Term always() { return number(DType::Bool, 1); }
 Term less(const Term& a, const Term& b) { return map(Op::LessThan, {a, b}); }
 
+/// The node whose values this one only rearranges or widens.
+int source_of(const GraphData& graph, int id) {
+  const Node& node = graph.nodes[id];
+  const bool widens =
+      node.as<Map>() && node.as<Map>()->op == Op::Cast &&
+      size_of(node.type) > std::max<size_t>(size_of(graph.nodes[node.operands[0]].type),
+                                            is_float(node.type) ? 2 : 0);
+  return node.as<View>() || node.as<Detach>() || widens ? source_of(graph, node.operands[0]) : id;
+}
+
+/// If the node sums a product of two tensors that are each used many times: the type that both came
+/// in, which the graph thereby permits them to be rounded to.
+std::optional<DType> operand_type(const GraphData& graph, const Node& node) {
+  if (!node.as<Reduce>() || node.as<Reduce>()->op != Op::Add) return std::nullopt;
+  const Node& products = graph.nodes[source_of(graph, node.operands[0])];
+  if (!products.as<Map>() || products.as<Map>()->op != Op::Mul) return std::nullopt;
+  const Node& a = graph.nodes[source_of(graph, products.operands[0])];
+  const Node& b = graph.nodes[source_of(graph, products.operands[1])];
+  if (numel(a.shape) == numel(products.shape) || numel(b.shape) == numel(products.shape))
+    return std::nullopt;
+  return a.type == b.type && is_float(a.type) ? a.type : DType::F32;
+}
+
 /// Writes the terms for one node.
 class Lowering {
  public:
@@ -115,8 +138,8 @@ class Lowering {
     std::vector<Param> params;
     for (const int tensor : tensors_) params.push_back(regions_.tensors[tensor]);
     Region region;
-    region.kernel =
-        std::make_shared<const Kernel>(make_kernel(params, group({result}), region.tensors));
+    region.kernel = std::make_shared<const Kernel>(
+        make_kernel(params, group({result}), region.tensors, operand_type(graph_, node_)));
     for (int& tensor : region.tensors) tensor = tensors_[tensor];
     return region;
   }
@@ -140,14 +163,6 @@ bool uses_symbols(const Node& node) {
   for (const Expr& e : all)
     for_each_atom(e, [&](const AtomPtr& atom) { found |= atom->kind == Atom::Kind::Symbol; });
   return found;
-}
-
-/// The node whose values this one only rearranges or widens.
-int source_of(const GraphData& graph, int id) {
-  const Node& node = graph.nodes[id];
-  const bool widens = node.as<Map>() && node.as<Map>()->op == Op::Cast &&
-                      size_of(node.type) > size_of(graph.nodes[node.operands[0]].type);
-  return node.as<View>() || node.as<Detach>() || widens ? source_of(graph, node.operands[0]) : id;
 }
 
 /// A value that is compared with its own maximum must have the same bits both times, which a

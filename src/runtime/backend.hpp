@@ -17,8 +17,7 @@ struct Function {
 
 struct Call {
   std::shared_ptr<const Function> function;
-  int64_t jobs = 0;
-  int threads = 1;
+  Grid grid;
   std::vector<uint64_t> arguments;  ///< Addresses, then the symbols' values.
 };
 

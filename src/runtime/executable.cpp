@@ -155,18 +155,23 @@ std::vector<Call> Executable::calls_of(size_t step) const {
   arguments.insert(arguments.end(), bound_->symbols.begin(), bound_->symbols.end());
   std::vector<Call> calls;
   for (const Routine::Launch& launch : routines_.at(plan_.steps[step].hash).launches) {
-    const int64_t jobs = evaluate(launch.jobs, bound_->symbols);
-    if (jobs > 0) calls.push_back({launch.function, jobs, launch.threads, arguments});
+    Grid grid = launch.source.grid(bound_->symbols);
+    if (grid.jobs > 0) calls.push_back({launch.function, std::move(grid), arguments});
   }
+  return calls;
+}
+
+std::vector<Call> Executable::all_calls() const {
+  std::vector<Call> calls;
+  for (size_t step = 0; step < plan_.steps.size(); step++)
+    std::ranges::move(calls_of(step), std::back_inserter(calls));
   return calls;
 }
 
 /// Null if there is nothing to run.
 Batch* Executable::batch() {
   if (batch_) return batch_.get();
-  std::vector<Call> calls;
-  for (size_t step = 0; step < plan_.steps.size(); step++)
-    std::ranges::move(calls_of(step), std::back_inserter(calls));
+  std::vector<Call> calls = all_calls();
   if (!calls.empty()) batch_ = backend_.record(std::move(calls));
   return batch_.get();
 }
@@ -219,9 +224,20 @@ void Executable::trace(const Buffers& inputs,
   }
 }
 
-double Executable::time(const Buffers& inputs) {
-  bind(binding_for(inputs, {}), inputs);
-  return batch() ? batch()->run(true) : 0;
+double Executable::time(std::span<const Buffers> inputs) {
+  const std::scoped_lock lock(turn_);
+  if (inputs.size() == 1) {
+    bind(binding_for(inputs[0], {}), inputs[0]);
+    return batch() ? batch()->run(true) : 0;
+  }
+  std::vector<Call> calls;
+  std::vector<std::shared_ptr<void>> arenas;  // One run's may be replaced by the next one's.
+  for (const Buffers& one : inputs) {
+    bind(binding_for(one, {}), one);
+    arenas.push_back(arena_);
+    std::ranges::move(all_calls(), std::back_inserter(calls));
+  }
+  return calls.empty() ? 0 : backend_.record(std::move(calls))->run(true);
 }
 
 }  // namespace snell

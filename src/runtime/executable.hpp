@@ -3,6 +3,7 @@
 
 #include <mutex>
 
+#include "codegen/source.hpp"
 #include "plan/plan.hpp"
 #include "runtime/arena.hpp"
 #include "runtime/backend.hpp"
@@ -13,8 +14,7 @@ namespace snell {
 struct Routine {
   struct Launch {
     std::shared_ptr<const Function> function;
-    Expr jobs;
-    int threads = 1;
+    Source source;
   };
   std::vector<Launch> launches;
   std::vector<Param> temporaries;
@@ -36,8 +36,8 @@ class Executable {
   /// Runs a step at a time, and shows each one the addresses of all the slots beforehand.
   void trace(const Buffers& inputs,
              const std::function<void(const Step&, const std::vector<void*>&)>& visit);
-  /// The device's seconds for one run.
-  double time(const Buffers& inputs);
+  /// The device's seconds for a run on each.
+  double time(std::span<const Buffers> inputs);
 
  private:
   /// What a recorded batch depends on.
@@ -53,6 +53,7 @@ class Executable {
   std::vector<Lease> leases(const Binding& binding) const;
   void bind(Binding binding, const Buffers& inputs);
   std::vector<Call> calls_of(size_t step) const;
+  std::vector<Call> all_calls() const;
   Batch* batch();
 
   Plan plan_;

@@ -9,6 +9,7 @@ namespace snell {
 namespace {
 
 using Span = Nest::Span;
+using Role = Nest::Role;
 
 /// A bound that is loaded is unknown until the program runs; the search measures the real one.
 constexpr int64_t assumed_loaded_length = 512;
@@ -23,6 +24,7 @@ class Analysis {
  public:
   explicit Analysis(Nest& nest) : nest_(nest) {
     for (const Expr& axis : nest.root->axes) add_axis(extent_of(axis));
+    if (nest.rows >= 0) nest.axes[nest.rows].role = Role::Rows;
     for (const Term& store : nest.root->operands) {
       visit(store);
       for_each_axis(axes_in(store->index.back()),
@@ -34,6 +36,7 @@ class Analysis {
       if (users.spread != own.spread) nest.reused.emplace_back(own, users);
     }
     order_axes();
+    if (nest.rows >= 0) arrange_for_products();
   }
 
  private:
@@ -94,25 +97,97 @@ class Analysis {
     const int axis = add_axis(extent_of(closed->index[0]));
     Nest::Fold fold{open(closed, axis), {}};
     describe_axis(nest_.axes[axis], closed, fold.loop);
-    visit(fold.loop.begin);
-    visit(fold.loop.end);
-    const std::vector<Term> factors = defer_factors(fold.loop);
+    for (const auto& [comparison, inside] : end_masks(fold.loop))
+      nest_.masks[comparison] = {axis, inside};
+    const auto found = nest_.rows < 0
+                           ? std::vector<std::optional<Contraction>>(fold.loop.members.size())
+                           : contractions(fold.loop, variable(nest_.rows));
+    const std::vector<Term> factors = defer_factors(fold.loop, found);
     for (const Term& member : fold.loop.members) {
       const size_t k = fold.members.size();
-      const Span body = visit(member->operands[0]) | Span{only(axis), only(axis)};
-      const Axes inherited =
-          factors[k] ? open_fold(factors[k]->operands[0]).members[factors[k]->id].over : 0;
-      const Span state{body.tile & ~only(axis), body.spread};
-      fold.members.push_back(
-          {state, only(axis) | inherited, deferred_.contains(mix(closed->hash, k))});
-      states_[mix(member_key(member), hash(fold.loop.axis))] = state;
+      if (const auto& contraction = found[k]) {
+        add_product(fold, *contraction);
+      } else {
+        const Span body = visit(member->operands[0]) | Span{only(axis), only(axis)};
+        const Axes inherited =
+            factors[k] ? open_fold(factors[k]->operands[0]).members[factors[k]->id].over : 0;
+        fold.members.push_back({{body.tile & ~only(axis), body.spread},
+                                only(axis) | inherited,
+                                deferred_.contains(mix(closed->hash, k))});
+        // A sum takes its last product for nothing.
+        add_work(body, member->op == Op::Add && is_map(member->operands[0], Op::Mul) ? 0 : 1);
+      }
+      const Span state = states_[mix(member_key(member), hash(fold.loop.axis))] =
+          fold.members[k].span;
       if (member->operands.size() > 1)
         ensure((visit(member->operands[1]).tile & ~state.tile) == 0,
                "a repair has an axis that its member lacks");
-      // A sum takes its last product for nothing.
-      add_work(body, member->op == Op::Add && is_map(member->operands[0], Op::Mul) ? 0 : 1);
     }
     return nest_.folds.emplace(closed->hash, std::move(fold)).first->second;
+  }
+
+  Expr variable(int axis) const { return make_axis(axis, nest_.axes[axis].extent); }
+
+  static Axes axes_of(const Term& term) {
+    Axes axes = 0;
+    for (const Expr& axis : term->axes) axes |= only(id_of(axis));
+    return axes;
+  }
+
+  void add_product(Nest::Fold& fold, const Contraction& contraction) {
+    const Expr& depth = fold.loop.axis;
+    Nest::Product product{id_of(contraction.columns)};
+    nest_.operands = contraction.right->operands.at(0)->type;
+    product.left_channel = add_channel(contraction.left, variable(nest_.rows), depth);
+    if (product.left_channel < 0) add_work(visit(product.left = contraction.left), 0.5);
+    product.right_channel = add_channel(contraction.right, contraction.columns, depth);
+    ensure(product.right_channel >= 0, "a product's right operand is no window");
+
+    const Axes axes =
+        (axes_of(contraction.left) | axes_of(contraction.right)) & ~only(id_of(depth));
+    add_work({axes, axes}, 0);
+    const auto demand = [&](int axis, Role role) {
+      nest_.axes[axis].role = std::max(nest_.axes[axis].role, role);
+    };
+    for_each_axis(axes, [&](int axis) { demand(axis, Role::Single); });
+    demand(product.columns, Role::Columns);
+    demand(id_of(depth), Role::Depth);
+    fold.members.push_back({.span = {axes, axes}, .product = product});
+    fold.has_products = true;
+  }
+
+  int add_channel(const Term& operand, const Expr& own, const Expr& depth) {
+    const auto window = operand_window(operand, nest_.operands, own, depth);
+    if (!window) return -1;
+    const auto [entry, is_new] =
+        channels_.try_emplace(mix(operand->hash, hash(window->across)), nest_.channels.size());
+    if (!is_new) return entry->second;
+    const Axes axes = axes_of(operand);
+    nest_.channels.push_back({*window, axes});
+    add_access(operand->operands[0], {axes, axes});
+    nest_.accesses.back().by_channel = true;
+    return entry->second;
+  }
+
+  /// Rows take the high digits of the lanes, and tiles of one product are neighbouring jobs.
+  void arrange_for_products() {
+    for (const int axis : nest_.job_order) {
+      if (nest_.axes[axis].role == Role::Free) nest_.axes[axis].role = Role::Single;
+      if (nest_.axes[axis].role == Role::Columns) nest_.columns = axis;
+    }
+    std::ranges::stable_sort(nest_.lane_order, {}, [&](int axis) {
+      return axis == nest_.rows ? 2 : nest_.axes[axis].role < Role::Rows;
+    });
+    std::ranges::sort(nest_.job_order, {}, [&](int axis) {
+      return axis == nest_.rows ? max_axes + 1 : axis == nest_.columns ? max_axes : axis;
+    });
+
+    const Term& store = nest_.root->operands[0];
+    const bool is_plain = nest_.root->operands.size() == 1 && store->write == Write::Set &&
+                          is_number(store->operands[1], 1);
+    if (nest_.columns < 0 || !is_plain || nest_.params[store->id].type != nest_.operands) return;
+    const auto window = as_window(store, variable(nest_.columns), variable(nest_.rows));
+    if (window && id_of(window->along) == nest_.columns) nest_.outlet = window;
   }
 
   static void describe_axis(Nest::Axis& axis, const Term& closed, const Loop& loop) {
@@ -124,7 +199,8 @@ class Analysis {
   }
 
   /// For each member, the inner sum that can be left in parts, if there is one.
-  std::vector<Term> defer_factors(const Loop& loop) {
+  std::vector<Term> defer_factors(const Loop& loop,
+                                  const std::vector<std::optional<Contraction>>& products) {
     std::unordered_map<Hash, int> uses;
     walk(group(loop.members), [&](const Term& t) {
       for (const Term& child : t->operands) uses[child->hash]++;
@@ -148,8 +224,8 @@ class Analysis {
     };
     std::vector<Term> factors;
     for (const Term& member : loop.members) {
-      const Term& factor =
-          factors.emplace_back(is_plain_sum(member) ? find(member->operands[0]) : nullptr);
+      const Term& factor = factors.emplace_back(
+          is_plain_sum(member) && !products[factors.size()] ? find(member->operands[0]) : nullptr);
       if (factor) deferred_.insert(mix(factor->operands[0]->hash, factor->id));
     }
     return factors;
@@ -161,13 +237,12 @@ class Analysis {
     Nest::Access access{span, term->id, static_cast<double>(size_of(param.type)),
                         typical_bytes(param)};
     for_each_axis(span.tile, [&](int axis) {
-      const Expr variable = make_axis(axis, nest_.axes[axis].extent);
       const auto offset = [&](int64_t position) {
         return evaluate(term->index[0], [&](const Atom& atom) -> int64_t {
           if (atom.kind == Atom::Kind::Symbol) return offset_of(atom.a);
           if (atom.kind == Atom::Kind::Axis) return atom.id == axis ? position : 0;
           constexpr int64_t scattered = 64;
-          return depends_on(term_of(atom), variable) ? position * scattered : 0;
+          return depends_on(term_of(atom), variable(axis)) ? position * scattered : 0;
         });
       };
       const int64_t far = std::clamp<int64_t>(nest_.axes[axis].length - 1, 1, 63);
@@ -178,6 +253,7 @@ class Analysis {
       if (near == 1) access.contiguous |= only(axis);
     });
     std::ranges::sort(access.strides);
+    access.stores = term->kind == Kind::Store;
     nest_.accesses.push_back(std::move(access));
   }
 
@@ -206,14 +282,17 @@ class Analysis {
   Nest& nest_;
   std::map<Span, double> work_;
   std::map<Hash, Span> users_;
+  std::map<Hash, int> channels_;
   std::unordered_map<Hash, Span> states_;  ///< By member and axis.
   std::unordered_set<Hash> deferred_;      ///< By fold and member.
 };
 
 }  // namespace
 
-Nest::Nest(std::vector<Param> params, const Term& stage)
-    : params(std::move(params)), root(renumber(stage)) {
+Nest::Nest(const Form& form, size_t stage)
+    : params(form.params),
+      root(renumber(form.stages[stage])),
+      rows(stage < form.matrix_rows.size() ? form.matrix_rows[stage] : -1) {
   const Analysis analysis(*this);
 }
 

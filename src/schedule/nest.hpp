@@ -4,7 +4,7 @@
 
 #include <bit>
 
-#include "algebra/kernel.hpp"
+#include "algebra/contraction.hpp"
 
 namespace snell {
 
@@ -27,6 +27,15 @@ struct Nest {
     auto operator<=>(const Span&) const = default;
   };
 
+  /// What matrix instructions demand of an axis's digits.
+  enum class Role : uint8_t {
+    Free,
+    Single,  ///< They take one element of it at a time.
+    Rows,
+    Columns,
+    Depth,  ///< As for columns, in whole instructions.
+  };
+
   struct Axis {
     Expr extent;
     int64_t length = 0;  ///< How much of it is expected to run.
@@ -34,6 +43,20 @@ struct Nest {
     bool ordered = false;  ///< Runs in one thread, in order.
     Axes around = 0;       ///< What its fold depends on.
     Axes meets = 0;        ///< Those that some value varies with as well.
+    Role role = Role::Free;
+  };
+
+  /// An operand that arrives through a ring of slots in shared memory.
+  struct Channel {
+    Window window;
+    Axes axes = 0;
+  };
+
+  /// A member that runs on matrix instructions.
+  struct Product {
+    int columns = 0;
+    Term left;  ///< If it is computed in registers.
+    int left_channel = -1, right_channel = -1;
   };
 
   struct Member {
@@ -41,11 +64,13 @@ struct Nest {
     Axes over = 0;  ///< The axes along which threads hold parts of the result.
     /// The result is only a factor in an enclosing sum, which adds the threads' parts up for it.
     bool deferred = false;
+    std::optional<Product> product;
   };
 
   struct Fold {
     Loop loop;
     std::vector<Member> members;
+    bool has_products = false;
   };
 
   /// A load or a store, as the cost model sees it.
@@ -57,10 +82,12 @@ struct Nest {
     /// In elements, least first. An index that is divided has a stride under 1.
     std::vector<std::pair<double, int>> strides;
     Axes contiguous = 0;
+    bool by_channel = false;
+    bool stores = false;
   };
 
   /// Throws Error if the stage has more than `max_axes` axes.
-  Nest(std::vector<Param> params, const Term& stage);
+  Nest(const Form& form, size_t stage);
 
   const Span& span(const Term& term) const { return spans.at(term->hash); }
 
@@ -71,6 +98,19 @@ struct Nest {
   std::vector<int> job_order;   ///< The free axes, slowest first.
   std::vector<int> lane_order;  ///< All axes, those that are most contiguous in memory first.
   std::unordered_map<Hash, Span> spans;
+
+  // For matrix instructions.
+  int rows = -1;     ///< The axis; -1 if none are used.
+  int columns = -1;  ///< The free axis of that role, if there is one.
+  DType operands = DType::F32;
+  std::vector<Channel> channels;
+  /// A comparison that has one value throughout a fold's range, up to its end.
+  struct Mask {
+    int axis;
+    bool inside;
+  };
+  std::map<Hash, Mask> masks;
+  std::optional<Window> outlet;  ///< If the result can leave through shared memory.
 
   // Summaries, for limits and costs.
   std::vector<std::pair<Span, double>> work;  ///< Instructions for each point.

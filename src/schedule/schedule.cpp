@@ -14,6 +14,16 @@ std::string name_of(const Nest& nest, size_t axis) {
   return fmt::format("{}{}", nest.axes[axis].folded ? 'k' : 'i', axis);
 }
 
+Digits least_digits(Nest::Role role) {
+  using enum Nest::Role;
+  if (role == Rows)
+    return {.warps = MatrixUnit::warps, .registers = 2, .lanes = MatrixUnit::row_lanes};
+  return role < Rows ? Digits()
+                     : Digits{.registers = role == Depth ? 2 : 1,
+                              .lanes = MatrixUnit::column_lanes,
+                              .vector = 2};
+}
+
 const char* check_digits(const Nest::Axis& axis, const Digits& digits, const Target& target) {
   for (const auto place : Digits::places) {
     if (digits.*place < 1 || digits.*place > max_digit) return "a digit is out of range";
@@ -24,6 +34,54 @@ const char* check_digits(const Nest::Axis& axis, const Digits& digits, const Tar
   if (target.lanes_are_threads) return nullptr;
   const bool fits = digits.vector == 1 && (digits.lanes == 1 || digits.lanes == target.lanes);
   return fits ? nullptr : "a SIMD register holds adjacent elements of one axis";
+}
+
+const char* check_role(const Nest& nest, int axis, Digits digits) {
+  using enum Nest::Role;
+  const Nest::Axis& own = nest.axes[axis];
+  const bool has_slots = own.role != Free &&
+                         (own.folded || axis == nest.rows || (axis == nest.columns && nest.outlet));
+  if ((digits.slots > 1 && !has_slots) || (digits.band > 1 && axis != nest.rows))
+    return "a digit has no meaning for its axis";
+  if (own.role == Free)
+    return nest.rows >= 0 && digits.warps > 1 ? "only rows span warps beside matrix instructions"
+                                              : nullptr;
+  if (axis == nest.columns && digits.slots > 1 &&
+      (digits.slots > 2 || digits.tile() % MatrixUnit::panel != 0))
+    return "results leave in whole panels, two at a time";
+  if (digits.tile() > MatrixUnit::longest_side)
+    return "a tile is too long for a matrix instruction";
+  const Digits least = least_digits(own.role);
+  const auto place = own.role == Rows ? &Digits::warps : &Digits::registers;
+  if (own.role != Single && digits.*place % least.*place == 0) digits.*place = least.*place;
+  digits.slots = digits.band = 1;
+  return digits == least ? nullptr : "the digits are not those of a matrix instruction";
+}
+
+void lay_out_channels(const Nest& nest, const Schedule& schedule, Layout& layout) {
+  int offset = 0;
+  int barriers = 0;
+  for (const auto& [window, axes] : nest.channels) {
+    int filled_by = nest.rows;
+    for_each_axis(axes, [&](int axis) {
+      if (nest.axes[axis].folded && nest.axes[axis].extent.max() > schedule[axis].tile())
+        filled_by = axis;
+    });
+    const auto tile = [&](const Expr& axis) {
+      return static_cast<int>(schedule[id_of(axis)].tile());
+    };
+    layout.rings.push_back({offset, schedule[filled_by].slots,
+                            (tile(window.along) + MatrixUnit::panel - 1) / MatrixUnit::panel,
+                            tile(window.across)});
+    offset += layout.rings.back().slots * layout.rings.back().slot_bytes();
+    barriers += 2 * layout.rings.back().slots;
+  }
+  constexpr int warp_panel_bytes = 16 * 2 * MatrixUnit::panel;
+  layout.outlet_offset = offset;
+  layout.barriers_offset = offset + (nest.columns >= 0 && schedule[nest.columns].slots > 1
+                                         ? 2 * layout.warps * warp_panel_bytes
+                                         : 0);
+  layout.shared_bytes = layout.barriers_offset + 8 * barriers;
 }
 
 double shared_bytes(const Nest& nest, const Schedule& schedule) {
@@ -43,6 +101,12 @@ double shared_bytes(const Nest& nest, const Schedule& schedule) {
 
 }  // namespace
 
+Schedule least_schedule(const Nest& nest) {
+  Schedule schedule;
+  for (const Nest::Axis& axis : nest.axes) schedule.push_back(least_digits(axis.role));
+  return schedule;
+}
+
 Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target) {
   Layout layout{.strides = std::vector<Layout::Strides>(schedule.size())};
   const auto refuse = [&](const char* problem) {
@@ -53,6 +117,7 @@ Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target)
   for (const int axis : nest.lane_order) {
     const Digits& digits = schedule[axis];
     if (const char* problem = check_digits(nest.axes[axis], digits, target)) return refuse(problem);
+    if (const char* problem = check_role(nest, axis, digits)) return refuse(problem);
     if (digits.lanes == 1 && digits.warps == 1) continue;
     auto& [lane, warp] = layout.strides[axis];
     for_each_axis(placed & nest.axes[axis].meets, [&](int other) {
@@ -66,6 +131,13 @@ Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target)
     if (lane * digits.lanes > target.lanes) return refuse("it needs more lanes than a warp has");
     if (layout.warps > target.max_warps) return refuse("it needs more warps than a job may have");
   }
+  for (const auto& [hash, fold] : nest.folds) {
+    for (const Nest::Member& member : fold.members) {
+      if (member.product &&
+          points(schedule, member.span.tile) != 2 * schedule[member.product->columns].points())
+        return refuse("a product has a third axis in its tile");
+    }
+  }
   double unrolled = 0;
   for (const auto& [span, cost] : nest.work) {
     const double count = points(schedule, span.tile);
@@ -73,10 +145,12 @@ Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target)
     unrolled += (count - 1) * (cost + 1);
   }
   if (unrolled > max_statements) return refuse("it unrolls to too much code");
-  // The rest is kept for agreeing on the loops' bounds.
-  constexpr double reserved = 8192;
-  layout.shared_bytes = layout.warps > 1 ? shared_bytes(nest, schedule) : 0;
-  if (layout.shared_bytes > std::max(target.shared_bytes - reserved, 0.0))
+  if (nest.rows >= 0) {
+    lay_out_channels(nest, schedule, layout);
+  } else if (layout.warps > 1) {
+    layout.shared_bytes = shared_bytes(nest, schedule);
+  }
+  if (layout.shared_bytes > (nest.rows >= 0 ? target.matrix.shared_bytes : target.shared_bytes))
     return refuse("it needs too much shared memory");
   return layout;
 }

@@ -18,11 +18,18 @@ namespace snell {
 
 struct Digits {
   int serial = 1, warps = 1, registers = 1, lanes = 1, vector = 1;
+  /// With matrix instructions. For a fold, the slots in the channels that its loop fills. For the
+  /// rows, the same for the loop over jobs: more than one keeps a job on each unit to the end. For
+  /// the columns, more than one sends the results out through shared memory.
+  int slots = 1;
+  /// For the rows: this many tiles of them go through the columns together.
+  int band = 1;
 
   /// The digits' sizes, in the order above, and their letters.
-  static constexpr std::array places = {&Digits::serial, &Digits::warps, &Digits::registers,
-                                        &Digits::lanes, &Digits::vector};
-  static constexpr std::string_view letters = "swrlv";
+  static constexpr std::array places = {&Digits::serial, &Digits::warps,  &Digits::registers,
+                                        &Digits::lanes,  &Digits::vector, &Digits::slots,
+                                        &Digits::band};
+  static constexpr std::string_view letters = "swrlvqb";
 
   int points() const { return registers * vector; }  ///< In one thread.
   int64_t tile() const { return int64_t{warps} * registers * lanes * vector; }
@@ -46,11 +53,21 @@ struct Layout {
   std::vector<Strides> strides;  ///< By axis.
   int warps = 1;
   double statements = 0;  ///< Roughly, once the registers' digits are unrolled.
+  /// In shared memory, where the rings come first, then the results' panels, then the barriers.
+  struct Ring {
+    int offset, slots, panels, rows;
+    int slot_bytes() const { return panels * rows * 2 * MatrixUnit::panel; }
+  };
+  std::vector<Ring> rings;  ///< By channel.
+  int outlet_offset = 0, barriers_offset = 0;
   double shared_bytes = 0;
   /// The limit that the schedule breaks, or null if it is legal.
   const char* problem = nullptr;
 };
 Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target);
+
+/// The least schedule: it is legal if any is.
+Schedule least_schedule(const Nest& nest);
 
 /// The registers that one thread needs for a value over these axes.
 inline double points(const Schedule& schedule, Axes axes) {

@@ -57,10 +57,54 @@ class Estimator {
     for (const auto& [hash, fold] : nest.folds) add_fold(fold);
     for (const Nest::Access& access : nest.accesses) add_access(access);
     add_reused_registers();
-    registers_ += most_in_flight_;
+    registers_ += nest.rows < 0 ? most_in_flight_ : std::min(most_in_flight_, 16.0);
   }
 
   double seconds() const {
+    // Long code is slow to compile and to fetch.
+    return nest_.rows < 0 ? seconds_by_threads() * (1 + layout_.statements / 15000)
+                          : seconds_with_channels();
+  }
+
+ private:
+  /// A job has its unit to itself. Its groups of warps take turns at the matrix instructions, and
+  /// do their other work meanwhile.
+  double seconds_with_channels() const {
+    const double warps = layout_.warps;
+    const double groups = warps / MatrixUnit::warps;
+    const double group_threads = MatrixUnit::warps * target_.lanes;
+    const double available = target_.matrix.trades_registers
+                                 ? (target_.unit_registers / group_threads - 40) / groups
+                                 : target_.unit_registers / group_threads / (groups + 1);
+    const double spills = std::max(
+        1.0, 1 + 20 * (registers_ / std::min<double>(available, target_.registers) - 0.95));
+    double copied = 0;
+    double refilling = 0;
+    for (size_t i = 0; i < layout_.rings.size(); i++) {
+      const Layout::Ring& ring = layout_.rings[i];
+      const double fills = trips(nest_.channels[i].axes);
+      copied += fills * ring.slot_bytes();
+      if (fills > 1)
+        refilling = std::max(refilling, fills * target_.memory_latency / (ring.slots - 0.7));
+    }
+    const double multiplying =
+        groups * std::max(product_cycles_, (product_bytes_ + copied / groups) / 128);
+    const double alone = product_cycles_ + 1.5 * instructions_ + stalls_ * target_.memory_latency;
+    const double others = smooth_max(warps * instructions_ / 4, warps * requests_,
+                                     (copied + job_bytes_) / (2 * target_.cache_rate));
+    const double between_jobs =
+        warps * storing_ + (schedule_[nest_.rows].slots > 1 ? 0.5 : 2) * target_.memory_latency;
+    const double job = std::max({multiplying, alone, refilling}) +
+                       0.15 * smooth_max(alone, others, refilling) +
+                       std::max(0.0, others - multiplying);
+    // Jobs of uneven length are better handed out as units come free.
+    const bool uneven = schedule_[nest_.rows].slots > 1 && !nest_.masks.empty();
+    const double cycles =
+        std::ceil(jobs_ / target_.units) * (job * spills + between_jobs) * (uneven ? 1.1 : 1);
+    return smooth_max(memory_bytes_ / target_.bandwidth, cycles * target_.cycle_seconds);
+  }
+
+  double seconds_by_threads() const {
     const double warps = layout_.warps;
     const double available =
         threaded_
@@ -87,12 +131,9 @@ class Estimator {
         (waves + std::ceil(waves)) / 2 * alone + std::max(0.0, 1 - waves) / 2 * alone;
     const double memory =
         memory_bytes_ / target_.bandwidth / (threaded_ ? 1 : std::min(1.0, jobs_ / target_.units));
-    // Long code is slow to compile and to fetch.
-    return smooth_max(memory, throughput * target_.cycle_seconds, latency * target_.cycle_seconds) *
-           (1 + layout_.statements / 15000);
+    return smooth_max(memory, throughput * target_.cycle_seconds, latency * target_.cycle_seconds);
   }
 
- private:
   void count_trips() {
     Axes serial = 0;
     const auto add = [&](int axis, Axes outer) {
@@ -138,13 +179,19 @@ class Estimator {
     const double starts = trips(nest_.axes[axis].around);
     if (loops_[axis] != 0) {
       instructions_ += 3 * rounds + (threaded_ ? 0 : 20 * starts);
-      chain_ = std::max(chain_, rounds * schedule_[axis].points() * operation_latency);
+      if (!fold.has_products)
+        chain_ = std::max(chain_, rounds * schedule_[axis].points() * operation_latency);
     }
     bool exchanges = false;
     for (const Nest::Member& member : fold.members) {
       const double count = points(schedule_, member.span.tile);
       registers_ += loops_[axis] != 0 || threaded_ ? count : count / 2;
-      if (is_ragged(axis)) instructions_ += count * schedule_[axis].points() * rounds;
+      if (member.product) {
+        add_product(*member.product, axis);
+        continue;
+      }
+      if (is_ragged(axis) && !fold.has_products)
+        instructions_ += count * schedule_[axis].points() * rounds;
       if (member.deferred) continue;
       const int warps = places(schedule_, member.over, &Digits::warps);
       const double shuffles = std::log2(places(schedule_, member.over, &Digits::lanes));
@@ -155,7 +202,26 @@ class Estimator {
     if (exchanges) stalls_ += starts * barrier_latency / target_.memory_latency;
   }
 
+  void add_product(const Nest::Product& product, int depth) {
+    const double rounds = trips(only(depth) | nest_.axes[depth].around);
+    const auto deep = static_cast<double>(schedule_[depth].tile());
+    const auto wide = static_cast<double>(schedule_[product.columns].tile());
+    product_cycles_ += rounds * 64 * deep * std::max(wide, 32.0) / target_.matrix.rate;
+    product_bytes_ += rounds * 2 * deep * (wide + (product.left ? 0 : 64));
+    instructions_ += rounds * (20 + deep / 4);
+    if (product.left) registers_ += deep / 4;
+    // Unless it can run on into the next step, a product is waited for.
+    if (product.left || trips_[depth] == 1)
+      stalls_ += rounds * barrier_latency / target_.memory_latency;
+  }
+
   void add_access(const Nest::Access& access) {
+    if (access.by_channel ||
+        (access.stores && nest_.outlet && schedule_[nest_.columns].slots > 1)) {
+      if (access.total_bytes > target_.cache_bytes / 4 || nest_.params[access.param].constant)
+        memory_bytes_ += touched_bytes(nest_, access, 32);
+      return;
+    }
     const double rounds = trips(access.span.spread);
     double width = 1;
     for_each_axis(threaded_ ? access.contiguous : 0, [&](int axis) {
@@ -173,8 +239,9 @@ class Estimator {
     const auto of_warp = [&](int axis) {
       return std::pair<double, double>(schedule_[axis].lanes, schedule_[axis].vector);
     };
-    requests_ += rounds * count *
-                 (threaded_ ? blocks(access, width * access.element_bytes, 128, of_warp) : 0.5);
+    (access.stores && nest_.rows >= 0 ? storing_ : requests_) +=
+        rounds * count *
+        (threaded_ ? blocks(access, width * access.element_bytes, 128, of_warp) : 0.5);
 
     const double sector = threaded_ ? 32 : 64;
     const auto of_job = [&](int axis) {
@@ -239,6 +306,9 @@ class Estimator {
   double stalls_ = 0;    ///< Waits for memory, one after another.
   double chain_ = 0;     ///< Cycles of operations that each need the one before.
   double registers_ = 0;
+  double product_cycles_ = 0;
+  double product_bytes_ = 0;          ///< That matrix instructions read from shared memory.
+  double storing_ = 0;                ///< Cycles after the last product.
   std::map<Axes, double> in_flight_;  ///< By loop: the registers that its loads fill.
   double most_in_flight_ = 0;
 

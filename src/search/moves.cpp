@@ -18,14 +18,26 @@ struct Move {
 
 std::vector<int> sizes_near(int size, int Digits::*place, const Target& target) {
   if (place == &Digits::lanes && !target.lanes_are_threads) return {size == 1 ? target.lanes : 1};
+  if (place == &Digits::slots) return {size + 1, size + 2, std::max(size - 1, 1)};
   std::vector<int> sizes = {size * 2, size % 2 == 0 ? size / 2 : 1};
-  if (place == &Digits::lanes || place == &Digits::vector) return sizes;
+  if (place == &Digits::lanes || place == &Digits::vector || place == &Digits::band) return sizes;
   if (size % 2 == 0) sizes.push_back(size / 2 * 3);
   if (size % 3 == 0) sizes.push_back(size / 3 * 2);
   if (size % 3 == 0) sizes.push_back(size / 3 * 4);
   if (size > 4 && size % 4 == 0 && std::has_single_bit(static_cast<unsigned>(size)))
     sizes.push_back(size / 8 * 7);
   return sizes;
+}
+
+/// Whether the axis's role leaves any choice for this digit.
+bool is_open(const Nest& nest, int axis, int Digits::*place) {
+  using enum Nest::Role;
+  const Nest::Role role = nest.axes[axis].role;
+  if (role == Free) return place != &Digits::slots && place != &Digits::band;
+  if (role == Rows)
+    return place == &Digits::slots || place == &Digits::warps ||
+           (place == &Digits::band && nest.columns >= 0);
+  return place == &Digits::slots || (role != Single && place == &Digits::registers);
 }
 
 std::vector<Move> moves_from(const Nest& nest, const Target& target, const Schedule& schedule) {
@@ -36,10 +48,16 @@ std::vector<Move> moves_from(const Nest& nest, const Target& target, const Sched
       if (place == &Digits::serial && nest.axes[axis].folded) continue;
       if (!target.lanes_are_threads && (place == &Digits::warps || place == &Digits::vector))
         continue;
+      if (!is_open(nest, axis, place)) continue;
       const int now = schedule[axis].*place;
       for (const int size : sizes_near(now, place, target)) {
         if (size != now) moves.push_back({axis, place, size, size > now});
       }
+      const bool in_steps =
+          nest.axes[axis].role >= Nest::Role::Columns && place == &Digits::registers;
+      if (in_steps)
+        moves.insert(moves.end(),
+                     {{axis, place, now + 2, true}, {axis, place, std::max(now - 2, 1), false}});
     }
   }
   return moves;
@@ -50,7 +68,12 @@ bool is_snug(const Nest& nest, const Target& target, const Schedule& schedule) {
   for (size_t axis = 0; axis < schedule.size(); axis++) {
     const int64_t covered = schedule[axis].tile() * schedule[axis].serial;
     const bool one_register = !target.lanes_are_threads && covered == schedule[axis].lanes;
-    if (!one_register && covered / 2 >= nest.axes[axis].extent.max() && covered > 1) return false;
+    const bool one_instruction = nest.axes[axis].role >= Nest::Role::Rows &&
+                                 schedule[axis].registers <= 2 &&
+                                 schedule[axis].warps <= MatrixUnit::warps;
+    if (!one_register && !one_instruction && covered / 2 >= nest.axes[axis].extent.max() &&
+        covered > 1)
+      return false;
   }
   return true;
 }
@@ -104,13 +127,33 @@ Schedule start_along(const Nest& nest, const Target& target, size_t first) {
   return schedule;
 }
 
+/// Tiles of middling size, and then of twice the rows or the columns, where they fit.
+Schedule start_with_products(const Nest& nest, const Target& target, size_t kind) {
+  Schedule schedule = least_schedule(nest);
+  const auto set = [&](int axis, int Digits::*place, int64_t size) {
+    Schedule next = schedule;
+    next[axis].*place = static_cast<int>(size);
+    if (is_snug(nest, target, next) && !lay_out(nest, next, target).problem) schedule = next;
+  };
+  for (int axis = 0; axis < std::ssize(schedule); axis++) {
+    const int64_t whole = (nest.axes[axis].length + 15) / 16 * 2;
+    const int64_t usual = nest.axes[axis].folded ? 8 : kind == 2 ? 32 : 16;
+    set(axis, &Digits::registers, whole <= 16 ? whole : usual);
+    if (whole > 16 || !nest.axes[axis].folded) set(axis, &Digits::slots, 2);
+  }
+  set(nest.rows, &Digits::warps, kind == 1 ? 4 : kind == 3 ? 12 : 8);
+  if (nest.columns >= 0) set(nest.rows, &Digits::band, 16);
+  return schedule;
+}
+
 }  // namespace
 
 Schedule best_schedule(const Nest& nest, const Target& target, bool thorough) {
-  Schedule best(nest.axes.size());
+  Schedule best = least_schedule(nest);
   double least = estimate(nest, best, target);
   for (size_t first = 0; first < std::min<size_t>(nest.axes.size(), thorough ? 4 : 2); first++) {
-    Schedule schedule = start_along(nest, target, first);
+    Schedule schedule =
+        nest.rows < 0 ? start_along(nest, target, first) : start_with_products(nest, target, first);
     const double cost = descend(nest, target, schedule, thorough);
     if (cost >= least) continue;
     least = cost;

@@ -170,7 +170,7 @@ Reference::Reference(const Step& step, Setup& setup, const Tick& tick) {
       }
       values = Sampler(*kernel, operands, setup.symbols, tick).values;
     }
-    Sample& sample = samples_.emplace_back(Sample{type});
+    Sample& sample = samples_.emplace_back(Sample{type, kernel->operands});
     for (const auto& [offset, value] : values) {
       operands[0].probes.push_back(offset);
       sample.values.push_back(value);
@@ -182,7 +182,7 @@ Reference::Reference(const Step& step, Setup& setup, const Tick& tick) {
 double Reference::deviation(const std::vector<Scalar>& probed) const {
   double worst = 0;
   size_t next = 0;
-  for (const auto& [type, values] : samples_) {
+  for (const auto& [type, operands, values] : samples_) {
     double typical_size = 0;
     for (const Scalar value : values) {
       const double size = std::abs(to_double(type, value));
@@ -206,7 +206,10 @@ double Reference::deviation(const std::vector<Scalar>& probed) const {
 double Reference::tolerance() const {
   double loosest = 0;
   for (const Sample& sample : samples_) {
-    const DType type = sample.type;
+    const DType type =
+        sample.operands && size_of(*sample.operands) == 2 && sample.type != DType::BF16
+            ? *sample.operands
+            : sample.type;
     loosest = std::max(loosest, type == DType::BF16  ? 0x1p-6
                                 : type == DType::F16 ? 0x1p-9
                                 : type == DType::F32 ? 1e-4

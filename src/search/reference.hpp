@@ -27,6 +27,7 @@ class Reference {
  private:
   struct Sample {
     DType type;
+    std::optional<DType> operands;
     std::vector<Scalar> values;
   };
   std::vector<Sample> samples_;  ///< By kernel.

@@ -33,7 +33,7 @@ void Rehearsal::restore(size_t most_bytes) {
 
 double Rehearsal::time() {
   restore(1 << 16);
-  return executable_.time(inputs_);
+  return executable_.time({&inputs_, 1});
 }
 
 }  // namespace snell

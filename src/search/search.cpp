@@ -233,8 +233,7 @@ class Search {
     for (const Source& source : selection.draft.launches) {
       const std::string& binary = selection.binaries[trial.launches.size()];
       if (binary.empty()) fail("it did not build");
-      trial.launches.push_back(
-          {binary, evaluate(source.jobs, subject.setup.symbols), source.threads});
+      trial.launches.push_back({binary, source.grid(subject.setup.symbols)});
     }
     for (const Param& param : selection.draft.temporaries)
       trial.temporaries.push_back(bytes_of(param, subject.setup.symbols));

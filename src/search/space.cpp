@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 #include <sstream>
 
 #include "search/estimate.hpp"
@@ -11,18 +12,21 @@ namespace snell {
 Routine Draft::load(Backend& backend, std::span<const std::string> binaries) const {
   Routine routine{.temporaries = temporaries};
   for (size_t i = 0; i < launches.size(); i++)
-    routine.launches.push_back({backend.load(binaries[i]), launches[i].jobs, launches[i].threads});
+    routine.launches.push_back({backend.load(binaries[i]), launches[i]});
   return routine;
 }
 
 std::vector<Space::Variant>& Space::variants(const Kernel& kernel) {
   std::vector<Variant>& list = variants_[kernel.hash];
   if (!list.empty()) return list;
-  for (Form& form : derive_forms(kernel)) {
+  for (Form& form : derive_forms(kernel, target_.matrix.rate > 0)) {
     Variant variant{std::move(form)};
-    for (const Term& stage : variant.form.stages)
-      variant.nests.emplace_back(variant.form.params, stage);
-    list.push_back(std::move(variant));
+    for (size_t stage = 0; stage < variant.form.stages.size(); stage++)
+      variant.nests.emplace_back(variant.form, stage);
+    const auto can_run = [&](const Nest& nest) {
+      return !lay_out(nest, least_schedule(nest), target_).problem;
+    };
+    if (std::ranges::all_of(variant.nests, can_run)) list.push_back(std::move(variant));
   }
   return list;
 }
@@ -64,6 +68,12 @@ Candidate Space::first(const Step& step) {
   Candidate candidate;
   for (const auto& kernel : step.kernels) {
     Choice& best = candidate.emplace_back(best_of(*kernel, 0));
+    for (size_t form = 0; debug_level() >= 3 && form < variants(*kernel).size(); form++) {
+      const Choice choice = best_of(*kernel, form);
+      fmt::print(stderr, "{} could be {} by {}: {:.2f} us\n", hex(kernel->hash),
+                 print({{kernel}}, {choice}), join(variants(*kernel)[form].form.rules, ", "),
+                 1e6 * seconds(*kernel, choice));
+    }
     for (size_t form = 1; form < variants(*kernel).size(); form++) {
       if (Choice other = best_of(*kernel, form); seconds(*kernel, other) < seconds(*kernel, best))
         best = std::move(other);
@@ -107,7 +117,7 @@ Candidate Space::random(const Step& step, Random& random) {
     Choice& choice = candidate.emplace_back(Choice{draw(random, variants(*kernel).size())});
     for (const Nest& nest : variants(*kernel)[choice.form].nests) {
       const auto moves = static_cast<int>(draw(random, 4 * nest.axes.size() + 4));
-      choice.stages.push_back(wander(nest, target_, Schedule(nest.axes.size()), moves, random));
+      choice.stages.push_back(wander(nest, target_, least_schedule(nest), moves, random));
     }
   }
   return candidate;
@@ -122,7 +132,7 @@ double Space::estimate(const Step& step, const Candidate& candidate) {
 
 Draft Space::draft(const Step& step, const Candidate& candidate) {
   Draft draft;
-  std::vector<std::vector<Scheduled>> launches;
+  std::vector<std::vector<std::vector<Scheduled>>> stages;  // each one's launches
   int next_slot = 0;
   for (size_t k = 0; k < candidate.size(); k++) {
     const Variant& variant = variants(*step.kernels[k])[candidate[k].form];
@@ -134,11 +144,17 @@ Draft Space::draft(const Step& step, const Candidate& candidate) {
                               : next_slot++);
       if (is_temporary) draft.temporaries.push_back(variant.form.params[param]);
     }
-    launches.resize(std::max(launches.size(), variant.nests.size()));
-    for (size_t stage = 0; stage < variant.nests.size(); stage++)
-      launches[stage].push_back({&variant.nests[stage], candidate[k].stages[stage], arguments});
+    stages.resize(std::max(stages.size(), variant.nests.size()),
+                  std::vector<std::vector<Scheduled>>(1));
+    for (size_t stage = 0; stage < variant.nests.size(); stage++) {
+      // Channels take a whole unit's shared memory, which other jobs should not have to.
+      auto& launch =
+          variant.nests[stage].rows < 0 ? stages[stage][0] : stages[stage].emplace_back();
+      launch.push_back({&variant.nests[stage], candidate[k].stages[stage], arguments});
+    }
   }
-  for (const std::vector<Scheduled>& parts : launches) {
+  for (const std::vector<Scheduled>& parts : stages | std::views::join) {
+    if (parts.empty()) continue;
     draft.launches.push_back(
         generate(parts, next_slot + static_cast<int>(draft.temporaries.size()), target_));
     draft.hash = mix(draft.hash, hash_text(draft.launches.back().text));

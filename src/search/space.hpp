@@ -16,7 +16,7 @@ struct Choice {
 /// By kernel.
 using Candidate = std::vector<Choice>;
 
-/// A candidate as source. Launch s holds stage s of every kernel.
+/// A candidate as source. The kernels go through their stages together.
 struct Draft {
   std::vector<Source> launches;
   std::vector<Param> temporaries;

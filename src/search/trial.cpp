@@ -101,8 +101,7 @@ Outcome Bench::run(const Trial& trial) {
   for (const size_t bytes : trial.temporaries) temporaries_.push_back(backend_.allocate(bytes));
   std::vector<Call> launches;
   for (const Trial::Launch& launch : trial.launches) {
-    if (launch.jobs > 0)
-      launches.push_back({backend_.load(launch.binary), launch.jobs, launch.threads});
+    if (launch.grid.jobs > 0) launches.push_back({backend_.load(launch.binary), launch.grid});
   }
   const std::unique_ptr<Batch> once = backend_.record(calls(launches, 0));
   std::vector<Scalar> probed = check(*once);

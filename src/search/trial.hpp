@@ -36,9 +36,8 @@ struct Setup {
 struct Trial {
   struct Launch {
     std::string binary;
-    int64_t jobs = 0;
-    int threads = 1;
-    void fields(auto& visit) { visit(binary, jobs, threads); }
+    Grid grid;
+    void fields(auto& visit) { visit(binary, grid); }
   };
   std::vector<Launch> launches;
   std::vector<size_t> temporaries;  ///< Their bytes.

@@ -201,15 +201,15 @@ class Machine final : public Hardware {
     }
     const auto entry = reinterpret_cast<void (*)(Hardware*, const uint64_t*, int64_t, int)>(
         static_cast<const HostFunction&>(*call.function).entry.get());
-    std::vector<int64_t> jobs(call.jobs);
-    for (int64_t job = 0; job < call.jobs; job++)
+    std::vector<int64_t> jobs(call.grid.jobs);
+    for (int64_t job = 0; job < call.grid.jobs; job++)
       std::swap(jobs[job] = job, jobs[dice.between(0, job)]);
     launch_start_ = job_ + 1;
     for (const int64_t job : jobs) {
       job_++;
       shared_bytes_ = 0;
       has_waited_.fill(false);
-      block_.run(call.threads, dice,
+      block_.run(call.grid.threads, dice,
                  [&](int thread) { entry(this, call.arguments.data(), job, thread); });
     }
   }
@@ -288,7 +288,8 @@ snell::CudaHardware h200() {
           .resident_threads = 2048,
           .clock_hertz = 1.98e9,
           .cache_bytes = 50 << 20,
-          .bandwidth = 4.8e12};
+          .bandwidth = 4.8e12,
+          .shared_bytes = 227 << 10};
 }
 
 snell::Device host_cuda() {

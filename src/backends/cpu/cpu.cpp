@@ -56,7 +56,7 @@ class CpuBatch : public Batch {
       void* entry = static_cast<const CpuFunction&>(*calls_[i].function).entry.get();
       tasks_[i].entry = reinterpret_cast<decltype(Pool::Task::entry)>(entry);
       tasks_[i].arguments = calls_[i].arguments.data();
-      tasks_[i].jobs = calls_[i].jobs;
+      tasks_[i].jobs = calls_[i].grid.jobs;
     }
   }
 

@@ -1,9 +1,10 @@
 #include "backends/cuda/cuda.hpp"
 
+#include <array>
 #include <mutex>
 
 #include "backends/cuda/driver.hpp"
-#include "backends/prelude/preludes.hpp"
+
 #include "graph/base.hpp"
 
 namespace snell {
@@ -36,7 +37,8 @@ CudaHardware query(int device) {
           .resident_threads = get(Attribute::ResidentThreads),
           .clock_hertz = 1e3 * get(Attribute::ClockKilohertz),
           .cache_bytes = 1.0 * get(Attribute::CacheBytes),
-          .bandwidth = 2e3 * get(Attribute::MemoryKilohertz) * get(Attribute::MemoryBusBits) / 8};
+          .bandwidth = 2e3 * get(Attribute::MemoryKilohertz) * get(Attribute::MemoryBusBits) / 8,
+          .shared_bytes = get(Attribute::MostSharedBytes)};
 }
 
 /// A device's primary context, and the one stream that everything runs on.
@@ -84,19 +86,51 @@ struct CudaFunction : Function {
   void* entry = nullptr;
 };
 
+/// A kernel's arguments: its maps, and then the call's own.
+std::vector<uint64_t> arguments_of(const Call& launch, bool for_copy_engine) {
+  std::vector<uint64_t> words;
+  for (const CopyMap& map : launch.grid.maps) {
+    const uint64_t address = launch.arguments[map.argument];
+    alignas(64) std::array<uint64_t, 16> encoded = {address, static_cast<uint64_t>(map.columns),
+                                                    static_cast<uint64_t>(map.rows),
+                                                    static_cast<uint64_t>(map.stride)};
+    // The third dimension, in steps of 16 bytes, takes up all the other axes of an index.
+    const uint64_t sizes[] = {encoded[1], encoded[2], uint64_t{1} << 31};
+    const uint64_t strides[] = {2 * encoded[3], 16};
+    const uint32_t box[] = {MatrixUnit::panel, static_cast<uint32_t>(map.box_rows), 1};
+    const uint32_t steps[] = {1, 1, 1};
+    if (for_copy_engine) {
+      call("cuTensorMapEncodeTiled", encoded.data(), driver::sixteen_bits, 3U, address, &sizes[0],
+           &strides[0], &box[0], &steps[0], driver::not_interleaved, driver::swizzle_128,
+           driver::promote_128, driver::fill_zeros);
+    }
+    words.insert(words.end(), encoded.begin(), encoded.end());
+  }
+  words.insert(words.end(), launch.arguments.begin(), launch.arguments.end());
+  words.resize(words.size() + 8);  // The kernel's struct is padded to its alignment.
+  return words;
+}
+
 class CudaGraph : public Batch {
  public:
-  CudaGraph(Context& context, std::vector<Call> calls, bool starts_early)
+  CudaGraph(Context& context, std::vector<Call> calls, const CudaHardware& hardware)
       : context_(context), calls_(std::move(calls)) {
     const Context::Use use(context);
+    const bool starts_early = hardware.capability >= 90 && driver_version() >= 12030;
+    for (Call& launch : calls_) {
+      launch.arguments = arguments_of(launch, hardware.has_copy_engine());
+      void* entry = static_cast<const CudaFunction&>(*launch.function).entry;
+      if (launch.grid.shared_bytes > 0)
+        call("cuFuncSetAttribute", entry, driver::dynamic_shared_limit, launch.grid.shared_bytes);
+    }
     call("cuStreamBeginCapture_v2", context.stream, driver::relaxed_capture);
     int status = 0;
     const driver::EarlyStart early;
     for (Call& launch : calls_) {
       const driver::Launch config{
-          {static_cast<unsigned>(std::min<int64_t>(launch.jobs, UINT32_MAX)), 1, 1},
-          {static_cast<unsigned>(launch.threads), 1, 1},
-          0,
+          {static_cast<unsigned>(std::min<int64_t>(launch.grid.jobs, UINT32_MAX)), 1, 1},
+          {static_cast<unsigned>(launch.grid.threads), 1, 1},
+          static_cast<unsigned>(launch.grid.shared_bytes),
           context.stream,
           &early,
           starts_early};
@@ -113,6 +147,7 @@ class CudaGraph : public Batch {
     void* executable = nullptr;
     call("cuGraphInstantiateWithFlags", &executable, graph, uint64_t{0});
     executable_ = context.own(executable, "cuGraphExecDestroy");
+    call("cuGraphUpload", executable, context.stream);
   }
 
   double run(bool timed) override {
@@ -204,8 +239,7 @@ class Cuda : public Backend {
   }
 
   std::unique_ptr<Batch> record(std::vector<Call> calls) override {
-    return std::make_unique<CudaGraph>(context_, std::move(calls),
-                                       hardware_.capability >= 90 && driver_version() >= 12030);
+    return std::make_unique<CudaGraph>(context_, std::move(calls), hardware_);
   }
 
  private:
@@ -233,28 +267,6 @@ std::shared_ptr<Backend> open_cuda(int ordinal) {
   if (const int count = count_cuda_devices(); ordinal >= count)
     fail("there is no cuda:{}: this machine has {} GPU(s)", ordinal, count);
   return std::make_shared<Cuda>(ordinal);
-}
-
-Target describe_cuda(const CudaHardware& hardware) {
-  return {.kind = fmt::format("{}, {} multiprocessors", hardware.name, hardware.multiprocessors),
-          .prelude = fmt::format("#define FUNCTION __device__ __forceinline__\n{}{}{}",
-                                 prelude::scalar, prelude::nvidia, prelude::threads),
-          .units = hardware.multiprocessors,
-          .lanes = 32,
-          .lanes_are_threads = true,
-          .max_warps = 32,
-          .registers = 255,
-          .unit_registers = 65536,
-          .resident_warps = hardware.resident_threads / 32,
-          .shared_bytes = 48 << 10,
-          .access_bytes = 16,
-          .cycle_seconds = 1 / hardware.clock_hertz,
-          .issue_rate = 3,
-          .cache_rate = 40,
-          .cache_bytes = hardware.cache_bytes,
-          .bandwidth = hardware.bandwidth,
-          .memory_latency = 1200,
-          .launch_seconds = 1.5e-6};
 }
 
 }  // namespace snell

@@ -19,6 +19,10 @@ struct CudaHardware {
   double clock_hertz = 0;
   double cache_bytes = 0;
   double bandwidth = 0;
+  int shared_bytes = 0;  ///< The most that a job can ask for.
+
+  /// And the warpgroup instructions, which no other generation has.
+  bool has_copy_engine() const { return capability == 90; }
 };
 Target describe_cuda(const CudaHardware& hardware);
 

@@ -24,6 +24,10 @@ void call(const char* name, Args... args) {
 inline constexpr int out_of_memory = 2;
 inline constexpr unsigned non_blocking_stream = 1;
 inline constexpr int relaxed_capture = 2;
+inline constexpr int dynamic_shared_limit = 8;
+// For cuTensorMapEncodeTiled.
+inline constexpr int sixteen_bits = 1, not_interleaved = 0, swizzle_128 = 3, promote_128 = 2,
+                     fill_zeros = 0;
 
 enum class Attribute : int {  // NOLINT(performance-enum-size): the driver takes an int
   ClockKilohertz = 13,
@@ -34,6 +38,7 @@ enum class Attribute : int {  // NOLINT(performance-enum-size): the driver takes
   ResidentThreads = 39,
   CapabilityMajor = 75,
   CapabilityMinor = 76,
+  MostSharedBytes = 97,
 };
 
 /// CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: it may start before the last one ends.

@@ -35,7 +35,8 @@ std::vector<std::string> places(int major) {
 
 /// Contraction is off so that only the generator decides where a rounding is skipped.
 std::vector<std::string> options(int capability) {
-  return {fmt::format("--gpu-architecture=sm_{}", capability), "--std=c++17", "--fmad=false", "-w"};
+  return {fmt::format("--gpu-architecture=sm_{}{}", capability, capability == 90 ? "a" : ""),
+          "--std=c++17", "--fmad=false", "-w"};
 }
 
 }  // namespace

@@ -35,3 +35,19 @@ FUNCTION f32 op_exp2(f32 x) { f32 r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) 
     let_next_launch_start();                                                                      \
     run_job(blockIdx.x, threadIdx.x, shared, arguments);                                          \
   }
+
+#define ENTRY_WITH_CHANNELS(threads)                                                              \
+  extern "C" __global__ __launch_bounds__(threads, 1) void snell_kernel(                          \
+      const __grid_constant__ Arguments arguments) {                                              \
+    extern __shared__ __align__(1024) char shared[];                                              \
+    let_next_launch_start();                                                                      \
+    run_job(blockIdx.x, threadIdx.x, shared, arguments);                                          \
+  }
+
+FUNCTION u32 shared_address(const char* pointer) { return __cvta_generic_to_shared(pointer); }
+// The shuffle tells ptxas that it is the same in every lane.
+FUNCTION i32 warp_number(i32 thread) { return __shfl_sync(~0u, thread / 32, 0); }
+FUNCTION u32 pair_f16(f32 low, f32 high) { u32 r; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low)); return r; }
+FUNCTION u32 pair_bf16(f32 low, f32 high) { u32 r; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low)); return r; }
+FUNCTION void init_barrier(u32 barrier, int arrivals) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory"); }
+FUNCTION void arrive_at_barrier(u32 barrier) { asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" :: "r"(barrier) : "memory"); }

@@ -7,5 +7,8 @@ extern const char* const scalar;
 extern const char* const simd;
 extern const char* const nvidia;
 extern const char* const threads;
+extern const char* const hopper;
+extern const char* const ampere;
+extern const char* const channels;
 
 }  // namespace snell::prelude

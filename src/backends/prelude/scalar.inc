@@ -14,7 +14,7 @@ using f64 = double;
 using f16 = u16;
 using bf16 = u16;
 
-template <int N> struct Words { u64 at[N]; };
+template <int N, int Alignment = 8> struct alignas(Alignment) Words { u64 at[N]; };
 
 // The type in which arithmetic on T wraps.
 template <class T> struct Wrapping { using type = u32; };

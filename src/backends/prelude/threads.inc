@@ -66,3 +66,7 @@ template <class P> FUNCTION f32 widen_bf16(const P& pack, int i) {
   return bitcast<f32>(i % 2 ? pack.word[i / 2] & 0xffff0000 : pack.word[i / 2] << 16);
 }
 template <class P> FUNCTION f32 widen_f16(const P& pack, int i) { return from_f16(part(pack, i)); }
+
+// The operands of a product, 16 deep: in a channel's slot, or as four pairs in registers.
+struct Tile { u32 slot, offset, panel_bytes; };
+struct Fragment { u32 pair[4]; };

@@ -1,0 +1,69 @@
+// NVIDIA's GPUs as targets.
+#include "backends/cuda/cuda.hpp"
+#include "backends/prelude/preludes.hpp"
+#include "graph/base.hpp"
+
+namespace snell {
+namespace {
+
+/// wgmma names each of its sums, so there is a text for each width.
+std::string define_wgmma(DType type, int columns) {
+  const int count = columns / 2;
+  std::vector<std::string> names;
+  std::vector<std::string> bindings;
+  for (int i = 0; i < count; i++) {
+    names.push_back(fmt::format("%{}", i));
+    bindings.push_back(fmt::format("\"+f\"(d[{}])", i));
+  }
+  const auto define = [&](std::string_view left, const std::string& operands,
+                          std::string_view inputs) {
+    return fmt::format(
+        "template <int TransposedLeft, int Transposed>\n"
+        "FUNCTION void product_{0}(f32 (&d)[{1}], {2} a, Tile b, int accumulates) {{\n"
+        "  asm volatile(\"{{.reg .pred p; setp.ne.b32 p, %{1}, 0; "
+        "wgmma.mma_async.sync.aligned.m64n{3}k16.f32.{0}.{0} {{{4}}}, {5};}}\"\n"
+        "    : {6}\n    : \"r\"(accumulates), \"l\"(describe(b)), \"n\"(Transposed), {7});\n}}\n",
+        name_of(type), count, left, columns, join(names, ", "), operands, join(bindings, ", "),
+        inputs);
+  };
+  const int b = count + 1;
+  const int a = count + 3;
+  return define("Tile", fmt::format("%{}, %{}, p, 1, 1, %{}, %{}", a, b, a + 1, b + 1),
+                R"("l"(describe(a)), "n"(TransposedLeft))") +
+         define("Fragment",
+                fmt::format("{{%{}, %{}, %{}, %{}}}, %{}, p, 1, 1, %{}", a, a + 1, a + 2, a + 3, b,
+                            b + 1),
+                R"("r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]))");
+}
+
+}  // namespace
+
+Target describe_cuda(const CudaHardware& hardware) {
+  const bool hopper = hardware.has_copy_engine();
+  return {.kind = fmt::format("{}, {} multiprocessors", hardware.name, hardware.multiprocessors),
+          .prelude = fmt::format("#define FUNCTION __device__ __forceinline__\n{}{}{}{}{}",
+                                 prelude::scalar, prelude::nvidia, prelude::threads,
+                                 hopper ? prelude::hopper : prelude::ampere, prelude::channels),
+          .units = hardware.multiprocessors,
+          .lanes = 32,
+          .lanes_are_threads = true,
+          .max_warps = 32,
+          .registers = 255,
+          .unit_registers = 65536,
+          .resident_warps = hardware.resident_threads / 32,
+          .shared_bytes = 48 << 10,
+          .access_bytes = 16,
+          .matrix = {.rate = hopper ? 2048.0 : 600.0,
+                     .shared_bytes = hardware.shared_bytes,
+                     .trades_registers = hopper,
+                     .define = hopper ? define_wgmma : nullptr},
+          .cycle_seconds = 1 / hardware.clock_hertz,
+          .issue_rate = 3,
+          .cache_rate = 40,
+          .cache_bytes = hardware.cache_bytes,
+          .bandwidth = hardware.bandwidth,
+          .memory_latency = 1200,
+          .launch_seconds = 1.5e-6};
+}
+
+}  // namespace snell

@@ -1,0 +1,53 @@
+// Channels between the warp that copies tiles and those that multiply them, on top of the
+// hardware's wrappers. Addresses in shared memory are u32. A panel is rows of 64 halves, in which a
+// 16-byte unit's index is XORed with the low three bits of its row.
+
+// The producer and each consumer have their own copy of this, and count their own steps.
+template <int Slots, int Panels, int Rows> struct Channel {
+  static constexpr u32 panel_bytes = Rows * 128;
+  u32 slots, barriers;
+  bool leads;
+  u32 next = 0, lap = 0, oldest = 0, held = 0;
+
+  FUNCTION Channel(u32 slots, u32 barriers, i32 thread, int consumers) : slots(slots), barriers(barriers), leads(thread % 32 == 0) {
+    for (int slot = 0; thread == 0 && slot < Slots; slot++) {
+      init_barrier(full(slot), arrivals_of_a_copy);
+      init_barrier(empty(slot), consumers);
+    }
+  }
+  FUNCTION u32 full(u32 slot) const { return barriers + 16 * slot; }
+  FUNCTION u32 empty(u32 slot) const { return barriers + 16 * slot + 8; }
+  FUNCTION u32 advance() {
+    const u32 address = slots + next * (Panels * panel_bytes);
+    if (++next == Slots) next = 0, lap ^= 1;
+    return address;
+  }
+
+  // A new barrier counts the lap before the first as over.
+  FUNCTION void fill(const CopyMap* map, i32 along, i32 across, i32 rest) {
+    const u32 arrived = full(next);
+    wait_for_barrier(empty(next), lap ^ 1);
+    copy_in<Panels, Rows>(advance(), arrived, map, along, across, rest, leads);
+  }
+  FUNCTION u32 take() {
+    wait_for_barrier(full(next), lap);
+    held++;
+    return advance();
+  }
+  FUNCTION void release(u32 keep) {
+    if (held <= keep) return;
+    if (leads) arrive_at_barrier(empty(oldest));
+    if (++oldest == Slots) oldest = 0;
+    held--;
+  }
+};
+
+// A warp's two panels of 16 rows. One is written while the other may still be on its way out.
+struct Outlet {
+  u32 panels, lane, turn = 0;
+  FUNCTION Outlet(u32 panels, i32 thread) : panels(panels), lane(thread % 32) {}
+  FUNCTION void send(const CopyMap* map, i32 along, i32 across, i32 rest, const u32 (&pairs)[16]) {
+    copy_out(panels + (turn ^= 2048), map, along, across, rest, pairs, lane);
+  }
+  FUNCTION void finish() { finish_copies_out(); }
+};

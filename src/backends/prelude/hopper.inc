@@ -1,0 +1,72 @@
+// What channels and products need of sm_90a: the copy engine, and warpgroup instructions.
+struct alignas(64) CopyMap { u64 opaque[16]; };
+constexpr int arrivals_of_a_copy = 1;
+
+FUNCTION void wait_for_barrier(u32 barrier, u32 parity) {
+  for (u32 done = 0; !done;) {
+    asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+                 : "=r"(done) : "r"(barrier), "r"(parity) : "memory");
+  }
+}
+
+// The copy engine sees shared memory only through this fence.
+FUNCTION void fence_for_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+FUNCTION void start_channels() {
+  fence_for_copies();
+  barrier();
+  wait_for_earlier_launches();
+}
+
+template <int Panels, int Rows>
+FUNCTION void copy_in(u32 to, u32 arrived, const CopyMap* map, i32 along, i32 across, i32 rest, bool leads) {
+  if (!leads) return;
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(arrived), "r"(Panels * Rows * 128) : "memory");
+  _Pragma("unroll") for (int panel = 0; panel < Panels; panel++) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+                 :: "r"(to + panel * Rows * 128), "l"(map), "r"(along + 64 * panel), "r"(across), "r"(rest), "r"(arrived) : "memory");
+  }
+}
+
+FUNCTION void copy_out(u32 panel, const CopyMap* map, i32 along, i32 across, i32 rest, const u32 (&pairs)[16], u32 lane) {
+  if (lane == 0) asm volatile("cp.async.bulk.wait_group.read 1;" ::: "memory");
+  __syncwarp();
+  _Pragma("unroll") for (int i = 0; i < 4; i++) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 :: "r"(panel + lane % 16 * 128 + ((2 * i + lane / 16) ^ lane % 8) * 16),
+                    "r"(pairs[4 * i]), "r"(pairs[4 * i + 1]), "r"(pairs[4 * i + 2]), "r"(pairs[4 * i + 3]) : "memory");
+  }
+  fence_for_copies();
+  __syncwarp();
+  if (lane != 0) return;
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4]; cp.async.bulk.commit_group;"
+               :: "l"(map), "r"(along), "r"(across), "r"(rest), "r"(panel) : "memory");
+}
+// Shared memory has to outlive the copies that read it.
+FUNCTION void finish_copies_out() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+// A job starts with its registers shared out evenly, and these totals are no greater.
+template <int Consumers> FUNCTION bool become_producer(i32 warp) {
+  if constexpr (Consumers > 4) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(Consumers == 8 ? 40 : 32));
+  return warp == Consumers;
+}
+template <int Consumers> FUNCTION void become_consumer() {
+  if constexpr (Consumers > 4) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(Consumers == 8 ? 232 : Consumers == 12 ? 160 : 112));
+}
+
+// In 16-byte units. Bits 0-13: the address. 16-29: the step to the next panel, for a transposed
+// operand. 32-45: the step to the next eight rows. 62: the 128-byte swizzle.
+FUNCTION u64 describe(Tile tile) {
+  const u32 low = (tile.slot & 0x3ffff) / 16 + (tile.offset / 16 | tile.panel_bytes / 16 << 16);
+  return low | u64(1024 / 16) << 32 | u64(1) << 62;
+}
+
+// Emits nothing, but no work on these registers moves across it.
+template <int N> FUNCTION void pin(f32 (&sums)[N]) {
+  _Pragma("unroll") for (int i = 0; i < N; i++) asm volatile("" : "+f"(sums[i]) :: "memory");
+}
+FUNCTION void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FUNCTION void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int StillRunning> FUNCTION void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(StillRunning) : "memory");
+}

@@ -1,0 +1,200 @@
+// Products on matrix instructions, and the channels that feed them. A product runs on by itself
+// until it is waited for, so its sums are an array that is read only after a wait.
+#include <algorithm>
+
+#include "codegen/emitter.hpp"
+
+namespace snell {
+namespace {
+
+constexpr int row_bytes = 2 * MatrixUnit::panel;
+constexpr int warp_rows = 2 * MatrixUnit::row_lanes;
+
+}  // namespace
+
+std::string Emitter::body_with_channels() const {
+  std::string text =
+      "  const u32 base = shared_address(shared);\n  const i32 warp = warp_number(thread);\n";
+  int barriers = layout_.barriers_offset;
+  for (size_t i = 0; i < layout_.rings.size(); i++) {
+    const Layout::Ring& ring = layout_.rings[i];
+    text +=
+        fmt::format("  Channel<{}, {}, {}> c{}(base + {}, base + {}, thread, {});\n", ring.slots,
+                    ring.panels, ring.rows, i, ring.offset, barriers, layout_.warps);
+    barriers += 16 * ring.slots;
+  }
+  const std::string stride = is_persistent() ? std::to_string(target_.units) : "jobs";
+  return text + fmt::format(
+                    "  Outlet outlet(base + {4} + warp * {5}, thread);\n  start_channels();\n"
+                    "  if (warp >= {0}) {{\n  if (!become_producer<{0}>(warp)) return;\n"
+                    "  for (; job < jobs; job += {1}) {{\n{2}  }}\n  }} else {{\n  "
+                    "become_consumer<{0}>();\n"
+                    "  for (; job < jobs; job += {1}) {{\n{3}  }}\n  outlet.finish();\n  }}\n",
+                    layout_.warps, stride, code_.producer_text(), code_.text(),
+                    layout_.outlet_offset, 2 * warp_rows * row_bytes);
+}
+
+std::string Emitter::instructions() const {
+  return target_.matrix.define
+             ? join(widths_, "",
+                    [&](int width) { return target_.matrix.define(nest_.operands, width); })
+             : "";
+}
+
+/// Where the window's current tile starts: along, across, and the rest in aligned units.
+Values Emitter::corner(const Window& window, const Expr& along, const Expr& across) {
+  const auto start = [&](int axis) { return axes_[axis].tile_start; };
+  Values values;
+  for (const Expr& e : {start(id_of(window.along)) + along, start(id_of(window.across)) + across,
+                        uniform(window.rest, start) / window_alignment}) {
+    values.push_back(code_.convert(DType::I32, code_.index(e)));
+  }
+  return values;
+}
+
+/// The producer fills a slot and the others take it, once for each corner.
+Value Emitter::take(int channel) {
+  Values values = corner(nest_.channels[channel].window, 0, 0);
+  const std::string fill = fmt::format("c{0}.fill(maps + {0}, {1});", channel,
+                                       join(values, ", ", [](const Value& x) { return x.text; }));
+  const auto [entry, is_new] = taken_.try_emplace(fill);
+  if (!is_new) return entry->second;
+  for_each_axis(nest_.channels[channel].axes,
+                [&](int axis) { values.push_back({.scope = axes_[axis].loop}); });
+  Scope* scope = code_.scope_of(values);
+  code_.produce(scope, fill);
+  held_[scope].push_back(channel);
+  return entry->second =
+             code_.snapshot(scope, DType::U32, false, fmt::format("c{}.take()", channel));
+}
+
+/// Hands back the slots that `scope` took. The latest products of `fold` keep theirs and run on
+/// into its next step, if the rings have room; those channels are returned.
+std::vector<int> Emitter::end_step(Scope* scope, const Nest::Fold* fold) {
+  std::vector<int> kept;
+  if (fold && fold->has_products) {
+    std::ranges::copy_if(held_[scope], std::back_inserter(kept), [&](int channel) {
+      return std::ranges::any_of(fold->members, [&](const Nest::Member& member) {
+        return member.product && (member.product->left_channel == channel ||
+                                  member.product->right_channel == channel);
+      });
+    });
+    if (std::ranges::any_of(kept, [&](int channel) { return layout_.rings[channel].slots == 1; }))
+      kept.clear();
+    code_.statement(scope, fmt::format("wait_for_products<{}>();", kept.empty() ? 0 : 1));
+  }
+  for (const int channel : held_[scope])
+    code_.statement(scope,
+                    fmt::format("c{}.release({});", channel, std::ranges::count(kept, channel)));
+  return kept;
+}
+
+void Emitter::declare_sums(const Nest::Fold& fold, size_t k, Scope* scope, bool loops) {
+  // Without a loop or a repair, the first instruction can overwrite them.
+  Sums& sums = sums_[&fold.members[k]] = {code_.fresh_name(),
+                                          !loops && fold.loop.members[k]->operands.size() == 1};
+  code_.statement(
+      scope, fmt::format("f32 {}[{}]{};", sums.name, points(schedule_, fold.members[k].span.tile),
+                         sums.overwritten ? "" : " = {}"));
+}
+
+std::string Emitter::sum_at(const Nest::Member& member, const Point& point) const {
+  const int column = member.product ? point[member.product->columns] : 0;
+  return fmt::format("{}[{}]", sums_.at(&member).name,
+                     column / 2 * 4 + point[nest_.rows] * 2 + column % 2);
+}
+
+void Emitter::read_sums(const Nest::Fold& fold, size_t k, const Point& point, Scope* scope) {
+  const Nest::Member& member = fold.members[k];
+  code_.statement(scope, fmt::format("wait_for_products<0>(); pin({});", sums_.at(&member).name));
+  for_each_point(member.span.tile, point, [&](const Point& at) {
+    state(fold, k, at).value = code_.snapshot(scope, DType::F32, false, sum_at(member, at));
+  });
+}
+
+/// Registers `first` to `first + count` along `axis`, rounded and paired, for both of the rows.
+std::string Emitter::pairs(const Term& term, Point point, int axis, int first, int count) {
+  Values words;
+  for (int pair = first; pair < first + count; pair += 2) {
+    for (point[nest_.rows] = 0; point[nest_.rows] < 2; point[nest_.rows]++) {
+      Values both;
+      for (point[axis] = pair; point[axis] < pair + 2; point[axis]++) {
+        const Value element = value(term, point);
+        const auto exists = nest_.axes[axis].folded ? in_range(axis, point) : std::nullopt;
+        both.push_back(exists ? code_.apply(Op::Select, DType::F32,
+                                            {*exists, element, Code::literal(DType::F32, {})})
+                              : element);
+      }
+      words.push_back(
+          code_.call(fmt::format("pair_{}", name_of(nest_.operands)), DType::U32, both));
+    }
+  }
+  return "{" + join(words, ", ", [](const Value& x) { return x.text; }) + "}";
+}
+
+void Emitter::multiply(const Nest::Fold& fold, std::span<const size_t> members, const Point& point,
+                       Scope* scope) {
+  const int depth = id_of(fold.loop.axis);
+  std::vector<std::string> lines;
+  for (const size_t k : members) {
+    const Nest::Member& member = fold.members[k];
+    const Nest::Product product = member.product.value_or(Nest::Product());
+    const Sums& sums = sums_.at(&member);
+    if (fold.loop.members[k]->operands.size() > 1) {
+      read_sums(fold, k, point, scope);
+      repair(fold, k, point);
+      for_each_point(member.span.tile, point, [&](const Point& at) {
+        code_.statement(scope,
+                        fmt::format("{} = {};", sum_at(member, at), state(fold, k, at).value.text));
+      });
+    } else if (product.left && axes_[depth].loop) {
+      code_.statement(scope, "wait_for_products<0>();");
+    }
+    const auto is_transposed = [&](int channel) {
+      return channel >= 0 && id_of(nest_.channels[channel].window.along) != depth;
+    };
+    const auto tile = [&](int channel, int at, bool is_left) {
+      const int panel_bytes = layout_.rings[channel].rows * row_bytes;
+      const bool transposed = is_transposed(channel);
+      const int offset = transposed
+                             ? at * row_bytes
+                             : at / MatrixUnit::panel * panel_bytes + at % MatrixUnit::panel * 2;
+      // Each group of warps has 64 rows of its own.
+      const std::string own = is_left ? fmt::format(" + warp / {} * {}", MatrixUnit::warps,
+                                                    transposed ? panel_bytes : 64 * row_bytes)
+                                      : "";
+      return fmt::format("Tile{{{}{}, {}, {}}}", take(channel).text, own, offset, panel_bytes);
+    };
+    const int64_t columns = schedule_[product.columns].tile();
+    widths_.insert(static_cast<int>(columns));
+    lines.insert(lines.begin(), fmt::format("pin({});", sums.name));
+    for (int at = 0; at < schedule_[depth].tile(); at += MatrixUnit::depth) {
+      const std::string left = product.left
+                                   ? "Fragment" + pairs(product.left, point, depth, at / 4, 4)
+                                   : tile(product.left_channel, at, true);
+      lines.push_back(fmt::format(
+          "product_{}<{:d}, {:d}>({}, {}, {}, {:d});", name_of(nest_.operands),
+          is_transposed(product.left_channel), is_transposed(product.right_channel), sums.name,
+          left, tile(product.right_channel, at, false), at > 0 || !sums.overwritten));
+    }
+  }
+  lines.insert(lines.begin() + std::ssize(members), "begin_products();");
+  lines.emplace_back("commit_products();");
+  for (std::string& line : lines) code_.statement(scope, std::move(line));
+}
+
+/// Each warp sends its rows out a panel at a time.
+void Emitter::send(const Term& access, const Window& window, Scope* scope) {
+  constexpr int per_panel = MatrixUnit::panel / MatrixUnit::column_lanes;
+  for (int first = 0; first < schedule_[nest_.columns].points(); first += per_panel) {
+    const std::string words =
+        pairs(access->operands[0], Point(axes_.size()), nest_.columns, first, per_panel);
+    const Values at =
+        corner(window, first * MatrixUnit::column_lanes, axes_[nest_.rows].warp * warp_rows);
+    code_.statement(scope,
+                    fmt::format("outlet.send(maps + {}, {}, {}, {}, {});", nest_.channels.size(),
+                                at[0].text, at[1].text, at[2].text, words));
+  }
+}
+
+}  // namespace snell
