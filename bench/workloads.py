@@ -1,0 +1,153 @@
+"""The benchmark's programs in PyTorch, with their sizes and their peers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+Function = Callable[..., Tensor]
+
+
+def scores_of(q: Tensor, k: Tensor) -> Tensor:
+    scores: Tensor = (q @ k.mT).float() * q.shape[-1] ** -0.5
+    return scores
+
+
+def distances(scores: Tensor) -> Tensor:
+    i = torch.arange(scores.shape[-1], device=scores.device)
+    return i[:, None] - i
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool, cap: float = 0) -> Tensor:
+    s = scores_of(q, k)
+    if cap:
+        s = torch.tanh(s / cap) * cap
+    if causal:
+        s = s.masked_fill(distances(s) < 0, -torch.inf)
+    return s.softmax(-1).to(v.dtype) @ v
+
+
+def rms_norm(x: Tensor, gain: Tensor) -> Tensor:
+    f = x.float()
+    return (f * (f.square().mean(-1, keepdim=True) + 1e-5).rsqrt()).to(x.dtype) * gain
+
+
+def mlp(x: Tensor, gain: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    h = rms_norm(x, gain)
+    return x + (F.silu(h @ gate.T) * (h @ up.T)) @ down.T
+
+
+def window_attention(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor) -> Tensor:
+    group = q.shape[1] // k.shape[1]
+    s = scores_of(q, k.repeat_interleave(group, 1))
+    back = distances(s)
+    biased = s - slopes.float()[:, None, None] * back
+    shares = biased.where((back >= 0) & (back < 1024), -torch.inf).softmax(-1)
+    return shares.to(v.dtype) @ v.repeat_interleave(group, 1)
+
+
+def nearest(points: Tensor, centres: Tensor) -> Tensor:
+    own, others = points.float().square().sum(-1), centres.float().square().sum(-1)
+    return (own[:, None] - 2 * (points @ centres.T).float() + others).amin(-1)
+
+
+PROGRAMS: dict[str, Function] = {
+    "linear": F.linear,
+    "softmax": lambda x: x.softmax(-1),
+    "rms_norm": rms_norm,
+    "mlp": mlp,
+    "causal_attention": lambda q, k, v: attention(q, k, v, True),
+    "full_attention": lambda q, k, v: attention(q, k, v, False),
+    "capped_attention": lambda q, k, v: attention(q, k, v, True, 50),
+    "window_attention": window_attention,
+    "sigmoid_attention": lambda q, k, v: (scores_of(q, k) - 8).sigmoid().tril().to(v.dtype) @ v,
+    "nearest": nearest,
+    "log_partition": lambda x, w: (x @ w.T).float().logsumexp(-1),
+    "thin_mlp": lambda x, up, bias, down: F.gelu(x @ up + bias, approximate="tanh") @ down,
+}
+
+
+@dataclass
+class Workload:
+    program: str
+    peer: str
+    inputs: list[tuple[tuple[int, ...], float]]
+    """Each input's shape, and the deviation of its elements."""
+
+    @property
+    def name(self) -> str:
+        shapes = [shape for shape, _ in self.inputs]
+        sizes = (*shapes[0], shapes[1][0]) if self.program == "linear" else shapes[0]
+        return f"{self.program} {'x'.join(map(str, sizes))}"
+
+    def make_inputs(self) -> list[Tensor]:
+        return [(torch.randn(shape, device="cuda") * size).bfloat16() for shape, size in self.inputs]
+
+    def make_peer(self) -> Function:
+        if self.peer == "cuBLAS":
+            return F.linear
+        if self.peer == "Inductor":
+            return torch.compile(PROGRAMS[self.program], dynamic=False)
+        if self.peer == "cuDNN":
+            return self.cudnn
+        length = self.inputs[0][0][2]
+        mask = create_block_mask(lambda b, h, i, j: j <= i, None, None, length, length)
+        flex: Function = torch.compile(flex_attention, dynamic=False)
+        return lambda *qkv: flex(*qkv, lambda s, *_: torch.tanh(s / 50) * 50, mask)
+
+    def cudnn(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return F.scaled_dot_product_attention(q, k, v, is_causal="causal" in self.program)
+
+
+def matrix(rows: int, depth: int) -> tuple[tuple[int, ...], float]:
+    return (rows, depth), depth**-0.5
+
+
+def linear(m: int, k: int, n: int) -> Workload:
+    return Workload("linear", "cuBLAS", [((m, k), 1), matrix(n, k)])
+
+
+def gated(rows: int) -> Workload:
+    weights = [matrix(14336, 4096), matrix(14336, 4096), matrix(4096, 14336)]
+    return Workload("mlp", "Inductor", [((rows, 4096), 1), ((4096,), 1), *weights])
+
+
+def heads(program: str, peer: str, *shape: int) -> Workload:
+    return Workload(program, peer, [(shape, 1)] * 3)
+
+
+WORKLOADS = [
+    linear(4096, 4096, 4096),
+    linear(8192, 8192, 8192),
+    linear(2048, 4096, 14336),
+    linear(128, 4096, 14336),
+    linear(16, 4096, 14336),
+    linear(1, 4096, 14336),
+    linear(1000, 777, 3001),
+    Workload("softmax", "Inductor", [((16384, 4096), 1)]),
+    Workload("rms_norm", "Inductor", [((16384, 4096), 1), ((4096,), 1)]),
+    gated(1),
+    gated(2048),
+    heads("causal_attention", "cuDNN", 4, 32, 4096, 128),
+    heads("full_attention", "cuDNN", 16, 12, 1024, 64),
+    heads("capped_attention", "FlexAttention", 4, 16, 4096, 128),
+    # Fused programs for which no library has a kernel.
+    Workload(
+        "window_attention",
+        "Inductor",
+        [((2, 16, 3000, 96), 1), ((2, 4, 3000, 96), 1), ((2, 4, 3000, 96), 1), ((16,), 0.01)],
+    ),
+    heads("sigmoid_attention", "Inductor", 2, 16, 4096, 80),
+    Workload("nearest", "Inductor", [((65536, 128), 1), ((4096, 128), 1)]),
+    Workload("log_partition", "Inductor", [((16384, 1024), 1), matrix(32000, 1024)]),
+    Workload(
+        "thin_mlp",
+        "Inductor",
+        [((131072, 128), 1), ((128, 1024), 0.09), ((1024,), 1), ((1024, 128), 0.03)],
+    ),
+]
