@@ -117,8 +117,11 @@ class Analysis {
         // A sum takes its last product for nothing.
         add_work(body, member->op == Op::Add && is_map(member->operands[0], Op::Mul) ? 0 : 1);
       }
-      const Span state = states_[mix(member_key(member), hash(fold.loop.axis))] =
-          fold.members[k].span;
+      Span& state = states_[mix(member_key(member), hash(fold.loop.axis))] = fold.members[k].span;
+      // Beside a product, the lanes agree on a maximum at every step.
+      if (member->op == Op::Max &&
+          std::ranges::any_of(found, [](const auto& x) { return x.has_value(); }))
+        state.spread &= ~only(axis);
       if (member->operands.size() > 1)
         ensure((visit(member->operands[1]).tile & ~state.tile) == 0,
                "a repair has an axis that its member lacks");

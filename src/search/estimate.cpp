@@ -187,6 +187,8 @@ class Estimator {
       const double count = points(schedule_, member.span.tile);
       registers_ += loops_[axis] != 0 || threaded_ ? count : count / 2;
       if (member.product) {
+        if (fold.loop.members[&member - fold.members.data()]->stateful)
+          instructions_ += count * rounds;
         add_product(*member.product, axis);
         continue;
       }
@@ -200,6 +202,14 @@ class Estimator {
       exchanges |= warps > 1;
     }
     if (exchanges) stalls_ += starts * barrier_latency / target_.memory_latency;
+  }
+
+  /// What is read twice is in the cache the second time.
+  void from_memory(const Nest::Access& access, double bytes) {
+    double& counted = read_[access.param];
+    const double fresh = std::min(bytes, access.total_bytes - counted);
+    counted += fresh;
+    memory_bytes_ += fresh;
   }
 
   void add_product(const Nest::Product& product, int depth) {
@@ -219,7 +229,7 @@ class Estimator {
     if (access.by_channel ||
         (access.stores && nest_.outlet && schedule_[nest_.columns].slots > 1)) {
       if (access.total_bytes > target_.cache_bytes / 4 || nest_.params[access.param].constant)
-        memory_bytes_ += touched_bytes(nest_, access, 32);
+        from_memory(access, touched_bytes(nest_, access, 32));
       return;
     }
     const double rounds = trips(access.span.spread);
@@ -258,7 +268,7 @@ class Estimator {
         for_job * again;
     const bool cached =
         !nest_.params[access.param].constant && access.total_bytes < target_.cache_bytes / 4;
-    if (!cached) memory_bytes_ += touched;
+    if (!cached) from_memory(access, touched);
 
     // The loads of one loop are in flight together.
     if (!threaded_) return;
@@ -315,6 +325,7 @@ class Estimator {
   double job_bytes_ = 0;   ///< From the shared cache, for each job.
   double unit_bytes_ = 0;  ///< The same, once for each unit.
   double memory_bytes_ = 0;
+  std::vector<double> read_ = std::vector<double>(nest_.params.size());  ///< From memory.
 };
 
 }  // namespace
