@@ -230,6 +230,15 @@ Value Emitter::compute(const Term& term, const Point& point) {
     return code_.convert(term->type, code_.index(resolve(first->index[0], point, false)));
   Values operands;
   for (const Term& operand : term->operands) operands.push_back(value(operand, point));
+  // What follows from a product is not exact anyway, and what goes into the next one is rounded.
+  const bool inexact = nest_.rows >= 0 && term->type == DType::F32 && term->height > 0;
+  const bool rounded = std::ranges::any_of(term->axes, [&](const Expr& axis) {
+    return nest_.axes[id_of(axis)].role == Nest::Role::Depth;
+  });
+  if (inexact &&
+      (term->op == Op::Div || term->op == Op::Recip || (term->op == Op::Tanh && rounded))) {
+    return code_.call(fmt::format("quick_{}", info(term->op).name), term->type, operands);
+  }
   return code_.apply(term->op, term->type, operands);
 }
 

@@ -89,6 +89,7 @@ class Emitter {
   // memory.cpp
   Run find_run(const Term& access, const Point& point);
   Value lanes_in_range(int axis, const Point& point);
+  void fetch_ahead(const Term& access, const Value& address, int64_t offset);
   Value load(const Term& access, const Point& point, Scope* now = nullptr);
   void store(const Term& access, const Point& point, Scope* scope);
   void store_all(const Term& access, Scope* scope);

@@ -42,6 +42,24 @@ Value Emitter::lanes_in_range(int axis, const Point& point) {
   return code_.index(min(extent - (position(axis, point) - simd_lane_), target_.lanes));
 }
 
+/// A core follows one stream by itself, but not the several rows of a tile. So each line's load
+/// asks for the same line of a later tile.
+void Emitter::fetch_ahead(const Term& access, const Value& address, int64_t offset) {
+  constexpr int64_t line_bytes = 64;
+  constexpr int64_t least_bytes = 2048;
+  const auto element_bytes = static_cast<int64_t>(size_of(access->type));
+  if (nest_.job_order.empty() ||
+      offset * element_bytes % line_bytes >= target_.lanes * element_bytes)
+    return;
+  const int axis = nest_.job_order.back();
+  const auto stride = slope(index_term(access->index[0]), make_axis(axis, nest_.axes[axis].extent));
+  const int64_t tile_bytes = stride.value_or(0) * schedule_[axis].tile() * element_bytes;
+  if (tile_bytes < line_bytes) return;
+  const int64_t bytes = (least_bytes + tile_bytes - 1) / tile_bytes * tile_bytes;
+  code_.statement(code_.scope_of({address}),
+                  fmt::format("fetch_ahead({}, {});", address.text, bytes));
+}
+
 /// With `now`, the load happens at that point and is not shared: the kernel changes what it reads.
 Value Emitter::load(const Term& access, const Point& point, Scope* now) {
   const Param& param = nest_.params[access->id];
@@ -51,6 +69,10 @@ Value Emitter::load(const Term& access, const Point& point, Scope* now) {
     return now ? code_.snapshot(now, param.type, simd, text)
                : code_.define(param.type, simd, text, operands, phase);
   };
+  // A constant that no other job reads comes straight from memory, and is not worth caching.
+  Axes unused = 0;
+  for (const int axis : nest_.job_order) unused |= only(axis) & ~nest_.span(access).tile;
+  const bool streams = param.constant && unused == 0;
   const Run run = find_run(access, point);
   if (code_.is_simd(run.offset)) {
     const Value offsets = code_.index(run.offset);
@@ -59,15 +81,12 @@ Value Emitter::load(const Term& access, const Point& point, Scope* now) {
   const int element = target_.lanes_are_threads && run.width > 1 ? point[run.axis] % run.width : 0;
   const Value address = code_.address(pointer, run.offset + (now ? element : 0));
   if (run.width > 1 && !target_.lanes_are_threads) {
+    if (streams) fetch_ahead(access, address, offset_of(run.offset));
     const Value count = lanes_in_range(run.axis, point);
     return read(true, fmt::format("load_lanes({}, {})", address.text, count.text),
                 {address, count});
   }
   if (run.width == 1 || now) return read(false, fmt::format("*({})", address.text), {address});
-  // A constant that no other job reads would only push what is shared out of the cache.
-  Axes unused = 0;
-  for (const int axis : nest_.job_order) unused |= only(axis) & ~nest_.span(access).tile;
-  const bool streams = param.constant && unused == 0;
   const std::string text = fmt::format("load_pack<{}, {}>({})", run.width, streams, address.text);
   Value result = code_.name("auto", {.type = param.type, .phase = phase}, text, {address});
   result.part = fmt::format("{}, {}", result.text, element);

@@ -29,6 +29,12 @@ FUNCTION f32 op_max(f32 a, f32 b) { f32 r; asm("max.NaN.f32 %0, %1, %2;" : "=f"(
 // Results under 2^-126 are 0.
 FUNCTION f32 op_exp2(f32 x) { f32 r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 
+// Within 2 units in the last place, for divisors that are normal and under 2^126.
+FUNCTION f32 quick_recip(f32 x) { f32 r; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
+FUNCTION f32 quick_div(f32 a, f32 b) { return a * quick_recip(b); }
+// Within 2^-11 of its value.
+FUNCTION f32 quick_tanh(f32 x) { f32 r; asm("tanh.approx.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
+
 #define ENTRY(threads, shared_bytes)                                                              \
   extern "C" __global__ __launch_bounds__(threads) void snell_kernel(const Arguments arguments) { \
     __shared__ __align__(16) char shared[shared_bytes];                                           \

@@ -175,6 +175,9 @@ template <Lanes V> FUNCTION V op_shift_right(V a, V b) {
 
 template <class T> FUNCTION T* pointer(u64 address) { return reinterpret_cast<T*>(address); }
 
+// The address need not be in any buffer.
+FUNCTION void fetch_ahead(const void* at, i64 bytes) { __builtin_prefetch(reinterpret_cast<const void*>(u64(at) + bytes)); }
+
 template <class T, Lanes I> FUNCTION simd<T> gather(const T* from, I offsets) {
   simd<T> result;
   EACH_LANE result[l] = from[offsets[l]];
