@@ -66,6 +66,8 @@ class Program {
   double time(const std::vector<Buffers>& inputs) const;
   const Report& report() const;
   Device device() const;
+  /// False for one that compile() did not make.
+  explicit operator bool() const { return data_ != nullptr; }
 
  private:
   friend Program compile(const Graph& graph, const CompileOptions& options);

@@ -9,4 +9,4 @@ snell_library(models
   weights.cpp)
 target_link_libraries(snell_models
   PUBLIC snell::core snell::formats snell::text
-  PRIVATE fmt::fmt $<BUILD_INTERFACE:snell_json>)
+  PRIVATE fmt::fmt Threads::Threads $<BUILD_INTERFACE:snell_json>)

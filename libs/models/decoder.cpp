@@ -20,12 +20,13 @@ Tensor product(const Tensor& x, const Tensor& y) {
 class Decoder {
  public:
   Decoder(const Config& config, const Weights& weights, const ContextMemory& memory,
-          const Tensor& positions)
+          const Tensor& positions, int64_t reach)
       : config_(config),
         weights_(weights),
         memory_(memory),
         graph_(positions.graph()),
         positions_(positions),
+        reach_(reach),
         cosines_(index_select(graph_.constant(memory.cosines), 0, positions)),
         sines_(index_select(graph_.constant(memory.sines), 0, positions)) {}
 
@@ -82,12 +83,12 @@ class Decoder {
     return flatten(halves * cosines_ + flip(halves, 2) * sines_, 2);
   }
 
-  /// Writes `rows` at the tokens' positions, and returns the whole cache.
+  /// Writes `rows` at the tokens' positions, and returns the cache within reach.
   Tensor append(const std::string& name, const Buffer& cache, const Tensor& rows) {
     const Tensor before = graph_.state(name, cache);
     const Tensor after = index_copy(before, 1, positions_, to(rows, cache.dtype()));
     graph_.update(before, after);
-    return after;
+    return narrow(after, 1, 0, reach_);
   }
 
   Tensor attention(const Tensor& x, const std::string& name, const ContextMemory::Layer& cache) {
@@ -109,6 +110,7 @@ class Decoder {
   const ContextMemory& memory_;
   Graph graph_;
   Tensor positions_;
+  int64_t reach_;
   Tensor cosines_;
   Tensor sines_;
 };
@@ -142,9 +144,9 @@ double cache_bytes_per_token(const Config& config, DType dtype) {
 }
 
 Tensor decoder(const Config& config, const Weights& weights, const ContextMemory& memory,
-               const Tensor& tokens, const Tensor& position) {
+               const Tensor& tokens, const Tensor& position, int64_t reach) {
   const Tensor positions = position + arange(tokens.graph(), tokens.size(0), I32);
-  return Decoder(config, weights, memory, positions).logits(tokens);
+  return Decoder(config, weights, memory, positions, reach).logits(tokens);
 }
 
 }  // namespace snell::models

@@ -33,8 +33,9 @@ double cache_bytes_per_token(const Config& config, DType dtype);
 
 /// Adds the model to the graph of `tokens`, i32 [n], the first of which is at `position`, an i32
 /// scalar. Their keys and values go into the cache, as state. Returns the logits that follow each
-/// token, f32 [n, vocabulary]; a program that leaves them unused does not pay for them.
+/// token, f32 [n, vocabulary]; a program that leaves them unused does not pay for them. Only
+/// the first `reach` places of the cache are looked at, and the tokens must lie within them.
 Tensor decoder(const Config& config, const Weights& weights, const ContextMemory& memory,
-               const Tensor& tokens, const Tensor& position);
+               const Tensor& tokens, const Tensor& position, int64_t reach);
 
 }  // namespace snell::models

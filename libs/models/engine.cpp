@@ -1,6 +1,7 @@
 #include "engine.hpp"
 
 #include <algorithm>
+#include <future>
 #include <numeric>
 
 #include "snell/ops.hpp"
@@ -8,8 +9,16 @@
 namespace snell::models {
 namespace {
 
-constexpr int64_t longest_chunk = 512;
-constexpr int64_t typical_chunk = 256;
+constexpr int64_t short_chunk = 256;
+constexpr int64_t long_chunk_on_cpu = 512;
+constexpr int64_t long_chunk_on_gpu = 2048;
+constexpr int64_t short_reach = 1024;
+
+/// The entry for the least size that is at least `size`, else the last.
+template <class Map>
+auto& fitting(Map& by_size, int64_t size) {
+  return *by_size.lower_bound(std::min(size, by_size.rbegin()->first));
+}
 
 template <class T>
 void store(const Buffer& scalar, T value) {
@@ -27,23 +36,35 @@ Engine::Engine(Config config, Weights weights, DType dtype, int64_t context, Dev
       weights_(std::move(weights)),
       context_(context),
       device_(std::move(device)),
-      memory_(config_, dtype, context_, device_) {}
+      memory_(config_, dtype, context_, device_) {
+  prefills_[std::min(on_gpu_ ? long_chunk_on_gpu : long_chunk_on_cpu, context_)];
+  if (on_gpu_) prefills_[std::min(short_chunk, context_)];
+}
 
-int64_t Engine::chunk() const { return std::min(longest_chunk, context_); }
+int64_t Engine::typical_tokens(int64_t chunk) const {
+  return on_gpu_ ? chunk : std::min(short_chunk, chunk);
+}
 
-Graph Engine::prefill_graph() const {
+Engine::Programs& Engine::decodes() {
+  Programs& programs = decodes_[filters_];
+  programs[context_];
+  if (on_gpu_) programs[std::min(short_reach, context_)];
+  return programs;
+}
+
+Graph Engine::prefill_graph(int64_t chunk) const {
   Graph graph;
-  const Dim count = graph.symbol("tokens", 1, chunk(), std::min(typical_chunk, chunk()));
+  const Dim count = graph.symbol("tokens", 1, chunk, typical_tokens(chunk));
   const Tensor tokens = graph.input("tokens", {count}, DType::I32);
-  decoder(config_, weights_, memory_, tokens, graph.state("position", position_));
+  decoder(config_, weights_, memory_, tokens, graph.state("position", position_), context_);
   return graph;
 }
 
-Graph Engine::decode_graph() const {
+Graph Engine::decode_graph(int64_t reach) const {
   Graph graph;
   const Tensor token = graph.state("token", token_);
   const Tensor position = graph.state("position", position_);
-  const Tensor logits = select(decoder(config_, weights_, memory_, token, position), 0, 0);
+  const Tensor logits = select(decoder(config_, weights_, memory_, token, position, reach), 0, 0);
   // The position differs at every step, so it serves as the generator's counter.
   const SamplingTensors values{graph.state("temperature", temperature_),
                                graph.state("top_k", top_k_), graph.state("top_p", top_p_),
@@ -59,30 +80,37 @@ Graph Engine::logits_graph() const {
   Graph graph;
   const Tensor token = graph.state("token", token_);
   const Tensor position = graph.state("position", position_);
-  graph.output("logits", select(decoder(config_, weights_, memory_, token, position), 0, 0));
+  graph.output("logits",
+               select(decoder(config_, weights_, memory_, token, position, context_), 0, 0));
   return graph;
 }
 
-const Program& Engine::prefill_program() {
-  if (!prefill_) prefill_ = compile(prefill_graph(), {.device = device_});
-  return *prefill_;
-}
-
-const Program& Engine::decode_program() {
-  auto found = decode_.find(filters_);
-  if (found == decode_.end()) {
-    found = decode_.emplace(filters_, compile(decode_graph(), {.device = device_})).first;
-  }
-  return found->second;
+ModelReport Engine::compile(int64_t position) {
+  std::vector<std::future<void>> threads;
+  const auto start = [&](Programs& programs, Graph (Engine::*graph_of)(int64_t) const) {
+    for (auto& entry : programs) {
+      if (entry.second) continue;
+      threads.push_back(std::async(std::launch::async, [this, &entry, graph_of] {
+        entry.second = snell::compile((this->*graph_of)(entry.first), {.device = device_});
+      }));
+    }
+  };
+  start(decodes(), &Engine::decode_graph);
+  start(prefills_, &Engine::prefill_graph);
+  for (std::future<void>& thread : threads) thread.get();
+  return {fitting(decodes(), position + 1).second.report(), prefills_.rbegin()->second.report()};
 }
 
 ModelReport Engine::search(const ModelSearch& search) {
-  constexpr double decode_share = 0.75;  // most of a conversation's time goes there
+  constexpr double decode_share = 0.7;  // most of a conversation's time goes there
+  constexpr double main_share = 0.75;   // the other program of a pair has much in common with it
   bool wanted = true;
-  const auto options = [&](std::string_view program, double share) {
+  const auto options = [&](std::string_view name, double share, const Programs& programs,
+                           bool is_main) {
+    if (programs.size() > 1) share *= is_main ? main_share : 1 - main_share;
     CompileOptions result{.search = search.budget * share, .device = device_};
-    result.on_progress = [&, program](const SearchProgress& progress) {
-      wanted = wanted && (!search.on_progress || search.on_progress(program, progress));
+    result.on_progress = [&, name](const SearchProgress& progress) {
+      wanted = wanted && (!search.on_progress || search.on_progress(name, progress));
       return wanted;
     };
     return result;
@@ -90,19 +118,30 @@ ModelReport Engine::search(const ModelSearch& search) {
   cached_.clear();
 
   ModelReport report;
-  store(position_, static_cast<int32_t>(std::clamp<int64_t>(search.position, 0, context_ - 1)));
-  decode_.insert_or_assign(filters_, compile(decode_graph(), options("decode", decode_share)));
-  report.decode = decode_program().report();
-  if (!wanted) return report;
-
-  std::vector<int32_t> tokens(std::min(typical_chunk, chunk()));
-  std::iota(tokens.begin(), tokens.end(), 0);
-  for (int32_t& id : tokens) id %= config_.vocabulary;
-  CompileOptions for_prefill = options("prefill", 1 - decode_share);
-  for_prefill.examples = prefill_inputs(tokens);
+  const int64_t main_reach = fitting(decodes(), search.position + 1).first;
+  for (const bool is_main : {true, false}) {
+    for (auto& [reach, program] : decodes()) {
+      if (is_main != (reach == main_reach) || !wanted) continue;
+      store(position_,
+            static_cast<int32_t>(is_main ? std::clamp<int64_t>(search.position, 0, reach - 1)
+                                         : reach / 2));
+      program =
+          snell::compile(decode_graph(reach), options("decode", decode_share, decodes(), is_main));
+      if (is_main) report.decode = program.report();
+    }
+  }
   store(position_, int32_t{0});
-  prefill_ = compile(prefill_graph(), for_prefill);
-  report.prefill = prefill_->report();
+  for (auto& [chunk, program] : prefills_) {
+    if (!wanted) break;
+    std::vector<int32_t> tokens(typical_tokens(chunk));
+    std::iota(tokens.begin(), tokens.end(), 0);
+    for (int32_t& id : tokens) id %= config_.vocabulary;
+    CompileOptions for_prefill =
+        options("prefill", 1 - decode_share, prefills_, chunk == prefills_.rbegin()->first);
+    for_prefill.examples = prefill_inputs(tokens);
+    program = snell::compile(prefill_graph(chunk), for_prefill);
+    report.prefill = program.report();
+  }
   return report;
 }
 
@@ -114,9 +153,10 @@ int64_t Engine::prefill(std::span<const int32_t> prompt) {
 
   while (cached_.size() < known.size()) {
     const std::span<const int32_t> rest = known.subspan(cached_.size());
-    const std::span<const int32_t> run = rest.first(std::min<size_t>(rest.size(), chunk()));
+    const auto& [chunk, program] = fitting(prefills_, std::ssize(rest));
+    const std::span<const int32_t> run = rest.first(std::min<size_t>(rest.size(), chunk));
     store(position_, static_cast<int32_t>(cached_.size()));
-    prefill_program().run(prefill_inputs(run));
+    program.run(prefill_inputs(run));
     cached_.insert(cached_.end(), run.begin(), run.end());
   }
   pending_ = prompt.back();
@@ -134,14 +174,14 @@ void Engine::set_sampling(const Sampling& sampling, uint64_t seed) {
 }
 
 int32_t Engine::decode() {
-  decode_program().run({}, sampled_);
+  fitting(decodes(), std::ssize(cached_) + 1).second.run({}, sampled_);
   cached_.push_back(pending_);
   pending_ = *static_cast<const int32_t*>(sampled_.begin()->second.data());
   return pending_;
 }
 
 std::vector<float> Engine::logits() {
-  if (!logits_) logits_ = compile(logits_graph(), {.device = device_});
+  if (!logits_) logits_ = snell::compile(logits_graph(), {.device = device_});
   return logits_->run().at("logits").values<float>();
 }
 

@@ -2,7 +2,8 @@
 //
 // Prefill takes a run of tokens of any length up to a chunk, and only fills the KV cache. Decode
 // has no inputs and no symbols: it reads the pending token from the state, and leaves the next one
-// there. Each program is compiled when it is first needed.
+// there. A GPU has two of each, since the kernels that suit a short prompt or context are far from
+// those that suit a long one. All are compiled at once, so that no length causes a compile.
 #pragma once
 
 #include <map>
@@ -28,9 +29,9 @@ class Engine {
 
   /// Chooses the variant of decode, and sets the values that it reads.
   void set_sampling(const Sampling& sampling, uint64_t seed);
-  const Program& prefill_program();
-  const Program& decode_program();
-  /// Compiles both programs anew, searching. Empties the KV cache.
+  /// Compiles what is missing. Reports on the longest prefill, and on the decode for `position`.
+  ModelReport compile(int64_t position);
+  /// Compiles the programs anew, searching. Empties the KV cache.
   ModelReport search(const ModelSearch& search);
 
   /// Puts all of `prompt` but its last token into the KV cache, and makes that one pending. Returns
@@ -42,10 +43,14 @@ class Engine {
   std::vector<float> logits();
 
  private:
-  Graph prefill_graph() const;
-  Graph decode_graph() const;
+  /// By the most tokens that each can take, or have in the cache.
+  using Programs = std::map<int64_t, Program>;
+
+  Programs& decodes();
+  Graph prefill_graph(int64_t chunk) const;
+  Graph decode_graph(int64_t reach) const;
   Graph logits_graph() const;
-  int64_t chunk() const;
+  int64_t typical_tokens(int64_t chunk) const;
 
   Config config_;
   Weights weights_;
@@ -65,8 +70,9 @@ class Engine {
   Filters filters_;
   Buffers sampled_{{"token", Buffer(DType::I32, {1})}};
 
-  std::optional<Program> prefill_;
-  std::map<Filters, Program> decode_;
+  bool on_gpu_ = !Buffer().is_on(device_);
+  Programs prefills_;
+  std::map<Filters, Programs> decodes_;
   std::optional<Program> logits_;
 };
 

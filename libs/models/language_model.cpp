@@ -138,8 +138,7 @@ Generation LanguageModel::generate(std::span<const int32_t> prompt, const Genera
   }
   engine.set_sampling(sampling, options.seed ? *options.seed : fresh_seed());
   // Compiled now, to keep that out of the timings.
-  engine.decode_program();
-  if (prompt.size() > 1) engine.prefill_program();
+  engine.compile(0);
 
   Generation result;
   const auto is_eos = [&](int32_t id) {
@@ -175,6 +174,7 @@ Generation LanguageModel::generate(std::span<const int32_t> prompt, const Genera
 
 std::vector<float> LanguageModel::logits(std::span<const int32_t> ids) {
   check_prompt(ids);
+  parts_->engine.compile(0);
   parts_->engine.prefill(ids);
   return parts_->engine.logits();
 }
@@ -183,7 +183,7 @@ ModelReport LanguageModel::compile(const SamplingOptions& sampling, const ModelS
   Engine& engine = parts_->engine;
   engine.set_sampling(resolve_sampling(sampling, engine.config()), /*seed=*/0);
   if (search.budget.count() > 0) return engine.search(search);
-  return {engine.decode_program().report(), engine.prefill_program().report()};
+  return engine.compile(search.position);
 }
 
 Device LanguageModel::device() const { return parts_->engine.device(); }

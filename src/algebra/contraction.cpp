@@ -72,7 +72,9 @@ class Packer {
   }
 
   Term as_stored(const Term& operand, const Expr& own, const Expr& depth) {
-    if (operand->stateful || operand_window(operand, type_, own, depth)) return operand;
+    // Whether to store what a fold makes is the planner's choice.
+    if (operand->stateful || operand->height > 0 || operand_window(operand, type_, own, depth))
+      return operand;
     // A large intermediate is never stored.
     double read = 0;
     walk(operand, [&](const Term& t) {

@@ -11,15 +11,6 @@ namespace {
 using Span = Nest::Span;
 using Role = Nest::Role;
 
-/// A bound that is loaded is unknown until the program runs; the search measures the real one.
-constexpr int64_t assumed_loaded_length = 512;
-
-bool has_load(const Term& term) {
-  bool found = false;
-  walk(term, [&](const Term& t) { return !(found |= t->kind == Kind::Load); });
-  return found;
-}
-
 class Analysis {
  public:
   explicit Analysis(Nest& nest) : nest_(nest) {
@@ -196,9 +187,8 @@ class Analysis {
   static void describe_axis(Nest::Axis& axis, const Term& closed, const Loop& loop) {
     axis.folded = true;
     for (const Expr& outer : closed->axes) axis.around |= only(id_of(outer));
-    if (!loop.bounded()) return;
-    const bool is_loaded = has_load(loop.begin) || has_load(loop.end);
-    axis.length = is_loaded ? std::min(axis.length, assumed_loaded_length) : (axis.length + 1) / 2;
+    // The search measures the real bounds.
+    if (loop.bounded()) axis.length = (axis.length + 1) / 2;
   }
 
   /// For each member, the inner sum that can be left in parts, if there is one.
