@@ -62,8 +62,9 @@ class Estimator {
 
   double seconds() const {
     // Long code is slow to compile and to fetch.
-    return nest_.rows < 0 ? seconds_by_threads() * (1 + layout_.statements / 15000)
-                          : seconds_with_channels();
+    return nest_.rows < 0
+               ? seconds_by_threads() * (1 + layout_.statements / (threaded_ ? 15000 : 5000))
+               : seconds_with_channels();
   }
 
  private:
@@ -185,7 +186,7 @@ class Estimator {
     bool exchanges = false;
     for (const Nest::Member& member : fold.members) {
       const double count = points(schedule_, member.span.tile);
-      registers_ += loops_[axis] != 0 || threaded_ ? count : count / 2;
+      registers_ += count;
       if (member.product) {
         if (fold.loop.members[&member - fold.members.data()]->stateful)
           instructions_ += count * rounds;

@@ -149,6 +149,10 @@ class Search {
                                      subject.reference->tolerance(), 0.05);
       subject.first_seconds = Subject::seconds_of(start);
       subject.leaders = {start};
+      if (debug_level() >= 3)
+        fmt::print(stderr, "{} {}: {:.2f} us, estimated {:.2f}, at the start\n", hex(step.hash),
+                   space_.print(step, start.candidate), 1e6 * subject.first_seconds,
+                   1e6 * space_.estimate(step, start.candidate));
       subject.start = selections_[step.hash] = start;
       subject.tried = {start.draft.hash};
       if (start.result) results_.save(step.hash, {*start.result}, *start.result);

@@ -42,11 +42,19 @@ template <class To, Lanes V> FUNCTION simd<To> convert(V x) {
   }
 }
 
+// GCC takes exponential time over chains of comparisons and choices, unless it is kept from looking.
+template <Lanes V> FUNCTION V opaque(V x) {
+#ifdef __AVX2__
+  if constexpr (sizeof(V) == sizeof(simd<i32>)) asm("" : "+v"(x));
+#endif
+  return x;
+}
+template <Lanes V> FUNCTION V op_max(V a, V b) { return opaque((a > b) | (a != a) ? a : b); }
 template <Lanes V> FUNCTION simd<bool> truth(V mask) { return __builtin_convertvector(mask, simd<i32>) & 1; }
 template <Lanes V> FUNCTION simd<bool> nonzero(V x) { return truth(x != 0); }
 template <Lanes V> FUNCTION simd<bool> op_less(V a, V b) { return truth(a < b); }
 template <Lanes V> FUNCTION simd<bool> op_equal(V a, V b) { return truth(a == b); }
-template <Lanes V> FUNCTION V op_select(simd<bool> c, V a, V b) { return __builtin_convertvector(c, wrapping<V>) != 0 ? a : b; }
+template <Lanes V> FUNCTION V op_select(simd<bool> c, V a, V b) { return opaque(__builtin_convertvector(c, wrapping<V>) != 0 ? a : b); }
 
 template <int Distance, Lanes V> FUNCTION V swap_lanes(V x) {
 #ifdef __clang__
