@@ -29,7 +29,7 @@ std::string Emitter::body_with_channels() const {
                     "  if (warp >= {0}) {{\n  if (!become_producer<{0}>(warp)) return;\n"
                     "  for (; job < jobs; job += {1}) {{\n{2}  }}\n  }} else {{\n  "
                     "become_consumer<{0}>();\n"
-                    "  for (; job < jobs; job += {1}) {{\n{3}  }}\n  outlet.finish();\n  }}\n",
+                    "  for (; job < jobs; job += {1}) {{\n{3}  }}\n  }}\n  finish_copies();\n",
                     layout_.warps, stride, code_.producer_text(), code_.text(),
                     layout_.outlet_offset, 2 * warp_rows * row_bytes);
 }

@@ -13,15 +13,15 @@ namespace {
 float run(const Term& value, const std::vector<float>& x, const Digits& digits,
           const Device& device) {
   Backend& backend = *device.backend();
-  const Nest nest({{DType::F32, {}}, {DType::F32, {std::ssize(x)}}},
-                  group({store(0, {0}, value, number(DType::Bool, 1))}));
+  const Nest nest(Form{{{DType::F32, {}}, {DType::F32, {std::ssize(x)}}},
+                       {group({store(0, {0}, value, number(DType::Bool, 1))})}},
+                  0);
   const Source source = generate({{&nest, {digits}, {0, 1}}}, 2, backend.target());
   const Buffer result(DType::F32, {}, device);
   const Buffer input = Buffer(x, {std::ssize(x)}).to(device);
   const Call call{
       backend.load(get_binaries(backend, {source.text})[0]),
-      1,
-      source.threads,
+      source.grid({}),
       {reinterpret_cast<uintptr_t>(result.data()), reinterpret_cast<uintptr_t>(input.data())}};
   backend.record({call})->run();
   return result.values<float>()[0];

@@ -32,7 +32,7 @@ std::vector<int32_t> run(const std::string& body) {
       "ENTRY(64, 256)\n",
       body);
   const Call call{
-      backend.load(backend.compile(source)), 2, 64, {reinterpret_cast<uintptr_t>(data.data())}};
+      backend.load(backend.compile(source)), {2, 64}, {reinterpret_cast<uintptr_t>(data.data())}};
   backend.record({call, call})->run();
   return data.values<int32_t>();
 }

@@ -1,5 +1,6 @@
 #include "random_schedules.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <sstream>
@@ -33,17 +34,21 @@ std::vector<Device> devices_of_kind(const std::string& kind) {
 
 std::string missing_gpu() { return list_devices().back().description; }
 
+static double work_of(const Kernel& kernel) {
+  double work = 0;
+  walk(kernel.root, [&](const Term& term) {
+    work += volume(term);
+    return true;
+  });
+  return work;
+}
+
 static Plan random_plan(const Graph& graph, Space& space, uint64_t seed) {
   return make_plan(graph, [&](const Kernel& kernel) {
     const double cost = space.cost(kernel);
     if (seed % 2 == 0 || std::isinf(cost)) return cost;
     // This mostly favours fusing, since one kernel replaces two, until a test would take too long.
-    double work = 0;
-    walk(kernel.root, [&](const Term& term) {
-      work += volume(term);
-      return true;
-    });
-    return 1e-5 * Dice(mix(seed, kernel.hash)).real(0.3, 1) + 2e-11 * work;
+    return 1e-5 * Dice(mix(seed, kernel.hash)).real(0.3, 1) + 2e-11 * work_of(kernel);
   });
 }
 
@@ -72,22 +77,80 @@ static Candidate random_candidate(const Step& step, Space& space, const Target& 
   for (size_t k = 0; way == 1 && k < candidate.size(); k++) {
     const Form& form = space.form(*step.kernels[k], candidate[k]);
     for (size_t stage = 0; stage < form.stages.size(); stage++)
-      distort(Nest(form.params, form.stages[stage]), target, candidate[k].stages[stage], random);
+      distort(Nest(form, stage), target, candidate[k].stages[stage], random);
   }
   return candidate;
 }
 
-RandomSchedules::RandomSchedules(const Graph& graph, const Target& target, uint64_t seed)
-    : space_(target), plan_(random_plan(graph, space_, seed)) {
+static bool is_matrix_form(const Form& form) { return form.rules.contains("matrix"); }
+
+static Plan matrix_plan(const Graph& graph, Space& space, uint64_t seed) {
+  return make_plan(graph, [&](const Kernel& kernel) {
+    const double cost = space.cost(kernel);
+    if (seed % 4 == 3 || std::isinf(cost)) return cost;
+    const bool has_matrix_form = std::ranges::any_of(derive_forms(kernel, true), is_matrix_form);
+    return 1e-5 + (has_matrix_form ? 1e-14 : 1e-10) * work_of(kernel);
+  });
+}
+
+/// Draws afresh each digit that matrix instructions leave open.
+static void vary_products(const Nest& nest, const Target& target, Schedule& schedule, Dice dice) {
+  constexpr double most_statements = 2500;
+  const auto set = [&](int axis, int Digits::*place, int size) {
+    Schedule next = schedule;
+    next[axis].*place = size;
+    const Layout layout = lay_out(nest, next, target);
+    if (!layout.problem && layout.statements < most_statements) schedule = std::move(next);
+  };
+  set(nest.rows, &Digits::warps, dice.pick({4, 4, 4, 8, 8, 12, 16}));
+  set(nest.rows, &Digits::band, dice.pick({1, 2, 3, 16}));
+  for (int axis = 0; axis < std::ssize(schedule); axis++) {
+    const int whole = static_cast<int>(nest.axes[axis].length + 15) / 16 * 2;
+    if (nest.axes[axis].role >= Nest::Role::Columns)
+      set(axis, &Digits::registers, dice.pick({2, 3, 4, 6, 8, 8, 16, whole, whole}));
+    set(axis, &Digits::slots,
+        axis == nest.columns ? dice.pick({1, 2, 2}) : dice.pick({1, 2, 2, 3, 5}));
+  }
+}
+
+static Candidate matrix_candidate(const Step& step, Space& space, const Target& target,
+                                  Random& random) {
+  Candidate candidate = space.random(step, random);
+  for (size_t k = 0; k < candidate.size(); k++) {
+    const auto form = [&]() -> const Form& { return space.form(*step.kernels[k], candidate[k]); };
+    for (int tries = 0; tries < 100 && !is_matrix_form(form()); tries++)
+      candidate[k] = space.random(step, random)[k];
+    for (size_t stage = 0; stage < form().stages.size(); stage++) {
+      const Nest nest(form(), stage);
+      if (nest.rows >= 0 && draw(random, 4) > 0)
+        vary_products(nest, target, candidate[k].stages[stage], Dice(random()));
+    }
+  }
+  return candidate;
+}
+
+RandomSchedules::RandomSchedules(const Graph& graph, const Target& target, uint64_t seed,
+                                 bool prefers_matrices)
+    : space_(target), plan_((prefers_matrices ? matrix_plan : random_plan)(graph, space_, seed)) {
   Random random(seed);
   for (const Step& step : plan_.steps) {
     if (candidates_.contains(step.hash)) continue;
     const Candidate& candidate = candidates_[step.hash] =
-        random_candidate(step, space_, target, random);
+        (prefers_matrices ? matrix_candidate : random_candidate)(step, space_, target, random);
     drafts_[step.hash] = space_.draft(step, candidate);
   }
   if (debug_level() >= 2) fmt::print(stderr, "{}", str());
   if (debug_level() >= 4) fmt::print(stderr, "{}", join(sources(), "\n"));
+}
+
+bool RandomSchedules::uses(std::string_view rule) {
+  for (const Step& step : plan_.steps) {
+    for (size_t k = 0; k < step.kernels.size(); k++) {
+      if (space_.form(*step.kernels[k], candidates_.at(step.hash)[k]).rules.contains(rule))
+        return true;
+    }
+  }
+  return false;
 }
 
 std::vector<std::string> RandomSchedules::sources() const {

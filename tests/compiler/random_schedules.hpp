@@ -17,7 +17,13 @@ std::string missing_gpu();
 class RandomSchedules {
  public:
   /// An even seed plans with the cost model, and an odd one with random costs.
-  RandomSchedules(const snell::Graph& graph, const snell::Target& target, uint64_t seed);
+  /// With `prefers_matrices`, every kernel that has matrix forms takes one, and three seeds in four
+  /// fuse as much as leaves it some.
+  RandomSchedules(const snell::Graph& graph, const snell::Target& target, uint64_t seed,
+                  bool prefers_matrices = false);
+
+  /// Whether some kernel's form was derived by the rule.
+  bool uses(std::string_view rule);
 
   std::vector<std::string> sources() const;
   /// With `in_place`, inputs and outputs are each in an allocation of their own on the device.

@@ -1,5 +1,6 @@
 #include "realistic_graphs.hpp"
 
+#include "graph_builder.hpp"
 #include "snell/nn.hpp"
 
 namespace snell {
@@ -7,43 +8,7 @@ namespace {
 
 using enum DType;
 
-class Builder {
- public:
-  explicit Builder(const Device& device) : device_(device) {}
-
-  Dim symbol(int64_t most) {
-    result.symbol_ranges.emplace_back(1, most);
-    return result.graph.symbol(next_name(), 1, most, most);
-  }
-  Tensor input(const Shape& shape, DType type = F32) { return input({any, type, shape}); }
-  Tensor indices(const Shape& shape, const Dim& limit) {
-    return input({RandomData::Kind::Index, I32, shape, limit});
-  }
-  Tensor constant(const Shape& shape, DType type) {
-    return result.graph.constant(RandomData{any, type, shape}.draw(names_++, {}));
-  }
-  Tensor state(const std::vector<int64_t>& shape, DType type) {
-    const std::string name = next_name();
-    result.state_data[name] = {any, type, Shape(shape.begin(), shape.end())};
-    return result.graph.state(name, result.state[name] = Buffer(type, shape, device_));
-  }
-  void output(const Tensor& value) { result.graph.output(next_name(), value); }
-
-  RandomGraph result;
-
- private:
-  static constexpr auto any = RandomData::Kind::Any;
-
-  std::string next_name() { return "t" + std::to_string(names_++); }
-  Tensor input(const RandomData& data) {
-    const std::string name = next_name();
-    result.input_data[name] = data;
-    return result.graph.input(name, data.shape, data.type);
-  }
-
-  Device device_;
-  int names_ = 0;
-};
+using Builder = GraphBuilder;
 
 /// Bytes, with a scale for each 32.
 Tensor quantised(Builder& b, int64_t rows, int64_t columns) {
@@ -131,7 +96,7 @@ std::vector<std::string> realistic_graph_names() {
 }
 
 RandomGraph realistic_graph(const std::string& name, const snell::Device& device) {
-  snell::Builder builder(device);
+  snell::GraphBuilder builder(device);
   snell::builders().at(name)(builder);
   return builder.result;
 }

@@ -25,9 +25,11 @@ void expect_nvrtc_builds(const Graph& graph, uint64_t seed) {
   } catch (const Error& error) {
     GTEST_SKIP() << error.what();
   }
-  const Target target = describe_cuda(h200());
+  CudaHardware hardware = h200();
+  if (seed % 4 == 3) hardware.capability = 80;
+  const Target target = describe_cuda(hardware);
   for (const std::string& source : RandomSchedules(graph, target, seed).sources())
-    EXPECT_NO_THROW(nvrtc->compile(target.prelude + source, seed % 4 == 3 ? 80 : 90)) << source;
+    EXPECT_NO_THROW(nvrtc->compile(target.prelude + source, hardware.capability)) << source;
 }
 
 /// A kind of device, and a seed.

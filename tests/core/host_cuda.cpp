@@ -1,5 +1,6 @@
 #include "host_cuda.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -7,11 +8,14 @@
 #include "backends/cpu/cpu.hpp"
 #include "backends/prelude/preludes.hpp"
 #include "graph/scalar.hpp"
+#include "host_matrix_unit.hpp"
 #include "runtime/system.hpp"
 #include "thread_block.hpp"
 
 namespace snell {
 namespace {
+
+constexpr int most_shared_bytes = 227 << 10;
 
 /// The thread sanitiser's instrumentation calls a function before each access; its library is not
 /// linked. Without optimisation, a return address identifies a place in the source.
@@ -22,12 +26,15 @@ const std::vector<std::string> kernel_options = {
 constexpr const char* wrappers = R"(
 #define ROLLED
 #define UNCHECKED __attribute__((no_sanitize("thread")))
+struct MatrixUnit;
 struct Hardware {
   virtual void access(const void* address, u64 bytes, u64 alignment, bool writes) = 0;
   virtual void barrier(const void* site) = 0;
   virtual u32 shuffle_xor(u32 x, int distance, const void* site) = 0;
   virtual void wait() = 0;
   virtual char* shared_memory(u64 bytes, int most_threads) = 0;
+  virtual char* dynamic_shared_memory(int most_threads) = 0;
+  virtual MatrixUnit* matrix_unit() = 0;
   virtual f32 from_f16(u16 x) = 0;
   virtual u16 to_half(f32 x, bool brain) = 0;
 };
@@ -68,14 +75,19 @@ FUNCTION void load_streaming(u32* to, const void* from) {
 UNCHECKED FUNCTION f32 from_f16(f16 x) { return hardware->from_f16(x); }
 UNCHECKED FUNCTION f16 to_f16(f32 x) { return hardware->to_half(x, false); }
 UNCHECKED FUNCTION bf16 to_bf16(f32 x) { return hardware->to_half(x, true); }
+FUNCTION f32 quick_recip(f32 x) { return 1 / x; }
+FUNCTION f32 quick_div(f32 a, f32 b) { return a * (1 / b); }
+FUNCTION f32 quick_tanh(f32 x) { return tanhf(x); }
 FUNCTION f32 op_exp2(f32 x) { return x < -126 ? 0 : exp2f(x); }
 
-#define ENTRY(threads, shared_bytes)                                                       \
+#define ENTRY(threads, shared_bytes) ENTRY_WITH(hardware->shared_memory(shared_bytes, threads))
+#define ENTRY_WITH(shared)                                                                 \
   extern "C" UNCHECKED __attribute__((visibility("default"))) void snell_kernel(           \
-      Hardware* given, const Arguments* launch, i64 job, i32 thread) {                     \
+      Hardware* given, const u64* launch, i64 job, i32 thread) {                           \
     hardware = given;                                                                      \
-    const Arguments arguments = *launch;                                                   \
-    run_job(job, thread, hardware->shared_memory(shared_bytes, threads), arguments);       \
+    Arguments arguments;                                                                   \
+    __builtin_memcpy(&arguments, launch, sizeof(arguments));                               \
+    run_job(job, thread, shared, arguments);                                               \
   }
 )";
 
@@ -103,6 +115,8 @@ class Hardware {
   virtual uint32_t shuffle_xor(uint32_t x, int distance, const void* site) = 0;
   virtual void wait() = 0;
   virtual char* shared_memory(uint64_t bytes, int most_threads) = 0;
+  virtual char* dynamic_shared_memory(int most_threads) = 0;
+  virtual HostMatrixUnit* matrix_unit() = 0;
   virtual float from_f16(uint16_t x) = 0;
   virtual uint16_t to_half(float x, bool brain) = 0;
 
@@ -147,12 +161,7 @@ class Machine final : public Hardware {
     if (block_.is_on_stack(address)) return;
     if (address_of(address) % alignment != 0) block_.fault("an access is misaligned");
     if (holds(shared_.data(), shared_bytes_, address, bytes)) return;
-    for (Allocation* allocation : reachable_) {
-      if (!holds(allocation->memory.get(), allocation->writers.size(), address, bytes)) continue;
-      const uint64_t offset = address_of(address) - address_of(allocation->memory.get());
-      return order_access(std::span(allocation->writers).subspan(offset, bytes), writes);
-    }
-    block_.fault(writes ? "a write is outside every buffer" : "a read is outside every buffer");
+    access_buffer(address, bytes, writes, !has_waited_[block_.thread()]);
   }
 
   void barrier(const void* site) override { block_.barrier(site); }
@@ -162,11 +171,15 @@ class Machine final : public Hardware {
   void wait() override { has_waited_[block_.thread()] = true; }
 
   char* shared_memory(uint64_t bytes, int most_threads) override {
-    if (bytes > shared_.size()) block_.fault("the kernel has too much shared memory");
-    if (block_.thread() >= most_threads) block_.fault("the launch has too many threads");
+    if (bytes > 48 << 10) block_.fault("the kernel has too much shared memory");
     if (shared_bytes_ == 0) std::memset(shared_.data(), 0x7b, shared_bytes_ = bytes);
+    return dynamic_shared_memory(most_threads);
+  }
+  char* dynamic_shared_memory(int most_threads) override {
+    if (block_.thread() >= most_threads) block_.fault("the launch has too many threads");
     return shared_.data();
   }
+  HostMatrixUnit* matrix_unit() override { return matrix_unit_; }
 
   float from_f16(uint16_t x) override {
     return static_cast<float>(read_element(DType::F16, &x, 0).real());
@@ -183,8 +196,16 @@ class Machine final : public Hardware {
     return bytes <= size && address_of(address) - address_of(start) <= size - bytes;
   }
 
-  void order_access(std::span<uint64_t> writers, bool writes) {
-    const bool is_early = !has_waited_[block_.thread()];
+  void access_buffer(const void* address, uint64_t bytes, bool writes, bool is_early) {
+    for (Allocation* allocation : reachable_) {
+      if (!holds(allocation->memory.get(), allocation->writers.size(), address, bytes)) continue;
+      const uint64_t offset = address_of(address) - address_of(allocation->memory.get());
+      return order_access(std::span(allocation->writers).subspan(offset, bytes), writes, is_early);
+    }
+    block_.fault(writes ? "a write is outside every buffer" : "a read is outside every buffer");
+  }
+
+  void order_access(std::span<uint64_t> writers, bool writes, bool is_early) {
     for (uint64_t& writer : writers) {
       if (is_early && (writes || writer >= batch_start_))
         block_.fault("memory that changes is used before the wait for earlier launches");
@@ -204,13 +225,25 @@ class Machine final : public Hardware {
     std::vector<int64_t> jobs(call.grid.jobs);
     for (int64_t job = 0; job < call.grid.jobs; job++)
       std::swap(jobs[job] = job, jobs[dice.between(0, job)]);
+    if (call.grid.shared_bytes > std::ssize(shared_))
+      block_.fault("the launch has too much shared memory");
+    const std::vector<uint64_t> arguments = arguments_of(call, false);
     launch_start_ = job_ + 1;
     for (const int64_t job : jobs) {
       job_++;
-      shared_bytes_ = 0;
+      std::memset(shared_.data(), 0x7b, shared_bytes_ = call.grid.shared_bytes);
       has_waited_.fill(false);
-      block_.run(call.grid.threads, dice,
-                 [&](int thread) { entry(this, call.arguments.data(), job, thread); });
+      HostMatrixUnit unit(block_, dice, std::span(shared_).first(shared_bytes_),
+                          [&](const void* address, uint64_t bytes, bool writes) {
+                            access_buffer(
+                                address, bytes, writes,
+                                std::ranges::find(has_waited_, true) == has_waited_.end());
+                          });
+      matrix_unit_ = &unit;
+      block_.run(
+          call.grid.threads, dice, [&](int thread) { entry(this, arguments.data(), job, thread); },
+          [&](bool must) { return unit.advance(must); });
+      unit.finish();
     }
   }
 
@@ -220,7 +253,8 @@ class Machine final : public Hardware {
   ThreadBlock block_;
   uint64_t job_ = 0, launch_start_ = 0, batch_start_ = 0;
   std::array<bool, ThreadBlock::max_threads> has_waited_{};
-  alignas(16) std::array<char, 48 << 10> shared_{};
+  alignas(16) std::array<char, most_shared_bytes> shared_{};
+  HostMatrixUnit* matrix_unit_ = nullptr;
   size_t shared_bytes_ = 0;
 };
 
@@ -244,8 +278,10 @@ class HostCuda : public Backend {
  public:
   HostCuda() : target_(describe_cuda(h200())) {
     target_.kind += ", on the host";
-    target_.prelude = fmt::format("#define FUNCTION inline\n{}{}{}{}", prelude::scalar, wrappers,
-                                  prelude::threads, pack_checks);
+    target_.prelude =
+        fmt::format("#define FUNCTION inline\n{}{}{}{}{}{}", prelude::scalar, wrappers,
+                    prelude::threads, pack_checks, host_matrix_prelude, prelude::channels);
+    target_.matrix.define = nullptr;
   }
 
   std::string name() const override { return "host_cuda"; }
@@ -289,7 +325,7 @@ snell::CudaHardware h200() {
           .clock_hertz = 1.98e9,
           .cache_bytes = 50 << 20,
           .bandwidth = 4.8e12,
-          .shared_bytes = 227 << 10};
+          .shared_bytes = snell::most_shared_bytes};
 }
 
 snell::Device host_cuda() {

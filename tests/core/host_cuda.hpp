@@ -5,7 +5,8 @@
 //  - an access that is misaligned, or outside shared memory and the launch's allocations;
 //  - a write, or a read of what an earlier launch of the batch wrote, before the launch has waited;
 //  - an access to what another job of the same launch wrote;
-//  - a shuffle or a barrier that some lanes or warps miss.
+//  - a shuffle or a barrier that some lanes or warps miss, and a deadlock;
+//  - a copy or a product that the hardware would refuse, or that outlives its job.
 #pragma once
 
 #include "backends/cuda/cuda.hpp"

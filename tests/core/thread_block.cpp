@@ -6,6 +6,7 @@
 
 #include <ucontext.h>
 
+#include <algorithm>
 #include <numeric>
 #include <span>
 #include <stdexcept>
@@ -47,10 +48,12 @@ void ThreadBlock::add_fiber() {
 
 void ThreadBlock::resume(int thread) {
   current_ = thread;
+  in_fiber_ = true;
   if (_setjmp(scheduler_) == 0) {
     Fiber& fiber = fibers_[current_];
     _longjmp(std::exchange(fiber.started, true) ? fiber.resume : fiber.start, 1);
   }
+  in_fiber_ = false;
   if (fault_) refuse(current_, std::exchange(fault_, nullptr));
 }
 
@@ -71,7 +74,13 @@ uint32_t ThreadBlock::shuffle_xor(uint32_t value, int distance, const void* site
   return fibers_[current_].taken;
 }
 
+void ThreadBlock::wait_until(const void* site, const std::function<bool()>& condition) {
+  fibers_[current_].condition = &condition;
+  stop_at(State::Waiting, site);
+}
+
 void ThreadBlock::fault(const char* what) {
+  if (!in_fiber_) throw std::runtime_error(what);
   fault_ = what;
   _longjmp(scheduler_, 1);
 }
@@ -93,21 +102,40 @@ void ThreadBlock::run_warp(int warp, Dice& dice) {
   } while (fibers_[first].state == State::AtShuffle);
 }
 
-void ThreadBlock::run(int threads, Dice& dice, const std::function<void(int)>& body) {
+void ThreadBlock::run(int threads, Dice& dice, const std::function<void(int)>& body,
+                      const std::function<bool(bool)>& advance) {
   if (threads < lanes || threads > max_threads || threads % lanes != 0)
     refuse(threads, "a job is from 1 to 32 whole warps");
   while (made_ < threads) add_fiber();
   body_ = &body;
-  for (int thread = 0; thread < threads; thread++) fibers_[thread].started = false;
+  for (int thread = 0; thread < threads; thread++) {
+    fibers_[thread].started = false;
+    fibers_[thread].state = State::Ready;
+  }
   std::vector<int> warps(threads / lanes);
   std::iota(warps.begin(), warps.end(), 0);
+  const auto leader = [&](int warp) -> Fiber& { return fibers_[warp * lanes]; };
+  const auto can_run = [&](int warp) {
+    const Fiber& fiber = leader(warp);
+    return fiber.state == State::Ready || (fiber.state == State::Waiting && (*fiber.condition)());
+  };
   while (!warps.empty()) {
-    shuffle(warps, dice);
-    for (const int warp : warps) run_warp(warp, dice);
-    std::erase_if(warps, [&](int warp) { return fibers_[warp * lanes].state == State::Ended; });
-    for (const int warp : warps) {
-      if (fibers_[warp * lanes].site != fibers_[warps[0] * lanes].site)
-        refuse(warp * lanes, "the warps wait at different barriers");
+    // Mostly the same warp goes on, so that it gets far ahead.
+    if (!can_run(warps[0]) || dice.chance(0.3)) shuffle(warps, dice);
+    if (const auto next = std::ranges::find_if(warps, can_run); next != warps.end()) {
+      std::iter_swap(next, warps.begin());
+      run_warp(warps[0], dice);
+      if (leader(warps[0]).state == State::Ended) warps.erase(warps.begin());
+      while (!warps.empty() && advance(false)) continue;
+    } else if (!advance(true)) {
+      for (const int warp : warps) {
+        if (leader(warp).state == State::Waiting) refuse(warp * lanes, "the warps are deadlocked");
+      }
+      for (const int warp : warps) {
+        if (leader(warp).site != leader(warps[0]).site)
+          refuse(warp * lanes, "the warps wait at different barriers");
+        leader(warp).state = State::Ready;
+      }
     }
   }
 }

@@ -17,7 +17,10 @@ class ThreadBlock {
   static constexpr int max_threads = 1024;
 
   /// Runs `body` in every thread. Throws std::runtime_error if one faults or they deadlock.
-  void run(int threads, Dice& dice, const std::function<void(int thread)>& body);
+  /// `advance` is what happens beside the threads: it says whether it did anything, and is told
+  /// when no warp can go on without it.
+  void run(int threads, Dice& dice, const std::function<void(int thread)>& body,
+           const std::function<bool(bool must)>& advance);
 
   // For the thread that is running. `site` tells apart the places in the code that call.
 
@@ -29,12 +32,14 @@ class ThreadBlock {
   /// As on the hardware, warps that have ended count as having arrived.
   void barrier(const void* site);
   uint32_t shuffle_xor(uint32_t value, int distance, const void* site);
-  /// Ends the job without unwinding any thread's stack.
+  /// The warp stops as one, and others may run, until the condition holds.
+  void wait_until(const void* site, const std::function<bool()>& condition);
+  /// Ends the job without unwinding any thread's stack. `advance` may call it too.
   [[noreturn]] void fault(const char* what);
 
  private:
   static constexpr size_t stack_bytes = (256 << 10) + 64;
-  enum class State : uint8_t { Ready, AtShuffle, AtBarrier, Ended };
+  enum class State : uint8_t { Ready, AtShuffle, Waiting, AtBarrier, Ended };
 
   struct Fiber {
     std::jmp_buf start, resume;
@@ -43,13 +48,14 @@ class ThreadBlock {
     const void* site = nullptr;
     uint32_t given = 0, taken = 0;
     int distance = 0;
+    const std::function<bool()>* condition = nullptr;
   };
 
   [[noreturn]] static void enter();
   void add_fiber();
   void resume(int thread);
   void stop_at(State state, const void* site);
-  /// Until it reaches a barrier or ends.
+  /// Until it waits, reaches a barrier or ends.
   void run_warp(int warp, Dice& dice);
 
   std::unique_ptr<char[]> stacks_{new char[max_threads * stack_bytes]};
@@ -58,5 +64,6 @@ class ThreadBlock {
   std::jmp_buf scheduler_;
   const std::function<void(int)>* body_ = nullptr;
   int current_ = 0;
+  bool in_fiber_ = false;
   const char* fault_ = nullptr;
 };

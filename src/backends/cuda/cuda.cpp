@@ -23,7 +23,7 @@ int driver_version() {
   return version;
 }
 
-CudaHardware query(int device) {
+CudaHardware query(int device, bool as_ampere) {
   const auto get = [&](Attribute attribute) {
     int value = 0;
     call("cuDeviceGetAttribute", &value, attribute, device);
@@ -38,7 +38,8 @@ CudaHardware query(int device) {
           .clock_hertz = 1e3 * get(Attribute::ClockKilohertz),
           .cache_bytes = 1.0 * get(Attribute::CacheBytes),
           .bandwidth = 2e3 * get(Attribute::MemoryKilohertz) * get(Attribute::MemoryBusBits) / 8,
-          .shared_bytes = get(Attribute::MostSharedBytes)};
+          .shared_bytes = get(Attribute::MostSharedBytes),
+          .as_ampere = as_ampere};
 }
 
 /// A device's primary context, and the one stream that everything runs on.
@@ -85,31 +86,6 @@ struct CudaFunction : Function {
   Handle module;
   void* entry = nullptr;
 };
-
-/// A kernel's arguments: its maps, and then the call's own.
-std::vector<uint64_t> arguments_of(const Call& launch, bool for_copy_engine) {
-  std::vector<uint64_t> words;
-  for (const CopyMap& map : launch.grid.maps) {
-    const uint64_t address = launch.arguments[map.argument];
-    alignas(64) std::array<uint64_t, 16> encoded = {address, static_cast<uint64_t>(map.columns),
-                                                    static_cast<uint64_t>(map.rows),
-                                                    static_cast<uint64_t>(map.stride)};
-    // The third dimension, in steps of 16 bytes, takes up all the other axes of an index.
-    const uint64_t sizes[] = {encoded[1], encoded[2], uint64_t{1} << 31};
-    const uint64_t strides[] = {2 * encoded[3], 16};
-    const uint32_t box[] = {MatrixUnit::panel, static_cast<uint32_t>(map.box_rows), 1};
-    const uint32_t steps[] = {1, 1, 1};
-    if (for_copy_engine) {
-      call("cuTensorMapEncodeTiled", encoded.data(), driver::sixteen_bits, 3U, address, &sizes[0],
-           &strides[0], &box[0], &steps[0], driver::not_interleaved, driver::swizzle_128,
-           driver::promote_128, driver::fill_zeros);
-    }
-    words.insert(words.end(), encoded.begin(), encoded.end());
-  }
-  words.insert(words.end(), launch.arguments.begin(), launch.arguments.end());
-  words.resize(words.size() + 8);  // The kernel's struct is padded to its alignment.
-  return words;
-}
 
 class CudaGraph : public Batch {
  public:
@@ -177,9 +153,9 @@ class CudaGraph : public Batch {
 
 class Cuda : public Backend {
  public:
-  explicit Cuda(int ordinal)
+  Cuda(int ordinal, bool as_ampere)
       : ordinal_(ordinal),
-        hardware_(query(ordinal)),
+        hardware_(query(ordinal, as_ampere)),
         target_(describe_cuda(hardware_)),
         nvrtc_(driver_version() / 1000),
         context_(ordinal) {
@@ -252,6 +228,30 @@ class Cuda : public Backend {
 
 }  // namespace
 
+std::vector<uint64_t> arguments_of(const Call& launch, bool for_copy_engine) {
+  std::vector<uint64_t> words;
+  for (const CopyMap& map : launch.grid.maps) {
+    const uint64_t address = launch.arguments[map.argument];
+    alignas(64) std::array<uint64_t, 16> encoded = {
+        address, static_cast<uint64_t>(map.columns), static_cast<uint64_t>(map.rows),
+        static_cast<uint64_t>(map.stride), static_cast<uint64_t>(map.box_rows)};
+    // The third dimension, in steps of 16 bytes, takes up all the other axes of an index.
+    const uint64_t sizes[] = {encoded[1], encoded[2], uint64_t{1} << 31};
+    const uint64_t strides[] = {2 * encoded[3], 16};
+    const uint32_t box[] = {MatrixUnit::panel, static_cast<uint32_t>(map.box_rows), 1};
+    const uint32_t steps[] = {1, 1, 1};
+    if (for_copy_engine) {
+      call("cuTensorMapEncodeTiled", encoded.data(), driver::sixteen_bits, 3U, address, &sizes[0],
+           &strides[0], &box[0], &steps[0], driver::not_interleaved, driver::swizzle_128,
+           driver::promote_128, driver::fill_zeros);
+    }
+    words.insert(words.end(), encoded.begin(), encoded.end());
+  }
+  words.insert(words.end(), launch.arguments.begin(), launch.arguments.end());
+  words.resize(words.size() + 8);  // The kernel's struct is padded to its alignment.
+  return words;
+}
+
 int count_cuda_devices() {
   if (const int version = driver_version(); version < 12000)
     fail("the NVIDIA driver runs CUDA {}.{}, and Snell needs 12.0 or newer", version / 1000,
@@ -266,7 +266,11 @@ int count_cuda_devices() {
 std::shared_ptr<Backend> open_cuda(int ordinal) {
   if (const int count = count_cuda_devices(); ordinal >= count)
     fail("there is no cuda:{}: this machine has {} GPU(s)", ordinal, count);
-  return std::make_shared<Cuda>(ordinal);
+  return std::make_shared<Cuda>(ordinal, false);
+}
+
+std::shared_ptr<Backend> open_cuda_as_ampere(int ordinal) {
+  return std::make_shared<Cuda>(ordinal, true);
 }
 
 }  // namespace snell

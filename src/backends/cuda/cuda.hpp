@@ -10,6 +10,10 @@ namespace snell {
 int count_cuda_devices();
 /// Makes no context until memory or a kernel needs one.
 std::shared_ptr<Backend> open_cuda(int ordinal);
+/// The same GPU with the prelude of the other generations, so that one machine can test both.
+std::shared_ptr<Backend> open_cuda_as_ampere(int ordinal);
+/// A kernel's arguments: its maps, and then the call's own.
+std::vector<uint64_t> arguments_of(const Call& launch, bool for_copy_engine);
 
 struct CudaHardware {
   std::string name;
@@ -20,9 +24,10 @@ struct CudaHardware {
   double cache_bytes = 0;
   double bandwidth = 0;
   int shared_bytes = 0;  ///< The most that a job can ask for.
+  bool as_ampere = false;
 
   /// And the warpgroup instructions, which no other generation has.
-  bool has_copy_engine() const { return capability == 90; }
+  bool has_copy_engine() const { return capability == 90 && !as_ampere; }
 };
 Target describe_cuda(const CudaHardware& hardware);
 

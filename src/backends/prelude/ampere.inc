@@ -45,7 +45,7 @@ FUNCTION void copy_out(u32, const CopyMap* map, i32 along, i32 across, i32 rest,
     if (row < map->rows && column + 1 == map->columns) *to = pairs[i];
   }
 }
-FUNCTION void finish_copies_out() {}
+FUNCTION void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 template <int Consumers> FUNCTION bool become_producer(i32 warp) { return warp == Consumers; }
 template <int Consumers> FUNCTION void become_consumer() {}
@@ -82,7 +82,7 @@ template <int Transposed> FUNCTION Fragment fragment_of(Tile left) {
       const u32 own = 2 * i + (i + 4 < N ? lane / 16 * 8 : 0) + (Transposed ? 0 : lane % 8);                   \
       if (i % 8 == 0) load_matrices<Transposed>(b, locate<Transposed>(right, own, lane / 8 % 2 * 8 + (Transposed ? lane % 8 : 0))); \
       if (!accumulates) d[i] = d[i + 1] = d[i + 2] = d[i + 3] = 0;                                             \
-      asm("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32"                                      \
+      asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32"                             \
           " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                   \
           : "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])                                         \
           : "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]), "r"(b[i % 8 / 2]), "r"(b[i % 8 / 2 + 1])); \

@@ -49,5 +49,4 @@ struct Outlet {
   FUNCTION void send(const CopyMap* map, i32 along, i32 across, i32 rest, const u32 (&pairs)[16]) {
     copy_out(panels + (turn ^= 2048), map, along, across, rest, pairs, lane);
   }
-  FUNCTION void finish() { finish_copies_out(); }
 };

@@ -43,7 +43,7 @@ FUNCTION void copy_out(u32 panel, const CopyMap* map, i32 along, i32 across, i32
                :: "l"(map), "r"(along), "r"(across), "r"(rest), "r"(panel) : "memory");
 }
 // Shared memory has to outlive the copies that read it.
-FUNCTION void finish_copies_out() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+FUNCTION void finish_copies() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // A job starts with its registers shared out evenly, and these totals are no greater.
 template <int Consumers> FUNCTION bool become_producer(i32 warp) {

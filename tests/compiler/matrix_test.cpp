@@ -1,0 +1,90 @@
+// Kernels on matrix instructions compute what their graphs mean, under any form and schedule.
+#include "host_cuda.hpp"
+#include "matrix_graphs.hpp"
+#include "random_schedules.hpp"
+
+namespace snell {
+namespace {
+
+/// "ampere_gpu" is every real GPU with the prelude of those that have no copy engine.
+std::vector<Device> matrix_devices(const std::string& kind) {
+  if (kind != "ampere_gpu") return devices_of_kind(kind);
+  static const auto& devices = *[] {
+    auto* all = new std::vector<Device>;
+    for (const Device& device : devices_of_kind("gpu"))
+      all->emplace_back(open_cuda_as_ampere(std::stoi(device.name().substr(sizeof("cuda")))));
+    return all;
+  }();
+  return devices;
+}
+
+/// The name of a graph, where it goes, and a seed.
+class Matrix : public ::testing::TestWithParam<std::tuple<std::string, std::string, uint64_t>> {
+ protected:
+  const std::string name = std::get<0>(GetParam());
+  const std::string kind = std::get<1>(GetParam());
+  /// Graphs draw differently from each other, and each takes the types in turn.
+  const uint64_t seed = hash_text(name) % 1000 * 4 + std::get<2>(GetParam());
+  const DType type = (hash_text(name) + seed) % 2 == 0 ? DType::BF16 : DType::F16;
+};
+
+auto cases(const std::vector<std::string>& kinds, uint64_t seeds) {
+  return ::testing::Combine(::testing::ValuesIn(matrix_graph_names()), ::testing::ValuesIn(kinds),
+                            ::testing::ValuesIn(test_seeds(seeds)));
+}
+
+std::string case_name(const ::testing::TestParamInfo<Matrix::ParamType>& info) {
+  const auto& [name, kind, seed] = info.param;
+  return fmt::format("{}_{}_{}", name, kind, seed);
+}
+
+/// So that a persistent job has several tiles to do.
+Target with_few_units(Target target) {
+  target.units = 3;
+  return target;
+}
+
+using MatrixRun = Matrix;
+INSTANTIATE_TEST_SUITE_P(Host, MatrixRun, cases({"host_cuda"}, 1), case_name);
+INSTANTIATE_TEST_SUITE_P(Real, MatrixRun, cases({"gpu", "ampere_gpu"}, 2), case_name);
+
+TEST_P(MatrixRun, AgreesWithTheInterpreter) {
+  const std::vector<Device> devices = matrix_devices(kind);
+  if (devices.empty()) GTEST_SKIP() << missing_gpu();
+  for (const Device& device : devices) {
+    const RandomGraph random = matrix_graph(name, type, device);
+    const Target target = with_few_units(device.backend()->target());
+    RandomSchedules schedules(random.graph, target, seed, true);
+    SCOPED_TRACE(schedules.str());
+    ASSERT_TRUE(schedules.uses("matrix"));
+    EXPECT_TRUE(schedules.parse_back());
+    const Runner runner = schedules.runner(device, true);
+    // Sizes between the ends, the least and the greatest.
+    for (uint64_t draw = random.symbol_ranges.empty() ? 3 : 1; draw <= 3; draw++)
+      ASSERT_TRUE(agrees(random, runner, draw));
+  }
+}
+
+using MatrixSource = Matrix;
+INSTANTIATE_TEST_SUITE_P(Nvrtc, MatrixSource, cases({"sm_90", "sm_80"}, 1), case_name);
+
+TEST_P(MatrixSource, Builds) {
+  std::optional<Nvrtc> nvrtc;
+  try {
+    nvrtc.emplace(13);
+  } catch (const Error& error) {
+    GTEST_SKIP() << error.what();
+  }
+  CudaHardware hardware = h200();
+  hardware.capability = kind == "sm_90" ? 90 : 80;
+  const Target target = with_few_units(describe_cuda(hardware));
+  RandomSchedules schedules(matrix_graph(name, type, host_cuda()).graph, target, seed, true);
+  ASSERT_TRUE(schedules.uses("matrix"));
+  for (const std::string& source : schedules.sources()) {
+    if (source.find("ENTRY_WITH_CHANNELS") == std::string::npos) continue;
+    EXPECT_NO_THROW(nvrtc->compile(target.prelude + source, hardware.capability)) << source;
+  }
+}
+
+}  // namespace
+}  // namespace snell

@@ -1,0 +1,295 @@
+#include "host_matrix_unit.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "graph/scalar.hpp"
+
+using snell::MatrixUnit;
+
+const char* const host_matrix_prelude = R"(
+struct alignas(64) CopyMap { u64 opaque[16]; };
+struct Corner { i32 along, across, rest; };
+struct Operand { u32 address, panel_bytes, transposed; };
+struct MatrixUnit {
+  virtual void init_barrier(u32 barrier, int arrivals) = 0;
+  virtual void arrive(u32 barrier, int expected_bytes) = 0;
+  virtual void wait_for_barrier(u32 barrier, u32 parity, const void* site) = 0;
+  virtual void copy_in(u32 to, u32 barrier, const CopyMap* map, Corner corner) = 0;
+  virtual void copy_out(u32 panel, const CopyMap* map, Corner corner, const u32* pairs) = 0;
+  virtual void wait_for_copies_out(int still_running, const void* site) = 0;
+  virtual void begin_products() = 0;
+  virtual void product(bool brain, f32* sums, int columns, const u32* fragment, Operand left, Operand right, bool accumulates) = 0;
+  virtual void commit_products() = 0;
+  virtual void wait_for_products(int still_running, const void* site) = 0;
+};
+#define WRAPPER UNCHECKED FUNCTION
+#define UNIT hardware->matrix_unit()
+#define SITE __builtin_return_address(0)
+constexpr int arrivals_of_a_copy = 1;
+
+WRAPPER u32 shared_address(const char* pointer) { return pointer - hardware->dynamic_shared_memory(1024); }
+FUNCTION i32 warp_number(i32 thread) { return thread / 32; }
+FUNCTION u32 pair_f16(f32 low, f32 high) { return to_f16(low) | u32(to_f16(high)) << 16; }
+FUNCTION u32 pair_bf16(f32 low, f32 high) { return to_bf16(low) | u32(to_bf16(high)) << 16; }
+WRAPPER void init_barrier(u32 barrier, int arrivals) { UNIT->init_barrier(barrier, arrivals); }
+WRAPPER void arrive_at_barrier(u32 barrier) { UNIT->arrive(barrier, 0); }
+WRAPPER void wait_for_barrier(u32 barrier, u32 parity) { UNIT->wait_for_barrier(barrier, parity, SITE); }
+FUNCTION void start_channels() { barrier(); wait_for_earlier_launches(); }
+
+template <int Panels, int Rows>
+WRAPPER void copy_in(u32 to, u32 arrived, const CopyMap* map, i32 along, i32 across, i32 rest, bool leads) {
+  if (!leads) return;
+  UNIT->arrive(arrived, Panels * Rows * 128);
+  for (int panel = 0; panel < Panels; panel++) UNIT->copy_in(to + panel * Rows * 128, arrived, map, {along + 64 * panel, across, rest});
+}
+WRAPPER void copy_out(u32 panel, const CopyMap* map, i32 along, i32 across, i32 rest, const u32 (&pairs)[16], u32) {
+  UNIT->wait_for_copies_out(1, SITE);
+  UNIT->copy_out(panel, map, {along, across, rest}, pairs);
+}
+WRAPPER void finish_copies() { UNIT->wait_for_copies_out(0, SITE); }
+
+template <int Consumers> FUNCTION bool become_producer(i32 warp) { return warp == Consumers; }
+template <int Consumers> FUNCTION void become_consumer() {}
+
+WRAPPER Operand describe(Tile tile, u32 transposed) { return {tile.slot + tile.offset, tile.panel_bytes, transposed}; }
+#define PRODUCT(type, brain)                                                                              \
+  template <int TransposedLeft, int Transposed, int N>                                                    \
+  WRAPPER void product_##type(f32 (&d)[N], Tile a, Tile b, int accumulates) {                             \
+    UNIT->product(brain, d, 2 * N, nullptr, describe(a, TransposedLeft), describe(b, Transposed), accumulates); \
+  }                                                                                                       \
+  template <int TransposedLeft, int Transposed, int N>                                                    \
+  WRAPPER void product_##type(f32 (&d)[N], Fragment a, Tile b, int accumulates) {                         \
+    UNIT->product(brain, d, 2 * N, a.pair, {}, describe(b, Transposed), accumulates);                     \
+  }
+PRODUCT(f16, false) PRODUCT(bf16, true)
+template <int N> FUNCTION void pin(f32 (&)[N]) {}
+WRAPPER void begin_products() { UNIT->begin_products(); }
+WRAPPER void commit_products() { UNIT->commit_products(); }
+template <int StillRunning> WRAPPER void wait_for_products() { UNIT->wait_for_products(StillRunning, SITE); }
+
+#define ENTRY_WITH_CHANNELS(threads) ENTRY_WITH(hardware->dynamic_shared_memory(threads))
+)";
+
+namespace {
+
+constexpr uint32_t row_bytes = 2 * MatrixUnit::panel;
+constexpr int warp_rows = 2 * MatrixUnit::row_lanes;
+constexpr int depth = MatrixUnit::depth;
+
+float widen(uint16_t half, bool brain) {
+  static const std::vector<float> halves = [] {
+    std::vector<float> all(1 << 16);
+    for (size_t i = 0; i < all.size(); i++) {
+      const auto bits = static_cast<uint16_t>(i);
+      all[i] = static_cast<float>(snell::read_element(snell::DType::F16, &bits, 0).real());
+    }
+    return all;
+  }();
+  return brain ? std::bit_cast<float>(uint32_t{half} << 16) : halves[half];
+}
+
+/// The row and the first column of a lane's i-th pair, in sums and in operands alike.
+std::pair<int, int> place_of_pair(int lane, int i) {
+  return {lane / 4 + i % 2 * 8, i / 2 * 8 + lane % 4 * 2};
+}
+
+}  // namespace
+
+HostMatrixUnit::HostMatrixUnit(ThreadBlock& block, Dice& dice, std::span<char> shared, Check check)
+    : block_(block),
+      dice_(dice),
+      shared_(shared),
+      check_(std::move(check)),
+      haste_(shared.empty() ? 0 : dice.pick({0.0, 0.2, 0.8})) {}
+
+char* HostMatrixUnit::at(uint32_t address, uint32_t bytes) {
+  if (size_t{address} + bytes > shared_.size()) block_.fault("an address is outside shared memory");
+  return &shared_[address];
+}
+
+char* HostMatrixUnit::swizzled(uint32_t address, uint32_t bytes) {
+  return at(address ^ (address >> 3 & 0x70), bytes);
+}
+
+void HostMatrixUnit::init_barrier(uint32_t barrier, int arrivals) {
+  if (barrier % 8 != 0) block_.fault("a barrier is misaligned");
+  std::memset(at(barrier, 8), 0, 8);
+  barriers_[barrier] = {arrivals, arrivals};
+}
+
+HostMatrixUnit::Barrier& HostMatrixUnit::barrier_at(uint32_t address) {
+  if (!barriers_.contains(address) || *reinterpret_cast<uint64_t*>(at(address, 8)) != 0)
+    block_.fault("a barrier was never made, or was overwritten");
+  return barriers_[address];
+}
+
+void HostMatrixUnit::settle(Barrier& barrier) {
+  if (barrier.missing < 0) block_.fault("a barrier has too many arrivals");
+  if (barrier.missing > 0 || barrier.bytes != 0) return;
+  barrier.missing = barrier.arrivals;
+  barrier.parity ^= 1;
+}
+
+void HostMatrixUnit::arrive(uint32_t barrier, int expected_bytes) {
+  Barrier& state = barrier_at(barrier);
+  state.bytes += expected_bytes;
+  state.missing--;
+  settle(state);
+}
+
+void HostMatrixUnit::wait_for_barrier(uint32_t barrier, uint32_t parity, const void* site) {
+  const Barrier& state = barrier_at(barrier);
+  block_.wait_until(site, [&] { return state.parity != parity; });
+}
+
+void HostMatrixUnit::start(const Copy& copy) {
+  const Map& map = copy.map;
+  if (map.address % 16 != 0 || map.stride % 8 != 0 || copy.corner.along % 8 != 0 ||
+      copy.panel % (8 * row_bytes) != 0)
+    block_.fault("a copy is misaligned");
+  if (std::min({map.columns, map.rows, map.stride, map.box_rows}) < 1 || map.box_rows > 256)
+    block_.fault("the copy engine cannot take a map");
+  copies_.push_back(copy);
+}
+
+void HostMatrixUnit::copy_in(uint32_t to, uint32_t barrier, const Map* map, Corner corner) {
+  start({to, *map, corner, barrier});
+  const auto bytes = static_cast<uint32_t>(map->box_rows * row_bytes);
+  std::memset(at(to, bytes), 0xff, bytes);
+}
+
+void HostMatrixUnit::copy_out(uint32_t panel, const Map* map, Corner corner,
+                              const uint32_t* pairs) {
+  const int lane = block_.thread() % lanes;
+  for (int i = 0; i < 16; i++) {
+    const auto [row, column] = place_of_pair(lane, i);
+    std::memcpy(swizzled(panel + row * row_bytes + 2 * column, 4), &pairs[i], 4);
+  }
+  block_.wait_until(nullptr, [] { return true; });
+  if (lane == 0) start({panel, *map, corner, 0, block_.thread() / lanes});
+}
+
+void HostMatrixUnit::wait_for_copies_out(int still_running, const void* site) {
+  const int warp = block_.thread() / lanes;
+  block_.wait_until(
+      site, [&] { return std::ranges::count(copies_, warp, &Copy::warp) <= still_running; });
+}
+
+void HostMatrixUnit::complete(size_t index) {
+  const auto [panel, map, corner, barrier, warp] = copies_[index];
+  copies_.erase(copies_.begin() + static_cast<ptrdiff_t>(index));
+  const bool out = warp >= 0;
+  for (int64_t row = 0; row < map.box_rows; row++) {
+    const int64_t across = corner.across + row;
+    for (int unit = 0; unit < 8; unit++) {
+      const int64_t along = corner.along + 8 * unit;
+      const bool inside = across >= 0 && across < map.rows && along >= 0 && corner.rest >= 0;
+      const int64_t bytes = inside ? 2 * std::clamp<int64_t>(map.columns - along, 0, 8) : 0;
+      char* near = swizzled(panel + row * row_bytes + 16 * unit, 16);
+      if (!out) std::memset(near, 0, 16);
+      if (bytes == 0) continue;
+      char* far = reinterpret_cast<char*>(map.address) +
+                  2 * (8 * int64_t{corner.rest} + across * map.stride + along);
+      check_(far, bytes, out);
+      std::memcpy(out ? far : near, out ? near : far, bytes);
+    }
+  }
+  if (out) return;
+  barrier_at(barrier).bytes -= map.box_rows * row_bytes;
+  settle(barrier_at(barrier));
+}
+
+bool HostMatrixUnit::advance(bool must) {
+  if (copies_.empty() || (!must && !dice_.chance(haste_))) return false;
+  // A wait counts a warp's copies out from the oldest.
+  const auto chosen = copies_.begin() + dice_.below(std::ssize(copies_));
+  complete((chosen->warp < 0 ? chosen : std::ranges::find(copies_, chosen->warp, &Copy::warp)) -
+           copies_.begin());
+  return true;
+}
+
+void HostMatrixUnit::begin_products() { threads_[block_.thread()].has_begun = true; }
+
+void HostMatrixUnit::product(bool brain, float* sums, int columns, const uint32_t* fragment,
+                             Operand left, Operand right, bool accumulates) {
+  Thread& thread = threads_[block_.thread()];
+  Warp& warp = warps_[block_.thread() / lanes];
+  if (!thread.has_begun) block_.fault("a product has no fence before it");
+  if (columns % 8 != 0 || columns > 256) block_.fault("there is no product of this width");
+  const size_t index = thread.issued++ - warp.done;
+  if (index == warp.running.size()) {
+    for (const Copy& copy : copies_) {
+      const auto fills = [&](const Operand& x) {
+        return x.address - copy.panel < copy.map.box_rows * row_bytes;
+      };
+      if (fills(right) || (!fragment && fills(left)))
+        block_.fault("a product starts before its operand has arrived");
+    }
+    warp.running.push_back({brain, fragment != nullptr, accumulates, columns, left, right});
+    warp.history = snell::hash_of(warp.history, left.address, right.address, columns);
+  }
+  Product& product = warp.running[index];
+  if (product.left.address != left.address || product.right.address != right.address)
+    block_.fault("the lanes of a product disagree");
+  product.sums[block_.thread() % lanes] = sums;
+  if (fragment) std::copy_n(fragment, 4, product.fragments[block_.thread() % lanes].begin());
+}
+
+void HostMatrixUnit::commit_products() {
+  Thread& thread = threads_[block_.thread()];
+  thread.commits.push_back(thread.issued);
+  thread.has_begun = false;
+}
+
+void HostMatrixUnit::wait_for_products(int still_running, const void* site) {
+  block_.wait_until(site, [] { return true; });
+  const std::vector<size_t>& commits = threads_[block_.thread()].commits;
+  if (std::ssize(commits) <= still_running) return;
+  const int number = block_.thread() / lanes;
+  for (Warp& warp = warps_[number]; warp.done < commits.end()[-1 - still_running]; warp.done++) {
+    multiply(warp.running.front(), number);
+    warp.running.pop_front();
+  }
+}
+
+void HostMatrixUnit::multiply(const Product& product, int warp) {
+  const auto element = [&](const Operand& x, int own, int k) {
+    const uint32_t offset = x.transposed ? own / MatrixUnit::panel * x.panel_bytes + k * row_bytes +
+                                               own % MatrixUnit::panel * 2
+                                         : own * row_bytes + 2 * k;
+    return widen(*reinterpret_cast<uint16_t*>(swizzled(x.address + offset, 2)), product.brain);
+  };
+  float left[warp_rows][depth];
+  for (int lane = 0; lane < lanes; lane++) {
+    for (int i = 0; i < 8; i++) {
+      const auto [row, k] = place_of_pair(lane, i / 2);
+      left[row][k + i % 2] =
+          product.in_registers
+              ? widen(product.fragments[lane][i / 2] >> i % 2 * 16, product.brain)
+              : element(product.left, warp % MatrixUnit::warps * warp_rows + row, k + i % 2);
+    }
+  }
+  for (int column = 0; column < product.columns; column++) {
+    float right[depth];
+    for (int k = 0; k < depth; k++) right[k] = element(product.right, column, k);
+    for (int row = 0; row < warp_rows; row++) {
+      float& sum =
+          product.sums[row % 8 * 4 + column % 8 / 2][column / 8 * 4 + row / 8 * 2 + column % 2];
+      float total = product.accumulates ? sum : 0;
+      for (int k = 0; k < depth; k++) total += left[row][k] * right[k];
+      sum = total;
+    }
+  }
+}
+
+void HostMatrixUnit::finish() {
+  if (!copies_.empty()) block_.fault("the job ends with a copy on its way");
+  for (const auto& [number, warp] : warps_) {
+    if (!warp.running.empty()) block_.fault("the job ends with a product running");
+    const auto next = warps_.find(number - number % MatrixUnit::warps + (number + 1) % 4);
+    if (warp.history != (next == warps_.end() ? 0 : next->second.history))
+      block_.fault("the four warps of a product disagree");
+  }
+}

@@ -1,0 +1,104 @@
+// What hopper.inc reaches, for one job on the host: barriers in shared memory, the copy engine and
+// products. Whatever the hardware does by itself is done late. A copy in spoils its slot at once
+// and fills it at a random time, a copy out reads its panel at a random time, and a product reads
+// its operands and writes its sums only when a wait needs it to.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <span>
+
+#include "target/target.hpp"
+#include "thread_block.hpp"
+
+/// In place of hopper.inc, and of the part of nvidia.inc that only channels use.
+extern const char* const host_matrix_prelude;
+
+/// The prelude declares the virtual methods in this order. Shared addresses are offsets.
+class HostMatrixUnit {
+ public:
+  /// As `arguments_of` lays it out when there is no copy engine.
+  struct Map {
+    uint64_t address;
+    int64_t columns, rows, stride, box_rows;
+  };
+  struct Corner {
+    int32_t along, across, rest;
+  };
+  struct Operand {
+    uint32_t address, panel_bytes, transposed;
+  };
+  /// Faults unless the job may touch this much of global memory.
+  using Check = std::function<void(const void* address, uint64_t bytes, bool writes)>;
+
+  HostMatrixUnit(ThreadBlock& block, Dice& dice, std::span<char> shared, Check check);
+
+  virtual void init_barrier(uint32_t barrier, int arrivals);
+  virtual void arrive(uint32_t barrier, int expected_bytes);
+  virtual void wait_for_barrier(uint32_t barrier, uint32_t parity, const void* site);
+  virtual void copy_in(uint32_t to, uint32_t barrier, const Map* map, Corner corner);
+  virtual void copy_out(uint32_t panel, const Map* map, Corner corner, const uint32_t* pairs);
+  virtual void wait_for_copies_out(int still_running, const void* site);
+  virtual void begin_products();
+  /// The left operand is `fragment`, unless that is null.
+  virtual void product(bool brain, float* sums, int columns, const uint32_t* fragment, Operand left,
+                       Operand right, bool accumulates);
+  virtual void commit_products();
+  virtual void wait_for_products(int still_running, const void* site);
+
+  /// Perhaps completes a copy, and always does with `must`. Says whether it did.
+  bool advance(bool must);
+  /// Faults if the job has left something running.
+  void finish();
+
+ private:
+  static constexpr int lanes = ThreadBlock::lanes;
+
+  struct Barrier {
+    int arrivals, missing;
+    int64_t bytes = 0;
+    uint32_t parity = 0;
+  };
+  struct Copy {
+    uint32_t panel;
+    Map map;
+    Corner corner;
+    uint32_t barrier = 0;  ///< Of a copy in.
+    int warp = -1;         ///< Of a copy out.
+  };
+  struct Product {
+    bool brain, in_registers, accumulates;
+    int columns;
+    Operand left, right;
+    std::array<float*, lanes> sums;
+    std::array<std::array<uint32_t, 4>, lanes> fragments;
+  };
+  struct Warp {
+    std::deque<Product> running;
+    size_t done = 0;
+    snell::Hash history = 0;
+  };
+  struct Thread {
+    size_t issued = 0;
+    std::vector<size_t> commits;
+    bool has_begun = false;
+  };
+
+  char* at(uint32_t address, uint32_t bytes);
+  char* swizzled(uint32_t address, uint32_t bytes);
+  Barrier& barrier_at(uint32_t address);
+  void settle(Barrier& barrier);
+  void start(const Copy& copy);
+  void complete(size_t copy);
+  void multiply(const Product& product, int warp);
+
+  ThreadBlock& block_;
+  Dice& dice_;
+  std::span<char> shared_;
+  Check check_;
+  double haste_;
+  std::map<uint32_t, Barrier> barriers_;
+  std::vector<Copy> copies_;
+  std::map<int, Warp> warps_;
+  std::map<int, Thread> threads_;
+};
