@@ -148,7 +148,10 @@ std::optional<Window> as_window(const Term& access, const Expr& a, const Expr& b
   const Term stride = index_term(window.stride);
   const bool aligned = known_divisor(window.stride) % window_alignment == 0 &&
                        known_divisor(rest) % window_alignment == 0;
-  return aligned && window.stride.min() > 0 && stride->axes.empty() && stride->loaded.empty()
+  // A stride may be 0 only when there is nothing to copy.
+  const Expr width = ceil_div(extent_of(window.along), window_alignment) * window_alignment;
+  const bool advances = window.stride.min() > 0 || (window.stride - width).min() >= 0;
+  return aligned && advances && stride->axes.empty() && stride->loaded.empty()
              ? std::optional(window)
              : std::nullopt;
 }

@@ -80,7 +80,8 @@ Grid Source::grid(std::span<const int64_t> symbols) const {
   for (const auto& [argument, box_rows, window] : maps) {
     const auto size = [&](const Expr& e) { return std::max<int64_t>(evaluate(e, symbols), 1); };
     grid.maps.push_back({argument, box_rows, size(extent_of(window.along)),
-                         size(extent_of(window.across)), size(window.stride)});
+                         size(extent_of(window.across)),
+                         size(max(window.stride, window_alignment))});
   }
   return grid;
 }

@@ -116,14 +116,27 @@ static void vary_products(const Nest& nest, const Target& target, Schedule& sche
 static Candidate matrix_candidate(const Step& step, Space& space, const Target& target,
                                   Random& random) {
   Candidate candidate = space.random(step, random);
+  // Most forms store an operand first, which leaves little for the product's kernel to get wrong.
+  const bool fuses = draw(random, 3) > 0;
   for (size_t k = 0; k < candidate.size(); k++) {
-    const auto form = [&]() -> const Form& { return space.form(*step.kernels[k], candidate[k]); };
-    for (int tries = 0; tries < 100 && !is_matrix_form(form()); tries++)
-      candidate[k] = space.random(step, random)[k];
-    for (size_t stage = 0; stage < form().stages.size(); stage++) {
-      const Nest nest(form(), stage);
-      if (nest.rows >= 0 && draw(random, 4) > 0)
-        vary_products(nest, target, candidate[k].stages[stage], Dice(random()));
+    const auto merit = [&](const Choice& choice) {
+      const Form& form = space.form(*step.kernels[k], choice);
+      return std::tuple(is_matrix_form(form), is_matrix_form(form) && form.rules.contains("split"),
+                        fuses ? -std::ssize(form.stages) : 0);
+    };
+    for (int tries = 0; tries < 50; tries++) {
+      if (Choice other = space.random(step, random)[k]; merit(other) > merit(candidate[k]))
+        candidate[k] = std::move(other);
+    }
+    const Form& form = space.form(*step.kernels[k], candidate[k]);
+    for (size_t stage = 0; stage < form.stages.size(); stage++) {
+      const Nest nest(form, stage);
+      Schedule& schedule = candidate[k].stages[stage];
+      if (nest.rows < 0) {
+        schedule = best_schedule(nest, target, false);
+      } else if (draw(random, 4) > 0) {
+        vary_products(nest, target, schedule, Dice(random()));
+      }
     }
   }
   return candidate;
