@@ -90,7 +90,10 @@ template <int Transposed> FUNCTION Fragment fragment_of(Tile left) {
   }
 PRODUCT(f16) PRODUCT(bf16)
 
-template <int N> FUNCTION void pin(f32 (&)[N]) {}
+// Without this, NVRTC 13.0 never finishes a loop that carries only one instruction's sums.
+template <int N> FUNCTION void pin(f32 (&sums)[N]) {
+  _Pragma("unroll") for (int i = 0; i < N; i++) asm volatile("" : "+f"(sums[i]));
+}
 FUNCTION void begin_products() {}
 FUNCTION void commit_products() {}
 template <int StillRunning> FUNCTION void wait_for_products() { __syncwarp(); }
