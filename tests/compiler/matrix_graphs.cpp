@@ -190,6 +190,33 @@ void attention_gradients(Builder& b, bool of_keys, bool of_values) {
   b.output(matmul(turned(b.rounded(weights * (by_weight - b.input({2, 72, 1})))), queries));
 }
 
+void gram_matrix(Builder& b) {
+  const Tensor x = b.half({72, 72});
+  b.output(matmul(x, turned(x)) + matmul(x, x));
+}
+
+void of_scores(Builder& b, Tensor (*finish)(const Tensor&)) {
+  const Tensor x = b.half({40, 16});
+  b.output(finish(wide_product(x, turned(b.half({b.symbol(90), 16})))));
+}
+
+void triangular_product(Builder& b) {
+  const Tensor x = b.half({136, 136});
+  b.output(matmul(tril(x), b.half({136, 24})));
+}
+
+/// The sum runs over the batch as well, as a weight's gradient does.
+void weight_gradient(Builder& b) {
+  const Dim length = b.symbol(40);
+  const Tensor x = b.half({3, length, 40});
+  b.output(sum(wide_product(turned(x), b.half({3, length, 24})), 0));
+}
+
+void short_attention(Builder& b) {
+  const Dim length = b.symbol(14, 0);
+  attend(b, {.size = 16, .queries = b.symbol(9), .keys = length, .causal = true});
+}
+
 void convolution(Builder& b) {
   const Tensor image = pad(b.half({9, 10, 8}), {0, 0, 1, 1, 1, 1});
   const Tensor patches = reshape(unfold(unfold(image, 0, 3, 1), 1, 3, 1), {90, 72});
@@ -307,6 +334,14 @@ const std::map<std::string, void (*)(Builder&)>& builders() {
       {"value_gradient", [](Builder& b) { attention_gradients(b, false, true); }},
       {"key_gradient", [](Builder& b) { attention_gradients(b, true, false); }},
       {"both_gradients", [](Builder& b) { attention_gradients(b, true, true); }},
+      {"gram_matrix", gram_matrix},
+      {"softmax", [](Builder& b) { of_scores(b, [](const Tensor& x) { return softmax(x, 1); }); }},
+      {"maximum", [](Builder& b) { of_scores(b, [](const Tensor& x) { return amax(x, 1); }); }},
+      {"variance", [](Builder& b) { of_scores(b, [](const Tensor& x) { return var(x, 0); }); }},
+      {"total", [](Builder& b) { of_scores(b, [](const Tensor& x) { return sum(x * x); }); }},
+      {"triangular_product", triangular_product},
+      {"weight_gradient", weight_gradient},
+      {"short_attention", short_attention},
       {"convolution", convolution},
       {"sliding_product", sliding_product},
       {"copied_rows", [](Builder& b) { scattered(b, false); }},

@@ -24,8 +24,8 @@ class Matrix : public ::testing::TestWithParam<std::tuple<std::string, std::stri
   const std::string name = std::get<0>(GetParam());
   const std::string kind = std::get<1>(GetParam());
   /// Graphs draw differently from each other, and each takes the types in turn.
-  const uint64_t seed = hash_text(name) % 1000 * 4 + std::get<2>(GetParam());
-  const DType type = (hash_text(name) + seed) % 2 == 0 ? DType::BF16 : DType::F16;
+  const uint64_t seed = hash_text(name) % 1000 + std::get<2>(GetParam());
+  const DType type = seed % 2 == 0 ? DType::BF16 : DType::F16;
 };
 
 auto cases(const std::vector<std::string>& kinds, uint64_t seeds) {

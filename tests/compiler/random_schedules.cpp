@@ -84,10 +84,10 @@ static Candidate random_candidate(const Step& step, Space& space, const Target& 
 
 static bool is_matrix_form(const Form& form) { return form.rules.contains("matrix"); }
 
-static Plan matrix_plan(const Graph& graph, Space& space, uint64_t seed) {
+static Plan matrix_plan(const Graph& graph, Space& space) {
   return make_plan(graph, [&](const Kernel& kernel) {
     const double cost = space.cost(kernel);
-    if (seed % 4 == 3 || std::isinf(cost)) return cost;
+    if (std::isinf(cost)) return cost;
     const bool has_matrix_form = std::ranges::any_of(derive_forms(kernel, true), is_matrix_form);
     return 1e-5 + (has_matrix_form ? 1e-14 : 1e-10) * work_of(kernel);
   });
@@ -144,7 +144,8 @@ static Candidate matrix_candidate(const Step& step, Space& space, const Target& 
 
 RandomSchedules::RandomSchedules(const Graph& graph, const Target& target, uint64_t seed,
                                  bool prefers_matrices)
-    : space_(target), plan_((prefers_matrices ? matrix_plan : random_plan)(graph, space_, seed)) {
+    : space_(target),
+      plan_(prefers_matrices ? matrix_plan(graph, space_) : random_plan(graph, space_, seed)) {
   Random random(seed);
   for (const Step& step : plan_.steps) {
     if (candidates_.contains(step.hash)) continue;

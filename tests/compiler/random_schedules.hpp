@@ -17,8 +17,7 @@ std::string missing_gpu();
 class RandomSchedules {
  public:
   /// An even seed plans with the cost model, and an odd one with random costs.
-  /// With `prefers_matrices`, every kernel that has matrix forms takes one, and three seeds in four
-  /// fuse as much as leaves it some.
+  /// With `prefers_matrices`, kernels fuse as long as they keep a matrix form, and take one.
   RandomSchedules(const snell::Graph& graph, const snell::Target& target, uint64_t seed,
                   bool prefers_matrices = false);
 
