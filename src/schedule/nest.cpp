@@ -76,7 +76,10 @@ class Analysis {
     return span;
   }
 
-  static double cost_of(const Term& map) {
+  double cost_of(const Term& map) const {
+    // Beside products, the costly functions have quick instructions.
+    if (nest_.rows >= 0 && is_float(map->type) && map->op != Op::Cast)
+      return std::min(info(map->op).cost, map->op == Op::Div ? 1 : 4);
     const bool converts =
         map->op == Op::Cast && is_float(map->type) != is_float(map->operands[0]->type);
     return converts ? 2 : info(map->op).cost;

@@ -136,6 +136,11 @@ Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target)
       if (member.product &&
           points(schedule, member.span.tile) != 2 * schedule[member.product->columns].points())
         return refuse("a product has a third axis in its tile");
+      // ptxas judges an instruction by the registers that a job starts with.
+      const int registers =
+          target.unit_registers / ((layout.warps + MatrixUnit::warps) * target.lanes);
+      if (member.product && points(schedule, member.span.tile) + 32 > registers)
+        return refuse("a product's sums need more registers than a thread has");
     }
   }
   double unrolled = 0;

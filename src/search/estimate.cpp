@@ -95,9 +95,8 @@ class Estimator {
                                      (copied + job_bytes_) / (2 * target_.cache_rate));
     const double between_jobs =
         warps * storing_ + (schedule_[nest_.rows].slots > 1 ? 0.5 : 2) * target_.memory_latency;
-    const double job = std::max({multiplying, alone, refilling}) +
-                       0.15 * smooth_max(alone, others, refilling) +
-                       std::max(0.0, others - multiplying);
+    const double job = 0.85 * std::max({multiplying, alone, refilling, others}) +
+                       0.15 * (multiplying + smooth_max(alone, others, refilling));
     // Jobs of uneven length are better handed out as units come free.
     const bool uneven = schedule_[nest_.rows].slots > 1 && !nest_.masks.empty();
     const double cycles =
@@ -130,8 +129,11 @@ class Estimator {
     const double waves = jobs_ / (target_.units * resident);
     const double latency =
         (waves + std::ceil(waves)) / 2 * alone + std::max(0.0, 1 - waves) / 2 * alone;
-    const double memory =
-        memory_bytes_ / target_.bandwidth / (threaded_ ? 1 : std::min(1.0, jobs_ / target_.units));
+    // What a job reads twice is still in the cache only if the jobs that run together fit in it.
+    const double evicted =
+        std::min(1.0, again_bytes_ / std::max(waves, 1.0) / (target_.cache_bytes / 2));
+    const double memory = (memory_bytes_ + evicted * again_bytes_) / target_.bandwidth /
+                          (threaded_ ? 1 : std::min(1.0, jobs_ / target_.units));
     return smooth_max(memory, throughput * target_.cycle_seconds, latency * target_.cycle_seconds);
   }
 
@@ -205,12 +207,12 @@ class Estimator {
     if (exchanges) stalls_ += starts * barrier_latency / target_.memory_latency;
   }
 
-  /// What is read twice is in the cache the second time.
   void from_memory(const Nest::Access& access, double bytes) {
     double& counted = read_[access.param];
     const double fresh = std::min(bytes, access.total_bytes - counted);
     counted += fresh;
     memory_bytes_ += fresh;
+    again_bytes_ += bytes - fresh;
   }
 
   void add_product(const Nest::Product& product, int depth) {
@@ -221,6 +223,13 @@ class Estimator {
     product_bytes_ += rounds * 2 * deep * (wide + (product.left ? 0 : 64));
     instructions_ += rounds * (20 + deep / 4);
     if (product.left) registers_ += deep / 4;
+    // Inside another loop that multiplies, ptxas waits for each instruction of a loop's products.
+    if (trips_[depth] > 1 && std::ranges::any_of(nest_.folds, [&](const auto& entry) {
+          return entry.second.has_products &&
+                 (nest_.axes[depth].around & only(id_of(entry.second.loop.axis))) != 0;
+        })) {
+      stalls_ += rounds * deep / MatrixUnit::depth * barrier_latency / target_.memory_latency;
+    }
     // Unless it can run on into the next step, a product is waited for.
     if (product.left || trips_[depth] == 1)
       stalls_ += rounds * barrier_latency / target_.memory_latency;
@@ -326,6 +335,7 @@ class Estimator {
   double job_bytes_ = 0;   ///< From the shared cache, for each job.
   double unit_bytes_ = 0;  ///< The same, once for each unit.
   double memory_bytes_ = 0;
+  double again_bytes_ = 0;  ///< That another access has read already.
   std::vector<double> read_ = std::vector<double>(nest_.params.size());  ///< From memory.
 };
 

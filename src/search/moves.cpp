@@ -127,6 +127,33 @@ Schedule start_along(const Nest& nest, const Target& target, size_t first) {
   return schedule;
 }
 
+/// Gives every axis with lanes enough warps and registers to need no loop, as far as they go.
+Schedule without_loops(const Nest& nest, const Target& target, Schedule schedule) {
+  for (const auto place : {&Digits::warps, &Digits::registers, &Digits::warps, &Digits::registers,
+                           &Digits::warps, &Digits::registers, &Digits::warps}) {
+    Schedule next = schedule;
+    for (size_t axis = 0; axis < next.size(); axis++) {
+      if (next[axis].lanes > 1 && next[axis].tile() < nest.axes[axis].length)
+        next[axis].*place *= 2;
+    }
+    if (!lay_out(nest, next, target).problem) schedule = next;
+  }
+  return schedule;
+}
+
+/// Axes as long as the most contiguous one are split alike, so that passes over a row share loads.
+Schedule start_with_rows(const Nest& nest, const Target& target) {
+  Schedule schedule = start_along(nest, target, 0);
+  const int first = nest.lane_order[0];
+  for (size_t axis = 0; axis < schedule.size(); axis++) {
+    Schedule next = schedule;
+    next[axis] = schedule[first];
+    if (nest.axes[axis].extent == nest.axes[first].extent && !lay_out(nest, next, target).problem)
+      schedule = next;
+  }
+  return without_loops(nest, target, schedule);
+}
+
 /// Tiles of middling size, and then of twice the rows or the columns, where they fit.
 Schedule start_with_products(const Nest& nest, const Target& target, size_t kind) {
   Schedule schedule = least_schedule(nest);
@@ -151,9 +178,14 @@ Schedule start_with_products(const Nest& nest, const Target& target, size_t kind
 Schedule best_schedule(const Nest& nest, const Target& target, bool thorough) {
   Schedule best = least_schedule(nest);
   double least = estimate(nest, best, target);
+  std::vector<Schedule> starts;
   for (size_t first = 0; first < std::min<size_t>(nest.axes.size(), thorough ? 4 : 2); first++) {
-    Schedule schedule =
-        nest.rows < 0 ? start_along(nest, target, first) : start_with_products(nest, target, first);
+    starts.push_back(nest.rows < 0 ? start_along(nest, target, first)
+                                   : start_with_products(nest, target, first));
+  }
+  if (thorough && nest.rows < 0 && target.lanes_are_threads && !nest.axes.empty())
+    starts.push_back(start_with_rows(nest, target));
+  for (Schedule& schedule : starts) {
     const double cost = descend(nest, target, schedule, thorough);
     if (cost >= least) continue;
     least = cost;
@@ -174,7 +206,13 @@ Schedule wander(const Nest& nest, const Target& target, Schedule schedule, int m
       Move move = possible[draw(random, possible.size())];
       for (int again = 0; again < 4 && move.grows != grows; again++)
         move = possible[draw(random, possible.size())];
-      next[move.axis].*move.place = move.size;
+      const Digits before = next[move.axis];
+      const bool alike = draw(random, 2) == 0;
+      for (int axis = 0; axis < std::ssize(next); axis++) {
+        const bool is_twin =
+            alike && next[axis] == before && nest.axes[axis].extent == nest.axes[move.axis].extent;
+        if (axis == move.axis || is_twin) next[axis].*move.place = move.size;
+      }
     }
     if (!is_snug(nest, target, next) || lay_out(nest, next, target).problem) continue;
     schedule = std::move(next);

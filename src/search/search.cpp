@@ -1,17 +1,18 @@
-// The search goes in rounds. Each takes the step with the most to gain for the time spent on it,
-// mutates its fastest candidates, keeps the mutants that the cost model likes, builds them on all
-// cores and then times them one by one. At the end, the leaders compete inside the whole program.
+// The search takes the step with the most to gain for the candidates that it has had, mutates its
+// fastest ones, and keeps the mutants that the cost model likes. They are built on all cores and
+// timed one by one. At the end, the leaders compete inside the whole program.
 #include "search/search.hpp"
 
 #include <algorithm>
 #include <cmath>
 #include <list>
+#include <thread>
 #include <unordered_set>
 
 #include "runtime/binaries.hpp"
 #include "search/reference.hpp"
 #include "search/rehearsal.hpp"
-#include "search/worker.hpp"
+#include "search/workshop.hpp"
 
 namespace snell {
 namespace {
@@ -34,7 +35,7 @@ struct Subject {
   std::unordered_set<std::string> proposed;
   std::unordered_set<Hash> tried;
   double first_seconds = 0;  ///< Estimated until it is measured.
-  double spent = 0;
+
   bool finished = false;
 
   double seconds() const { return leaders.empty() ? first_seconds : seconds_of(leaders[0]); }
@@ -54,9 +55,9 @@ class Search {
         options_(options),
         backend_(backend),
         deadline_(options.search.count()),
+        workshop_(backend),
         runner_(backend) {
     progress_.budget_seconds = deadline_;
-    for (int core = 0; core < std::min(host_cores(), 32); core++) builders_.emplace_back(backend);
   }
 
   SearchProgress run() {
@@ -65,7 +66,7 @@ class Search {
       observe(rehearsal);
       double whole = 0;
       for (const auto& [hash, subject] : subjects_) whole += subject.count * subject.seconds();
-      const bool confirms = whole < longest_confirmed_run;
+      const bool confirms = whole < longest_confirmed_run && executable_.plan().steps.size() > 1;
       explore(deadline_ * (confirms ? 1 - confirming_share : 1));
       if (confirms) confirm(rehearsal);
     } catch (const Stop&) {  // NOLINT(bugprone-empty-catch): what has been found stands
@@ -121,18 +122,23 @@ class Search {
   void explore(double until) {
     const auto promise = [](const auto& entry) {
       const Subject& subject = entry.second;
-      return subject.finished ? 0 : subject.count * subject.seconds() / (subject.spent + 0.05);
+      return subject.finished ? 0
+                              : subject.count * subject.seconds() /
+                                    static_cast<double>(subject.proposed.size() + 1);
     };
+    // The host's cores cannot build while they are being timed.
+    const bool overlaps = !backend_.shares_host_memory();
     while (!subjects_.empty() && watch_.seconds() < until) {
+      tick();
+      const bool building = workshop_.attend();
       Subject& subject = std::ranges::max_element(subjects_, {}, promise)->second;
-      if (subject.finished) return;
-      const Stopwatch round;
-      if (subject.start) {
-        play(subject, propose(subject));
-      } else {
-        begin(subject);
+      if (pending_.size() < (overlaps ? workshop_.size() : 1) && !subject.finished) {
+        subject.start ? propose(subject) : begin(subject);
+      } else if (pending_.empty()) {
+        return;
+      } else if ((building && !overlaps) || !play_one()) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(2));
       }
-      subject.spent += round.seconds();
     }
   }
 
@@ -163,28 +169,30 @@ class Search {
       return;
     }
     for (const Hash source : results_.tried(step.hash)) subject.tried.insert(source);
-    std::vector<Selection> others;
-    offer(subject, space_.first(step), others);
+    const Candidate first = space_.first(step);
+    offer(subject, first);
     for (Candidate& other : space_.alternatives(step)) {
-      if (space_.estimate(step, other) < 4 * subject.first_seconds)
-        offer(subject, std::move(other), others);
+      if (space_.estimate(step, other) < 2 * space_.estimate(step, first))
+        offer(subject, std::move(other));
     }
-    play(subject, std::move(others));
   }
 
-  void offer(Subject& subject, Candidate candidate, std::vector<Selection>& round) {
+  void offer(Subject& subject, Candidate candidate) {
     subject.proposed.insert(space_.print(*subject.step, candidate));
     Draft draft = space_.draft(*subject.step, candidate);
-    if (subject.tried.insert(draft.hash).second)
-      round.push_back({std::move(candidate), std::move(draft)});
+    if (!subject.tried.insert(draft.hash).second) return;
+    workshop_.order(draft);
+    pending_.emplace_back(&subject, Selection{std::move(candidate), std::move(draft)});
   }
 
-  std::vector<Selection> propose(Subject& subject) {
+  /// Several at a time, since setting the runner up for a step takes a while.
+  void propose(Subject& subject) {
     const Step& step = *subject.step;
-    const size_t wanted = 2 * builders_.size();
-    std::vector<Selection> round;
-    for (size_t tries = 0; round.size() < wanted && tries < 20 * wanted; tries++) {
+    const size_t wanted = std::max<size_t>(workshop_.size(), 4);
+    const size_t before = pending_.size();
+    for (size_t tries = 0; pending_.size() < before + wanted && tries < 40 * wanted; tries++) {
       tick();
+      workshop_.attend();
       const size_t rank = draw(random_, 1 + draw(random_, subject.leaders.size()));
       const Candidate& parent = subject.leaders[rank].candidate;
       const auto moves = static_cast<int>(1 + draw(random_, 1 + draw(random_, 4)));
@@ -198,37 +206,9 @@ class Search {
         least = estimate;
         chosen = std::move(mutant);
       }
-      if (!chosen.empty()) offer(subject, std::move(chosen), round);
+      if (!chosen.empty()) offer(subject, std::move(chosen));
     }
-    subject.finished = round.empty();
-    return round;
-  }
-
-  /// One that fails to build is left with an empty binary.
-  void build(std::vector<Selection>& round) {
-    std::list<std::pair<const std::string*, std::string*>> waiting;
-    for (Selection& selection : round) {
-      selection.binaries.resize(selection.draft.launches.size());
-      for (size_t i = 0; i < selection.binaries.size(); i++)
-        waiting.emplace_back(&selection.draft.launches[i].text, &selection.binaries[i]);
-    }
-    std::map<Worker*, std::string*> building;
-    while (!waiting.empty() || !building.empty()) {
-      tick();
-      for (Worker& worker : builders_) {
-        try {
-          if (auto binary = worker.busy() ? worker.poll(1) : std::nullopt)
-            *building.at(&worker) = std::move(*binary);
-        } catch (const Error& error) {
-          if (debug_level() >= 3) fmt::print(stderr, "{}\n", error.what());
-        }
-        if (!worker.busy()) building.erase(&worker);
-        if (worker.busy() || waiting.empty()) continue;
-        worker.compile(*waiting.front().first);
-        building[&worker] = waiting.front().second;
-        waiting.pop_front();
-      }
-    }
+    subject.finished = pending_.size() == before;
   }
 
   /// Sets the selection's result, or throws Error with the reason to drop it.
@@ -243,7 +223,10 @@ class Search {
       trial.temporaries.push_back(bytes_of(param, subject.setup.symbols));
     runner_.run(subject.setup, std::move(trial), time_limit);
     std::optional<Outcome> outcome;
-    while (!(outcome = runner_.poll_outcome(20))) tick();
+    while (!(outcome = runner_.poll_outcome(10))) {
+      tick();
+      workshop_.attend();
+    }
     const double deviation = subject.reference ? subject.reference->deviation(outcome->probed) : 1;
     if (deviation > subject.tolerance)
       runner_.give_up(fmt::format("it deviates from the reference by {:.2g}", deviation));
@@ -252,30 +235,39 @@ class Search {
     progress_.measured++;
   }
 
-  void play(Subject& subject, std::vector<Selection> round) {
-    const Step& step = *subject.step;
-    build(round);
-    for (Selection& selection : round) {
-      tick();
-      Result result{space_.print(step, selection.candidate), selection.draft.hash};
-      std::string verdict;
-      try {
-        measure(subject, selection, 1 + 50 * subject.first_seconds);
-        result = selection.result.value_or(result);
-        verdict = fmt::format("{:.2f} us, estimated {:.2f}", 1e6 * result.seconds,
-                              1e6 * space_.estimate(step, selection.candidate));
-        subject.leaders.insert(
-            std::ranges::upper_bound(subject.leaders, result.seconds, {}, Subject::seconds_of),
-            std::move(selection));
-        subject.leaders.resize(std::min(subject.leaders.size(), leaders_kept));
-      } catch (const Error& error) {
-        progress_.dropped++;
-        verdict = fmt::format("dropped: {}", error.what());
-      }
-      if (debug_level() >= 3)
-        fmt::print(stderr, "{} {}: {}\n", hex(step.hash), result.candidate, verdict);
-      choose(step.hash, subject.leaders[0], {result});
+  /// Measures the oldest candidate that is built, if there is one.
+  bool play_one() {
+    for (auto entry = pending_.begin(); entry != pending_.end(); ++entry) {
+      auto binaries = workshop_.binaries(entry->second.draft);
+      if (!binaries) continue;
+      entry->second.binaries = std::move(*binaries);
+      play(*entry->first, std::move(entry->second));
+      pending_.erase(entry);
+      return true;
     }
+    return false;
+  }
+
+  void play(Subject& subject, Selection selection) {
+    const Step& step = *subject.step;
+    Result result{space_.print(step, selection.candidate), selection.draft.hash};
+    std::string verdict;
+    try {
+      measure(subject, selection, 1 + 50 * subject.first_seconds);
+      result = selection.result.value_or(result);
+      verdict = fmt::format("{:.2f} us, estimated {:.2f}", 1e6 * result.seconds,
+                            1e6 * space_.estimate(step, selection.candidate));
+      subject.leaders.insert(
+          std::ranges::upper_bound(subject.leaders, result.seconds, {}, Subject::seconds_of),
+          std::move(selection));
+      subject.leaders.resize(std::min(subject.leaders.size(), leaders_kept));
+    } catch (const Error& error) {
+      progress_.dropped++;
+      verdict = fmt::format("dropped: {}", error.what());
+    }
+    if (debug_level() >= 3)
+      fmt::print(stderr, "{} {}: {}\n", hex(step.hash), result.candidate, verdict);
+    choose(step.hash, subject.leaders[0], {result});
   }
 
   void choose(Hash step, const Selection& winner, const std::vector<Result>& trials = {}) {
@@ -307,7 +299,9 @@ class Search {
         const Hash step = subject->step->hash;
         const Selection& rival =
             rank == 0 && subject->start ? *subject->start : subject->leaders[rank];
-        if (rival.draft.hash == selections_.at(step).draft.hash) continue;
+        const bool is_checked =
+            rank == 0 || Subject::seconds_of(rival) < contending * subject->seconds();
+        if (!is_checked || rival.draft.hash == selections_.at(step).draft.hash) continue;
         const double before = time_whole(rehearsal).first;
         install(step, rival);
         const double with = time_whole(rehearsal).second;
@@ -331,7 +325,8 @@ class Search {
   SearchProgress progress_;
   Random random_{std::random_device()()};
   std::map<Hash, Subject> subjects_;
-  std::list<Worker> builders_;
+  Workshop workshop_;
+  std::list<std::pair<Subject*, Selection>> pending_;  ///< Ordered, and not yet measured.
   Worker runner_;  ///< The only one that holds a context on a GPU.
 };
 

@@ -44,7 +44,8 @@ std::vector<Call> Bench::calls(const std::vector<Call>& launches, size_t round) 
 }
 
 /// Runs twice over different garbage. An element that was not written shows as a difference.
-std::vector<Scalar> Bench::check(Batch& once) {
+std::vector<Scalar> Bench::check(Batch& once, bool in_full) {
+  constexpr size_t quickly_compared = 1 << 20;
   std::array<std::vector<std::string>, 2> written;
   for (const int pass : {0, 1}) {
     for (size_t i = 0; i < copies_.size(); i++) {
@@ -56,8 +57,10 @@ std::vector<Scalar> Bench::check(Batch& once) {
     }
     once.run();
     for (size_t i = 0; i < copies_.size(); i++) {
-      std::string& bytes = written[pass].emplace_back(
-          setup_.operands[i].use == Use::Filled ? setup_.operands[i].bytes() : 0, '\0');
+      const Operand& operand = setup_.operands[i];
+      const bool compared =
+          operand.use == Use::Filled && (in_full || operand.bytes() <= quickly_compared);
+      std::string& bytes = written[pass].emplace_back(compared ? operand.bytes() : 0, '\0');
       if (!bytes.empty()) backend_.copy(bytes.data(), copies_[i][0].get(), bytes.size());
     }
   }
@@ -88,7 +91,7 @@ double Bench::time(const std::vector<Call>& launches, double once, double to_bea
     std::ranges::move(calls(launches, round), std::back_inserter(all));
   const std::unique_ptr<Batch> batch = backend_.record(std::move(all));
   std::vector<double> times;
-  const auto is_close = [&] { return times.size() < 2 || times[0] < 1.15 * to_beat; };
+  const auto is_close = [&] { return times.size() < 2 || times[0] < contending * to_beat; };
   while (times.size() < (once > 0.1 ? 2 : 9) && is_close()) {
     times.push_back(batch->run(true) / static_cast<double>(rounds));
     std::ranges::sort(times);
@@ -104,8 +107,9 @@ Outcome Bench::run(const Trial& trial) {
     if (launch.grid.jobs > 0) launches.push_back({backend_.load(launch.binary), launch.grid});
   }
   const std::unique_ptr<Batch> once = backend_.record(calls(launches, 0));
-  std::vector<Scalar> probed = check(*once);
-  return {time(launches, once->run(true), trial.to_beat), std::move(probed)};
+  once->run();
+  const double seconds = time(launches, once->run(true), trial.to_beat);
+  return {seconds, check(*once, seconds < contending * trial.to_beat)};
 }
 
 }  // namespace snell

@@ -33,6 +33,9 @@ struct Setup {
   void fields(auto& visit) { visit(operands, symbols); }
 };
 
+/// A candidate within this factor of the best is timed with care and checked in full.
+inline constexpr double contending = 1.15;
+
 struct Trial {
   struct Launch {
     std::string binary;
@@ -41,7 +44,7 @@ struct Trial {
   };
   std::vector<Launch> launches;
   std::vector<size_t> temporaries;  ///< Their bytes.
-  double to_beat = 0;               ///< One that is far slower is timed only roughly.
+  double to_beat = 0;
   void fields(auto& visit) { visit(launches, temporaries, to_beat); }
 };
 
@@ -62,7 +65,7 @@ class Bench {
   void fill(void* memory, const std::string& pattern, size_t bytes);
   /// The calls of one run, on copy `round` of the cold operands.
   std::vector<Call> calls(const std::vector<Call>& launches, size_t round) const;
-  std::vector<Scalar> check(Batch& once);
+  std::vector<Scalar> check(Batch& once, bool in_full);
   double time(const std::vector<Call>& launches, double once, double to_beat);
 
   Backend& backend_;
