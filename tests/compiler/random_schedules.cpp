@@ -108,9 +108,11 @@ static void vary_products(const Nest& nest, const Target& target, Schedule& sche
     const int whole = static_cast<int>(nest.axes[axis].length + 15) / 16 * 2;
     if (nest.axes[axis].role >= Nest::Role::Columns)
       set(axis, &Digits::registers, dice.pick({2, 3, 4, 6, 8, 8, 16, whole, whole}));
-    set(axis, &Digits::slots,
-        axis == nest.columns ? dice.pick({1, 2, 2}) : dice.pick({1, 2, 2, 3, 5}));
+    if (axis != nest.columns) set(axis, &Digits::slots, dice.pick({1, 2, 2, 3, 5}));
   }
+  if (!nest.outlet || dice.chance(0.3)) return;
+  set(nest.columns, &Digits::registers, dice.pick({8, 8, 16, 24}));
+  set(nest.columns, &Digits::slots, 2);
 }
 
 static Candidate matrix_candidate(const Step& step, Space& space, const Target& target,

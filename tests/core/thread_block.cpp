@@ -119,9 +119,12 @@ void ThreadBlock::run(int threads, Dice& dice, const std::function<void(int)>& b
     const Fiber& fiber = leader(warp);
     return fiber.state == State::Ready || (fiber.state == State::Waiting && (*fiber.condition)());
   };
+  // A producer comes last, and an eager one overwrites a slot the moment that it is released.
+  const bool last_first = dice.chance(0.4);
   while (!warps.empty()) {
     // Mostly the same warp goes on, so that it gets far ahead.
     if (!can_run(warps[0]) || dice.chance(0.3)) shuffle(warps, dice);
+    if (last_first) std::ranges::sort(warps, std::greater());
     if (const auto next = std::ranges::find_if(warps, can_run); next != warps.end()) {
       std::iter_swap(next, warps.begin());
       run_warp(warps[0], dice);
