@@ -145,6 +145,10 @@ void Emitter::store(const Term& access, const Point& point, Scope* scope) {
     if (more) guard = guard ? code_.infix(*guard, "&", *more) : *more;
   };
   if (!is_number(condition, 1)) require(value(condition, point));
+  // One of several stores may lack an axis that the others have.
+  for (const int axis : nest_.job_order) {
+    if ((axes & only(axis)) == 0) require(less(axes_[axis].tile_start, 1));
+  }
   const bool in_lanes = run.width > 1 && !packs;
   for_each_axis(axes, [&](int axis) {
     require(in_lanes && axis == run.axis ? less(group_start(axis, point), nest_.axes[axis].extent)

@@ -52,6 +52,30 @@ Values Emitter::corner(const Window& window, const Expr& along, const Expr& acro
   return values;
 }
 
+Scope* Emitter::scope_of(int channel) {
+  Values loops;
+  for_each_axis(nest_.channels[channel].axes,
+                [&](int axis) { loops.push_back({.scope = axes_[axis].loop}); });
+  return code_.scope_of(loops);
+}
+
+/// Waits for all products. In a loop, that frees the last step's slots and those just used.
+void Emitter::settle(Scope* scope) {
+  code_.statement(scope, "wait_for_products<0>();");
+  for (int channel = 0; scope->parent && channel < std::ssize(nest_.channels); channel++) {
+    const bool is_taken = std::ranges::count(held_[scope], channel) > 0;
+    const bool is_used = nest_.channels[channel].users == 1 && used_.contains({scope, channel});
+    if (scope_of(channel) != scope || (is_taken && !is_used)) continue;
+    code_.statement(scope, fmt::format("c{}.release(0);", channel));
+    // Should the product be written again, it needs a slot of its own.
+    std::erase_if(taken_, [&](const auto& entry) {
+      return entry.first.starts_with(fmt::format("c{}.", channel));
+    });
+    used_.erase({scope, channel});
+    std::erase(held_[scope], channel);
+  }
+}
+
 /// The producer fills a slot and the others take it, once for each corner.
 Value Emitter::take(int channel) {
   Values values = corner(nest_.channels[channel].window, 0, 0);
@@ -59,9 +83,7 @@ Value Emitter::take(int channel) {
                                        join(values, ", ", [](const Value& x) { return x.text; }));
   const auto [entry, is_new] = taken_.try_emplace(fill);
   if (!is_new) return entry->second;
-  for_each_axis(nest_.channels[channel].axes,
-                [&](int axis) { values.push_back({.scope = axes_[axis].loop}); });
-  Scope* scope = code_.scope_of(values);
+  Scope* scope = scope_of(channel);
   code_.produce(scope, fill);
   held_[scope].push_back(channel);
   return entry->second =
@@ -106,7 +128,8 @@ std::string Emitter::sum_at(const Nest::Member& member, const Point& point) cons
 
 void Emitter::read_sums(const Nest::Fold& fold, size_t k, const Point& point, Scope* scope) {
   const Nest::Member& member = fold.members[k];
-  code_.statement(scope, fmt::format("wait_for_products<0>(); pin({});", sums_.at(&member).name));
+  settle(scope);
+  code_.statement(scope, fmt::format("pin({});", sums_.at(&member).name));
   for_each_point(member.span.tile, point, [&](const Point& at) {
     state(fold, k, at).value = code_.snapshot(scope, DType::F32, false, sum_at(member, at));
   });
@@ -148,7 +171,7 @@ void Emitter::multiply(const Nest::Fold& fold, std::span<const size_t> members, 
                         fmt::format("{} = {};", sum_at(member, at), state(fold, k, at).value.text));
       });
     } else if (product.left && axes_[depth].loop) {
-      code_.statement(scope, "wait_for_products<0>();");
+      settle(scope);
     }
     const auto is_transposed = [&](int channel) {
       return channel >= 0 && id_of(nest_.channels[channel].window.along) != depth;
@@ -181,6 +204,10 @@ void Emitter::multiply(const Nest::Fold& fold, std::span<const size_t> members, 
   lines.insert(lines.begin() + std::ssize(members), "begin_products();");
   lines.emplace_back("commit_products();");
   for (std::string& line : lines) code_.statement(scope, std::move(line));
+  for (const size_t k : members) {
+    const Nest::Product product = fold.members[k].product.value_or(Nest::Product());
+    used_.insert({{scope, product.left_channel}, {scope, product.right_channel}});
+  }
 }
 
 /// Each warp sends its rows out a panel at a time.

@@ -158,7 +158,10 @@ class Analysis {
     if (!window) return -1;
     const auto [entry, is_new] =
         channels_.try_emplace(mix(operand->hash, hash(window->across)), nest_.channels.size());
-    if (!is_new) return entry->second;
+    if (!is_new) {
+      nest_.channels[entry->second].users++;
+      return entry->second;
+    }
     const Axes axes = axes_of(operand);
     nest_.channels.push_back({*window, axes});
     add_access(operand->operands[0], {axes, axes});

@@ -50,6 +50,7 @@ struct Nest {
   struct Channel {
     Window window;
     Axes axes = 0;
+    int users = 1;
   };
 
   /// A member that runs on matrix instructions.

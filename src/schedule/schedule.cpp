@@ -61,7 +61,7 @@ const char* check_role(const Nest& nest, int axis, Digits digits) {
 void lay_out_channels(const Nest& nest, const Schedule& schedule, Layout& layout) {
   int offset = 0;
   int barriers = 0;
-  for (const auto& [window, axes] : nest.channels) {
+  for (const auto& [window, axes, users] : nest.channels) {
     int filled_by = nest.rows;
     for_each_axis(axes, [&](int axis) {
       if (nest.axes[axis].folded && nest.axes[axis].extent.max() > schedule[axis].tile())

@@ -30,14 +30,16 @@ std::vector<int> sizes_near(int size, int Digits::*place, const Target& target) 
 }
 
 /// Whether the axis's role leaves any choice for this digit.
-bool is_open(const Nest& nest, int axis, int Digits::*place) {
+bool is_open(const Nest& nest, const Schedule& schedule, int axis, int Digits::*place) {
   using enum Nest::Role;
   const Nest::Role role = nest.axes[axis].role;
+  const auto has_tiles = [&](int of) { return nest.axes[of].extent.max() > schedule[of].tile(); };
   if (role == Free) return place != &Digits::slots && place != &Digits::band;
   if (role == Rows)
     return place == &Digits::slots || place == &Digits::warps ||
-           (place == &Digits::band && nest.columns >= 0);
-  return place == &Digits::slots || (role != Single && place == &Digits::registers);
+           (place == &Digits::band && nest.columns >= 0 && has_tiles(nest.columns));
+  if (place == &Digits::slots) return !nest.axes[axis].folded || has_tiles(axis);
+  return role != Single && place == &Digits::registers;
 }
 
 std::vector<Move> moves_from(const Nest& nest, const Target& target, const Schedule& schedule) {
@@ -48,7 +50,7 @@ std::vector<Move> moves_from(const Nest& nest, const Target& target, const Sched
       if (place == &Digits::serial && nest.axes[axis].folded) continue;
       if (!target.lanes_are_threads && (place == &Digits::warps || place == &Digits::vector))
         continue;
-      if (!is_open(nest, axis, place)) continue;
+      if (!is_open(nest, schedule, axis, place)) continue;
       const int now = schedule[axis].*place;
       for (const int size : sizes_near(now, place, target)) {
         if (size != now) moves.push_back({axis, place, size, size > now});
@@ -164,7 +166,7 @@ Schedule start_with_products(const Nest& nest, const Target& target, size_t kind
   };
   for (int axis = 0; axis < std::ssize(schedule); axis++) {
     const int64_t whole = (nest.axes[axis].length + 15) / 16 * 2;
-    const int64_t usual = nest.axes[axis].folded ? 8 : kind == 2 ? 32 : 16;
+    const int64_t usual = (nest.axes[axis].folded ? 8 : 16) * (kind == 2 ? 2 : 1);
     set(axis, &Digits::registers, whole <= 16 ? whole : usual);
     if (whole > 16 || !nest.axes[axis].folded) set(axis, &Digits::slots, 2);
   }
@@ -175,17 +177,22 @@ Schedule start_with_products(const Nest& nest, const Target& target, size_t kind
 
 }  // namespace
 
-Schedule best_schedule(const Nest& nest, const Target& target, bool thorough) {
-  Schedule best = least_schedule(nest);
-  double least = estimate(nest, best, target);
+std::vector<Schedule> starting_schedules(const Nest& nest, const Target& target, bool thorough) {
   std::vector<Schedule> starts;
-  for (size_t first = 0; first < std::min<size_t>(nest.axes.size(), thorough ? 4 : 2); first++) {
+  for (size_t first = 0;
+       first < std::min<size_t>(nest.rows < 0 ? nest.axes.size() : 4, thorough ? 4 : 2); first++) {
     starts.push_back(nest.rows < 0 ? start_along(nest, target, first)
                                    : start_with_products(nest, target, first));
   }
   if (thorough && nest.rows < 0 && target.lanes_are_threads && !nest.axes.empty())
     starts.push_back(start_with_rows(nest, target));
-  for (Schedule& schedule : starts) {
+  return starts;
+}
+
+Schedule best_schedule(const Nest& nest, const Target& target, bool thorough) {
+  Schedule best = least_schedule(nest);
+  double least = estimate(nest, best, target);
+  for (Schedule& schedule : starting_schedules(nest, target, thorough)) {
     const double cost = descend(nest, target, schedule, thorough);
     if (cost >= least) continue;
     least = cost;

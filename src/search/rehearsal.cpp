@@ -11,7 +11,11 @@ Rehearsal::Rehearsal(Executable& executable, Backend& backend, Buffers examples)
   }
   for (const Slot& slot : executable.plan().slots) {
     if (slot.kind != Slot::Kind::State || slot.data.bytes() == 0) continue;
-    const Buffer copy(slot.data.dtype(), slot.data.shape());
+    const auto holder = slot.data.device();
+    const bool has_room =
+        holder && holder->free_bytes() > 8 * slot.data.bytes() + (size_t{4} << 30);
+    const Buffer copy = has_room ? Buffer(slot.data.dtype(), slot.data.shape(), *holder)
+                                 : Buffer(slot.data.dtype(), slot.data.shape());
     backend.copy(copy.data(), slot.data.data(), copy.bytes());
     saved_.emplace_back(slot.data, copy);
   }

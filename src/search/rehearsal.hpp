@@ -24,7 +24,7 @@ class Rehearsal {
   Executable& executable_;
   Backend& backend_;
   Buffers inputs_;
-  std::vector<std::pair<Buffer, Buffer>> saved_;  ///< A state, and its copy on the host.
+  std::vector<std::pair<Buffer, Buffer>> saved_;  ///< A state, and its copy.
 };
 
 }  // namespace snell

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <future>
 #include <list>
 #include <thread>
 #include <unordered_set>
@@ -156,9 +157,9 @@ class Search {
       subject.first_seconds = Subject::seconds_of(start);
       subject.leaders = {start};
       if (debug_level() >= 3)
-        fmt::print(stderr, "{} {}: {:.2f} us, estimated {:.2f}, at the start\n", hex(step.hash),
-                   space_.print(step, start.candidate), 1e6 * subject.first_seconds,
-                   1e6 * space_.estimate(step, start.candidate));
+        fmt::print(stderr, "{} {}: {:.2f} us, estimated {:.2f}, at the start [{:.2f} s]\n",
+                   hex(step.hash), space_.print(step, start.candidate), 1e6 * subject.first_seconds,
+                   1e6 * space_.estimate(step, start.candidate), watch_.seconds());
       subject.start = selections_[step.hash] = start;
       subject.tried = {start.draft.hash};
       if (start.result) results_.save(step.hash, {*start.result}, *start.result);
@@ -169,30 +170,41 @@ class Search {
       return;
     }
     for (const Hash source : results_.tried(step.hash)) subject.tried.insert(source);
-    const Candidate first = space_.first(step);
-    offer(subject, first);
-    for (Candidate& other : space_.alternatives(step)) {
-      if (space_.estimate(step, other) < 2 * space_.estimate(step, first))
-        offer(subject, std::move(other));
+    std::multimap<double, Candidate> ranked;
+    for (Candidate& other : space_.alternatives(step))
+      ranked.emplace(space_.estimate(step, other), std::move(other));
+    std::vector<Candidate> chosen;
+    for (auto& [estimate, other] : ranked) {
+      const bool promising = estimate < 2 * ranked.begin()->first && chosen.size() < burst();
+      if (promising && subject.proposed.insert(space_.print(step, other)).second)
+        chosen.push_back(std::move(other));
     }
+    offer(subject, chosen);
   }
 
-  void offer(Subject& subject, Candidate candidate) {
-    subject.proposed.insert(space_.print(*subject.step, candidate));
-    Draft draft = space_.draft(*subject.step, candidate);
-    if (!subject.tried.insert(draft.hash).second) return;
-    workshop_.order(draft);
-    pending_.emplace_back(&subject, Selection{std::move(candidate), std::move(draft)});
+  size_t burst() const { return std::max<size_t>(workshop_.size(), 4); }
+
+  /// Writing a candidate out takes long enough to starve the builders, unless it is done in
+  /// parallel.
+  void offer(Subject& subject, const std::vector<Candidate>& candidates) {
+    std::vector<std::future<Draft>> drafts;
+    for (const Candidate& candidate : candidates)
+      drafts.push_back(
+          std::async(std::launch::async, [&] { return space_.draft(*subject.step, candidate); }));
+    for (size_t i = 0; i < drafts.size(); i++) {
+      Draft draft = drafts[i].get();
+      if (!subject.tried.insert(draft.hash).second) continue;
+      workshop_.order(draft);
+      pending_.emplace_back(&subject, Selection{candidates[i], std::move(draft)});
+    }
   }
 
   /// Several at a time, since setting the runner up for a step takes a while.
   void propose(Subject& subject) {
     const Step& step = *subject.step;
-    const size_t wanted = std::max<size_t>(workshop_.size(), 4);
-    const size_t before = pending_.size();
-    for (size_t tries = 0; pending_.size() < before + wanted && tries < 40 * wanted; tries++) {
+    std::vector<Candidate> mutants;
+    for (size_t tries = 0; mutants.size() < burst() && tries < 40 * burst(); tries++) {
       tick();
-      workshop_.attend();
       const size_t rank = draw(random_, 1 + draw(random_, subject.leaders.size()));
       const Candidate& parent = subject.leaders[rank].candidate;
       const auto moves = static_cast<int>(1 + draw(random_, 1 + draw(random_, 4)));
@@ -206,9 +218,12 @@ class Search {
         least = estimate;
         chosen = std::move(mutant);
       }
-      if (!chosen.empty()) offer(subject, std::move(chosen));
+      if (chosen.empty()) continue;
+      subject.proposed.insert(space_.print(step, chosen));
+      mutants.push_back(std::move(chosen));
     }
-    subject.finished = pending_.size() == before;
+    subject.finished = mutants.empty();
+    offer(subject, mutants);
   }
 
   /// Sets the selection's result, or throws Error with the reason to drop it.
@@ -266,7 +281,8 @@ class Search {
       verdict = fmt::format("dropped: {}", error.what());
     }
     if (debug_level() >= 3)
-      fmt::print(stderr, "{} {}: {}\n", hex(step.hash), result.candidate, verdict);
+      fmt::print(stderr, "{} {}: {} [{:.2f} s]\n", hex(step.hash), result.candidate, verdict,
+                 watch_.seconds());
     choose(step.hash, subject.leaders[0], {result});
   }
 

@@ -17,8 +17,9 @@ Routine Draft::load(Backend& backend, std::span<const std::string> binaries) con
 }
 
 std::vector<Space::Variant>& Space::variants(const Kernel& kernel) {
-  std::vector<Variant>& list = variants_[kernel.hash];
-  if (!list.empty()) return list;
+  if (const auto found = variants_.find(kernel.hash); found != variants_.end())
+    return found->second;
+  std::vector<Variant> list;
   for (Form& form : derive_forms(kernel, target_.matrix.rate > 0)) {
     Variant variant{std::move(form)};
     for (size_t stage = 0; stage < variant.form.stages.size(); stage++)
@@ -28,7 +29,7 @@ std::vector<Space::Variant>& Space::variants(const Kernel& kernel) {
     };
     if (std::ranges::all_of(variant.nests, can_run)) list.push_back(std::move(variant));
   }
-  return list;
+  return variants_[kernel.hash] = std::move(list);
 }
 
 double Space::cost(const Kernel& kernel) {
@@ -87,7 +88,12 @@ std::vector<Candidate> Space::alternatives(const Step& step) {
   std::vector<Candidate> list;
   for (size_t k = 0; k < start.size(); k++) {
     for (size_t form = 0; form < variants(*step.kernels[k]).size(); form++) {
-      if (form != start[k].form) list.emplace_back(start)[k] = best_of(*step.kernels[k], form);
+      const Choice best = list.emplace_back(start)[k] = best_of(*step.kernels[k], form);
+      const std::vector<Nest>& nests = variants(*step.kernels[k])[form].nests;
+      for (size_t stage = 0; stage < nests.size(); stage++) {
+        for (Schedule& schedule : starting_schedules(nests[stage], target_, true))
+          (list.emplace_back(start)[k] = best).stages[stage] = std::move(schedule);
+      }
     }
   }
   return list;

@@ -34,13 +34,14 @@ class Space {
   double cost(const Kernel& kernel);
   /// The cost model's choice.
   Candidate first(const Step& step);
-  /// The same with other forms.
+  /// The same with one kernel in another form, or with a schedule of another kind.
   std::vector<Candidate> alternatives(const Step& step);
   Candidate mutate(const Step& step, Candidate candidate, int moves, Random& random);
   /// Any legal one.
   Candidate random(const Step& step, Random& random);
 
   double estimate(const Step& step, const Candidate& candidate);
+  /// Several threads may call this at once.
   Draft draft(const Step& step, const Candidate& candidate);
   const Form& form(const Kernel& kernel, const Choice& choice) {
     return variants(kernel)[choice.form].form;
