@@ -86,8 +86,7 @@ Value Code::broadcast(const Value& x) {
 Value Code::call(const std::string& function, DType type, Values operands, Phase phase) {
   const bool simd = std::ranges::any_of(operands, &Value::simd);
   for (Value& operand : operands) operand = simd ? broadcast(operand) : operand;
-  const std::string list = join(operands, ", ", [](const Value& x) { return x.text; });
-  return define(type, simd, fmt::format("{}({})", function, list), operands, phase);
+  return define(type, simd, fmt::format("{}({})", function, list(operands)), operands, phase);
 }
 
 Value Code::infix(const Value& a, std::string_view symbol, const Value& b, Phase phase) {

@@ -38,6 +38,9 @@ struct Value {
   std::string part;
 };
 using Values = std::vector<Value>;
+inline std::string list(const Values& values) {
+  return join(values, ", ", [](const Value& x) { return x.text; });
+}
 
 class Code {
  public:

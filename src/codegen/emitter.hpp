@@ -117,7 +117,9 @@ class Emitter {
   void declare_sums(const Nest::Fold& fold, size_t member, Scope* scope, bool loops);
   std::string sum_at(const Nest::Member& member, const Point& point) const;
   void read_sums(const Nest::Fold& fold, size_t member, const Point& point, Scope* scope);
-  std::string pairs(const Term& term, Point point, int axis, int first, int count);
+  Values pairs(const Term& term, Point point, int axis, int first, int count);
+  std::string fragment(const Nest::Product& product, const Point& point, int depth, int at,
+                       Scope* scope);
   void multiply(const Nest::Fold& fold, std::span<const size_t> members, const Point& point,
                 Scope* scope);
   void send(const Term& access, const Window& window, Scope* scope);

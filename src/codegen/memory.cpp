@@ -156,7 +156,7 @@ void Emitter::store(const Term& access, const Point& point, Scope* scope) {
   });
 
   const std::string pointer = fmt::format("p{}", access->id);
-  const std::string list = join(values, ", ", [](const Value& x) { return x.text; });
+  const std::string list = snell::list(values);
   if (values[0].simd && !in_lanes) {
     const Value mask = code_.broadcast(guard.value_or(Code::integer(DType::Bool, 1)));
     return code_.statement(

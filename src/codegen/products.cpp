@@ -79,8 +79,7 @@ void Emitter::settle(Scope* scope) {
 /// The producer fills a slot and the others take it, once for each corner.
 Value Emitter::take(int channel) {
   Values values = corner(nest_.channels[channel].window, 0, 0);
-  const std::string fill = fmt::format("c{0}.fill(maps + {0}, {1});", channel,
-                                       join(values, ", ", [](const Value& x) { return x.text; }));
+  const std::string fill = fmt::format("c{0}.fill(maps + {0}, {1});", channel, list(values));
   const auto [entry, is_new] = taken_.try_emplace(fill);
   if (!is_new) return entry->second;
   Scope* scope = scope_of(channel);
@@ -136,7 +135,7 @@ void Emitter::read_sums(const Nest::Fold& fold, size_t k, const Point& point, Sc
 }
 
 /// Registers `first` to `first + count` along `axis`, rounded and paired, for both of the rows.
-std::string Emitter::pairs(const Term& term, Point point, int axis, int first, int count) {
+Values Emitter::pairs(const Term& term, Point point, int axis, int first, int count) {
   Values words;
   for (int pair = first; pair < first + count; pair += 2) {
     for (point[nest_.rows] = 0; point[nest_.rows] < 2; point[nest_.rows]++) {
@@ -152,7 +151,21 @@ std::string Emitter::pairs(const Term& term, Point point, int axis, int first, i
           code_.call(fmt::format("pair_{}", name_of(nest_.operands)), DType::U32, both));
     }
   }
-  return "{" + join(words, ", ", [](const Value& x) { return x.text; }) + "}";
+  return words;
+}
+
+/// ptxas 13.0 overwrites the registers of an operand that was made outside the loop that uses it.
+/// So such an operand is made anew in each step, with a zero that ptxas cannot foresee.
+std::string Emitter::fragment(const Nest::Product& product, const Point& point, int depth, int at,
+                              Scope* scope) {
+  Values words = pairs(product.left, point, depth, at / MatrixUnit::column_lanes, 4);
+  for (Value& word : words) {
+    if (word.scope == scope) continue;
+    const Value slot = take(product.right_channel);
+    const Value zero = code_.define(DType::U32, false, slot.text + " >> 31", {slot});
+    word = code_.snapshot(scope, DType::U32, false, fmt::format("{} ^ {}", word.text, zero.text));
+  }
+  return fmt::format("Fragment{{{}}}", list(words));
 }
 
 void Emitter::multiply(const Nest::Fold& fold, std::span<const size_t> members, const Point& point,
@@ -192,9 +205,8 @@ void Emitter::multiply(const Nest::Fold& fold, std::span<const size_t> members, 
     widths_.insert(static_cast<int>(columns));
     lines.insert(lines.begin(), fmt::format("pin({});", sums.name));
     for (int at = 0; at < schedule_[depth].tile(); at += MatrixUnit::depth) {
-      const std::string left = product.left
-                                   ? "Fragment" + pairs(product.left, point, depth, at / 4, 4)
-                                   : tile(product.left_channel, at, true);
+      const std::string left = product.left ? fragment(product, point, depth, at, scope)
+                                            : tile(product.left_channel, at, true);
       lines.push_back(fmt::format(
           "product_{}<{:d}, {:d}>({}, {}, {}, {:d});", name_of(nest_.operands),
           is_transposed(product.left_channel), is_transposed(product.right_channel), sums.name,
@@ -214,13 +226,12 @@ void Emitter::multiply(const Nest::Fold& fold, std::span<const size_t> members, 
 void Emitter::send(const Term& access, const Window& window, Scope* scope) {
   constexpr int per_panel = MatrixUnit::panel / MatrixUnit::column_lanes;
   for (int first = 0; first < schedule_[nest_.columns].points(); first += per_panel) {
-    const std::string words =
+    const Values words =
         pairs(access->operands[0], Point(axes_.size()), nest_.columns, first, per_panel);
     const Values at =
         corner(window, first * MatrixUnit::column_lanes, axes_[nest_.rows].warp * warp_rows);
-    code_.statement(scope,
-                    fmt::format("outlet.send(maps + {}, {}, {}, {}, {});", nest_.channels.size(),
-                                at[0].text, at[1].text, at[2].text, words));
+    code_.statement(scope, fmt::format("outlet.send(maps + {}, {}, {{{}}});", nest_.channels.size(),
+                                       list(at), list(words)));
   }
 }
 

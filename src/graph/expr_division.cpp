@@ -168,7 +168,7 @@ Expr flatten(std::span<const Expr> index, const Shape& shape) {
       const Expr scale = *divide_exactly(monomial, make_monomial(1, {atom}));
       const Expr simpler =
           offset + scale * (atom->a - atom->b * (atom->a / atom->b) - to_expr(atom));
-      if (atom_count(simpler) >= atom_count(offset)) continue;
+      if (atom_count(simpler) >= atom_count(offset) || simpler.min() < offset.min()) continue;
       offset = simpler;
       i = -1;
       break;

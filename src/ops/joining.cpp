@@ -21,6 +21,17 @@ Tensor place(const Tensor& x, const Shape& shape, const Shape& origin, Scalar fi
 }
 
 Tensor concatenate(Name op, const std::vector<Tensor>& tensors, int axis) {
+  // Every piece is looked at for every element of the result, so many are joined as a tree.
+  if (tensors.size() > 4) {
+    const auto middle = tensors.begin() + std::ssize(tensors) / 2;
+    DType common = tensors[0].dtype();
+    for (const Tensor& x : tensors) common = promote(op, common, x.dtype());
+    std::vector<Tensor> halves[2];
+    for (auto x = tensors.begin(); x != tensors.end(); ++x)
+      halves[x >= middle].push_back(to(*x, common));
+    return concatenate(op, {concatenate(op, halves[0], axis), concatenate(op, halves[1], axis)},
+                       axis);
+  }
   DType type = tensors[0].dtype();
   Shape shape = tensors[0].shape();
   shape[axis] = 0;

@@ -25,7 +25,9 @@ struct Summary {
 Summary summarise(const Kernel& kernel) {
   Summary summary{.loads = std::vector<int>(kernel.params.size())};
   walk(kernel.root, [&](const Term& t) {
-    summary.terms++;
+    int atoms = 0;
+    for (const Expr& e : t->index) for_each_atom(e, [&](const AtomPtr&) { atoms++; });
+    summary.terms += 1 + atoms / 8;
     summary.folds += t->kind == Kind::Fold;
     summary.has_floats |= is_float(t->type);
     if (t->kind == Kind::Load) summary.loads[t->id]++;
@@ -77,6 +79,7 @@ class Fuser {
       drop_if_unused(t);
       if (movable(t) && is_used_once(t)) inline_everywhere(t);
     }
+    set_prices();
     // What ends a fold joins it before it can be spread over its own users. This adds no work, so
     // only a clear loss in the estimate counts against it.
     for (int t = 0; t < count; t++) {
@@ -102,6 +105,22 @@ class Fuser {
     const auto [entry, is_new] = summaries_.try_emplace(region.kernel->hash);
     if (is_new) entry->second = summarise(*region.kernel);
     return entry->second;
+  }
+
+  /// Memory counts too. Making a tensor is dearer the more it outgrows all that it is made from,
+  /// so that a program's memory does not grow with the square of its inputs.
+  void set_prices() {
+    constexpr double dearest = 8;
+    std::vector<double> origins;
+    for (const Param& tensor : regions_.tensors) {
+      const double elements = typical_bytes(tensor) / static_cast<double>(size_of(tensor.type));
+      const auto region = regions_.list.find(2 * static_cast<int>(origins.size()));
+      double origin = region == regions_.list.end() ? elements : 1;
+      for (size_t i = 1; region != regions_.list.end() && i < region->second.tensors.size(); i++)
+        origin += origins[region->second.tensors[i]];
+      origins.push_back(std::min(origin, elements));
+      price_.push_back(std::clamp(elements / (origin + 1) - 1, 1.0, dearest));
+    }
   }
 
   /// Views, masks, and constants that are smaller in the form they came in.
@@ -175,14 +194,14 @@ class Fuser {
     double at_stake = 0;
     for (int tries = 0; tries < most && !frontier.empty(); tries++) {
       const int t = frontier.extract(std::prev(frontier.end())).value();
-      if (users_[t].size() > max_users || is_hopeless(t)) continue;
+      if (users_[t].size() > max_users || (price_[t] == 1 && is_hopeless(t))) continue;
       const size_t mark = undo.size();
       const Region producer = regions_.list.at(2 * t);
       if (!inline_everywhere(t, &undo)) continue;
       double before = 0;
       double after = 0;
       for (size_t i = mark; i < undo.size(); i++) {
-        before += cost_(*undo[i].second.kernel);
+        before += cost_(*undo[i].second.kernel) * (undo[i].first == 2 * t ? price_[t] : 1);
         if (undo[i].first != 2 * t) after += cost_(*regions_.list.at(undo[i].first).kernel);
       }
       if (change + after < slack * before) return;
@@ -203,7 +222,11 @@ class Fuser {
   bool inline_everywhere(int t, Undo* undo = nullptr) {
     Undo changes = {{2 * t, {}}};
     for (const int user : users_[t]) {
-      const Region& grown = changes.emplace_back(user, compose(regions_.list.at(user), t)).second;
+      const Region& old = regions_.list.at(user);
+      if (summary(old).loads[old.param_of(t)] * summary(regions_.list.at(2 * t)).terms >
+          4 * max_terms)
+        return false;
+      const Region& grown = changes.emplace_back(user, compose(old, t)).second;
       const Summary& size = summary(grown);
       if (size.terms > max_terms || size.folds > max_folds || grown.tensors.size() > max_params)
         return false;
@@ -269,6 +292,7 @@ class Fuser {
   Regions& regions_;
   const CostModel& cost_;
   std::vector<std::set<int>> users_;  ///< By tensor.
+  std::vector<double> price_;
   std::unordered_map<Hash, Summary> summaries_;
   std::unordered_map<Hash, Composed> composed_;
 };

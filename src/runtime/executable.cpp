@@ -233,7 +233,14 @@ double Executable::time(std::span<const Buffers> inputs) {
   std::vector<Call> calls;
   std::vector<std::shared_ptr<void>> arenas;  // One run's may be replaced by the next one's.
   for (const Buffers& one : inputs) {
-    bind(binding_for(one, {}), one);
+    Binding binding = binding_for(one, {});
+    for (size_t id = 0; id < plan_.slots.size(); id++) {
+      if (plan_.slots[id].kind != SlotKind::Input || binding.outside[id]) continue;
+      // An input in the arena must not be overwritten by the next run's.
+      bound_.reset();
+      arena_bytes_ = 0;
+    }
+    bind(std::move(binding), one);
     arenas.push_back(arena_);
     std::ranges::move(all_calls(), std::back_inserter(calls));
   }

@@ -193,8 +193,14 @@ class Analysis {
   static void describe_axis(Nest::Axis& axis, const Term& closed, const Loop& loop) {
     axis.folded = true;
     for (const Expr& outer : closed->axes) axis.around |= only(id_of(outer));
-    // The search measures the real bounds.
-    if (loop.bounded()) axis.length = (axis.length + 1) / 2;
+    // A bound that is loaded marks how far a buffer is filled, which is mostly not far. The search
+    // measures the real one.
+    int share = loop.bounded() ? 2 : 1;
+    walk(loop.end, [&](const Term& t) {
+      if (t->kind == Kind::Load) share = 4;
+      return true;
+    });
+    axis.length = (axis.length + share - 1) / share;
   }
 
   /// For each member, the inner sum that can be left in parts, if there is one.

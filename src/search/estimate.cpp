@@ -110,8 +110,10 @@ class Estimator {
         threaded_
             ? std::min<double>(target_.registers, target_.unit_registers / (warps * target_.lanes))
             : target_.registers;
+    // On a CPU, a spill costs at most a load and a store for each operation.
+    const double spills = 1 + 4 * (registers_ / available - (threaded_ ? 0.8 : 1));
     const double instructions =
-        instructions_ * std::max(1.0, 1 + 4 * (registers_ / available - (threaded_ ? 0.8 : 1)));
+        instructions_ * std::max(1.0, threaded_ ? spills : std::min(spills, 1.6 + 0.1 * spills));
     const double per_job = smooth_max(warps * instructions / target_.issue_rate, warps * requests_,
                                       job_bytes_ / target_.cache_rate);
     const double throughput =
@@ -223,6 +225,9 @@ class Estimator {
     product_bytes_ += rounds * 2 * deep * (wide + (product.left ? 0 : 64));
     instructions_ += rounds * (20 + deep / 4);
     if (product.left) registers_ += deep / 4;
+    // One that is made outside the loop is copied in each step.
+    if (product.left && trips(nest_.span(product.left).tile) < rounds)
+      instructions_ += rounds * deep / 4;
     // Inside another loop that multiplies, ptxas waits for each instruction of a loop's products.
     if (trips_[depth] > 1 && std::ranges::any_of(nest_.folds, [&](const auto& entry) {
           return entry.second.has_products &&

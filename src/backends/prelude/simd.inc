@@ -161,6 +161,13 @@ FUNCTION f32 op_log2(f32 x) { return log2_series(x); }
 FUNCTION simd<f32> op_exp2(simd<f32> x) { return exp2_polynomial(x); }
 FUNCTION simd<f32> op_log2(simd<f32> x) { return log2_series(x); }
 
+// Near 0 the quotient would cancel, so a series takes over.
+FUNCTION simd<f32> op_tanh(simd<f32> x) {
+  const simd<f32> z = x * x;
+  const simd<f32> series = -0.333333333f + z * (0.133333333f + z * (-0.0539682540f + z * (0.0218694885f + z * (-0.00886323553f + z * 0.00359212804f))));
+  return z < 0.16f ? x * (1 + z * series) : 1 - 2 / (op_exp2(x * 2.88539008f) + 1);
+}
+
 // What has no form of its own for registers is left to the compiler, a lane at a time.
 #define UNARY(name) \
   template <Lanes V> FUNCTION V name(V x) { V r; EACH_LANE r[l] = name(element<V>(x[l])); return r; }
