@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import functools
 import math
 import os
 import re
@@ -63,7 +64,7 @@ def replayed(function: Function, sets: list[list[Tensor]], rounds: int) -> Calla
             function(*inputs)
 
     def seconds() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
         start.record()
         graph.replay()
         end.record()
@@ -98,7 +99,10 @@ def measure(snell: Snell, workload: Workload, search_seconds: float, explain: bo
     for budget in (0.0, search_seconds):
         snell.call("build", workload.program.encode(), ctypes.c_double(budget))
         rounds = math.ceil(SAMPLE_SECONDS / (snell.seconds(1) * len(sets)))
-        timers = [lambda rounds=rounds: snell.seconds(rounds), replayed(peer, sets, rounds)]
+        timers: list[Callable[[], float]] = [
+            functools.partial(snell.seconds, rounds),
+            replayed(peer, sets, rounds),
+        ]
         ours, others = medians(timers, rounds * len(sets))
         cells.append(f"{1e6 * ours:.1f}")
     report, scratch = snell.describe()

@@ -85,7 +85,9 @@ class Workload:
         return f"{self.program} {'x'.join(map(str, sizes))}"
 
     def make_inputs(self) -> list[Tensor]:
-        return [(torch.randn(shape, device="cuda") * size).bfloat16() for shape, size in self.inputs]
+        return [
+            (torch.randn(shape, device="cuda") * size).bfloat16() for shape, size in self.inputs
+        ]
 
     def make_peer(self) -> Function:
         if self.peer == "cuBLAS":
@@ -134,6 +136,7 @@ WORKLOADS = [
     gated(1),
     gated(2048),
     heads("causal_attention", "cuDNN", 4, 32, 4096, 128),
+    heads("causal_attention", "cuDNN", 1, 2, 40960, 128),
     heads("full_attention", "cuDNN", 16, 12, 1024, 64),
     heads("capped_attention", "FlexAttention", 4, 16, 4096, 128),
     # Fused programs for which no library has a kernel.
