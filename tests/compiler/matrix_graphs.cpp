@@ -139,6 +139,13 @@ void capped_attention(Builder& b) {
   b.output(matmul(b.rounded(softmax(scores, -1)), b.half({2, 72, 32})));
 }
 
+/// The queries are made in registers once, and must outlast several steps over the keys.
+void computed_queries(Builder& b) {
+  const Tensor wide = b.input({6, 64});
+  const Tensor scores = wide_product(b.rounded(wide * b.input({64})), turned(b.half({640, 64})));
+  b.output(matmul(b.rounded(softmax(scores, -1)), b.half({640, 64})));
+}
+
 /// Heads lie between the positions and the elements, as a projection leaves them.
 void interleaved_attention(Builder& b) {
   const Tensor all = permute(b.half({72, 3, 2, 32}), {1, 2, 0, 3});
@@ -300,6 +307,7 @@ const std::map<std::string, void (*)(Builder&)>& builders() {
       {"full_attention", [](Builder& b) { attend(b, {.queries = 70, .keys = 130}); }},
       {"causal_attention", [](Builder& b) { attend(b, {.causal = true}); }},
       {"symbolic_attention", symbolic_attention},
+      {"computed_queries", computed_queries},
       {"windowed_attention", windowed_attention},
       {"grouped_attention",
        [](Builder& b) {
