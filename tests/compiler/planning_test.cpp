@@ -67,10 +67,6 @@ TEST_P(Planning, TimedRunsEachGetTheirOwnInput) {
   EXPECT_EQ(total.values<float>()[0], 111);
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Planning, testing::ValuesIn(test_devices()), [](const auto& info) {
-  std::string name = info.param.name();
-  std::erase(name, ':');
-  return name;
-
+INSTANTIATE_TEST_SUITE_P(On, Planning, testing::ValuesIn(test_devices()), device_label);
 }  // namespace
 }  // namespace snell

@@ -198,11 +198,7 @@ TEST_P(Running, AChainOfStepsNeedsRoomForOnlyAFew) {
   EXPECT_TRUE(agrees(graph, program, {{"x", waves({64, 64})}}));
 }
 
-INSTANTIATE_TEST_SUITE_P(On, Running, testing::ValuesIn(test_devices()), [](const auto& info) {
-  std::string name = info.param.name();
-  std::erase(name, ':');
-  return name;
-});
+INSTANTIATE_TEST_SUITE_P(On, Running, testing::ValuesIn(test_devices()), device_label);
 
 TEST(EmptyProgram, SaysHowToMakeOne) {
   EXPECT_THAT([] { Program().run(); }, throws("compile()"));

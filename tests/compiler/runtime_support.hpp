@@ -12,6 +12,12 @@
 
 namespace snell::runtime_support {
 
+inline std::string device_label(const testing::TestParamInfo<Device>& info) {
+  std::string name = info.param.name();
+  std::erase(name, ':');
+  return name;
+}
+
 /// Floats between -1 and 1 that differ with the seed.
 inline Buffer waves(const std::vector<int64_t>& shape, int seed = 0) {
   std::vector<float> values(Buffer(DType::F32, shape).numel());
