@@ -10,7 +10,7 @@ namespace snell {
 namespace {
 
 constexpr double operation_latency = 4;  // cycles
-constexpr double barrier_latency = 80;
+constexpr double barrier_latency = 40;
 constexpr double nearest_cache_bytes = 32 << 10;
 
 int last_axis(Axes axes) { return max_axes - 1 - std::countl_zero(axes); }
@@ -63,7 +63,7 @@ class Estimator {
   double seconds() const {
     // Long code is slow to compile and to fetch.
     return nest_.rows < 0
-               ? seconds_by_threads() * (1 + layout_.statements / (threaded_ ? 15000 : 5000))
+               ? seconds_by_threads() * (1 + layout_.statements / (threaded_ ? 20000 : 5000))
                : seconds_with_channels();
   }
 
@@ -86,15 +86,16 @@ class Estimator {
       const double fills = trips(nest_.channels[i].axes);
       copied += fills * ring.slot_bytes();
       if (fills > 1)
-        refilling = std::max(refilling, fills * target_.memory_latency / (ring.slots - 0.7));
+        refilling = std::max(refilling, fills * 2 * target_.memory_latency / (ring.slots - 0.7));
     }
     const double multiplying =
         groups * std::max(product_cycles_, (product_bytes_ + copied / groups) / 128);
-    const double alone = product_cycles_ + 1.5 * instructions_ + stalls_ * target_.memory_latency;
+    const double alone =
+        product_cycles_ + 1.5 * instructions_ + 2 * stalls_ * target_.memory_latency;
     const double others = smooth_max(warps * instructions_ / 4, warps * requests_,
                                      (copied + job_bytes_) / (2 * target_.cache_rate));
     const double between_jobs =
-        warps * storing_ + (schedule_[nest_.rows].slots > 1 ? 0.5 : 2) * target_.memory_latency;
+        warps * storing_ + (schedule_[nest_.rows].slots > 1 ? 1 : 4) * target_.memory_latency;
     const double job = 0.85 * std::max({multiplying, alone, refilling, others}) +
                        0.15 * (multiplying + smooth_max(alone, others, refilling));
     // Jobs of uneven length are better handed out as units come free.
@@ -126,7 +127,7 @@ class Estimator {
           target_.unit_registers / (std::min(registers_, available) * warps * target_.lanes);
       resident =
           std::max(1.0, std::floor(std::min({target_.resident_warps / warps, by_registers, 32.0})));
-      alone += stalls_ * target_.memory_latency + 2 * instructions;
+      alone += stalls_ * target_.memory_latency + instructions;
     }
     const double waves = jobs_ / (target_.units * resident);
     const double latency =
@@ -136,7 +137,10 @@ class Estimator {
         std::min(1.0, again_bytes_ / std::max(waves, 1.0) / (target_.cache_bytes / 2));
     const double memory = (memory_bytes_ + evicted * again_bytes_) / target_.bandwidth /
                           (threaded_ ? 1 : std::min(1.0, jobs_ / target_.units));
-    return smooth_max(memory, throughput * target_.cycle_seconds, latency * target_.cycle_seconds);
+    // While the last jobs run, nothing hides their waits.
+    const double tail = threaded_ ? alone * target_.cycle_seconds : 0;
+    return smooth_max(memory, throughput * target_.cycle_seconds, latency * target_.cycle_seconds) +
+           tail;
   }
 
   void count_trips() {

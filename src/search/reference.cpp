@@ -58,9 +58,15 @@ class Sampler {
     if (std::ranges::any_of(
             store_->axes, [&](const Expr& axis) { return evaluator_.value(extent_of(axis)) == 0; }))
       return;
-    for (int number = 0;
-         number < most_samples && (number < 2 || watch_.seconds() < sampling_seconds); number++) {
-      for (const Expr& axis : store_->axes)
+    std::span<const Expr> moving = store_->axes;
+    double first_seconds = 0;
+    for (int number = 0; number < most_samples &&
+                         (number < 2 || watch_.seconds() < first_seconds + sampling_seconds);
+         number++) {
+      if (number == 1) first_seconds = watch_.seconds();
+      // Neighbours along the last axis mostly share their inner folds.
+      if (first_seconds > sampling_seconds && moving.size() > 1) moving = moving.last(1);
+      for (const Expr& axis : moving)
         evaluator_.bind(axis, position(number, evaluator_.value(extent_of(axis))));
       follow_order(number);
     }

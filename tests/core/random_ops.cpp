@@ -299,7 +299,7 @@ Result scanned(Builder& b, const Value& given) {
 Result multiplied(Builder& b, const Value& given) {
   const Value x = given.type() == DType::Bool ? as_float(b, given) : tamed(given);
   const Shape shape = x.tensor.shape();
-  const Dim depth = shape.back();
+  const Dim& depth = shape.back();
   if (b.largest(depth) > 2048) return {};
   const int64_t limit = std::min(room(b, shape, Builder::max_terms),
                                  room(b, with_size(shape, x.tensor.dim() - 1, 1)));

@@ -58,11 +58,11 @@ Target describe_cuda(const CudaHardware& hardware) {
                      .trades_registers = hopper,
                      .define = hopper ? define_wgmma : nullptr},
           .cycle_seconds = 1 / hardware.clock_hertz,
-          .issue_rate = 3,
+          .issue_rate = 3.5,
           .cache_rate = 40,
           .cache_bytes = hardware.cache_bytes,
           .bandwidth = hardware.bandwidth,
-          .memory_latency = 1200,
+          .memory_latency = 640,
           .launch_seconds = 1.5e-6};
 }
 
