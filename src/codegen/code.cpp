@@ -143,8 +143,8 @@ void Code::barrier(Scope* scope) {
 }
 
 Value Code::open_loop(Scope* parent, DType type) {
-  scopes_.push_back({parent, parent->depth + 1});
-  return {fmt::format("s{}", names_++), type, &scopes_.back()};
+  scopes_.push_back({parent, parent->depth + 1, fmt::format("s{}", names_++)});
+  return {scopes_.back().counter, type, &scopes_.back()};
 }
 
 void Code::close_loop(const Value& counter, const Value& begin, const Value& end) {

@@ -24,6 +24,7 @@ struct Scope {
   };
   Scope* parent = nullptr;
   int depth = 0;
+  std::string counter = "job";  ///< What differs each time that it runs.
   std::vector<Statement> statements;
   size_t last_barrier = 0;  ///< How many statements it takes to pass the last one.
 };

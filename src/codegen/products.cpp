@@ -155,14 +155,17 @@ Values Emitter::pairs(const Term& term, Point point, int axis, int first, int co
 }
 
 /// ptxas 13.0 overwrites the registers of an operand that was made outside the loop that uses it.
-/// So such an operand is made anew in each step, with a zero that ptxas cannot foresee.
+/// So such an operand is made anew in each step, with a zero that ptxas can neither foresee nor
+/// hoist.
 std::string Emitter::fragment(const Nest::Product& product, const Point& point, int depth, int at,
                               Scope* scope) {
   Values words = pairs(product.left, point, depth, at / MatrixUnit::column_lanes, 4);
   for (Value& word : words) {
-    if (word.scope == scope) continue;
+    if (word.scope == scope && scope->parent) continue;
     const Value slot = take(product.right_channel);
-    const Value zero = code_.define(DType::U32, false, slot.text + " >> 31", {slot});
+    const Value zero = code_.define(DType::U32, false,
+                                    fmt::format("({} + u16({})) >> 31", slot.text, scope->counter),
+                                    {slot, {.scope = scope}});
     word = code_.snapshot(scope, DType::U32, false, fmt::format("{} ^ {}", word.text, zero.text));
   }
   return fmt::format("Fragment{{{}}}", list(words));
