@@ -6,10 +6,9 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
-#include <functional>
-#include <initializer_list>
 #include <string>
 
+#include "../core/expect_error.hpp"
 #include "snell/formats.hpp"
 
 namespace snell {
@@ -37,17 +36,5 @@ class FolderTest : public testing::Test {
 
   fs::path folder_;
 };
-
-/// Expects a snell::Error whose message holds all the phrases.
-inline void expect_error(const std::function<void()>& action,
-                         std::initializer_list<std::string> phrases) {
-  std::string message = "(no error)";
-  try {
-    action();
-  } catch (const Error& error) {
-    message = error.what();
-  }
-  for (const std::string& phrase : phrases) EXPECT_THAT(message, testing::HasSubstr(phrase));
-}
 
 }  // namespace snell

@@ -3,6 +3,7 @@
 
 #include <gmock/gmock.h>
 
+#include "../core/expect_error.hpp"
 #include "snell/language_model.hpp"
 #include "tiny_model.hpp"
 
@@ -21,17 +22,5 @@ class ModelTest : public testing::Test {
 
   TinyModel tiny_;
 };
-
-/// Expects a snell::Error whose message holds all the phrases.
-inline void expect_error(const std::function<void()>& action,
-                         std::initializer_list<std::string> phrases) {
-  std::string message = "(no error)";
-  try {
-    action();
-  } catch (const Error& error) {
-    message = error.what();
-  }
-  for (const std::string& phrase : phrases) EXPECT_THAT(message, testing::HasSubstr(phrase));
-}
 
 }  // namespace snell
