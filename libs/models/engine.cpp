@@ -85,7 +85,7 @@ Graph Engine::logits_graph() const {
   return graph;
 }
 
-ModelReport Engine::compile(int64_t position) {
+void Engine::compile() {
   std::vector<std::future<void>> threads;
   const auto start = [&](Programs& programs, Graph (Engine::*graph_of)(int64_t) const) {
     for (auto& entry : programs) {
@@ -98,6 +98,9 @@ ModelReport Engine::compile(int64_t position) {
   start(decodes(), &Engine::decode_graph);
   start(prefills_, &Engine::prefill_graph);
   for (std::future<void>& thread : threads) thread.get();
+}
+
+ModelReport Engine::report(int64_t position) {
   return {fitting(decodes(), position + 1).second.report(), prefills_.rbegin()->second.report()};
 }
 
@@ -182,7 +185,7 @@ int32_t Engine::decode() {
 
 std::vector<float> Engine::logits() {
   if (!logits_) logits_ = snell::compile(logits_graph(), {.device = device_});
-  return logits_->run().at("logits").values<float>();
+  return logits_.run().at("logits").values<float>();
 }
 
 }  // namespace snell::models

@@ -7,7 +7,6 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -29,8 +28,10 @@ class Engine {
 
   /// Chooses the variant of decode, and sets the values that it reads.
   void set_sampling(const Sampling& sampling, uint64_t seed);
-  /// Compiles what is missing. Reports on the longest prefill, and on the decode for `position`.
-  ModelReport compile(int64_t position);
+  /// Compiles what is missing.
+  void compile();
+  /// On the longest prefill, and on the decode for `position`. They must have been compiled.
+  ModelReport report(int64_t position);
   /// Compiles the programs anew, searching. Empties the KV cache.
   ModelReport search(const ModelSearch& search);
 
@@ -73,7 +74,7 @@ class Engine {
   bool on_gpu_ = !Buffer().is_on(device_);
   Programs prefills_;
   std::map<Filters, Programs> decodes_;
-  std::optional<Program> logits_;
+  Program logits_;
 };
 
 }  // namespace snell::models

@@ -138,7 +138,7 @@ Generation LanguageModel::generate(std::span<const int32_t> prompt, const Genera
   }
   engine.set_sampling(sampling, options.seed ? *options.seed : fresh_seed());
   // Compiled now, to keep that out of the timings.
-  engine.compile(0);
+  engine.compile();
 
   Generation result;
   const auto is_eos = [&](int32_t id) {
@@ -174,7 +174,7 @@ Generation LanguageModel::generate(std::span<const int32_t> prompt, const Genera
 
 std::vector<float> LanguageModel::logits(std::span<const int32_t> ids) {
   check_prompt(ids);
-  parts_->engine.compile(0);
+  parts_->engine.compile();
   parts_->engine.prefill(ids);
   return parts_->engine.logits();
 }
@@ -183,7 +183,8 @@ ModelReport LanguageModel::compile(const SamplingOptions& sampling, const ModelS
   Engine& engine = parts_->engine;
   engine.set_sampling(resolve_sampling(sampling, engine.config()), /*seed=*/0);
   if (search.budget.count() > 0) return engine.search(search);
-  return engine.compile(search.position);
+  engine.compile();
+  return engine.report(search.position);
 }
 
 Device LanguageModel::device() const { return parts_->engine.device(); }

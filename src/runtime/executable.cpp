@@ -69,8 +69,9 @@ void Executable::run_steps_at_load() {
   std::erase_if(kept_, [&](const auto& entry) { return !needed.contains(entry.first); });
 }
 
-Executable::Binding Executable::binding_for(const Buffers& inputs, const Buffers& outputs) const {
-  Binding binding{plan_.signature.bind(inputs), std::vector<void*>(plan_.slots.size())};
+Executable::Binding Executable::binding_for(std::vector<int64_t> symbols, const Buffers& inputs,
+                                            const Buffers& outputs) const {
+  Binding binding{std::move(symbols), std::vector<void*>(plan_.slots.size())};
   for (const auto& [id, buffer] : kept_) binding.outside[id] = buffer.data();
   for (size_t id = 0; id < plan_.slots.size(); id++) {
     const Slot& slot = plan_.slots[id];
@@ -196,7 +197,7 @@ Buffers Executable::run(const Buffers& inputs, const Buffers& outputs) {
   }
 
   const std::scoped_lock lock(turn_);
-  bind(binding_for(inputs, results), inputs);
+  bind(binding_for(symbols, inputs, results), inputs);
   if (Batch* all = batch()) all->run();
   for (size_t id = 0; id < plan_.slots.size(); id++) {
     if (plan_.slots[id].kind != SlotKind::Output || bound_->outside[id]) continue;
@@ -216,7 +217,7 @@ void Executable::replace(Hash step, Routine routine) {
 
 void Executable::trace(const Buffers& inputs,
                        const std::function<void(const Step&, const std::vector<void*>&)>& visit) {
-  bind(binding_for(inputs, {}), inputs);
+  bind(binding_for(inputs), inputs);
   for (size_t step = 0; step < plan_.steps.size(); step++) {
     visit(plan_.steps[step], addresses_);
     if (std::vector<Call> calls = calls_of(step); !calls.empty())
@@ -227,13 +228,13 @@ void Executable::trace(const Buffers& inputs,
 double Executable::time(std::span<const Buffers> inputs) {
   const std::scoped_lock lock(turn_);
   if (inputs.size() == 1) {
-    bind(binding_for(inputs[0], {}), inputs[0]);
+    bind(binding_for(inputs[0]), inputs[0]);
     return batch() ? batch()->run(true) : 0;
   }
   std::vector<Call> calls;
   std::vector<std::shared_ptr<void>> arenas;  // One run's may be replaced by the next one's.
   for (const Buffers& one : inputs) {
-    Binding binding = binding_for(one, {});
+    Binding binding = binding_for(one);
     for (size_t id = 0; id < plan_.slots.size(); id++) {
       if (plan_.slots[id].kind != SlotKind::Input || binding.outside[id]) continue;
       // An input in the arena must not be overwritten by the next run's.

@@ -48,7 +48,11 @@ class Executable {
   };
 
   void run_steps_at_load();
-  Binding binding_for(const Buffers& inputs, const Buffers& outputs) const;
+  Binding binding_for(std::vector<int64_t> symbols, const Buffers& inputs,
+                      const Buffers& outputs) const;
+  Binding binding_for(const Buffers& inputs) const {
+    return binding_for(plan_.signature.bind(inputs), inputs, {});
+  }
   /// For each slot, and then for each step's temporaries.
   std::vector<Lease> leases(const Binding& binding) const;
   void bind(Binding binding, const Buffers& inputs);
