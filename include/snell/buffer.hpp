@@ -43,6 +43,10 @@ class Buffer {
   static Buffer wrap(DType type, std::vector<int64_t> shape, const void* data,
                      std::shared_ptr<const void> owner = nullptr);
 
+  /// The same for memory on a device.
+  static Buffer wrap(DType type, std::vector<int64_t> shape, const void* data, const Device& device,
+                     std::shared_ptr<const void> owner = nullptr);
+
   DType dtype() const { return type_; }
   const std::vector<int64_t>& shape() const { return shape_; }
   int64_t numel() const;

@@ -51,7 +51,7 @@ class Graph {
   Tensor state(const std::string& name, const Buffer& data);
 
   /// Sets what `state` holds after a run. If `value` is made from it by scatters, they are done in
-  /// place.
+  /// place. It may be an input too, and then each run overwrites the buffer that it was given.
   void update(const Tensor& state, const Tensor& value);
   void output(const std::string& name, const Tensor& value);
 

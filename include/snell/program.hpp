@@ -26,6 +26,10 @@ struct CompileOptions {
   std::chrono::duration<double> search{0};
   /// By default, the GPU that holds the graph's constants or state, else "auto".
   std::optional<Device> device;
+  /// Whether the search may choose a vendor's kernel, where its library is installed.
+  bool libraries = true;
+  /// Whether products of f32 matrices may round their operands to TF32's 11 significant bits.
+  bool tf32 = false;
   /// Inputs like the real ones: the search takes sizes, indices and masks from them, and from the
   /// state as it stands. The search leaves the state as it found it.
   Buffers examples;
@@ -55,12 +59,30 @@ struct Report {
   std::string str(bool with_source = false) const;
 };
 
+/// A run on the caller's memory and in the caller's queue, which is how a framework calls a
+/// program. Tensors are dense and on the program's device, and on a GPU they are aligned to 16
+/// bytes. What is written overlaps nothing else. None of this is checked.
+struct Invocation {
+  std::vector<int64_t> symbols;  ///< In the order of their declaration, without the fixed ones.
+  std::vector<void*> inputs;     ///< In the order of their declaration. Null if it is empty.
+  std::vector<void*> outputs;    ///< In the order of their names.
+  void* scratch = nullptr;       ///< Of `scratch_bytes`, aligned to 256 bytes on a GPU.
+  /// If `checks_indices`: a byte that becomes 1 if every index was in range, and else 0.
+  void* in_range = nullptr;
+  void* stream = nullptr;  ///< A CUDA stream, which may be capturing.
+};
+
 /// A shared handle to a compiled graph. Runs from several threads take turns.
 class Program {
  public:
   /// Returns when the run is done. The results are new buffers on the host, except for those named
   /// in `outputs`, which are written there. Buffers on the program's device are used in place.
   Buffers run(const Buffers& inputs = {}, const Buffers& outputs = {}) const;
+  /// On a GPU it returns once the launches are in the stream, and waits for nothing.
+  void issue(const Invocation& invocation) const;
+  size_t scratch_bytes(const std::vector<int64_t>& symbols) const;
+  /// Whether the graph has a gather or a scatter whose indices may be out of range.
+  bool checks_indices() const;
   /// The device's seconds for a run on each of these inputs, issued back to back. The state
   /// moves on as in so many runs, and the results are dropped.
   double time(const std::vector<Buffers>& inputs) const;

@@ -1,4 +1,6 @@
 // From a graph to a program, stage by stage.
+#include <algorithm>
+
 #include "compile/report.hpp"
 #include "runtime/binaries.hpp"
 #include "runtime/system.hpp"
@@ -100,6 +102,18 @@ Program compile(const Graph& graph, const CompileOptions& options) {
 Buffers Program::run(const Buffers& inputs, const Buffers& outputs) const {
   return data().executable.run(inputs, outputs);
 }
+void Program::issue(const Invocation& invocation) const { data().executable.issue(invocation); }
+
+size_t Program::scratch_bytes(const std::vector<int64_t>& symbols) const {
+  return data().executable.scratch_bytes(symbols);
+}
+
+bool Program::checks_indices() const {
+  return std::ranges::any_of(data().executable.plan().slots, [](const Slot& slot) {
+    return slot.kind == Slot::Kind::Output && slot.port < 0;
+  });
+}
+
 double Program::time(const std::vector<Buffers>& inputs) const {
   return data().executable.time(inputs);
 }

@@ -36,7 +36,7 @@ KernelReport describe(const Step& step, const Selection& selection, Space& space
 
 }  // namespace
 
-Report make_report(const Executable& executable, Space& space, const Selections& selections,
+Report make_report(Executable& executable, Space& space, const Selections& selections,
                    const Target& target) {
   Report report{.scratch_bytes =
                     executable.scratch_bytes(executable.plan().signature.typical_symbols())};

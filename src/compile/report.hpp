@@ -5,7 +5,7 @@
 
 namespace snell {
 
-Report make_report(const Executable& executable, Space& space, const Selections& selections,
+Report make_report(Executable& executable, Space& space, const Selections& selections,
                    const Target& target);
 
 }  // namespace snell

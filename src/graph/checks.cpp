@@ -43,9 +43,10 @@ bool solve(const Dim& extent, int64_t size, std::vector<int64_t>& values) {
 }  // namespace
 
 Signature::Signature(const GraphData& graph) : symbols(graph.symbols) {
-  for (const Node& node : graph.nodes) {
+  for (int id = 0; id < std::ssize(graph.nodes); id++) {
+    const Node& node = graph.nodes[id];
     if (const auto* input = node.as<Input>())
-      inputs.push_back({input->name, node.type, node.shape});
+      inputs.push_back({input->name, node.type, node.shape, graph.updates.contains(id)});
   }
 }
 
@@ -53,6 +54,19 @@ std::vector<int64_t> Signature::typical_symbols() const {
   std::vector<int64_t> values;
   for (const Atom& symbol : symbols) values.push_back(offset_of(symbol.a));
   return values;
+}
+
+void Signature::check(const std::vector<int64_t>& values) const {
+  if (values.size() != symbols.size())
+    fail("run: the graph has {} symbols, not {}", symbols.size(), values.size());
+  for (const Atom& symbol : symbols) {
+    const int64_t value = values[symbol.id];
+    if (value == unknown) fail("run: no input's shape gives the symbol '{}'", symbol.name);
+    if (value < symbol.min)
+      fail("run: the symbol '{}' is {}, under its least value, {}", symbol.name, value, symbol.min);
+    if (value > symbol.max)
+      fail("run: the symbol '{}' is {}, over its limit of {}", symbol.name, value, symbol.max);
+  }
 }
 
 std::vector<int64_t> Signature::bind(const Buffers& given) const {
@@ -85,14 +99,7 @@ std::vector<int64_t> Signature::bind(const Buffers& given) const {
       }
     }
   }
-  for (const Atom& symbol : symbols) {
-    const int64_t value = values[symbol.id];
-    if (value == unknown) fail("run: no input's shape gives the symbol '{}'", symbol.name);
-    if (value < symbol.min)
-      fail("run: the symbol '{}' is {}, under its least value, {}", symbol.name, value, symbol.min);
-    if (value > symbol.max)
-      fail("run: the symbol '{}' is {}, over its limit of {}", symbol.name, value, symbol.max);
-  }
+  check(values);
   for (const Port& port : inputs) {
     if (evaluate(port.shape, values) != given.at(port.name).shape()) mismatch(port);
   }
@@ -124,9 +131,14 @@ GraphData with_index_checks(const GraphData& graph) {
     if (std::find(faults.begin(), faults.end(), fault) == faults.end()) faults.push_back(fault);
   }
   for (const int fault : faults) {
-    const auto [entry, is_first] = checked.outputs.try_emplace(fault_output, fault);
+    const auto [entry, is_first] = checked.outputs.try_emplace(in_range_output, fault);
     if (!is_first)
       entry->second = checked.add({Map{Op::Or}, DType::Bool, {}, {entry->second, fault}});
+  }
+  if (!faults.empty()) {
+    const int yes = checked.add({Literal{{1}}, DType::Bool, {}, {}});
+    int& result = checked.outputs.at(in_range_output);
+    result = checked.add({Map{Op::Xor}, DType::Bool, {}, {result, yes}});
   }
   return checked;
 }

@@ -232,20 +232,23 @@ Tensor Graph::state(const std::string& name, const Buffer& data) {
 }
 
 void Graph::update(const Tensor& state, const Tensor& value) {
-  const auto* target = node_of(state).as<State>();
-  if (!target) fail("update: the first argument is not a state");
+  const Node& target = node_of(state);
+  if (!target.as<State>() && !target.as<Input>())
+    fail("update: the first argument is not a state or an input");
+  const std::string& name =
+      target.as<State>() ? target.as<State>()->name : target.as<Input>()->name;
   if (state.dtype() != value.dtype() || state.shape() != value.shape()) {
-    fail("update: the state '{}' is {}{}, and the value {}{}", target->name, name_of(state.dtype()),
+    fail("update: the state '{}' is {}{}, and the value {}{}", name, name_of(state.dtype()),
          to_string(state.shape()), name_of(value.dtype()), to_string(value.shape()));
   }
   if (!data_->updates.emplace(GraphAccess::node(*this, state), GraphAccess::node(*this, value))
            .second) {
-    fail("update: the state '{}' already has a next value", target->name);
+    fail("update: the state '{}' already has a next value", name);
   }
 }
 
 void Graph::output(const std::string& name, const Tensor& value) {
-  if (name == fault_output) fail("output: the name is empty");
+  if (name == in_range_output) fail("output: the name is empty");
   if (!data_->outputs.emplace(name, GraphAccess::node(*this, value)).second)
     fail("output: the name '{}' is taken", name);
 }

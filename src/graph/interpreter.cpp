@@ -168,8 +168,11 @@ Buffers interpret(const Graph& graph, const Buffers& inputs) {
   // Every next value is computed before any state changes.
   std::map<int, Buffer> updates;
   for (const auto& [state, node] : data.updates) updates[state] = interpreter.result(node);
-  for (const auto& [state, next] : updates)
-    data.nodes[state].as<State>()->data.write(next.data(), next.bytes());
+  for (const auto& [state, next] : updates) {
+    const Node& node = data.nodes[state];
+    (node.as<State>() ? node.as<State>()->data : inputs.at(node.as<Input>()->name))
+        .write(next.data(), next.bytes());
+  }
   return outputs;
 }
 

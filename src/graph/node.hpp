@@ -116,6 +116,7 @@ struct Signature {
     std::string name;
     DType type;
     Shape shape;
+    bool updated = false;
   };
   std::vector<Port> inputs;
   std::vector<Atom> symbols;
@@ -123,11 +124,13 @@ struct Signature {
   explicit Signature(const GraphData& graph);
   /// Checks the inputs, and returns the symbols' values by id.
   std::vector<int64_t> bind(const Buffers& given) const;
+  /// Checks the symbols' values against their bounds.
+  void check(const std::vector<int64_t>& values) const;
   std::vector<int64_t> typical_symbols() const;
 };
 
-/// The name of an output that is nonzero if a Gather or a Scatter met an index out of range.
-inline constexpr const char* fault_output = "";
+/// The name of an output that is true unless a Gather or a Scatter met an index out of range.
+inline constexpr const char* in_range_output = "";
 /// A copy of the graph with that output, if it has any index to check.
 GraphData with_index_checks(const GraphData& graph);
 [[noreturn]] void fail_index_out_of_range();

@@ -63,7 +63,10 @@ class Placement {
         regions_(regions),
         home_(graph.nodes.size()),
         last_read_(graph.nodes.size(), -1) {
-    for (int t = 0; t < std::ssize(home_); t++) home_[t] = t;
+    for (int t = 0; t < std::ssize(home_); t++) {
+      home_[t] = t;
+      if (graph.nodes[t].as<Input>()) ports_.emplace(t, ports_.size());
+    }
     for (const auto& [state, t] : graph.updates) updated_[t] = state;
     for (const auto& [name, t] : graph.outputs) outputs_[t] = name;
     put_in_order();
@@ -82,7 +85,9 @@ class Placement {
         order.push_back(copy_region(regions.tensors[t], state, t));
     }
     std::erase_if(order, [](const Region& region) { return !region.kernel; });
-    for (const auto& [t, name] : outputs_) slot_of(t, name);
+    int port = 0;
+    for (const auto& [name, t] : graph.outputs)
+      slots[slot_of(t, name)].port = name == in_range_output ? -1 : port++;
   }
 
   int slot_of(int tensor, const std::optional<std::string>& output = std::nullopt) {
@@ -95,7 +100,8 @@ class Placement {
                                          : param.constant ? Folded
                                                           : Scratch,
                                          param, output.value_or("")});
-    if (const auto* p = node.as<primitive::Input>()) slot = {Input, param, p->name};
+    if (const auto* p = node.as<primitive::Input>())
+      slot = {Input, param, p->name, {}, ports_.at(home_[tensor])};
     if (const auto* p = node.as<primitive::Constant>()) slot = {Constant, param, "", p->data};
     if (const auto* p = node.as<primitive::State>()) slot = {State, param, p->name, p->data};
     return entry->second;
@@ -128,10 +134,8 @@ class Placement {
     const int to = order[at].tensors[0];
     const int from = order[at].tensors[1];
     const int home = home_[from];
-    if (last_read_[home] > at || is_result(from) || regions_.tensors[from].constant ||
-        graph_.nodes[home].as<Input>())
-      return false;
-    if (!graph_.nodes[home].as<State>()) return true;
+    if (last_read_[home] > at || is_result(from) || regions_.tensors[from].constant) return false;
+    if (!graph_.nodes[home].as<State>() && !graph_.nodes[home].as<Input>()) return true;
     return graph_.updates.contains(home) && (!is_result(to) || graph_.updates.at(home) == to);
   }
 
@@ -157,6 +161,7 @@ class Placement {
   std::vector<int> last_read_;  ///< Of a home: by any tensor that lives there.
   std::map<int, int> updated_;  ///< From a next value to its state.
   std::map<int, std::string> outputs_;
+  std::map<int, int> ports_;    ///< From an input to its number.
   std::map<int, int> numbers_;  ///< From a home to its slot.
 };
 

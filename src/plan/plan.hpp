@@ -18,7 +18,8 @@ struct Slot {
   Kind kind;
   Param param;
   std::string name;
-  Buffer data;  ///< A constant's or a state's.
+  Buffer data;    ///< A constant's or a state's.
+  int port = -1;  ///< Which of the user's inputs or outputs it is.
 };
 
 /// Independent kernels, which are launched together.

@@ -52,6 +52,8 @@ class Backend {
   virtual std::string compile(const std::string& source) const = 0;
   virtual std::shared_ptr<const Function> load(const std::string& binary) = 0;
   virtual std::unique_ptr<Batch> record(std::vector<Call> calls) = 0;
+  /// Runs the calls in a queue of the caller's, if the device has queues, and does not wait.
+  virtual void issue(std::vector<Call> calls, void* /*queue*/) { record(std::move(calls))->run(); }
 };
 
 /// Host memory, as Backend::allocate promises it.

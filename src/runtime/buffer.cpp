@@ -42,6 +42,13 @@ Buffer Buffer::wrap(DType type, std::vector<int64_t> shape, const void* data,
   return buffer;
 }
 
+Buffer Buffer::wrap(DType type, std::vector<int64_t> shape, const void* data, const Device& device,
+                    std::shared_ptr<const void> owner) {
+  Buffer buffer = wrap(type, std::move(shape), data, std::move(owner));
+  if (!device.backend()->shares_host_memory()) buffer.backend_ = device.backend();
+  return buffer;
+}
+
 int64_t Buffer::numel() const {
   int64_t count = 1;
   for (const int64_t size : shape_) count *= size;

@@ -59,7 +59,7 @@ void Executable::run_steps_at_load() {
   bind(binding, {});
   // One at a time, since a kernel reads constants before it waits for the one before it.
   for (size_t step = 0; step < plan_.steps.size(); step++) {
-    for (Call& call : calls_of(step)) backend_.record({std::move(call)})->run();
+    for (Call& call : calls_of(step, 1)) backend_.record({std::move(call)})->run();
   }
   std::erase_if(steps, [](const Step& step) { return step.at_load; });
   plan_.steps = std::move(steps);
@@ -83,8 +83,11 @@ Executable::Binding Executable::binding_for(std::vector<int64_t> symbols, const 
     if (!buffer.is_on(device_) || !is_aligned(buffer) ||
         buffer.bytes() <= (buffer.on_host() ? small : 0))
       continue;
-    const auto clashes = [&](const auto& other) { return overlap(buffer, other.second); };
-    if (std::ranges::any_of(kept_, clashes) || (is_output && std::ranges::any_of(inputs, clashes)))
+    const auto clashes = [&](const auto& other) {
+      return &other.second != &buffer && overlap(buffer, other.second);
+    };
+    if (std::ranges::any_of(kept_, clashes) ||
+        ((is_output || is_updated(slot)) && std::ranges::any_of(inputs, clashes)))
       continue;
     binding.outside[id] = buffer.data();
   }
@@ -100,7 +103,7 @@ std::vector<Lease> Executable::leases(const Binding& binding) const {
       if (binding.outside[id]) continue;
       list[id] = {bytes_of(slot.param, binding.symbols),
                   slot.kind == SlotKind::Input ? 0 : std::min(list[id].first, at),
-                  slot.kind == SlotKind::Output ? end : at};
+                  slot.kind == SlotKind::Output || is_updated(slot) ? end : at};
     }
     for (const Param& param : routines_.at(plan_.steps[at].hash).temporaries)
       list.push_back({bytes_of(param, binding.symbols), at, at});
@@ -108,12 +111,43 @@ std::vector<Lease> Executable::leases(const Binding& binding) const {
   return list;
 }
 
-size_t Executable::scratch_bytes(const std::vector<int64_t>& symbols) const {
+bool Executable::is_updated(const Slot& slot) const {
+  return slot.kind == SlotKind::Input && plan_.signature.inputs[slot.port].updated;
+}
+
+void Executable::lay_out_scratch(const std::vector<int64_t>& symbols) {
+  if (scratch_.symbols == symbols) return;
+  plan_.signature.check(symbols);
   Binding binding{symbols};
   for (const Slot& slot : plan_.slots)
     binding.outside.push_back(slot.kind == SlotKind::Scratch ? nullptr : &binding);
-  std::vector<Lease> list = leases(binding);
-  return place(list);
+  scratch_.leases = leases(binding);
+  scratch_.bytes = place(scratch_.leases);
+  scratch_.symbols = symbols;
+}
+
+size_t Executable::scratch_bytes(const std::vector<int64_t>& symbols) {
+  const std::scoped_lock lock(turn_);
+  lay_out_scratch(symbols);
+  return scratch_.bytes;
+}
+
+void Executable::issue(const Invocation& given) {
+  const std::scoped_lock lock(turn_);
+  lay_out_scratch(given.symbols);
+  std::vector<void*> addresses;
+  for (const Lease& lease : scratch_.leases)
+    addresses.push_back(static_cast<char*>(given.scratch) + lease.offset);
+  for (const auto& [id, buffer] : kept_) addresses[id] = buffer.data();
+  for (size_t id = 0; id < plan_.slots.size(); id++) {
+    const Slot& slot = plan_.slots[id];
+    if (slot.kind != SlotKind::Input && slot.kind != SlotKind::Output) continue;
+    const std::vector<void*>& ports = slot.kind == SlotKind::Input ? given.inputs : given.outputs;
+    if (slot.port >= std::ssize(ports)) fail("issue: there is no address for '{}'", slot.name);
+    // A clamped index into an empty tensor reads the scratch.
+    if (void* address = slot.port < 0 ? given.in_range : ports[slot.port]) addresses[id] = address;
+  }
+  backend_.issue(calls_of(0, plan_.steps.size(), given.symbols, addresses), given.stream);
 }
 
 void Executable::bind(Binding binding, const Buffers& inputs) {
@@ -132,10 +166,6 @@ void Executable::bind(Binding binding, const Buffers& inputs) {
     for (size_t i = 0; i < list.size(); i++) {
       if (!addresses_[i]) addresses_[i] = static_cast<char*>(arena_.get()) + list[i].offset;
     }
-    first_temporary_ = {plan_.slots.size()};
-    for (const Step& step : plan_.steps)
-      first_temporary_.push_back(first_temporary_.back() +
-                                 routines_.at(step.hash).temporaries.size());
     bound_ = std::move(binding);
   }
   for (size_t id = 0; id < plan_.slots.size() && !inputs.empty(); id++) {
@@ -147,32 +177,33 @@ void Executable::bind(Binding binding, const Buffers& inputs) {
   }
 }
 
-std::vector<Call> Executable::calls_of(size_t step) const {
-  std::vector<uint64_t> arguments;
-  for (const int id : plan_.steps[step].slots)
-    arguments.push_back(reinterpret_cast<uintptr_t>(addresses_[id]));
-  for (size_t i = first_temporary_[step]; i < first_temporary_[step + 1]; i++)
-    arguments.push_back(reinterpret_cast<uintptr_t>(addresses_[i]));
-  arguments.insert(arguments.end(), bound_->symbols.begin(), bound_->symbols.end());
+std::vector<Call> Executable::calls_of(size_t first, size_t count,
+                                       const std::vector<int64_t>& symbols,
+                                       const std::vector<void*>& addresses) const {
   std::vector<Call> calls;
-  for (const Routine::Launch& launch : routines_.at(plan_.steps[step].hash).launches) {
-    Grid grid = launch.source.grid(bound_->symbols);
-    if (grid.jobs > 0) calls.push_back({launch.function, std::move(grid), arguments});
+  size_t temporary = plan_.slots.size();
+  for (size_t step = 0; step < first + count; step++) {
+    const Routine& routine = routines_.at(plan_.steps[step].hash);
+    temporary += routine.temporaries.size();
+    if (step < first) continue;
+    std::vector<uint64_t> arguments;
+    for (const int id : plan_.steps[step].slots)
+      arguments.push_back(reinterpret_cast<uintptr_t>(addresses[id]));
+    for (size_t i = temporary - routine.temporaries.size(); i < temporary; i++)
+      arguments.push_back(reinterpret_cast<uintptr_t>(addresses[i]));
+    arguments.insert(arguments.end(), symbols.begin(), symbols.end());
+    for (const Routine::Launch& launch : routine.launches) {
+      Grid grid = launch.source.grid(symbols);
+      if (grid.jobs > 0) calls.push_back({launch.function, std::move(grid), arguments});
+    }
   }
-  return calls;
-}
-
-std::vector<Call> Executable::all_calls() const {
-  std::vector<Call> calls;
-  for (size_t step = 0; step < plan_.steps.size(); step++)
-    std::ranges::move(calls_of(step), std::back_inserter(calls));
   return calls;
 }
 
 /// Null if there is nothing to run.
 Batch* Executable::batch() {
   if (batch_) return batch_.get();
-  std::vector<Call> calls = all_calls();
+  std::vector<Call> calls = calls_of(0, plan_.steps.size());
   if (!calls.empty()) batch_ = backend_.record(std::move(calls));
   return batch_.get();
 }
@@ -200,18 +231,20 @@ Buffers Executable::run(const Buffers& inputs, const Buffers& outputs) {
   bind(binding_for(symbols, inputs, results), inputs);
   if (Batch* all = batch()) all->run();
   for (size_t id = 0; id < plan_.slots.size(); id++) {
-    if (plan_.slots[id].kind != SlotKind::Output || bound_->outside[id]) continue;
-    const Buffer& result = results.at(plan_.slots[id].name);
+    const Slot& slot = plan_.slots[id];
+    if ((slot.kind != SlotKind::Output && !is_updated(slot)) || bound_->outside[id]) continue;
+    const Buffer& result = (is_updated(slot) ? inputs : results).at(slot.name);
     Backend& mover = result.on_host() ? backend_ : *result.device()->backend();
     if (result.bytes() > 0) mover.copy(result.data(), addresses_[id], result.bytes());
   }
-  const auto fault = results.extract(fault_output);
-  if (fault && *static_cast<const bool*>(fault.mapped().data())) fail_index_out_of_range();
+  const auto in_range = results.extract(in_range_output);
+  if (in_range && !*static_cast<const bool*>(in_range.mapped().data())) fail_index_out_of_range();
   return results;
 }
 
 void Executable::replace(Hash step, Routine routine) {
   routines_[step] = std::move(routine);
+  scratch_.symbols.reset();
   bound_.reset();
 }
 
@@ -220,7 +253,7 @@ void Executable::trace(const Buffers& inputs,
   bind(binding_for(inputs), inputs);
   for (size_t step = 0; step < plan_.steps.size(); step++) {
     visit(plan_.steps[step], addresses_);
-    if (std::vector<Call> calls = calls_of(step); !calls.empty())
+    if (std::vector<Call> calls = calls_of(step, 1); !calls.empty())
       backend_.record(std::move(calls))->run();
   }
 }
@@ -243,7 +276,7 @@ double Executable::time(std::span<const Buffers> inputs) {
     }
     bind(std::move(binding), one);
     arenas.push_back(arena_);
-    std::ranges::move(all_calls(), std::back_inserter(calls));
+    std::ranges::move(calls_of(0, plan_.steps.size()), std::back_inserter(calls));
   }
   return calls.empty() ? 0 : backend_.record(std::move(calls))->run(true);
 }

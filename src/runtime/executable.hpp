@@ -7,6 +7,7 @@
 #include "plan/plan.hpp"
 #include "runtime/arena.hpp"
 #include "runtime/backend.hpp"
+#include "snell/program.hpp"
 
 namespace snell {
 
@@ -26,9 +27,10 @@ class Executable {
   Executable(Plan plan, const Device& device, std::map<Hash, Routine> routines);
 
   Buffers run(const Buffers& inputs, const Buffers& outputs);
+  void issue(const Invocation& invocation);
   const Plan& plan() const { return plan_; }
   /// The arena's size for the intermediates alone.
-  size_t scratch_bytes(const std::vector<int64_t>& symbols) const;
+  size_t scratch_bytes(const std::vector<int64_t>& symbols);
 
   // For the search. The last two change the state as a run does.
 
@@ -55,9 +57,15 @@ class Executable {
   }
   /// For each slot, and then for each step's temporaries.
   std::vector<Lease> leases(const Binding& binding) const;
+  void lay_out_scratch(const std::vector<int64_t>& symbols);
   void bind(Binding binding, const Buffers& inputs);
-  std::vector<Call> calls_of(size_t step) const;
-  std::vector<Call> all_calls() const;
+  bool is_updated(const Slot& slot) const;
+  /// The calls of `count` steps. `addresses` are as the leases are numbered.
+  std::vector<Call> calls_of(size_t first, size_t count, const std::vector<int64_t>& symbols,
+                             const std::vector<void*>& addresses) const;
+  std::vector<Call> calls_of(size_t first, size_t count) const {
+    return calls_of(first, count, bound_->symbols, addresses_);
+  }
   Batch* batch();
 
   Plan plan_;
@@ -70,8 +78,13 @@ class Executable {
   std::shared_ptr<void> arena_;
   size_t arena_bytes_ = 0;
   std::optional<Binding> bound_;
-  std::vector<void*> addresses_;         ///< As the leases are numbered.
-  std::vector<size_t> first_temporary_;  ///< By step.
+  std::vector<void*> addresses_;  ///< As the leases are numbered.
+  /// The intermediates' places in the caller's scratch, for the latest symbols.
+  struct {
+    std::optional<std::vector<int64_t>> symbols;
+    std::vector<Lease> leases;
+    size_t bytes = 0;
+  } scratch_;
   std::unique_ptr<Batch> batch_;
 };
 

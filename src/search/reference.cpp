@@ -132,7 +132,7 @@ class Sampler {
 Setup make_setup(const Plan& plan, const Step& step, std::vector<int64_t> symbols, Backend& backend,
                  const std::vector<void*>& addresses) {
   const auto lasts = [](const Slot& slot) {
-    return slot.param.constant || slot.kind == Slot::Kind::State;
+    return slot.param.constant || slot.kind == Slot::Kind::State || slot.kind == Slot::Kind::Input;
   };
   double lasting_bytes = 0;
   for (const Slot& slot : plan.slots) lasting_bytes += lasts(slot) ? typical_bytes(slot.param) : 0;

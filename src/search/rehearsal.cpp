@@ -5,19 +5,23 @@ namespace snell {
 Rehearsal::Rehearsal(Executable& executable, Backend& backend, Buffers examples)
     : executable_(executable), backend_(backend), inputs_(std::move(examples)) {
   const Signature& signature = executable.plan().signature;
+  std::vector<Buffer> lasting;
   for (const Signature::Port& port : signature.inputs) {
     if (!inputs_.contains(port.name))
       inputs_[port.name] = Buffer(port.type, evaluate(port.shape, signature.typical_symbols()));
+    if (port.updated) lasting.push_back(inputs_.at(port.name));
   }
   for (const Slot& slot : executable.plan().slots) {
-    if (slot.kind != Slot::Kind::State || slot.data.bytes() == 0) continue;
-    const auto holder = slot.data.device();
-    const bool has_room =
-        holder && holder->free_bytes() > 8 * slot.data.bytes() + (size_t{4} << 30);
-    const Buffer copy = has_room ? Buffer(slot.data.dtype(), slot.data.shape(), *holder)
-                                 : Buffer(slot.data.dtype(), slot.data.shape());
-    backend.copy(copy.data(), slot.data.data(), copy.bytes());
-    saved_.emplace_back(slot.data, copy);
+    if (slot.kind == Slot::Kind::State) lasting.push_back(slot.data);
+  }
+  for (const Buffer& data : lasting) {
+    if (data.bytes() == 0) continue;
+    const auto holder = data.device();
+    const bool has_room = holder && holder->free_bytes() > 8 * data.bytes() + (size_t{4} << 30);
+    const Buffer copy =
+        has_room ? Buffer(data.dtype(), data.shape(), *holder) : Buffer(data.dtype(), data.shape());
+    backend.copy(copy.data(), data.data(), copy.bytes());
+    saved_.emplace_back(data, copy);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <random>
 #include <span>
 
+#include "backends/cuda/driver.hpp"
 #include "devices.hpp"
 #include "runtime/arena.hpp"
 #include "runtime_support.hpp"
@@ -14,6 +15,15 @@ using namespace runtime_support;
 
 /// Small buffers are copied, and large ones are used in place.
 constexpr int64_t lengths[] = {5, 5000};
+
+void wait_for(const Device& device) {
+  if (!device.name().starts_with("cuda:")) return;
+  void* context = nullptr;
+  driver::call("cuDevicePrimaryCtxRetain", &context, std::stoi(device.name().substr(5)));
+  driver::call("cuCtxPushCurrent_v2", context);
+  driver::call("cuCtxSynchronize");
+  driver::call("cuCtxPopCurrent_v2", &context);
+}
 
 class Running : public testing::TestWithParam<Device> {
  protected:
@@ -46,6 +56,60 @@ TEST_P(Running, AResultIsNotOverwrittenByTheNextRun) {
     program.run({{"x", waves({n}, 1)}});
     EXPECT_TRUE(matches(kept, reversed(waves({n}))));
   }
+}
+
+TEST_P(Running, AnUpdatedInputIsOverwritten) {
+  Graph graph;
+  const Tensor x = graph.input("x", {graph.symbol("n")});
+  const Tensor at = graph.input("at", {1}, DType::I64);
+  graph.output("old", flip(x, 0));
+  graph.update(x, scatter_add(x, 0, at, 2));
+  const Program program = compiled(graph);
+  for (const int64_t n : lengths) {
+    const Buffer index(std::vector<int64_t>{3}, {1});
+    const Buffer expected = waves({n});
+    const Buffer old = interpret(graph, {{"x", expected}, {"at", index}}).at("old");
+    ASSERT_FALSE(matches(expected, waves({n})));
+    for (const Buffer& given : {waves({n}), waves({n}).to(GetParam())}) {
+      EXPECT_TRUE(matches(program.run({{"x", given}, {"at", index}}).at("old"), old));
+      EXPECT_TRUE(matches(given.to_host(), expected));
+    }
+  }
+}
+
+TEST_P(Running, IsIssuedOnTheCallersMemory) {
+  Graph graph;
+  const Tensor x = graph.input("x", {graph.symbol("n", 1, 5000)});
+  const Tensor at = graph.input("at", {2}, DType::I64);
+  graph.output("b", gather(cumsum(x, 0), 0, at));
+  graph.output("a", x + 1);
+  const Program program = compiled(graph);
+  ASSERT_TRUE(program.checks_indices());
+  const Device device = GetParam();
+  for (const int64_t n : lengths) {
+    const Buffers inputs = {{"x", waves({n}).to(device)},
+                            {"at", Buffer(std::vector<int64_t>{0, 4}, {2}).to(device)}};
+    const Buffer a(DType::F32, {n}, device);
+    const Buffer b(DType::F32, {2}, device);
+    const Buffer in_range(DType::U8, {}, device);
+    const Buffer scratch(DType::U8, {static_cast<int64_t>(program.scratch_bytes({n}))}, device);
+    const auto issue = [&] {
+      program.issue({{n},
+                     {inputs.at("x").data(), inputs.at("at").data()},
+                     {a.data(), b.data()},
+                     scratch.data(),
+                     in_range.data()});
+      wait_for(device);
+      return in_range.values<uint8_t>()[0];
+    };
+    EXPECT_EQ(issue(), 1);
+    EXPECT_TRUE(matches(a.to_host(), interpret(graph, inputs).at("a")));
+    EXPECT_TRUE(matches(b.to_host(), interpret(graph, inputs).at("b")));
+    inputs.at("at").write(std::vector<int64_t>{0, n}.data(), 16);
+    EXPECT_EQ(issue(), 0);
+  }
+  EXPECT_THAT([&] { program.scratch_bytes({5001}); }, throws("'n' is 5001"));
+  EXPECT_THAT([&] { program.issue({{5}}); }, throws("no address"));
 }
 
 TEST_P(Running, AnOutputMayBeItsInput) {

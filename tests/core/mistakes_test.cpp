@@ -77,7 +77,7 @@ TEST_F(Mistakes, InTheGraph) {
   const Tensor state = graph.state("s", Buffer(F32, {8}));
   EXPECT_REFUSED(graph.input("x", {1}), "input: the name 'x' is taken");
   EXPECT_REFUSED(graph.symbol("n", 3, 2), "symbol: 'n' cannot range from 3 to 2");
-  EXPECT_REFUSED(graph.update(x, x), "update: the first argument is not a state");
+  EXPECT_REFUSED(graph.update(x + 1, x), "update: the first argument is not a state");
   EXPECT_REFUSED(graph.update(state, ids), "update: the state 's' is f32[8], and the value i32[8]");
   EXPECT_REFUSED(x + Graph().input("x", {8, 64}), "tensors of two different graphs are combined");
   EXPECT_REFUSED(Graph().input("x", {rows}), "the symbol rows belongs to another graph");

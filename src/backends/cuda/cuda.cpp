@@ -85,40 +85,47 @@ class Context {
 struct CudaFunction : Function {
   Handle module;
   void* entry = nullptr;
+  mutable int shared_limit = 0;  ///< Guarded by the context.
 };
+
+void launch_all(const std::vector<Call>& calls, const CudaHardware& hardware, void* stream) {
+  static const bool starts_early = driver_version() >= 12030;
+  const driver::EarlyStart early;
+  for (const Call& launch : calls) {
+    const auto& function = static_cast<const CudaFunction&>(*launch.function);
+    if (launch.grid.shared_bytes > function.shared_limit) {
+      call("cuFuncSetAttribute", function.entry, driver::dynamic_shared_limit,
+           function.shared_limit = launch.grid.shared_bytes);
+    }
+    const driver::Launch config{
+        {static_cast<unsigned>(std::min<int64_t>(launch.grid.jobs, UINT32_MAX)), 1, 1},
+        {static_cast<unsigned>(launch.grid.threads), 1, 1},
+        static_cast<unsigned>(launch.grid.shared_bytes),
+        stream,
+        &early,
+        starts_early && hardware.capability >= 90};
+    std::vector<uint64_t> words = arguments_of(launch, hardware.has_copy_engine());
+    void* arguments = words.data();
+    call("cuLaunchKernelEx", &config, function.entry, &arguments, nullptr);
+  }
+}
 
 class CudaGraph : public Batch {
  public:
   CudaGraph(Context& context, std::vector<Call> calls, const CudaHardware& hardware)
       : context_(context), calls_(std::move(calls)) {
     const Context::Use use(context);
-    const bool starts_early = hardware.capability >= 90 && driver_version() >= 12030;
-    for (Call& launch : calls_) {
-      launch.arguments = arguments_of(launch, hardware.has_copy_engine());
-      void* entry = static_cast<const CudaFunction&>(*launch.function).entry;
-      if (launch.grid.shared_bytes > 0)
-        call("cuFuncSetAttribute", entry, driver::dynamic_shared_limit, launch.grid.shared_bytes);
-    }
     call("cuStreamBeginCapture_v2", context.stream, driver::relaxed_capture);
-    int status = 0;
-    const driver::EarlyStart early;
-    for (Call& launch : calls_) {
-      const driver::Launch config{
-          {static_cast<unsigned>(std::min<int64_t>(launch.grid.jobs, UINT32_MAX)), 1, 1},
-          {static_cast<unsigned>(launch.grid.threads), 1, 1},
-          static_cast<unsigned>(launch.grid.shared_bytes),
-          context.stream,
-          &early,
-          starts_early};
-      void* arguments = launch.arguments.data();
-      void* entry = static_cast<const CudaFunction&>(*launch.function).entry;
-      if (status == 0)
-        status = driver::attempt("cuLaunchKernelEx", &config, entry, &arguments, nullptr);
+    std::exception_ptr failure;
+    try {
+      launch_all(calls_, hardware, context.stream);
+    } catch (const Error&) {
+      failure = std::current_exception();  // The capture has to end first.
     }
     void* graph = nullptr;
     const int ended = driver::attempt("cuStreamEndCapture", context.stream, &graph);
     const Handle owner = context.own(graph, "cuGraphDestroy");
-    driver::check(status, "a launch");
+    if (failure) std::rethrow_exception(failure);
     driver::check(ended, "recording a graph");
     void* executable = nullptr;
     call("cuGraphInstantiateWithFlags", &executable, graph, uint64_t{0});
@@ -216,6 +223,11 @@ class Cuda : public Backend {
 
   std::unique_ptr<Batch> record(std::vector<Call> calls) override {
     return std::make_unique<CudaGraph>(context_, std::move(calls), hardware_);
+  }
+
+  void issue(std::vector<Call> calls, void* stream) override {
+    const Context::Use use(context_);
+    launch_all(calls, hardware_, stream);
   }
 
  private:
