@@ -1,0 +1,10 @@
+"""Snell, a search-based compiler for deep learning.
+
+`torch.compile(model, backend="snell")` needs no import. This package holds the backend's reports,
+`export`, and the graph API, whose ops take PyTorch's names and meanings.
+"""
+
+from snell._core import *  # noqa: F403
+from snell._core import __version__ as __version__
+from snell._reports import Report as Report
+from snell._reports import reports as reports

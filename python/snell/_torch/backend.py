@@ -1,0 +1,76 @@
+"""The entry point that `torch.compile` calls."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import _disable_current_modes
+
+from snell._core import Error
+from snell._reports import add_report
+from snell._torch.assembly import Assembly, Runner
+from snell._torch.call import Call
+from snell._torch.lowering import Lowering
+from snell._torch.options import Options, parse_options
+from snell._torch.partition import Partition
+from snell.aten import decompositions
+
+_warned: set[str] = set()
+
+
+def compile_aten(module: GraphModule, options: Options) -> Callable[..., Any]:
+    """Compiles a functional graph of ATen ops, whose nodes have example values."""
+    with _disable_current_modes():
+        partition = Partition(module)
+        for name, reason in partition.fallbacks.items():
+            if not options.fallback:
+                raise Error(f"cannot compile {name}, and fallback is off: {reason}")
+            if name not in _warned:
+                _warned.add(name)
+                warnings.warn(f"snell: PyTorch runs {name}: {reason}", stacklevel=1)
+        report = add_report(list(partition.fallbacks))
+
+        def make_runner(lowered: Lowering) -> Runner:
+            call = Call(lowered, options, report)
+            return call.interpret if options.interpret else call.run
+
+        return Assembly(partition, make_runner).build(module).forward
+
+
+def compile_captured(module: GraphModule, inputs: Sequence[Any], options: Options) -> Any:
+    """Compiles a graph as Dynamo captured it, and its gradient if that is needed."""
+
+    def compile_boxed(aten_module: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        function = compile_aten(aten_module, options)
+
+        def run(arguments: list[Any]) -> Any:
+            results = function(*arguments)
+            arguments.clear()
+            return results
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    return aot_autograd(
+        fw_compiler=compile_boxed,
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )(module, inputs)
+
+
+def backend(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, object] | None = None,
+    **_: object,
+) -> Any:
+    return compile_captured(module, inputs, parse_options(mode, options))
+
+
+# torch.compiler.reset() calls this.
+backend.reset = _warned.clear  # type: ignore[attr-defined]

@@ -1,0 +1,168 @@
+"""A lowered segment, called on PyTorch's tensors: in their memory, and on their stream."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch._C._dynamo import guards
+
+from snell import _core as s
+from snell._reports import Report
+from snell._torch.lowering import Lowering
+from snell._torch.options import Options
+from snell.aten import DTYPES
+
+Ints = tuple[int, ...]
+Allocation = tuple[Ints, Ints, torch.dtype]
+OUT_OF_RANGE = "a gather or a scatter was given an index out of range"
+
+address = torch._C.TensorBase.data_ptr
+
+
+class OutOfRangeError(s.Error, IndexError):
+    """PyTorch raises IndexError from some of its ops for this, and RuntimeError from others."""
+
+
+def allocator(device: torch.device) -> Callable[[Ints, Ints, torch.dtype], torch.Tensor]:
+    """PyTorch's own, by the shortest way. The one for CUDA uses the current device."""
+    if device.type == "cpu":
+        return guards._empty_strided_cpu  # type: ignore[attr-defined, no-any-return]
+    if torch.cuda.device_count() == 1:
+        return guards._empty_strided_cuda  # type: ignore[attr-defined, no-any-return]
+    return lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype, device=device)
+
+
+class Call:
+    """It is compiled when it is first called, so that a search sees real indices and masks."""
+
+    def __init__(self, lowered: Lowering, options: Options, report: Report) -> None:
+        self.graph = lowered.graph
+        self._device = lowered.device
+        self._options = options
+        self._report = report
+        self._inputs = {port.name: port.layout for port in lowered.inputs}
+        self._outputs = {port.name: port.layout for port in lowered.outputs}
+        self._updated = {port.name for port in lowered.updated}
+        # A search and the interpreter read symbols off shapes, so each gets an empty input.
+        self._sizes = [f"size {expr}" for expr in lowered.sizes.symbols]
+        for name, dim in zip(self._sizes, lowered.sizes.symbols.values(), strict=True):
+            self.graph.input(name, [dim, 0], s.DType.U8)
+
+        self._gpu = self._device.index if self._device.type == "cuda" else None
+        self._alignment = 1 if self._gpu is None else 16
+        self._empty = allocator(self._device)
+        self._program: s.Program | None = None
+        self._checks_indices = False
+        self._compiling = threading.Lock()
+        self._allocations = lru_cache(maxsize=256)(self._work_out_allocations)
+
+    def run(self, symbols: Ints, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        program = self._program or self._compile(symbols, inputs)
+        wanted, scratch_bytes = self._allocations(symbols)
+        empty, gpu = self._empty, self._gpu
+        outputs = [empty(*each) for each in wanted]
+        scratch = empty((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
+        in_range = empty((), (), torch.bool) if self._checks_indices else None
+        if not s._issue(
+            program,
+            symbols,
+            list(map(address, inputs)),
+            list(map(address, outputs)),
+            0 if scratch is None else address(scratch),
+            0 if in_range is None else address(in_range),
+            0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu),
+            self._alignment,
+        ):
+            return self._run_on_copies(symbols, inputs)
+        if in_range is None:
+            return outputs
+        if gpu is not None:
+            torch._assert_async(in_range, OUT_OF_RANGE)
+        elif not in_range:
+            raise OutOfRangeError(OUT_OF_RANGE)
+        return outputs
+
+    def interpret(self, symbols: Ints, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        results = s.interpret(self.graph, self._buffers(symbols, inputs))
+        outputs = [self._empty(*each) for each in self._output_allocations(symbols)]
+        for name, output in zip(self._outputs, outputs, strict=True):
+            result = torch.from_dlpack(results[name])
+            ctypes.memmove(address(output), address(result), result.nbytes)
+        return outputs
+
+    def _compile(self, symbols: Ints, inputs: Sequence[torch.Tensor]) -> s.Program:
+        with self._compiling:
+            if self._program is None:
+                on_gpu = self._gpu is not None
+                program = s.compile(
+                    self.graph,
+                    search_seconds=self._options.search_seconds,
+                    device=self._snell_device(),
+                    libraries=self._options.libraries,
+                    tf32=on_gpu and torch.backends.cuda.matmul.fp32_precision == "tf32",
+                    examples=self._examples(symbols, inputs),
+                )
+                self._report._programs.append(program.report())
+                self._checks_indices = s._checks_indices(program)
+                self._program = program
+            return self._program
+
+    def _snell_device(self) -> s.Device:
+        return s.Device(str(self._device), torch.get_num_threads())
+
+    def _examples(self, symbols: Ints, inputs: Sequence[torch.Tensor]) -> dict[str, Any] | None:
+        if self._options.search_seconds == 0:
+            return None
+        buffers = self._buffers(symbols, inputs)
+        for name, tensor in zip(self._inputs, inputs, strict=True):
+            if name in self._updated:
+                buffers[name] = self._span(name, tensor, symbols).clone().view(buffers[name].shape)
+        if self._gpu is not None:
+            torch.cuda.current_stream(self._device).synchronize()
+        return buffers
+
+    def _buffers(self, symbols: Ints, inputs: Sequence[torch.Tensor]) -> dict[str, Any]:
+        device = self._snell_device()
+        buffers = {
+            name: s._wrap(s.DType.U8, [value, 0], 0, device)
+            for name, value in zip(self._sizes, symbols, strict=True)
+        }
+        for (name, layout), tensor in zip(self._inputs.items(), inputs, strict=True):
+            shape = s._evaluate(layout.array_shape(), symbols)
+            buffers[name] = s._wrap(DTYPES[layout.dtype], shape, address(tensor), device)
+        return buffers
+
+    def _output_allocations(self, symbols: Ints) -> list[Allocation]:
+        return [
+            (
+                tuple(s._evaluate(layout.shape, symbols)),
+                tuple(s._evaluate(layout.strides, symbols)),
+                layout.dtype,
+            )
+            for layout in self._outputs.values()
+        ]
+
+    def _work_out_allocations(self, symbols: Ints) -> tuple[list[Allocation], int]:
+        assert self._program is not None
+        return self._output_allocations(symbols), s._scratch_bytes(self._program, symbols)
+
+    def _span(self, name: str, tensor: torch.Tensor, symbols: Ints) -> torch.Tensor:
+        """The memory from an input's first element to its last."""
+        count = torch.Size(s._evaluate(self._inputs[name].array_shape(), symbols)).numel()
+        return tensor.detach().as_strided((count,), (1,))
+
+    def _run_on_copies(self, symbols: Ints, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        given = dict(zip(self._inputs, inputs, strict=True))
+        spans = {
+            name: self._span(name, tensor, symbols)
+            for name, tensor in given.items()
+            if address(tensor) % self._alignment
+        }
+        given |= {name: span.clone() for name, span in spans.items()}
+        outputs = self.run(symbols, list(given.values()))
+        for name in self._updated & spans.keys():
+            spans[name].copy_(given[name])
+        return outputs
