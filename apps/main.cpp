@@ -140,6 +140,7 @@ void add_bench(CLI::App& app, Arguments& arguments) {
 void add_explain(CLI::App& app, Arguments& arguments) {
   CLI::App& command =
       add_model_command(app, "explain", "Show each kernel's rules, schedule and time", arguments);
+  command.get_option("MODEL")->description("A Hugging Face id, a folder or a graph file");
   command.add_flag("--source", arguments.source, "Show the generated code too");
   command.callback([&] { explain(arguments.model, arguments.source, arguments.json); });
 }

@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <fstream>
+#include <iomanip>
 
 namespace snell::cli {
 
@@ -26,7 +28,11 @@ LanguageModel load_model(const ModelArguments& arguments) {
   return LanguageModel(arguments.name, options);
 }
 
-ModelReport compile_model(LanguageModel& model, const ModelArguments& arguments, int64_t position) {
+namespace {
+
+/// Calls `compile` with a function that shows a search's progress, and ends it at Ctrl-C.
+template <class Compile>
+auto with_progress(const Compile& compile) {
   StatusLine status;
   // Until the search starts there is nothing to keep, and Ctrl-C may end the process at once.
   std::optional<InterruptGuard> guard;
@@ -41,8 +47,7 @@ ModelReport compile_model(LanguageModel& model, const ModelArguments& arguments,
 
   status.label("compiling");
   try {
-    const std::chrono::duration<double> budget(arguments.search_seconds);
-    ModelReport report = model.compile(arguments.sampling, {budget, position, show});
+    auto report = compile(show);
     if (!guard || !guard->interrupted()) return report;
   } catch (const Error&) {
     // Ctrl-C reaches the C compiler too, whose failure is then no news.
@@ -51,6 +56,35 @@ ModelReport compile_model(LanguageModel& model, const ModelArguments& arguments,
   status.clear();
   note("snell: the search was interrupted; its results so far are kept");
   exit_interrupted();
+}
+
+}  // namespace
+
+ModelReport compile_model(LanguageModel& model, const ModelArguments& arguments, int64_t position) {
+  const std::chrono::duration<double> budget(arguments.search_seconds);
+  return with_progress([&](const auto& show) {
+    return model.compile(arguments.sampling, {budget, position, show});
+  });
+}
+
+bool is_graph_file(const std::string& name) {
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(name, ignored)) return false;
+  std::string first, second;
+  std::ifstream(name) >> std::setw(8) >> first >> std::setw(8) >> second;
+  return first == "snell" && second == "graph";
+}
+
+Program compile_graph_file(const ModelArguments& arguments) {
+  const Device device(arguments.device, arguments.threads);
+  const Graph graph = Graph::load(arguments.name, device);
+  return with_progress([&](const auto& show) {
+    return compile(graph, {.search = std::chrono::duration<double>(arguments.search_seconds),
+                           .device = device,
+                           .on_progress = [&](const SearchProgress& progress) {
+                             return show("the graph", progress);
+                           }});
+  });
 }
 
 void hint_if_untuned(const ModelReport& report, const ModelArguments& arguments) {

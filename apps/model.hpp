@@ -18,4 +18,8 @@ ModelReport compile_model(LanguageModel& model, const ModelArguments& arguments,
 /// Points to `snell tune`, unless a search was asked for or an earlier one has left results.
 void hint_if_untuned(const ModelReport& report, const ModelArguments& arguments);
 
+bool is_graph_file(const std::string& name);
+/// For arguments that name a graph file in place of a model.
+Program compile_graph_file(const ModelArguments& arguments);
+
 }  // namespace snell::cli

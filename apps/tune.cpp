@@ -56,6 +56,13 @@ void tune(const ModelArguments& arguments, bool json) {
 }
 
 void explain(const ModelArguments& arguments, bool with_source, bool json) {
+  if (is_graph_file(arguments.name)) {
+    const Program program = compile_graph_file(arguments);
+    if (!json) return print_result(program.report().str(with_source));
+    return Json::object({{"graph", report_json(program.report(), with_source)},
+                         {"device", program.device().name()}})
+        .print();
+  }
   LanguageModel model = load_model(arguments);
   const auto [decode, prefill] = compile_model(model, arguments);
   if (json) {

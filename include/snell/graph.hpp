@@ -2,8 +2,10 @@
 // come out. The ops of snell/ops.hpp add to the graph that their operands belong to.
 #pragma once
 
+#include <filesystem>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "snell/buffer.hpp"
@@ -57,6 +59,12 @@ class Graph {
 
   /// The primitives, one to a line.
   std::string str() const;
+
+  /// Writes the graph, with its constants and its state as they stand, to one file. A file that is
+  /// there already is replaced all at once.
+  void save(const std::filesystem::path& path) const;
+  /// Its constants and state are put on `device`, or else on the host.
+  static Graph load(const std::filesystem::path& path, const std::optional<Device>& device = {});
 
  private:
   friend struct GraphAccess;

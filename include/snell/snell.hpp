@@ -2,6 +2,7 @@
 #pragma once
 
 #include "snell/buffer.hpp"
+#include "snell/convolution.hpp"
 #include "snell/device.hpp"
 #include "snell/error.hpp"
 #include "snell/graph.hpp"

@@ -1,4 +1,5 @@
 // Sizes, tensors and graphs.
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 
 #include "bindings.hpp"
@@ -58,6 +59,8 @@ void bind_graph(nb::module_& module) {
           "name"_a, "data"_a)
       .def("update", &Graph::update, "state"_a, "value"_a)
       .def("output", &Graph::output, "name"_a, "value"_a)
+      .def("save", &Graph::save, "path"_a)
+      .def_static("load", &Graph::load, "path"_a, "device"_a = nb::none())
       .def("__str__", &Graph::str);
 
   tensor.def_prop_ro("dtype", &Tensor::dtype)

@@ -12,6 +12,8 @@ class Report:
     #: The names of the ops that were left to PyTorch.
     fallbacks: list[str] = field(default_factory=list)
     _programs: list[ProgramReport] = field(default_factory=list, repr=False)
+    #: Snell's own share of the time to compile, without PyTorch's tracing.
+    _seconds: float = field(default=0, repr=False)
 
     @property
     def kernels(self) -> list[KernelReport]:

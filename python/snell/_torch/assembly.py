@@ -123,11 +123,9 @@ class Assembly:
     def _run_eagerly(self, node: Node) -> None:
         self._made[node] = self._graph.node_copy(node, self._get)
         value = example(node)
-        if node.op == "placeholder":
-            self._made[node].type = None
-        elif node.op == "call_function" and nodes.devices(node) and not nodes.is_view(node):
-            if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-                self._restride(node)
+        is_strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
+        if node.op == "call_function" and is_strided and nodes.devices(node):
+            self._restride(node)
 
     def _restride(self, node: Node) -> None:
         strides = example(node).stride()

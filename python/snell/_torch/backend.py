@@ -1,5 +1,6 @@
 """The entry point that `torch.compile` calls."""
 
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -23,6 +24,7 @@ _warned: set[str] = set()
 
 def compile_aten(module: GraphModule, options: Options) -> Callable[..., Any]:
     """Compiles a functional graph of ATen ops, whose nodes have example values."""
+    start = time.perf_counter()
     with _disable_current_modes():
         partition = Partition(module)
         for name, reason in partition.fallbacks.items():
@@ -37,7 +39,9 @@ def compile_aten(module: GraphModule, options: Options) -> Callable[..., Any]:
             call = Call(lowered, options, report)
             return call.interpret if options.interpret else call.run
 
-        return Assembly(partition, make_runner).build(module).forward
+        assembled = Assembly(partition, make_runner).build(module)
+    report._seconds += time.perf_counter() - start
+    return assembled.forward
 
 
 def compile_captured(module: GraphModule, inputs: Sequence[Any], options: Options) -> Any:

@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -96,6 +97,7 @@ class Call:
     def _compile(self, symbols: Ints, inputs: Sequence[torch.Tensor]) -> s.Program:
         with self._compiling:
             if self._program is None:
+                start = time.perf_counter()
                 on_gpu = self._gpu is not None
                 program = s.compile(
                     self.graph,
@@ -106,6 +108,7 @@ class Call:
                     examples=self._examples(symbols, inputs),
                 )
                 self._report._programs.append(program.report())
+                self._report._seconds += time.perf_counter() - start
                 self._checks_indices = s._checks_indices(program)
                 self._program = program
             return self._program

@@ -9,7 +9,6 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.node import map_aggregate
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from snell import _core as s
 from snell import aten
@@ -54,11 +53,10 @@ class Lowering:
         floating: Container[Node],
         constants: Mapping[Node, torch.Tensor],
         symbols: Container[sympy.Symbol],
-        ranges: Mapping[sympy.Symbol, ValueRanges[Any]] | None = None,
     ) -> None:
         self.device = device
         self.graph = s.Graph()
-        self.sizes = Sizes(self.graph, symbols, ranges)
+        self.sizes = Sizes(self.graph, symbols)
         self.inputs: list[Port] = []
         self.outputs: list[Port] = []
         self.updated: list[Port] = []
@@ -111,6 +109,10 @@ class Lowering:
         self._arrays[node] = self.inputs[-1], array
         tensor = self._values[node] = layout.tensor(array)
         return tensor
+
+    def declare_state(self, node: Node, name: str, data: torch.Tensor) -> None:
+        require_plain(data)
+        self._values[node] = self.graph.state(name, data.detach().cpu().contiguous().clone())
 
     def output(self, node: Node) -> None:
         """Its strides are PyTorch's, unless those leave gaps."""

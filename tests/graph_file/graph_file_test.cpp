@@ -1,0 +1,114 @@
+#include <sstream>
+
+#include "expect_error.hpp"
+#include "graph/base.hpp"
+#include "random_graph.hpp"
+#include "snell/snell.hpp"
+#include "surroundings.hpp"
+
+namespace snell {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::ElementsAre;
+
+/// Never write this file again: it stands for those that users have kept. It has every primitive:
+///   picked = index_select(cat({x, [10, 20]}, 0), 0, ids)
+///   y = cumsum(picked, 0) + arange(3) + sum(detach(x)) / n + seen[0]
+///   pairs = repeat_interleave(x, 2, 0)[:max(min(n, 5), 2)] + n % 3
+///   seen[0] += 1
+const fs::path version_1 = SNELL_TEST_DATA "/version-1.snell";
+
+class GraphFile : public testing::Test {
+ protected:
+  static std::string read(const fs::path& file) {
+    return (std::stringstream() << std::ifstream(file, std::ios::binary).rdbuf()).str();
+  }
+  void expect_refusal(const std::string& bytes, const std::string& cause) const {
+    fs::remove(path);  // Some file systems flush a file that is truncated, which is slow.
+    std::ofstream(path, std::ios::binary) << bytes;
+    expect_error([&] { Graph::load(path); }, {path.string(), cause});
+  }
+  /// A file that is sound as far as its checksum can tell.
+  static std::string with_header(const std::string& text) {
+    return fmt::format("snell graph 1 {} {}\n{}", text.size(), hex(hash_text(text)), text);
+  }
+
+  const EmptyCache scratch;
+  const fs::path path = scratch.folder / "a graph é.snell";
+};
+
+TEST_F(GraphFile, OfVersion1StillCompilesAndRuns) {
+  const Device device;
+  const Program program = compile(Graph::load(version_1, device), {.device = device});
+  const Buffers inputs = {{"x", Buffer(std::vector<float>{1, 2, 6}, {3})},
+                          {"the ids", Buffer(std::vector<int64_t>{4, 0, 2}, {3})}};
+  EXPECT_THAT(program.run(inputs).at("y").values<float>(), ElementsAre(28, 30, 37));
+  EXPECT_THAT(program.run(inputs).at("y").values<float>(), ElementsAre(29, 31, 38));
+  EXPECT_THAT(program.run(inputs).at("pairs").values<float>(), ElementsAre(1, 1, 2));
+}
+
+TEST_F(GraphFile, GivesBackWhatARandomGraphComputes) {
+  for (uint64_t seed = 0; seed < 30; seed++) {
+    SCOPED_TRACE(seed);
+    const RandomGraph random = random_graph(seed);
+    random.reset_state(0);
+    random.graph.save(path);
+    const Graph loaded = Graph::load(path);
+    // The second run sees the state that the first one left.
+    for (uint64_t draw = 0; draw < 2; draw++) {
+      const Buffers actual = interpret(loaded, random.inputs(draw));
+      for (const auto& [name, expected] : interpret(random.graph, random.inputs(draw)))
+        EXPECT_TRUE(matches(actual.at(name), expected));
+    }
+  }
+}
+
+TEST_F(GraphFile, KeepsUnusedInputsAndDropsUnusedWeights) {
+  Graph graph;
+  graph.constant(Buffer(DType::F32, {1000}));
+  graph.input("spare\nname", {2});
+  graph.output("y", -graph.input("x", {}));
+  graph.save(path);
+  EXPECT_LT(fs::file_size(path), 1000);
+  const Buffer x(std::vector<float>{1}, {});
+  expect_error([&] { interpret(Graph::load(path), {{"x", x}}); }, {"'spare\nname' is missing"});
+}
+
+TEST_F(GraphFile, IsRefusedWhereverItIsCutOrChanged) {
+  const std::string whole = read(version_1);
+  for (size_t at = 0; at < whole.size(); at++) {
+    SCOPED_TRACE(at);
+    expect_refusal(whole.substr(0, at), at < 12 ? "not a graph file" : "cut short");
+    std::string changed = whole;
+    changed[at] ^= 1;
+    expect_refusal(changed, at > whole.find('\n') ? "does not match its checksum" : "");
+  }
+  expect_refusal(whole + "more", "4 bytes follow its end");
+}
+
+TEST_F(GraphFile, FromANewerSnellIsRefusedWithTheReason) {
+  expect_refusal("snell graph 2 anything\n", "version 2, and this Snell reads up to 1");
+  expect_refusal(with_header("node f32 0 0 input 1 x\nnode f32 0 1 0 map zeta\n"),
+                 "the function 'zeta'");
+}
+
+TEST_F(GraphFile, ThatDescribesNoValidGraphIsRefused) {
+  expect_refusal(with_header("output 1 y 0\n"), "0 is out of range");
+  expect_refusal(with_header("node f32 0 0 input 1 x\nnode i8 0 1 0 map sin\n"), "cannot make i8");
+  expect_refusal(with_header("node f32 1 1000000000000 0 0 constant 0\n"), "cut short");
+}
+
+TEST_F(GraphFile, ThatCannotBeOpenedIsNamedWithTheCause) {
+  expect_error([&] { Graph::load(path); }, {path.string(), "No such file"});
+  expect_error([&] { Graph::load(scratch.folder); }, {"Is a directory"});
+}
+
+TEST_F(GraphFile, ThatCannotBeWrittenLeavesNothingBehind) {
+  fs::create_directory(path);
+  expect_error([&] { Graph().save(path); }, {"cannot write " + path.string(), "Is a directory"});
+  EXPECT_EQ(std::distance(fs::directory_iterator(scratch.folder), {}), 1);
+}
+
+}  // namespace
+}  // namespace snell
