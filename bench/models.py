@@ -9,6 +9,7 @@ import copy
 import os
 import re
 import statistics
+import sys
 import tempfile
 import time
 import timeit
@@ -23,6 +24,9 @@ from kernels import medians, replayed
 from torch import Tensor, nn
 
 import snell
+
+# transformers imports a package called kernels, which the script beside this one would hide.
+sys.path.remove(os.path.dirname(sys.modules.pop("kernels").__file__ or ""))
 
 Case = tuple[nn.Module, Tensor]
 
