@@ -5,13 +5,15 @@ if(NOT TARGET snell::snell)
   find_package(snell 0.1 REQUIRED)
 endif()
 
-foreach(name attention generate)
+foreach(name attention generate matmul)
   add_executable(example_${name} ${name}.cpp)
   target_link_libraries(example_${name} PRIVATE snell::snell)
 endforeach()
 
 if(SNELL_BUILD_TESTS)
-  add_test(NAME Examples.Attention COMMAND example_attention cpu)
-  set_tests_properties(Examples.Attention PROPERTIES
-    ENVIRONMENT SNELL_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)
+  foreach(name attention matmul)
+    add_test(NAME Examples.${name} COMMAND example_${name} cpu 1)
+    set_tests_properties(Examples.${name} PROPERTIES
+      ENVIRONMENT SNELL_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)
+  endforeach()
 endif()

@@ -1,62 +1,32 @@
-// Causal attention, written the naive way. Snell derives the streaming algorithm, and the report
-// shows the kernel and the rules that led to it.
+// Causal attention, written the naive way. The rules derive the streamed algorithm, which never
+// stores the scores, and the search schedules it.
 //
-//   example_attention [DEVICE]
-#include <algorithm>
-#include <cmath>
-#include <cstdlib>
-#include <iostream>
-#include <random>
-#include <snell/snell.hpp>
+//   example_attention [DEVICE [SECONDS]]
+#include "demonstration.hpp"
 
-namespace {
+int main(int argc, char** argv) try {
+  Demonstration demo(argc, argv);
+  const int64_t heads = demo.on_gpu() ? 32 : 2;
+  constexpr int64_t head_size = 64;
+  constexpr int64_t typical = 2048;
 
-constexpr int heads = 2;
-constexpr int head_size = 32;
-
-snell::Graph attention() {
   snell::Graph graph;
-  const auto tokens = graph.symbol("tokens", 1, 8192, /*typical=*/2048);
-  const auto q = graph.input("q", {heads, tokens, head_size});
-  const auto k = graph.input("k", {heads, tokens, head_size});
-  const auto v = graph.input("v", {heads, tokens, head_size});
-
+  const auto tokens = graph.symbol("tokens", 1, 8192, typical);
+  const auto q = graph.input("q", {heads, tokens, head_size}, demo.type());
+  const auto k = graph.input("k", {heads, tokens, head_size}, demo.type());
+  const auto v = graph.input("v", {heads, tokens, head_size}, demo.type());
   const auto scores = matmul(q, transpose(k, -1, -2)) / std::sqrt(head_size);
   const auto position = arange(graph, tokens);
   const auto visible = position <= unsqueeze(position, 1);
   graph.output("y", matmul(softmax(where(visible, scores, -INFINITY), -1), v));
-  return graph;
-}
 
-snell::Buffers random_inputs(int tokens) {
-  std::mt19937 generator(1);
-  std::normal_distribution<float> normal;
+  // Two products, half of each of which is masked.
+  const auto operations = static_cast<double>(2 * heads * typical * typical * head_size);
+  const snell::Program program = demo.search(graph, operations);
   snell::Buffers inputs;
-  for (const char* name : {"q", "k", "v"}) {
-    std::vector<float> values(static_cast<size_t>(tokens) * heads * head_size);
-    for (float& value : values) value = normal(generator);
-    inputs[name] = snell::Buffer(values, {heads, tokens, head_size});
-  }
-  return inputs;
-}
-
-}  // namespace
-
-int main(int argc, char** argv) try {
-  const snell::Graph graph = attention();
-  const snell::Program program =
-      snell::compile(graph, {.device = snell::Device(argc > 1 ? argv[1] : "auto")});
-  std::cout << program.report().str();
-
-  const snell::Buffers inputs = random_inputs(50);
-  const std::vector<float> compiled = program.run(inputs).at("y").values<float>();
-  const std::vector<float> reference = snell::interpret(graph, inputs).at("y").values<float>();
-  const bool agrees = std::ranges::equal(compiled, reference,
-                                         [](float a, float b) { return std::abs(a - b) < 1e-4; });
-  std::cout << "The result " << (agrees ? "agrees with" : "differs from")
-            << " the interpreter's.\n";
-  return agrees ? EXIT_SUCCESS : EXIT_FAILURE;
+  for (const char* name : {"q", "k", "v"}) inputs[name] = demo.random({heads, 30, head_size});
+  return demo.check(graph, program, inputs);
 } catch (const snell::Error& error) {
-  std::cerr << error.what() << '\n';
+  std::fprintf(stderr, "%s\n", error.what());
   return EXIT_FAILURE;
 }

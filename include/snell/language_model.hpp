@@ -35,6 +35,7 @@ struct ModelOptions {
   /// Tokens that the KV cache holds. By default the model's own, at most 8,192, reduced to fit.
   std::optional<int64_t> context;
   std::function<void(const DownloadProgress&)> on_download;
+  bool libraries = true;  ///< Whether a search may choose a vendor's kernels.
 };
 
 /// How the next token is chosen, with transformers' meanings. What is left open comes from

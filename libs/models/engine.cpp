@@ -31,11 +31,13 @@ Buffers prefill_inputs(std::span<const int32_t> tokens) {
 
 }  // namespace
 
-Engine::Engine(Config config, Weights weights, DType dtype, int64_t context, Device device)
+Engine::Engine(Config config, Weights weights, DType dtype, int64_t context, Device device,
+               bool libraries)
     : config_(std::move(config)),
       weights_(std::move(weights)),
       context_(context),
       device_(std::move(device)),
+      libraries_(libraries),
       memory_(config_, dtype, context_, device_) {
   prefills_[std::min(on_gpu_ ? long_chunk_on_gpu : long_chunk_on_cpu, context_)];
   if (on_gpu_) prefills_[std::min(short_chunk, context_)];
@@ -91,7 +93,8 @@ void Engine::compile() {
     for (auto& entry : programs) {
       if (entry.second) continue;
       threads.push_back(std::async(std::launch::async, [this, &entry, graph_of] {
-        entry.second = snell::compile((this->*graph_of)(entry.first), {.device = device_});
+        entry.second = snell::compile((this->*graph_of)(entry.first),
+                                      {.device = device_, .libraries = libraries_});
       }));
     }
   };
@@ -111,7 +114,8 @@ ModelReport Engine::search(const ModelSearch& search) {
   const auto options = [&](std::string_view name, double share, const Programs& programs,
                            bool is_main) {
     if (programs.size() > 1) share *= is_main ? main_share : 1 - main_share;
-    CompileOptions result{.search = search.budget * share, .device = device_};
+    CompileOptions result{
+        .search = search.budget * share, .device = device_, .libraries = libraries_};
     result.on_progress = [&, name](const SearchProgress& progress) {
       wanted = wanted && (!search.on_progress || search.on_progress(name, progress));
       return wanted;
@@ -184,7 +188,8 @@ int32_t Engine::decode() {
 }
 
 std::vector<float> Engine::logits() {
-  if (!logits_) logits_ = snell::compile(logits_graph(), {.device = device_});
+  if (!logits_)
+    logits_ = snell::compile(logits_graph(), {.device = device_, .libraries = libraries_});
   return logits_.run().at("logits").values<float>();
 }
 

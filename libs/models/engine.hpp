@@ -17,7 +17,8 @@ namespace snell::models {
 
 class Engine {
  public:
-  Engine(Config config, Weights weights, DType dtype, int64_t context, Device device);
+  Engine(Config config, Weights weights, DType dtype, int64_t context, Device device,
+         bool libraries);
 
   const Config& config() const { return config_; }
   const Weights& weights() const { return weights_; }
@@ -57,6 +58,7 @@ class Engine {
   Weights weights_;
   int64_t context_;
   Device device_;
+  bool libraries_;
 
   ContextMemory memory_;
   Buffer token_{DType::I32, {1}, device_};

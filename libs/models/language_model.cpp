@@ -87,7 +87,7 @@ LanguageModel::LanguageModel(std::string_view model, const ModelOptions& options
   const WeightFormat format{dtype, options.quantize};
   const double weight_bytes = source.bytes_needed(format, device);
   const int64_t context = choose_context(options.context, config, dtype, weight_bytes, device);
-  Engine engine(config, source.load(format, device), dtype, context, device);
+  Engine engine(config, source.load(format, device), dtype, context, device, options.libraries);
   parts_ = std::make_unique<Parts>(Parts{folder, std::move(tokenizer), dtype, std::move(engine)});
 }
 

@@ -4,29 +4,37 @@
 #include <tuple>
 #include <utility>
 
+#include "graph/node.hpp"
+
 namespace snell {
 
+int64_t& Evaluator::place_of(int axis) {
+  for (auto& [id, position] : axes_) {
+    if (id == axis) return position;
+  }
+  return axes_.emplace_back(axis, 0).second;
+}
+
 int64_t Evaluator::value(const Expr& e) {
-  return evaluate(e, [&](const Atom& atom) {
+  return evaluate(e, [&](const Atom& atom) -> int64_t {
     if (atom.kind == Atom::Kind::Symbol) return symbols_[atom.id];
-    if (atom.kind == Atom::Kind::Axis) return axes_.at(atom.id);
+    if (atom.kind == Atom::Kind::Axis) return place_of(atom.id);
     return std::max<int64_t>(std::min(value(term_of(atom)).bits, value(atom.a) - 1), 0);
   });
 }
 
 Hash Evaluator::point(const Term& term) {
   Hash result = term->hash;
-  for (const Expr& axis : term->axes) result = mix(result, axes_.at(id_of(axis)));
+  for (const Expr& axis : term->axes) result = mix(result, place_of(id_of(axis)));
   return result;
 }
 
 Scalar Evaluator::value(const Term& term) {
   if (term->kind != Kind::Map || term->stateful) return compute(term);
   const Hash at = point(term);
-  auto& [last_point, last_value] = last_[term->hash];
-  if (last_point != at) last_value = compute(term);
-  last_point = at;
-  return last_value;
+  auto& entry = recent_[at % recent_.size()];
+  if (entry.first != at) entry = {at, compute(term)};
+  return entry.second;
 }
 
 Scalar Evaluator::compute(const Term& term) {
@@ -37,9 +45,9 @@ Scalar Evaluator::compute(const Term& term) {
     case Kind::Index:
       return {value(term->index[0])};
     case Kind::Load: {
-      std::vector<int64_t> index;
-      for (const Expr& e : term->index) index.push_back(value(e));
-      return loader_(term->id, index);
+      std::array<int64_t, max_rank> index;
+      for (size_t i = 0; i < term->index.size(); i++) index[i] = value(term->index[i]);
+      return loader_(term->id, {index.data(), term->index.size()});
     }
     case Kind::Map: {
       if (term->op == Op::Select) return value(value(x[0]).bits ? x[1] : x[2]);
@@ -65,7 +73,7 @@ const std::vector<Scalar>& Evaluator::run(const Term& fold) {
   const int64_t begin = std::max<int64_t>(value(fold->operands[0]).bits, 0);
   const int64_t end = std::min(value(fold->operands[1]).bits, value(extent_of(axis)));
   // A fold nested deeper in an enclosing one may have an axis of the same name.
-  const int64_t shadowed = axes_[id_of(axis)];
+  const int64_t shadowed = place_of(id_of(axis));
   // It may also have an equal member, such as a count.
   auto enclosing = std::pair(std::exchange(running_, {}), std::exchange(previous_, {}));
   std::vector<Scalar> states;

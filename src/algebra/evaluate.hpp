@@ -11,7 +11,7 @@ class Evaluator {
   Evaluator(std::vector<int64_t> symbols, Loader loader)
       : symbols_(std::move(symbols)), loader_(std::move(loader)) {}
 
-  void bind(const Expr& axis, int64_t value) { axes_[id_of(axis)] = value; }
+  void bind(const Expr& axis, int64_t value) { place_of(id_of(axis)) = value; }
   Scalar value(const Term& term);
   int64_t value(const Expr& e);
 
@@ -19,13 +19,14 @@ class Evaluator {
   Scalar compute(const Term& term);
   const std::vector<Scalar>& run(const Term& fold);
   Hash point(const Term& term);
+  int64_t& place_of(int axis);
 
   std::vector<int64_t> symbols_;
   Loader loader_;
-  std::map<int, int64_t> axes_;
-  std::unordered_map<Hash, Scalar> running_, previous_;     ///< By member.
-  std::unordered_map<Hash, std::pair<Hash, Scalar>> last_;  ///< Each term's latest point and value.
-  std::unordered_map<Hash, std::vector<Scalar>> folds_;     ///< By fold and point.
+  std::vector<std::pair<int, int64_t>> axes_;
+  std::unordered_map<Hash, Scalar> running_, previous_;   ///< By member.
+  std::vector<std::pair<Hash, Scalar>> recent_{1 << 14};  ///< Values, by term and point.
+  std::unordered_map<Hash, std::vector<Scalar>> folds_;   ///< By fold and point.
 };
 
 }  // namespace snell

@@ -86,9 +86,10 @@ void add_splits(const Form& whole, std::vector<Form>& forms) {
 
 }  // namespace
 
-std::vector<Form> derive_forms(const Kernel& kernel, bool with_matrix_instructions) {
+std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
   Derived start{flatten_indices(kernel.params, relax_order(kernel.root)), {}};
   apply(start, "split-axes", split_free_axes);
+  apply(start, "merge-axes", merge_free_axes);
   std::vector<Derived> terms;
   if (start.term->height > 0) {
     EGraph egraph;
@@ -123,10 +124,12 @@ std::vector<Form> derive_forms(const Kernel& kernel, bool with_matrix_instructio
     add(derived);
   }
   add(terms[0]);
-  if (!with_matrix_instructions || !kernel.operands || size_of(*kernel.operands) != 2) return forms;
-
+  const bool in_lanes = !target.lanes_are_threads && target.lanes > 1;
+  if (!kernel.operands || (!in_lanes && !target.matrix.takes(*kernel.operands))) return forms;
   // Blocks suit scalar arithmetic, but would cut a product's depth short.
-  const auto is_whole = [](const Form& form) { return !form.rules.contains("split-blocks"); };
+  const auto is_whole = [&](const Form& form) {
+    return in_lanes || !form.rules.contains("split-blocks");
+  };
   if (std::ranges::none_of(forms, is_whole)) {
     Derived whole = start;
     apply(whole, "tuple", merge_folds);
@@ -135,7 +138,7 @@ std::vector<Form> derive_forms(const Kernel& kernel, bool with_matrix_instructio
   std::vector<Form> all = forms;
   for (const Form& form : forms) {
     if (is_whole(form))
-      std::ranges::move(matrix_forms(form, *kernel.operands), std::back_inserter(all));
+      std::ranges::move(packed_forms(form, *kernel.operands, target), std::back_inserter(all));
   }
   return all;
 }

@@ -4,6 +4,7 @@
 
 #include "algebra/egraph.hpp"
 #include "algebra/kernel.hpp"
+#include "target/target.hpp"
 
 namespace snell {
 
@@ -19,6 +20,10 @@ std::map<Hash, bool> end_masks(const Loop& loop);
 Term split_fold(const Term& fold, int64_t parts, int fresh);
 /// split, for free axes: one that is divided by a constant becomes two.
 Term split_free_axes(const Term& root);
+/// merge-axes: two free axes become one, if every index has them as its digits.
+Term merge_free_axes(const Term& root);
+/// These free axes become one, the last, whatever divisions that takes.
+Term join_free_axes(const Term& root, std::vector<Expr> axes);
 
 /// One way to compute a kernel, as stages that run in order. Parameters past the kernel's own hold
 /// what one stage leaves for the next. Indices are flat.
@@ -28,10 +33,11 @@ struct Form {
   std::set<std::string_view> rules;
   /// For the first stages: the free axis that matrix instructions take as their rows, or -1.
   std::vector<int> matrix_rows;
+  DType operands = DType::F32;  ///< Of those instructions, which take an f32 as TF32.
 };
 
 /// Equal ways to compute a kernel. There is always at least one.
-std::vector<Form> derive_forms(const Kernel& kernel, bool with_matrix_instructions = false);
+std::vector<Form> derive_forms(const Kernel& kernel, const Target& target = {});
 
 // ---- What the rules share ----
 

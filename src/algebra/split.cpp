@@ -1,4 +1,4 @@
-// split: a fold is a fold of partial folds, and a free axis is a pair of axes.
+// split: a fold is a fold of partial folds.
 #include "algebra/rules.hpp"
 
 namespace snell {
@@ -62,21 +62,6 @@ Term split_fold(const Term& fold, int64_t parts, int fresh) {
     outer.members[k] = member(old->op, outer.members[k]->operands[0], repair(false));
   }
   return close(outer);
-}
-
-Term split_free_axes(const Term& root) {
-  for (const Expr& axis : root->axes) {
-    const bool ordered = mentions(root->operands[0]->index.back(), axis);
-    const auto size = ordered ? std::nullopt : block_size(root, axis);
-    if (!size) continue;
-    std::map<int, Expr> axes;
-    for (const Expr& other : root->axes)
-      axes[id_of(other)] = make_axis(2 * id_of(other), extent_of(other));
-    axes[id_of(axis)] = make_axis(2 * id_of(axis), extent_of(axis) / *size) * *size +
-                        make_axis(2 * id_of(axis) + 1, *size);
-    return split_free_axes(renumber(substitute(root, axes)));
-  }
-  return root;
 }
 
 }  // namespace snell

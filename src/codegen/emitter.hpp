@@ -112,6 +112,7 @@ class Emitter {
   Values corner(const Window& window, const Expr& along, const Expr& across);
   Scope* scope_of(int channel);
   void settle(Scope* scope);
+  void gather(int channel, Scope* scope);
   Value take(int channel);
   std::vector<int> end_step(Scope* scope, const Nest::Fold* fold);
   void declare_sums(const Nest::Fold& fold, size_t member, Scope* scope, bool loops);
@@ -138,7 +139,7 @@ class Emitter {
   std::unordered_map<Hash, Partial> running_;  ///< By member, axis and point.
   std::unordered_map<Hash, Value> previous_;   ///< Likewise.
   std::map<const Nest::Member*, Sums> sums_;
-  std::map<std::string, Value> taken_;       ///< By the statement that filled the slot.
+  std::map<std::string, Value> taken_;       ///< By the channel and its tile.
   std::map<Scope*, std::vector<int>> held_;  ///< The channels that each scope takes a slot of.
   std::set<std::pair<Scope*, int>> used_;    ///< Where a product has been issued on a channel.
   std::set<int> widths_;                     ///< Of the products.

@@ -82,7 +82,10 @@ Value Emitter::load(const Term& access, const Point& point, Scope* now) {
   const Value address = code_.address(pointer, run.offset + (now ? element : 0));
   if (run.width > 1 && !target_.lanes_are_threads) {
     if (streams) fetch_ahead(access, address, offset_of(run.offset));
-    const Value count = lanes_in_range(run.axis, point);
+    // Lanes past the extent may hold anything that is in the tensor.
+    const Value count = provably_less(run.offset + target_.lanes - 1, numel(param.shape))
+                            ? code_.index(target_.lanes)
+                            : lanes_in_range(run.axis, point);
     return read(true, fmt::format("load_lanes({}, {})", address.text, count.text),
                 {address, count});
   }

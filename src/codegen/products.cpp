@@ -7,7 +7,7 @@
 namespace snell {
 namespace {
 
-constexpr int row_bytes = 2 * MatrixUnit::panel;
+constexpr int row_bytes = MatrixUnit::panel_bytes;
 constexpr int warp_rows = 2 * MatrixUnit::row_lanes;
 
 }  // namespace
@@ -18,20 +18,29 @@ std::string Emitter::body_with_channels() const {
   int barriers = layout_.barriers_offset;
   for (size_t i = 0; i < layout_.rings.size(); i++) {
     const Layout::Ring& ring = layout_.rings[i];
-    text +=
-        fmt::format("  Channel<{}, {}, {}> c{}(base + {}, base + {}, thread, {});\n", ring.slots,
-                    ring.panels, ring.rows, i, ring.offset, barriers, layout_.warps);
+    text += fmt::format("  Channel<{}, {}, {}, {}, {}> c{}(base + {}, base + {}, thread, {});\n",
+                        ring.slots, ring.panels, ring.rows, size_of(nest_.operands),
+                        nest_.channels[i].window.gathered, i, ring.offset, barriers, layout_.warps);
     barriers += 16 * ring.slots;
   }
   const std::string stride = is_persistent() ? std::to_string(target_.units) : "jobs";
+  const auto trade = [&](int registers, int others) {
+    return registers == others ? ""
+                               : fmt::format("  keep_registers<{}, {}>();\n", registers, others);
+  };
+  const int few = std::min(layout_.producer_registers, layout_.consumer_registers);
+  const auto jobs = [&](const std::string& body) {
+    return fmt::format("  for (; job < jobs; job += {}) {{\n{}  }}\n", stride, body);
+  };
   return text + fmt::format(
-                    "  Outlet outlet(base + {4} + warp * {5}, thread);\n  start_channels();\n"
-                    "  if (warp >= {0}) {{\n  if (!become_producer<{0}>(warp)) return;\n"
-                    "  for (; job < jobs; job += {1}) {{\n{2}  }}\n  }} else {{\n  "
-                    "become_consumer<{0}>();\n"
-                    "  for (; job < jobs; job += {1}) {{\n{3}  }}\n  }}\n  finish_copies();\n",
-                    layout_.warps, stride, code_.producer_text(), code_.text(),
-                    layout_.outlet_offset, 2 * warp_rows * row_bytes);
+                    "  Outlet outlet(base + {} + warp * {}, thread);\n  start_channels();\n"
+                    "  if (warp >= {}) {{\n{}  if (warp >= {}) return;\n{}  }} else {{\n{}{}  }}\n"
+                    "  finish_copies();\n",
+                    layout_.outlet_offset, 2 * warp_rows * row_bytes, layout_.warps,
+                    trade(few, layout_.consumer_registers),
+                    layout_.warps + (nest_.gathers ? MatrixUnit::warps : 1),
+                    jobs(code_.producer_text()), trade(layout_.consumer_registers, few),
+                    jobs(code_.text()));
 }
 
 std::string Emitter::instructions() const {
@@ -46,7 +55,7 @@ Values Emitter::corner(const Window& window, const Expr& along, const Expr& acro
   const auto start = [&](int axis) { return axes_[axis].tile_start; };
   Values values;
   for (const Expr& e : {start(id_of(window.along)) + along, start(id_of(window.across)) + across,
-                        uniform(window.rest, start) / window_alignment}) {
+                        uniform(window.rest, start) / unit_of(nest_.operands)}) {
     values.push_back(code_.convert(DType::I32, code_.index(e)));
   }
   return values;
@@ -76,14 +85,60 @@ void Emitter::settle(Scope* scope) {
   }
 }
 
-/// The producer fills a slot and the others take it, once for each corner.
+/// Each thread of the producers copies one unit in every sixteenth row of each panel.
+void Emitter::gather(int channel, Scope* scope) {
+  constexpr int units = row_bytes / 16;
+  const Window& window = nest_.channels[channel].window;
+  const Layout::Ring& ring = layout_.rings[channel];
+  const int producers = MatrixUnit::warps * target_.lanes;
+  const Expr thread = code_.variable({fmt::format("(thread & {})", producers - 1)}, producers);
+  const Expr unit = code_.variable(code_.index(thread % units), units);
+  const Expr first_row = code_.variable(code_.index(thread / units), producers / units);
+  code_.produce(scope, fmt::format("c{}.open();", channel));
+  for (int panel = 0; panel < ring.panels; panel++) {
+    for (int row = 0; row < ring.rows; row += producers / units) {
+      Value wanted = Code::integer(DType::Bool, 1);
+      std::map<int, Expr> at;
+      // Past a free axis's end anything will do, but a sum needs zeros.
+      const auto place = [&](const Expr& axis, const Expr& offset, int step) {
+        const Expr position = (axes_[id_of(axis)].tile_start + offset) / step;
+        const auto exists = less(position, extent_of(axis) / step);
+        if (exists && nest_.axes[id_of(axis)].folded) wanted = code_.infix(wanted, "&", *exists);
+        at[id_of(axis)] =
+            step * code_.variable(code_.index(min(position, extent_of(axis) / step - 1)),
+                                  extent_of(axis) / step);
+      };
+      place(window.along, panel * nest_.panel() + unit * unit_of(nest_.operands),
+            unit_of(nest_.operands));
+      place(window.across, first_row + row, 1);
+      const auto position = [&](int axis) {
+        return at.contains(axis) ? at[axis] : axes_[axis].tile_start;
+      };
+      if (window.condition) wanted = code_.infix(wanted, "&", uniform(window.condition, position));
+      const Value from = code_.address(fmt::format("p{}", window.access->id),
+                                       uniform(window.access->index[0], position));
+      code_.produce(scope, fmt::format("c{}.put({}, {}, {}, {});", channel, panel, row, from.text,
+                                       wanted.text));
+    }
+  }
+  code_.produce(scope, fmt::format("c{}.close();", channel));
+}
+
+/// The producer fills a slot and the others take it, once for each tile.
 Value Emitter::take(int channel) {
-  Values values = corner(nest_.channels[channel].window, 0, 0);
-  const std::string fill = fmt::format("c{0}.fill(maps + {0}, {1});", channel, list(values));
-  const auto [entry, is_new] = taken_.try_emplace(fill);
+  const auto& [window, axes, users] = nest_.channels[channel];
+  std::string tile = fmt::format("c{}.", channel);
+  for_each_axis(axes, [&](int axis) { tile += hex(hash(axes_[axis].tile_start)); });
+  const auto [entry, is_new] = taken_.try_emplace(tile);
   if (!is_new) return entry->second;
   Scope* scope = scope_of(channel);
-  code_.produce(scope, fill);
+  if (window.gathered) {
+    gather(channel, scope);
+  } else {
+    const std::string who = nest_.gathers ? fmt::format("if (warp == {}) ", layout_.warps) : "";
+    code_.produce(scope, fmt::format("{0}c{1}.fill(maps + {1}, {2});", who, channel,
+                                     list(corner(window, 0, 0))));
+  }
   held_[scope].push_back(channel);
   return entry->second =
              code_.snapshot(scope, DType::U32, false, fmt::format("c{}.take()", channel));
@@ -147,8 +202,10 @@ Values Emitter::pairs(const Term& term, Point point, int axis, int first, int co
                                             {*exists, element, Code::literal(DType::F32, {})})
                               : element);
       }
-      words.push_back(
-          code_.call(fmt::format("pair_{}", name_of(nest_.operands)), DType::U32, both));
+      const bool is_wide = nest_.operands == DType::F32;
+      if (is_wide) both.push_back({"thread"});
+      words.push_back(code_.call(fmt::format("pair_{}", name_of(nest_.operands)),
+                                 is_wide ? DType::U64 : DType::U32, both));
     }
   }
   return words;
@@ -159,7 +216,13 @@ Values Emitter::pairs(const Term& term, Point point, int axis, int first, int co
 /// hoist.
 std::string Emitter::fragment(const Nest::Product& product, const Point& point, int depth, int at,
                               Scope* scope) {
-  Values words = pairs(product.left, point, depth, at / MatrixUnit::column_lanes, 4);
+  Values words = pairs(product.left, point, depth, at / MatrixUnit::column_lanes,
+                       nest_.depth() / MatrixUnit::column_lanes);
+  if (words.size() == 2) {
+    for (const Value& pair : Values(words))
+      words.push_back(code_.define(DType::U32, false, pair.text + " >> 32", {pair}));
+    for (Value& pair : std::span(words).first(2)) pair = code_.convert(DType::U32, pair);
+  }
   for (Value& word : words) {
     if (word.scope == scope && scope->parent) continue;
     const Value slot = take(product.right_channel);
@@ -195,9 +258,9 @@ void Emitter::multiply(const Nest::Fold& fold, std::span<const size_t> members, 
     const auto tile = [&](int channel, int at, bool is_left) {
       const int panel_bytes = layout_.rings[channel].rows * row_bytes;
       const bool transposed = is_transposed(channel);
-      const int offset = transposed
-                             ? at * row_bytes
-                             : at / MatrixUnit::panel * panel_bytes + at % MatrixUnit::panel * 2;
+      const int offset = transposed ? at * row_bytes
+                                    : at / nest_.panel() * panel_bytes +
+                                          at % nest_.panel() * row_bytes / nest_.panel();
       // Each group of warps has 64 rows of its own.
       const std::string own = is_left ? fmt::format(" + warp / {} * {}", MatrixUnit::warps,
                                                     transposed ? panel_bytes : 64 * row_bytes)
@@ -207,7 +270,7 @@ void Emitter::multiply(const Nest::Fold& fold, std::span<const size_t> members, 
     const int64_t columns = schedule_[product.columns].tile();
     widths_.insert(static_cast<int>(columns));
     lines.insert(lines.begin(), fmt::format("pin({});", sums.name));
-    for (int at = 0; at < schedule_[depth].tile(); at += MatrixUnit::depth) {
+    for (int at = 0; at < schedule_[depth].tile(); at += nest_.depth()) {
       const std::string left = product.left ? fragment(product, point, depth, at, scope)
                                             : tile(product.left_channel, at, true);
       lines.push_back(fmt::format(
@@ -227,7 +290,7 @@ void Emitter::multiply(const Nest::Fold& fold, std::span<const size_t> members, 
 
 /// Each warp sends its rows out a panel at a time.
 void Emitter::send(const Term& access, const Window& window, Scope* scope) {
-  constexpr int per_panel = MatrixUnit::panel / MatrixUnit::column_lanes;
+  const int per_panel = nest_.panel() / MatrixUnit::column_lanes;
   for (int first = 0; first < schedule_[nest_.columns].points(); first += per_panel) {
     const Values words =
         pairs(access->operands[0], Point(axes_.size()), nest_.columns, first, per_panel);

@@ -64,11 +64,12 @@ void add_channels(Source& source, const Scheduled& part, const Emitter& emitter,
   const Nest& nest = *part.nest;
   for (size_t i = 0; i < nest.channels.size(); i++) {
     const Window& window = nest.channels[i].window;
-    source.maps.push_back({part.arguments[window.param], emitter.layout().rings[i].rows, window});
+    source.maps.push_back(
+        {part.arguments[window.access->id], emitter.layout().rings[i].rows, window, nest.operands});
   }
   if (nest.outlet)
-    source.maps.push_back(
-        {part.arguments[nest.outlet->param], 2 * MatrixUnit::row_lanes, *nest.outlet});
+    source.maps.push_back({part.arguments[nest.outlet->access->id], 2 * MatrixUnit::row_lanes,
+                           *nest.outlet, nest.operands});
   source.shared_bytes = static_cast<int>(emitter.layout().shared_bytes);
   source.threads = emitter.threads() + MatrixUnit::warps * target.lanes;
 }
@@ -77,12 +78,14 @@ void add_channels(Source& source, const Scheduled& part, const Emitter& emitter,
 
 Grid Source::grid(std::span<const int64_t> symbols) const {
   Grid grid{evaluate(jobs, symbols), threads, shared_bytes};
-  for (const auto& [argument, box_rows, window] : maps) {
+  for (const auto& [argument, box_rows, window, type] : maps) {
     const auto size = [&](const Expr& e) { return std::max<int64_t>(evaluate(e, symbols), 1); };
     grid.maps.push_back({argument, box_rows, size(extent_of(window.along)),
                          size(extent_of(window.across)),
-                         size(max(window.stride, window_alignment))});
+                         std::max<int64_t>(size(window.stride), unit_of(type)),
+                         static_cast<int64_t>(size_of(type))});
   }
+  grid.sizes = evaluate(sizes, symbols);
   return grid;
 }
 

@@ -15,12 +15,14 @@ struct Source {
   struct Map {
     int argument, box_rows;
     Window window;
+    DType type;
   };
   std::string text;  ///< To follow the target's prelude. It holds no text of a user's.
   Expr jobs;
   int threads = 1;
   int shared_bytes = 0;
   std::vector<Map> maps;
+  Shape sizes;  ///< For a library's kernel.
 
   Grid grid(std::span<const int64_t> symbols) const;
 };

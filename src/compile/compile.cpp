@@ -35,7 +35,7 @@ Selections select(const Plan& plan, Space& space, Results& results) {
   Selections selections;
   for (const Step& step : plan.steps) {
     if (selections.contains(step.hash)) continue;
-    const std::optional<Result> stored = results.winner(step.hash);
+    const std::optional<Result> stored = results.winner(space.key(step));
     const std::optional<Candidate> winner =
         stored ? space.parse(step, stored->candidate) : std::nullopt;
     Selection& selection = selections[step.hash] = {winner ? *winner : space.first(step)};
@@ -71,10 +71,11 @@ Program compile(const Graph& graph, const CompileOptions& options) {
     if (debug_level() >= 1) fmt::print(stderr, "{:7.3f} s: {}\n", watch.seconds(), stage);
   };
   const Device device = options.device ? *options.device : device_for(graph);
-  const Target& target = device.backend()->target();
+  Target target = device.backend()->target();
+  target.matrix.rounds_f32 = options.tf32;
   if (debug_level() >= 2) fmt::print(stderr, "{}", graph.str());
 
-  Space space(target);
+  Space space(target, options.libraries ? device.backend()->libraries() : Libraries());
   Plan plan = make_plan(graph, [&](const Kernel& kernel) { return space.cost(kernel); });
   done("planned");
   Results results(target.kind);

@@ -39,9 +39,10 @@ std::optional<DType> operand_type(const GraphData& graph, const Node& node) {
 /// Writes the terms for one node.
 class Lowering {
  public:
-  Lowering(const GraphData& graph, const Regions& regions, int id)
+  Lowering(const GraphData& graph, const Regions& regions, const std::vector<Order>& orders, int id)
       : graph_(graph),
         regions_(regions),
+        orders_(orders),
         node_(graph.nodes[id]),
         type_(working_type(node_.type)),
         axes_(make_axes(node_.shape)),
@@ -52,7 +53,12 @@ class Lowering {
       return finish(store(0, axes_, read(0, axes_), always(), Write::Scan, axes_[scan->axis],
                           fold_op(scan->op)));
     }
-    return finish(store(0, axes_, value(), always()));
+    // Axes are numbered as they lie in memory.
+    const Order& order = orders_[tensors_[0]];
+    std::map<int, Expr> renamed;
+    for (const int axis : order)
+      renamed.emplace(axis, make_axis(static_cast<int>(renamed.size()), node_.shape[axis]));
+    return finish(substitute(store(0, in_order(axes_, order), value(), always()), renamed));
   }
 
   Region scatter(const Scatter& p) {
@@ -72,13 +78,13 @@ class Lowering {
   const Node& operand(int i) const { return graph_.nodes[node_.operands[i]]; }
   Op fold_op(Op op) const { return type_ == DType::Bool && op == Op::Add ? Op::Max : op; }
 
-  Term read(int i, std::vector<Expr> index) {
+  Term read(int i, const std::vector<Expr>& index) {
     const DType type = operand(i).type;
     if (numel(operand(i).shape) == 0) return number(working_type(type), 0);
     auto found = std::find(tensors_.begin() + 1, tensors_.end(), node_.operands[i]);
     if (found == tensors_.end()) found = tensors_.insert(found, node_.operands[i]);
-    return cast(working_type(type),
-                load(static_cast<int>(found - tensors_.begin()), type, std::move(index)));
+    return cast(working_type(type), load(static_cast<int>(found - tensors_.begin()), type,
+                                         in_order(index, orders_[node_.operands[i]])));
   }
 
   Term lower_map(Op op) {
@@ -146,6 +152,7 @@ class Lowering {
 
   const GraphData& graph_;
   const Regions& regions_;
+  const std::vector<Order>& orders_;
   const Node& node_;
   DType type_;
   std::vector<Expr> axes_;
@@ -196,18 +203,22 @@ Regions lower(const GraphData& graph) {
   for (const auto& [name, id] : graph.outputs) regions.pinned[id] = true;
   for (const auto& [state, id] : graph.updates) regions.pinned[id] = true;
   const std::vector<bool> live = graph.live();
+  std::vector<bool> fixed = regions.pinned;
+  for (size_t id = 0; id < fixed.size(); id++)
+    fixed[id] = fixed[id] || graph.nodes[id].as<Scatter>() || graph.nodes[id].as<Scan>();
+  const std::vector<Order> orders = choose_orders(graph, fixed);
   for (int id = 0; id < std::ssize(graph.nodes); id++) {
     const Node& node = graph.nodes[id];
     const bool varies =
         node.as<Input>() || node.as<State>() || regions.pinned[id] || uses_symbols(node) ||
         std::ranges::any_of(node.operands, [&](int x) { return !regions.tensors[x].constant; });
-    regions.tensors.push_back({node.type, node.shape, !varies});
+    regions.tensors.push_back({node.type, in_order(node.shape, orders[id]), !varies});
     if (!live[id] || node.as<Input>() || node.as<State>() || node.as<Constant>() ||
         numel(node.shape) == 0)
       continue;
-    regions.list[2 * id] = Lowering(graph, regions, id).main();
+    regions.list[2 * id] = Lowering(graph, regions, orders, id).main();
     if (node.as<Scatter>() && numel(graph.nodes[node.operands[1]].shape) != 0) {
-      regions.list[2 * id + 1] = Lowering(graph, regions, id).scatter(*node.as<Scatter>());
+      regions.list[2 * id + 1] = Lowering(graph, regions, orders, id).scatter(*node.as<Scatter>());
     }
   }
   for (int id = 0; id < std::ssize(graph.nodes); id++) {

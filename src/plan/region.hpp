@@ -28,6 +28,16 @@ struct Regions {
 /// The seconds that a kernel would take.
 using CostModel = std::function<double(const Kernel&)>;
 
+/// A tensor's axes as they lie in memory, slowest first.
+using Order = std::vector<int>;
+/// By node. Those that are `fixed` are row-major.
+std::vector<Order> choose_orders(const GraphData& graph, const std::vector<bool>& fixed);
+inline std::vector<Expr> in_order(const std::vector<Expr>& by_axis, const Order& order) {
+  std::vector<Expr> result;
+  for (const int axis : order) result.push_back(by_axis[axis]);
+  return result;
+}
+
 /// One region for each live primitive. Halves are computed in f32, and rounded only where they are
 /// stored or where a rounding decides something.
 Regions lower(const GraphData& graph);

@@ -10,9 +10,13 @@
 
 namespace snell {
 
+class Library;
+using Libraries = std::vector<std::shared_ptr<const Library>>;
+
 /// A loaded kernel.
 struct Function {
   virtual ~Function() = default;
+  int stack_bytes = 0;  ///< For a GPU's thread. They are mostly registers that have spilled.
 };
 
 struct Call {
@@ -37,6 +41,8 @@ class Backend {
   virtual std::string description() const = 0;
   virtual const Target& target() const = 0;
   virtual double bandwidth() = 0;
+  /// Those that are installed. `compile` and `load` take their offers too.
+  virtual Libraries libraries() const { return {}; }
 
   /// Whether kernels work on the host's own memory.
   virtual bool shares_host_memory() const = 0;

@@ -134,7 +134,7 @@ class Analysis {
   void add_product(Nest::Fold& fold, const Contraction& contraction) {
     const Expr& depth = fold.loop.axis;
     Nest::Product product{id_of(contraction.columns)};
-    nest_.operands = contraction.right->operands.at(0)->type;
+
     product.left_channel = add_channel(contraction.left, variable(nest_.rows), depth);
     if (product.left_channel < 0) add_work(visit(product.left = contraction.left), 0.5);
     product.right_channel = add_channel(contraction.right, contraction.columns, depth);
@@ -164,7 +164,8 @@ class Analysis {
     }
     const Axes axes = axes_of(operand);
     nest_.channels.push_back({*window, axes});
-    add_access(operand->operands[0], {axes, axes});
+    nest_.gathers |= window->gathered;
+    add_access(window->access, {axes, axes});
     nest_.accesses.back().by_channel = true;
     return entry->second;
   }
@@ -185,22 +186,17 @@ class Analysis {
     const Term& store = nest_.root->operands[0];
     const bool is_plain = nest_.root->operands.size() == 1 && store->write == Write::Set &&
                           is_number(store->operands[1], 1);
-    if (nest_.columns < 0 || !is_plain || nest_.params[store->id].type != nest_.operands) return;
-    const auto window = as_window(store, variable(nest_.columns), variable(nest_.rows));
+    const DType type = nest_.params[store->id].type;
+    if (nest_.columns < 0 || !is_plain || type != nest_.operands || size_of(type) != 2) return;
+    const auto window = as_window(store, type, variable(nest_.columns), variable(nest_.rows));
     if (window && id_of(window->along) == nest_.columns) nest_.outlet = window;
   }
 
   static void describe_axis(Nest::Axis& axis, const Term& closed, const Loop& loop) {
     axis.folded = true;
     for (const Expr& outer : closed->axes) axis.around |= only(id_of(outer));
-    // A bound that is loaded marks how far a buffer is filled, which is mostly not far. The search
-    // measures the real one.
-    int share = loop.bounded() ? 2 : 1;
-    walk(loop.end, [&](const Term& t) {
-      if (t->kind == Kind::Load) share = 4;
-      return true;
-    });
-    axis.length = (axis.length + share - 1) / share;
+    // Half, for a triangle and for a buffer that fills up alike. The search measures the real one.
+    if (loop.bounded()) axis.length = (axis.length + 1) / 2;
   }
 
   /// For each member, the inner sum that can be left in parts, if there is one.
@@ -241,6 +237,10 @@ class Analysis {
     const Param& param = nest_.params[term->id];
     Nest::Access access{span, term->id, static_cast<double>(size_of(param.type)),
                         typical_bytes(param)};
+    struct {
+      int axis = 0;
+      double width = 0, apart = 0;
+    } panels;
     for_each_axis(span.tile, [&](int axis) {
       const auto offset = [&](int64_t position) {
         return evaluate(term->index[0], [&](const Atom& atom) -> int64_t {
@@ -256,7 +256,16 @@ class Analysis {
       const int64_t near = offset(1) - offset(0);
       access.strides.emplace_back(near == 0 ? mean : static_cast<double>(std::abs(near)), axis);
       if (near == 1) access.contiguous |= only(axis);
+      int64_t run = 1;
+      while (near == 1 && run < far && offset(run) == offset(0) + run) run++;
+      if (run > 1 && run < far && offset(run) > offset(0) + run * run)
+        panels = {axis, static_cast<double>(run), static_cast<double>(offset(run) - offset(0))};
     });
+    // Panels take up as much memory as whole rows would.
+    for (auto& [stride, axis] : access.strides) {
+      if (stride >= panels.width && stride < panels.apart)
+        stride *= static_cast<double>(nest_.axes[panels.axis].length) / panels.width;
+    }
     std::ranges::sort(access.strides);
     access.stores = term->kind == Kind::Store;
     nest_.accesses.push_back(std::move(access));
@@ -297,7 +306,8 @@ class Analysis {
 Nest::Nest(const Form& form, size_t stage)
     : params(form.params),
       root(renumber(form.stages[stage])),
-      rows(stage < form.matrix_rows.size() ? form.matrix_rows[stage] : -1) {
+      rows(stage < form.matrix_rows.size() ? form.matrix_rows[stage] : -1),
+      operands(form.operands) {
   const Analysis analysis(*this);
 }
 

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "algebra/contraction.hpp"
+#include "algebra/window.hpp"
 
 namespace snell {
 
@@ -92,6 +93,10 @@ struct Nest {
 
   const Span& span(const Term& term) const { return spans.at(term->hash); }
 
+  /// The elements in a panel's row, and in one instruction's depth.
+  int panel() const { return MatrixUnit::panel_bytes / static_cast<int>(size_of(operands)); }
+  int depth() const { return MatrixUnit::depth_bytes / static_cast<int>(size_of(operands)); }
+
   std::vector<Param> params;
   Term root;
   std::vector<Axis> axes;       ///< The free ones first.
@@ -105,6 +110,7 @@ struct Nest {
   int columns = -1;  ///< The free axis of that role, if there is one.
   DType operands = DType::F32;
   std::vector<Channel> channels;
+  bool gathers = false;  ///< For any channel.
   /// A comparison that has one value throughout a fold's range, up to its end.
   struct Mask {
     int axis;

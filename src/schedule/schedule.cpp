@@ -47,7 +47,7 @@ const char* check_role(const Nest& nest, int axis, Digits digits) {
     return nest.rows >= 0 && digits.warps > 1 ? "only rows span warps beside matrix instructions"
                                               : nullptr;
   if (axis == nest.columns && digits.slots > 1 &&
-      (digits.slots > 2 || digits.tile() % MatrixUnit::panel != 0))
+      (digits.slots > 2 || digits.tile() % nest.panel() != 0))
     return "results leave in whole panels, two at a time";
   if (digits.tile() > MatrixUnit::longest_side)
     return "a tile is too long for a matrix instruction";
@@ -71,17 +71,27 @@ void lay_out_channels(const Nest& nest, const Schedule& schedule, Layout& layout
       return static_cast<int>(schedule[id_of(axis)].tile());
     };
     layout.rings.push_back({offset, schedule[filled_by].slots,
-                            (tile(window.along) + MatrixUnit::panel - 1) / MatrixUnit::panel,
+                            (tile(window.along) + nest.panel() - 1) / nest.panel(),
                             tile(window.across)});
     offset += layout.rings.back().slots * layout.rings.back().slot_bytes();
     barriers += 2 * layout.rings.back().slots;
   }
-  constexpr int warp_panel_bytes = 16 * 2 * MatrixUnit::panel;
+  constexpr int warp_panel_bytes = 16 * MatrixUnit::panel_bytes;
   layout.outlet_offset = offset;
   layout.barriers_offset = offset + (nest.columns >= 0 && schedule[nest.columns].slots > 1
                                          ? 2 * layout.warps * warp_panel_bytes
                                          : 0);
   layout.shared_bytes = layout.barriers_offset + 8 * barriers;
+}
+
+/// A job starts with its registers shared out evenly, in eights, and can only trade those.
+void share_registers(const Nest& nest, const Target& target, Layout& layout) {
+  const int groups = layout.warps / MatrixUnit::warps;
+  const int each =
+      target.unit_registers / ((groups + 1) * MatrixUnit::warps * target.lanes) / 8 * 8;
+  const bool trades = target.matrix.trades_registers && groups > 1;
+  layout.producer_registers = !trades ? each : nest.gathers ? 80 : groups == 2 ? 40 : 32;
+  layout.consumer_registers = (each * (groups + 1) - layout.producer_registers) / groups / 8 * 8;
 }
 
 double shared_bytes(const Nest& nest, const Schedule& schedule) {
@@ -152,6 +162,7 @@ Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target)
   if (unrolled > max_statements) return refuse("it unrolls to too much code");
   if (nest.rows >= 0) {
     lay_out_channels(nest, schedule, layout);
+    share_registers(nest, target, layout);
   } else if (layout.warps > 1) {
     layout.shared_bytes = shared_bytes(nest, schedule);
   }

@@ -56,11 +56,13 @@ struct Layout {
   /// In shared memory, where the rings come first, then the results' panels, then the barriers.
   struct Ring {
     int offset, slots, panels, rows;
-    int slot_bytes() const { return panels * rows * 2 * MatrixUnit::panel; }
+    int slot_bytes() const { return panels * rows * MatrixUnit::panel_bytes; }
   };
   std::vector<Ring> rings;  ///< By channel.
   int outlet_offset = 0, barriers_offset = 0;
   double shared_bytes = 0;
+  /// For each thread that fills the channels, and for each of the others.
+  int producer_registers = 0, consumer_registers = 0;
   /// The limit that the schedule breaks, or null if it is legal.
   const char* problem = nullptr;
 };

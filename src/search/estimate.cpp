@@ -73,18 +73,18 @@ class Estimator {
   double seconds_with_channels() const {
     const double warps = layout_.warps;
     const double groups = warps / MatrixUnit::warps;
-    const double group_threads = MatrixUnit::warps * target_.lanes;
-    const double available = target_.matrix.trades_registers
-                                 ? (target_.unit_registers / group_threads - 40) / groups
-                                 : target_.unit_registers / group_threads / (groups + 1);
+    const double available = layout_.consumer_registers;
     const double spills = std::max(
         1.0, 1 + 20 * (registers_ / std::min<double>(available, target_.registers) - 0.95));
     double copied = 0;
     double refilling = 0;
+    double gathering = 0;
     for (size_t i = 0; i < layout_.rings.size(); i++) {
       const Layout::Ring& ring = layout_.rings[i];
       const double fills = trips(nest_.channels[i].axes);
       copied += fills * ring.slot_bytes();
+      if (const Window& window = nest_.channels[i].window; window.gathered)
+        gathering += fills * ring.panels * ring.rows * (window.condition ? 3 : 1.5);
       if (fills > 1)
         refilling = std::max(refilling, fills * 2 * target_.memory_latency / (ring.slots - 0.7));
     }
@@ -96,6 +96,7 @@ class Estimator {
                                      (copied + job_bytes_) / (2 * target_.cache_rate));
     const double between_jobs =
         warps * storing_ + (schedule_[nest_.rows].slots > 1 ? 1 : 4) * target_.memory_latency;
+    refilling = std::max(refilling, gathering);
     const double job = 0.85 * std::max({multiplying, alone, refilling, others}) +
                        0.15 * (multiplying + smooth_max(alone, others, refilling));
     // Jobs of uneven length are better handed out as units come free.
@@ -191,10 +192,17 @@ class Estimator {
       if (!fold.has_products)
         chain_ = std::max(chain_, rounds * schedule_[axis].points() * operation_latency);
     }
+    // A core keeps only the innermost loop's sums in registers.
+    const bool waits_in_memory =
+        !threaded_ && std::ranges::any_of(nest_.folds, [&](const auto& entry) {
+          const int inner = id_of(entry.second.loop.axis);
+          return (nest_.axes[inner].around & only(axis)) != 0 && trips_[inner] >= 8;
+        });
     bool exchanges = false;
     for (const Nest::Member& member : fold.members) {
       const double count = points(schedule_, member.span.tile);
-      registers_ += count;
+      registers_ += waits_in_memory ? 0 : count;
+      instructions_ += waits_in_memory ? count * rounds : 0;
       if (member.product) {
         if (fold.loop.members[&member - fold.members.data()]->stateful)
           instructions_ += count * rounds;
@@ -223,7 +231,8 @@ class Estimator {
 
   void add_product(const Nest::Product& product, int depth) {
     const double rounds = trips(only(depth) | nest_.axes[depth].around);
-    const auto deep = static_cast<double>(schedule_[depth].tile());
+    // As so many halves.
+    const auto deep = static_cast<double>(schedule_[depth].tile() * size_of(nest_.operands)) / 2;
     const auto wide = static_cast<double>(schedule_[product.columns].tile());
     product_cycles_ += rounds * 64 * deep * std::max(wide, 32.0) / target_.matrix.rate;
     product_bytes_ += rounds * 2 * deep * (wide + (product.left ? 0 : 64));
@@ -237,7 +246,8 @@ class Estimator {
           return entry.second.has_products &&
                  (nest_.axes[depth].around & only(id_of(entry.second.loop.axis))) != 0;
         })) {
-      stalls_ += rounds * deep / MatrixUnit::depth * barrier_latency / target_.memory_latency;
+      stalls_ +=
+          rounds * 2 * deep / MatrixUnit::depth_bytes * barrier_latency / target_.memory_latency;
     }
     // Unless it can run on into the next step, a product is waited for.
     if (product.left || trips_[depth] == 1)

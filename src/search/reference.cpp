@@ -209,13 +209,13 @@ double Reference::deviation(const std::vector<Scalar>& probed) const {
   return worst;
 }
 
-double Reference::tolerance() const {
+double Reference::tolerance(const Target& target) const {
   double loosest = 0;
   for (const Sample& sample : samples_) {
-    const DType type =
-        sample.operands && size_of(*sample.operands) == 2 && sample.type != DType::BF16
-            ? *sample.operands
-            : sample.type;
+    DType type = sample.type;
+    // TF32 has the digits of an f16.
+    if (sample.operands && target.matrix.takes(*sample.operands) && type != DType::BF16)
+      type = sample.operands == DType::BF16 ? DType::BF16 : DType::F16;
     loosest = std::max(loosest, type == DType::BF16  ? 0x1p-6
                                 : type == DType::F16 ? 0x1p-9
                                 : type == DType::F32 ? 1e-4

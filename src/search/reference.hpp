@@ -22,7 +22,7 @@ class Reference {
   /// The largest error, relative to the element's size and the others'.
   double deviation(const std::vector<Scalar>& probed) const;
   /// The deviation that rounding alone can explain.
-  double tolerance() const;
+  double tolerance(const Target& target) const;
 
  private:
   struct Sample {

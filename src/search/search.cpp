@@ -31,6 +31,8 @@ struct Subject {
   Setup setup;
   std::optional<Reference> reference;
   double tolerance = 0;
+  /// What the first plan needs, or the few words that a sine takes. More would be spills.
+  int stack_bytes = 64;
   std::optional<Selection> start;
   std::vector<Selection> leaders;  ///< The fastest first.
   std::unordered_set<std::string> proposed;
@@ -146,40 +148,68 @@ class Search {
   /// Measures the current selection, which sets the pace, and the other forms.
   void begin(Subject& subject) {
     const Step& step = *subject.step;
-    try {
-      subject.reference.emplace(step, subject.setup, [this] { tick(); });
-      Selection start = selections_.at(step.hash);
-      // A kernel that magnifies rounding errors does so under any schedule.
-      subject.tolerance = 0.05;
-      measure(subject, start, 30);
-      subject.tolerance = std::clamp(4 * start.result.value_or(Result()).deviation,
-                                     subject.reference->tolerance(), 0.05);
-      subject.first_seconds = Subject::seconds_of(start);
-      subject.leaders = {start};
-      if (debug_level() >= 3)
-        fmt::print(stderr, "{} {}: {:.2f} us, estimated {:.2f}, at the start [{:.2f} s]\n",
-                   hex(step.hash), space_.print(step, start.candidate), 1e6 * subject.first_seconds,
-                   1e6 * space_.estimate(step, start.candidate), watch_.seconds());
-      subject.start = selections_[step.hash] = start;
-      subject.tried = {start.draft.hash};
-      if (start.result) results_.save(step.hash, {*start.result}, *start.result);
-    } catch (const Error& error) {
-      warn(fmt::format("kernel {} is not searched: {}", hex(step.hash), error.what()));
-      subject.finished = true;
-      progress_.dropped++;
-      return;
-    }
-    for (const Hash source : results_.tried(step.hash)) subject.tried.insert(source);
     std::multimap<double, Candidate> ranked;
     for (Candidate& other : space_.alternatives(step))
       ranked.emplace(space_.estimate(step, other), std::move(other));
+    try {
+      subject.reference.emplace(step, subject.setup, [this] { tick(); });
+      set_pace(subject, selections_.at(step.hash), ranked);
+    } catch (const Error& error) {
+      warn(fmt::format("kernel {} is not searched: {}", hex(step.hash), error.what()));
+      subject.finished = true;
+      return;
+    }
+    for (const Hash source : results_.tried(space_.key(step))) subject.tried.insert(source);
     std::vector<Candidate> chosen;
     for (auto& [estimate, other] : ranked) {
-      const bool promising = estimate < 2 * ranked.begin()->first && chosen.size() < burst();
-      if (promising && subject.proposed.insert(space_.print(step, other)).second)
+      const bool is_promising = estimate < 2 * ranked.begin()->first && chosen.size() < burst();
+      const bool has_library =
+          std::ranges::any_of(other, [](const Choice& x) { return x.stages.empty(); });
+      if ((is_promising || has_library) &&
+          subject.proposed.insert(space_.print(step, other)).second)
         chosen.push_back(std::move(other));
     }
     offer(subject, chosen);
+  }
+
+  /// If the current selection is wrong, the best few of the others stand in for it.
+  void set_pace(Subject& subject, Selection start, const std::multimap<double, Candidate>& others) {
+    constexpr size_t most_tries = 4;
+    const Step& step = *subject.step;
+    // A kernel that magnifies rounding errors does so under any schedule.
+    subject.tolerance = 0.05;
+    for (auto next = others.begin();;) {
+      try {
+        if (subject.tried.insert(start.draft.hash).second) {
+          while (start.binaries.size() < start.draft.launches.size())
+            start.binaries.push_back(
+                backend_.compile(start.draft.launches[start.binaries.size()].text));
+          measure(subject, start, 30);
+          break;
+        }
+      } catch (const Error&) {
+        progress_.dropped++;
+        if (subject.tried.size() == most_tries) throw;
+      }
+      if (next == others.end()) fail("no candidate for it runs and agrees with its reference");
+      start = {next->second, space_.draft(step, next->second)};
+      ++next;
+    }
+    subject.tolerance =
+        std::clamp(4 * start.result.value_or(Result()).deviation,
+                   subject.reference ? subject.reference->tolerance(space_.target()) : 0, 0.05);
+    subject.first_seconds = Subject::seconds_of(start);
+    subject.leaders = {start};
+    subject.start = start;
+    log(step, start.candidate, fmt::format("{:.2f} us at the start", 1e6 * subject.first_seconds));
+    choose(step, start, {start.result.value_or(Result())});
+  }
+
+  void log(const Step& step, const Candidate& candidate, const std::string& verdict) {
+    if (debug_level() < 3) return;
+    fmt::print(stderr, "{} {}: {}, estimated {:.2f} [{:.2f} s]\n", hex(step.hash),
+               space_.print(step, candidate), verdict, 1e6 * space_.estimate(step, candidate),
+               watch_.seconds());
   }
 
   size_t burst() const { return std::max<size_t>(workshop_.size(), 4); }
@@ -228,7 +258,8 @@ class Search {
 
   /// Sets the selection's result, or throws Error with the reason to drop it.
   void measure(Subject& subject, Selection& selection, double time_limit) {
-    Trial trial{.to_beat = subject.leaders.empty() ? INFINITY : subject.seconds()};
+    Trial trial{.to_beat = subject.leaders.empty() ? INFINITY : subject.seconds(),
+                .most_stack_bytes = subject.leaders.empty() ? INT32_MAX : subject.stack_bytes};
     for (const Source& source : selection.draft.launches) {
       const std::string& binary = selection.binaries[trial.launches.size()];
       if (binary.empty()) fail("it did not build");
@@ -242,6 +273,10 @@ class Search {
       tick();
       workshop_.attend();
     }
+    if (subject.leaders.empty())
+      subject.stack_bytes = std::max(subject.stack_bytes, outcome->stack_bytes);
+    if (outcome->stack_bytes > subject.stack_bytes)
+      fail("it spills {} bytes", outcome->stack_bytes);
     const double deviation = subject.reference ? subject.reference->deviation(outcome->probed) : 1;
     if (deviation > subject.tolerance)
       runner_.give_up(fmt::format("it deviates from the reference by {:.2g}", deviation));
@@ -266,29 +301,26 @@ class Search {
   void play(Subject& subject, Selection selection) {
     const Step& step = *subject.step;
     Result result{space_.print(step, selection.candidate), selection.draft.hash};
-    std::string verdict;
     try {
-      measure(subject, selection, 1 + 50 * subject.first_seconds);
+      // A library takes a while to open.
+      measure(subject, selection,
+              (selection.draft.calls_library ? 20 : 1) + 50 * subject.first_seconds);
       result = selection.result.value_or(result);
-      verdict = fmt::format("{:.2f} us, estimated {:.2f}", 1e6 * result.seconds,
-                            1e6 * space_.estimate(step, selection.candidate));
+      log(step, selection.candidate, fmt::format("{:.2f} us", 1e6 * result.seconds));
       subject.leaders.insert(
           std::ranges::upper_bound(subject.leaders, result.seconds, {}, Subject::seconds_of),
-          std::move(selection));
+          selection);
       subject.leaders.resize(std::min(subject.leaders.size(), leaders_kept));
     } catch (const Error& error) {
       progress_.dropped++;
-      verdict = fmt::format("dropped: {}", error.what());
+      log(step, selection.candidate, fmt::format("dropped: {}", error.what()));
     }
-    if (debug_level() >= 3)
-      fmt::print(stderr, "{} {}: {} [{:.2f} s]\n", hex(step.hash), result.candidate, verdict,
-                 watch_.seconds());
-    choose(step.hash, subject.leaders[0], {result});
+    choose(step, subject.leaders[0], {result});
   }
 
-  void choose(Hash step, const Selection& winner, const std::vector<Result>& trials = {}) {
-    selections_[step] = winner;
-    if (winner.result) results_.save(step, trials, *winner.result);
+  void choose(const Step& step, const Selection& winner, const std::vector<Result>& trials = {}) {
+    selections_[step.hash] = winner;
+    if (winner.result) results_.save(space_.key(step), trials, *winner.result);
   }
 
   /// The lower and the upper quartile of a few runs.
@@ -321,10 +353,9 @@ class Search {
         const double before = time_whole(rehearsal).first;
         install(step, rival);
         const double with = time_whole(rehearsal).second;
-        if (debug_level() >= 3)
-          fmt::print(stderr, "{} in place {}: {:.1f} us against {:.1f}\n", hex(step),
-                     space_.print(*subject->step, rival.candidate), 1e6 * with, 1e6 * before);
-        if (with < before) choose(step, rival);
+        log(*subject->step, rival.candidate,
+            fmt::format("in place, {:.1f} us against {:.1f}", 1e6 * with, 1e6 * before));
+        if (with < before) choose(*subject->step, rival);
         install(step, selections_.at(step));
       }
     }

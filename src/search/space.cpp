@@ -20,7 +20,7 @@ std::vector<Space::Variant>& Space::variants(const Kernel& kernel) {
   if (const auto found = variants_.find(kernel.hash); found != variants_.end())
     return found->second;
   std::vector<Variant> list;
-  for (Form& form : derive_forms(kernel, target_.matrix.rate > 0)) {
+  for (Form& form : derive_forms(kernel, target_)) {
     Variant variant{std::move(form)};
     for (size_t stage = 0; stage < variant.form.stages.size(); stage++)
       variant.nests.emplace_back(variant.form, stage);
@@ -29,14 +29,31 @@ std::vector<Space::Variant>& Space::variants(const Kernel& kernel) {
     };
     if (std::ranges::all_of(variant.nests, can_run)) list.push_back(std::move(variant));
   }
+  for (const auto& library : list.empty() ? Libraries() : libraries_) {
+    Variant variant{list[0].form, {}, {}, library->offer(list[0].form, target_)};
+    if (!variant.offer) continue;
+    variant.form.params.push_back({DType::U8, {variant.offer->workspace_bytes}});
+    variant.form.rules.insert(library->name());
+    list.push_back(std::move(variant));
+  }
   return variants_[kernel.hash] = std::move(list);
+}
+
+Hash Space::key(const Step& step) {
+  Hash key = step.hash;
+  for (const auto& kernel : step.kernels) {
+    for (const Variant& variant : variants(*kernel))
+      key = variant.offer ? mix(key, hash_text(variant.offer->text)) : key;
+    if (kernel->operands == DType::F32 && target_.matrix.takes(DType::F32)) key = mix(key, 1);
+  }
+  return key;
 }
 
 double Space::cost(const Kernel& kernel) {
   const auto [entry, is_new] = costs_.try_emplace(kernel.hash, INFINITY);
   if (!is_new) return entry->second;
   try {
-    for (size_t form = 0; form < variants(kernel).size(); form++) {
+    for (size_t form = 0; form < variants(kernel).size() && !variants(kernel)[form].offer; form++) {
       Choice choice{form};
       for (const Nest& nest : variants(kernel)[form].nests)
         choice.stages.push_back(best_schedule(nest, target_, false));
@@ -51,6 +68,8 @@ double Space::cost(const Kernel& kernel) {
 }
 
 double Space::seconds(const Kernel& kernel, const Choice& choice) {
+  // Nothing is known of a library's speed, except that it is worth measuring.
+  if (variants(kernel)[choice.form].offer) return cost(kernel);
   double total = 0;
   const std::vector<Nest>& nests = variants(kernel)[choice.form].nests;
   for (size_t stage = 0; stage < nests.size(); stage++)
@@ -75,7 +94,8 @@ Candidate Space::first(const Step& step) {
                  print({{kernel}}, {choice}), join(variants(*kernel)[form].form.rules, ", "),
                  1e6 * seconds(*kernel, choice));
     }
-    for (size_t form = 1; form < variants(*kernel).size(); form++) {
+    for (size_t form = 1; form < variants(*kernel).size() && !variants(*kernel)[form].offer;
+         form++) {
       if (Choice other = best_of(*kernel, form); seconds(*kernel, other) < seconds(*kernel, best))
         best = std::move(other);
     }
@@ -101,6 +121,7 @@ std::vector<Candidate> Space::alternatives(const Step& step) {
 
 Candidate Space::mutate(const Step& step, Candidate candidate, int moves, Random& random) {
   const size_t k = draw(random, candidate.size());
+  if (candidate[k].stages.empty()) candidate[k] = first(step)[k];
   const size_t stage = draw(random, candidate[k].stages.size());
   const Nest& nest = variants(*step.kernels[k])[candidate[k].form].nests[stage];
   const Schedule changed = wander(nest, target_, candidate[k].stages[stage], moves, random);
@@ -150,6 +171,12 @@ Draft Space::draft(const Step& step, const Candidate& candidate) {
                               : next_slot++);
       if (is_temporary) draft.temporaries.push_back(variant.form.params[param]);
     }
+    if (variant.offer) {
+      Source& call = draft.launches.emplace_back(Source{variant.offer->text, 1});
+      call.sizes = variant.offer->sizes;
+      call.sizes.insert(call.sizes.end(), arguments.begin(), arguments.end());
+      draft.calls_library = true;
+    }
     stages.resize(std::max(stages.size(), variant.nests.size()),
                   std::vector<std::vector<Scheduled>>(1));
     for (size_t stage = 0; stage < variant.nests.size(); stage++) {
@@ -163,8 +190,8 @@ Draft Space::draft(const Step& step, const Candidate& candidate) {
     if (parts.empty()) continue;
     draft.launches.push_back(
         generate(parts, next_slot + static_cast<int>(draft.temporaries.size()), target_));
-    draft.hash = mix(draft.hash, hash_text(draft.launches.back().text));
   }
+  for (const Source& launch : draft.launches) draft.hash = mix(draft.hash, hash_text(launch.text));
   return draft;
 }
 
@@ -172,8 +199,10 @@ std::string Space::print(const Step& step, const Candidate& candidate) {
   std::vector<std::string> kernels;
   for (size_t k = 0; k < candidate.size(); k++) {
     std::vector<std::string> stages;
-    for (const Nest& nest : variants(*step.kernels[k])[candidate[k].form].nests)
+    const Variant& variant = variants(*step.kernels[k])[candidate[k].form];
+    for (const Nest& nest : variant.nests)
       stages.push_back(to_string(nest, candidate[k].stages[stages.size()]));
+    if (variant.offer) stages = {variant.offer->text.substr(0, variant.offer->text.find(' '))};
     kernels.push_back(fmt::format("f{} {}", candidate[k].form, join(stages, "; ")));
   }
   return join(kernels, " | ");

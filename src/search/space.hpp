@@ -5,6 +5,7 @@
 #include "algebra/rules.hpp"
 #include "codegen/source.hpp"
 #include "runtime/executable.hpp"
+#include "runtime/library.hpp"
 #include "search/moves.hpp"
 
 namespace snell {
@@ -21,6 +22,7 @@ struct Draft {
   std::vector<Source> launches;
   std::vector<Param> temporaries;
   Hash hash = 0;  ///< Of the text.
+  bool calls_library = false;
 
   Routine load(Backend& backend, std::span<const std::string> binaries) const;
 };
@@ -28,7 +30,11 @@ struct Draft {
 /// Remembers what it has derived for each kernel.
 class Space {
  public:
-  explicit Space(const Target& target) : target_(target) {}
+  explicit Space(const Target& target, Libraries libraries = {})
+      : target_(target), libraries_(std::move(libraries)) {}
+  const Target& target() const { return target_; }
+  /// What a step's results are stored under. The libraries that offer something are part of it.
+  Hash key(const Step& step);
 
   /// For planning: roughly the seconds of the best way, with its launches.
   double cost(const Kernel& kernel);
@@ -48,6 +54,7 @@ class Space {
   }
 
   /// "f0 i0:w4 k1:l32 | f1 k0:l32; i0:r2": the kernels' forms, each with its stages' schedules.
+  /// A library's form has its name instead.
   std::string print(const Step& step, const Candidate& candidate);
   /// Nothing if the text is not a legal candidate for the step.
   std::optional<Candidate> parse(const Step& step, const std::string& text);
@@ -57,6 +64,7 @@ class Space {
     Form form;
     std::vector<Nest> nests;
     std::vector<Schedule> best;  ///< Once it has been asked for.
+    std::optional<Offer> offer;  ///< A library's, which has no nests.
   };
 
   std::vector<Variant>& variants(const Kernel& kernel);
@@ -64,6 +72,7 @@ class Space {
   double seconds(const Kernel& kernel, const Choice& choice);
 
   const Target& target_;
+  Libraries libraries_;
   std::unordered_map<Hash, std::vector<Variant>> variants_;
   std::unordered_map<Hash, double> costs_;
 };

@@ -106,10 +106,14 @@ Outcome Bench::run(const Trial& trial) {
   for (const Trial::Launch& launch : trial.launches) {
     if (launch.grid.jobs > 0) launches.push_back({backend_.load(launch.binary), launch.grid});
   }
+  int stack_bytes = 0;
+  for (const Call& launch : launches)
+    stack_bytes = std::max(stack_bytes, launch.function->stack_bytes);
+  if (stack_bytes > trial.most_stack_bytes) return {.stack_bytes = stack_bytes};
   const std::unique_ptr<Batch> once = backend_.record(calls(launches, 0));
   once->run();
   const double seconds = time(launches, once->run(true), trial.to_beat);
-  return {seconds, check(*once, seconds < contending * trial.to_beat)};
+  return {seconds, check(*once, seconds < contending * trial.to_beat), stack_bytes};
 }
 
 }  // namespace snell

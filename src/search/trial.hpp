@@ -45,13 +45,15 @@ struct Trial {
   std::vector<Launch> launches;
   std::vector<size_t> temporaries;  ///< Their bytes.
   double to_beat = 0;
-  void fields(auto& visit) { visit(launches, temporaries, to_beat); }
+  int most_stack_bytes = 0;  ///< A candidate with more is not timed.
+  void fields(auto& visit) { visit(launches, temporaries, to_beat, most_stack_bytes); }
 };
 
 struct Outcome {
   double seconds = 0;
   std::vector<Scalar> probed;
-  void fields(auto& visit) { visit(seconds, probed); }
+  int stack_bytes = 0;
+  void fields(auto& visit) { visit(seconds, probed, stack_bytes); }
 };
 
 /// A setup in a device's memory.

@@ -12,7 +12,7 @@ namespace snell {
 namespace {
 
 /// Number these anew whenever the messages change, so that a worker of another build refuses them.
-enum class Request : uint8_t { Compile = 1, Run };
+enum class Request : uint8_t { Compile = 3, Run };
 
 constexpr double compile_time_limit = 30;
 constexpr double setup_time_limit = 5;

@@ -13,27 +13,33 @@ namespace snell {
 
 /// Matrix instructions. Each warp holds 16 rows of the sums: lane l has rows l / 4 and l / 4 + 8,
 /// and of every 8 columns the two from 2 * (l % 4). A left operand in registers is laid out alike,
-/// 16 deep. Other operands arrive in shared memory, in panels that are 64 elements wide.
+/// 32 bytes deep. Other operands arrive in shared memory, in panels that are 128 bytes wide.
 struct MatrixUnit {
-  static constexpr int row_lanes = 8, column_lanes = 4, depth = 16, panel = 64;
-  static constexpr int warps =
-      4;  ///< That make one product together. As many again fill the channels.
+  static constexpr int row_lanes = 8, column_lanes = 4, depth_bytes = 32, panel_bytes = 128;
+  /// That make one product together. As many again fill the channels.
+  static constexpr int warps = 4;
   static constexpr int longest_side = 256;  ///< Of a tile.
 
-  double rate = 0;  ///< Multiply-adds in a cycle on a unit; 0 if there are no such instructions.
+  double rate = 0;       ///< Multiply-adds of halves in a cycle on a unit; 0 if there are none.
   int shared_bytes = 0;  ///< For a job.
   /// Whether the warps that fill the channels give their registers to the others.
   bool trades_registers = false;
   /// The source of the instruction for this type and width, unless the prelude has it.
   std::string (*define)(DType type, int columns) = nullptr;
+  bool rounds_f32 = false;  ///< Whether the caller allows TF32.
+
+  bool takes(DType type) const {
+    return rate > 0 && (size_of(type) == 2 || (type == DType::F32 && rounds_f32));
+  }
 };
 
-/// A matrix of halves in memory, as the copy engine is told of it. A kernel's arguments start with
+/// A matrix in memory, as the copy engine is told of it. A kernel's arguments start with
 /// 16 words for each.
 struct CopyMap {
   int argument = 0;  ///< Which address it starts at.
   int box_rows = 0;  ///< How many rows one copy moves.
   int64_t columns = 0, rows = 0, stride = 0;
+  int64_t element_bytes = 2;
 };
 
 /// What a launch needs besides its code and its arguments.
@@ -42,7 +48,9 @@ struct Grid {
   int threads = 1;
   int shared_bytes = 0;  ///< Beyond what the code declares.
   std::vector<CopyMap> maps;
-  void fields(auto& visit) { visit(jobs, threads, shared_bytes, maps); }
+  std::vector<int64_t> sizes;  ///< For a library's kernel.
+
+  void fields(auto& visit) { visit(jobs, threads, shared_bytes, maps, sizes); }
 };
 
 struct Target {

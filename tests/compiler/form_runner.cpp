@@ -64,7 +64,7 @@ FormRunner::FormRunner(const Graph& graph) : graph_(graph) {
   Regions regions = lower(GraphAccess::data(graph));
   fuse(regions, [](const Kernel&) { return 1.0; });
   for (const auto& [id, region] : regions.list)
-    steps_.push_back({region, derive_forms(*region.kernel)});
+    steps_.push_back({region, derive_forms(*region.kernel, {.lanes = 2})});
 }
 
 size_t FormRunner::choices() const {

@@ -90,7 +90,7 @@ struct Pipeline {
         "using Arguments = Words<18, 64>;\n"
         "FUNCTION void run_job(i64 job, i32 thread, char*, const Arguments& arguments) {{\n"
         "  const CopyMap* maps = reinterpret_cast<const CopyMap*>(arguments.at);\n"
-        "  Channel<2, 1, 64> c(0, 16384, thread, 4);\n"
+        "  Channel<2, 1, 64, 2, false> c(0, 16384, thread, 4);\n"
         "  start_channels();\n"
         "  for (int step = 0; thread >= 128 && step < 6; step++) {{ {1} }}\n"
         "  if (thread >= 128) return;\n"

@@ -1,6 +1,7 @@
 #include "matrix_graphs.hpp"
 
 #include "graph_builder.hpp"
+#include "snell/convolution.hpp"
 #include "snell/ops.hpp"
 
 namespace snell {
@@ -9,7 +10,9 @@ namespace {
 using enum DType;
 
 struct Builder : GraphBuilder {
-  Builder(const Device& device, DType type) : GraphBuilder(device), type(type) {}
+  Builder(const Device& device, DType type) : GraphBuilder(device), type(type) {
+    result.tf32 = type == F32;
+  }
 
   Tensor half(const Shape& shape) { return input(shape, type); }
   /// With `transposed`, the last two axes are the other way round in memory.
@@ -224,10 +227,17 @@ void short_attention(Builder& b) {
   attend(b, {.size = 16, .queries = b.symbol(9), .keys = length, .causal = true});
 }
 
-void convolution(Builder& b) {
+void patches(Builder& b) {
   const Tensor image = pad(b.half({9, 10, 8}), {0, 0, 1, 1, 1, 1});
   const Tensor patches = reshape(unfold(unfold(image, 0, 3, 1), 1, 3, 1), {90, 72});
   b.output(linear(patches, b.constant({24, 72}, b.type)));
+}
+
+/// The channels are last in memory.
+void convolved(Builder& b, const Shape& image, const Shape& weight,
+               const ConvolutionOptions& options) {
+  const auto first = [&](const Shape& shape) { return permute(b.half(shape), {0, 3, 1, 2}); };
+  b.output(permute(relu(conv2d(first(image), first(weight), {}, options)), {0, 2, 3, 1}));
 }
 
 /// The rows of the left operand overlap in memory.
@@ -350,7 +360,27 @@ const std::map<std::string, void (*)(Builder&)>& builders() {
       {"triangular_product", triangular_product},
       {"weight_gradient", weight_gradient},
       {"short_attention", short_attention},
-      {"convolution", convolution},
+      {"patches", patches},
+      {"convolution",
+       [](Builder& b) {
+         convolved(b, {2, 7, 9, 16}, {40, 3, 3, 16}, {{1}, {1}});
+       }},
+      {"strided_convolution",
+       [](Builder& b) {
+         convolved(b, {3, b.symbol(11), 9, 72}, {24, 1, 1, 72}, {{2}});
+       }},
+      {"thin_convolution",
+       [](Builder& b) {
+         convolved(b, {2, 12, 12, 3}, {16, 5, 5, 3}, {{2}, {2}});
+       }},
+      {"grouped_convolution",
+       [](Builder& b) {
+         convolved(b, {1, 9, 9, 16}, {32, 2, 3, 8}, {.dilation = {2}, .groups = 2});
+       }},
+      {"transposed_convolution",
+       [](Builder& b) {
+         convolved(b, {1, 4, 5, 8}, {8, 3, 3, 16}, {{2}, {1}, {1}, true});
+       }},
       {"sliding_product", sliding_product},
       {"copied_rows", [](Builder& b) { scattered(b, false); }},
       {"added_rows", [](Builder& b) { scattered(b, true); }},

@@ -25,7 +25,7 @@ class Matrix : public ::testing::TestWithParam<std::tuple<std::string, std::stri
   const std::string kind = std::get<1>(GetParam());
   /// Graphs draw differently from each other, and each takes the types in turn.
   const uint64_t seed = hash_text(name) % 1000 + std::get<2>(GetParam());
-  const DType type = seed % 2 == 0 ? DType::BF16 : DType::F16;
+  const DType type = std::array{DType::BF16, DType::F16, DType::F32}[seed % 3];
 };
 
 auto cases(const std::vector<std::string>& kinds, uint64_t seeds) {
@@ -41,12 +41,13 @@ std::string case_name(const ::testing::TestParamInfo<Matrix::ParamType>& info) {
 /// So that a persistent job has several tiles to do.
 Target with_few_units(Target target) {
   target.units = 3;
+  target.matrix.rounds_f32 = true;
   return target;
 }
 
 using MatrixRun = Matrix;
 INSTANTIATE_TEST_SUITE_P(Host, MatrixRun, cases({"host_cuda"}, 1), case_name);
-INSTANTIATE_TEST_SUITE_P(Real, MatrixRun, cases({"gpu", "ampere_gpu"}, 2), case_name);
+INSTANTIATE_TEST_SUITE_P(Real, MatrixRun, cases({"gpu", "ampere_gpu"}, 3), case_name);
 
 TEST_P(MatrixRun, AgreesWithTheInterpreter) {
   const std::vector<Device> devices = matrix_devices(kind);

@@ -26,7 +26,9 @@ TEST_P(Planning, NaiveAttentionNeverStoresItsScores) {
       graph_.output("y", matmul(softmax(scores, -1), input("v")));
       const Report report = compiled().report();
       EXPECT_EQ(report.kernels.size(), 1U) << report.str();
-      EXPECT_LT(report.scratch_bytes, 64U * length) << report.str();
+      // A CPU may pack the three inputs, as f32.
+      const size_t packed = GetParam().name() == "cpu" ? 3 * 2 * size * 4 : 0;
+      EXPECT_LT(report.scratch_bytes, (64 + packed) * length) << report.str();
     }
   }
 }

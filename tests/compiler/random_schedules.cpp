@@ -88,7 +88,8 @@ static Plan matrix_plan(const Graph& graph, Space& space) {
   return make_plan(graph, [&](const Kernel& kernel) {
     const double cost = space.cost(kernel);
     if (std::isinf(cost)) return cost;
-    const bool has_matrix_form = std::ranges::any_of(derive_forms(kernel, true), is_matrix_form);
+    const bool has_matrix_form =
+        std::ranges::any_of(derive_forms(kernel, space.target()), is_matrix_form);
     return 1e-5 + (has_matrix_form ? 1e-14 : 1e-10) * work_of(kernel);
   });
 }

@@ -101,6 +101,16 @@ INSTANTIATE_TEST_SUITE_P(
               replace_kernel("const float old = y[12345]; work(); y[12345] = old;"), "unwritten"}),
     [](const auto& info) { return info.param.name; });
 
+TEST(Search, ReplacesAFirstPlanThatIsWrong) {
+  const EmptyCache cache;
+  const TamperingCompiler compiler(cache, replace_kernel("work(); y[0] = 9;"));
+  compiler.arm();
+  const Squares squares;
+  const Compiled compiled(squares.graph, search_for(1, Device("cpu", 1)));
+  EXPECT_EQ(compiled.program.report().search.dropped, 1);
+  EXPECT_TRUE(agrees(squares.graph, compiled.program, squares.inputs));
+}
+
 TEST(Search, ReportsAndStopsPromptlyWhileACompilerHangsAndLeavesNoProcess) {
   const EmptyCache cache;
   const TamperingCompiler compiler(cache, "sleep 20");

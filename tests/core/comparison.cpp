@@ -26,7 +26,7 @@ double least(DType type) {
 /// value.
 class ErrorBounds {
  public:
-  explicit ErrorBounds(const Graph& graph) : graph_(graph) {
+  ErrorBounds(const Graph& graph, bool tf32) : graph_(graph), tf32_(tf32) {
     const GraphData original = GraphAccess::data(graph);
     const std::vector<bool> live = original.live();
     bounds_.resize(original.nodes.size());
@@ -83,13 +83,14 @@ class ErrorBounds {
     const int x = node.operands[0];
     if (op == Op::Max) return exact(x) ? Tensor() : maximum(again(node, {of(x)}), 0);
     const double step = epsilon(ops::working_type(node.type));
+    const double cut = tf32_ && node.type == DType::F32 ? 0x1p-10 : 0;
     if (op == Op::Mul) {
       return again(node, {size(x) * (1 + 2 * step) + of(x)}) - again(node, {size(x)}) +
              rounding(id);
     }
     // The roundings of a sum's steps mostly cancel, whatever their order.
     const Tensor steps = sqrt(full(graph_, {}, at(x).size(axis), f64)) + 1;
-    return again(node, {of(x) + size(x) * (steps * step)}) + rounding(id);
+    return again(node, {of(x) + size(x) * (steps * step + cut)}) + rounding(id);
   }
 
   Tensor derive_map(Op op, const std::vector<int>& x, int id) const {
@@ -135,6 +136,7 @@ class ErrorBounds {
   }
 
   Graph graph_;
+  bool tf32_;
   std::vector<Tensor> bounds_;
 };
 
@@ -181,7 +183,7 @@ AssertionResult matches(const Buffer& actual, const Buffer& expected,
                             << expected.numel() << " places:" << examples;
 }
 
-AssertionResult agrees(const Graph& graph, const Runner& run, const Buffers& inputs) {
+AssertionResult agrees(const Graph& graph, const Runner& run, const Buffers& inputs, bool tf32) {
   // In a copy of the graph the states' next values are outputs, so interpreting changes nothing.
   const GraphData& original = GraphAccess::data(graph);
   Graph reference;
@@ -196,7 +198,7 @@ AssertionResult agrees(const Graph& graph, const Runner& run, const Buffers& inp
     actual["state " + state->name] = state->data;
   }
   const std::map<std::string, int> results = copy.outputs;
-  const ErrorBounds bounds(reference);
+  const ErrorBounds bounds(reference, tf32);
   // The interpreter errs as well.
   for (const auto& [name, node] : results) reference.output("± " + name, bounds.of(node) * 2);
   const Buffers expected = interpret(reference, inputs);

@@ -21,6 +21,6 @@ using Runner = std::function<snell::Buffers(const snell::Buffers& inputs)>;
 
 /// Calls `run` once, and compares its outputs and the state that it leaves with the interpreter's.
 ::testing::AssertionResult agrees(const snell::Graph& graph, const Runner& run,
-                                  const snell::Buffers& inputs);
+                                  const snell::Buffers& inputs, bool tf32 = false);
 ::testing::AssertionResult agrees(const snell::Graph& graph, const snell::Program& program,
                                   const snell::Buffers& inputs);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <utility>
 
 #include "graph/scalar.hpp"
 
@@ -20,9 +21,11 @@ struct MatrixUnit {
   virtual void copy_out(u32 panel, const CopyMap* map, Corner corner, const u32* pairs) = 0;
   virtual void wait_for_copies_out(int still_running, const void* site) = 0;
   virtual void begin_products() = 0;
-  virtual void product(bool brain, f32* sums, int columns, const u32* fragment, Operand left, Operand right, bool accumulates) = 0;
+  virtual void product(int kind, f32* sums, int columns, const u32* fragment, Operand left, Operand right, bool accumulates) = 0;
   virtual void commit_products() = 0;
   virtual void wait_for_products(int still_running, const void* site) = 0;
+  virtual void copy_unit(u32 to, const void* from, int bytes) = 0;
+  virtual void arrive_after_units(u32 barrier) = 0;
 };
 #define WRAPPER UNCHECKED FUNCTION
 #define UNIT hardware->matrix_unit()
@@ -38,11 +41,14 @@ WRAPPER void arrive_at_barrier(u32 barrier) { UNIT->arrive(barrier, 0); }
 WRAPPER void wait_for_barrier(u32 barrier, u32 parity) { UNIT->wait_for_barrier(barrier, parity, SITE); }
 FUNCTION void start_channels() { barrier(); wait_for_earlier_launches(); }
 
-template <int Panels, int Rows>
+FUNCTION void fence_for_copies() {}
+WRAPPER void copy_unit(u32 to, const void* from, i32 bytes) { UNIT->copy_unit(to, from, bytes); }
+WRAPPER void arrive_after_units(u32 barrier) { UNIT->arrive_after_units(barrier); }
+template <int Panels, int Rows, int Bytes>
 WRAPPER void copy_in(u32 to, u32 arrived, const CopyMap* map, i32 along, i32 across, i32 rest, bool leads) {
   if (!leads) return;
   UNIT->arrive(arrived, Panels * Rows * 128);
-  for (int panel = 0; panel < Panels; panel++) UNIT->copy_in(to + panel * Rows * 128, arrived, map, {along + 64 * panel, across, rest});
+  for (int panel = 0; panel < Panels; panel++) UNIT->copy_in(to + panel * Rows * 128, arrived, map, {along + 128 / Bytes * panel, across, rest});
 }
 WRAPPER void copy_out(u32 panel, const CopyMap* map, i32 along, i32 across, i32 rest, const u32 (&pairs)[16], u32) {
   UNIT->wait_for_copies_out(1, SITE);
@@ -50,20 +56,18 @@ WRAPPER void copy_out(u32 panel, const CopyMap* map, i32 along, i32 across, i32 
 }
 WRAPPER void finish_copies() { UNIT->wait_for_copies_out(0, SITE); }
 
-template <int Consumers> FUNCTION bool become_producer(i32 warp) { return warp == Consumers; }
-template <int Consumers> FUNCTION void become_consumer() {}
-
+template <int Own, int Others> FUNCTION void keep_registers() {}
 WRAPPER Operand describe(Tile tile, u32 transposed) { return {tile.slot + tile.offset, tile.panel_bytes, transposed}; }
-#define PRODUCT(type, brain)                                                                              \
+#define PRODUCT(type, kind)                                                                               \
   template <int TransposedLeft, int Transposed, int N>                                                    \
   WRAPPER void product_##type(f32 (&d)[N], Tile a, Tile b, int accumulates) {                             \
-    UNIT->product(brain, d, 2 * N, nullptr, describe(a, TransposedLeft), describe(b, Transposed), accumulates); \
+    UNIT->product(kind, d, 2 * N, nullptr, describe(a, TransposedLeft), describe(b, Transposed), accumulates); \
   }                                                                                                       \
   template <int TransposedLeft, int Transposed, int N>                                                    \
   WRAPPER void product_##type(f32 (&d)[N], Fragment a, Tile b, int accumulates) {                         \
-    UNIT->product(brain, d, 2 * N, a.pair, {}, describe(b, Transposed), accumulates);                     \
+    UNIT->product(kind, d, 2 * N, a.pair, {}, describe(b, Transposed), accumulates);                     \
   }
-PRODUCT(f16, false) PRODUCT(bf16, true)
+PRODUCT(f16, 0) PRODUCT(bf16, 1) PRODUCT(f32, 2)
 template <int N> FUNCTION void pin(f32 (&)[N]) {}
 WRAPPER void begin_products() { UNIT->begin_products(); }
 WRAPPER void commit_products() { UNIT->commit_products(); }
@@ -74,11 +78,14 @@ template <int StillRunning> WRAPPER void wait_for_products() { UNIT->wait_for_pr
 
 namespace {
 
-constexpr uint32_t row_bytes = 2 * MatrixUnit::panel;
-constexpr int warp_rows = 2 * MatrixUnit::row_lanes;
-constexpr int depth = MatrixUnit::depth;
+constexpr uint32_t row_bytes = MatrixUnit::panel_bytes;
 
-float widen(uint16_t half, bool brain) {
+constexpr int warp_rows = 2 * MatrixUnit::row_lanes;
+constexpr int most_depth = MatrixUnit::depth_bytes / 2;
+
+/// `kind` is 0 for f16, 1 for bf16 and 2 for TF32.
+float widen(uint32_t word, int kind) {
+  if (kind == 2) return std::bit_cast<float>(word & ~0x1fffU);
   static const std::vector<float> halves = [] {
     std::vector<float> all(1 << 16);
     for (size_t i = 0; i < all.size(); i++) {
@@ -87,7 +94,7 @@ float widen(uint16_t half, bool brain) {
     }
     return all;
   }();
-  return brain ? std::bit_cast<float>(uint32_t{half} << 16) : halves[half];
+  return kind == 1 ? std::bit_cast<float>(word << 16) : halves[word & 0xffff];
 }
 
 /// The row and the first column of a lane's i-th pair, in sums and in operands alike.
@@ -146,8 +153,8 @@ void HostMatrixUnit::wait_for_barrier(uint32_t barrier, uint32_t parity, const v
 
 void HostMatrixUnit::start(const Copy& copy) {
   const Map& map = copy.map;
-  if (map.address % 16 != 0 || map.stride % 8 != 0 || copy.corner.along % 8 != 0 ||
-      copy.panel % (8 * row_bytes) != 0)
+  if (map.address % 16 != 0 || map.stride * map.element_bytes % 16 != 0 ||
+      copy.corner.along * map.element_bytes % 16 != 0 || copy.panel % (8 * row_bytes) != 0)
     block_.fault("a copy is misaligned");
   if (std::min({map.columns, map.rows, map.stride, map.box_rows}) < 1 || map.box_rows > 256)
     block_.fault("the copy engine cannot take a map");
@@ -173,8 +180,11 @@ void HostMatrixUnit::copy_out(uint32_t panel, const Map* map, Corner corner,
 
 void HostMatrixUnit::wait_for_copies_out(int still_running, const void* site) {
   const int warp = block_.thread() / lanes;
-  block_.wait_until(
-      site, [&] { return std::ranges::count(copies_, warp, &Copy::warp) <= still_running; });
+  block_.wait_until(site, [&] {
+    const auto is_own = [&](const Gather& gather) { return gather.thread / lanes == warp; };
+    return std::ranges::count(copies_, warp, &Copy::warp) <= still_running &&
+           std::ranges::none_of(gathers_, is_own);
+  });
 }
 
 void HostMatrixUnit::complete(size_t index) {
@@ -184,14 +194,15 @@ void HostMatrixUnit::complete(size_t index) {
   for (int64_t row = 0; row < map.box_rows; row++) {
     const int64_t across = corner.across + row;
     for (int unit = 0; unit < 8; unit++) {
-      const int64_t along = corner.along + 8 * unit;
+      const int64_t along = corner.along + 16 / map.element_bytes * unit;
       const bool inside = across >= 0 && across < map.rows && along >= 0 && corner.rest >= 0;
-      const int64_t bytes = inside ? 2 * std::clamp<int64_t>(map.columns - along, 0, 8) : 0;
+      const int64_t bytes =
+          inside ? std::clamp<int64_t>(map.element_bytes * (map.columns - along), 0, 16) : 0;
       char* near = swizzled(panel + row * row_bytes + 16 * unit, 16);
       if (!out) std::memset(near, 0, 16);
       if (bytes == 0) continue;
-      char* far = reinterpret_cast<char*>(map.address) +
-                  2 * (8 * int64_t{corner.rest} + across * map.stride + along);
+      char* far = reinterpret_cast<char*>(map.address) + 16 * int64_t{corner.rest} +
+                  map.element_bytes * (across * map.stride + along);
       check_(far, bytes, out);
       std::memcpy(out ? far : near, out ? near : far, bytes);
     }
@@ -201,7 +212,30 @@ void HostMatrixUnit::complete(size_t index) {
   settle(barrier_at(barrier));
 }
 
+void HostMatrixUnit::copy_unit(uint32_t to, const void* from, int bytes) {
+  if (to % 16 != 0 || reinterpret_cast<uintptr_t>(from) % 16 != 0)
+    block_.fault("a copy is misaligned");
+  if (bytes > 0) check_(from, bytes, false);
+  std::memset(at(to, 16), 0xff, 16);
+  threads_[block_.thread()].units.push_back({to, from, bytes});
+}
+
+void HostMatrixUnit::arrive_after_units(uint32_t barrier) {
+  gathers_.push_back(
+      {barrier, block_.thread(), std::exchange(threads_[block_.thread()].units, {})});
+}
+
 bool HostMatrixUnit::advance(bool must) {
+  if (!gathers_.empty() && (copies_.empty() || dice_.chance(0.9))) {
+    if (!must && !dice_.chance(haste_)) return false;
+    const int thread = gathers_[dice_.below(std::ssize(gathers_))].thread;
+    const auto oldest = std::ranges::find(gathers_, thread, &Gather::thread);
+    for (const auto& [to, from, bytes] : oldest->units)
+      std::memcpy(std::memset(at(to, 16), 0, 16), from, bytes);
+    arrive(oldest->barrier, 0);
+    gathers_.erase(oldest);
+    return true;
+  }
   if (copies_.empty() || (!must && !dice_.chance(haste_))) return false;
   // A wait counts a warp's copies out from the oldest.
   const auto chosen = copies_.begin() + dice_.below(std::ssize(copies_));
@@ -212,7 +246,7 @@ bool HostMatrixUnit::advance(bool must) {
 
 void HostMatrixUnit::begin_products() { threads_[block_.thread()].has_begun = true; }
 
-void HostMatrixUnit::product(bool brain, float* sums, int columns, const uint32_t* fragment,
+void HostMatrixUnit::product(int kind, float* sums, int columns, const uint32_t* fragment,
                              Operand left, Operand right, bool accumulates) {
   Thread& thread = threads_[block_.thread()];
   Warp& warp = warps_[block_.thread() / lanes];
@@ -227,7 +261,7 @@ void HostMatrixUnit::product(bool brain, float* sums, int columns, const uint32_
       if (fills(right) || (!fragment && fills(left)))
         block_.fault("a product starts before its operand has arrived");
     }
-    warp.running.push_back({brain, fragment != nullptr, accumulates, columns, left, right});
+    warp.running.push_back({kind, fragment != nullptr, accumulates, columns, left, right});
     warp.history = snell::hash_of(warp.history, left.address, right.address, columns);
   }
   Product& product = warp.running[index];
@@ -255,24 +289,30 @@ void HostMatrixUnit::wait_for_products(int still_running, const void* site) {
 }
 
 void HostMatrixUnit::multiply(const Product& product, int warp) {
+  const int bytes = product.kind == 2 ? 4 : 2;
+  const int depth = MatrixUnit::depth_bytes / bytes;
   const auto element = [&](const Operand& x, int own, int k) {
-    const uint32_t offset = x.transposed ? own / MatrixUnit::panel * x.panel_bytes + k * row_bytes +
-                                               own % MatrixUnit::panel * 2
-                                         : own * row_bytes + 2 * k;
-    return widen(*reinterpret_cast<uint16_t*>(swizzled(x.address + offset, 2)), product.brain);
+    if (x.transposed && bytes != 2) block_.fault("only halves can be transposed");
+    const uint32_t offset = x.transposed ? own / 64 * x.panel_bytes + k * row_bytes + own % 64 * 2
+                                         : own * row_bytes + bytes * k;
+    uint32_t word = 0;
+    std::memcpy(&word, swizzled(x.address + offset, bytes), bytes);
+    return widen(word, product.kind);
   };
-  float left[warp_rows][depth];
-  for (int lane = 0; lane < lanes; lane++) {
-    for (int i = 0; i < 8; i++) {
-      const auto [row, k] = place_of_pair(lane, i / 2);
-      left[row][k + i % 2] =
+  float left[warp_rows][most_depth];
+  for (int row = 0; row < warp_rows; row++) {
+    for (int k = 0; k < depth; k++) {
+      const int word = k * bytes / 4;
+      left[row][k] =
           product.in_registers
-              ? widen(product.fragments[lane][i / 2] >> i % 2 * 16, product.brain)
-              : element(product.left, warp % MatrixUnit::warps * warp_rows + row, k + i % 2);
+              ? widen(product.fragments[row % 8 * 4 + word % 4][word / 4 * 2 + row / 8] >>
+                          k * bytes % 4 * 8,
+                      product.kind)
+              : element(product.left, warp % MatrixUnit::warps * warp_rows + row, k);
     }
   }
   for (int column = 0; column < product.columns; column++) {
-    float right[depth];
+    float right[most_depth];
     for (int k = 0; k < depth; k++) right[k] = element(product.right, column, k);
     for (int row = 0; row < warp_rows; row++) {
       float& sum =

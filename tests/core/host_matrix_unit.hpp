@@ -20,7 +20,7 @@ class HostMatrixUnit {
   /// As `arguments_of` lays it out when there is no copy engine.
   struct Map {
     uint64_t address;
-    int64_t columns, rows, stride, box_rows;
+    int64_t columns, rows, stride, box_rows, element_bytes;
   };
   struct Corner {
     int32_t along, across, rest;
@@ -41,10 +41,12 @@ class HostMatrixUnit {
   virtual void wait_for_copies_out(int still_running, const void* site);
   virtual void begin_products();
   /// The left operand is `fragment`, unless that is null.
-  virtual void product(bool brain, float* sums, int columns, const uint32_t* fragment, Operand left,
+  virtual void product(int kind, float* sums, int columns, const uint32_t* fragment, Operand left,
                        Operand right, bool accumulates);
   virtual void commit_products();
   virtual void wait_for_products(int still_running, const void* site);
+  virtual void copy_unit(uint32_t to, const void* from, int bytes);
+  virtual void arrive_after_units(uint32_t barrier);
 
   /// Perhaps completes a copy, and always does with `must`. Says whether it did.
   bool advance(bool must);
@@ -67,7 +69,8 @@ class HostMatrixUnit {
     int warp = -1;         ///< Of a copy out.
   };
   struct Product {
-    bool brain, in_registers, accumulates;
+    int kind;
+    bool in_registers, accumulates;
     int columns;
     Operand left, right;
     std::array<float*, lanes> sums;
@@ -78,7 +81,18 @@ class HostMatrixUnit {
     size_t done = 0;
     snell::Hash history = 0;
   };
+  struct Unit {
+    uint32_t to;
+    const void* from;
+    int bytes;
+  };
+  struct Gather {
+    uint32_t barrier;
+    int thread;
+    std::vector<Unit> units;
+  };
   struct Thread {
+    std::vector<Unit> units;
     size_t issued = 0;
     std::vector<size_t> commits;
     bool has_begun = false;
@@ -99,6 +113,7 @@ class HostMatrixUnit {
   double haste_;
   std::map<uint32_t, Barrier> barriers_;
   std::vector<Copy> copies_;
+  std::vector<Gather> gathers_;
   std::map<int, Warp> warps_;
   std::map<int, Thread> threads_;
 };

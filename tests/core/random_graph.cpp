@@ -234,7 +234,7 @@ RandomGraph random_graph(uint64_t seed, const std::optional<Device>& device) {
 
 ::testing::AssertionResult agrees(const RandomGraph& random, const Runner& run, uint64_t draw) {
   random.reset_state(draw);
-  ::testing::AssertionResult result = agrees(random.graph, run, random.inputs(draw));
+  ::testing::AssertionResult result = agrees(random.graph, run, random.inputs(draw), random.tf32);
   if (result) return result;
   return result << fmt::format("\nin draw {} (symbols [{}]) of the graph of seed {}:\n{}", draw,
                                join(random.symbols(draw), ", "), random.seed, random.graph.str());

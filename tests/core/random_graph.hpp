@@ -31,6 +31,7 @@ struct RandomGraph {
 
   uint64_t seed = 0;
   snell::Graph graph;
+  bool tf32 = false;  ///< Whether the terms of its sums may be rounded so.
   snell::Buffers state;
   std::map<std::string, RandomData> input_data, state_data;
   /// The values that each symbol is drawn from, both ends included.

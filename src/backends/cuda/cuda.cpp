@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "backends/cuda/driver.hpp"
+#include "runtime/library.hpp"
 
 #include "graph/base.hpp"
 
@@ -92,6 +93,10 @@ void launch_all(const std::vector<Call>& calls, const CudaHardware& hardware, vo
   static const bool starts_early = driver_version() >= 12030;
   const driver::EarlyStart early;
   for (const Call& launch : calls) {
+    if (const auto* other = dynamic_cast<const Library::Function*>(launch.function.get())) {
+      other->launch(launch, stream);
+      continue;
+    }
     const auto& function = static_cast<const CudaFunction&>(*launch.function);
     if (launch.grid.shared_bytes > function.shared_limit) {
       call("cuFuncSetAttribute", function.entry, driver::dynamic_shared_limit,
@@ -169,12 +174,14 @@ class Cuda : public Backend {
     if (hardware_.capability < oldest_capability)
       fail("{} is sm_{}, and Snell needs sm_{} or newer", hardware_.name, hardware_.capability,
            oldest_capability);
+    if (auto cublas = find_cublas(driver_version() / 1000)) libraries_.push_back(std::move(cublas));
   }
 
   std::string name() const override { return fmt::format("cuda:{}", ordinal_); }
   std::string description() const override { return hardware_.name; }
   const Target& target() const override { return target_; }
   double bandwidth() override { return hardware_.bandwidth; }
+  Libraries libraries() const override { return libraries_; }
   bool shares_host_memory() const override { return false; }
 
   size_t free_bytes() override {
@@ -208,16 +215,19 @@ class Cuda : public Backend {
 
   std::string compiler() const override { return nvrtc_.description(hardware_.capability); }
   std::string compile(const std::string& source) const override {
-    return nvrtc_.compile(target_.prelude + source, hardware_.capability);
+    return library_of(source) ? source
+                              : nvrtc_.compile(target_.prelude + source, hardware_.capability);
   }
 
   std::shared_ptr<const Function> load(const std::string& binary) override {
     const Context::Use use(context_);
+    if (const Library* library = library_of(binary)) return library->load(binary);
     void* module = nullptr;
     call("cuModuleLoadData", &module, binary.data());
     auto function = std::make_shared<CudaFunction>();
     function->module = context_.own(module, "cuModuleUnload");
     call("cuModuleGetFunction", &function->entry, module, "snell_kernel");
+    call("cuFuncGetAttribute", &function->stack_bytes, driver::local_bytes, function->entry);
     return function;
   }
 
@@ -231,10 +241,18 @@ class Cuda : public Backend {
   }
 
  private:
+  const Library* library_of(const std::string& text) const {
+    for (const auto& library : libraries_) {
+      if (text.starts_with(library->name())) return library.get();
+    }
+    return nullptr;
+  }
+
   int ordinal_;
   CudaHardware hardware_;
   Target target_;
   Nvrtc nvrtc_;
+  Libraries libraries_;
   Context context_;
 };
 
@@ -244,17 +262,22 @@ std::vector<uint64_t> arguments_of(const Call& launch, bool for_copy_engine) {
   std::vector<uint64_t> words;
   for (const CopyMap& map : launch.grid.maps) {
     const uint64_t address = launch.arguments[map.argument];
-    alignas(64) std::array<uint64_t, 16> encoded = {
-        address, static_cast<uint64_t>(map.columns), static_cast<uint64_t>(map.rows),
-        static_cast<uint64_t>(map.stride), static_cast<uint64_t>(map.box_rows)};
+    alignas(64) std::array<uint64_t, 16> encoded = {address,
+                                                    static_cast<uint64_t>(map.columns),
+                                                    static_cast<uint64_t>(map.rows),
+                                                    static_cast<uint64_t>(map.stride),
+                                                    static_cast<uint64_t>(map.box_rows),
+                                                    static_cast<uint64_t>(map.element_bytes)};
     // The third dimension, in steps of 16 bytes, takes up all the other axes of an index.
     const uint64_t sizes[] = {encoded[1], encoded[2], uint64_t{1} << 31};
-    const uint64_t strides[] = {2 * encoded[3], 16};
-    const uint32_t box[] = {MatrixUnit::panel, static_cast<uint32_t>(map.box_rows), 1};
+    const uint64_t strides[] = {encoded[5] * encoded[3], 16};
+    const uint32_t box[] = {static_cast<uint32_t>(MatrixUnit::panel_bytes / map.element_bytes),
+                            static_cast<uint32_t>(map.box_rows), 1};
     const uint32_t steps[] = {1, 1, 1};
     if (for_copy_engine) {
-      call("cuTensorMapEncodeTiled", encoded.data(), driver::sixteen_bits, 3U, address, &sizes[0],
-           &strides[0], &box[0], &steps[0], driver::not_interleaved, driver::swizzle_128,
+      call("cuTensorMapEncodeTiled", encoded.data(),
+           map.element_bytes == 2 ? driver::sixteen_bits : driver::rounded_to_tf32, 3U, address,
+           &sizes[0], &strides[0], &box[0], &steps[0], driver::not_interleaved, driver::swizzle_128,
            driver::promote_128, driver::fill_zeros);
     }
     words.insert(words.end(), encoded.begin(), encoded.end());

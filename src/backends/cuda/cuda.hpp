@@ -31,6 +31,11 @@ struct CudaHardware {
 };
 Target describe_cuda(const CudaHardware& hardware);
 
+/// Where the toolkit, conda and pip have put a library, the newest first.
+std::vector<std::string> find_cuda_files(std::string_view name, int newest_major);
+/// Null if it is not installed. It is opened only when one of its kernels is loaded.
+std::shared_ptr<const Library> find_cublas(int newest_major);
+
 class Nvrtc {
  public:
   /// The newest NVRTC that is found with at most this major version. Throws Error if there is none.

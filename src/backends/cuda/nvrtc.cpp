@@ -1,4 +1,6 @@
 // Finding NVRTC, and compiling with it.
+#include <algorithm>
+
 #include "backends/cuda/cuda.hpp"
 #include "graph/base.hpp"
 #include "runtime/system.hpp"
@@ -15,24 +17,6 @@ int call(void* library, const char* name, Args... args) {
   return reinterpret_cast<int (*)(Args...)>(function)(args...);
 }
 
-/// Where the toolkit, conda and pip put it, after the loader's own path.
-std::vector<std::string> places(int major) {
-  const std::string file = fmt::format("libnvrtc.so.{}", major);
-  std::vector<std::string> folders = {environment("CUDA_HOME") + "/lib64", "/usr/local/cuda*/lib64",
-                                      environment("CONDA_PREFIX") + "/lib"};
-  const std::string beside = own_executable().parent_path().parent_path();
-  for (const std::string& prefix : {environment("VIRTUAL_ENV"), environment("CONDA_PREFIX"), beside,
-                                    environment("HOME") + "/.local", std::string("/usr/local")}) {
-    folders.push_back(prefix + "/lib/python3*/*-packages/nvidia/cu*/lib");
-  }
-  std::vector<std::string> paths = {file};
-  for (const std::string& folder : folders) {
-    for (std::string& path : find_files(fmt::format("{}/{}", folder, file)))
-      paths.push_back(std::move(path));
-  }
-  return paths;
-}
-
 /// Contraction is off so that only the generator decides where a rounding is skipped.
 std::vector<std::string> options(int capability) {
   return {fmt::format("--gpu-architecture=sm_{}{}", capability, capability == 90 ? "a" : ""),
@@ -41,12 +25,29 @@ std::vector<std::string> options(int capability) {
 
 }  // namespace
 
+std::vector<std::string> find_cuda_files(std::string_view name, int newest_major) {
+  std::vector<std::string> folders = {environment("CUDA_HOME") + "/lib64", "/usr/local/cuda*/lib64",
+                                      environment("CONDA_PREFIX") + "/lib", "/usr/lib/*-linux-gnu"};
+  const std::string beside = own_executable().parent_path().parent_path();
+  for (const std::string& prefix : {environment("VIRTUAL_ENV"), environment("CONDA_PREFIX"), beside,
+                                    environment("HOME") + "/.local", std::string("/usr/local")}) {
+    folders.push_back(prefix + "/lib/python3*/*-packages/nvidia/cu*/lib");
+  }
+  std::vector<std::string> paths;
+  for (int major = newest_major; major >= oldest_major; major--) {
+    for (const std::string& folder : folders)
+      std::ranges::move(find_files(fmt::format("{}/{}.{}", folder, name, major)),
+                        std::back_inserter(paths));
+  }
+  return paths;
+}
+
 Nvrtc::Nvrtc(int newest_major) {
   const std::string chosen = environment("SNELL_NVRTC");
   std::vector<std::string> paths;
-  for (int major = newest_major; major >= oldest_major; major--) {
-    for (std::string& path : places(major)) paths.push_back(std::move(path));
-  }
+  for (int major = newest_major; major >= oldest_major; major--)
+    paths.push_back(fmt::format("libnvrtc.so.{}", major));
+  std::ranges::move(find_cuda_files("libnvrtc.so", newest_major), std::back_inserter(paths));
   for (const std::string& path : chosen.empty() ? paths : std::vector{chosen}) {
     library_ = open_library(path);
     if (!library_) continue;

@@ -9,6 +9,7 @@ namespace {
 /// wgmma names each of its sums, so there is a text for each width.
 std::string define_wgmma(DType type, int columns) {
   const int count = columns / 2;
+  const bool is_half = size_of(type) == 2;
   std::vector<std::string> names;
   std::vector<std::string> bindings;
   for (int i = 0; i < count; i++) {
@@ -21,18 +22,20 @@ std::string define_wgmma(DType type, int columns) {
         "template <int TransposedLeft, int Transposed>\n"
         "FUNCTION void product_{0}(f32 (&d)[{1}], {2} a, Tile b, int accumulates) {{\n"
         "  asm volatile(\"{{.reg .pred p; setp.ne.b32 p, %{1}, 0; "
-        "wgmma.mma_async.sync.aligned.m64n{3}k16.f32.{0}.{0} {{{4}}}, {5};}}\"\n"
+        "wgmma.mma_async.sync.aligned.m64n{3}{8} {{{4}}}, {5};}}\"\n"
         "    : {6}\n    : \"r\"(accumulates), \"l\"(describe(b)), \"n\"(Transposed), {7});\n}}\n",
         name_of(type), count, left, columns, join(names, ", "), operands, join(bindings, ", "),
-        inputs);
+        inputs, is_half ? fmt::format("k16.f32.{0}.{0}", name_of(type)) : "k8.f32.tf32.tf32");
   };
   const int b = count + 1;
   const int a = count + 3;
-  return define("Tile", fmt::format("%{}, %{}, p, 1, 1, %{}, %{}", a, b, a + 1, b + 1),
+  const auto transposes = [&](int flag) { return is_half ? fmt::format(", %{}", flag) : ""; };
+  return define("Tile",
+                fmt::format("%{}, %{}, p, 1, 1{}{}", a, b, transposes(a + 1), transposes(b + 1)),
                 R"("l"(describe(a)), "n"(TransposedLeft))") +
          define("Fragment",
-                fmt::format("{{%{}, %{}, %{}, %{}}}, %{}, p, 1, 1, %{}", a, a + 1, a + 2, a + 3, b,
-                            b + 1),
+                fmt::format("{{%{}, %{}, %{}, %{}}}, %{}, p, 1, 1{}", a, a + 1, a + 2, a + 3, b,
+                            transposes(b + 1)),
                 R"("r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]))");
 }
 

@@ -18,23 +18,22 @@ FUNCTION void start_channels() {
 
 FUNCTION u32 swizzled(u32 address) { return address ^ (address >> 3 & 0x70); }
 
-template <int Panels, int Rows>
+FUNCTION void fence_for_copies() {}
+template <int Panels, int Rows, int Bytes>
 FUNCTION void copy_in(u32 to, u32 arrived, const CopyMap* map, i32 along, i32 across, i32 rest, bool) {
   const i32 lane = threadIdx.x % 32;
   const i32 rows = op_min<i64>(map->rows - across, Rows);
   for (int panel = 0; panel < Panels; panel++) {
-    const i64 column = along + 64 * panel + lane % 8 * 8;
-    const i32 bytes = 2 * op_max<i64>(op_min<i64>(map->columns - column, 8), 0);
-    u64 from = map->address + 2 * (8 * i64(rest) + (across + lane / 8) * map->stride + column);
-    _Pragma("unroll 8") for (i32 row = lane / 8; row < Rows; row += 4, from += 8 * map->stride) {
+    const i64 column = along + (8 * panel + lane % 8) * (16 / Bytes);
+    const i32 bytes = op_max<i64>(op_min<i64>(Bytes * (map->columns - column), 16), 0);
+    u64 from = map->address + 16 * i64(rest) + Bytes * ((across + lane / 8) * map->stride + column);
+    _Pragma("unroll 8") for (i32 row = lane / 8; row < Rows; row += 4, from += 4 * Bytes * map->stride) {
       const i32 size = row < rows ? bytes : 0;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                   :: "r"(swizzled(to + (panel * Rows + row) * 128 + lane % 8 * 16)), "l"(size ? from : map->address), "r"(size) : "memory");
+      copy_unit(swizzled(to + (panel * Rows + row) * 128 + lane % 8 * 16), pointer<char>(size ? from : map->address), size);
     }
   }
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(arrived) : "memory");
+  arrive_after_units(arrived);
 }
-
 // There is no copy engine, so the panel is not needed.
 FUNCTION void copy_out(u32, const CopyMap* map, i32 along, i32 across, i32 rest, const u32 (&pairs)[16], u32 lane) {
   _Pragma("unroll") for (int i = 0; i < 16; i++) {
@@ -46,9 +45,6 @@ FUNCTION void copy_out(u32, const CopyMap* map, i32 along, i32 across, i32 rest,
   }
 }
 FUNCTION void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
-template <int Consumers> FUNCTION bool become_producer(i32 warp) { return warp == Consumers; }
-template <int Consumers> FUNCTION void become_consumer() {}
 
 // Eight by eight halves from each eight lanes' addresses.
 template <int Transposed> FUNCTION void load_matrices(u32 (&to)[4], u32 address) {
@@ -72,7 +68,7 @@ template <int Transposed> FUNCTION Fragment fragment_of(Tile left) {
   return result;
 }
 
-#define PRODUCT(type)                                                                                          \
+#define PRODUCT(type, how)                                                                                     \
   template <int TransposedLeft, int Transposed, int N, class Left>                                             \
   FUNCTION void product_##type(f32 (&d)[N], Left left, Tile right, int accumulates) {                          \
     const u32 lane = threadIdx.x % 32;                                                                         \
@@ -82,13 +78,14 @@ template <int Transposed> FUNCTION Fragment fragment_of(Tile left) {
       const u32 own = 2 * i + (i + 4 < N ? lane / 16 * 8 : 0) + (Transposed ? 0 : lane % 8);                   \
       if (i % 8 == 0) load_matrices<Transposed>(b, locate<Transposed>(right, own, lane / 8 % 2 * 8 + (Transposed ? lane % 8 : 0))); \
       if (!accumulates) d[i] = d[i + 1] = d[i + 2] = d[i + 3] = 0;                                             \
-      asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32"                             \
+      asm volatile("mma.sync.aligned." how ".f32"                                                              \
           " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                   \
           : "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])                                         \
           : "r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]), "r"(b[i % 8 / 2]), "r"(b[i % 8 / 2 + 1])); \
     }                                                                                                          \
   }
-PRODUCT(f16) PRODUCT(bf16)
+PRODUCT(f16, "m16n8k16.row.col.f32.f16.f16") PRODUCT(bf16, "m16n8k16.row.col.f32.bf16.bf16")
+PRODUCT(f32, "m16n8k8.row.col.f32.tf32.tf32")
 
 // Without this, NVRTC 13.0 never finishes a loop that carries only one instruction's sums.
 template <int N> FUNCTION void pin(f32 (&sums)[N]) {

@@ -1,17 +1,19 @@
 // Channels between the warp that copies tiles and those that multiply them, on top of the
-// hardware's wrappers. Addresses in shared memory are u32. A panel is rows of 64 halves, in which a
+// hardware's wrappers. Addresses in shared memory are u32. A panel is rows of 128 bytes, in which a
 // 16-byte unit's index is XORed with the low three bits of its row.
 
-// The producer and each consumer have their own copy of this, and count their own steps.
-template <int Slots, int Panels, int Rows> struct Channel {
+// The producer and each consumer have their own copy of this, and count their own steps. One warp
+// fills it with whole tiles of elements of this many bytes, or four warps gather for it.
+template <int Slots, int Panels, int Rows, int Bytes, bool Gathered> struct Channel {
   static constexpr u32 panel_bytes = Rows * 128;
   u32 slots, barriers;
+  u32 row, unit;  // That this thread gathers first.
   bool leads;
   u32 next = 0, lap = 0, oldest = 0, held = 0;
 
-  FUNCTION Channel(u32 slots, u32 barriers, i32 thread, int consumers) : slots(slots), barriers(barriers), leads(thread % 32 == 0) {
+  FUNCTION Channel(u32 slots, u32 barriers, i32 thread, int consumers) : slots(slots), barriers(barriers), row(thread / 8 % 16), unit(thread % 8 ^ row % 8), leads(thread % 32 == 0) {
     for (int slot = 0; thread == 0 && slot < Slots; slot++) {
-      init_barrier(full(slot), arrivals_of_a_copy);
+      init_barrier(full(slot), Gathered ? 128 : arrivals_of_a_copy);
       init_barrier(empty(slot), consumers);
     }
   }
@@ -24,13 +26,23 @@ template <int Slots, int Panels, int Rows> struct Channel {
   }
 
   // A new barrier counts the lap before the first as over.
+  FUNCTION void open() { wait_for_barrier(empty(next), lap ^ 1); }
   FUNCTION void fill(const CopyMap* map, i32 along, i32 across, i32 rest) {
     const u32 arrived = full(next);
-    wait_for_barrier(empty(next), lap ^ 1);
-    copy_in<Panels, Rows>(advance(), arrived, map, along, across, rest, leads);
+    open();
+    copy_in<Panels, Rows, Bytes>(advance(), arrived, map, along, across, rest, leads);
+  }
+  FUNCTION void put(u32 panel, u32 below, const void* from, bool wanted) {
+    if (below + 16 > Rows && below + row >= Rows) return;
+    copy_unit(slots + (next * Panels + panel) * panel_bytes + (below + row) * 128 + unit * 16, from, wanted ? 16 : 0);
+  }
+  FUNCTION void close() {
+    arrive_after_units(full(next));
+    advance();
   }
   FUNCTION u32 take() {
     wait_for_barrier(full(next), lap);
+    if (Gathered) fence_for_copies();
     held++;
     return advance();
   }

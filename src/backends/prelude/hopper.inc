@@ -9,7 +9,7 @@ FUNCTION void wait_for_barrier(u32 barrier, u32 parity) {
   }
 }
 
-// The copy engine sees shared memory only through this fence.
+// The copy engine and products see what threads wrote to shared memory only through this fence.
 FUNCTION void fence_for_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 FUNCTION void start_channels() {
@@ -18,13 +18,13 @@ FUNCTION void start_channels() {
   wait_for_earlier_launches();
 }
 
-template <int Panels, int Rows>
+template <int Panels, int Rows, int Bytes>
 FUNCTION void copy_in(u32 to, u32 arrived, const CopyMap* map, i32 along, i32 across, i32 rest, bool leads) {
   if (!leads) return;
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(arrived), "r"(Panels * Rows * 128) : "memory");
   _Pragma("unroll") for (int panel = 0; panel < Panels; panel++) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-                 :: "r"(to + panel * Rows * 128), "l"(map), "r"(along + 64 * panel), "r"(across), "r"(rest), "r"(arrived) : "memory");
+                 :: "r"(to + panel * Rows * 128), "l"(map), "r"(along + 128 / Bytes * panel), "r"(across), "r"(rest), "r"(arrived) : "memory");
   }
 }
 
@@ -43,15 +43,11 @@ FUNCTION void copy_out(u32 panel, const CopyMap* map, i32 along, i32 across, i32
                :: "l"(map), "r"(along), "r"(across), "r"(rest), "r"(panel) : "memory");
 }
 // Shared memory has to outlive the copies that read it.
-FUNCTION void finish_copies() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+FUNCTION void finish_copies() { asm volatile("cp.async.bulk.wait_group.read 0; cp.async.wait_all;" ::: "memory"); }
 
-// A job starts with its registers shared out evenly, and these totals are no greater.
-template <int Consumers> FUNCTION bool become_producer(i32 warp) {
-  if constexpr (Consumers > 4) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(Consumers == 8 ? 40 : 32));
-  return warp == Consumers;
-}
-template <int Consumers> FUNCTION void become_consumer() {
-  if constexpr (Consumers > 4) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(Consumers == 8 ? 232 : Consumers == 12 ? 160 : 112));
+template <int Own, int Others> FUNCTION void keep_registers() {
+  if constexpr (Own < Others) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(Own));
+  else asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(Own));
 }
 
 // In 16-byte units. Bits 0-13: the address. 16-29: the step to the next panel, for a transposed

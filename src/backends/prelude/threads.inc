@@ -67,6 +67,16 @@ template <class P> FUNCTION f32 widen_bf16(const P& pack, int i) {
 }
 template <class P> FUNCTION f32 widen_f16(const P& pack, int i) { return from_f16(part(pack, i)); }
 
-// The operands of a product, 16 deep: in a channel's slot, or as four pairs in registers.
+// For TF32, whose instruction wants depths t and t + 4 in the lane that has 2t and 2t + 1. It
+// ignores the low 13 bits, so adding half of them rounds.
+FUNCTION u64 pair_f32(f32 low, f32 high, i32 thread) {
+  const f32 first = swap_lanes<1>(thread & 1 ? low : high);
+  low = thread & 1 ? first : low, high = thread & 1 ? high : first;
+  const f32 second = swap_lanes<2>(thread & 2 ? low : high);
+  low = thread & 2 ? second : low, high = thread & 2 ? high : second;
+  return bitcast<u32>(low) + (low == low ? 0x1000 : 0) | u64(bitcast<u32>(high) + (high == high ? 0x1000 : 0)) << 32;
+}
+
+// The operands of a product, 32 bytes deep: in a channel's slot, or as four pairs in registers.
 struct Tile { u32 slot, offset, panel_bytes; };
 struct Fragment { u32 pair[4]; };

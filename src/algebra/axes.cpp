@@ -1,0 +1,72 @@
+// The rules for free axes: one becomes two, and several become one.
+#include <algorithm>
+
+#include "algebra/rules.hpp"
+
+namespace snell {
+namespace {
+
+bool is_ordered(const Term& root, const Expr& axis) {
+  return mentions(root->operands[0]->index.back(), axis);
+}
+
+/// How far the first store moves with the first step along the axis.
+Expr stride_of(const Term& root, const Expr& axis) {
+  const auto at = [&](int64_t position) {
+    return substitute(root->operands[0]->index[0], [&](const Atom& atom) -> std::optional<Expr> {
+      if (atom.kind == Atom::Kind::Symbol) return std::nullopt;
+      return atom.kind == Atom::Kind::Axis && atom.id == id_of(axis) ? position : 0;
+    });
+  };
+  return at(1) - at(0);
+}
+
+}  // namespace
+
+Term split_free_axes(const Term& root) {
+  for (const Expr& axis : root->axes) {
+    const auto size = is_ordered(root, axis) ? std::nullopt : block_size(root, axis);
+    if (!size) continue;
+    std::map<int, Expr> axes;
+    for (const Expr& other : root->axes)
+      axes[id_of(other)] = make_axis(2 * id_of(other), extent_of(other));
+    axes[id_of(axis)] = make_axis(2 * id_of(axis), extent_of(axis) / *size) * *size +
+                        make_axis(2 * id_of(axis) + 1, *size);
+    return split_free_axes(renumber(substitute(root, axes)));
+  }
+  return root;
+}
+
+Term merge_free_axes(const Term& root) {
+  for (const Expr& high : root->axes) {
+    for (const Expr& low : root->axes) {
+      if (high == low || is_ordered(root, high) || is_ordered(root, low) ||
+          stride_of(root, high) != stride_of(root, low) * extent_of(low))
+        continue;
+      const Expr both = make_axis(id_of(low), extent_of(high) * extent_of(low));
+      const Term merged = substitute(root, {{id_of(high), 0}, {id_of(low), both}});
+      if (same(substitute(merged, {{id_of(low), high * extent_of(low) + low}}), root))
+        return merge_free_axes(renumber(merged));
+    }
+  }
+  return root;
+}
+
+Term join_free_axes(const Term& root, std::vector<Expr> axes) {
+  std::ranges::stable_sort(axes, {},
+                           [&](const Expr& axis) { return -typical(stride_of(root, axis)); });
+  Shape shape;
+  for (const Expr& axis : axes) shape.push_back(extent_of(axis));
+  const std::vector<Expr> digits = unflatten(make_axis(fresh_id(root), numel(shape)), shape);
+  std::map<int, Expr> replaced;
+  for (size_t i = 0; i < axes.size(); i++) replaced[id_of(axes[i])] = digits[i];
+  return renumber(rewrite(substitute(root, replaced), [](const Term& t, Rewriter& self) {
+    Term inner = self.descend(t);
+    if (t->kind != Kind::Load && t->kind != Kind::Store) return inner;
+    TermNode node = *inner;
+    node.index[0] = flatten(node.index, {1});
+    return make(std::move(node));
+  }));
+}
+
+}  // namespace snell

@@ -1,0 +1,74 @@
+#include "algebra/window.hpp"
+
+#include <algorithm>
+
+namespace snell {
+namespace {
+
+/// Whether the load and its condition treat each aligned unit along the axis as a whole.
+bool moves_in_units(const Term& load, const Term& condition, const Expr& along) {
+  const int unit = unit_of(load->type);
+  const Term both = group({load, condition});
+  if (known_divisor(extent_of(along)) % unit != 0 || both->height > 0 || both->stateful)
+    return false;
+  const Expr within = make_axis(fresh_id(both), unit);
+  const Expr start = make_axis(id_of(along), extent_of(along) / unit) * unit;
+  const Term parts = substitute(both, {{id_of(along), start + within}});
+  const Expr first = flatten(parts->operands[0]->index, {1}) - within;
+  return known_divisor(first) % unit == 0 &&
+         !depends_on(group({index_term(first), parts->operands[1]}), within);
+}
+
+}  // namespace
+
+std::optional<Window> as_window(const Term& access, DType type, const Expr& a, const Expr& b) {
+  if (std::ranges::any_of(access->loaded, [&](const Term& t) {
+        return depends_on(t, a) || depends_on(t, b) || t->height > 0;
+      }))
+    return std::nullopt;
+  const Expr& index = access->index[0];
+  const auto at = [&](int64_t x, int64_t y) {
+    return substitute(index, [&](const Atom& atom) -> std::optional<Expr> {
+      const bool is_axis = atom.kind == Atom::Kind::Axis;
+      return is_axis && atom.id == id_of(a)   ? std::optional<Expr>(x)
+             : is_axis && atom.id == id_of(b) ? std::optional<Expr>(y)
+                                              : std::nullopt;
+    });
+  };
+  const Expr rest = at(0, 0);
+  const Expr by_a = at(1, 0) - rest;
+  const Expr by_b = at(0, 1) - rest;
+  if (index != rest + by_a * a + by_b * b || (by_a != 1 && by_b != 1)) return std::nullopt;
+  const Window window =
+      by_a == 1 ? Window{access, a, b, by_b, rest} : Window{access, b, a, by_a, rest};
+  const Term stride = index_term(window.stride);
+  const int unit = unit_of(type);
+  const bool aligned = known_divisor(window.stride) % unit == 0 && known_divisor(rest) % unit == 0;
+  // A stride may be 0 only when there is nothing to copy.
+  const Expr width = ceil_div(extent_of(window.along), unit) * unit;
+  const bool advances = window.stride.min() > 0 || (window.stride - width).min() >= 0;
+  return aligned && advances && stride->axes.empty() && stride->loaded.empty()
+             ? std::optional(window)
+             : std::nullopt;
+}
+
+std::optional<Window> operand_window(const Term& operand, DType type, const Expr& own,
+                                     const Expr& depth) {
+  Term load = operand;
+  Term condition;
+  for (; is_map(load, Op::Select) && is_number(load->operands[2], 0); load = load->operands[1])
+    condition = condition ? map(Op::And, {condition, load->operands[0]}) : load->operands[0];
+  if (is_map(load, Op::Cast)) load = load->operands[0];
+  if (load->kind != Kind::Load || load->type != type) return std::nullopt;
+  // Only halves can be transposed on their way to an instruction.
+  const auto suits = [&](const Expr& along) { return along == depth || size_of(type) == 2; };
+  auto window = condition ? std::nullopt : as_window(load, type, own, depth);
+  if (window && suits(window->along)) return window;
+  for (const auto& [along, across] : {std::pair(depth, own), std::pair(own, depth)}) {
+    if (suits(along) && moves_in_units(load, condition ? condition : index_term(across), along))
+      return Window{load, along, across, 0, 0, true, condition};
+  }
+  return std::nullopt;
+}
+
+}  // namespace snell
