@@ -40,6 +40,22 @@ bool solve(const Dim& extent, int64_t size, std::vector<int64_t>& values) {
   return true;
 }
 
+/// Whether the index is Select(u < last, u, last) for an unsigned u, perhaps rearranged.
+bool is_clamped(const GraphData& graph, const Node& index, const Expr& last) {
+  const auto is = [](const Node& node, Op op) {
+    return node.as<Map>() && node.as<Map>()->op == op;
+  };
+  if (index.as<View>() && index.as<View>()->guards.empty())
+    return is_clamped(graph, graph.nodes[index.operands[0]], last);
+  if (!is(index, Op::Select) || is_signed(index.type) || last.min() < 0) return false;
+  const Node& test = graph.nodes[index.operands[0]];
+  const Node& bound = graph.nodes[index.operands[2]];
+  return is(test, Op::LessThan) &&
+         test.operands == std::vector{index.operands[1], index.operands[2]} &&
+         (bound.as<Iota>() ? bound.as<Iota>()->value == last
+                           : bound.as<Literal>() && bound.as<Literal>()->value.bits == last);
+}
+
 }  // namespace
 
 Signature::Signature(const GraphData& graph) : symbols(graph.symbols) {
@@ -115,6 +131,7 @@ GraphData with_index_checks(const GraphData& graph) {
     if (!live[id] || (!node.as<Gather>() && !node.as<Scatter>())) continue;
     const int axis = node.as<Gather>() ? node.as<Gather>()->axis : node.as<Scatter>()->axis;
     const Expr last = graph.nodes[node.operands[0]].shape[axis] - 1;
+    if (is_clamped(graph, graph.nodes[node.operands[1]], last)) continue;
     Shape shape = graph.nodes[node.operands[1]].shape;
     const int index = checked.add({Map{Op::Cast}, DType::I64, shape, {node.operands[1]}});
     const auto bound = [&](const Expr& value) {

@@ -7,21 +7,6 @@ namespace snell {
 using namespace ops;
 namespace {
 
-constexpr double infinity = std::numeric_limits<double>::infinity();
-
-/// Two arguments in the type to work in, and the type of the result.
-struct Operands {
-  Tensor a, b;
-  DType result;
-};
-
-/// Half-precision floats are worked on as f32, so that a number beside them is not rounded first.
-Operands prepare(Name op, const TensorLike& a, const TensorLike& b, bool as_floats = false) {
-  const Common common(op, {a, b});
-  const DType result = as_floats && !is_float(common.type) ? DType::F32 : common.type;
-  return {common.as(a, working_type(result)), common.as(b, working_type(result)), result};
-}
-
 Operands prepare_numbers(Name op, const TensorLike& a, const TensorLike& b) {
   const Operands x = prepare(op, a, b);
   if (x.result == DType::Bool) fail("{}: needs numbers, not {}", op, describe(x.a));
@@ -45,10 +30,10 @@ Tensor power_by_squaring(const Tensor& base, int64_t exponent) {
 Tensor integer_power(const Tensor& base, const Tensor& exponent) {
   const int bits = 8 * static_cast<int>(size_of(base.dtype()));
   Tensor result = ones_like(base);
-  Tensor square = base;
+  Tensor squared = base;
   for (int bit = 0; bit < bits; bit++) {
-    result = where(to((exponent >> bit) & 1, DType::Bool), result * square, result);
-    square = square * square;
+    result = where(to((exponent >> bit) & 1, DType::Bool), result * squared, result);
+    squared = squared * squared;
   }
   // Only the powers of 1 and -1 have whole reciprocals, and those are the powers themselves.
   return where((exponent < 0) & (abs(base) != 1), 0, result);
@@ -59,7 +44,7 @@ Tensor real_power(const Tensor& base, const Tensor& exponent) {
   const Tensor size = abs(base);
   const Tensor magnitude = exp2(exponent * log2(size));
   const Tensor odd = abs(fmod(exponent, 2)) == 1;
-  const Tensor has_sign = (base < 0) | (reciprocal(base) < 0);
+  const Tensor has_sign = signbit(base);
   const Tensor undefined = (base < 0) & (size < infinity) & (floor(exponent) != exponent);
   const Tensor one = (exponent == 0) | (base == 1) | ((size == 1) & (abs(exponent) == infinity));
   return where(one, 1, where(undefined, NAN, where(has_sign & odd, -magnitude, magnitude)));
@@ -88,6 +73,15 @@ Tensor greater_of(const Tensor& a, const Tensor& b) { return map(Op::Max, {a, b}
 
 Tensor lesser_of(const Tensor& a, const Tensor& b) {
   return is_float(a.dtype()) ? -greater_of(-a, -b) : where(a < b, a, b);
+}
+
+/// The bits of a float, as a signed integer.
+Tensor bits_of(const Tensor& x) {
+  return bitcast(widen(x), x.dtype() == DType::F64 ? DType::I64 : DType::I32);
+}
+
+Tensor passing_over_nan(const Tensor& a, const Tensor& b, const Tensor& otherwise) {
+  return is_float(a.dtype()) ? where(isnan(a), b, where(isnan(b), a, otherwise)) : otherwise;
 }
 
 }  // namespace
@@ -127,6 +121,21 @@ Tensor abs(const Tensor& x) {
   return is_float(x.dtype()) ? where(x == 0, 0, size) : size;
 }
 
+Tensor sign(const Tensor& x) {
+  return x.dtype() == DType::Bool ? x : to(x > 0, x.dtype()) - to(x < 0, x.dtype());
+}
+
+Tensor signbit(const Tensor& x) { return (is_float(x.dtype()) ? bits_of(x) : x) < 0; }
+
+Tensor copysign(const TensorLike& size, const TensorLike& sign) {
+  const Operands x = prepare("copysign", size, sign, true);
+  const Tensor bits = bits_of(x.a);
+  const int64_t sign_bit = identity(Op::Max, bits.dtype()).bits;
+  return to(bitcast((bits & ~sign_bit) | (bits_of(x.b) & sign_bit), x.a.dtype()), x.result);
+}
+
+Tensor square(const Tensor& x) { return pow(x, 2); }
+
 Tensor floor_divide(const TensorLike& a, const TensorLike& b) {
   const Operands x = prepare_numbers("floor_divide", a, b);
   const Tensor quotient = map(Op::Div, {x.a, x.b});
@@ -135,7 +144,8 @@ Tensor floor_divide(const TensorLike& a, const TensorLike& b) {
   const Tensor excess = to(rounded_up(rest, x.b), rest.dtype());
   if (!is_float(x.result)) return quotient - excess;
   // floor(a / b) would be wrong where the division rounds up to a whole number.
-  return to(where(x.b == 0, quotient, round((x.a - rest) / x.b) - excess), x.result);
+  const Tensor whole = round((x.a - rest) / x.b) - excess;
+  return to(where(x.b == 0, quotient, where(whole == 0, copysign(0, quotient), whole)), x.result);
 }
 
 Tensor remainder(const TensorLike& a, const TensorLike& b) {
@@ -165,6 +175,16 @@ Tensor minimum(const TensorLike& a, const TensorLike& b) {
   return lesser_of(common(a), common(b));
 }
 
+Tensor fmax(const TensorLike& a, const TensorLike& b) {
+  const Common common("fmax", {a, b});
+  return passing_over_nan(common(a), common(b), maximum(a, b));
+}
+
+Tensor fmin(const TensorLike& a, const TensorLike& b) {
+  const Common common("fmin", {a, b});
+  return passing_over_nan(common(a), common(b), minimum(a, b));
+}
+
 Tensor clamp(const Tensor& x, const std::optional<TensorLike>& min,
              const std::optional<TensorLike>& max) {
   if (!min && !max) fail("clamp: needs a least or a greatest value for {}", describe(x));
@@ -176,5 +196,33 @@ Tensor clamp(const Tensor& x, const std::optional<TensorLike>& min,
 Tensor floor(const Tensor& x) { return is_float(x.dtype()) ? map(Op::Floor, {x}) : x; }
 Tensor ceil(const Tensor& x) { return is_float(x.dtype()) ? -floor(-x) : x; }
 Tensor round(const Tensor& x) { return is_float(x.dtype()) ? map(Op::Round, {x}) : x; }
+
+Tensor trunc(const Tensor& x) { return is_float(x.dtype()) ? where(x < 0, ceil(x), floor(x)) : x; }
+
+Tensor frac(const Tensor& x) {
+  require_float("frac", x);
+  return x - trunc(x);
+}
+
+Tensor lerp(const Tensor& start, const Tensor& end, const TensorLike& weight) {
+  require_float("lerp", start);
+  const Common common("lerp", {start, end, weight});
+  const DType type = working_type(common.type);
+  const Tensor a = common.as(start, type), b = common.as(end, type), w = common.as(weight, type);
+  // Going from the nearer end makes both ends exact.
+  return to(where(abs(w) < 0.5, a + w * (b - a), b - (b - a) * (1 - w)), common.type);
+}
+
+Tensor nan_to_num(const Tensor& x, double nan, std::optional<double> posinf,
+                  std::optional<double> neginf) {
+  if (!is_float(x.dtype())) return x;
+  const double greatest = x.dtype() == DType::F16    ? 0x1.ffcp15
+                          : x.dtype() == DType::BF16 ? 0x1.fep127
+                          : x.dtype() == DType::F32  ? std::numeric_limits<float>::max()
+                                                     : std::numeric_limits<double>::max();
+  const Tensor bounded = where(x == infinity, posinf.value_or(greatest),
+                               where(x == -infinity, neginf.value_or(-greatest), x));
+  return where(isnan(x), nan, bounded);
+}
 
 }  // namespace snell

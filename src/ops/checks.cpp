@@ -54,6 +54,15 @@ std::vector<int> checked_axes(Name op, const Tensor& x, const AxisList& list) {
   return axes;
 }
 
+std::vector<int> nonempty_axes(Name op, const Tensor& x, const AxisList& list) {
+  const std::vector<int> axes = checked_axes(op, x, list);
+  for (const int axis : axes) {
+    if (!at_most(1, x.size(axis)))
+      fail("{}: axis {} of {} may be empty", op, axis, to_string(x.shape()));
+  }
+  return axes;
+}
+
 void require_float(Name op, const Tensor& x) {
   if (!is_float(x.dtype())) fail("{}: needs floats, not {}", op, describe(x));
 }
@@ -69,6 +78,11 @@ void require_bool(Name op, Name role, const Tensor& x) {
 void require_same_type(Name op, const Tensor& a, const Tensor& b) {
   if (a.dtype() != b.dtype())
     fail("{}: {} and {} must have the same type", op, describe(a), describe(b));
+}
+
+void require_shape(Name op, Name role, const Tensor& x, const Shape& shape) {
+  if (x.shape() != shape)
+    fail("{}: the {} must be {}, not {}", op, role, to_string(shape), to_string(x.shape()));
 }
 
 void require_sizes(Name op, const Shape& shape) {

@@ -18,12 +18,15 @@ bool at_most(const Dim& a, const Dim& b);
 int checked_axis(Name op, const Tensor& x, int axis, int extra = 0);
 /// Sorted; all of them for an empty list. A scalar has none, though it answers to 0 and -1.
 std::vector<int> checked_axes(Name op, const Tensor& x, const AxisList& list);
+/// The same, and none of them can be empty.
+std::vector<int> nonempty_axes(Name op, const Tensor& x, const AxisList& list);
 
 void require_float(Name op, const Tensor& x);
 /// `role` is what the tensor is to the op, such as "index".
 void require_integer(Name op, Name role, const Tensor& x);
 void require_bool(Name op, Name role, const Tensor& x);
 void require_same_type(Name op, const Tensor& a, const Tensor& b);
+void require_shape(Name op, Name role, const Tensor& x, const Shape& shape);
 void require_sizes(Name op, const Shape& shape);
 
 bool broadcasts_to(const Shape& from, const Shape& to);

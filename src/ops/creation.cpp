@@ -1,41 +1,8 @@
-// Tensors made from nothing, random numbers, and changes of type.
-#include <numbers>
-
+// Tensors made from nothing, and changes of type.
 #include "ops/promotion.hpp"
 
 namespace snell {
 using namespace ops;
-namespace {
-
-/// SplitMix64's output function.
-Tensor scramble(Tensor x) {
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
-  return x ^ (x >> 31);
-}
-
-/// Element i is output i of a SplitMix64 generator that starts from a hash of the two keys.
-Tensor random_bits(Name op, const Shape& shape, const Tensor& seed, const Tensor& counter) {
-  require_sizes(op, shape);
-  const auto word = [&](Name role, const Tensor& x) {
-    if (!is_integer(x.dtype()) || numel(x.shape()) != 1)
-      fail("{}: the {} must be one integer, not {}", op, role, describe(x));
-    return to(reshape(x, {}), DType::U64);
-  };
-  constexpr uint64_t step = 0x9e3779b97f4a7c15;
-  const Tensor start = scramble(scramble(word("seed", seed) + step) + word("counter", counter));
-  const Tensor position =
-      iota(seed.graph(), shape, flatten(make_axes(shape), shape) + 1, DType::U64);
-  return scramble(position * step + start);
-}
-
-/// The middle of one of 2^23 equal parts of (0, 1), which f32 holds exactly.
-Tensor uniform(const Tensor& bits, int lowest_bit) {
-  const Tensor part = to(bits >> lowest_bit, DType::I32) & 0x7fffff;
-  return (to(part, DType::F32) + 0.5) * 0x1p-23;
-}
-
-}  // namespace
 
 Tensor full(const Graph& graph, const Shape& shape, const TensorLike& value,
             std::optional<DType> type) {
@@ -69,13 +36,20 @@ Tensor arange(const Graph& graph, const Dim& start, const Dim& end, int64_t step
   return iota(graph, {count}, start + make_axis(0, count) * step, type);
 }
 
-Tensor rand(const Shape& shape, const Tensor& seed, const Tensor& counter) {
-  return uniform(random_bits("rand", shape, seed, counter), 41);
+Tensor linspace(const Graph& graph, double start, double end, const Dim& steps, DType type) {
+  require_sizes("linspace", {steps});
+  const Tensor at =
+      arange(graph, steps, type == DType::F64 || !is_float(type) ? DType::F64 : DType::F32);
+  const Dim last = max(steps - 1, 1);
+  const Tensor step = full_like(at, end - start) / last;
+  // Going from the nearer end makes both ends exact.
+  return to(where(at * 2 < last, start + at * step, end - (last - at) * step), type);
 }
 
-Tensor randn(const Shape& shape, const Tensor& seed, const Tensor& counter) {
-  const Tensor bits = random_bits("randn", shape, seed, counter);
-  return sqrt(log(uniform(bits, 41)) * -2) * cos(uniform(bits, 0) * (2 * std::numbers::pi));
+Tensor eye(const Graph& graph, const Dim& rows, const Dim& columns, DType type) {
+  const Shape shape = {rows, columns};
+  require_sizes("eye", shape);
+  return to(positions(graph, shape, 0) == positions(graph, shape, 1), type);
 }
 
 Tensor to(const Tensor& x, DType type) {

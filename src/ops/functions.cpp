@@ -1,101 +1,152 @@
-// Functions of one real number.
+// The elementary functions. Where the plain formula would cancel or overflow, another takes over.
 #include <cmath>
 #include <numbers>
 
-#include "ops/primitives.hpp"
+#include "ops/reals.hpp"
 
 namespace snell {
 using namespace ops;
+using std::numbers::ln2, std::numbers::log2e, std::numbers::pi;
 namespace {
 
-/// Applies `function` in f32 or f64.
-template <class Function>
-Tensor on_reals(const Tensor& x, const Function& function) {
-  const DType result = is_float(x.dtype()) ? x.dtype() : DType::F32;
-  return to(function(to(x, working_type(result))), result);
-}
+/// Beyond this, 1 is lost beside a square, even in f64.
+constexpr double huge = 0x1p28;
 
-Tensor on_reals(const Tensor& x, Op op) {
+Tensor instruction(const Tensor& x, Op op) {
   return on_reals(x, [op](const Tensor& real) { return map(op, {real}); });
 }
 
-/// The polynomial in `u` that meets `function` at `terms` Chebyshev points of [-1, 1].
-template <class Function>
-Tensor interpolate(const Tensor& u, int terms, const Function& function) {
-  const auto coefficient = [&](int degree) {
-    long double total = 0;
-    for (int point = 0; point < terms; point++) {
-      const long double angle = std::numbers::pi_v<long double> * (point + 0.5L) / terms;
-      total += function(std::cos(angle)) * std::cos(degree * angle);
-    }
-    return static_cast<double>(2 * total / terms);
-  };
-  // Clenshaw's recurrence.
-  Tensor previous = zeros_like(u);
-  Tensor current = literal_like(u, coefficient(terms - 1));
-  for (int degree = terms - 2; degree > 0; degree--) {
-    const Tensor next = u * 2 * current + (coefficient(degree) - previous);
-    previous = current;
-    current = next;
-  }
-  return u * current + (coefficient(0) / 2 - previous);
+/// exp(size) / 2, which is finite a little longer than exp(size).
+Tensor half_exp(const Tensor& size) { return exp2(size * log2e - 1); }
+
+/// For 0 <= t <= 1.
+Tensor small_atan(const Tensor& t) {
+  return t * approximate(t * t, 0, 1, {10, 22},
+                         [](long double z) { return std::atan(std::sqrt(z)) / std::sqrt(z); });
 }
 
-/// For z >= 0. With t = 2 / (2 + z), erfc(z) * exp(z^2) / t is so smooth in t that a short
-/// polynomial gives it to the type's precision, up to where erfc underflows.
-Tensor erfc(const Tensor& z) {
-  const bool wide = z.dtype() == DType::F64;
-  const double least_t = 2.0 / (2 + (wide ? 26 : 10));
-  const double middle = (1 + least_t) / 2;
-  const double radius = (1 - least_t) / 2;
-  const Tensor t = 2 / (z + 2);
-  const Tensor factor = interpolate((t - middle) * (1 / radius), wide ? 24 : 10, [&](auto u) {
-    const long double point_t = middle + radius * u;
-    const long double point_z = 2 / point_t - 2;
-    return std::erfc(point_z) * std::exp(point_z * point_z) / point_t;
-  });
-  return t * factor * exp(-(z * z));
-}
+/// sqrt(1 - x²)
+Tensor other_side(const Tensor& x) { return sqrt((1 - x) * (1 + x)); }
 
 }  // namespace
 
+Tensor exp2(const Tensor& x) { return instruction(x, Op::Exp2); }
+Tensor log2(const Tensor& x) { return instruction(x, Op::Log2); }
+Tensor sin(const Tensor& x) { return instruction(x, Op::Sin); }
+Tensor cos(const Tensor& x) { return instruction(x, Op::Cos); }
+Tensor tanh(const Tensor& x) { return instruction(x, Op::Tanh); }
+Tensor sqrt(const Tensor& x) { return instruction(x, Op::Sqrt); }
+Tensor rsqrt(const Tensor& x) { return instruction(x, Op::Rsqrt); }
+Tensor reciprocal(const Tensor& x) { return instruction(x, Op::Recip); }
+
 Tensor exp(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) { return exp2(real * std::numbers::log2e); });
+  return on_reals(x, [](const Tensor& real) { return exp2(real * log2e); });
 }
 
-Tensor log(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) { return log2(real) * std::numbers::ln2; });
-}
-
-Tensor exp2(const Tensor& x) { return on_reals(x, Op::Exp2); }
-Tensor log2(const Tensor& x) { return on_reals(x, Op::Log2); }
-Tensor sin(const Tensor& x) { return on_reals(x, Op::Sin); }
-Tensor cos(const Tensor& x) { return on_reals(x, Op::Cos); }
-Tensor tanh(const Tensor& x) { return on_reals(x, Op::Tanh); }
-Tensor sqrt(const Tensor& x) { return on_reals(x, Op::Sqrt); }
-Tensor rsqrt(const Tensor& x) { return on_reals(x, Op::Rsqrt); }
-Tensor reciprocal(const Tensor& x) { return on_reals(x, Op::Recip); }
-
-Tensor sigmoid(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) { return reciprocal(1 + exp(-real)); });
-}
-
-Tensor silu(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) { return real * sigmoid(real); });
-}
-
-Tensor gelu(const Tensor& x, std::string_view approximate) {
-  using std::numbers::sqrt2, std::numbers::inv_sqrtpi;
-  if (approximate != "none" && approximate != "tanh")
-    fail("gelu: approximate is \"none\" or \"tanh\", not \"{}\"", approximate);
-  return on_reals(x, [&](const Tensor& real) {
-    if (approximate == "tanh")
-      return real * 0.5 * (1 + tanh((real + pow(real, 3) * 0.044715) * (sqrt2 * inv_sqrtpi)));
-    const Tensor tail = erfc(abs(real) * (1 / sqrt2)) * 0.5;
-    return real * where(real < 0, tail, 1 - tail);
+Tensor expm1(const Tensor& x) {
+  return on_reals(x, [](const Tensor& real) {
+    const Tensor ratio =
+        approximate(real, -1, 1, {8, 14}, [](long double t) { return std::expm1(t) / t; });
+    return where(magnitude(real) < 1, real * ratio, exp(real) - 1);
   });
 }
 
-Tensor relu(const Tensor& x) { return map(Op::Max, {x, zeros_like(x)}); }
+Tensor log(const Tensor& x) {
+  return on_reals(x, [](const Tensor& real) { return log2(real) * ln2; });
+}
+
+Tensor log10(const Tensor& x) {
+  return on_reals(x, [](const Tensor& real) { return log2(real) * (ln2 * std::numbers::log10e); });
+}
+
+Tensor log1p(const Tensor& x) {
+  return on_reals(x, [](const Tensor& real) {
+    // The quotient makes up for the rounding of the sum.
+    const Tensor sum = 1 + real;
+    return where(sum == 1, real, log(sum) * where(sum < huge, real / (sum - 1), 1));
+  });
+}
+
+Tensor logaddexp(const TensorLike& a, const TensorLike& b) {
+  const Operands x = prepare("logaddexp", a, b, true);
+  // Equal infinities have no difference.
+  const Tensor gap = where(x.a == x.b, 0, magnitude(x.a - x.b));
+  return to(maximum(x.a, x.b) + log1p(exp(-gap)), x.result);
+}
+
+Tensor xlogy(const TensorLike& x, const TensorLike& y) {
+  const auto [a, b, result] = prepare("xlogy", x, y, true);
+  return to(where((a == 0) & ~isnan(b), 0, a * log(b)), result);
+}
+
+Tensor hypot(const TensorLike& a, const TensorLike& b) {
+  const Operands x = prepare("hypot", a, b, true);
+  const Tensor longer = maximum(abs(x.a), abs(x.b));
+  const Tensor ratio = where(longer == 0, 0, minimum(abs(x.a), abs(x.b)) / longer);
+  return to(where(isinf(x.a) | isinf(x.b), infinity, longer * sqrt(1 + ratio * ratio)), x.result);
+}
+
+Tensor tan(const Tensor& x) {
+  return on_reals(x, [](const Tensor& real) { return sin(real) / cos(real); });
+}
+
+Tensor atan2(const TensorLike& y, const TensorLike& x) {
+  const Operands point = prepare("atan2", y, x, true);
+  const Tensor rise = abs(point.a), run = abs(point.b);
+  const Tensor slope = where(rise == run, sign(rise), minimum(rise, run) / maximum(rise, run));
+  const Tensor eighth = small_atan(slope);
+  const Tensor quarter = where(rise > run, pi / 2 - eighth, eighth);
+  return to(copysign(where(signbit(point.b), pi - quarter, quarter), point.a), point.result);
+}
+
+Tensor atan(const Tensor& x) {
+  return on_reals(x, [](const Tensor& real) { return atan2(real, 1); });
+}
+
+Tensor asin(const Tensor& x) {
+  return on_reals(x, [](const Tensor& real) { return atan2(real, other_side(real)); });
+}
+
+Tensor acos(const Tensor& x) {
+  return on_reals(x, [](const Tensor& real) { return atan2(other_side(real), real); });
+}
+
+Tensor sinh(const Tensor& x) {
+  return on_reals(x, [](const Tensor& real) {
+    const Tensor size = magnitude(real), half = half_exp(size);
+    const Tensor ratio = approximate(real * real, 0, 1, {4, 8}, [](long double z) {
+      return std::sinh(std::sqrt(z)) / std::sqrt(z);
+    });
+    return where(size < 1, real * ratio, copysign(half - 0.25 / half, real));
+  });
+}
+
+Tensor cosh(const Tensor& x) {
+  return on_reals(x, [](const Tensor& real) {
+    const Tensor half = half_exp(magnitude(real));
+    return half + 0.25 / half;
+  });
+}
+
+Tensor asinh(const Tensor& x) {
+  return on_reals(x, [](const Tensor& real) {
+    const Tensor size = magnitude(real), squared = real * real;
+    const Tensor near = log1p(size + squared / (1 + sqrt(1 + squared)));
+    return copysign(where(size < huge, near, log(size) + ln2), real);
+  });
+}
+
+Tensor acosh(const Tensor& x) {
+  return on_reals(x, [](const Tensor& real) {
+    return where(real < huge, log1p(real - 1 + sqrt(real - 1) * sqrt(real + 1)), log(real) + ln2);
+  });
+}
+
+Tensor atanh(const Tensor& x) {
+  return on_reals(x, [](const Tensor& real) {
+    const Tensor size = magnitude(real);
+    return copysign(log1p(2 * size / (1 - size)) * 0.5, real);
+  });
+}
 
 }  // namespace snell

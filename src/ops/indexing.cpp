@@ -28,20 +28,35 @@ Tensor spread_list(Name op, const Tensor& x, int axis, const Tensor& index) {
   return view(index, shape, std::vector<Expr>(index.dim(), make_axis(axis, shape[axis])));
 }
 
-Tensor write_at(Name op, const Tensor& x, int axis, const Tensor& index, const TensorLike& source,
-                bool add) {
-  axis = checked_axis(op, x, axis);
+void require_writable(Name op, const Tensor& x, int axis, const Tensor& index,
+                      const TensorLike& source) {
   require_integer(op, "index", index);
   require_within(op, index, x, axis);
-  const auto* tensor = std::get_if<Tensor>(&source.value);
-  if (tensor) {
+  if (const auto* tensor = std::get_if<Tensor>(&source.value)) {
     require_same_type(op, x, *tensor);
     require_within(op, index, *tensor);
   }
+}
+
+Tensor write_at(Name op, const Tensor& x, int axis, const Tensor& index, const TensorLike& source,
+                bool add) {
+  axis = checked_axis(op, x, axis);
+  require_writable(op, x, axis, index, source);
+  const auto* tensor = std::get_if<Tensor>(&source.value);
   const Tensor values = tensor ? corner(*tensor, index.shape())
                                : filled(op, x.graph(), index.shape(), source, x.dtype());
   return add_node(x.graph(), primitive::Scatter{axis, add}, x.dtype(), x.shape(),
                   {x, index, values});
+}
+
+Tensor write_slices(Name op, const Tensor& x, int axis, const Tensor& index, const Tensor& source,
+                    bool add) {
+  const Tensor everywhere = spread_list(op, x, checked_axis(op, x, axis), index);
+  if (source.shape() != everywhere.shape()) {
+    fail("{}: the source for {} must be {}, not {}", op, to_string(x.shape()),
+         to_string(everywhere.shape()), to_string(source.shape()));
+  }
+  return write_at(op, x, axis, everywhere, source, add);
 }
 
 }  // namespace
@@ -65,14 +80,7 @@ Tensor embedding(const Tensor& ids, const Tensor& weight) {
   require_integer("embedding", "ids", ids);
   if (weight.dim() != 2)
     fail("embedding: the weight must have two axes, not {}", to_string(weight.shape()));
-  if (ids.dim() == 0) return select(embedding(unsqueeze(ids, 0), weight), 0, 0);
-  Shape shape = ids.shape();
-  shape.push_back(weight.size(1));
-  Shape repeated = shape;
-  repeated[0] = weight.size(0);
-  const std::vector<Expr> axes = make_axes(repeated);
-  return gather(view(weight, repeated, {axes.front(), axes.back()}), 0,
-                broadcast(unsqueeze(ids, -1), shape));
+  return take(weight, 0, ids);
 }
 
 Tensor scatter(const Tensor& x, int axis, const Tensor& index, const TensorLike& source) {
@@ -83,14 +91,66 @@ Tensor scatter_add(const Tensor& x, int axis, const Tensor& index, const TensorL
   return write_at("scatter_add", x, axis, index, source, true);
 }
 
-Tensor index_copy(const Tensor& x, int axis, const Tensor& index, const Tensor& source) {
-  axis = checked_axis("index_copy", x, axis);
-  const Tensor everywhere = spread_list("index_copy", x, axis, index);
-  if (source.shape() != everywhere.shape()) {
-    fail("index_copy: the source for {} must be {}, not {}", to_string(x.shape()),
-         to_string(everywhere.shape()), to_string(source.shape()));
+Tensor scatter_reduce(const Tensor& x, int axis, const Tensor& index, const Tensor& source,
+                      std::string_view reduction, bool include_self) {
+  constexpr Name op = "scatter_reduce";
+  axis = checked_axis(op, x, axis);
+  require_writable(op, x, axis, index, source);
+  if (reduction == "sum" || reduction == "mean") {
+    const auto add_up = [&](const Tensor& base, const TensorLike& terms) {
+      return scatter_add(include_self ? base : scatter(base, axis, index, 0), axis, index, terms);
+    };
+    const Tensor total = add_up(widen(x), widen(source));
+    if (reduction == "sum") return to(total, x.dtype());
+    const Tensor count = add_up(ones(x.graph(), x.shape(), DType::I64), 1);
+    return to(is_float(x.dtype()) ? total / count : floor_divide(total, count), x.dtype());
   }
-  return write_at("index_copy", x, axis, everywhere, source, false);
+  if (reduction != "prod" && reduction != "amax" && reduction != "amin") {
+    fail("{}: the reduction is \"sum\", \"prod\", \"mean\", \"amax\" or \"amin\", not \"{}\"", op,
+         reduction);
+  }
+  const auto combine = [&](const Tensor& a, const Tensor& b) {
+    return reduction == "prod" ? a * b : reduction == "amax" ? maximum(a, b) : minimum(a, b);
+  };
+  // With the writes sorted by place, the last to each place can carry all the others.
+  const Tensor order =
+      clamp_index(argsort(to(index, index_type(x.size(axis))), axis), index.size(axis));
+  const Tensor places = gather(index, axis, order);
+  Tensor values = scan_by_doubling(gather(widen(source), axis, order), axis, combine, places);
+  if (include_self) values = combine(gather(widen(x), axis, places), values);
+  return scatter(x, axis, places, to(values, x.dtype()));
+}
+
+Tensor index_copy(const Tensor& x, int axis, const Tensor& index, const Tensor& source) {
+  return write_slices("index_copy", x, axis, index, source, false);
+}
+
+Tensor index_add(const Tensor& x, int axis, const Tensor& index, const Tensor& source) {
+  return write_slices("index_add", x, axis, index, source, true);
+}
+
+Tensor index_fill(const Tensor& x, int axis, const Tensor& index, const TensorLike& value) {
+  constexpr Name op = "index_fill";
+  const Tensor everywhere = spread_list(op, x, checked_axis(op, x, axis), index);
+  return write_at(op, x, axis, everywhere,
+                  filled(op, x.graph(), everywhere.shape(), value, x.dtype()), false);
+}
+
+Tensor masked_scatter(const Tensor& x, const Tensor& mask, const Tensor& source) {
+  require_bool("masked_scatter", "mask", mask);
+  require_same_type("masked_scatter", x, source);
+  const Tensor chosen = Common("masked_scatter", {x, mask}).as(mask, DType::Bool);
+  // The element put in front is for the places before the first chosen one.
+  const Tensor turns = cumsum(flatten(chosen), 0, index_type(numel(chosen.shape())));
+  return where(chosen, reshape(gather(pad(flatten(source), {1, 0}), 0, turns), chosen.shape()), x);
+}
+
+Tensor one_hot(const Tensor& ids, const Dim& classes) {
+  require_integer("one_hot", "ids", ids);
+  require_sizes("one_hot", {classes});
+  // Looking the ids up has the run check them.
+  const Tensor all = arange(ids.graph(), classes);
+  return to(embedding(ids, unsqueeze(all, 1)) == all, DType::I64);
 }
 
 }  // namespace snell

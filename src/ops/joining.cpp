@@ -64,9 +64,8 @@ int64_t constant_size(Name op, const Tensor& x, int axis) {
   return *size;
 }
 
-}  // namespace
-
-Tensor pad(const Tensor& x, const std::vector<Dim>& widths, const TensorLike& value) {
+/// The shape of `x` when it is padded, and where its first element then is.
+std::pair<Shape, Shape> padded(const Tensor& x, const std::vector<Dim>& widths) {
   const auto refuse = [&] {
     fail("pad: cannot pad {} by {}", to_string(x.shape()), to_string(widths));
   };
@@ -80,11 +79,38 @@ Tensor pad(const Tensor& x, const std::vector<Dim>& widths, const TensorLike& va
     if (!at_most(0, size)) refuse();
     shape[axis] = max(size, 0);
   }
+  return {shape, origin};
+}
+
+}  // namespace
+
+Tensor pad(const Tensor& x, const std::vector<Dim>& widths, const TensorLike& value) {
+  const auto [shape, origin] = padded(x, widths);
   if (!std::holds_alternative<Tensor>(value.value) && !std::holds_alternative<Dim>(value.value))
     return place(x, shape, origin, fill_value("pad", value, x.dtype()));
   const Tensor inside = place(ones(x.graph(), x.shape(), DType::Bool), shape, origin, {});
   return where(inside, place(x, shape, origin, {}),
                filled("pad", x.graph(), shape, value, x.dtype()));
+}
+
+Tensor pad(const Tensor& x, const std::vector<Dim>& widths, PadMode mode) {
+  const auto [shape, origin] = padded(x, widths);
+  std::vector<Expr> index = make_axes(shape);
+  for (int axis = 0; axis < x.dim(); axis++) {
+    const Dim last = x.size(axis) - 1;
+    const Dim after = shape[axis] - x.size(axis) - origin[axis];
+    const Expr at = index[axis] = index[axis] - origin[axis];
+    if (at_most(origin[axis], 0) && at_most(after, 0)) continue;
+    if (!at_most(0, last) ||
+        (mode == PadMode::Reflect && !(at_most(origin[axis], last) && at_most(after, last)))) {
+      fail("pad: axis {} of {} may be too short to pad by {} from its own elements", axis,
+           to_string(x.shape()), to_string(widths));
+    }
+    index[axis] = mode == PadMode::Circular  ? at % x.size(axis)
+                  : mode == PadMode::Reflect ? min(max(at, -at), 2 * last - at)
+                                             : max(min(at, last), 0);
+  }
+  return view(x, shape, index);
 }
 
 Tensor cat(const std::vector<Tensor>& tensors, int axis) {
@@ -149,6 +175,31 @@ std::vector<Tensor> chunk(const Tensor& x, int64_t chunks, int axis) {
   if (chunks <= 0) fail("chunk: cannot cut {} into {} parts", to_string(x.shape()), chunks);
   if (total % chunks == 0) return split_with_sizes(x, Shape(chunks, total / chunks), axis);
   return split(x, constant_size("chunk", x, axis) / chunks + 1, axis);
+}
+
+std::vector<Tensor> unbind(const Tensor& x, int axis) {
+  std::vector<Tensor> parts(constant_size("unbind", x, axis));
+  for (size_t i = 0; i < parts.size(); i++) parts[i] = select(x, axis, i);
+  return parts;
+}
+
+Tensor slice_scatter(const Tensor& x, const Tensor& source, int axis,
+                     const std::optional<Dim>& start, const std::optional<Dim>& end, int64_t step) {
+  axis = checked_axis("slice_scatter", x, axis);
+  require_same_type("slice_scatter", x, source);
+  const Shape shape = x.shape();
+  if (const Shape hole = slice(x, axis, start, end, step).shape(); hole != source.shape()) {
+    fail("slice_scatter: the source for {} must be {}, not {}", to_string(shape), to_string(hole),
+         to_string(source.shape()));
+  }
+  if (source.shape() == shape) return source;
+  std::vector<Expr> index = make_axes(shape);
+  const Expr past = index[axis] - (shape[axis] - slice(x, axis, start).size(axis));
+  index[axis] = past / step;
+  const auto placed = [&](const Tensor& piece) {
+    return guarded_view(piece, shape, index, {}, {-(past % step)});
+  };
+  return where(placed(ones(x.graph(), source.shape(), DType::Bool)), placed(source), x);
 }
 
 }  // namespace snell

@@ -1,16 +1,13 @@
-// Matrix products, norms, losses and attention, each written the plain way: finding the fast way is
+// Matrix products, losses and attention, each written the plain way: finding the fast way is
 // the compiler's job.
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "ops/primitives.hpp"
 
 namespace snell {
 using namespace ops;
 namespace {
-
-constexpr double infinity = std::numeric_limits<double>::infinity();
 
 /// The sum of products over the last axis, in the working type. The other axes broadcast.
 Tensor dot(const Tensor& a, const Tensor& b) {
@@ -40,31 +37,6 @@ void require_contractible(Name op, const Tensor& a, const Tensor& b, int axis) {
   if (!common_shape(batch_of(a), batch_of(b))) refuse("the leading axes do not broadcast");
   require_same_type(op, a, b);
   if (a.dtype() == DType::Bool) fail("{}: needs numbers, not {}", op, describe(a));
-}
-
-/// The last axes of `x`, which must have the given shape.
-std::vector<int> normalized_axes(Name op, const Tensor& x, const Shape& last) {
-  require_float(op, x);
-  const Shape shape = x.shape();
-  if (last.empty() || last.size() > shape.size() ||
-      !std::equal(last.rbegin(), last.rend(), shape.rbegin())) {
-    fail("{}: {} are not the last axes of {}", op, to_string(last), to_string(shape));
-  }
-  std::vector<int> axes(last.size());
-  std::iota(axes.begin(), axes.end(), x.dim() - static_cast<int>(last.size()));
-  return axes;
-}
-
-Tensor scale_and_shift(Name op, Tensor x, const Shape& last, const Tensor& weight,
-                       const Tensor& bias) {
-  const auto checked = [&](Name role, const Tensor& given) {
-    if (given.shape() != last) {
-      fail("{}: the {} must be {}, not {}", op, role, to_string(last), to_string(given.shape()));
-    }
-    return to(given, x.dtype());
-  };
-  if (weight.defined()) x = x * checked("weight", weight);
-  return bias.defined() ? x + checked("bias", bias) : x;
 }
 
 /// Keys or values in the working type, with a head for each of the query's.
@@ -109,26 +81,11 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   if (weight.dim() != 2)
     fail("linear: the weight must have two axes, not {}", to_string(weight.shape()));
   require_contractible("linear", x, weight, -1);
-  if (bias.defined()) require_same_type("linear", x, bias);
   const Tensor product = dot(unsqueeze(widen(x), -2), widen(weight));
-  return to(scale_and_shift("linear", product, {weight.size(0)}, {}, bias), x.dtype());
-}
-
-Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
-                std::optional<double> eps) {
-  const std::vector<int> axes = normalized_axes("rms_norm", x, normalized_shape);
-  const double epsilon = eps.value_or(x.dtype() == DType::F64 ? 0x1p-52 : 0x1p-23);
-  const Tensor wide = widen(x);
-  const Tensor unit = wide * rsqrt(mean(wide * wide, axes, true) + epsilon);
-  return to(scale_and_shift("rms_norm", unit, normalized_shape, weight, {}), x.dtype());
-}
-
-Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
-                  const Tensor& bias, double eps) {
-  const std::vector<int> axes = normalized_axes("layer_norm", x, normalized_shape);
-  const Tensor wide = widen(x);
-  const Tensor unit = (wide - mean(wide, axes, true)) * rsqrt(var(wide, axes, 0, true) + eps);
-  return to(scale_and_shift("layer_norm", unit, normalized_shape, weight, bias), x.dtype());
+  if (!bias.defined()) return to(product, x.dtype());
+  require_same_type("linear", x, bias);
+  require_shape("linear", "bias", bias, {weight.size(0)});
+  return to(product + widen(bias), x.dtype());
 }
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& target, std::string_view reduction,

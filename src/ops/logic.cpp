@@ -68,6 +68,8 @@ Tensor operator>=(const TensorLike& a, const TensorLike& b) {
 }
 
 Tensor isnan(const Tensor& x) { return x != x; }
+Tensor isinf(const Tensor& x) { return abs(x) == infinity; }
+Tensor isfinite(const Tensor& x) { return abs(x) < infinity; }
 
 Tensor logical_and(const Tensor& a, const Tensor& b) {
   return bitwise("logical_and", Op::And, to(a, DType::Bool), to(b, DType::Bool));
@@ -75,6 +77,10 @@ Tensor logical_and(const Tensor& a, const Tensor& b) {
 
 Tensor logical_or(const Tensor& a, const Tensor& b) {
   return bitwise("logical_or", Op::Or, to(a, DType::Bool), to(b, DType::Bool));
+}
+
+Tensor logical_xor(const Tensor& a, const Tensor& b) {
+  return bitwise("logical_xor", Op::Xor, to(a, DType::Bool), to(b, DType::Bool));
 }
 
 Tensor logical_not(const Tensor& x) { return ~to(x, DType::Bool); }

@@ -5,27 +5,54 @@
 
 namespace snell::ops {
 
+inline constexpr double infinity = std::numeric_limits<double>::infinity();
+
+constexpr bool is_half(DType type) { return type == DType::F16 || type == DType::BF16; }
+
 /// The type in which composites work on `type`: f32 for the half-precision floats.
-constexpr DType working_type(DType type) {
-  return type == DType::F16 || type == DType::BF16 ? DType::F32 : type;
-}
+constexpr DType working_type(DType type) { return is_half(type) ? DType::F32 : type; }
 inline Tensor widen(const Tensor& x) { return to(x, working_type(x.dtype())); }
+
+/// The type of a sum or a product of the elements.
+inline DType sum_type(const Tensor& x) { return is_float(x.dtype()) ? x.dtype() : DType::I64; }
 
 /// The narrower of i32 and i64 that holds every value up to `extent`, and its negative.
 DType index_type(const Dim& extent);
 
 /// `value` is an expression over the axes of `shape`.
 Tensor iota(const Graph& graph, const Shape& shape, const Expr& value, DType type);
+/// Each element's own index along `axis`.
+Tensor positions(const Graph& graph, const Shape& shape, int axis);
 /// A number in the shape and type of `x`.
 Tensor literal_like(const Tensor& x, double value);
 /// The operands have one shape and one type, a Select's condition aside.
 Tensor map(Op op, const std::vector<Tensor>& operands);
 /// `index` holds an expression over the axes of `shape` for each axis of `x`.
 Tensor view(const Tensor& x, const Shape& shape, std::vector<Expr> index);
+/// The same, but `fill` where the index is outside `x`, or one of `guards` is negative.
+Tensor guarded_view(const Tensor& x, const Shape& shape, std::vector<Expr> index, Scalar fill,
+                    std::vector<Expr> guards = {});
 Tensor broadcast(const Tensor& x, const Shape& shape);
-/// `axes` is sorted.
+/// `axes` is sorted. Adjacent ones make one fold.
 Tensor reduce(Op op, const Tensor& x, const std::vector<int>& axes, bool keepdim);
 /// Puts the sorted `axes` back, with size 1.
 Tensor restore_axes(const Tensor& x, const std::vector<int>& axes);
+
+/// Every prefix of an Add, Mul or Max.
+Tensor scan(Op op, const Tensor& x, int axis);
+/// Every prefix of any associative function, in n log n. If `keys` is defined, each run of equal
+/// keys starts anew; a key must make only one run.
+Tensor scan_by_doubling(const Tensor& x, int axis,
+                        const std::function<Tensor(const Tensor&, const Tensor&)>& combine,
+                        const Tensor& keys = {});
+
+/// Turns the least value into the greatest, and is its own inverse. A NaN stays one.
+inline Tensor reverse_order(const Tensor& x) { return is_float(x.dtype()) ? -x : ~x; }
+/// The nearest index into an axis of `extent`, in the form that a run need not check.
+Tensor clamp_index(const Tensor& index, const Dim& extent);
+/// The slices of `x` along `axis` that `index` names, whose axes take the place of that one.
+Tensor take(const Tensor& x, int axis, const Tensor& index);
+/// Puts `middle` in place of the entries from `begin` up to `end`.
+Shape splice(const Shape& shape, size_t begin, size_t end, const Shape& middle);
 
 }  // namespace snell::ops

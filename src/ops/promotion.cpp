@@ -112,4 +112,10 @@ Tensor filled(Name op, const Graph& graph, const Shape& shape, const TensorLike&
   return add_node(graph, primitive::Literal{fill_value(op, value, type)}, type, shape);
 }
 
+Operands prepare(Name op, const TensorLike& a, const TensorLike& b, bool as_floats) {
+  const Common common(op, {a, b});
+  const DType result = as_floats && !is_float(common.type) ? DType::F32 : common.type;
+  return {common.as(a, working_type(result)), common.as(b, working_type(result)), result};
+}
+
 }  // namespace snell::ops

@@ -28,4 +28,13 @@ Scalar fill_value(Name op, const TensorLike& number, DType type);
 /// A number, a size or a 0-d tensor, everywhere in `shape`.
 Tensor filled(Name op, const Graph& graph, const Shape& shape, const TensorLike& value, DType type);
 
+/// Two arguments in the type to work in, and the type of the result.
+struct Operands {
+  Tensor a, b;
+  DType result;
+};
+
+/// Half-precision floats are worked on as f32, so that a number beside them is not rounded first.
+Operands prepare(Name op, const TensorLike& a, const TensorLike& b, bool as_floats = false);
+
 }  // namespace snell::ops

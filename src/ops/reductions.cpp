@@ -1,28 +1,16 @@
-// Reductions and scans, and softmax, which is made of them.
+// Reductions, and softmax, which is made of them.
+#include <cmath>
+
 #include "ops/primitives.hpp"
 
 namespace snell {
 using namespace ops;
 namespace {
 
-DType sum_type(const Tensor& x) { return is_float(x.dtype()) ? x.dtype() : DType::I64; }
-
 Dim count_along(const Tensor& x, const std::vector<int>& axes) {
   Dim count = 1;
   for (const int axis : axes) count = count * x.size(axis);
   return count;
-}
-
-/// Turns the least value into the greatest, and is its own inverse.
-Tensor reverse_order(const Tensor& x) { return is_float(x.dtype()) ? -x : ~x; }
-
-std::vector<int> nonempty_axes(Name op, const Tensor& x, const AxisList& list) {
-  const std::vector<int> axes = checked_axes(op, x, list);
-  for (const int axis : axes) {
-    if (!at_most(1, x.size(axis)))
-      fail("{}: axis {} of {} may be empty", op, axis, to_string(x.shape()));
-  }
-  return axes;
 }
 
 Tensor first_greatest(Name op, const Tensor& x, std::optional<int> axis, bool keepdim) {
@@ -42,17 +30,6 @@ Tensor first_greatest(Name op, const Tensor& x, std::optional<int> axis, bool ke
   return keepdim ? restore_axes(position, axes) : position;
 }
 
-Tensor scan(Name op, Op combiner, const Tensor& x, int axis, std::optional<DType> wanted) {
-  const std::vector<int> axes = checked_axes(op, x, axis);
-  const DType type = wanted.value_or(sum_type(x));
-  if (type == DType::Bool) fail("{}: cannot accumulate {} in bools", op, describe(x));
-  if (axes.empty()) return to(x, type);
-  const Tensor terms = widen(to(x, type));
-  return to(
-      add_node(x.graph(), primitive::Scan{combiner, axes[0]}, terms.dtype(), x.shape(), {terms}),
-      type);
-}
-
 /// The parts that softmax and its relatives share, with the reduced axes kept.
 struct Exponentials {
   Exponentials(const Tensor& x, const std::vector<int>& axes)
@@ -64,11 +41,33 @@ struct Exponentials {
   Tensor greatest, shifted, terms, total;
 };
 
+/// In the working type.
+Tensor variance(Name op, const Tensor& x, const AxisList& axes, double correction, bool keepdim) {
+  require_float(op, x);
+  const std::vector<int> chosen = checked_axes(op, x, axes);
+  const Tensor centred = widen(x) - mean(widen(x), axes, true);
+  const Tensor total = reduce(Op::Add, centred * centred, chosen, keepdim);
+  const Dim count = count_along(x, chosen);
+  if (correction == std::trunc(correction) && std::abs(correction) < 0x1p53)
+    return total / max(count - static_cast<int64_t>(correction), 0);
+  return total / relu(full_like(total, count) - correction);
+}
+
 }  // namespace
 
 Tensor sum(const Tensor& x, const AxisList& axes, bool keepdim) {
   const Tensor terms = to(x, working_type(sum_type(x)));
   return to(reduce(Op::Add, terms, checked_axes("sum", x, axes), keepdim), sum_type(x));
+}
+
+Tensor prod(const Tensor& x, const AxisList& axes, bool keepdim) {
+  const std::vector<int> chosen = checked_axes("prod", x, axes);
+  Tensor result = to(x, working_type(sum_type(x)));
+  for (auto axis = chosen.rbegin(); axis != chosen.rend(); ++axis) {
+    const Tensor prefixes = scan(Op::Mul, movedim(result, *axis, -1), result.dim() - 1);
+    result = select(pad(prefixes, {1, 0}, 1), -1, -1);
+  }
+  return to(keepdim ? restore_axes(result, chosen) : result, sum_type(x));
 }
 
 Tensor mean(const Tensor& x, const AxisList& axes, bool keepdim) {
@@ -77,12 +76,26 @@ Tensor mean(const Tensor& x, const AxisList& axes, bool keepdim) {
   return to(reduce(Op::Add, widen(x), chosen, keepdim) / count_along(x, chosen), x.dtype());
 }
 
-Tensor var(const Tensor& x, const AxisList& axes, int correction, bool keepdim) {
-  require_float("var", x);
-  const std::vector<int> chosen = checked_axes("var", x, axes);
-  const Tensor centred = widen(x) - mean(widen(x), axes, true);
-  const Dim freedom = max(count_along(x, chosen) - correction, 0);
-  return to(reduce(Op::Add, centred * centred, chosen, keepdim) / freedom, x.dtype());
+Tensor var(const Tensor& x, const AxisList& axes, double correction, bool keepdim) {
+  return to(variance("var", x, axes, correction, keepdim), x.dtype());
+}
+
+Tensor stddev(const Tensor& x, const AxisList& axes, double correction, bool keepdim) {
+  return to(sqrt(variance("stddev", x, axes, correction, keepdim)), x.dtype());
+}
+
+Tensor vector_norm(const Tensor& x, double order, const AxisList& axes, bool keepdim) {
+  constexpr Name op = "vector_norm";
+  require_float(op, x);
+  if (std::isinf(order)) {
+    nonempty_axes(op, x, axes);
+    return order > 0 ? amax(abs(x), axes, keepdim) : amin(abs(x), axes, keepdim);
+  }
+  const Tensor wide = widen(x);
+  const Tensor terms =
+      order == 0 ? to(wide != 0, wide.dtype()) : pow(order == 2 ? wide : abs(wide), order);
+  const Tensor total = reduce(Op::Add, terms, checked_axes(op, x, axes), keepdim);
+  return to(order == 0 ? total : pow(total, 1 / order), x.dtype());
 }
 
 Tensor amax(const Tensor& x, const AxisList& axes, bool keepdim) {
@@ -101,6 +114,16 @@ Tensor argmin(const Tensor& x, std::optional<int> axis, bool keepdim) {
   return first_greatest("argmin", reverse_order(x), axis, keepdim);
 }
 
+ValuesAndIndices max(const Tensor& x, int axis, bool keepdim) {
+  const Tensor indices = first_greatest("max", x, axis, keepdim);
+  return {amax(x, axis, keepdim), indices};
+}
+
+ValuesAndIndices min(const Tensor& x, int axis, bool keepdim) {
+  const Tensor indices = first_greatest("min", reverse_order(x), axis, keepdim);
+  return {amin(x, axis, keepdim), indices};
+}
+
 Tensor any(const Tensor& x, const AxisList& axes, bool keepdim) {
   return reduce(Op::Max, to(x, DType::Bool), checked_axes("any", x, axes), keepdim);
 }
@@ -109,19 +132,11 @@ Tensor all(const Tensor& x, const AxisList& axes, bool keepdim) {
   return ~reduce(Op::Max, logical_not(x), checked_axes("all", x, axes), keepdim);
 }
 
-Tensor cumsum(const Tensor& x, int axis, std::optional<DType> type) {
-  return scan("cumsum", Op::Add, x, axis, type);
-}
-
-Tensor cumprod(const Tensor& x, int axis, std::optional<DType> type) {
-  return scan("cumprod", Op::Mul, x, axis, type);
-}
-
 Tensor logsumexp(const Tensor& x, const AxisList& axes, bool keepdim) {
   const DType type = is_float(x.dtype()) ? x.dtype() : DType::F32;
   const Exponentials parts(to(x, working_type(type)), checked_axes("logsumexp", x, axes));
   // An infinite maximum is the answer, and has made the sum NaN.
-  const Tensor infinite = abs(parts.greatest) == std::numeric_limits<double>::infinity();
+  const Tensor infinite = isinf(parts.greatest);
   const Tensor result =
       to(where(infinite, parts.greatest, parts.greatest + log(parts.total)), type);
   return keepdim ? result : squeeze(result, axes);

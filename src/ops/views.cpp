@@ -12,14 +12,6 @@ Shape part(const Shape& shape, size_t begin, size_t end) {
   return {shape.begin() + static_cast<int>(begin), shape.begin() + static_cast<int>(end)};
 }
 
-/// Puts `middle` in place of the axes from `begin` up to `end`.
-Shape splice(const Shape& shape, size_t begin, size_t end, const Shape& middle) {
-  Shape result = part(shape, 0, begin);
-  result.insert(result.end(), middle.begin(), middle.end());
-  result.insert(result.end(), shape.begin() + static_cast<int>(end), shape.end());
-  return result;
-}
-
 /// `wanted` with its -1 worked out, if it can have as many elements as `given`.
 Shape complete(Name op, const Shape& given, const Shape& wanted) {
   Shape shape = wanted;
@@ -117,6 +109,15 @@ Tensor transpose(const Tensor& x, int axis0, int axis1) {
   return permute(x, axes);
 }
 
+Tensor movedim(const Tensor& x, int source, int destination) {
+  source = checked_axis("movedim", x, source);
+  std::vector<int> axes(x.dim());
+  std::iota(axes.begin(), axes.end(), 0);
+  axes.erase(axes.begin() + source);
+  axes.insert(axes.begin() + checked_axis("movedim", x, destination), source);
+  return permute(x, axes);
+}
+
 Tensor unsqueeze(const Tensor& x, int axis) {
   return restore_axes(x, {checked_axis("unsqueeze", x, axis, 1)});
 }
@@ -180,6 +181,56 @@ Tensor flip(const Tensor& x, const AxisList& axes) {
   return view(x, x.shape(), index);
 }
 
+Tensor roll(const Tensor& x, const Dim& shift, int axis) {
+  axis = checked_axis("roll", x, axis);
+  if (x.size(axis) == 0) return x;
+  std::vector<Expr> index = make_axes(x.shape());
+  index[axis] = (index[axis] - shift) % x.size(axis);
+  return view(x, x.shape(), index);
+}
+
+Tensor diagonal(const Tensor& x, int64_t offset, int axis0, int axis1) {
+  if (x.dim() < 2) fail("diagonal: needs two axes or more, not {}", to_string(x.shape()));
+  const std::vector<int> pair = checked_axes("diagonal", x, {axis0, axis1});
+  if (checked_axis("diagonal", x, axis0) != pair[0]) offset = -offset;
+  const Dim row = std::max<int64_t>(-offset, 0), column = std::max<int64_t>(offset, 0);
+  Shape shape = splice(splice(x.shape(), pair[1], pair[1] + 1, {}), pair[0], pair[0] + 1, {});
+  shape.push_back(max(min(x.size(pair[0]) - row, x.size(pair[1]) - column), 0));
+  std::vector<Expr> index = make_axes(shape);
+  const Expr along = index.back();
+  index.pop_back();
+  index = splice(index, pair[0], pair[0], {along + row});
+  return view(x, shape, splice(index, pair[1], pair[1], {along + column}));
+}
+
+Tensor diag_embed(const Tensor& x, int64_t offset) {
+  const int last = checked_axis("diag_embed", x, -1);
+  const Dim side = x.size(last) + std::abs(offset);
+  const Shape shape = splice(x.shape(), last, last + 1, {side, side});
+  const std::vector<Expr> axes = make_axes(shape);
+  const Expr away = axes[last + 1] - axes[last] - offset;
+  return guarded_view(x, shape, splice(axes, last, last + 2, {axes[offset < 0 ? last + 1 : last]}),
+                      {}, {away, -away});
+}
+
+Tensor as_strided(const Tensor& x, const Shape& shape, const std::vector<Dim>& strides,
+                  const Dim& offset) {
+  require_sizes("as_strided", shape);
+  bool fits = strides.size() == shape.size() && at_most(0, offset);
+  Expr place = offset;
+  Expr furthest = offset;
+  for (int axis = 0; fits && axis < std::ssize(shape); axis++) {
+    fits = at_most(0, strides[axis]);
+    place = place + make_axis(axis, shape[axis]) * strides[axis];
+    furthest = furthest + (shape[axis] - 1) * strides[axis];
+  }
+  if (!fits || (numel(shape) != 0 && !at_most(furthest + 1, numel(x.shape())))) {
+    fail("as_strided: {} with strides {} from {} may not fit in {}", to_string(shape),
+         to_string(strides), offset.str(), to_string(x.shape()));
+  }
+  return view(x, shape, unflatten(place, x.shape()));
+}
+
 Tensor unfold(const Tensor& x, int axis, const Dim& size, int64_t step) {
   axis = checked_axis("unfold", x, axis);
   if (step <= 0) fail("unfold: the step through {} is {}", to_string(x.shape()), step);
@@ -204,6 +255,19 @@ Tensor repeat_interleave(const Tensor& x, const Dim& repeats, int axis) {
   shape[axis] = shape[axis] * repeats;
   std::vector<Expr> index = make_axes(shape);
   index[axis] = repeats == 0 || x.size(axis) == 1 ? 0 : index[axis] / repeats;
+  return view(x, shape, index);
+}
+
+Tensor tile(const Tensor& x, const std::vector<Dim>& counts) {
+  const auto may_be_negative = [](const Dim& count) { return count.min() < 0; };
+  if (std::ranges::any_of(counts, may_be_negative))
+    fail("tile: cannot repeat {} {} times", to_string(x.shape()), to_string(counts));
+  Shape shape = splice(counts, 0, 0, Shape(std::max<int64_t>(x.dim() - std::ssize(counts), 0), 1));
+  const int extra = static_cast<int>(shape.size()) - x.dim();
+  for (int axis = 0; axis < x.dim(); axis++)
+    shape[extra + axis] = shape[extra + axis] * x.size(axis);
+  std::vector<Expr> index = splice(make_axes(shape), 0, extra, {});
+  for (int axis = 0; axis < x.dim(); axis++) index[axis] = index[axis] % max(x.size(axis), 1);
   return view(x, shape, index);
 }
 

@@ -13,6 +13,8 @@ snell_warnings(test_support)
 snell_test(core
   expectations.cpp
   expr_test.cpp
+  functions_test.cpp
+  long_axes_test.cpp
   mistakes_test.cpp
   nn_test.cpp
   ops_test.cpp

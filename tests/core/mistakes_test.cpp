@@ -43,6 +43,20 @@ TEST_F(Mistakes, InShapes) {
   EXPECT_REFUSED(scaled_dot_product_attention(x, x, w),
                  "scaled_dot_product_attention: the query [8, 64], key [8, 64] and value [32, 10] "
                  "do not match");
+  EXPECT_REFUSED(topk(x, 9, 0), "topk: axis 0 of [8, 64] may not have 9 elements");
+  EXPECT_REFUSED(einsum("ij,jk", {x, w}),
+                 "einsum: \"ij,jk\" does not suit [8, 64], [32, 10]: 64 ≠ 32");
+  EXPECT_REFUSED(einsum("ij->k", {x}),
+                 "einsum: \"ij->k\" does not suit [8, 64]: the result cannot have the label k");
+  EXPECT_REFUSED(max_pool(x, {9, 1}),
+                 "max_pool: a window of 9 with padding 0 does not suit axis 0 of [8, 64]");
+  EXPECT_REFUSED(group_norm(x, 5),
+                 "group_norm: cannot divide the channels of [8, 64] into 5 groups");
+  EXPECT_REFUSED(as_strided(x, {9}, {64}),
+                 "as_strided: [9] with strides [64] from 0 may not fit in [8, 64]");
+  EXPECT_REFUSED(pad(ids, {8, 0}, PadMode::Reflect),
+                 "pad: axis 0 of [8] may be too short to pad by [8, 0] from its own elements");
+  EXPECT_REFUSED(index_put(x, {ids}, w), "index_put: cannot broadcast [32, 10] to [8, 64]");
   EXPECT_REFUSED(zeros(graph, {-2}), "zeros: the shape [-2] can have a negative size");
 }
 
@@ -77,11 +91,18 @@ TEST_F(Mistakes, InTheGraph) {
   const Tensor state = graph.state("s", Buffer(F32, {8}));
   EXPECT_REFUSED(graph.input("x", {1}), "input: the name 'x' is taken");
   EXPECT_REFUSED(graph.symbol("n", 3, 2), "symbol: 'n' cannot range from 3 to 2");
-  EXPECT_REFUSED(graph.update(x + 1, x), "update: the first argument is not a state");
+  EXPECT_REFUSED(graph.update(x + 1, x), "update: the first argument is not a state or an input");
   EXPECT_REFUSED(graph.update(state, ids), "update: the state 's' is f32[8], and the value i32[8]");
   EXPECT_REFUSED(x + Graph().input("x", {8, 64}), "tensors of two different graphs are combined");
   EXPECT_REFUSED(Graph().input("x", {rows}), "the symbol rows belongs to another graph");
   EXPECT_REFUSED(exp(Tensor()), "a tensor is used before it has been given a value");
+}
+
+TEST(RunMistakes, AnIndexCannotSpillIntoTheNextRow) {
+  Graph graph;
+  graph.output("y", index(zeros(graph, {4, 2}), {full(graph, {}, 0), full(graph, {}, 2)}));
+  EXPECT_REFUSED(interpret(graph, {}),
+                 "run: a gather or a scatter was given an index out of range");
 }
 
 TEST(RunMistakes, NameTheInput) {

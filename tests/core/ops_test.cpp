@@ -39,6 +39,9 @@ TEST_F(Ops, Creation) {
   EXPECT_VALUE(arange(graph, 3), "i64[3] 0 1 2");
   EXPECT_VALUE(arange(graph, 7, 0, -3, F32), "f32[3] 7 4 1");
   EXPECT_VALUE(arange(graph, 2, 2), "i64[0]");
+  EXPECT_VALUE(linspace(graph, 1, -1, 5), "f32[5] 1 0.5 0 -0.5 -1");
+  EXPECT_VALUE(linspace(graph, 3, 9, 1), "f32[1] 3");
+  EXPECT_VALUE(eye(graph, 2, 3, I8), "i8[2, 3] 1 0 0 0 1 0");
 }
 
 TEST_F(Ops, Casts) {
@@ -102,6 +105,15 @@ TEST_F(Ops, Arithmetic) {
   EXPECT_VALUE(floor(x), "f32[2, 3] 1 -2 0 4 0 -3");
   EXPECT_VALUE(ceil(x), "f32[2, 3] 2 -2 1 4 1 -3");
   EXPECT_VALUE(round(x + 1), "f32[2, 3] 2 -1 1 5 2 -2");
+  EXPECT_VALUE(sign(odd), "f32[5] 0 1 -1 0 -1");
+  EXPECT_VALUE(copysign(v, -0.0), "f32[3] -2 -0.5 -3");
+  EXPECT_VALUE(square(n), "i32[4] 49 49 0 25");
+  EXPECT_VALUE(fmax(odd, -0.5), "f32[5] -0.5 inf -0.5 0 -0.5");
+  EXPECT_VALUE(fmin(odd, -0.5), "f32[5] -0.5 -0.5 -inf -0.5 -1");
+  EXPECT_VALUE(trunc(x * 1.5), "f32[2, 3] 2 -3 0 6 0 -4");
+  EXPECT_VALUE(frac(x * 1.5), "f32[2, 3] 0.25 0 0.375 0 0.75 -0.5");
+  EXPECT_VALUE(lerp(x, v, 0.75), "f32[2, 3] 1.875 -0.875 2.3125 2.5 -0.25 1.5");
+  EXPECT_VALUE(nan_to_num(odd, 7, 9), "f32[5] 7 9 -3.40282e+38 0 -1");
 }
 
 TEST_F(Ops, RealFunctions) {
@@ -125,6 +137,16 @@ TEST_F(Ops, RealFunctions) {
                "f32[2, 3] 1.39957 -0.0454023 0.149675 3.99993 0.345714 -0.00363739");
   EXPECT_VALUE(relu(odd), "f32[5] nan inf 0 0 0");
   EXPECT_VALUE(relu(n), "i32[4] 7 0 0 5");
+  EXPECT_VALUE(logaddexp(odd, odd), "f32[5] nan inf -inf 0.693147 -0.306853");
+  EXPECT_VALUE(xlogy(0, odd), "f32[5] nan 0 0 0 0");
+  EXPECT_VALUE(leaky_relu(v, 0.5), "f32[3] 2 -0.25 3");
+  EXPECT_VALUE(elu(odd, 2), "f32[5] nan inf -2 0 -1.26424");
+  EXPECT_VALUE(softplus(x, 2, 5), "f32[2, 3] 1.52429 0.00907496 0.487038 4 0.656631 0.00123784");
+  EXPECT_VALUE(logsigmoid(odd), "f32[5] nan 0 -inf -0.693147 -1.31326");
+  EXPECT_VALUE(mish(v), "f32[3] 1.94396 -0.220744 2.98654");
+  EXPECT_VALUE(hardsigmoid(odd), "f32[5] nan 1 0 0.5 0.333333");
+  EXPECT_VALUE(hardswish(x), "f32[2, 3] 1.125 -0.333333 0.135417 4 0.291667 -0");
+  EXPECT_VALUE(glu(x, 0), "f32[1, 3] 1.47302 -1.24492 0.0118565");
 }
 
 TEST_F(Ops, ComparisonsAndBits) {
@@ -154,6 +176,10 @@ TEST_F(Ops, ComparisonsAndBits) {
   EXPECT_VALUE(tril(x, -1), "f32[2, 3] 0 0 0 4 0 0");
   EXPECT_VALUE(triu(x, 1), "f32[2, 3] 0 -2 0.25 0 0 -3");
   EXPECT_VALUE(triu(cube), "i64[2, 3, 2] 0 1 0 3 0 0 6 7 0 9 0 0");
+  EXPECT_VALUE(isinf(odd), "bool[5] 0 1 1 0 0");
+  EXPECT_VALUE(isfinite(odd), "bool[5] 0 0 0 1 1");
+  EXPECT_VALUE(signbit(v * 0), "bool[3] 0 1 0");
+  EXPECT_VALUE(logical_xor(b, v), "bool[3] 0 1 0");
 }
 
 TEST_F(Ops, Views) {
@@ -183,6 +209,17 @@ TEST_F(Ops, Views) {
   EXPECT_VALUE(split(n, 3).at(1), "i32[1] 5");
   EXPECT_VALUE(split_with_sizes(x, {1, 2}, 1).at(1), "f32[2, 2] -2 0.25 0.5 -3");
   EXPECT_VALUE(chunk(odd, 3).at(2), "f32[1] -1");
+  EXPECT_VALUE(movedim(cube, 0, -1), "i64[3, 2, 2] 0 6 1 7 2 8 3 9 4 10 5 11");
+  EXPECT_VALUE(roll(x, -4, 1), "f32[2, 3] -2 0.25 1.5 0.5 -3 4");
+  EXPECT_VALUE(diagonal(cube, -1, 2, 0), "i64[3, 1] 1 3 5");
+  EXPECT_VALUE(diag_embed(narrow(v, 0, 0, 2), -1), "f32[3, 3] 0 0 0 2 0 0 0 -0.5 0");
+  EXPECT_VALUE(as_strided(cube, {2, 2}, {5, 1}, 3), "i64[2, 2] 3 4 8 9");
+  EXPECT_VALUE(tile(v, {2, 2}), "f32[2, 6] 2 -0.5 3 2 -0.5 3 2 -0.5 3 2 -0.5 3");
+  EXPECT_VALUE(pad(v, {2, 1}, PadMode::Reflect), "f32[6] 3 -0.5 2 -0.5 3 -0.5");
+  EXPECT_VALUE(pad(x, {-1, 2}, PadMode::Replicate), "f32[2, 4] -2 0.25 0.25 0.25 0.5 -3 -3 -3");
+  EXPECT_VALUE(pad(v, {1, 2}, PadMode::Circular), "f32[6] 3 2 -0.5 3 2 -0.5");
+  EXPECT_VALUE(unbind(x, 1).at(2), "f32[2] 0.25 -3");
+  EXPECT_VALUE(slice_scatter(odd, narrow(v, 0, 0, 2), 0, -4, {}, 2), "f32[5] nan 2 -inf -0.5 -1");
 }
 
 TEST_F(Ops, Reductions) {
@@ -219,6 +256,26 @@ TEST_F(Ops, Reductions) {
   EXPECT_VALUE(softmax(v - inf, 0), "f32[3] nan nan nan");
   EXPECT_VALUE(log_softmax(x, -1),
                "f32[2, 3] -0.27513 -3.77513 -1.52513 -0.0306351 -3.53064 -7.03064");
+  EXPECT_VALUE(prod(x), "f32[] 4.5");
+  EXPECT_VALUE(prod(n + 1, 0, true), "i64[1] -288");
+  EXPECT_VALUE(prod(slice(x, 1, 3), 1), "f32[2] 1 1");
+  EXPECT_VALUE(stddev(x, 1, 0.5), "f32[2] 1.5864 3.1305");
+  EXPECT_VALUE(vector_norm(x, 2, 1), "f32[2] 2.51247 5.02494");
+  EXPECT_VALUE(vector_norm(x, -1.5), "f32[] 0.190323");
+  EXPECT_VALUE(vector_norm(x, inf, 0), "f32[3] 4 2 3");
+  EXPECT_VALUE(max(ties, 1).indices, "i64[2] 0 1");
+  EXPECT_VALUE(min(x, 0, true).values, "f32[1, 3] 1.5 -2 -3");
+  EXPECT_VALUE(cummax(ties, 1).indices, "i64[2, 4] 0 0 2 2 0 1 1 3");
+  EXPECT_VALUE(cummin(ties, 1).values, "f32[2, 4] 3 1 1 1 0 nan nan nan");
+  EXPECT_VALUE(logcumsumexp(flip(odd, 0), 0), "f32[5] -1 0.313262 0.313262 inf nan");
+  EXPECT_VALUE(sort(odd).values, "f32[5] -inf -1 0 inf nan");
+  EXPECT_VALUE(argsort(ties, 1, true), "i64[2, 4] 0 2 1 3 1 3 2 0");
+  EXPECT_VALUE(topk(x, 2).indices, "i64[2, 2] 0 2 0 1");
+  EXPECT_VALUE(topk(x, 1, 0, false).values, "f32[1, 3] 1.5 -2 -3");
+  EXPECT_VALUE(kthvalue(x, 2).values, "f32[2] 0.25 0.5");
+  EXPECT_VALUE(median(ties).values, "f32[2] 1 nan");
+  EXPECT_VALUE(median(n).indices, "i64[] 2");
+  EXPECT_VALUE(searchsorted(arange(graph, 4), x + 0.5, true), "i64[2, 3] 3 0 1 4 2 0");
 }
 
 TEST_F(Ops, Indexing) {
@@ -231,6 +288,20 @@ TEST_F(Ops, Indexing) {
   EXPECT_VALUE(scatter_add(x, 1, places, x), "f32[2, 3] -0.5 -2 1.75 4 5 -3");
   EXPECT_VALUE(index_copy(x, 1, select(places, 0, 0), narrow(x, 1, 0, 2)),
                "f32[2, 3] -2 -2 1.5 0.5 0.5 4");
+  EXPECT_VALUE(index(cube, {places - 2}),
+               "i64[2, 2, 3, 2] 0 1 2 3 4 5 0 1 2 3 4 5 6 7 8 9 10 11 6 7 8 9 10 11");
+  EXPECT_VALUE(index(cube, {{}, ids, ids - 1}), "i64[2, 3] 5 1 5 11 7 11");
+  EXPECT_VALUE(index(cube, {ids - 1, {}, 1 - ids}), "i64[3, 3] 7 9 11 7 9 11 7 9 11");
+  EXPECT_VALUE(index_put(x, {{}, ids}, v, true), "f32[2, 3] 1 -2 5.25 3.5 0.5 2");
+  EXPECT_VALUE(index_put(cube, {ids - 1, {}, 1 - ids}, ids),
+               "i64[2, 3, 2] 0 1 2 3 4 5 6 2 8 0 10 2");
+  EXPECT_VALUE(index_add(v, 0, ids, v), "f32[3] 1.5 -0.5 8");
+  EXPECT_VALUE(index_fill(x, 1, ids, 9), "f32[2, 3] 9 -2 9 9 0.5 9");
+  EXPECT_VALUE(scatter_reduce(x, 1, places, x, "prod"), "f32[2, 3] -3 -2 0.375 4 1 -3");
+  EXPECT_VALUE(scatter_reduce(x, 1, places, x, "amin", false), "f32[2, 3] -2 -2 1.5 4 0.5 -3");
+  EXPECT_VALUE(scatter_reduce(x, 1, places, x, "mean"), "f32[2, 3] -0.25 -2 0.875 4 1.66667 -3");
+  EXPECT_VALUE(masked_scatter(x, b, odd), "f32[2, 3] nan -2 inf -inf 0.5 0");
+  EXPECT_VALUE(one_hot(ids, 3), "i64[3, 3] 0 0 1 1 0 0 0 0 1");
 }
 
 TEST_F(Ops, Layers) {
@@ -254,6 +325,39 @@ TEST_F(Ops, Layers) {
   EXPECT_VALUE(cross_entropy(x, target, "none", 2), "f32[2] 0 3.53064");
   EXPECT_VALUE(cross_entropy(x, target, "mean", 1), "f32[] 1.52513");
   EXPECT_VALUE(cross_entropy(v, select(target, 0, 0)), "f32[] 0.335098");
+  EXPECT_VALUE(einsum("ij, kj -> ki", {x, x + 1}), "f32[2, 2] 6.0625 5.75 4 26.75");
+  EXPECT_VALUE(einsum("i...i", {cube}), "i64[3] 7 11 15");
+  EXPECT_VALUE(einsum("ij,j,ik->", {x, v, x}), "f32[] -3.0625");
+  EXPECT_VALUE(batch_norm(x, v, abs(v), -v, v),
+               "f32[2, 3] 2.7071 -1.56065 7.76313 -0.82842 0.2071 13.3923");
+  EXPECT_VALUE(batch_norm(x, {}, {}, v, {}, 0.5),
+               "f32[2, 3] -1.74078 0.435194 2.75085 1.74078 -0.435194 -2.75085");
+  EXPECT_VALUE(group_norm(x, 1, v, -v),
+               "f32[2, 3] 0.186649 1.16175 -2.30948 0.449488 0.5 -6.67423");
+  EXPECT_VALUE(instance_norm(unsqueeze(x, 0)),
+               "f32[1, 2, 3] 1.09332 -1.3235 0.230174 1.22474 0 -1.22474");
+  EXPECT_VALUE(normalize(x, 1), "f32[2, 3] 0.4 -0.533333 0.0666667 0.533333 0.0666667 -0.4");
+}
+
+TEST_F(Ops, Resampling) {
+  const Tensor image = wave(graph, {1, 2, 3, 4}, 1);
+  EXPECT_VALUE(max_pool(image, {2, 2}), "f32[1, 2, 1, 2] 0.91 -0.26 0.83 0.8");
+  EXPECT_VALUE(max_pool_with_indices(image, {3, 3}, {.stride = {2}, .padding = {1}}).indices,
+               "i64[1, 2, 2, 2] 1 1 8 5 5 5 5 10");
+  EXPECT_VALUE(max_pool_with_indices(ties, {4}).indices, "i64[2, 1] 0 3");
+  EXPECT_VALUE(avg_pool(x, {2}, {.ceil_mode = true}), "f32[2, 2] -0.25 0.25 2.25 -3");
+  EXPECT_VALUE(avg_pool(x, {3}, {.padding = {1}, .count_include_pad = false}),
+               "f32[2, 1] -0.25 2.25");
+  EXPECT_VALUE(adaptive_avg_pool(image, {1, 3}),
+               "f32[1, 2, 1, 3] 0.448333 0.138333 -0.241667 0.166667 0.456667 0.115");
+  EXPECT_VALUE(adaptive_max_pool(image, {2, 1}), "f32[1, 2, 2, 1] 0.91 0.83 0.83 0.93");
+  EXPECT_VALUE(interpolate(v, {5}), "f32[5] 2 2 -0.5 -0.5 3");
+  EXPECT_VALUE(interpolate(v, {5}, {.mode = "nearest-exact"}), "f32[5] 2 2 -0.5 3 3");
+  EXPECT_VALUE(interpolate(x, {3, 2}, {.mode = "linear"}),
+               "f32[3, 2] 0.625 -0.3125 1.875 -1.21875 3.125 -2.125");
+  EXPECT_VALUE(interpolate(x, {2, 4}, {.mode = "cubic", .align_corners = true}),
+               "f32[2, 4] 1.5 -1.14815 -1.68056 0.25 4 1.99074 -0.99074 -3");
+  EXPECT_VALUE(conv1d(x, reshape(x, {1, 2, 3}), {}, {.padding = {1}}), "f32[1, 3] -3 31.5625 -3");
 }
 
 TEST_F(Ops, Attention) {
@@ -282,6 +386,12 @@ TEST_F(Ops, RandomNumbersHaveTheirDistributionAndFollowTheirKeys) {
   EXPECT_VALUE(all(flatten(rand({40, 100}, one, one)) == flat), "bool[] 1");
   EXPECT_VALUE(any(rand({4000}, one, two) == flat), "bool[] 0");
   EXPECT_VALUE(any(rand({4000}, two, one) == rand({4000}, one, two)), "bool[] 0");
+  const Tensor dice = randint(-2, 4, {600}, one, one), order = randperm(200, one, one);
+  EXPECT_VALUE(stack({amin(dice), amax(dice)}), "i64[2] -2 3");
+  EXPECT_VALUE(all(sort(order).values == arange(graph, 200)), "bool[] 1");
+  EXPECT_VALUE(sum(order == arange(graph, 200)) < 9, "bool[] 1");
+  EXPECT_VALUE(round(mean(bernoulli(full_like(flat, 0.3), one, two)) * 10), "f32[] 3");
+  EXPECT_VALUE(round(mean(dropout(ones_like(flat), 0.25, one, two)) * 10), "f32[] 10");
 }
 
 }  // namespace

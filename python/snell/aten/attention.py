@@ -149,7 +149,12 @@ def efficient(
     if not with_log_sum_exp:
         return attention.output(), None, None, None
     padding = s.sym_max(context().shape(1)[-1] - q.size(-2), 0)
-    return attention.output(), s.pad(attention.log_sum_exp(), [0, padding], math.inf), None, None
+    return (
+        attention.output(),
+        s.pad(attention.log_sum_exp(), [0, padding], value=math.inf),
+        None,
+        None,
+    )
 
 
 @lowers(aten._scaled_dot_product_cudnn_attention.default)

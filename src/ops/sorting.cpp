@@ -1,0 +1,176 @@
+// Sorting and searching. A key and its index share one word, so that no two are equal and the sort
+// is stable. Short runs are sorted by counting, and then merged in pairs: each element of a merged
+// run finds its source by bisection, so all of them work at once and nothing is scattered.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "ops/promotion.hpp"
+
+namespace snell {
+using namespace ops;
+using enum DType;
+namespace {
+
+constexpr int64_t longest_axis = int64_t{1} << 31;
+constexpr int64_t counted_run = 128;
+constexpr int64_t after_all = std::numeric_limits<int64_t>::max();
+
+/// Along the last axis. An index that is out of range reads the nearest element.
+Tensor at(const Tensor& x, const Tensor& index) {
+  return gather(x, -1, clamp_index(index, x.size(-1)));
+}
+
+/// The greatest t from `low` to `high` for which `holds` is true of every number above `low` up to
+/// t. It must be false from there on, and `widest` bounds high - low.
+template <class Test>
+Tensor bisect(Tensor low, const TensorLike& high, int64_t widest, const Test& holds) {
+  for (auto step = std::bit_floor(static_cast<uint64_t>(widest)); step > 0; step /= 2) {
+    const Tensor tried = low + step;
+    low = where((tried <= high) & holds(tried), tried, low);
+  }
+  return low;
+}
+
+/// Signed integers of 32 or 64 bits in the order of `x`, with zeros equal and NaNs last.
+Tensor ordered_keys(const Tensor& x) {
+  const DType type = size_of(x.dtype()) == 8 ? I64 : I32;
+  const int64_t top = identity(Op::Max, type).bits;
+  if (x.dtype() == U32 || x.dtype() == U64) return bitcast(x, type) ^ top;
+  if (!is_float(x.dtype())) return to(x, type);
+  // A bitcast of the half itself sees it rounded, as it would be in memory.
+  const Tensor bits = is_half(x.dtype()) ? to(bitcast(x, I16), I32) << 16 : bitcast(x, type);
+  return where(isnan(x), ~top, where(bits < 0, top - bits, bits));
+}
+
+/// Sorts each `run` of words: a word's place is the number that are less.
+Tensor sort_runs(const Tensor& words, int64_t run) {
+  const Tensor rows = unsqueeze(unflatten(words, -1, {words.size(-1) / run, run}), -2);
+  const int last = rows.dim() - 1;
+  const Tensor places = reduce(Op::Add, to(rows < transpose(rows, -1, -2), I32), {last}, false);
+  const Tensor lands = unsqueeze(places, -2) == unsqueeze(arange(words.graph(), run, I32), 1);
+  return flatten(reduce(Op::Max, where(lands, rows, ~after_all), {last}, false), -2);
+}
+
+/// Merges sorted runs in pairs, and keeps the first `kept` words of each pair.
+Tensor merge_runs(const Tensor& words, int64_t run, int64_t kept) {
+  const Dim length = words.size(-1);
+  Shape shape = words.shape();
+  shape.back() = kept == run ? ceil_div(length / run, 2) * run : length;
+  const Expr place = make_axes(shape).back();
+  const auto number = [&](const Expr& value) {
+    return iota(words.graph(), shape, value, index_type(length + 4 * run));
+  };
+  const Tensor rank = number(place % kept), left = number(place / kept * 2 * run),
+               right = left + run;
+  const Tensor left_size = minimum(length - left, run), right_size = clamp(length - right, 0, run);
+  // How many of the words before this one come from the left run.
+  const Tensor taken =
+      bisect(relu(rank - right_size), minimum(rank, left_size), run, [&](const Tensor& count) {
+        return at(words, left + count - 1) < at(words, right + rank - count);
+      });
+  return minimum(where(taken < left_size, at(words, left + taken), after_all),
+                 where(rank - taken < right_size, at(words, right + rank - taken), after_all));
+}
+
+/// The indices of the `count` least keys along the last axis, in order.
+Tensor order_of(const Tensor& keys, const Dim& count) {
+  const Dim length = keys.size(-1);
+  if (keys.dtype() == I64) {
+    const Tensor by_low = order_of(bitcast(to(keys, U32) ^ 0x80000000U, I32), length);
+    return at(by_low, order_of(at(to(keys >> 32, I32), by_low), count));
+  }
+  const int64_t longest = std::min(length.max(), longest_axis);
+  int64_t run = std::min(longest, counted_run);
+  int64_t needed = run;
+  while (needed < std::min(count.max(), longest)) needed *= 2;
+  // Runs that are cut short must be whole.
+  const int64_t unit = needed < longest ? needed : run;
+  const Tensor padded =
+      pad(keys, {0, ceil_div(length, unit) * unit - length}, std::numeric_limits<int32_t>::max());
+  const Tensor own = to(positions(keys.graph(), padded.shape(), keys.dim() - 1), I64);
+  Tensor words = sort_runs(to(padded, I64) << 32 | own, run);
+  for (int64_t covered = run; covered < longest; covered *= 2) {
+    const int64_t kept = std::min(2 * run, needed);
+    words = merge_runs(words, run, kept);
+    run = kept;
+  }
+  const Shape shape = splice(keys.shape(), keys.dim() - 1, keys.dim(), {count});
+  return view(words, shape, make_axes(shape)) & 0xffffffffU;
+}
+
+ValuesAndIndices first_in_order(Name op, const Tensor& x, int axis, std::optional<Dim> count,
+                                bool descending) {
+  const std::vector<int> axes = checked_axes(op, x, axis);
+  const Dim length = axes.empty() ? 1 : x.size(axis);
+  if (length.min() > longest_axis)
+    fail("{}: axis {} of {} is too long", op, axis, to_string(x.shape()));
+  if (count && (count->min() < 0 || !at_most(*count, length)))
+    fail("{}: axis {} of {} may not have {} elements", op, axis, to_string(x.shape()),
+         count->str());
+  if (length.max() <= 1) {
+    const Tensor values = axes.empty() ? x : narrow(x, axis, 0, count.value_or(length));
+    return {values, zeros(x.graph(), values.shape(), I64)};
+  }
+  const Tensor rows = movedim(x, axis, -1), keys = ordered_keys(rows);
+  const Tensor order = order_of(descending ? ~keys : keys, count.value_or(length));
+  return {movedim(at(rows, order), -1, axis), movedim(order, -1, axis)};
+}
+
+ValuesAndIndices at_rank(Name op, const Tensor& x, int axis, const Dim& rank, bool keepdim) {
+  const auto [values, indices] = first_in_order(op, x, axis, rank + 1, false);
+  const auto pick = [&](const Tensor& sorted) {
+    if (x.dim() == 0) return sorted;
+    return keepdim ? narrow(sorted, axis, rank, 1) : select(sorted, axis, rank);
+  };
+  return {pick(values), pick(indices)};
+}
+
+}  // namespace
+
+ValuesAndIndices sort(const Tensor& x, int axis, bool descending) {
+  return first_in_order("sort", x, axis, {}, descending);
+}
+
+Tensor argsort(const Tensor& x, int axis, bool descending) {
+  return first_in_order("argsort", x, axis, {}, descending).indices;
+}
+
+ValuesAndIndices topk(const Tensor& x, const Dim& k, int axis, bool largest) {
+  if (k == 1 && !nonempty_axes("topk", x, axis).empty() && largest) return max(x, axis, true);
+  return first_in_order("topk", x, axis, k, largest);
+}
+
+ValuesAndIndices kthvalue(const Tensor& x, const Dim& k, int axis, bool keepdim) {
+  if (k.min() < 1) fail("kthvalue: k counts from 1, and is {}", k.str());
+  return at_rank("kthvalue", x, axis, k - 1, keepdim);
+}
+
+ValuesAndIndices median(const Tensor& x, int axis, bool keepdim) {
+  const Dim length = nonempty_axes("median", x, axis).empty() ? 1 : x.size(axis);
+  const ValuesAndIndices middle = at_rank("median", x, axis, (length - 1) / 2, keepdim);
+  if (!is_float(x.dtype())) return middle;
+  const auto [spoilt, first_nan] = max(isnan(x), axis, keepdim);
+  return {where(spoilt, NAN, middle.values), where(spoilt, first_nan, middle.indices)};
+}
+
+Tensor searchsorted(const Tensor& sorted, const Tensor& values, bool right) {
+  const int last = checked_axis("searchsorted", sorted, -1);
+  if (last > 0 && (values.dim() != sorted.dim() ||
+                   splice(sorted.shape(), last, last + 1, {values.size(-1)}) != values.shape())) {
+    fail("searchsorted: the leading axes of {} and {} differ", to_string(sorted.shape()),
+         to_string(values.shape()));
+  }
+  const Dim length = sorted.size(-1);
+  const Tensor none = zeros(values.graph(), values.shape(), index_type(2 * length));
+  // The element put behind is read in place of those of an empty axis.
+  const Tensor table = length.min() > 0 ? sorted : pad(sorted, {0, 1});
+  const auto is_before = [&](const Tensor& count) {
+    const Tensor place = clamp_index(count - 1, table.size(-1));
+    const Tensor met = last > 0 ? gather(table, -1, place) : take(table, 0, place);
+    return right ? ~(met > values) : ~(met >= values);
+  };
+  return to(bisect(none, length, std::min(length.max(), int64_t{1} << 40), is_before), I64);
+}
+
+}  // namespace snell

@@ -1,0 +1,86 @@
+// Sorts and scans that take several passes give what the standard library's algorithms do.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "devices.hpp"
+#include "dice.hpp"
+#include "snell/snell.hpp"
+
+using namespace snell;
+using enum DType;
+
+namespace {
+
+/// With many ties, and for floats with NaNs, infinities and zeros of both signs.
+Buffer drawn(DType type, int64_t count) {
+  Dice dice(count);
+  std::vector<double> values(count);
+  for (double& value : values) {
+    value = static_cast<double>(dice.between(is_signed(type) ? -60 : 0, 60));
+    if (size_of(type) == 8 && dice.chance(0.5)) value *= 0x1p26 * 1001;
+    if (is_float(type) && dice.chance(0.1))
+      value = dice.pick<double>({NAN, INFINITY, -INFINITY, -0.0});
+  }
+  return Buffer::from_doubles(type, {count}, values);
+}
+
+std::vector<int64_t> stable_order(const Buffer& data, bool descending, size_t count) {
+  const std::vector<double> x = data.to_doubles();
+  std::vector<int64_t> order(x.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, [&](int64_t a, int64_t b) {
+    if (descending) std::swap(a, b);
+    return x[a] < x[b] || (!std::isnan(x[a]) && std::isnan(x[b]));
+  });
+  order.resize(std::min(count, x.size()));
+  return order;
+}
+
+TEST(LongAxes, SortStablyInEveryKindOfType) {
+  for (const DType type : {Bool, I8, U32, I64, U64, BF16, F32, F64}) {
+    Graph graph;
+    const Buffer data = drawn(type, 300);
+    graph.output("order", argsort(graph.constant(data), 0, is_float(type)));
+    EXPECT_EQ(interpret(graph, {}).at("order").values<int64_t>(),
+              stable_order(data, is_float(type), 300))
+        << name_of(type);
+  }
+}
+
+TEST(LongAxes, SortAndPickTheTopAtAnyLengthWhenCompiled) {
+  Graph graph;
+  const Dim length = graph.symbol("length", 0, 1000);
+  const Tensor x = graph.input("x", {length});
+  graph.output("order", argsort(x));
+  graph.output("top", topk(x, min(length, 150)).indices);
+  for (const Device& device : test_devices()) {
+    const Program program = compile(graph, {.device = device});
+    for (const int64_t count : {0, 1, 129, 700}) {
+      const Buffer data = drawn(F32, count);
+      const Buffers results = program.run({{"x", data}});
+      EXPECT_EQ(results.at("order").values<int64_t>(), stable_order(data, false, count));
+      EXPECT_EQ(results.at("top").values<int64_t>(), stable_order(data, true, 150));
+    }
+  }
+}
+
+TEST(LongAxes, ScanInBlocks) {
+  Graph graph;
+  const Tensor x = graph.input("x", {graph.symbol("length", 0, unbounded, 100'000)}, I32);
+  graph.output("sums", cumsum(x, 0));
+  for (const Device& device : test_devices()) {
+    const Program program = compile(graph, {.device = device});
+    for (const int64_t count : {0, 64, 4200}) {
+      const Buffer data = drawn(I32, count);
+      const std::vector<int32_t> terms = data.values<int32_t>();
+      std::vector<int64_t> sums(count);
+      std::partial_sum(terms.begin(), terms.end(), sums.begin());
+      EXPECT_EQ(program.run({{"x", data}}).at("sums").values<int64_t>(), sums);
+    }
+  }
+}
+
+}  // namespace
