@@ -1,6 +1,15 @@
 """ATen's ops in Snell's terms. This package is not a stable interface."""
 
-from snell.aten import attention, basic  # noqa: F401 - They fill the table.
+from snell.aten import (  # noqa: F401 - They fill the table.
+    attention,
+    creation,
+    elementwise,
+    indexing,
+    layers,
+    reductions,
+    views,
+    windows,
+)
 from snell.aten.decomposition import decompositions
 from snell.aten.table import DTYPES, TABLE, Context, Unsupported, lower
 

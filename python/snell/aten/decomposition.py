@@ -10,18 +10,17 @@ from torch._ops import OperatorBase
 
 from snell.aten.table import TABLE
 
-aten = torch.ops.aten
-
-BEYOND_CORE = [
-    aten._native_batch_norm_legit,
-    aten._native_batch_norm_legit_functional,
-    aten._native_batch_norm_legit_no_training,
-    aten.native_batch_norm,
-    aten.native_group_norm,
-]
+#: Those that PyTorch leaves out of its core set, and that are as good as a lowering would be.
+BEYOND_CORE = """
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update
+    _batch_norm_with_update_functional _native_batch_norm_legit _native_batch_norm_legit_functional
+    batch_norm_backward dist grid_sampler_2d ldexp narrow_copy native_batch_norm permute_copy
+    tril_indices triu_indices unbind_copy view_copy
+"""
 
 
 @cache
 def decompositions() -> dict[OperatorBase, Callable[..., Any]]:
-    known = _core_aten_decompositions_post_autograd() | get_decompositions(BEYOND_CORE)
+    packets = [getattr(torch.ops.aten, name) for name in BEYOND_CORE.split()]
+    known = _core_aten_decompositions_post_autograd() | get_decompositions(packets)
     return {op: function for op, function in known.items() if op not in TABLE}

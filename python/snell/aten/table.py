@@ -18,6 +18,7 @@ from snell import _core as s
 from snell._core import Dim, DType, Graph, Tensor
 
 Size = int | Dim
+Operand = Tensor | Size | float
 Lowering = Callable[..., Any]
 Function = TypeVar("Function", bound=Lowering)
 
@@ -82,6 +83,18 @@ def lowers(*ops: OpOverload) -> Callable[[Function], Function]:
     return register
 
 
+def overloads(names: str, *kinds: str) -> list[OpOverload]:
+    """Those of the kinds that the named ops have in this version of PyTorch."""
+    packets = [getattr(torch.ops.aten, name, None) for name in names.split()]
+    wanted = kinds or ("default",)
+    return [getattr(op, kind) for op in packets if op for kind in wanted if kind in op.overloads()]
+
+
+def namesakes(names: str) -> list[tuple[str, Lowering]]:
+    """Snell's functions that have the names and the arguments of ATen's."""
+    return [(name, getattr(s, name)) for name in names.split()]
+
+
 def lower(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], call: Context) -> Any:
     given = [
         args[position] if position < len(args) else kwargs.get(each.name, each.default_value)
@@ -103,3 +116,20 @@ def assume(x: Tensor, shape: Sequence[Size]) -> Tensor:
 def widen(x: Tensor) -> Tensor:
     """`x` in the type in which PyTorch computes with it."""
     return s.to(x, DType.F32) if x.dtype in (DType.F16, DType.BF16) else x
+
+
+def as_result(x: Tensor) -> Tensor:
+    """`x` in the type of the op's first result."""
+    return s.to(x, context().dtype())
+
+
+def filled(value: Operand, result: int = 0) -> Tensor:
+    return s.full(context().graph, context().shape(result), value, context().dtype(result))
+
+
+def with_an_axis(x: Tensor) -> Tensor:
+    return s.unsqueeze(x, 0) if x.dim() == 0 else x
+
+
+def bounds(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size.min, size.max)

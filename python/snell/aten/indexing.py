@@ -1,0 +1,173 @@
+"""Reading and writing at computed indices. PyTorch lets a tensor with no axes stand for a list."""
+
+from collections.abc import Sequence
+
+import torch
+
+from snell import _core as s
+from snell._core import DType, Tensor
+from snell.aten.table import (
+    Operand,
+    Size,
+    Unsupported,
+    assume,
+    context,
+    filled,
+    lowers,
+    overloads,
+    widen,
+    with_an_axis,
+)
+
+aten = torch.ops.aten
+Subscripts = Sequence[Tensor | None]
+
+lowers(aten.masked_scatter.default)(s.masked_scatter)
+
+
+def _shaped(x: Tensor) -> Tensor:
+    return s.reshape(x, []) if not context().shape() else x
+
+
+def _corner(x: Tensor, index: Tensor, free_axis: int | None = None) -> Tensor:
+    """As much of `x` as the index covers."""
+    shape = index.shape
+    if free_axis is not None:
+        shape[free_axis] = x.size(free_axis)
+    return assume(x, shape)
+
+
+@lowers(aten.gather.default)
+def gather(x: Tensor, axis: int, index: Tensor, *_: object) -> Tensor:
+    if 0 in index.shape:
+        return filled(0)
+    index = with_an_axis(index)
+    return _shaped(s.gather(_corner(with_an_axis(x), index, axis), axis, index))
+
+
+@lowers(aten.index_select.default)
+def index_select(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    return _shaped(s.index_select(with_an_axis(x), axis, index))
+
+
+@lowers(aten.embedding.default)
+def embedding(weight: Tensor, ids: Tensor, *_: object) -> Tensor:
+    return s.embedding(ids, weight)
+
+
+@lowers(aten.scatter_reduce.two)
+def scatter_reduce(
+    x: Tensor, axis: int, index: Tensor, source: Operand, how: str | None, include_self: bool = True
+) -> Tensor:
+    if 0 in index.shape:
+        return x
+    base, index = with_an_axis(x), with_an_axis(index)
+    if not isinstance(source, Tensor):
+        source = s.full(x.graph, index.shape, source, x.dtype)
+    source = s.expand(s.to(source, x.dtype), index.shape) if source.dim() == 0 else source
+    source = _corner(source, index)
+    if how is None:
+        return _shaped(s.scatter(base, axis, index, source))
+    how = {"add": "sum", "multiply": "prod"}.get(how, how)
+    return _shaped(s.scatter_reduce(base, axis, index, source, how, include_self))
+
+
+@lowers(*overloads("scatter", "src", "value", "reduce", "value_reduce"))
+def scatter(x: Tensor, axis: int, index: Tensor, source: Operand, how: str | None = None) -> Tensor:
+    return scatter_reduce(x, axis, index, source, how)
+
+
+@lowers(aten.scatter_add.default)
+def scatter_add(x: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
+    return scatter_reduce(x, axis, index, source, "sum")
+
+
+@lowers(aten.index_reduce.default)
+def index_reduce(
+    x: Tensor, axis: int, index: Tensor, source: Tensor, how: str, include_self: bool
+) -> Tensor:
+    source = with_an_axis(source)
+    spread = s._view(with_an_axis(index), source.shape, [s._axes(source.shape)[axis]])
+    return scatter_reduce(x, axis, spread, source, how, include_self)
+
+
+@lowers(aten.index_copy.default)
+def index_copy(x: Tensor, axis: int, index: Tensor, source: Tensor) -> Tensor:
+    return _shaped(s.index_copy(with_an_axis(x), axis, index, with_an_axis(source)))
+
+
+def _masks(indices: Subscripts) -> list[Tensor]:
+    return [each for each in indices if each is not None and each.dtype in (DType.BOOL, DType.U8)]
+
+
+@lowers(aten.index.Tensor, aten._unsafe_index.Tensor)
+def index(x: Tensor, indices: Subscripts) -> Tensor:
+    if _masks(indices):
+        raise Unsupported("the size of its result depends on a mask")
+    return s.index(x, indices)
+
+
+@lowers(aten.index_put.default, aten._unsafe_index_put.default)
+def index_put(x: Tensor, indices: Subscripts, values: Tensor, accumulate: bool) -> Tensor:
+    values = s.to(values, x.dtype)
+    if not _masks(indices):
+        if accumulate:
+            x, values = widen(x), widen(values)
+        return s.index_put(x, indices, values, accumulate)
+    places = [place for place, each in enumerate(indices) if each is not None]
+    mask = _masks(indices)[0]
+    behind = x.dim() - places[0] - mask.dim()
+    if len(places) > 1 or any(size != 1 for size in values.shape[: max(values.dim() - behind, 0)]):
+        raise Unsupported("the number of its values depends on a mask")
+    chosen = s.reshape(s.to(mask, DType.BOOL), [*mask.shape, *[1] * behind])
+    values = s.reshape(values, values.shape[max(values.dim() - behind, 0) :])
+    return s.where(chosen, x + values if accumulate else values, x)
+
+
+@lowers(aten.put.default)
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
+    return s.reshape(
+        index_put(s.flatten(x), [s.flatten(index)], s.flatten(source), accumulate), x.shape
+    )
+
+
+@lowers(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
+def searchsorted(
+    table: Tensor,
+    values: Operand,
+    out_int32: bool,
+    right: bool,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+) -> Tensor:
+    if not isinstance(values, Tensor):
+        values = s.full(table.graph, [], values, DType.F64 if isinstance(values, float) else None)
+    if sorter is not None:
+        table = s.gather(table, -1, sorter)
+    return s.searchsorted(table, values, right or side == "right")
+
+
+@lowers(aten.bucketize.Tensor, aten.bucketize.Scalar)
+def bucketize(values: Operand, boundaries: Tensor, out_int32: bool, right: bool) -> Tensor:
+    return searchsorted(boundaries, values, out_int32, right)
+
+
+@lowers(aten.repeat_interleave.Tensor)
+def repeat_interleave(repeats: Tensor, size: Size | None) -> Tensor:
+    if size is None:
+        raise Unsupported("the size of its result depends on data")
+    return s.searchsorted(s.cumsum(repeats, 0), s.arange(repeats.graph, 0, size), True)
+
+
+@lowers(aten.nonzero_static.default)
+def nonzero_static(x: Tensor, size: Size, fill: int) -> Tensor:
+    if x.dim() == 0 or 0 in x.shape:
+        return filled(fill)
+    seen = s.cumsum(s.flatten(x != 0), 0)
+    rest = s.searchsorted(seen, s.arange(x.graph, 0, size), True)
+    found = s.unsqueeze(rest < seen.size(0), 1)
+    digits = []
+    for extent in reversed(x.shape):
+        digits.append(rest % extent)
+        rest = rest // extent
+    return s.where(found, s.stack(digits[::-1], 1), fill)

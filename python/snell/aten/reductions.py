@@ -1,0 +1,145 @@
+"""Reductions, scans and sorting."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from snell import _core as s
+from snell._core import DType, Tensor
+from snell.aten.table import (
+    Lowering,
+    Size,
+    Unsupported,
+    as_result,
+    bounds,
+    lowers,
+    namesakes,
+    overloads,
+    widen,
+    with_an_axis,
+)
+
+aten = torch.ops.aten
+Axes = int | Sequence[int] | None
+Pair = tuple[Tensor, Tensor]
+
+for name, function in namesakes("amax amin argmax argmin cummax cummin logcumsumexp logsumexp"):
+    lowers(*overloads(name))(function)
+
+lowers(aten.max.default)(s.amax)
+lowers(aten.min.default)(s.amin)
+lowers(aten.max.dim)(s.max)
+lowers(aten.min.dim)(s.min)
+lowers(aten.cumsum.default)(lambda x, axis, _: s.cumsum(as_result(x), axis))
+lowers(aten.cumprod.default)(lambda x, axis, _: s.cumprod(as_result(x), axis))
+lowers(aten._softmax.default)(lambda x, axis, _: s.softmax(as_result(x), axis))
+lowers(aten._log_softmax.default)(lambda x, axis, _: s.log_softmax(as_result(x), axis))
+
+
+def _listed(axes: Axes) -> int | Sequence[int]:
+    return () if axes is None else axes
+
+
+def _accumulates(
+    function: Lowering, whole: torch._ops.OpOverload, *along: torch._ops.OpOverload
+) -> None:
+    lowers(whole)(lambda x, _: function(as_result(x)))
+    lowers(*along)(lambda x, axes, keepdim, _: function(as_result(x), _listed(axes), keepdim))
+
+
+_accumulates(s.sum, aten.sum.default, aten.sum.dim_IntList)
+_accumulates(s.prod, aten.prod.default, aten.prod.dim_int)
+_accumulates(s.mean, aten.mean.default, aten.mean.dim)
+
+
+def _tests(function: Lowering) -> Lowering:
+    def lowering(x: Tensor, axes: Axes = None, keepdim: bool = False) -> Tensor:
+        # Here alone, an empty list is no axis.
+        return x != 0 if axes == [] else function(x, _listed(axes), keepdim)
+
+    return lowering
+
+
+lowers(*overloads("any", "default", "dim", "dims"))(_tests(s.any))
+lowers(*overloads("all", "default", "dim", "dims"))(_tests(s.all))
+
+
+@lowers(aten.var.correction)
+def var(x: Tensor, axes: Axes, correction: float | None, keepdim: bool) -> Tensor:
+    return s.var(widen(x), _listed(axes), 1 if correction is None else correction, keepdim)
+
+
+@lowers(aten.var_mean.correction)
+def var_mean(x: Tensor, axes: Axes, correction: float | None, keepdim: bool) -> Pair:
+    return var(x, axes, correction, keepdim), s.mean(x, _listed(axes), keepdim)
+
+
+@lowers(aten.linalg_vector_norm.default)
+def vector_norm(x: Tensor, order: float, axes: Axes, keepdim: bool, _: object) -> Tensor:
+    return s.vector_norm(as_result(x), order, _listed(axes), keepdim)
+
+
+def _sortable(x: Tensor, axis: int) -> Tensor:
+    """The passes of a sort are laid out for the longest that its axis can be."""
+    if bounds(with_an_axis(x).size(axis))[1] > 2**31:
+        raise Unsupported("the axis that it sorts has a dynamic size with no upper bound")
+    return x
+
+
+@lowers(aten.sort.default)
+def sort(x: Tensor, axis: int, descending: bool) -> Pair:
+    return s.sort(_sortable(x, axis), axis, descending)
+
+
+lowers(aten.sort.stable)(lambda x, _, axis, descending: sort(x, axis, descending))
+
+
+@lowers(aten.topk.default)
+def topk(x: Tensor, k: Size, axis: int, largest: bool, _: bool) -> Pair:
+    return s.topk(_sortable(x, axis), k, axis, largest)
+
+
+@lowers(aten.kthvalue.default)
+def kthvalue(x: Tensor, k: Size, axis: int, keepdim: bool) -> Pair:
+    return s.kthvalue(_sortable(x, axis), k, axis, keepdim)
+
+
+@lowers(aten.median.dim)
+def median(x: Tensor, axis: int, keepdim: bool) -> Pair:
+    return s.median(_sortable(x, axis), axis, keepdim)
+
+
+def _picked(ordered: Pair, axis: int, place: Tensor, keepdim: bool) -> Pair:
+    values, indices = (s.gather(each, axis, place) for each in ordered)
+    return (values, indices) if keepdim else (s.squeeze(values, axis), s.squeeze(indices, axis))
+
+
+@lowers(aten.nanmedian.dim)
+def nanmedian(x: Tensor, axis: int, keepdim: bool) -> Pair:
+    rows = with_an_axis(x)
+    middle = s.relu(s.sum(rows == rows, axis, True) - 1) // 2
+    return _picked(sort(rows, axis, False), axis, middle, keepdim and x.dim() > 0)
+
+
+def _of_all(function: Lowering) -> Lowering:
+    def lowering(x: Tensor) -> Tensor:
+        if 0 in x.shape:
+            return s.full(x.graph, [], math.nan, x.dtype)
+        return function(s.flatten(x), 0, False)[0]  # type: ignore[no-any-return]
+
+    return lowering
+
+
+lowers(aten.median.default)(_of_all(median))
+lowers(aten.nanmedian.default)(_of_all(nanmedian))
+
+
+@lowers(aten.mode.default)
+def mode(x: Tensor, axis: int, keepdim: bool) -> Pair:
+    """The end of the first longest run in sorted order."""
+    values, indices = sort(with_an_axis(x), axis, False)
+    places = s._iota(x.graph, values.shape, s._axes(values.shape)[axis], DType.I64)
+    starts = s.cummax(s.where(values != s.roll(values, 1, axis), places, 0), axis)[0]
+    end = s.argmax(places - starts, axis, True)
+    return _picked((values, indices), axis, end, keepdim and x.dim() > 0)

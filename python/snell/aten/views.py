@@ -1,0 +1,221 @@
+"""Ops that rearrange elements.
+
+PyTorch has proved relations between sizes that Snell's bounds cannot, so most are unchecked views
+in the shape that it expects.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from snell import _core as s
+from snell._core import DType, Tensor
+from snell.aten.table import (
+    Size,
+    Unsupported,
+    as_result,
+    assume,
+    bounds,
+    context,
+    filled,
+    lowers,
+    namesakes,
+    overloads,
+    with_an_axis,
+)
+
+aten = torch.ops.aten
+
+for name, function in namesakes("permute unsqueeze diagonal tril triu"):
+    lowers(*overloads(name))(function)
+
+lowers(aten.repeat.default)(s.tile)
+
+
+def count(shape: Sequence[Size]) -> Size:
+    return math.prod(shape)  # type: ignore[arg-type]
+
+
+@lowers(aten.view.default, aten._unsafe_view.default, aten.squeeze.dims)
+def view(x: Tensor, *_: object) -> Tensor:
+    shape = context().shape()
+    if count(shape) != count(x.shape):
+        x = assume(s.flatten(x), [count(shape)])
+    return s.reshape(x, shape)
+
+
+@lowers(aten.expand.default)
+def expand(x: Tensor, *_: object) -> Tensor:
+    return broadcast_in_dim(x, None, range(-x.dim(), 0))
+
+
+@lowers(torch.ops.prims.broadcast_in_dim.default)
+def broadcast_in_dim(x: Tensor, _: object, places: Sequence[int]) -> Tensor:
+    axes = s._axes(context().shape())
+    index = [0 if size == 1 else axes[place] for size, place in zip(x.shape, places, strict=True)]
+    return s._view(x, context().shape(), index)
+
+
+def _from_start(position: Size | None, size: Size) -> Size:
+    least, most = bounds(position or 0)
+    if least < 0 <= most:
+        raise Unsupported("a position may count from either end")
+    return s.sym_max((position or 0) + size, 0) if most < 0 else position or 0
+
+
+def _strided(x: Tensor, axis: int, first: Size, step: Size, result: int = 0) -> Tensor:
+    index = s._axes(context().shape(result))
+    index[axis] = first + index[axis] * step
+    return s._view(x, context().shape(result), index)
+
+
+@lowers(aten.slice.Tensor)
+def slice_(x: Tensor, axis: int, start: Size | None, end: object, step: Size) -> Tensor:
+    return _strided(x, axis, _from_start(start, x.size(axis)), step)
+
+
+@lowers(aten.select.int)
+def select(x: Tensor, axis: int, position: Size) -> Tensor:
+    index = s._axes(context().shape())
+    index.insert(axis % x.dim(), _from_start(position, x.size(axis)))
+    return s._view(x, context().shape(), index)
+
+
+@lowers(aten.split_with_sizes.default)
+def split_with_sizes(x: Tensor, sizes: Sequence[Size], axis: int) -> list[Tensor]:
+    return [_strided(x, axis, sum(sizes[:part]), 1, part) for part in range(len(sizes))]
+
+
+@lowers(aten.unfold.default)
+def unfold(x: Tensor, axis: int, size: Size, step: Size) -> Tensor:
+    *index, within = s._axes(context().shape())
+    if index:
+        index[axis] = index[axis] * step + within
+    return s._view(x, context().shape(), index)
+
+
+@lowers(aten.flip.default)
+def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return s.flip(x, axes) if axes else x
+
+
+@lowers(aten.roll.default)
+def roll(x: Tensor, shifts: Sequence[Size], axes: Sequence[int]) -> Tensor:
+    rolled = with_an_axis(x) if axes else s.flatten(x)
+    for shift, axis in zip(shifts, axes or [0], strict=True):
+        rolled = s.roll(rolled, shift, axis)
+    return s.reshape(rolled, x.shape)
+
+
+@lowers(aten.cat.default)
+def cat(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    def aligned(x: Tensor) -> Tensor:
+        shape = context().shape()
+        shape[axis] = x.size(axis)
+        return assume(as_result(x), shape)
+
+    parts = [aligned(x) for x in tensors if x.shape != [0]]
+    return s.cat(parts, axis) if parts else filled(0)
+
+
+@lowers(aten.constant_pad_nd.default)
+def constant_pad_nd(x: Tensor, widths: Sequence[Size], value: float) -> Tensor:
+    return s.pad(x, widths, value=value)
+
+
+@lowers(*overloads("replication_pad1d replication_pad2d replication_pad3d"))
+def replication_pad(x: Tensor, widths: Sequence[Size]) -> Tensor:
+    return s.pad(x, widths, "replicate")
+
+
+@lowers(*overloads("reflection_pad1d reflection_pad2d reflection_pad3d"))
+def reflection_pad(x: Tensor, widths: Sequence[Size]) -> Tensor:
+    index = s._axes(context().shape())
+    for back, before in enumerate(widths[::2], 1):
+        at = index[-back] - before
+        index[-back] = s.sym_min(s.sym_max(at, -at), 2 * (x.size(-back) - 1) - at)
+    return s._view(x, context().shape(), index)
+
+
+def _overlay(x: Tensor, source: Tensor, index: Sequence[Size], guards: Sequence[Size]) -> Tensor:
+    """source[index] where that exists and no guard is negative, and `x` elsewhere."""
+    present = s._guarded_view(s.ones(x.graph, source.shape, DType.BOOL), x.shape, index, guards)
+    return s.where(present, s._guarded_view(as_result(source), x.shape, index, guards), x)
+
+
+@lowers(aten.slice_scatter.default)
+def slice_scatter(
+    x: Tensor, source: Tensor, axis: int, start: Size | None, end: object, step: Size
+) -> Tensor:
+    if source.shape == x.shape:
+        return source
+    index = s._axes(x.shape)
+    past = index[axis] - _from_start(start, x.size(axis))
+    index[axis] = past // step
+    return _overlay(x, source, index, [-(past % step)])
+
+
+@lowers(aten.select_scatter.default)
+def select_scatter(x: Tensor, source: Tensor, axis: int, position: Size) -> Tensor:
+    return slice_scatter(x, s.unsqueeze(source, axis), axis, position, None, 1)
+
+
+@lowers(aten.diagonal_scatter.default)
+def diagonal_scatter(x: Tensor, source: Tensor, offset: int, axis0: int, axis1: int) -> Tensor:
+    axes = s._axes(x.shape)
+    away = axes[axis1] - axes[axis0] - offset
+    index = [at for axis, at in enumerate(axes) if axis not in (axis0 % x.dim(), axis1 % x.dim())]
+    return _overlay(x, source, [*index, axes[axis1 if offset < 0 else axis0]], [away, -away])
+
+
+def _operand() -> Any:
+    return context().node.args[0]
+
+
+def _memory_order(x: Tensor) -> list[int]:
+    """The axes of the first operand, from the outermost in PyTorch's memory to the innermost."""
+    strides = [context().size(stride) for stride in _operand().meta["val"].stride()]
+    order = [axis for axis in range(x.dim()) if x.size(axis) == 1 or count(x.shape) == 0]
+    while len(order) < x.dim():
+        inner = count([x.size(axis) for axis in order])
+        found = [axis for axis in range(x.dim()) if axis not in order and strides[axis] == inner]
+        if not found:
+            raise Unsupported("the operand has gaps or overlaps in memory")
+        order.insert(0, found[0])
+    return order
+
+
+def _relative(offset: Size | None) -> Size:
+    return 0 if offset is None else offset - context().size(_operand().meta["val"].storage_offset())
+
+
+@lowers(aten.as_strided_copy.default)
+def as_strided_copy(
+    x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
+) -> Tensor:
+    return s.as_strided(s.permute(x, _memory_order(x)), shape, strides, _relative(offset))
+
+
+@lowers(aten.as_strided.default)
+def as_strided(
+    x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
+) -> Tensor:
+    base = _operand()
+    while getattr(base.target, "is_view", False):
+        base = base.args[0]
+    if offset is not None and base.op == "placeholder":
+        raise Unsupported("an input's own offset may change from call to call")
+    return as_strided_copy(x, shape, strides, offset)
+
+
+@lowers(aten.as_strided_scatter.default)
+def as_strided_scatter(
+    x: Tensor, source: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
+) -> Tensor:
+    order = _memory_order(x)
+    memory = s.permute(x, order)
+    places = s.as_strided(s.arange(x.graph, 0, count(x.shape)), shape, strides, _relative(offset))
+    written = s.index_copy(s.flatten(memory), 0, s.flatten(places), s.flatten(as_result(source)))
+    return s.permute(s.reshape(written, memory.shape), [order.index(a) for a in range(x.dim())])
