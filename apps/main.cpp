@@ -81,6 +81,7 @@ CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::s
       ->check(count_from(1));
   command.add_option("--search", search_seconds, "Seconds to search for faster kernels")
       ->check(not_negative());
+  command.add_flag("!--no-libraries", options.libraries, "Keep vendors' kernels out of the search");
   command.add_option("--temperature", sampling.temperature, "0 takes the likeliest token")
       ->check(not_negative());
   command.add_option("--top-k", sampling.top_k, "Sample from this many tokens; 0 for all")

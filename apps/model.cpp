@@ -81,6 +81,7 @@ Program compile_graph_file(const ModelArguments& arguments) {
   return with_progress([&](const auto& show) {
     return compile(graph, {.search = std::chrono::duration<double>(arguments.search_seconds),
                            .device = device,
+                           .libraries = arguments.options.libraries,
                            .on_progress = [&](const SearchProgress& progress) {
                              return show("the graph", progress);
                            }});

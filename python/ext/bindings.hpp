@@ -30,6 +30,8 @@ void bind_ops(nb::module_& module, nb::class_<Tensor>& tensor);
 /// A `Buffer` as it is, or the memory of a dense array that speaks DLPack or the buffer protocol.
 Buffer to_buffer(nb::handle array);
 Buffers to_buffers(const nb::dict& arrays);
+/// `role` and `name` say what the array is, in the error.
+void require_writable(nb::handle array, const char* role, const std::string& name);
 using Arrays = nb::typed<nb::dict, nb::str, nb::any>;
 
 }  // namespace snell::python

@@ -61,6 +61,13 @@ Buffer to_buffer(nb::handle given) {
   return Buffer::wrap(type, shape, array->data(), device, array);
 }
 
+void require_writable(nb::handle given, const char* role, const std::string& name) {
+  nb::ndarray<> writable;
+  nb::ndarray<nb::ro> readable;
+  if (!nb::try_cast(given, writable, false) && nb::try_cast(given, readable, false))
+    fail("the array for the {} '{}' is read-only", role, name);
+}
+
 Buffers to_buffers(const nb::dict& arrays) {
   Buffers buffers;
   for (const auto& [name, array] : arrays) buffers[nb::str(name).c_str()] = to_buffer(array);

@@ -54,6 +54,7 @@ void bind_graph(nb::module_& module) {
       .def(
           "state",
           [](Graph& self, const std::string& name, nb::handle data) {
+            require_writable(data, "state", name);
             return self.state(name, to_buffer(data));
           },
           "name"_a, "data"_a)

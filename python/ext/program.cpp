@@ -32,6 +32,8 @@ Buffers run(const Program& program, const std::optional<Arrays>& inputs,
             const std::optional<Arrays>& outputs) {
   const Buffers given = inputs ? to_buffers(*inputs) : Buffers();
   const Buffers wanted = outputs ? to_buffers(*outputs) : Buffers();
+  for (const auto& [name, buffer] : wanted)
+    require_writable((*outputs)[name.c_str()], "output", name);
   const nb::gil_scoped_release release;
   return program.run(given, wanted);
 }

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -16,6 +17,7 @@ from snell._torch.assembly import Assembly, Runner
 from snell._torch.call import Call
 from snell._torch.lowering import Lowering
 from snell._torch.options import Options, parse_options
+from snell._torch.overlap import guard_overlaps
 from snell._torch.partition import Partition
 from snell.aten import decompositions
 
@@ -46,8 +48,12 @@ def compile_aten(module: GraphModule, options: Options) -> Callable[..., Any]:
 
 def compile_captured(module: GraphModule, inputs: Sequence[Any], options: Options) -> Any:
     """Compiles a graph as Dynamo captured it, and its gradient if that is needed."""
+    changes_inputs = False
 
     def compile_boxed(aten_module: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        nonlocal changes_inputs
+        if (tracing := TracingContext.try_get()) and tracing.fw_metadata:
+            changes_inputs |= any(each.mutates_data for each in tracing.fw_metadata.input_info)
         function = compile_aten(aten_module, options)
 
         def run(arguments: list[Any]) -> Any:
@@ -58,12 +64,13 @@ def compile_captured(module: GraphModule, inputs: Sequence[Any], options: Option
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
-    return aot_autograd(
+    compiled = aot_autograd(
         fw_compiler=compile_boxed,
         partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(module, inputs)
+    return guard_overlaps(compiled, module, inputs) if changes_inputs else compiled
 
 
 def backend(

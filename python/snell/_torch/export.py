@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.value_ranges import bound_sympy
 
 from snell import _core as s
 from snell import aten
@@ -16,56 +18,46 @@ from snell._torch.lowering import Lowering
 from snell._torch.nodes import example
 from snell._torch.sizes import expression
 
+Inputs = Sequence[Any] | Mapping[str, Any]
 
-def export_graph(
-    model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, Any], dynamic_shapes: Any
-) -> s.Graph:
+
+def export_graph(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> s.Graph:
     program = _trace(model, inputs, dynamic_shapes)
-    by_name = {node.name: node for node in program.graph.nodes}
-    weights = {**program.state_dict, **program.constants}
-    specs = {by_name[spec.arg.name]: spec for spec in program.graph_signature.input_specs}
+    signature = program.graph_signature
+    placeholders = program.graph.find_nodes(op="placeholder")
+    specs = dict(zip(placeholders, signature.input_specs, strict=True))
+    names = {node: spec.target or node.name for node, spec in specs.items()}
+    weights: dict[str, Any] = {**program.state_dict, **program.constants}
     constants = {node: weights[spec.target] for node, spec in specs.items() if spec.target}
     given = [
         node
         for node, spec in specs.items()
         if spec.kind == InputKind.USER_INPUT and isinstance(example(node), torch.Tensor)
     ]
-    sizes = [size for node in given for size in example(node).shape]
-    symbols = {symbol for size in sizes for symbol in expression(size).free_symbols}
-    _require_no_guards(program, sizes)
-    lowered = Lowering(nodes.main_device(by_name.values()), (), constants, symbols)
-    results = list(
-        zip(program.graph_signature.output_specs, program.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
-    )
+    values = pytree.tree_leaves(program.graph.output_node().args, lambda x: x is None)
+    results = list(zip(signature.output_specs, values, strict=True))
+    returned = [value for spec, value in results if spec.kind == OutputKind.USER_OUTPUT]
     changed = {spec.target: value for spec, value in results if spec.kind != OutputKind.USER_OUTPUT}
-    updates = {
-        node: changed[name]
-        for node, spec in specs.items()
-        if (name := spec.target or node.name) in changed
-    }
+    updates = {node: changed[name] for node, name in names.items() if name in changed}
 
-    node = None
+    lowered = Lowering(nodes.main_device(program.graph.nodes), (), constants, _symbols(given))
     try:
         for node in given:
             lowered.declare(node, node.name, lowered.row_major(example(node)))
-        for node in [node for node in updates if node in constants]:
-            lowered.declare_state(node, str(specs[node].target), constants[node])
-        for node in program.graph.nodes:
-            if node.op == "call_function" and nodes.devices(node):
-                lowered.add(node)
-            if len(lowered.inputs) > len(given):
-                raise aten.Unsupported(f"it needs the Python value {lowered.inputs[-1].name}")
+        for node in updates:
+            if node in constants:
+                lowered.declare_state(node, names[node], constants[node])
     except aten.Unsupported as error:
-        raise s.Error(f"cannot export {node.target if node else 'the model'}: {error}") from error
-    for expr in lowered.sizes.symbols:
-        if not expr.is_Symbol:
-            raise s.Error(f"cannot export the size {expr}: it is not a polynomial in the shapes")
-
+        raise s.Error(f"cannot export {names[node]}: {error}") from error
+    _lower_all(program, lowered)
     for node, value in updates.items():
         lowered.graph.update(lowered.value(node), lowered.value(value))
-    returned = [value for spec, value in results if spec.kind == OutputKind.USER_OUTPUT]
     for name, value in _name_outputs(returned, program.call_spec.out_spec).items():
         lowered.graph.output(name, _as_tensor(lowered, name, value))
+    for expr in lowered.sizes.symbols:
+        if not expr.is_Symbol:
+            raise s.Error(f"cannot export the size {expr}: a graph has no such arithmetic")
+    _require_no_guards(given)
     return lowered.graph
 
 
@@ -75,9 +67,7 @@ class _Function(torch.nn.Module):
         self.forward = function
 
 
-def _trace(
-    model: Callable[..., Any], inputs: Sequence[Any] | Mapping[str, Any], dynamic_shapes: Any
-) -> ExportedProgram:
+def _trace(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
     module = model if isinstance(model, torch.nn.Module) else _Function(model)
     if isinstance(inputs, torch.Tensor):
         inputs = (inputs,)
@@ -87,31 +77,53 @@ def _trace(
         composites = {
             op: function
             for op, function in torch.export.default_decompositions().items()
-            if op not in aten.TABLE or op._can_decompose()
+            if op._can_decompose()
         }
         return program.run_decompositions(composites | aten.decompositions())
 
 
-def _require_no_guards(program: ExportedProgram, sizes: Sequence[Any]) -> None:
+def _symbols(inputs: Sequence[Node]) -> dict[sympy.Symbol, str]:
+    """Each is named after the first axis that has it."""
+    names: dict[sympy.Symbol, str] = {}
+    for node in inputs:
+        for axis, size in enumerate(map(expression, example(node).shape)):
+            for symbol in size.free_symbols:
+                name = f"{node.name}.size({axis})"
+                names.setdefault(symbol, name if size.is_Symbol else f"{symbol} in {name}")
+    return names
+
+
+def _require_no_guards(inputs: Sequence[Node]) -> None:
     """A graph checks the bounds of each symbol when it runs, and nothing else about them."""
-    symbolic = next((size for size in sizes if isinstance(size, torch.SymInt)), None)
-    if symbolic is None:
-        return
-    environment = symbolic.node.shape_env
-    for guard in environment.guards:
-        needed = environment.simplify(guard.expr)
-        if environment._maybe_evaluate_static(needed, axioms=()) is None:
-            raise s.Error(
-                f"cannot export the model: it holds only where {needed}. "
-                "Say so in dynamic_shapes, as in 2 * torch.export.Dim('half', max=64)"
-            )
+    sizes = [size for node in inputs for size in example(node).shape]
+    environments = {size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)}
+    names = {symbol: sympy.Symbol(name) for symbol, name in _symbols(inputs).items()}
+    for environment in environments:
+        for needed in (environment.replace(guard.expr) for guard in environment.guards):
+            if bound_sympy(needed, environment.var_to_range).lower is not sympy.true:
+                raise s.Error(
+                    f"cannot export the model: it holds only where {needed.xreplace(names)}. "
+                    "Say so in dynamic_shapes, as in 2 * torch.export.Dim('half', max=64)"
+                )
+
+
+def _lower_all(program: ExportedProgram, lowered: Lowering) -> None:
+    declared = len(lowered.inputs)
+    for node in program.graph.nodes:
+        if node.op != "call_function" or not nodes.devices(node):
+            continue
+        try:
+            lowered.add(node)
+            if len(lowered.inputs) > declared:
+                raise aten.Unsupported(f"it needs the Python value {lowered.inputs[-1].name}")
+        except aten.Unsupported as error:
+            raise s.Error(f"cannot export {node.target}: {error}") from error
 
 
 def _name_outputs(values: list[Any], structure: Any) -> dict[str, Any]:
     names = {}
-    for path, position in pytree.tree_leaves_with_path(
-        pytree.tree_unflatten(range(len(values)), structure)
-    ):
+    positions = pytree.tree_unflatten(range(len(values)), structure)
+    for path, position in pytree.tree_leaves_with_path(positions):
         parts = [next(iter(vars(key).values())) for key in path]
         if not parts or isinstance(parts[0], int):
             parts.insert(0, "output")

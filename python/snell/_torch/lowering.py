@@ -52,7 +52,7 @@ class Lowering:
         device: torch.device,
         floating: Container[Node],
         constants: Mapping[Node, torch.Tensor],
-        symbols: Container[sympy.Symbol],
+        symbols: Mapping[sympy.Symbol, str],
     ) -> None:
         self.device = device
         self.graph = s.Graph()

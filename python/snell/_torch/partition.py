@@ -44,6 +44,7 @@ class Partition:
         self.constants: dict[Node, torch.Tensor] = {}
         self.origins: dict[sympy.Symbol, Origin] = {}
 
+        self._symbols: dict[sympy.Symbol, str] = {}
         self._stage_of: dict[Node, Stage] = {}
         self._eager: set[Node] = set()
         self._trial = self.lowering()
@@ -59,7 +60,7 @@ class Partition:
         del self._trial
 
     def lowering(self) -> Lowering:
-        return Lowering(self.device, self.floating, self.constants, self.origins)
+        return Lowering(self.device, self.floating, self.constants, self._symbols)
 
     def sources(self, node: Node) -> set[Node]:
         """The nodes outside `floating` whose values it is made from."""
@@ -132,6 +133,7 @@ class Partition:
         self._eager.add(node)
         for symbol, origin in nodes.origins(node):
             self.origins.setdefault(symbol, origin)
+            self._symbols[symbol] = symbol.name
 
     def _updates_in_place(self, node: Node) -> bool:
         if node.target is not aten.copy_.default:

@@ -1,7 +1,7 @@
 """PyTorch's symbolic integers as Snell's dimensions."""
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy import functions
-from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+from torch.utils._sympy.value_ranges import bound_sympy
 
 from snell import _core as s
 from snell.aten import Unsupported
@@ -32,15 +32,10 @@ class Sizes:
     but also any part that Snell's dimensions cannot state.
     """
 
-    def __init__(
-        self,
-        graph: s.Graph,
-        known: Container[sympy.Symbol],
-        ranges: Mapping[sympy.Symbol, ValueRanges[Any]] | None = None,
-    ) -> None:
+    def __init__(self, graph: s.Graph, known: Mapping[sympy.Symbol, str]) -> None:
+        """`known` names the symbols whose values a run will have."""
         self._graph = graph
         self._known = known
-        self._ranges = ranges or {}
         self._dims: dict[sympy.Expr, Size] = {}
         self._environment: ShapeEnv | None = None
         #: What the graph's symbols stand for, in order, and the dimensions that they are.
@@ -89,11 +84,7 @@ class Sizes:
         if not all(symbol in self._known for symbol in expr.free_symbols):
             raise Unsupported(f"no input gives the size {expr}")
         assert self._environment is not None
-        ranges = {
-            symbol: self._ranges.get(symbol) or self._environment.var_to_range[symbol]
-            for symbol in expr.free_symbols
-        }
-        bounds = bound_sympy(expr, ranges)
+        bounds = bound_sympy(expr, self._environment.var_to_range)
         if bounds.lower >= 0:
             return self._symbol(expr, bounds.lower, bounds.upper)
         above = self._symbol(functions.Max(expr, 0), 0, max(bounds.upper, 0))
@@ -107,7 +98,7 @@ class Sizes:
         hint = expr.xreplace(self._environment.backed_var_to_val)
         typical = max(int(hint) if hint.is_number else UNKNOWN_SIZE, int(lower), 1)
         typical = typical if most is None else min(typical, most)
-        dim = self._graph.symbol(str(expr), int(lower), most, typical)
+        dim = self._graph.symbol(self._known.get(expr, str(expr)), int(lower), most, typical)
         if isinstance(dim, s.Dim):
             self.symbols[expr] = dim
             self.typical.append(typical)
