@@ -2,6 +2,8 @@
 #include "graph/expr.hpp"
 
 #include <algorithm>
+#include <cmath>
+#include <map>
 
 #include "graph/expr_parts.hpp"
 
@@ -35,6 +37,36 @@ std::pair<int64_t, int64_t> bounds(const Monomial& monomial) {
                                        times(high, atom->min), times(high, atom->max)});
   }
   return {low, high};
+}
+
+/// Bounding each term on its own cannot see that b * n - b is not negative. A sum of products of
+/// sizes is least where each size is least if, in terms of each one's excess over that, no
+/// coefficient is negative.
+std::optional<int64_t> least_at_corner(const std::vector<Monomial>& sum) {
+  const auto is_size = [](const AtomPtr& x) { return x->kind != Atom::Kind::Axis && x->min >= 0; };
+  const auto of_sizes = [&](const Monomial& m) {
+    return m.atoms.size() <= 6 && std::ranges::all_of(m.atoms, is_size);
+  };
+  if (std::ranges::none_of(sum, [](const Monomial& m) { return m.atoms.size() > 1; }) ||
+      !std::ranges::all_of(sum, of_sizes))
+    return std::nullopt;
+  std::map<Hash, double> coefficients;  // By the hash of a product of excesses.
+  for (const Monomial& monomial : sum) {
+    for (size_t chosen = 0; chosen < size_t{1} << monomial.atoms.size(); chosen++) {
+      Hash product = 0;
+      auto coefficient = static_cast<double>(monomial.coefficient);
+      for (size_t i = 0; i < monomial.atoms.size(); i++) {
+        if (chosen >> i & 1) product = mix(product, monomial.atoms[i]->hash);
+        if (!(chosen >> i & 1)) coefficient *= static_cast<double>(monomial.atoms[i]->min);
+      }
+      if (std::abs(coefficient) > 0x1p40) return std::nullopt;  // The sums must be exact.
+      coefficients[product] += coefficient;
+    }
+  }
+  const double corner = coefficients.extract(0).mapped();
+  if (std::ranges::any_of(coefficients, [](const auto& entry) { return entry.second < 0; }))
+    return std::nullopt;
+  return static_cast<int64_t>(corner);
 }
 
 int64_t checked(__int128 x) {
@@ -74,6 +106,7 @@ struct DimAccess {
       sum.max = add_bounds(sum.max, high);
       sum.hash = hash_of(sum.hash, monomial.hash, monomial.coefficient);
     }
+    if (sum.min < 0) sum.min = least_at_corner(sum.monomials).value_or(sum.min);
     Expr result = offset;
     if (!sum.monomials.empty()) result.sum_ = std::make_shared<const Dim::Sum>(std::move(sum));
     return result;

@@ -143,3 +143,10 @@ TEST(Expr, EqualSizesAreOneExpression) {
 }
 
 }  // namespace
+
+TEST(Expr, AProductOfSizesIsKnownNotToBeNegative) {
+  const Expr b = make_symbol(0, "b", 1, unbounded, 4), n = make_symbol(1, "n", 2, unbounded, 4);
+  EXPECT_EQ((b * (n - 1)).min(), 1);
+  EXPECT_EQ((b * (n - 2) * (n - 1)).min(), 0);
+  EXPECT_LT((b * (n - 3)).min(), -1000);
+}

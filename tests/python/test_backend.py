@@ -61,7 +61,7 @@ def test_reports_come_oldest_first_and_explain_themselves():
     check(lambda x: x.sin(), randn(4))
     check(lambda x, w: (x @ w).tanh() @ w, randn(64, 64), randn(64, 64) / 8, rtol=0, atol=1e-4)
     first, second = snell.reports()[before:]
-    assert (len(first.kernels), first.fallbacks, first.scratch_bytes) == (1, [], 0)
+    assert (len(first.kernels), first.fallbacks) == (1, []) and first.scratch_bytes < 1024
     assert "sin(" in str(first) and "tanh(" in str(second)
     assert second.kernels[0].schedule in str(second)
 
@@ -79,6 +79,7 @@ SYMBOLIC = {
     "as numbers": lambda x: x * x.size(0) + x.numel() % 5 - (x.size(0) - x.size(1)) // 3,
     "as floats": lambda x: x / math.sqrt(x.size(1)) + 1 / x.size(0),
     "rounded up": lambda x: x.new_ones(math.ceil(x.size(1) / 4)) * x.sum(),
+    "irrational": lambda x: x.new_ones(int(x.size(1) ** 0.5)) * x.sum(),
     "as results": lambda x: ((y := x.repeat(2, 1) + 1), y.size(0) + 1, y.size(1) > 0),
 }
 

@@ -9,15 +9,13 @@ import torch
 from torch import fx
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from snell._torch import nodes
 from snell._torch.layout import dense_order
 from snell._torch.lowering import Lowering, Port
 from snell._torch.nodes import example
 from snell._torch.partition import Partition, Stage
-from snell._torch.sizes import expression
+from snell._torch.sizes import expression, formula
 
 Runner = Callable[[tuple[int, ...], Sequence[torch.Tensor]], list[torch.Tensor]]
 
@@ -45,7 +43,6 @@ class Assembly:
         self._partition = partition
         self._make_runner = make_runner
         self._graph = fx.Graph()
-        self._tracer = fx.proxy.GraphAppendingTracer(self._graph)
         self._made: dict[Node, Any] = {}
         self._symbols: dict[sympy.Symbol, Node] = {}
 
@@ -108,8 +105,10 @@ class Assembly:
         expr = expression(number)
         if expr.is_Integer:
             return int(expr)
-        known = {each: fx.Proxy(self._symbol(each), self._tracer) for each in expr.free_symbols}
-        return sympy_interp(PythonReferenceAnalysis, known, expr).node
+        if expr.is_Symbol:
+            return self._symbol(expr)
+        symbols = sorted(expr.free_symbols, key=str)
+        return self._graph.call_function(formula(expr, symbols), tuple(map(self._symbol, symbols)))
 
     def _symbol(self, symbol: sympy.Symbol) -> Node:
         if symbol not in self._symbols:

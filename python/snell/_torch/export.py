@@ -1,5 +1,6 @@
 """A whole model as one graph, with its weights inside."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -40,6 +41,7 @@ def export_graph(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any)
     changed = {spec.target: value for spec, value in results if spec.kind != OutputKind.USER_OUTPUT}
     updates = {node: changed[name] for node, name in names.items() if name in changed}
 
+    _forbid_guards(given)
     lowered = Lowering(nodes.main_device(program.graph.nodes), (), constants, _symbols(given))
     try:
         for node in given:
@@ -57,7 +59,6 @@ def export_graph(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any)
     for expr in lowered.sizes.symbols:
         if not expr.is_Symbol:
             raise s.Error(f"cannot export the size {expr}: a graph has no such arithmetic")
-    _require_no_guards(given)
     return lowered.graph
 
 
@@ -93,12 +94,13 @@ def _symbols(inputs: Sequence[Node]) -> dict[sympy.Symbol, str]:
     return names
 
 
-def _require_no_guards(inputs: Sequence[Node]) -> None:
+def _forbid_guards(inputs: Sequence[Node]) -> None:
     """A graph checks the bounds of each symbol when it runs, and nothing else about them."""
     sizes = [size for node in inputs for size in example(node).shape]
     environments = {size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)}
     names = {symbol: sympy.Symbol(name) for symbol, name in _symbols(inputs).items()}
     for environment in environments:
+        environment.freeze()
         for needed in (environment.replace(guard.expr) for guard in environment.guards):
             if bound_sympy(needed, environment.var_to_range).lower is not sympy.true:
                 raise s.Error(
@@ -124,7 +126,7 @@ def _name_outputs(values: list[Any], structure: Any) -> dict[str, Any]:
     names = {}
     positions = pytree.tree_unflatten(range(len(values)), structure)
     for path, position in pytree.tree_leaves_with_path(positions):
-        parts = [next(iter(vars(key).values())) for key in path]
+        parts = [dataclasses.astuple(key)[0] for key in path]
         if not parts or isinstance(parts[0], int):
             parts.insert(0, "output")
         if values[position] is not None:

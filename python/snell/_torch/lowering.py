@@ -14,7 +14,7 @@ from snell import _core as s
 from snell import aten
 from snell._torch.layout import Layout
 from snell._torch.nodes import example, is_item
-from snell._torch.sizes import Sizes
+from snell._torch.sizes import Sizes, equate_lookalikes
 from snell.aten import DTYPES, Unsupported
 from snell.aten.table import assume
 
@@ -143,12 +143,15 @@ class Lowering:
 
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, Node):
-            return self.value(argument)
+            value = self.value(argument)
+            # PyTorch may have learnt since then that two of its symbols are the same.
+            is_tensor = isinstance(value, s.Tensor) and isinstance(example(argument), torch.Tensor)
+            return self._as_expected(value, example(argument)) if is_tensor else value
         if isinstance(argument, torch.SymInt):
             return self.sizes.value(argument)
         return dtype_of(argument) if isinstance(argument, torch.dtype) else argument
 
-    def _call(self, node: Node) -> Any:
+    def _call(self, node: Node, may_retry: bool = True) -> Any:
         if not isinstance(node.target, OpOverload) or node.target not in aten.TABLE:
             raise Unsupported("Snell lacks it")
         if self.device.type not in ("cpu", "cuda"):
@@ -171,8 +174,16 @@ class Lowering:
             ]
         except s.InternalError:
             raise
-        except (s.Error, TypeError) as error:
-            # A binding raises TypeError for a symbolic argument where it needs a number.
+        except s.Error as error:
+            # Tracing lets through some sizes that have to match, such as attention's two lengths.
+            operands = [
+                x for x in map(example, node.all_input_nodes) if isinstance(x, torch.Tensor)
+            ]
+            if may_retry and equate_lookalikes(size for x in operands for size in x.shape):
+                return self._call(node, may_retry=False)
+            raise Unsupported(str(error)) from error
+        except TypeError as error:
+            # A binding raises it for a symbolic argument where it needs a number.
             raise Unsupported(str(error).splitlines()[0]) from error
 
     def _as_expected(self, result: s.Tensor | None, value: Any) -> s.Tensor | None:

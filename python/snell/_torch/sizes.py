@@ -1,7 +1,7 @@
 """PyTorch's symbolic integers as Snell's dimensions."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy import functions
+from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import bound_sympy
 
 from snell import _core as s
@@ -23,6 +24,25 @@ def expression(size: Any) -> sympy.Expr:
     if isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
         return size.node.expr
     return sympy.sympify(size)
+
+
+def formula(expr: sympy.Expr, symbols: Sequence[sympy.Symbol]) -> Callable[..., Any]:
+    """A function of the symbols' values. Substituting them would take a hundred times as long."""
+    text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expr)}"  # type: ignore[no-untyped-call]
+    return eval(text, {"math": math, "torch": torch, "__name__": __name__})  # type: ignore[no-any-return]
+
+
+def equate_lookalikes(sizes: Iterable[int | torch.SymInt]) -> bool:
+    """Makes PyTorch guard that symbolic sizes which are equal now stay so. Says if there were any."""
+    first: dict[int, torch.SymInt] = {}
+    found = False
+    for size in sizes:
+        if isinstance(size, int) or size.node.hint is None or size.node.shape_env.frozen:
+            continue
+        other = first.setdefault(size.node.hint, size)
+        if expression(other) != expression(size):
+            found |= bool(other == size)
+    return found
 
 
 class Sizes:
@@ -62,6 +82,11 @@ class Sizes:
     def _translate(self, expr: sympy.Expr) -> Size | None:
         if expr.is_Integer:
             return int(expr)
+        rounded = isinstance(expr, functions.CeilToInt | functions.FloorToInt)
+        if rounded and isinstance(expr.args[0], functions.IntTrueDiv):
+            a, b = map(self._convert, expr.args[0].args)
+            if least(b) > 0:
+                return (a + b - 1 if isinstance(expr, functions.CeilToInt) else a) // b
         if expr.is_Symbol or not all(part.is_integer for part in expr.args):
             return None
         if isinstance(expr, sympy.Add):
