@@ -136,6 +136,13 @@ def test_a_size_may_be_a_multiple_of_a_symbol(tmp_path):
         run(load(path), x=randn(7))
 
 
+@pytest.mark.parametrize("function", [lambda x: x[1] + x, lambda x: x[:2].sum() + x])
+def test_a_size_of_one_is_refused_if_the_model_needs_two(function, tmp_path):
+    snell.export(function, [randn(6)], tmp_path / "a", dynamic_shapes=[{0: Dim.DYNAMIC}])
+    with pytest.raises(snell.Error, match="is 1, under its least value"):
+        run(load(tmp_path / "a"), x=randn(1))
+
+
 def test_what_cannot_be_exported_is_named_and_nothing_is_written(tmp_path):
     with pytest.raises(snell.Error, match="cannot export aten.linalg_matrix_exp"):
         snell.export(lambda x: x.matrix_exp(), [randn(3, 3)], tmp_path / "a")

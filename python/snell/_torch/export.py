@@ -10,11 +10,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.utils import _pytree as pytree
-from torch.utils._sympy.value_ranges import bound_sympy
 
 from snell import _core as s
 from snell import aten
 from snell._torch import nodes
+from snell._torch.bounds import settle_bounds
 from snell._torch.lowering import Lowering
 from snell._torch.nodes import example
 from snell._torch.sizes import expression
@@ -41,8 +41,11 @@ def export_graph(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any)
     changed = {spec.target: value for spec, value in results if spec.kind != OutputKind.USER_OUTPUT}
     updates = {node: changed[name] for node, name in names.items() if name in changed}
 
-    _forbid_guards(given)
-    lowered = Lowering(nodes.main_device(program.graph.nodes), (), constants, _symbols(given))
+    symbols = _symbols(given)
+    sizes = [size for node in given for size in example(node).shape]
+    for environment in {size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)}:
+        settle_bounds(program.graph_module, environment, symbols)
+    lowered = Lowering(nodes.main_device(program.graph.nodes), (), constants, symbols)
     try:
         for node in given:
             lowered.declare(node, node.name, lowered.row_major(example(node)))
@@ -92,21 +95,6 @@ def _symbols(inputs: Sequence[Node]) -> dict[sympy.Symbol, str]:
                 name = f"{node.name}.size({axis})"
                 names.setdefault(symbol, name if size.is_Symbol else f"{symbol} in {name}")
     return names
-
-
-def _forbid_guards(inputs: Sequence[Node]) -> None:
-    """A graph checks the bounds of each symbol when it runs, and nothing else about them."""
-    sizes = [size for node in inputs for size in example(node).shape]
-    environments = {size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)}
-    names = {symbol: sympy.Symbol(name) for symbol, name in _symbols(inputs).items()}
-    for environment in environments:
-        environment.freeze()
-        for needed in (environment.replace(guard.expr) for guard in environment.guards):
-            if bound_sympy(needed, environment.var_to_range).lower is not sympy.true:
-                raise s.Error(
-                    f"cannot export the model: it holds only where {needed.xreplace(names)}. "
-                    "Say so in dynamic_shapes, as in 2 * torch.export.Dim('half', max=64)"
-                )
 
 
 def _lower_all(program: ExportedProgram, lowered: Lowering) -> None:

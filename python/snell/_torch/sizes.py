@@ -29,7 +29,9 @@ def expression(size: Any) -> sympy.Expr:
 def formula(expr: sympy.Expr, symbols: Sequence[sympy.Symbol]) -> Callable[..., Any]:
     """A function of the symbols' values. Substituting them would take a hundred times as long."""
     text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expr)}"  # type: ignore[no-untyped-call]
-    return eval(text, {"math": math, "torch": torch, "__name__": __name__})  # type: ignore[no-any-return]
+    function: Callable[..., Any] = eval(text, {"math": math, "torch": torch, "__name__": __name__})
+    function.__name__ = "formula"  # FX calls it by a name.
+    return function
 
 
 def equate_lookalikes(sizes: Iterable[int | torch.SymInt]) -> bool:

@@ -1,0 +1,62 @@
+"""The sizes for which an exported graph holds.
+
+A graph checks the bounds of each symbol when it runs, and nothing else about them.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+from snell._core import Error
+from snell._torch.nodes import example
+from snell._torch.sizes import expression
+
+
+def settle_bounds(
+    module: GraphModule, environment: ShapeEnv, names: Mapping[sympy.Symbol, str]
+) -> None:
+    environment.freeze()
+    ranges = environment.var_to_range
+    for needed in (environment.replace(guard.expr) for guard in environment.guards):
+        if bound_sympy(needed, ranges).lower is not sympy.true:
+            readable = needed.xreplace({each: sympy.Symbol(name) for each, name in names.items()})
+            raise Error(
+                f"cannot export the model: it holds only where {readable}. "
+                "Say so in dynamic_shapes, as in 2 * torch.export.Dim('half', max=64)"
+            )
+    # PyTorch traces for sizes from 2 up, and a batch of one is too useful to refuse.
+    hints = environment.backed_var_to_val
+    for symbol in names:
+        if ranges[symbol].lower == 2 and _holds_at(module, {**hints, symbol: sympy.S.One}):
+            ranges[symbol] = ValueRanges(1, ranges[symbol].upper)
+
+
+def _holds_at(module: GraphModule, values: Mapping[sympy.Symbol, sympy.Integer]) -> bool:
+    """Whether every op accepts these sizes, and gives the shape that was traced."""
+
+    def shape(node: Node) -> list[Any]:
+        return [expression(size).xreplace(values) for size in example(node).shape]
+
+    def stand_in(node: Node) -> Any:
+        x = example(node)
+        if not isinstance(x, torch.Tensor):
+            return x
+        return torch.empty(list(map(int, shape(node))), dtype=x.dtype, device=x.device)
+
+    interpreter = Interpreter(module, garbage_collect_values=False)
+    try:
+        with FakeTensorMode():  # type: ignore[no-untyped-call]
+            interpreter.run(*map(stand_in, module.graph.find_nodes(op="placeholder")))
+    except (RuntimeError, IndexError, ValueError):
+        return False
+    return all(
+        list(value.shape) == shape(node)
+        for node, value in interpreter.env.items()
+        if isinstance(value, torch.Tensor) and isinstance(example(node), torch.Tensor)
+    )
