@@ -19,11 +19,10 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+import snell
 import torch
 from kernels import medians, replayed
 from torch import Tensor, nn
-
-import snell
 
 # transformers imports a package called kernels, which the script beside this one would hide.
 sys.path.remove(os.path.dirname(sys.modules.pop("kernels").__file__ or ""))
@@ -36,7 +35,7 @@ class Bert(nn.Module):
         import transformers
 
         super().__init__()
-        self.model = transformers.BertModel(transformers.BertConfig())  # type: ignore[no-untyped-call]
+        self.model = transformers.BertModel(transformers.BertConfig())
 
     def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         result = self.model(ids)
@@ -51,7 +50,8 @@ def vision(name: str, batch: int, layout: torch.memory_format) -> Case:
     import timm
 
     # By default a residual block starts as the identity, which would hide errors within it.
-    model = timm.create_model(name, **({"zero_init_last": False} if "resnet" in name else {}))
+    options: dict[str, Any] = {"zero_init_last": False} if "resnet" in name else {}
+    model: Any = timm.create_model(name, **options)
     images = torch.randn(batch, 3, 224, 224)
     return model.to(memory_format=layout), images.to(memory_format=layout)
 
@@ -201,7 +201,7 @@ def main() -> None:
     torch.set_grad_enabled(False)
     # Whichever compiled first would pay for loading Dynamo.
     torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1, device=arguments.device))
-    speeds = []
+    speeds: list[float] = []
     for name, make in models(arguments.device != "cpu").items():
         if not re.search(arguments.pattern, name):
             continue

@@ -3,7 +3,7 @@
 NB_MODULE(_core, module) {
   using namespace snell;
   using namespace snell::python;
-  module.attr("__version__") = SNELL_VERSION;
+  module.attr("_VERSION") = SNELL_VERSION;
   // Compiled functions are usually still alive when the interpreter exits.
   nb::set_leak_warnings(false);
 

@@ -5,7 +5,9 @@
 """
 
 from snell._core import *  # noqa: F403
-from snell._core import __version__ as __version__
+from snell._core import _VERSION
 from snell._export import export as export
 from snell._reports import Report as Report
 from snell._reports import reports as reports
+
+__version__ = _VERSION

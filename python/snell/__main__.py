@@ -10,7 +10,7 @@ def main() -> None:
     # Python ignores these, and a program that replaces it would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    program = Path(__file__).with_name("snell")
+    program = str(Path(__file__).with_name("snell"))
     os.execv(program, [program, *sys.argv[1:]])
 
 

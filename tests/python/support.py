@@ -4,10 +4,9 @@ import os
 from pathlib import Path
 
 import pytest
+import snell
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
-
-import snell
 
 BUILD = Path(os.environ.get("SNELL_BUILD_DIR", Path(__file__).parents[2] / "build")).resolve()
 DEVICE = os.environ.get("SNELL_TEST_DEVICE", "cpu")

@@ -6,13 +6,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import snell
 import torch
 import torch.nn.functional as F
+from snell._torch import options
 from support import DEVICE, assert_same, check, copies, needs_cuda, randn, strictly, tensor
 from torch import nn
-
-import snell
-from snell._torch import options
 
 pytestmark = pytest.mark.filterwarnings("ignore:snell. PyTorch runs")
 

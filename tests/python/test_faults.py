@@ -3,11 +3,10 @@
 import warnings
 
 import pytest
+import snell
 import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_same, check, copies, needs_cuda, randn, strictly, tensor
-
-import snell
 
 LAYOUTS = {
     "transposed": lambda: randn(2, 6, 8, 4).transpose(1, 3),

@@ -5,12 +5,11 @@ import subprocess
 
 import numpy as np
 import pytest
+import snell
 import torch
 from support import BUILD, DEVICE, randn
 from torch import nn
 from torch.export import Dim
-
-import snell
 
 
 def run(graph, **inputs):

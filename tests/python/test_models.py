@@ -6,11 +6,10 @@ By default each keeps its first layer or so. SNELL_TEST_MODELS=whole runs all of
 import os
 
 import pytest
+import snell
 import torch
 import transformers
 from support import DEVICE, randn
-
-import snell
 
 WHOLE = os.environ.get("SNELL_TEST_MODELS") == "whole"
 whole_only = pytest.mark.skipif(not WHOLE, reason="a large download: needs SNELL_TEST_MODELS=whole")

@@ -98,7 +98,7 @@ class Assembly:
             return None if value is None else self._number(value)
         shape = tuple(map(self._number, value.shape))
         device = "cpu" if value.device.type == "meta" else value.device
-        options = {"dtype": value.dtype, "device": device}
+        options: dict[str, Any] = {"dtype": value.dtype, "device": device}
         return self._graph.call_function(torch.empty, (shape,), options)
 
     def _number(self, number: Any) -> Any:

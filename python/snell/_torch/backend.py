@@ -67,7 +67,7 @@ def compile_captured(module: GraphModule, inputs: Sequence[Any], options: Option
     compiled = aot_autograd(
         fw_compiler=compile_boxed,
         partition_fn=min_cut_rematerialization_partition,
-        decompositions=decompositions(),
+        decompositions=decompositions(),  # type: ignore[arg-type]
         keep_inference_input_mutations=True,
     )(module, inputs)
     return guard_overlaps(compiled, module, inputs) if changes_inputs else compiled

@@ -24,7 +24,7 @@ def settle_bounds(
     environment.freeze()
     ranges = environment.var_to_range
     for needed in (environment.replace(guard.expr) for guard in environment.guards):
-        if bound_sympy(needed, ranges).lower is not sympy.true:
+        if not _raise_bounds_until(needed, environment):
             readable = needed.xreplace({each: sympy.Symbol(name) for each, name in names.items()})
             raise Error(
                 f"cannot export the model: it holds only where {readable}. "
@@ -35,6 +35,20 @@ def settle_bounds(
     for symbol in names:
         if ranges[symbol].lower == 2 and _holds_at(module, {**hints, symbol: sympy.S.One}):
             ranges[symbol] = ValueRanges(1, ranges[symbol].upper)
+
+
+def _raise_bounds_until(needed: sympy.Expr, environment: ShapeEnv) -> bool:
+    """Many conditions only rule out the smallest sizes, such as an image that pools to a pixel."""
+    ranges, hints = environment.var_to_range, environment.backed_var_to_val
+    for least in range(256):
+        raised = {
+            symbol: ranges[symbol] & ValueRanges(min(least, hints[symbol]), ranges[symbol].upper)
+            for symbol in needed.free_symbols
+        }
+        if bound_sympy(needed, raised).lower is sympy.true:
+            ranges.update(raised)
+            return True
+    return False
 
 
 def _holds_at(module: GraphModule, values: Mapping[sympy.Symbol, sympy.Integer]) -> bool:
@@ -51,7 +65,7 @@ def _holds_at(module: GraphModule, values: Mapping[sympy.Symbol, sympy.Integer])
 
     interpreter = Interpreter(module, garbage_collect_values=False)
     try:
-        with FakeTensorMode():  # type: ignore[no-untyped-call]
+        with FakeTensorMode():
             interpreter.run(*map(stand_in, module.graph.find_nodes(op="placeholder")))
     except (RuntimeError, IndexError, ValueError):
         return False

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo import guards
+from torch.utils.dlpack import from_dlpack
 
 from snell import _core as s
 from snell._reports import Report
@@ -90,7 +91,7 @@ class Call:
         results = s.interpret(self.graph, self._buffers(symbols, inputs))
         outputs = [self._empty(*each) for each in self._output_allocations(symbols)]
         for name, output in zip(self._outputs, outputs, strict=True):
-            result = torch.from_dlpack(results[name])
+            result = from_dlpack(results[name])
             ctypes.memmove(address(output), address(result), result.nbytes)
         return outputs
 

@@ -42,8 +42,8 @@ def export_graph(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any)
     updates = {node: changed[name] for node, name in names.items() if name in changed}
 
     symbols = _symbols(given)
-    sizes = [size for node in given for size in example(node).shape]
-    for environment in {size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)}:
+    sizes: list[Any] = [size for node in given for size in example(node).shape]
+    for environment in {size.node.shape_env for size in sizes if not isinstance(size, int)}:
         settle_bounds(program.graph_module, environment, symbols)
     lowered = Lowering(nodes.main_device(program.graph.nodes), (), constants, symbols)
     try:
@@ -78,12 +78,9 @@ def _trace(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> Ex
     args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
     with torch.no_grad():
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
-        composites = {
-            op: function
-            for op, function in torch.export.default_decompositions().items()
-            if op._can_decompose()
-        }
-        return program.run_decompositions(composites | aten.decompositions())
+        defaults = torch.export.default_decompositions().materialize()
+        composites = {op: function for op, function in defaults.items() if op._can_decompose()}  # type: ignore[attr-defined]
+        return program.run_decompositions(composites | aten.decompositions())  # type: ignore[no-any-return]
 
 
 def _symbols(inputs: Sequence[Node]) -> dict[sympy.Symbol, str]:
@@ -114,7 +111,7 @@ def _name_outputs(values: list[Any], structure: Any) -> dict[str, Any]:
     names = {}
     positions = pytree.tree_unflatten(range(len(values)), structure)
     for path, position in pytree.tree_leaves_with_path(positions):
-        parts = [dataclasses.astuple(key)[0] for key in path]
+        parts = [dataclasses.astuple(key)[0] for key in path]  # type: ignore[call-overload]
         if not parts or isinstance(parts[0], int):
             parts.insert(0, "output")
         if values[position] is not None:

@@ -28,14 +28,14 @@ def expression(size: Any) -> sympy.Expr:
 
 def formula(expr: sympy.Expr, symbols: Sequence[sympy.Symbol]) -> Callable[..., Any]:
     """A function of the symbols' values. Substituting them would take a hundred times as long."""
-    text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expr)}"  # type: ignore[no-untyped-call]
+    text = f"lambda {', '.join(map(str, symbols))}: {PythonPrinter().doprint(expr)}"
     function: Callable[..., Any] = eval(text, {"math": math, "torch": torch, "__name__": __name__})
     function.__name__ = "formula"  # FX calls it by a name.
     return function
 
 
-def equate_lookalikes(sizes: Iterable[int | torch.SymInt]) -> bool:
-    """Makes PyTorch guard that symbolic sizes which are equal now stay so. Says if there were any."""
+def equate_lookalikes(sizes: Iterable[Any]) -> bool:
+    """Has PyTorch guard that symbolic sizes which are equal now stay so. Says if there are any."""
     first: dict[int, torch.SymInt] = {}
     found = False
     for size in sizes:
@@ -94,9 +94,9 @@ class Sizes:
         if isinstance(expr, sympy.Add):
             return sum(map(self._convert, expr.args))
         if isinstance(expr, sympy.Mul):
-            return math.prod(map(self._convert, expr.args))  # type: ignore[arg-type]
+            return math.prod(map(self._convert, expr.args))
         if isinstance(expr, sympy.Pow | functions.PowByNatural) and expr.args[1].is_Integer:
-            return math.prod([self._convert(expr.args[0])] * int(expr.args[1]))  # type: ignore[arg-type]
+            return math.prod([self._convert(expr.args[0])] * int(expr.args[1]))
         if isinstance(expr, sympy.Max | functions.Max):
             return reduce(s.sym_max, map(self._convert, expr.args))
         if isinstance(expr, sympy.Min | functions.Min):
