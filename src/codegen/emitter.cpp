@@ -228,10 +228,19 @@ Value Emitter::compute(const Term& term, const Point& point) {
   const Term& first = term->operands[0];
   if (term->op == Op::Cast && first->kind == Kind::Index)
     return code_.convert(term->type, code_.index(resolve(first->index[0], point, false)));
-  Values operands;
-  for (const Term& operand : term->operands) operands.push_back(value(operand, point));
   // What follows from a product is not exact anyway, and what goes into the next one is rounded.
   const bool inexact = nest_.rows >= 0 && term->type == DType::F32 && term->height > 0;
+  for (const int side : {0, 1}) {
+    if (!inexact || term->op != Op::Add || !is_map(term->operands[side], Op::Mul) ||
+        term->stateful || term->operands[1 - side]->height > 0)
+      continue;
+    const std::vector<Term>& x = term->operands[side]->operands;
+    return code_.call(
+        "multiply_add", term->type,
+        {value(x[0], point), value(x[1], point), value(term->operands[1 - side], point)});
+  }
+  Values operands;
+  for (const Term& operand : term->operands) operands.push_back(value(operand, point));
   const bool rounded = std::ranges::any_of(term->axes, [&](const Expr& axis) {
     return nest_.axes[id_of(axis)].role == Nest::Role::Depth;
   });

@@ -174,14 +174,17 @@ bool uses_symbols(const Node& node) {
 
 /// A value that is compared with its own maximum must have the same bits both times, which a
 /// recomputed one may not.
-void pin_compared(const GraphData& graph, std::vector<bool>& pinned) {
+void pin_compared(const GraphData& graph, const std::vector<bool>& live,
+                  std::vector<bool>& pinned) {
+  const auto is_live = [&](const Node& node) { return live[&node - graph.nodes.data()]; };
   std::set<int> maximised;
   for (const Node& node : graph.nodes) {
-    if (node.as<Reduce>() && node.as<Reduce>()->op == Op::Max)
+    if (is_live(node) && node.as<Reduce>() && node.as<Reduce>()->op == Op::Max)
       maximised.insert(source_of(graph, node.operands[0]));
   }
   for (const Node& node : graph.nodes) {
-    if (!node.as<Map>() || (node.as<Map>()->op != Op::Equal && node.as<Map>()->op != Op::LessThan))
+    if (!is_live(node) || !node.as<Map>() ||
+        (node.as<Map>()->op != Op::Equal && node.as<Map>()->op != Op::LessThan))
       continue;
     for (const int operand : node.operands) {
       const int source = source_of(graph, operand);
@@ -229,7 +232,7 @@ Regions lower(const GraphData& graph) {
     if (clamps && numel(graph.nodes[node.operands[0]].shape).min() < 1)
       regions.pinned[node.operands[0]] = true;
   }
-  pin_compared(graph, regions.pinned);
+  pin_compared(graph, live, regions.pinned);
   return regions;
 }
 

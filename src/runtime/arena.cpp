@@ -8,7 +8,9 @@ namespace snell {
 size_t place(std::vector<Lease>& leases) {
   constexpr size_t alignment = 256;
   std::multimap<int, Lease*> by_start;
-  for (Lease& lease : leases) by_start.emplace(lease.first, &lease);
+  for (Lease& lease : leases) {
+    if (lease.bytes > 0) by_start.emplace(lease.first, &lease);
+  }
   std::map<size_t, const Lease*> alive;  // by offset
   size_t total = 0;
   for (const auto& entry : by_start) {

@@ -36,7 +36,8 @@ Executable::Executable(Plan plan, const Device& device, std::map<Hash, Routine> 
     : plan_(std::move(plan)),
       device_(device),
       backend_(*device.backend()),
-      routines_(std::move(routines)) {
+      routines_(std::move(routines)),
+      spare_(backend_.allocate(64)) {
   for (int id = 0; id < std::ssize(plan_.slots); id++) {
     Slot& slot = plan_.slots[id];
     if (slot.kind == SlotKind::State && !slot.data.is_on(device)) {
@@ -144,8 +145,8 @@ void Executable::issue(const Invocation& given) {
     if (slot.kind != SlotKind::Input && slot.kind != SlotKind::Output) continue;
     const std::vector<void*>& ports = slot.kind == SlotKind::Input ? given.inputs : given.outputs;
     if (slot.port >= std::ssize(ports)) fail("issue: there is no address for '{}'", slot.name);
-    // A clamped index into an empty tensor reads the scratch.
-    if (void* address = slot.port < 0 ? given.in_range : ports[slot.port]) addresses[id] = address;
+    void* address = slot.port < 0 ? given.in_range : ports[slot.port];
+    addresses[id] = address ? address : spare_.get();
   }
   backend_.issue(calls_of(0, plan_.steps.size(), given.symbols, addresses), given.stream);
 }

@@ -72,7 +72,8 @@ class Executable {
   Device device_;
   Backend& backend_;
   std::map<Hash, Routine> routines_;
-  std::map<int, Buffer> kept_;  ///< By slot: constants and state, on the device.
+  std::shared_ptr<void> spare_;  ///< What a clamped index into an empty tensor reads.
+  std::map<int, Buffer> kept_;   ///< By slot: constants and state, on the device.
 
   std::mutex turn_;
   std::shared_ptr<void> arena_;

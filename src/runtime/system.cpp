@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <glob.h>
+#include <link.h>
 #include <poll.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -131,7 +132,12 @@ std::string host_features() {
 
 std::filesystem::path own_executable() {
   std::error_code ignored;
-  return std::filesystem::read_symlink("/proc/self/exe", ignored);
+  Dl_info info{};
+  link_map* module = nullptr;
+  dladdr1(reinterpret_cast<void*>(&own_executable), &info, reinterpret_cast<void**>(&module),
+          RTLD_DL_LINKMAP);
+  return std::filesystem::canonical(module && *module->l_name ? module->l_name : "/proc/self/exe",
+                                    ignored);
 }
 
 MemoryFile::MemoryFile(const std::string& content)

@@ -26,6 +26,7 @@ int host_cores();
 std::string host_model();
 /// The instruction set's extensions.
 std::string host_features();
+/// The program or the shared library that holds this code.
 std::filesystem::path own_executable();
 
 /// The path of a program on $PATH, or "" if there is none.

@@ -120,9 +120,20 @@ std::vector<Candidate> Space::alternatives(const Step& step) {
 }
 
 Candidate Space::mutate(const Step& step, Candidate candidate, int moves, Random& random) {
-  const size_t k = draw(random, candidate.size());
-  if (candidate[k].stages.empty()) candidate[k] = first(step)[k];
-  const size_t stage = draw(random, candidate[k].stages.size());
+  // The longer a stage takes, the likelier it is to change.
+  size_t k = 0;
+  size_t stage = 0;
+  double total = 0;
+  for (size_t i = 0; i < candidate.size(); i++) {
+    if (candidate[i].stages.empty()) candidate[i] = first(step)[i];
+    const std::vector<Nest>& nests = variants(*step.kernels[i])[candidate[i].form].nests;
+    for (size_t j = 0; j < nests.size(); j++) {
+      const double share = snell::estimate(nests[j], candidate[i].stages[j], target_) + 1e-9;
+      total += share;
+      if (static_cast<double>(draw(random, 1000)) * total < 1000 * share)
+        std::tie(k, stage) = std::pair(i, j);
+    }
+  }
   const Nest& nest = variants(*step.kernels[k])[candidate[k].form].nests[stage];
   const Schedule changed = wander(nest, target_, candidate[k].stages[stage], moves, random);
   // Kernels that are alike are likely to want the same change.

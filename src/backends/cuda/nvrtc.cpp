@@ -29,6 +29,7 @@ std::vector<std::string> find_cuda_files(std::string_view name, int newest_major
   std::vector<std::string> folders = {environment("CUDA_HOME") + "/lib64", "/usr/local/cuda*/lib64",
                                       environment("CONDA_PREFIX") + "/lib", "/usr/lib/*-linux-gnu"};
   const std::string beside = own_executable().parent_path().parent_path();
+  folders.push_back(beside + "/nvidia/cu*/lib");
   for (const std::string& prefix : {environment("VIRTUAL_ENV"), environment("CONDA_PREFIX"), beside,
                                     environment("HOME") + "/.local", std::string("/usr/local")}) {
     folders.push_back(prefix + "/lib/python3*/*-packages/nvidia/cu*/lib");
