@@ -30,6 +30,14 @@ Device device_for(const Graph& graph) {
   return {"auto"};
 }
 
+/// The cost model's answers hold for one build of it.
+std::string subject_of_notes(const Graph& graph, const Target& target) {
+  std::error_code ignored;
+  const auto built = std::filesystem::last_write_time(own_executable(), ignored);
+  return fmt::format("{} {} {}\n{}", built.time_since_epoch().count(), target.kind,
+                     target.matrix.rounds_f32, graph.str());
+}
+
 /// For each step, its stored winner if it has one, else the cost model's choice.
 Selections select(const Plan& plan, Space& space, Results& results) {
   Selections selections;
@@ -76,10 +84,14 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   if (debug_level() >= 2) fmt::print(stderr, "{}", graph.str());
 
   Space space(target, options.libraries ? device.backend()->libraries() : Libraries());
+  const std::string subject = subject_of_notes(graph, target);
+  const std::string notes = find_binary(*device.backend(), subject).value_or("");
+  space.recall(notes);
   Plan plan = make_plan(graph, [&](const Kernel& kernel) { return space.cost(kernel); });
   done("planned");
   Results results(target.kind);
   Selections selections = select(plan, space, results);
+  if (space.notes() != notes) keep_binary(*device.backend(), subject, space.notes());
   done("scheduled");
   std::map<Hash, Routine> routines = build(selections, *device.backend());
   done("built");

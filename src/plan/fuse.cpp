@@ -18,6 +18,7 @@ struct Summary {
   int folds = 0;
   int arithmetic = 0;  ///< Leaving out casts of loads.
   bool has_floats = false;
+  bool only_moves_floats = true;
   double volume = 0;       ///< Of its largest term.
   std::vector<int> loads;  ///< By parameter: at how many different indices.
 };
@@ -33,8 +34,10 @@ Summary summarise(const Kernel& kernel) {
     if (t->kind == Kind::Load) summary.loads[t->id]++;
     if (t->kind == Kind::Member || t->kind == Kind::Store)
       summary.volume = std::max(summary.volume, volume(t));
-    if (t->kind == Kind::Map && !(t->op == Op::Cast && t->operands[0]->kind != Kind::Map))
-      summary.arithmetic += info(t->op).cost;
+    if (t->kind != Kind::Map || (t->op == Op::Cast && t->operands[0]->kind != Kind::Map))
+      return true;
+    summary.arithmetic += info(t->op).cost;
+    summary.only_moves_floats &= t->op == Op::Select || !is_float(t->operands[0]->type);
     return true;
   });
   return summary;
@@ -123,7 +126,7 @@ class Fuser {
     }
   }
 
-  /// Views, masks, and constants that are smaller in the form they came in.
+  /// Views, padding, masks, and constants that are smaller in the form they came in.
   bool is_free_to_repeat(int t) {
     const Region& region = regions_.list.at(2 * t);
     const Summary& own = summary(region);
@@ -136,7 +139,7 @@ class Fuser {
     const bool narrows = params.size() == 2 && size_of(params[1].type) > size_of(params[0].type);
     if (params[0].constant) return cheap || (expands && own.volume > 1 << 22);
     return (own.arithmetic == 0 && params.size() <= 2 && !narrows) ||
-           (cheap && expands && !own.has_floats);
+           (cheap && expands && (!own.has_floats || (own.only_moves_floats && params.size() == 2)));
   }
 
   /// Whether inlining computes no element twice.
@@ -203,6 +206,11 @@ class Fuser {
       for (size_t i = mark; i < undo.size(); i++) {
         before += cost_(*undo[i].second.kernel) * (undo[i].first == 2 * t ? price_[t] : 1);
         if (undo[i].first != 2 * t) after += cost_(*regions_.list.at(undo[i].first).kernel);
+      }
+      if (debug_level() >= 3) {
+        fmt::print(stderr, "inlining %{} {} into {}: {:.1f} us against {:.1f}\n", t,
+                   to_string(regions_.tensors[t].shape), undo.size() - mark - 1,
+                   1e6 * (change + after), 1e6 * before);
       }
       if (change + after < slack * before) return;
       at_stake = std::max(at_stake, before - change);

@@ -1,29 +1,38 @@
 #include "runtime/arena.hpp"
 
 #include <algorithm>
-#include <map>
 
 namespace snell {
 
+/// The largest go first, each into the lowest gap among those that it is alive with.
 size_t place(std::vector<Lease>& leases) {
   constexpr size_t alignment = 256;
-  std::multimap<int, Lease*> by_start;
+  std::vector<Lease*> order;
+  int last = 0;
   for (Lease& lease : leases) {
-    if (lease.bytes > 0) by_start.emplace(lease.first, &lease);
+    lease.bytes = (lease.bytes + alignment - 1) / alignment * alignment;
+    if (lease.bytes > 0) order.push_back(&lease);
+    last = std::max(last, lease.last);
   }
-  std::map<size_t, const Lease*> alive;  // by offset
+  std::ranges::stable_sort(order, {},
+                           [](const Lease* x) { return std::pair(~x->bytes, x->first); });
+  std::vector<std::vector<const Lease*>> alive(last + 1);  // by step
   size_t total = 0;
-  for (const auto& entry : by_start) {
-    Lease& lease = *entry.second;
-    lease.bytes = (std::max<size_t>(lease.bytes, 1) + alignment - 1) / alignment * alignment;
-    std::erase_if(alive, [&](const auto& other) { return other.second->last < lease.first; });
-    lease.offset = 0;
-    for (const auto& [offset, other] : alive) {
-      if (lease.offset + lease.bytes <= offset) break;
-      lease.offset = offset + other->bytes;
+  for (Lease* lease : order) {
+    const size_t bytes = lease->bytes;
+    std::vector<const Lease*> others = alive[lease->first];
+    for (int step = lease->first + 1; step <= lease->last; step++) {
+      std::ranges::copy_if(alive[step], std::back_inserter(others),
+                           [&](const Lease* other) { return other->first == step; });
     }
-    alive[lease.offset] = &lease;
-    total = std::max(total, lease.offset + lease.bytes);
+    std::ranges::sort(others, {}, &Lease::offset);
+    lease->offset = 0;
+    for (const Lease* other : others) {
+      if (lease->offset + bytes <= other->offset) break;
+      lease->offset = std::max(lease->offset, other->offset + other->bytes);
+    }
+    for (int step = lease->first; step <= lease->last; step++) alive[step].push_back(lease);
+    total = std::max(total, lease->offset + bytes);
   }
   return total;
 }

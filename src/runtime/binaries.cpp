@@ -24,12 +24,6 @@ fs::path path_of(const Backend& backend, const std::string& source) {
          (hex(hash_text(backend.compiler() + backend.target().prelude)) + hex(hash_text(source)));
 }
 
-std::optional<std::string> find_binary(const Backend& backend, const std::string& source) {
-  const std::string content = read_file(path_of(backend, source)).value_or("");
-  std::string binary = content.substr(content.find('\n') + 1);
-  return content.starts_with(header(binary)) ? std::optional(std::move(binary)) : std::nullopt;
-}
-
 }  // namespace
 
 fs::path cache::directory() {
@@ -46,6 +40,12 @@ void warn_about_cache(const std::string& reason) {
   const std::string folder = cache::directory();
   if (last_folder.exchange(hash_text(folder)) != hash_text(folder))
     warn(fmt::format("the cache in {} is not fully usable: {}", folder, reason));
+}
+
+std::optional<std::string> find_binary(const Backend& backend, const std::string& source) {
+  const std::string content = read_file(path_of(backend, source)).value_or("");
+  std::string binary = content.substr(content.find('\n') + 1);
+  return content.starts_with(header(binary)) ? std::optional(std::move(binary)) : std::nullopt;
 }
 
 void keep_binary(const Backend& backend, const std::string& source, const std::string& binary) {

@@ -12,6 +12,8 @@ std::filesystem::path binaries_folder();
 /// Reports trouble with the cache, once for a folder.
 void warn_about_cache(const std::string& reason);
 
+/// Anything else that is slow to make from a text can be kept likewise.
+std::optional<std::string> find_binary(const Backend& backend, const std::string& source);
 void keep_binary(const Backend& backend, const std::string& source, const std::string& binary);
 /// Compiles, on all cores, those that the cache lacks.
 std::vector<std::string> get_binaries(const Backend& backend,

@@ -77,26 +77,35 @@ class Estimator {
     const double spills = std::max(
         1.0, 1 + 20 * (registers_ / std::min<double>(available, target_.registers) - 0.95));
     double copied = 0;
-    double refilling = 0;
     double gathering = 0;
     for (size_t i = 0; i < layout_.rings.size(); i++) {
       const Layout::Ring& ring = layout_.rings[i];
       const double fills = trips(nest_.channels[i].axes);
       copied += fills * ring.slot_bytes();
       if (const Window& window = nest_.channels[i].window; window.gathered)
-        gathering += fills * ring.panels * ring.rows * (window.condition ? 3 : 1.5);
-      if (fills > 1)
-        refilling = std::max(refilling, fills * 2 * target_.memory_latency / (ring.slots - 0.7));
+        gathering += fills * ring.panels * ring.rows * (window.condition ? 6 : 3);
     }
+    // A slot is away for as long as a copy takes to start and to arrive.
+    double refilling = gathering;
+    const double arriving = copied / (1.5 * target_.cache_rate) + gathering / 2;
+    for (size_t i = 0; i < layout_.rings.size(); i++) {
+      const double fills = trips(nest_.channels[i].axes);
+      if (fills > 1) {
+        refilling = std::max(refilling, (fills * 2 * target_.memory_latency + arriving) /
+                                            (layout_.rings[i].slots - 0.7));
+      }
+    }
+    // Threads' own loads take the same path as the products' operands.
     const double multiplying =
-        groups * std::max(product_cycles_, (product_bytes_ + copied / groups) / 128);
-    const double alone =
-        product_cycles_ + 1.5 * instructions_ + 2 * stalls_ * target_.memory_latency;
+        groups * std::max(product_cycles_, (product_bytes_ + copied / groups) / 128) +
+        warps * requests_;
+    const double alone = product_cycles_ + 1.5 * instructions_ +
+                         2 * stalls_ * target_.memory_latency + MatrixUnit::warps * requests_;
     const double others = smooth_max(warps * instructions_ / 4, warps * requests_,
                                      (copied + job_bytes_) / (2 * target_.cache_rate));
     const double between_jobs =
         warps * storing_ + (schedule_[nest_.rows].slots > 1 ? 1 : 4) * target_.memory_latency;
-    refilling = std::max(refilling, gathering);
+
     const double job = 0.85 * std::max({multiplying, alone, refilling, others}) +
                        0.15 * (multiplying + smooth_max(alone, others, refilling));
     // Jobs of uneven length are better handed out as units come free.
@@ -140,8 +149,8 @@ class Estimator {
                           (threaded_ ? 1 : std::min(1.0, jobs_ / target_.units));
     // While the last jobs run, nothing hides their waits.
     const double tail = threaded_ ? alone * target_.cycle_seconds : 0;
-    return smooth_max(memory, throughput * target_.cycle_seconds, latency * target_.cycle_seconds) +
-           tail;
+    const double busy = std::max(throughput * target_.cycle_seconds, jobs_ * target_.job_seconds);
+    return smooth_max(memory, busy, latency * target_.cycle_seconds) + tail;
   }
 
   void count_trips() {

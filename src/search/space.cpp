@@ -1,6 +1,7 @@
 #include "search/space.hpp"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <ranges>
 #include <sstream>
@@ -84,22 +85,45 @@ Choice Space::best_of(const Kernel& kernel, size_t form) {
   return {form, variant.best};
 }
 
-Candidate Space::first(const Step& step) {
-  Candidate candidate;
-  for (const auto& kernel : step.kernels) {
-    Choice& best = candidate.emplace_back(best_of(*kernel, 0));
-    for (size_t form = 0; debug_level() >= 3 && form < variants(*kernel).size(); form++) {
-      const Choice choice = best_of(*kernel, form);
-      fmt::print(stderr, "{} could be {} by {}: {:.2f} us\n", hex(kernel->hash),
-                 print({{kernel}}, {choice}), join(variants(*kernel)[form].form.rules, ", "),
-                 1e6 * seconds(*kernel, choice));
-    }
-    for (size_t form = 1; form < variants(*kernel).size() && !variants(*kernel)[form].offer;
-         form++) {
-      if (Choice other = best_of(*kernel, form); seconds(*kernel, other) < seconds(*kernel, best))
-        best = std::move(other);
+std::string Space::notes() const {
+  std::string text;
+  for (const auto& [kernel, cost] : costs_) text += fmt::format("{} {}\n", kernel, cost);
+  for (const auto& [kernel, choice] : firsts_) text += fmt::format("{} {}\n", kernel, choice);
+  return text;
+}
+
+void Space::recall(const std::string& notes) {
+  std::istringstream lines(notes);
+  Hash kernel = 0;
+  for (std::string note; std::getline(lines >> kernel >> std::ws, note);) {
+    if (note.starts_with('f')) {
+      firsts_[kernel] = note;
+    } else {
+      std::from_chars(note.data(), note.data() + note.size(), costs_[kernel]);
     }
   }
+}
+
+Choice Space::first(const std::shared_ptr<const Kernel>& kernel) {
+  const Step alone{{kernel}};
+  if (const auto known = parse(alone, firsts_[kernel->hash])) return known->front();
+  Choice best = best_of(*kernel, 0);
+  for (size_t form = 0; form < variants(*kernel).size() && !variants(*kernel)[form].offer; form++) {
+    Choice other = best_of(*kernel, form);
+    if (debug_level() >= 3) {
+      fmt::print(stderr, "{} could be {} by {}: {:.2f} us\n", hex(kernel->hash),
+                 print(alone, {other}), join(variants(*kernel)[form].form.rules, ", "),
+                 1e6 * seconds(*kernel, other));
+    }
+    if (seconds(*kernel, other) < seconds(*kernel, best)) best = std::move(other);
+  }
+  firsts_[kernel->hash] = print(alone, {best});
+  return best;
+}
+
+Candidate Space::first(const Step& step) {
+  Candidate candidate;
+  for (const auto& kernel : step.kernels) candidate.push_back(first(kernel));
   return candidate;
 }
 
@@ -125,7 +149,7 @@ Candidate Space::mutate(const Step& step, Candidate candidate, int moves, Random
   size_t stage = 0;
   double total = 0;
   for (size_t i = 0; i < candidate.size(); i++) {
-    if (candidate[i].stages.empty()) candidate[i] = first(step)[i];
+    if (candidate[i].stages.empty()) candidate[i] = first(step.kernels[i]);
     const std::vector<Nest>& nests = variants(*step.kernels[i])[candidate[i].form].nests;
     for (size_t j = 0; j < nests.size(); j++) {
       const double share = snell::estimate(nests[j], candidate[i].stages[j], target_) + 1e-9;

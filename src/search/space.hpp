@@ -38,6 +38,10 @@ class Space {
 
   /// For planning: roughly the seconds of the best way, with its launches.
   double cost(const Kernel& kernel);
+  /// The costs and first choices so far as text, and taking that up again in the same build.
+  std::string notes() const;
+  void recall(const std::string& notes);
+
   /// The cost model's choice.
   Candidate first(const Step& step);
   /// The same with one kernel in another form, or with a schedule of another kind.
@@ -69,12 +73,14 @@ class Space {
 
   std::vector<Variant>& variants(const Kernel& kernel);
   Choice best_of(const Kernel& kernel, size_t form);
+  Choice first(const std::shared_ptr<const Kernel>& kernel);
   double seconds(const Kernel& kernel, const Choice& choice);
 
   const Target& target_;
   Libraries libraries_;
   std::unordered_map<Hash, std::vector<Variant>> variants_;
-  std::unordered_map<Hash, double> costs_;
+  std::map<Hash, double> costs_;
+  std::map<Hash, std::string> firsts_;  ///< By kernel.
 };
 
 }  // namespace snell

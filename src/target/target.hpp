@@ -82,6 +82,7 @@ struct Target {
   double bandwidth = 0;       ///< Bytes in a second from memory.
   double memory_latency = 0;  ///< Cycles that a warp stalls for its loads.
   double launch_seconds = 0;
+  double job_seconds = 0;  ///< From the start of one job to that of the next, on any unit.
 };
 
 }  // namespace snell

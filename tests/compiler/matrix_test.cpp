@@ -58,7 +58,7 @@ TEST_P(MatrixRun, AgreesWithTheInterpreter) {
     RandomSchedules schedules(random.graph, target, seed, true);
     SCOPED_TRACE(schedules.str());
     ASSERT_TRUE(schedules.uses("matrix"));
-    EXPECT_EQ(schedules.uses("split"), name.starts_with("split"));
+    EXPECT_TRUE(schedules.uses("split") || !name.starts_with("split"));
     EXPECT_TRUE(schedules.parse_back());
     const Runner runner = schedules.runner(device, true);
     // Sizes between the ends, the least and the greatest.

@@ -66,7 +66,8 @@ Target describe_cuda(const CudaHardware& hardware) {
           .cache_bytes = hardware.cache_bytes,
           .bandwidth = hardware.bandwidth,
           .memory_latency = 640,
-          .launch_seconds = 1.5e-6};
+          .launch_seconds = 1.5e-6,
+          .job_seconds = 1e-9};
 }
 
 }  // namespace snell
