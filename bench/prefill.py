@@ -67,7 +67,15 @@ def main() -> None:
     model(*inputs)
     peer = replayed(model, [inputs], 1)
     command = [arguments.build / "snell", "bench", MODEL, "--random-weights", "--json"]
-    command += ["--device", "cuda", "--prompt-tokens", str(tokens), "--max-tokens", "1"]
+    command += [
+        "--device",
+        "cuda",
+        "--no-libraries",
+        "--prompt-tokens",
+        str(tokens),
+        "--max-tokens",
+        "1",
+    ]
     for _ in range(2):
         theirs = statistics.median(peer() for _ in range(4))
         speed = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)

@@ -56,7 +56,7 @@ def nearest(points: Tensor, centres: Tensor) -> Tensor:
 
 
 PROGRAMS: dict[str, Function] = {
-    "linear": F.linear,
+    "linear": lambda x, w: F.linear(x, w),
     "softmax": lambda x: x.softmax(-1),
     "rms_norm": rms_norm,
     "mlp": mlp,

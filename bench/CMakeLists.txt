@@ -1,6 +1,0 @@
-add_library(bench_bridge MODULE bridge.cpp workloads.cpp)
-target_link_libraries(bench_bridge PRIVATE snell::core)
-target_link_options(bench_bridge PRIVATE LINKER:--exclude-libs,ALL)
-set_target_properties(bench_bridge PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-add_dependencies(bench_bridge snell-worker)
-snell_warnings(bench_bridge)
