@@ -8,25 +8,75 @@ namespace {
 
 void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
-std::vector<void*> pointers(const std::vector<uintptr_t>& addresses) {
-  std::vector<void*> result;
-  result.reserve(addresses.size());
-  for (const uintptr_t address : addresses) result.push_back(pointer(address));
-  return result;
-}
+/// Runs of a program for one set of sizes, on a framework's tensors.
+class Launch {
+ public:
+  /// `empty(*outputs[i])` makes an output, `empty(*bytes(n))` makes n bytes, and `address(tensor)`
+  /// gives where a tensor starts.
+  Launch(Program program, std::vector<int64_t> symbols, std::vector<nb::tuple> outputs,
+         nb::callable empty, const nb::callable& bytes, nb::callable address)
+      : program_(std::move(program)),
+        symbols_(std::move(symbols)),
+        outputs_(std::move(outputs)),
+        empty_(std::move(empty)),
+        address_(std::move(address)),
+        on_host_(program_.device().name() == "cpu"),
+        checks_indices_(program_.checks_indices()) {
+    const size_t scratch_bytes = program_.scratch_bytes(symbols_);
+    if (scratch_bytes > (on_host_ ? stack_bytes : 0)) scratch_ = bytes(scratch_bytes);
+    if (checks_indices_) outputs_.push_back(nb::tuple(bytes(1)));
+  }
 
-/// Does nothing and returns false if an input's address is not a multiple of `alignment`.
-bool issue(const Program& program, std::vector<int64_t> symbols,
-           const std::vector<uintptr_t>& inputs, const std::vector<uintptr_t>& outputs,
-           uintptr_t scratch, uintptr_t in_range, uintptr_t stream, uintptr_t alignment) {
-  uintptr_t low_bits = 0;
-  for (const uintptr_t address : inputs) low_bits |= address;
-  if (low_bits % alignment != 0) return false;
-  const nb::gil_scoped_release release;
-  program.issue({std::move(symbols), pointers(inputs), pointers(outputs), pointer(scratch),
-                 pointer(in_range), pointer(stream)});
-  return true;
-}
+  /// Gives the outputs, and then the byte `in_range` if the program checks indices. Does nothing
+  /// and gives none if an input is not aligned.
+  std::optional<nb::list> operator()(const nb::tuple& inputs, uintptr_t stream) const {
+    Invocation invocation{.symbols = symbols_, .stream = pointer(stream)};
+    invocation.inputs.reserve(inputs.size());
+    for (const nb::handle input : inputs) {
+      const uintptr_t start = address(input);
+      if (!on_host_ && start % gpu_alignment != 0) return std::nullopt;
+      invocation.inputs.push_back(pointer(start));
+    }
+    nb::list results;
+    for (const nb::tuple& output : outputs_) {
+      const nb::object result = make(output);
+      results.append(result);
+      invocation.outputs.push_back(pointer(address(result)));
+    }
+    if (checks_indices_) {
+      invocation.in_range = invocation.outputs.back();
+      invocation.outputs.pop_back();
+    }
+    alignas(64) std::byte stack[stack_bytes];
+    const nb::object scratch = scratch_ ? make(scratch_) : nb::object();
+    invocation.scratch = scratch ? pointer(address(scratch)) : on_host_ ? stack : nullptr;
+    {
+      const nb::gil_scoped_release release;
+      program_.issue(invocation);
+    }
+    return results;
+  }
+
+  static constexpr uintptr_t gpu_alignment = 16;
+
+ private:
+  /// For so little scratch, allocating would take longer than the run.
+  static constexpr size_t stack_bytes = 4096;
+
+  uintptr_t address(nb::handle tensor) const { return nb::cast<uintptr_t>(address_(tensor)); }
+  nb::object make(nb::handle arguments) const {
+    PyObject* made = PyObject_CallObject(empty_.ptr(), arguments.ptr());
+    if (!made) throw nb::python_error();
+    return nb::steal(made);
+  }
+
+  Program program_;
+  std::vector<int64_t> symbols_;
+  std::vector<nb::tuple> outputs_;
+  nb::object scratch_;
+  nb::callable empty_, address_;
+  bool on_host_, checks_indices_;
+};
 
 }  // namespace
 
@@ -46,10 +96,11 @@ void bind_lowering(nb::module_& module) {
         return Buffer::wrap(type, std::move(shape), pointer(address), device);
       },
       "dtype"_a, "shape"_a, "address"_a, "device"_a);
-  module.def("_issue", issue);
-  module.def("_scratch_bytes", [](const Program& program, const std::vector<int64_t>& symbols) {
-    return program.scratch_bytes(symbols);
-  });
+  nb::class_<Launch>(module, "_Launch")
+      .def(nb::init<Program, std::vector<int64_t>, std::vector<nb::tuple>, nb::callable,
+                    const nb::callable&, nb::callable>())
+      .def("__call__", &Launch::operator());
+  module.attr("_GPU_ALIGNMENT") = Launch::gpu_alignment;
   module.def("_checks_indices", [](const Program& program) { return program.checks_indices(); });
 }
 

@@ -92,6 +92,28 @@ def test_symbolic_sizes(name):
     assert len(snell.reports()) - before == 1
 
 
+def test_layers_with_caches_of_one_length_share_their_kernels():
+    def function(x, caches):
+        for cache in caches:
+            x = (x @ cache.T).softmax(-1) @ cache
+        return x
+
+    compiled, x = strictly(function), randn(2, 8)
+    counts = []
+    for lengths in ([5] * 4, [6] * 4, [9] * 4, [3, 4, 5, 6]):
+        caches = [randn(length, 8) for length in lengths]
+        assert_same(compiled(x, caches), function(x, caches))
+        counts.append(len(snell.reports()[-1].kernels))
+    assert counts[1] == counts[2] < counts[3]
+
+
+def test_sizes_that_must_match_need_not_be_known_to():
+    q, k, v = randn(3, 1, 2, 6, 8).unbind()
+    v = v.clone()
+    torch._dynamo.maybe_mark_dynamic(v, 2)
+    check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v), q, k, v, rtol=0, atol=1e-5)
+
+
 def test_an_integer_argument_may_change_and_be_negative():
     def function(x, count, shift):
         return x[:count] * shift + shift // 2

@@ -1,7 +1,7 @@
 """One function that calls a graph's segments, and runs what is left to PyTorch between them."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -17,7 +17,7 @@ from snell._torch.nodes import example
 from snell._torch.partition import Partition, Stage
 from snell._torch.sizes import expression, formula
 
-Runner = Callable[[tuple[int, ...], Sequence[torch.Tensor]], list[torch.Tensor]]
+Runner = Callable[[tuple[int, ...], tuple[torch.Tensor, ...]], list[torch.Tensor]]
 
 
 def with_strides(x: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:

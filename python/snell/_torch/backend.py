@@ -2,9 +2,11 @@
 
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
@@ -19,7 +21,11 @@ from snell._torch.lowering import Lowering
 from snell._torch.options import Options, parse_options
 from snell._torch.overlap import guard_overlaps
 from snell._torch.partition import Partition
+from snell._torch.sizes import equate_lookalikes
 from snell.aten import decompositions
+
+#: Fewer inputs than this may have the same shape by chance.
+MANY_ALIKE = 4
 
 _warned: set[str] = set()
 
@@ -46,8 +52,23 @@ def compile_aten(module: GraphModule, options: Options) -> Callable[..., Any]:
     return assembled.forward
 
 
+def _share_symbols(module: GraphModule) -> None:
+    """PyTorch gives each layer of a KV cache its own symbol, and each would need its kernels."""
+    alike = defaultdict(list)
+    for node in module.graph.find_nodes(op="placeholder"):
+        x = node.meta.get("example_value")
+        if isinstance(x, torch.Tensor) and not x.is_nested:
+            hints = [size if isinstance(size, int) else size.node.hint for size in x.shape]
+            alike[x.dtype, *hints].append(x.shape)
+    for shapes in alike.values():
+        if len(shapes) >= MANY_ALIKE:
+            for sizes in zip(*shapes, strict=True):
+                equate_lookalikes(size for size in sizes if not isinstance(size, int))
+
+
 def compile_captured(module: GraphModule, inputs: Sequence[Any], options: Options) -> Any:
     """Compiles a graph as Dynamo captured it, and its gradient if that is needed."""
+    _share_symbols(module)
     changes_inputs = False
 
     def compile_boxed(aten_module: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:

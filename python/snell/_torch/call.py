@@ -3,8 +3,7 @@
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Sequence
-from functools import lru_cache
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,8 +17,10 @@ from snell._torch.options import Options
 from snell.aten import DTYPES
 
 Ints = tuple[int, ...]
+Tensors = tuple[torch.Tensor, ...]
 Allocation = tuple[Ints, Ints, torch.dtype]
 OUT_OF_RANGE = "a gather or a scatter was given an index out of range"
+KEPT_LAUNCHES = 256
 
 address = torch._C.TensorBase.data_ptr
 
@@ -35,6 +36,10 @@ def allocator(device: torch.device) -> Callable[[Ints, Ints, torch.dtype], torch
     if torch.cuda.device_count() == 1:
         return guards._empty_strided_cuda  # type: ignore[attr-defined, no-any-return]
     return lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype, device=device)
+
+
+def bytes_(count: int) -> Allocation:
+    return (count,), (1,), torch.uint8
 
 
 class Call:
@@ -54,70 +59,63 @@ class Call:
             self.graph.input(name, [dim, 0], s.DType.U8)
 
         self._gpu = self._device.index if self._device.type == "cuda" else None
-        self._alignment = 1 if self._gpu is None else 16
         self._empty = allocator(self._device)
         self._program: s.Program | None = None
         self._checks_indices = False
-        self._compiling = threading.Lock()
-        self._allocations = lru_cache(maxsize=256)(self._work_out_allocations)
+        self._preparing = threading.Lock()
+        self._launches: dict[Ints, s._Launch] = {}
 
-    def run(self, symbols: Ints, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        program = self._program or self._compile(symbols, inputs)
-        wanted, scratch_bytes = self._allocations(symbols)
-        empty, gpu = self._empty, self._gpu
-        outputs = [empty(*each) for each in wanted]
-        scratch = empty((scratch_bytes,), (1,), torch.uint8) if scratch_bytes else None
-        in_range = empty((), (), torch.bool) if self._checks_indices else None
-        if not s._issue(
-            program,
-            symbols,
-            list(map(address, inputs)),
-            list(map(address, outputs)),
-            0 if scratch is None else address(scratch),
-            0 if in_range is None else address(in_range),
-            0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu),
-            self._alignment,
-        ):
+    def run(self, symbols: Ints, inputs: Tensors) -> list[torch.Tensor]:
+        launch = self._launches.get(symbols) or self._prepare(symbols, inputs)
+        gpu = self._gpu
+        outputs = launch(inputs, 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu))
+        if outputs is None:
             return self._run_on_copies(symbols, inputs)
-        if in_range is None:
-            return outputs
-        if gpu is not None:
-            torch._assert_async(in_range, OUT_OF_RANGE)
-        elif not in_range:
-            raise OutOfRangeError(OUT_OF_RANGE)
+        if self._checks_indices:
+            in_range = outputs.pop()
+            if gpu is not None:
+                torch._assert_async(in_range, OUT_OF_RANGE)
+            elif not in_range:
+                raise OutOfRangeError(OUT_OF_RANGE)
         return outputs
 
-    def interpret(self, symbols: Ints, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def interpret(self, symbols: Ints, inputs: Tensors) -> list[torch.Tensor]:
         results = s.interpret(self.graph, self._buffers(symbols, inputs))
-        outputs = [self._empty(*each) for each in self._output_allocations(symbols)]
+        outputs = [self._empty(*each) for each in self._allocations(symbols)]
         for name, output in zip(self._outputs, outputs, strict=True):
             result = from_dlpack(results[name])
             ctypes.memmove(address(output), address(result), result.nbytes)
         return outputs
 
-    def _compile(self, symbols: Ints, inputs: Sequence[torch.Tensor]) -> s.Program:
-        with self._compiling:
-            if self._program is None:
-                start = time.perf_counter()
-                on_gpu = self._gpu is not None
-                program = s.compile(
-                    self.graph,
-                    search_seconds=self._options.search_seconds,
-                    device=self._snell_device(),
-                    libraries=self._options.libraries,
-                    tf32=on_gpu and torch.backends.cuda.matmul.fp32_precision == "tf32",
-                    examples=self._examples(symbols, inputs),
-                )
-                self._report._programs.append(program.report())
-                self._report._seconds += time.perf_counter() - start
-                self._checks_indices = s._checks_indices(program)
-                self._program = program
-            return self._program
+    def _prepare(self, symbols: Ints, inputs: Tensors) -> s._Launch:
+        with self._preparing:
+            self._program = self._program or self._compile(symbols, inputs)
+            if len(self._launches) >= KEPT_LAUNCHES:
+                self._launches.clear()
+            outputs = self._allocations(symbols)
+            launch = s._Launch(self._program, symbols, outputs, self._empty, bytes_, address)
+            self._launches[symbols] = launch
+            return launch
+
+    def _compile(self, symbols: Ints, inputs: Tensors) -> s.Program:
+        start = time.perf_counter()
+        program = s.compile(
+            self.graph,
+            search_seconds=self._options.search_seconds,
+            device=self._snell_device(),
+            libraries=self._options.libraries,
+            tf32=self._gpu is not None and torch.backends.cuda.matmul.fp32_precision == "tf32",
+            examples=self._examples(symbols, inputs),
+        )
+        self._report._programs.append(program.report())
+        self._report._seconds += time.perf_counter() - start
+        self._checks_indices = s._checks_indices(program)
+        return program
 
     def _snell_device(self) -> s.Device:
         return s.Device(str(self._device), torch.get_num_threads())
 
-    def _examples(self, symbols: Ints, inputs: Sequence[torch.Tensor]) -> dict[str, Any] | None:
+    def _examples(self, symbols: Ints, inputs: Tensors) -> dict[str, Any] | None:
         if self._options.search_seconds == 0:
             return None
         buffers = self._buffers(symbols, inputs)
@@ -128,7 +126,7 @@ class Call:
             torch.cuda.current_stream(self._device).synchronize()
         return buffers
 
-    def _buffers(self, symbols: Ints, inputs: Sequence[torch.Tensor]) -> dict[str, Any]:
+    def _buffers(self, symbols: Ints, inputs: Tensors) -> dict[str, Any]:
         device = self._snell_device()
         buffers = {
             name: s._wrap(s.DType.U8, [value, 0], 0, device)
@@ -139,7 +137,7 @@ class Call:
             buffers[name] = s._wrap(DTYPES[layout.dtype], shape, address(tensor), device)
         return buffers
 
-    def _output_allocations(self, symbols: Ints) -> list[Allocation]:
+    def _allocations(self, symbols: Ints) -> list[Allocation]:
         return [
             (
                 tuple(s._evaluate(layout.shape, symbols)),
@@ -149,24 +147,20 @@ class Call:
             for layout in self._outputs.values()
         ]
 
-    def _work_out_allocations(self, symbols: Ints) -> tuple[list[Allocation], int]:
-        assert self._program is not None
-        return self._output_allocations(symbols), s._scratch_bytes(self._program, symbols)
-
     def _span(self, name: str, tensor: torch.Tensor, symbols: Ints) -> torch.Tensor:
         """The memory from an input's first element to its last."""
         count = torch.Size(s._evaluate(self._inputs[name].array_shape(), symbols)).numel()
         return tensor.detach().as_strided((count,), (1,))
 
-    def _run_on_copies(self, symbols: Ints, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _run_on_copies(self, symbols: Ints, inputs: Tensors) -> list[torch.Tensor]:
         given = dict(zip(self._inputs, inputs, strict=True))
         spans = {
             name: self._span(name, tensor, symbols)
             for name, tensor in given.items()
-            if address(tensor) % self._alignment
+            if address(tensor) % s._GPU_ALIGNMENT
         }
         given |= {name: span.clone() for name, span in spans.items()}
-        outputs = self.run(symbols, list(given.values()))
+        outputs = self.run(symbols, tuple(given.values()))
         for name in self._updated & spans.keys():
             spans[name].copy_(given[name])
         return outputs

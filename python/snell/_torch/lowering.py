@@ -151,7 +151,24 @@ class Lowering:
             return self.sizes.value(argument)
         return dtype_of(argument) if isinstance(argument, torch.dtype) else argument
 
-    def _call(self, node: Node, may_retry: bool = True) -> Any:
+    def _call(self, node: Node) -> Any:
+        # Tracing lets through some sizes that have to match, such as attention's two lengths.
+        operands = [x for x in map(example, node.all_input_nodes) if isinstance(x, torch.Tensor)]
+        sizes = [size for x in operands if not x.is_nested for size in x.shape]
+        suspects = [[size for size in sizes if not isinstance(size, int)], sizes]
+        while True:
+            try:
+                return self._lower(node)
+            except s.InternalError:
+                raise
+            except s.Error as error:
+                if not any(equate_lookalikes(suspects.pop(0)) for _ in range(len(suspects))):
+                    raise Unsupported(str(error)) from error
+            except TypeError as error:
+                # A binding raises it for a symbolic argument where it needs a number.
+                raise Unsupported(str(error).splitlines()[0]) from error
+
+    def _lower(self, node: Node) -> Any:
         if not isinstance(node.target, OpOverload) or node.target not in aten.TABLE:
             raise Unsupported("Snell lacks it")
         if self.device.type not in ("cpu", "cuda"):
@@ -160,31 +177,17 @@ class Lowering:
         for value in expected if isinstance(expected, tuple | list) else [expected]:
             if isinstance(value, torch.Tensor):
                 require_plain(value)
-        try:
-            args = map_aggregate(node.args, self._argument)
-            kwargs = map_aggregate(node.kwargs, self._argument)
-            call = aten.Context(self.graph, node, self.sizes.size)
-            results = aten.lower(node.target, args, kwargs, call)
-            if not isinstance(expected, tuple | list):
-                return self._as_expected(results, expected)
-            used = {user.args[1] for user in node.users if is_item(user)}
-            return [
-                self._as_expected(result, expected[position]) if position in used else None
-                for position, result in enumerate(results)
-            ]
-        except s.InternalError:
-            raise
-        except s.Error as error:
-            # Tracing lets through some sizes that have to match, such as attention's two lengths.
-            operands = [
-                x for x in map(example, node.all_input_nodes) if isinstance(x, torch.Tensor)
-            ]
-            if may_retry and equate_lookalikes(size for x in operands for size in x.shape):
-                return self._call(node, may_retry=False)
-            raise Unsupported(str(error)) from error
-        except TypeError as error:
-            # A binding raises it for a symbolic argument where it needs a number.
-            raise Unsupported(str(error).splitlines()[0]) from error
+        args = map_aggregate(node.args, self._argument)
+        kwargs = map_aggregate(node.kwargs, self._argument)
+        call = aten.Context(self.graph, node, self.sizes.size)
+        results = aten.lower(node.target, args, kwargs, call)
+        if not isinstance(expected, tuple | list):
+            return self._as_expected(results, expected)
+        used = {user.args[1] for user in node.users if is_item(user)}
+        return [
+            self._as_expected(result, expected[position]) if position in used else None
+            for position, result in enumerate(results)
+        ]
 
     def _as_expected(self, result: s.Tensor | None, value: Any) -> s.Tensor | None:
         if result is None or not isinstance(value, torch.Tensor):

@@ -35,13 +35,14 @@ def formula(expr: sympy.Expr, symbols: Sequence[sympy.Symbol]) -> Callable[..., 
 
 
 def equate_lookalikes(sizes: Iterable[Any]) -> bool:
-    """Has PyTorch guard that symbolic sizes which are equal now stay so. Says if there are any."""
-    first: dict[int, torch.SymInt] = {}
+    """Has PyTorch guard that sizes which are equal now stay so. Says if that is news to it."""
+    first: dict[int, Any] = {}
     found = False
     for size in sizes:
-        if isinstance(size, int) or size.node.hint is None or size.node.shape_env.frozen:
+        hint = size if isinstance(size, int) else size.node.hint
+        if hint is None or (not isinstance(size, int) and size.node.shape_env.frozen):
             continue
-        other = first.setdefault(size.node.hint, size)
+        other = first.setdefault(hint, size)
         if expression(other) != expression(size):
             found |= bool(other == size)
     return found
