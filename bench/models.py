@@ -81,6 +81,16 @@ def empty_caches() -> Iterator[None]:
             yield
 
 
+def first_call(function: Callable[..., Any], x: Tensor) -> tuple[float, list[snell.Report]]:
+    """Its seconds, and a report for each graph."""
+    before = len(snell.reports())
+    return seconds_of(function, x), snell.reports()[before:]
+
+
+def own_seconds(reports: list[snell.Report]) -> float:
+    return sum(report._seconds for report in reports)
+
+
 def seconds_of(function: Callable[..., Any], x: Tensor) -> float:
     start = time.perf_counter()
     function(x)
@@ -112,19 +122,23 @@ def measure(model: nn.Module, x: Tensor, arguments: argparse.Namespace) -> dict[
     runners = {}
     with empty_caches():
         torch.compiler.reset()
-        row["first call, s"] = f"{seconds_of(with_snell(model), x):.1f}"
-        row["Snell's share"] = f"{snell.reports()[-1]._seconds:.1f}"
+        seconds, reports = first_call(with_snell(model), x)
+        row["graphs"] = str(len(reports))
+        row["first call, s"] = f"{seconds:.1f}"
+        row["Snell's share"] = f"{own_seconds(reports):.1f}"
         torch.compiler.reset()
         runners["first plan"] = with_snell(model)
-        runners["first plan"](x)
-        row["from a warm cache"] = f"{snell.reports()[-1]._seconds:.2f}"
+        _, reports = first_call(runners["first plan"], x)
+        row["from a warm cache"] = f"{own_seconds(reports):.2f}"
         peer = model
         if x.is_cuda and not arguments.no_peer:
             peer = torch.compile(model, dynamic=False)  # type: ignore[assignment]
             row["Inductor's first call"] = f"{seconds_of(peer, x):.1f}"
     if arguments.search > 0:
         runners["searched"] = with_snell(model, arguments.search)
-        runners["searched"](x)
+        _, reports = first_call(runners["searched"], x)
+    if arguments.explain:
+        print(*reports, sep="\n")
     ours = list(runners.values())[-1]
     runners["eager" if peer is model else "Inductor"] = peer
 
@@ -211,8 +225,6 @@ def main() -> None:
             print(f"| model | {' | '.join(row)} |\n|{'---|' * (len(row) + 1)}")
         print(f"| {name} | {' | '.join(row.values())} |", flush=True)
         speeds.append(float(row["speed"]))
-        if arguments.explain:
-            print(snell.reports()[-1])
     if len(speeds) > 1:
         print(f"\nGeometric mean: {statistics.geometric_mean(speeds):.2f}")
     for name, study in (("call", call_cost), ("layers", growth)):

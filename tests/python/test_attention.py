@@ -6,10 +6,20 @@ Tracing needs only an op's shapes, so those for CUDA are compiled on the CPU as 
 import math
 
 import pytest
+import snell.aten
 import torch
-from support import DEVICE, needs_cuda, randn, strictly
+import torch.nn.functional as F
+from support import DEVICE, assert_same, needs_cuda, randn, strictly
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 aten = torch.ops.aten
+
+
+@pytest.fixture
+def lowered_ops(monkeypatch):
+    ops, lower = set(), snell.aten.lower
+    monkeypatch.setattr(snell.aten, "lower", lambda op, *rest: ops.add(op) or lower(op, *rest))
+    return ops
 
 
 def flash(q, k, v, bias, causal, scale):
@@ -98,3 +108,40 @@ def test_dropout_is_refused_by_name():
 
     with pytest.raises(RuntimeError, match="efficient_attention.*it has dropout"):
         strictly(function)(randn(1, 2, 8, 8))
+
+
+#: The shapes of the query, the key, the value and a mask, and more arguments.
+UNFUSED = {
+    "grouped": ([2, 4, 24, 16], [2, 2, 40, 16], [2, 2, 40, 8], [2, 1, 24, 1], {"enable_gqa": True}),
+    "two axes": ([24, 6], [40, 6], [40, 6], None, {"is_causal": True, "scale": 0.3}),
+    "broadcast": ([3, 1, 2, 24, 8], [2, 1, 40, 8], [40, 8], [40], {}),
+}
+
+
+@pytest.mark.parametrize("name", UNFUSED)
+def test_attention_stays_in_one_piece_where_pytorch_has_no_kernel_for_it(name, lowered_ops):
+    def function(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, **arguments)
+
+    *shapes, arguments = UNFUSED[name]
+    inputs = [shape and randn(*shape, requires_grad=True) for shape in shapes]
+    learnt = [x for x in inputs if x is not None]
+    with sdpa_kernel(SDPBackend.MATH):
+        actual, expected = strictly(function)(*inputs), function(*inputs)
+    assert_same(actual, expected)
+    gradients = [torch.autograd.grad(y, learnt, expected.detach()) for y in (actual, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    assert aten.bmm.default not in lowered_ops and aten.mm.default not in lowered_ops
+
+
+@pytest.mark.parametrize("how", ["compile", "inference mode", "export"])
+def test_that_holds_inside_pytorchs_own_modules(how, lowered_ops, tmp_path):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0).to(DEVICE)
+    x = randn(12, 2, 16)
+    with sdpa_kernel(SDPBackend.MATH), torch.inference_mode(how == "inference mode"):
+        if how == "export":
+            snell.export(layer, [x], tmp_path / "layer.snell")
+        else:
+            assert_same(strictly(layer)(x), layer(x))
+    assert aten._scaled_dot_product_efficient_attention.default in lowered_ops
+    assert aten.bmm.default not in lowered_ops

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from snell._core import Error
 from snell._reports import add_report
 from snell._torch.assembly import Assembly, Runner
+from snell._torch.attention import attention_in_one_piece
 from snell._torch.call import Call
 from snell._torch.lowering import Lowering
 from snell._torch.options import Options, parse_options
@@ -59,7 +60,7 @@ def _share_symbols(module: GraphModule) -> None:
         x = node.meta.get("example_value")
         if isinstance(x, torch.Tensor) and not x.is_nested:
             hints = [size if isinstance(size, int) else size.node.hint for size in x.shape]
-            alike[x.dtype, *hints].append(x.shape)
+            alike[x.dtype, tuple(hints)].append(x.shape)
     for shapes in alike.values():
         if len(shapes) >= MANY_ALIKE:
             for sizes in zip(*shapes, strict=True):
@@ -85,12 +86,14 @@ def compile_captured(module: GraphModule, inputs: Sequence[Any], options: Option
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
-    compiled = aot_autograd(
+    trace_and_compile = aot_autograd(
         fw_compiler=compile_boxed,
         partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(),  # type: ignore[arg-type]
         keep_inference_input_mutations=True,
-    )(module, inputs)
+    )
+    with attention_in_one_piece():
+        compiled = trace_and_compile(module, inputs)
     return guard_overlaps(compiled, module, inputs) if changes_inputs else compiled
 
 

@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from snell import _core as s
 from snell import aten
 from snell._torch import nodes
+from snell._torch.attention import attention_in_one_piece
 from snell._torch.bounds import settle_bounds
 from snell._torch.lowering import Lowering
 from snell._torch.nodes import example
@@ -76,7 +77,7 @@ def _trace(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> Ex
     if isinstance(inputs, torch.Tensor):
         inputs = (inputs,)
     args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
-    with torch.no_grad():
+    with torch.no_grad(), attention_in_one_piece():
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
         defaults = torch.export.default_decompositions().materialize()
         composites = {op: function for op, function in defaults.items() if op._can_decompose()}  # type: ignore[attr-defined]
