@@ -83,7 +83,7 @@ def test_t5():
 def test_whisper():
     layers = {"encoder_layers": 1, "decoder_layers": 1}
     model = load("WhisperForConditionalGeneration", "openai/whisper-tiny", **layers)
-    check(model, input_features=randn(1, 80, 3000), decoder_input_ids=ids(1, 5))
+    check(model, input_features=randn(1, 80, 3000), decoder_input_ids=ids(1, 5), use_cache=False)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])

@@ -8,7 +8,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
@@ -51,6 +50,11 @@ def _raise_bounds_until(needed: sympy.Expr, environment: ShapeEnv) -> bool:
     return False
 
 
+class _OnMetaDevice(Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return target(*args, **({**kwargs, "device": "meta"} if "device" in kwargs else kwargs))
+
+
 def _holds_at(module: GraphModule, values: Mapping[sympy.Symbol, sympy.Integer]) -> bool:
     """Whether every op accepts these sizes, and gives the shape that was traced."""
 
@@ -61,12 +65,11 @@ def _holds_at(module: GraphModule, values: Mapping[sympy.Symbol, sympy.Integer])
         x = example(node)
         if not isinstance(x, torch.Tensor):
             return x
-        return torch.empty(list(map(int, shape(node))), dtype=x.dtype, device=x.device)
+        return torch.empty(list(map(int, shape(node))), dtype=x.dtype, device="meta")
 
-    interpreter = Interpreter(module, garbage_collect_values=False)
+    interpreter = _OnMetaDevice(module, garbage_collect_values=False)
     try:
-        with FakeTensorMode():
-            interpreter.run(*map(stand_in, module.graph.find_nodes(op="placeholder")))
+        interpreter.run(*map(stand_in, module.graph.find_nodes(op="placeholder")))
     except (RuntimeError, IndexError, ValueError):
         return False
     return all(
