@@ -93,8 +93,12 @@ void bind_layers(nb::module_& m) {
 }
 
 void bind_windows(nb::module_& m) {
-  using List = const std::vector<int64_t>&;
-  const auto each = [](int value) { return nb::make_tuple(value); };
+  // One number stands for every axis.
+  using List = const AxisList&;
+  static constexpr auto each = [](List list) {
+    return std::vector<int64_t>(list.axes.begin(), list.axes.end());
+  };
+  using Window = const std::vector<int64_t>&;
   for (const auto& [name, op] : Named<decltype(&convolution)>{{"convolution", convolution},
                                                               {"conv1d", conv1d},
                                                               {"conv2d", conv2d},
@@ -104,18 +108,18 @@ void bind_windows(nb::module_& m) {
         [op = op](const Tensor& x, const Tensor& weight, Maybe bias, List stride, List padding,
                   List dilation, bool transposed, List output_padding, int64_t groups) {
           return op(x, weight, given(bias),
-                    {stride, padding, dilation, transposed, output_padding, groups});
+                    {each(stride), each(padding), each(dilation), transposed, each(output_padding),
+                     groups});
         },
-        "x"_a, "weight"_a, "bias"_a = nb::none(), "stride"_a = each(1), "padding"_a = each(0),
-        "dilation"_a = each(1), "transposed"_a = false, "output_padding"_a = each(0),
-        "groups"_a = 1);
+        "x"_a, "weight"_a, "bias"_a = nb::none(), "stride"_a = 1, "padding"_a = 0, "dilation"_a = 1,
+        "transposed"_a = false, "output_padding"_a = 0, "groups"_a = 1);
   }
   const auto bind_max_pool = [&](const char* name, auto op) {
     m.def(
         name,
-        [op](const Tensor& x, List window, List stride, List padding, List dilation,
+        [op](const Tensor& x, Window window, List stride, List padding, List dilation,
              bool ceil_mode) {
-          return op(x, window, {stride, padding, dilation, ceil_mode});
+          return op(x, window, {each(stride), each(padding), each(dilation), ceil_mode});
         },
         "x"_a, "window"_a, "stride"_a = nb::tuple(), "padding"_a = nb::tuple(),
         "dilation"_a = nb::tuple(), "ceil_mode"_a = false);
@@ -124,10 +128,11 @@ void bind_windows(nb::module_& m) {
   bind_max_pool("max_pool_with_indices", max_pool_with_indices);
   m.def(
       "avg_pool",
-      [](const Tensor& x, List window, List stride, List padding, bool ceil_mode,
+      [](const Tensor& x, Window window, List stride, List padding, bool ceil_mode,
          bool count_include_pad, std::optional<int64_t> divisor_override) {
-        return avg_pool(x, window,
-                        {stride, padding, {}, ceil_mode, count_include_pad, divisor_override});
+        return avg_pool(
+            x, window,
+            {each(stride), each(padding), {}, ceil_mode, count_include_pad, divisor_override});
       },
       "x"_a, "window"_a, "stride"_a = nb::tuple(), "padding"_a = nb::tuple(), "ceil_mode"_a = false,
       "count_include_pad"_a = true, "divisor_override"_a = nb::none());
@@ -137,10 +142,11 @@ void bind_windows(nb::module_& m) {
   m.def(
       "interpolate",
       [](const Tensor& x, const Shape& size, std::string_view mode, bool align_corners,
-         const std::vector<double>& scales) {
-        return interpolate(x, size, {mode, align_corners, scales});
+         const std::vector<double>& scales, bool antialias) {
+        return interpolate(x, size, {mode, align_corners, scales, antialias});
       },
-      "x"_a, "size"_a, "mode"_a = "nearest", "align_corners"_a = false, "scales"_a = nb::tuple());
+      "x"_a, "size"_a, "mode"_a = "nearest", "align_corners"_a = false, "scales"_a = nb::tuple(),
+      "antialias"_a = false);
 }
 
 }  // namespace snell::python

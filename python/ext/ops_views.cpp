@@ -78,6 +78,14 @@ void bind_indexing(nb::module_& m) {
   m.def("index_copy", index_copy, "x"_a, "axis"_a, "index"_a, "source"_a);
   m.def("scatter_reduce", scatter_reduce, "x"_a, "axis"_a, "index"_a, "source"_a, "reduction"_a,
         "include_self"_a = true);
+  m.def(
+      "_add_by_sorting",
+      [](const Tensor& x, int axis, const Tensor& index, const Tensor& source) {
+        return ops::scatter_by_sorting(x, axis, index, source, std::plus<>(), true);
+      },
+      "x"_a, "axis"_a, "index"_a, "source"_a,
+      "`scatter_add` with no serial loop. The index may be broadcast.");
+  m.def("_typical", typical, "size"_a);
   m.def("index_add", index_add, "x"_a, "axis"_a, "index"_a, "source"_a);
   m.def("index_fill", index_fill, "x"_a, "axis"_a, "index"_a, "value"_a);
   m.def("masked_scatter", masked_scatter, "x"_a, "mask"_a, "source"_a);

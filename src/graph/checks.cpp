@@ -47,7 +47,7 @@ bool is_clamped(const GraphData& graph, const Node& index, const Expr& last) {
   };
   if (index.as<View>() && index.as<View>()->guards.empty())
     return is_clamped(graph, graph.nodes[index.operands[0]], last);
-  if (!is(index, Op::Select) || is_signed(index.type) || last.min() < 0) return false;
+  if (!is(index, Op::Select) || is_signed(index.type)) return false;
   const Node& test = graph.nodes[index.operands[0]];
   const Node& bound = graph.nodes[index.operands[2]];
   return is(test, Op::LessThan) &&
@@ -131,9 +131,12 @@ GraphData with_index_checks(const GraphData& graph) {
     if (!live[id] || (!node.as<Gather>() && !node.as<Scatter>())) continue;
     const int axis = node.as<Gather>() ? node.as<Gather>()->axis : node.as<Scatter>()->axis;
     const Expr last = graph.nodes[node.operands[0]].shape[axis] - 1;
-    if (is_clamped(graph, graph.nodes[node.operands[1]], last)) continue;
+    const bool clamped = is_clamped(graph, graph.nodes[node.operands[1]], last);
+    if (clamped && last.min() >= 0) continue;
     Shape shape = graph.nodes[node.operands[1]].shape;
-    const int index = checked.add({Map{Op::Cast}, DType::I64, shape, {node.operands[1]}});
+    // A clamped index is out of range only in an empty axis, as 0 is.
+    const int index = clamped ? checked.add({Literal{}, DType::I64, shape, {}})
+                              : checked.add({Map{Op::Cast}, DType::I64, shape, {node.operands[1]}});
     const auto bound = [&](const Expr& value) {
       return checked.add({Iota{value}, DType::I64, shape, {}});
     };

@@ -27,14 +27,19 @@ Tensor power_by_squaring(const Tensor& base, int64_t exponent) {
   return exponent % 2 == 0 ? root * root : root * root * base;
 }
 
-Tensor integer_power(const Tensor& base, const Tensor& exponent) {
-  const int bits = 8 * static_cast<int>(size_of(base.dtype()));
+/// For the lowest `bits` of an integer exponent.
+Tensor power_by_bits(const Tensor& base, const Tensor& exponent, int bits) {
   Tensor result = ones_like(base);
   Tensor squared = base;
   for (int bit = 0; bit < bits; bit++) {
     result = where(to((exponent >> bit) & 1, DType::Bool), result * squared, result);
     squared = squared * squared;
   }
+  return result;
+}
+
+Tensor integer_power(const Tensor& base, const Tensor& exponent) {
+  const Tensor result = power_by_bits(base, exponent, 8 * static_cast<int>(size_of(base.dtype())));
   // Only the powers of 1 and -1 have whole reciprocals, and those are the powers themselves.
   return where((exponent < 0) & (abs(base) != 1), 0, result);
 }
@@ -42,7 +47,11 @@ Tensor integer_power(const Tensor& base, const Tensor& exponent) {
 /// With the special cases of C's pow.
 Tensor real_power(const Tensor& base, const Tensor& exponent) {
   const Tensor size = abs(base);
-  const Tensor magnitude = exp2(exponent * log2(size));
+  // A small whole part of the exponent is multiplied out, so that 5 ^ 2 is exactly 25.
+  const Tensor whole = where(abs(exponent) < 64, trunc(exponent), 0);
+  const Tensor product = power_by_bits(size, to(abs(whole), DType::I32), 6);
+  const Tensor rest = where(whole == exponent, 1, exp2((exponent - whole) * log2(size)));
+  const Tensor magnitude = where(whole < 0, rest / product, rest * product);
   const Tensor odd = abs(fmod(exponent, 2)) == 1;
   const Tensor has_sign = signbit(base);
   const Tensor undefined = (base < 0) & (size < infinity) & (floor(exponent) != exponent);

@@ -112,13 +112,8 @@ Tensor scatter_reduce(const Tensor& x, int axis, const Tensor& index, const Tens
   const auto combine = [&](const Tensor& a, const Tensor& b) {
     return reduction == "prod" ? a * b : reduction == "amax" ? maximum(a, b) : minimum(a, b);
   };
-  // With the writes sorted by place, the last to each place can carry all the others.
-  const Tensor order =
-      clamp_index(argsort(to(index, index_type(x.size(axis))), axis), index.size(axis));
-  const Tensor places = gather(index, axis, order);
-  Tensor values = scan_by_doubling(gather(widen(source), axis, order), axis, combine, places);
-  if (include_self) values = combine(gather(widen(x), axis, places), values);
-  return scatter(x, axis, places, to(values, x.dtype()));
+  const Tensor values = corner(widen(source), index.shape());
+  return to(scatter_by_sorting(widen(x), axis, index, values, combine, include_self), x.dtype());
 }
 
 Tensor index_copy(const Tensor& x, int axis, const Tensor& index, const Tensor& source) {

@@ -1,6 +1,7 @@
 // Interpolation, an axis at a time. Positions are worked out in floats, as PyTorch does: exact
 // arithmetic would now and then pick another neighbour.
 #include <bit>
+#include <cmath>
 
 #include "ops/reals.hpp"
 
@@ -8,12 +9,27 @@ namespace snell {
 using namespace ops;
 namespace {
 
-/// Keys's cubic kernel with a = -0.75, for a sample that is `tap` places after the one below the
-/// position, which is itself `fraction` past that one.
-Tensor cubic_weight(const Tensor& fraction, int tap) {
-  const Tensor distance = tap > 0 ? tap - fraction : fraction - tap;
-  return tap == 0 || tap == 1 ? polynomial(distance, {1, 0, -2.25, 1.25})
-                              : polynomial(distance, {3, -6, 3.75, -0.75});
+/// Keys's cubic kernel with the parameter `a`, within 1 of its centre or from 1 to 2.
+Tensor cubic(const Tensor& distance, double a, bool near) {
+  return near ? polynomial(distance, {1, 0, -(a + 3), a + 2})
+              : polynomial(distance, {-4 * a, 8 * a, -5 * a, a});
+}
+
+/// The weighted means of the `2 * reach + 1` elements around each centre.
+Tensor filter(const Tensor& x, int axis, const Tensor& centres, const Tensor& step,
+              const Dim& reach, bool is_linear) {
+  const Dim given = x.size(axis);
+  const DType type = index_type(given + reach);
+  const Tensor taps =
+      unsqueeze(to(floor(centres), type), 1) + arange(x.graph(), -reach, reach + 1, 1, type);
+  const Tensor distance = abs(taps - unsqueeze(centres - 0.5, 1)) / unsqueeze(maximum(step, 1), 1);
+  const Tensor raw = is_linear ? relu(1 - distance)
+                               : where(distance < 1, cubic(distance, -0.5, true),
+                                       where(distance < 2, cubic(distance, -0.5, false), 0));
+  const Tensor inside = where((taps >= 0) & (taps < given), raw, 0);
+  const Tensor weights =
+      reshape(inside / sum(inside, 1, true), splice(Shape(x.dim() - axis, 1), 0, 1, taps.shape()));
+  return sum(where(weights == 0, 0, take(x, axis, clamp_index(taps, given)) * weights), axis + 1);
 }
 
 Tensor resample(const Tensor& x, int axis, const Dim& size, double scale,
@@ -31,6 +47,13 @@ Tensor resample(const Tensor& x, int axis, const Dim& size, double scale,
   const Tensor step = options.align_corners ? full_like(at, given - 1) / max(size - 1, 1)
                       : scale > 0           ? full_like(at, 1 / scale)
                                             : full_like(at, given) / size;
+  if (options.antialias) {
+    const bool is_linear = options.mode == "linear";
+    const Dim widest = scale > 0 && !options.align_corners
+                           ? Dim(static_cast<int64_t>(std::ceil(1 / scale)))
+                           : ceil_div(given, max(size - (options.align_corners ? 1 : 0), 1));
+    return filter(x, axis, (at + 0.5) * step, step, widest * (is_linear ? 1 : 2), is_linear);
+  }
   Tensor position = (options.align_corners || options.mode == "nearest" ? at : at + 0.5) * step;
   if (!nearest && !options.align_corners) position = position - 0.5;
   if (options.mode == "linear") position = relu(position);
@@ -41,9 +64,9 @@ Tensor resample(const Tensor& x, int axis, const Dim& size, double scale,
   if (nearest) return sample(0);
   const Tensor fraction = reshape(position - below, splice(Shape(x.dim() - axis, 1), 0, 1, {size}));
   if (options.mode == "linear") return sample(0) * (1 - fraction) + sample(1) * fraction;
-  Tensor total = sample(-1) * cubic_weight(fraction, -1);
-  for (int tap = 0; tap <= 2; tap++) total = total + sample(tap) * cubic_weight(fraction, tap);
-  return total;
+  return sample(-1) * cubic(1 + fraction, -0.75, false) + sample(0) * cubic(fraction, -0.75, true) +
+         sample(1) * cubic(1 - fraction, -0.75, true) +
+         sample(2) * cubic(2 - fraction, -0.75, false);
 }
 
 }  // namespace
@@ -55,7 +78,8 @@ Tensor interpolate(const Tensor& x, const Shape& size, const InterpolateOptions&
     fail("{}: the mode is \"nearest\", \"nearest-exact\", \"linear\" or \"cubic\", not \"{}\"", op,
          options.mode);
   }
-  if (nearest && options.align_corners) fail("{}: the nearest modes cannot align corners", op);
+  if (nearest && (options.align_corners || options.antialias))
+    fail("{}: the nearest modes neither align corners nor antialias", op);
   if (!nearest) require_float(op, x);
   require_sizes(op, size);
   if (std::ssize(size) > x.dim())

@@ -113,8 +113,9 @@ ValuesAndIndices greatest(const Tensor& x, const std::vector<Sweep>& sweeps) {
   const Expr offset = flatten(splice(make_axes(x.shape()), 0, begin, {}), plane);
   const DType type = index_type(numel(plane));
   const Tensor place = windows(iota(x.graph(), x.shape(), offset, type), sweeps, {-1});
+  // Only what is compared with a fold of itself is sure to keep its bits.
+  const Tensor wins = (seen == reduce(Op::Max, seen, {x.dim()}, true)) & (place >= 0);
   // The last NaN wins, else the first of the greatest values.
-  const Tensor wins = (seen == unsqueeze(values, -1)) & (place >= 0);
   const Tensor rank = where(isnan(seen), place, where(wins, ~place, identity(Op::Max, type).bits));
   const Tensor best = fold_window(Op::Max, rank);
   return {values, to(where(best < 0, ~best, best), DType::I64)};

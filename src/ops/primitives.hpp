@@ -40,11 +40,15 @@ Tensor restore_axes(const Tensor& x, const std::vector<int>& axes);
 
 /// Every prefix of an Add, Mul or Max.
 Tensor scan(Op op, const Tensor& x, int axis);
+using Combiner = std::function<Tensor(const Tensor&, const Tensor&)>;
 /// Every prefix of any associative function, in n log n. If `keys` is defined, each run of equal
 /// keys starts anew; a key must make only one run.
-Tensor scan_by_doubling(const Tensor& x, int axis,
-                        const std::function<Tensor(const Tensor&, const Tensor&)>& combine,
+Tensor scan_by_doubling(const Tensor& x, int axis, const Combiner& combine,
                         const Tensor& keys = {});
+/// A scatter with any associative function and no serial loop, in n log² n. `index` broadcasts to
+/// `source`, which is no larger than `x` along the other axes.
+Tensor scatter_by_sorting(const Tensor& x, int axis, const Tensor& index, const Tensor& source,
+                          const Combiner& combine, bool include_self);
 
 /// Turns the least value into the greatest, and is its own inverse. A NaN stays one.
 inline Tensor reverse_order(const Tensor& x) { return is_float(x.dtype()) ? -x : ~x; }

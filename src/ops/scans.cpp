@@ -49,15 +49,14 @@ Tensor ops::scan(Op op, const Tensor& x, int axis) {
   return view(flatten(whole, axis, axis + 1), x.shape(), make_axes(x.shape()));
 }
 
-Tensor ops::scan_by_doubling(const Tensor& x, int axis,
-                             const std::function<Tensor(const Tensor&, const Tensor&)>& combine,
+Tensor ops::scan_by_doubling(const Tensor& x, int axis, const Combiner& combine,
                              const Tensor& keys) {
   constexpr int64_t longest = int64_t{1} << 40;
   const Dim length = x.size(axis);
   Tensor result = x;
   for (int64_t distance = 1; distance < std::min(length.max(), longest); distance *= 2) {
     const auto earlier = [&](const Tensor& y) { return shifted(y, axis, distance, length, {}); };
-    Tensor joins = positions(x.graph(), x.shape(), axis) >= distance;
+    Tensor joins = positions(x.graph(), (keys.defined() ? keys : x).shape(), axis) >= distance;
     if (keys.defined()) joins = joins & (earlier(keys) == keys);
     result = where(joins, combine(earlier(result), result), result);
   }

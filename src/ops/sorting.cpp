@@ -16,9 +16,9 @@ constexpr int64_t longest_axis = int64_t{1} << 31;
 constexpr int64_t counted_run = 128;
 constexpr int64_t after_all = std::numeric_limits<int64_t>::max();
 
-/// Along the last axis. An index that is out of range reads the nearest element.
+/// Along the last axis. An index that is out of range reads the last element.
 Tensor at(const Tensor& x, const Tensor& index) {
-  return gather(x, -1, clamp_index(index, x.size(-1)));
+  return gather(x, -1, clamp_index(to(index, index.dtype() == I32 ? U32 : U64), x.size(-1)));
 }
 
 /// The greatest t from `low` to `high` for which `holds` is true of every number above `low` up to
@@ -27,7 +27,7 @@ template <class Test>
 Tensor bisect(Tensor low, const TensorLike& high, int64_t widest, const Test& holds) {
   for (auto step = std::bit_floor(static_cast<uint64_t>(widest)); step > 0; step /= 2) {
     const Tensor tried = low + step;
-    low = where((tried <= high) & holds(tried), tried, low);
+    low = where(high < tried, low, where(holds(tried), tried, low));
   }
   return low;
 }
@@ -59,18 +59,19 @@ Tensor merge_runs(const Tensor& words, int64_t run, int64_t kept) {
   shape.back() = kept == run ? ceil_div(length / run, 2) * run : length;
   const Expr place = make_axes(shape).back();
   const auto number = [&](const Expr& value) {
-    return iota(words.graph(), shape, value, index_type(length + 4 * run));
+    return iota(words.graph(), shape, value, index_type(2 * length + 4 * run));
   };
-  const Tensor rank = number(place % kept), left = number(place / kept * 2 * run),
-               right = left + run;
-  const Tensor left_size = minimum(length - left, run), right_size = clamp(length - right, 0, run);
-  // How many of the words before this one come from the left run.
+  const Expr rank = place % kept, left = place / kept * 2 * run, right = left + run;
+  const Expr left_end = min(right, length), right_end = min(right + run, length);
+  // The words before this one reach up to `taken` in the left run, and to `both - taken` in the
+  // right.
+  const Tensor both = number(left + right + rank);
+  const Tensor first = number(left + max(rank - max(right_end - right, 0), 0));
   const Tensor taken =
-      bisect(relu(rank - right_size), minimum(rank, left_size), run, [&](const Tensor& count) {
-        return at(words, left + count - 1) < at(words, right + rank - count);
-      });
-  return minimum(where(taken < left_size, at(words, left + taken), after_all),
-                 where(rank - taken < right_size, at(words, right + rank - taken), after_all));
+      bisect(first, number(min(left + rank, left_end)), run,
+             [&](const Tensor& end) { return at(words, end - 1) < at(words, both - end); });
+  return minimum(where(taken < number(left_end), at(words, taken), after_all),
+                 where(both - taken < number(right_end), at(words, both - taken), after_all));
 }
 
 /// The indices of the `count` least keys along the last axis, in order.
@@ -171,6 +172,31 @@ Tensor searchsorted(const Tensor& sorted, const Tensor& values, bool right) {
     return right ? ~(met > values) : ~(met >= values);
   };
   return to(bisect(none, length, std::min(length.max(), int64_t{1} << 40), is_before), I64);
+}
+
+Tensor ops::scatter_by_sorting(const Tensor& x, int axis, const Tensor& index, const Tensor& source,
+                               const Combiner& combine, bool include_self) {
+  if (numel(source.shape()) == 0) return x;
+  const auto lifted = [&](const Tensor& y) { return movedim(y, axis, -1); };
+  const auto resized = [](const Tensor& y, const Dim& length) {
+    return splice(y.shape(), y.dim() - 1, y.dim(), {length});
+  };
+  const Tensor given = lifted(index), values = lifted(source);
+  const int last = x.dim() - 1;
+  const Tensor places = positions(x.graph(), resized(given, x.size(axis)), last);
+  // Looking the indices up has the run check them.
+  const auto [sorted, order] = sort(gather(places, last, given));
+  const Tensor totals =
+      scan_by_doubling(at(values, broadcast(order, values.shape())), last, combine, sorted);
+  // Each place takes the total at the end of its own run, if it has one.
+  const Tensor end = searchsorted(sorted, places, true) - 1;
+  const Shape covered = resized(values, x.size(axis)), whole = lifted(x).shape();
+  const auto spread = [&](const Tensor& y) {
+    return movedim(guarded_view(broadcast(y, covered), whole, make_axes(whole), {}), -1, axis);
+  };
+  const Tensor total = spread(at(totals, broadcast(end, covered)));
+  const Tensor written = spread((end >= 0) & (at(sorted, end) == places));
+  return where(written, include_self ? combine(x, total) : total, x);
 }
 
 }  // namespace snell

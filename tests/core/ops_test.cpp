@@ -93,6 +93,7 @@ TEST_F(Ops, Arithmetic) {
   EXPECT_VALUE(pow(v, 0.5), "f32[3] 1.41421 nan 1.73205");
   EXPECT_VALUE(pow(x, v), "f32[2, 3] 2.25 nan 0.015625 16 1.41421 -27");
   EXPECT_VALUE(pow(2, v), "f32[3] 4 0.707107 8");
+  EXPECT_VALUE(to(pow(5.0, to(abs(n), F64)), I32), "i32[4] 78125 78125 1 3125");
   EXPECT_VALUE(pow(odd, 0), "f32[5] 1 1 1 1 1");
   EXPECT_VALUE(pow(odd, 1.5), "f32[5] nan inf inf 0 nan");
   EXPECT_VALUE(pow(-1, odd), "f32[5] nan 1 1 1 -1");

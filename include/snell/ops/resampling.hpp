@@ -36,6 +36,8 @@ struct InterpolateOptions {
   bool align_corners = false;
   /// For each axis, the factor that maps positions. By default it is the ratio of the sizes.
   std::vector<double> scales;
+  /// For "linear" and "cubic": widens the filter when shrinking, as Pillow does.
+  bool antialias = false;
 };
 
 Tensor interpolate(const Tensor& x, const Shape& size, const InterpolateOptions& options = {});
