@@ -1,6 +1,7 @@
 """Runs PyTorch's OpInfo samples through the backend with fallback off, and judges each op."""
 
 import copy
+import math
 import random
 import warnings
 from collections.abc import Callable
@@ -37,6 +38,8 @@ PICKERS = {
     "nanmedian": 0,
     "mode": 0,
 }
+#: PyTorch decomposes them before a backend sees them, and then rounds bytes unlike eager.
+RESIZERS = ("nn.functional.interpolate", "nn.functional.upsample_bilinear")
 #: Relative and absolute.
 TOLERANCES = {
     torch.float64: (1e-9, 1e-9),
@@ -110,11 +113,36 @@ def judge(name: str, dtype: torch.dtype, settings: Settings) -> Outcome:
             return Outcome(Verdict.NO_SAMPLES, _summary(error), 0)
         random.Random(settings.seed).shuffle(samples)
         outcomes = [Outcome(Verdict.NO_SAMPLES, samples=0)]
-        for number, sample in samples[: settings.samples]:
+        for number, sample in [*samples[: settings.samples], *_extremes(op, dtype, settings)]:
             outcome = Trial(op, sample, settings).outcome()
             outcomes.append(replace(outcome, detail=f"sample {number}: {outcome.detail}"))
     worst = min(outcomes, key=lambda outcome: list(Verdict).index(outcome.verdict))
     return replace(worst, samples=sum(outcome.samples for outcome in outcomes))
+
+
+def _extremes(op: Any, dtype: torch.dtype, settings: Settings) -> list[tuple[str, Any]]:
+    """One more sample for an elementwise op: the edges of the type, or every pair of them."""
+    from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
+
+    if settings.backward or not isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo):
+        return []
+    if dtype.is_floating_point and op.name in ("byte", "char", "short", "int", "long"):
+        return []  # What a float that is out of range becomes is unspecified.
+    if dtype.is_floating_point:
+        sizes = [0, 1e-20, 1e-3, 0.5, 1, 2, 2.5, 3, 30, 1e4, 1e20, math.inf]
+        x = torch.tensor([math.nan, *sizes, *(-float(size) for size in sizes)], dtype=torch.float64)
+    else:
+        most = 1 if dtype == torch.bool else torch.iinfo(dtype).max
+        x = torch.tensor([1, -1, 2, -2, 3, -7, 64, most, -most])
+    x = x.to(settings.device, dtype)
+    if isinstance(op, UnaryUfuncInfo):
+        return [("of extremes", SampleInput(x, **op.sample_kwargs(settings.device, dtype, x)[0]))]
+    return [
+        (
+            "of extremes",
+            SampleInput(x[:, None], x, **op.sample_kwargs(settings.device, dtype, x)[0]),
+        )
+    ]
 
 
 class Trial:
@@ -167,7 +195,7 @@ class Trial:
             self.compiled |= node.op == "call_function" and node.name.startswith(
                 ("run", "interpret")
             )
-            if isinstance(node.target, OpOverload) and "assert" not in str(node.target):
+            if isinstance(node.target, OpOverload) and not self._is_excused(node.target):
                 self.left_to_pytorch.append(str(node.target))
 
         def run(arguments: list[Any]) -> Any:
@@ -175,6 +203,11 @@ class Trial:
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
+
+    def _is_excused(self, op: OpOverload) -> bool:
+        """Assertions, and the views that autograd saves or returns, are PyTorch's by design."""
+        is_alias = op is torch.ops.aten.alias.default
+        return "assert" in str(op) or is_alias or (op.is_view and self.settings.backward)
 
     def _results(self, function: Callable[..., Any], tensors: list[torch.Tensor]) -> list[Any]:
         """What it returns, what it leaves in its inputs, and their gradients."""
@@ -212,6 +245,8 @@ class Trial:
             return f"{len(actual)} results, not {len(expected)}"
         for place, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
             rtol, atol = TOLERANCES.get(getattr(theirs, "dtype", None), (0, 0))  # type: ignore[arg-type]
+            if self.op.name in RESIZERS and theirs.dtype == torch.uint8:
+                atol = 1
             try:
                 torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
             except AssertionError as error:

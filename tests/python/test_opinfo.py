@@ -7,7 +7,6 @@ Under pytest this is a seeded slice. As a program it runs every op and reports t
 
 import argparse
 import multiprocessing
-import os
 import random
 import sys
 import time
@@ -16,10 +15,12 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import snell
 import torch
 from opinfo import Outcome, Settings, Verdict, judge, names
+from snell.aten import TABLE
+from support import DEVICE
 
-DEVICE = os.environ.get("SNELL_TEST_DEVICE", "cpu")
 FAULTS = (Verdict.WRONG, Verdict.CRASHED)
 LEAST_RATE = 0.8
 
@@ -56,6 +57,17 @@ def test_most_of_a_slice_passes_and_none_is_wrong(
     # A slice's rate strays from the whole's, the more the smaller it is.
     count, total = passed(outcomes)
     assert count >= (LEAST_RATE if ops >= 100 else 0.6) * total
+
+
+def test_a_wrong_value_and_a_missing_op_are_noticed(monkeypatch: pytest.MonkeyPatch) -> None:
+    def verdict() -> Verdict:
+        return judge("sin", torch.float32, Settings(interpret=True)).verdict
+
+    assert verdict() == Verdict.PASSED
+    monkeypatch.setitem(TABLE, torch.ops.aten.sin.default, lambda x: snell.sin(x) * 1.0001)
+    assert verdict() == Verdict.WRONG
+    monkeypatch.delitem(TABLE, torch.ops.aten.sin.default)
+    assert verdict() == Verdict.UNSUPPORTED
 
 
 def report(dtype: torch.dtype, outcomes: dict[str, Outcome]) -> None:

@@ -30,6 +30,8 @@ def zeros(*_: object) -> Tensor:
 @lowers(aten.arange.start_step)
 def arange(start: Operand, end: object, step: Operand, *_: object) -> Tensor:
     graph, shape = context().graph, context().shape()
+    if not context().example().is_floating_point():
+        start, step = (int(each) if isinstance(each, float) else each for each in (start, step))
     if isinstance(start, Size) and isinstance(step, Size):
         # As an index, the compiler can see what a mask made from it leaves out.
         return s._iota(graph, shape, start + s._axes(shape)[0] * step, context().dtype())

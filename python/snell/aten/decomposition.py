@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch._ops import OperatorBase
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from snell.aten.table import TABLE
+from snell.aten.table import LONGEST_SORT, TABLE
+
+aten = torch.ops.aten
 
 #: Those that PyTorch leaves out of its core set, and that are as good as a lowering would be.
 BEYOND_CORE = """
@@ -19,8 +22,37 @@ BEYOND_CORE = """
 """
 
 
+def _bounds_axis(place: int | None) -> Callable[..., Any]:
+    """Leaves a sorting op as it is, under a guard that gives its axis an upper bound.
+
+    The passes of a sort are laid out for that bound. It is 8 to 16 times the first size, so that
+    few calls compile again. `place` is that of the axis among the arguments after the tensor.
+    """
+
+    def guard(x: torch.Tensor, *args: Any, dim: int = -1, **_: Any) -> Any:
+        axis = args[place] if place is not None and place < len(args) else dim
+        size: Any = x.size(axis) if x.dim() > 0 else 1
+        hinted = isinstance(size, torch.SymInt) and size.node.has_hint()
+        if hinted and not statically_known_true(size <= LONGEST_SORT):
+            bool(size <= 8 << int(size.node.hint).bit_length())
+        return NotImplemented
+
+    return guard
+
+
+SORTS = {
+    aten.sort.default: _bounds_axis(0),
+    aten.sort.stable: _bounds_axis(None),
+    aten.topk.default: _bounds_axis(1),
+    aten.kthvalue.default: _bounds_axis(1),
+    aten.median.dim: _bounds_axis(0),
+    aten.nanmedian.dim: _bounds_axis(0),
+    aten.mode.default: _bounds_axis(0),
+}
+
+
 @cache
 def decompositions() -> dict[OperatorBase, Callable[..., Any]]:
-    packets = [getattr(torch.ops.aten, name) for name in BEYOND_CORE.split()]
+    packets = [getattr(aten, name) for name in BEYOND_CORE.split()]
     known = _core_aten_decompositions_post_autograd() | get_decompositions(packets)
-    return {op: function for op, function in known.items() if op not in TABLE}
+    return {op: function for op, function in known.items() if op not in TABLE} | SORTS

@@ -58,7 +58,6 @@ elementwise("__lshift__")(s.bitwise_left_shift)
 elementwise("__rshift__")(s.bitwise_right_shift)
 elementwise("hardtanh")(lambda x, low, high: s.clamp(x, *(_own(x, end) for end in (low, high))))
 elementwise("where", "self")(lambda condition, a, b: s.where(s.to(condition, DType.BOOL), a, b))
-lowers(aten.glu.default)(s.glu)
 
 
 def _own(x: Tensor, number: float) -> float:
@@ -109,12 +108,6 @@ def elu(x: Tensor, alpha: float, scale: float, input_scale: float) -> Tensor:
 @elementwise("nan_to_num")
 def nan_to_num(x: Tensor, nan: float | None, posinf: float | None, neginf: float | None) -> Tensor:
     return s.nan_to_num(x, nan or 0, posinf, neginf)
-
-
-@elementwise("angle")
-def angle(x: Tensor) -> Tensor:
-    real = as_result(x)
-    return s.where(real < 0, math.pi, s.where(s.isnan(real), real, 0))
 
 
 @elementwise("nextafter")

@@ -1,5 +1,6 @@
 """Reading and writing at computed indices. PyTorch lets a tensor with no axes stand for a list."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,10 +8,12 @@ import torch
 from snell import _core as s
 from snell._core import DType, Tensor
 from snell.aten.table import (
+    LONGEST_SORT,
     Operand,
     Size,
     Unsupported,
     assume,
+    bounds,
     context,
     filled,
     lowers,
@@ -21,6 +24,8 @@ from snell.aten.table import (
 
 aten = torch.ops.aten
 Subscripts = Sequence[Tensor | None]
+LONG_ROW = 2048
+FEW_ROWS = 64
 
 lowers(aten.masked_scatter.default)(s.masked_scatter)
 
@@ -35,6 +40,14 @@ def _corner(x: Tensor, index: Tensor, free_axis: int | None = None) -> Tensor:
     if free_axis is not None:
         shape[free_axis] = x.size(free_axis)
     return assume(x, shape)
+
+
+def _adds_by_sorting(index: Tensor, axis: int) -> bool:
+    """A scatter takes each row in one thread. On a GPU, a few long rows are better sorted."""
+    length = s._typical(index.size(axis))
+    rows = math.prod(map(s._typical, index.shape)) // max(length, 1)
+    bounded = bounds(index.size(axis))[1] <= LONGEST_SORT
+    return context().example().is_cuda and bounded and length >= LONG_ROW and rows <= FEW_ROWS
 
 
 @lowers(aten.gather.default)
@@ -69,6 +82,8 @@ def scatter_reduce(
     if how is None:
         return _shaped(s.scatter(base, axis, index, source))
     how = {"add": "sum", "multiply": "prod"}.get(how, how)
+    if how == "sum" and include_self and _adds_by_sorting(index, axis):
+        return s._add_by_sorting(widen(base), axis % base.dim(), index, widen(source))
     return _shaped(s.scatter_reduce(base, axis, index, source, how, include_self))
 
 
@@ -107,14 +122,25 @@ def index(x: Tensor, indices: Subscripts) -> Tensor:
     return s.index(x, indices)
 
 
+def _add_slices(x: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    slices = s.reshape(s.expand(values, [*before, *index.shape, *after]), [*before, -1, *after])
+    wrapped = s.where(index < 0, index + x.size(axis), index)
+    column = s.reshape(wrapped, [*[1] * len(before), -1, *[1] * len(after)])
+    return s._add_by_sorting(x, axis, column, slices)
+
+
 @lowers(aten.index_put.default, aten._unsafe_index_put.default)
 def index_put(x: Tensor, indices: Subscripts, values: Tensor, accumulate: bool) -> Tensor:
     values = s.to(values, x.dtype)
-    if not _masks(indices):
-        if accumulate:
-            x, values = widen(x), widen(values)
-        return s.index_put(x, indices, values, accumulate)
     places = [place for place, each in enumerate(indices) if each is not None]
+    if not _masks(indices):
+        given = indices[places[0]]
+        if not accumulate:
+            return s.index_put(x, indices, values)
+        if len(places) == 1 and given is not None and _adds_by_sorting(s.flatten(given), 0):
+            return _add_slices(widen(x), places[0], given, widen(values))
+        return s.index_put(widen(x), indices, widen(values), True)
     mask = _masks(indices)[0]
     behind = x.dim() - places[0] - mask.dim()
     if len(places) > 1 or any(size != 1 for size in values.shape[: max(values.dim() - behind, 0)]):
@@ -156,7 +182,8 @@ def bucketize(values: Operand, boundaries: Tensor, out_int32: bool, right: bool)
 def repeat_interleave(repeats: Tensor, size: Size | None) -> Tensor:
     if size is None:
         raise Unsupported("the size of its result depends on data")
-    return s.searchsorted(s.cumsum(repeats, 0), s.arange(repeats.graph, 0, size), True)
+    places = s.arange(repeats.graph, 0, context().shape()[0])
+    return s.searchsorted(s.cumsum(repeats, 0), places, True)
 
 
 @lowers(aten.nonzero_static.default)
@@ -164,7 +191,7 @@ def nonzero_static(x: Tensor, size: Size, fill: int) -> Tensor:
     if x.dim() == 0 or 0 in x.shape:
         return filled(fill)
     seen = s.cumsum(s.flatten(x != 0), 0)
-    rest = s.searchsorted(seen, s.arange(x.graph, 0, size), True)
+    rest = s.searchsorted(seen, s.arange(x.graph, 0, context().shape()[0]), True)
     found = s.unsqueeze(rest < seen.size(0), 1)
     digits = []
     for extent in reversed(x.shape):

@@ -83,6 +83,8 @@ def rms_norm(
 def group_norm(
     x: Tensor, weight: Maybe, bias: Maybe, _: Size, __: Size, ___: Size, groups: int, eps: float
 ) -> Triple:
+    x = assume(x, [x.size(0), x.size(1) // groups * groups, *x.shape[2:]])
+    weight, bias = (None if each is None else assume(each, [x.size(1)]) for each in (weight, bias))
     grouped = s.unflatten(widen(x), 1, [groups, x.size(1) // groups])
     mean, scale = _statistics(grouped, range(2, grouped.dim()), eps)
     shape = grouped.shape[:2]

@@ -8,6 +8,7 @@ import torch
 from snell import _core as s
 from snell._core import DType, Tensor
 from snell.aten.table import (
+    LONGEST_SORT,
     Lowering,
     Size,
     Unsupported,
@@ -35,6 +36,15 @@ lowers(aten.cumsum.default)(lambda x, axis, _: s.cumsum(as_result(x), axis))
 lowers(aten.cumprod.default)(lambda x, axis, _: s.cumprod(as_result(x), axis))
 lowers(aten._softmax.default)(lambda x, axis, _: s.softmax(as_result(x), axis))
 lowers(aten._log_softmax.default)(lambda x, axis, _: s.log_softmax(as_result(x), axis))
+
+
+@lowers(aten._safe_softmax.default)
+def safe_softmax(x: Tensor, axis: int, _: object) -> Tensor:
+    """It tests the maximum and not each score, so that the scores need not be stored."""
+    wide = widen(as_result(x))
+    if 0 in x.shape:
+        return wide
+    return s.where(s.amax(wide, axis, True) == -math.inf, 0, s.softmax(wide, axis))
 
 
 def _listed(axes: Axes) -> int | Sequence[int]:
@@ -82,7 +92,7 @@ def vector_norm(x: Tensor, order: float, axes: Axes, keepdim: bool, _: object) -
 
 def _sortable(x: Tensor, axis: int) -> Tensor:
     """The passes of a sort are laid out for the longest that its axis can be."""
-    if bounds(with_an_axis(x).size(axis))[1] > 2**31:
+    if bounds(with_an_axis(x).size(axis))[1] > LONGEST_SORT:
         raise Unsupported("the axis that it sorts has a dynamic size with no upper bound")
     return x
 

@@ -41,6 +41,9 @@ DTYPES = {
     torch.float64: DType.F64,
 }
 
+#: The most elements along an axis that Snell sorts.
+LONGEST_SORT = 2**31
+
 TABLE: dict[OpOverload, Lowering] = {}
 
 
@@ -59,7 +62,7 @@ class Context:
 
     def example(self, result: int = 0) -> torch.Tensor:
         value = self.node.meta["val"]
-        return value if isinstance(value, torch.Tensor) else value[result]  # type: ignore[no-any-return]
+        return value if isinstance(value, torch.Tensor) else value[result]
 
     def dtype(self, result: int = 0) -> DType:
         return DTYPES[self.example(result).dtype]

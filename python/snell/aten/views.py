@@ -35,7 +35,7 @@ lowers(aten.repeat.default)(s.tile)
 
 
 def count(shape: Sequence[Size]) -> Size:
-    return math.prod(shape)  # type: ignore[arg-type]
+    return math.prod(shape)
 
 
 @lowers(aten.view.default, aten._unsafe_view.default, aten.squeeze.dims)
@@ -59,10 +59,11 @@ def broadcast_in_dim(x: Tensor, _: object, places: Sequence[int]) -> Tensor:
 
 
 def _from_start(position: Size | None, size: Size) -> Size:
-    least, most = bounds(position or 0)
-    if least < 0 <= most:
-        raise Unsupported("a position may count from either end")
-    return s.sym_max((position or 0) + size, 0) if most < 0 else position or 0
+    given = position or 0
+    if bounds(given)[0] >= 0:
+        return given
+    is_negative = s.sym_min(s.sym_max(-given, 0), 1)
+    return s.sym_max(given + is_negative * size, 0)
 
 
 def _strided(x: Tensor, axis: int, first: Size, step: Size, result: int = 0) -> Tensor:

@@ -53,9 +53,34 @@ def _pools(function: Any, axes: int, x: Tensor, window: Ints, *options: Any) -> 
     return function(x, _for_each_axis(axes, window), *options)
 
 
-def _max_pool_backward(axes: int, grad: Tensor, x: Tensor, *rest: Any) -> Tensor:
+def _max_pool_backward(
+    axes: int,
+    grad: Tensor,
+    x: Tensor,
+    window: Ints,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    ceil_mode: bool,
+    indices: Tensor,
+) -> Tensor:
+    """Each element asks the few windows that may cover it whether they chose it."""
+    lists = (_for_each_axis(axes, each) for each in (window, stride or window, padding, dilation))
+    sweeps = list(zip(*lists, strict=True))
+    shape = [*x.shape, *((size - 1) * gap // step + 1 for size, step, _, gap in sweeps)]
+    index = s._axes(shape)
+    own: Size = 0
+    for axis, (_, step, margin, _) in enumerate(sweeps, x.dim() - axes):
+        own = own * x.size(axis) + index[axis]
+        index[axis] = (index[axis] + margin) // step - index[axis + axes]
+    seen, chosen = (s._guarded_view(each, shape, index[:-axes], []) for each in (grad, indices))
+    mine = chosen == s._iota(x.graph, shape, own, indices.dtype)
+    return s.sum(s.where(mine, seen, 0), range(-axes, 0))
+
+
+def _adaptive_max_pool_backward(axes: int, grad: Tensor, x: Tensor, indices: Tensor) -> Tensor:
     planes = s.flatten(s.zeros_like(widen(x)), -axes)
-    places, values = s.flatten(rest[-1], -axes), s.flatten(widen(grad), -axes)
+    places, values = s.flatten(indices, -axes), s.flatten(widen(grad), -axes)
     return s.reshape(s.scatter_add(planes, -1, places, values), x.shape)
 
 
@@ -97,16 +122,18 @@ for axes in (2, 3):
         "adaptive_max_pool{}d": s.adaptive_max_pool_with_indices,
         "_adaptive_avg_pool{}d": s.adaptive_avg_pool,
         "max_pool{}d_with_indices_backward": partial(_max_pool_backward, axes),
-        "adaptive_max_pool{}d_backward": partial(_max_pool_backward, axes),
+        "adaptive_max_pool{}d_backward": partial(_adaptive_max_pool_backward, axes),
         "avg_pool{}d_backward": partial(_avg_pool_backward, axes),
         "_adaptive_avg_pool{}d_backward": partial(_adaptive_avg_pool_backward, axes),
     }.items():
         lowers(*overloads(name.format(axes)))(function)  # type: ignore[type-var]
 
 
-def _upsample(mode: str, x: Tensor, size: Sequence[Size], *rest: Any) -> Tensor:
+def _upsample(mode: str, antialias: bool, x: Tensor, size: Sequence[Size], *rest: Any) -> Tensor:
     align_corners, *scales = (False, *rest) if mode.startswith("nearest") else rest
-    return s.interpolate(x, size, mode, align_corners, [scale or 0.0 for scale in scales])
+    return s.interpolate(
+        x, size, mode, align_corners, [scale or 0.0 for scale in scales], antialias
+    )
 
 
 for mode, names in {
@@ -115,4 +142,7 @@ for mode, names in {
     "linear": "upsample_linear1d upsample_bilinear2d upsample_trilinear3d",
     "cubic": "upsample_bicubic2d",
 }.items():
-    lowers(*overloads(names))(partial(_upsample, mode))
+    lowers(*overloads(names))(partial(_upsample, mode, False))
+
+lowers(aten._upsample_bilinear2d_aa.default)(partial(_upsample, "linear", True))
+lowers(aten._upsample_bicubic2d_aa.default)(partial(_upsample, "cubic", True))
