@@ -114,6 +114,17 @@ def test_sizes_that_must_match_need_not_be_known_to():
     check(lambda q, k, v: F.scaled_dot_product_attention(q, k, v), q, k, v, rtol=0, atol=1e-5)
 
 
+def test_sizes_may_be_equal_only_as_products():
+    def function(logits, labels):
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    logits, labels = randn(4, 6, 7, requires_grad=True), torch.arange(24, device=DEVICE) % 7
+    ours, theirs = (
+        run(logits, labels.view(3, 8)) for run in (strictly(function, dynamic=True), function)
+    )
+    assert_same(torch.autograd.grad(ours, logits), torch.autograd.grad(theirs, logits))
+
+
 def test_an_integer_argument_may_change_and_be_negative():
     def function(x, count, shift):
         return x[:count] * shift + shift // 2

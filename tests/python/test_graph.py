@@ -142,6 +142,16 @@ def test_a_size_of_one_is_refused_if_the_model_needs_two(function, tmp_path):
         run(load(tmp_path / "a"), x=randn(1))
 
 
+def test_a_condition_that_always_holds_does_not_stop_an_export(tmp_path):
+    def function(q, k):
+        return q @ k.mT
+
+    shapes = [{2: Dim("length", min=2, max=4096)}] * 2
+    snell.export(function, randn(2, 4, 16, 5, 8).unbind(), tmp_path / "a", dynamic_shapes=shapes)
+    q, k = randn(2, 4, 16, 9, 8)
+    torch.testing.assert_close(run(load(tmp_path / "a"), q=q, k=k)["output"], function(q, k))
+
+
 def test_what_cannot_be_exported_is_named_and_nothing_is_written(tmp_path):
     with pytest.raises(snell.Error, match="cannot export aten.linalg_matrix_exp"):
         snell.export(lambda x: x.matrix_exp(), [randn(3, 3)], tmp_path / "a")

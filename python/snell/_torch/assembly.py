@@ -64,8 +64,6 @@ class Assembly:
             for source in partition.sources(node)
             if home.get(source) is not stage
         }
-        for change in [*partition.updates, *partition.epilogue]:
-            self._forward_target(change)
         for stage in partition.stages:
             for node in stage.eager:
                 self._run_eagerly(node)
@@ -76,11 +74,6 @@ class Assembly:
         for node in [*partition.epilogue, output]:
             self._graph.node_copy(node, self._get)
         return GraphModule(module, self._graph)
-
-    def _forward_target(self, change: Node) -> None:
-        """An op that changes an input returns that input."""
-        if change.users and isinstance(change.args[0], Node):
-            change.replace_all_uses_with(change.args[0])
 
     def _get(self, node: Node) -> Any:
         if node not in self._made:

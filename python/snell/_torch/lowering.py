@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import sympy
@@ -14,7 +15,7 @@ from snell import _core as s
 from snell import aten
 from snell._torch.layout import Layout
 from snell._torch.nodes import example, is_item
-from snell._torch.sizes import Sizes, equate_lookalikes
+from snell._torch.sizes import Sizes, equate_lookalikes, expression
 from snell.aten import DTYPES, Unsupported
 from snell.aten.table import assume
 
@@ -141,34 +142,40 @@ class Lowering:
             return s.full(self.graph, data.shape, data.item(), dtype_of(data.dtype))
         return self.graph.constant(data.detach().cpu().contiguous())
 
-    def _argument(self, argument: Any) -> Any:
-        if isinstance(argument, Node):
-            value = self.value(argument)
-            # PyTorch may have learnt since then that two of its symbols are the same.
-            is_tensor = isinstance(value, s.Tensor) and isinstance(example(argument), torch.Tensor)
-            return self._as_expected(value, example(argument)) if is_tensor else value
+    def _argument(self, same: Mapping[sympy.Expr, Any], argument: Any) -> Any:
         if isinstance(argument, torch.SymInt):
             return self.sizes.value(argument)
-        return dtype_of(argument) if isinstance(argument, torch.dtype) else argument
+        if not isinstance(argument, Node):
+            return dtype_of(argument) if isinstance(argument, torch.dtype) else argument
+        value, traced = self.value(argument), example(argument)
+        if not isinstance(value, s.Tensor) or not isinstance(traced, torch.Tensor):
+            return value
+        # PyTorch too may have learnt since then that two of its symbols are the same.
+        shape = (
+            [same.get(expression(size), size) for size in traced.shape] if same else traced.shape
+        )
+        return assume(value, list(map(self.sizes.size, shape)))
 
     def _call(self, node: Node) -> Any:
-        # Tracing lets through some sizes that have to match, such as attention's two lengths.
+        """Sizes that have to match may be spelled differently, such as attention's two lengths."""
         operands = [x for x in map(example, node.all_input_nodes) if isinstance(x, torch.Tensor)]
         sizes = [size for x in operands if not x.is_nested for size in x.shape]
         suspects = [[size for size in sizes if not isinstance(size, int)], sizes]
+        same: dict[sympy.Expr, Any] = {}
         while True:
             try:
-                return self._lower(node)
+                return self._lower(node, same)
             except s.InternalError:
                 raise
             except s.Error as error:
-                if not any(equate_lookalikes(suspects.pop(0)) for _ in range(len(suspects))):
+                if not suspects:
                     raise Unsupported(str(error)) from error
+                same = equate_lookalikes(suspects.pop(0))
             except TypeError as error:
                 # A binding raises it for a symbolic argument where it needs a number.
                 raise Unsupported(str(error).splitlines()[0]) from error
 
-    def _lower(self, node: Node) -> Any:
+    def _lower(self, node: Node, same: Mapping[sympy.Expr, Any]) -> Any:
         if not isinstance(node.target, OpOverload) or node.target not in aten.TABLE:
             raise Unsupported("Snell lacks it")
         if self.device.type not in ("cpu", "cuda"):
@@ -177,8 +184,7 @@ class Lowering:
         for value in expected if isinstance(expected, tuple | list) else [expected]:
             if isinstance(value, torch.Tensor):
                 require_plain(value)
-        args = map_aggregate(node.args, self._argument)
-        kwargs = map_aggregate(node.kwargs, self._argument)
+        args, kwargs = map_aggregate((node.args, node.kwargs), partial(self._argument, same))
         call = aten.Context(self.graph, node, self.sizes.size)
         results = aten.lower(node.target, args, kwargs, call)
         if not isinstance(expected, tuple | list):

@@ -84,6 +84,7 @@ class Partition:
         elif nodes.is_arithmetic(node):
             self.floating.add(node)
         elif nodes.is_mutation(node) or node.target is aten._assert_async.msg:
+            _bypass(node)
             self.epilogue.append(node)
         elif node.target is aten._assert_tensor_metadata.default:
             self.floating.add(node)  # Tracing has checked it, and nothing will need it.
@@ -154,6 +155,13 @@ class Partition:
         """If so, a segment may be given its memory a second time, under another name."""
         views = filter(nodes.is_view, node.users)
         return any(view in self._eager or self._is_viewed_eagerly(view) for view in views)
+
+
+def _bypass(change: Node) -> None:
+    """Lets a change to an input wait until the end, by having nothing read its result."""
+    for user in list(change.users):
+        target, value = change.all_input_nodes[0], change.all_input_nodes[-1]
+        user.replace_input_with(change, target if user.op == "output" else value)
 
 
 def _name(node: Node) -> str:

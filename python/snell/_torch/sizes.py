@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 from torch.utils._sympy.value_ranges import bound_sympy
@@ -34,18 +34,22 @@ def formula(expr: sympy.Expr, symbols: Sequence[sympy.Symbol]) -> Callable[..., 
     return function
 
 
-def equate_lookalikes(sizes: Iterable[Any]) -> bool:
-    """Has PyTorch guard that sizes which are equal now stay so. Says if that is news to it."""
+def equate_lookalikes(sizes: Iterable[Any]) -> dict[sympy.Expr, Any]:
+    """Maps each size to the first that is equal to it now, and has PyTorch guard that it stays so.
+
+    Where it is too late for a guard, this keeps to what PyTorch already knows.
+    """
     first: dict[int, Any] = {}
-    found = False
+    same = {}
     for size in sizes:
         hint = size if isinstance(size, int) else size.node.hint
-        if hint is None or (not isinstance(size, int) and size.node.shape_env.frozen):
-            continue
         other = first.setdefault(hint, size)
-        if expression(other) != expression(size):
-            found |= bool(other == size)
-    return found
+        if hint is None or expression(other) == (spelling := expression(size)):
+            continue
+        equal = other == size
+        if statically_known_true(equal) or (not equal.node.shape_env.frozen and equal):
+            same[spelling] = other
+    return same
 
 
 class Sizes:
