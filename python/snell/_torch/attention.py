@@ -19,7 +19,7 @@ def _fused(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None
 ) -> Tensor:
     """As the fused op that takes the most, which is only ever traced and lowered."""
-    batch = torch.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    batch = torch.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])  # type: ignore[no-untyped-call]
 
     def with_four_axes(x: Tensor) -> Tensor:
         x = x.expand(*batch, *x.shape[-2:])
