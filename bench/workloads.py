@@ -55,6 +55,48 @@ def nearest(points: Tensor, centres: Tensor) -> Tensor:
     return (own[:, None] - 2 * (points @ centres.T).float() + others).amin(-1)
 
 
+def maxsim(queries: Tensor, passages: Tensor) -> Tensor:
+    """ColBERT's late interaction. Large: queries x passages x tokens x tokens."""
+    sim = torch.einsum("qnd,pmd->qpnm", queries, passages)
+    return sim.amax(-1).float().sum(-1)
+
+
+def retention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """RetNet's parallel form: a decay per head and a causal mask, both multiplied in."""
+    heads, n, d = q.shape[1:]
+    gamma = 1 - 2.0 ** (-5 - torch.arange(heads, device=q.device) * 0.5)
+    at = torch.arange(n, device=q.device)
+    gap = at[:, None] - at[None, :]
+    decay = gamma[:, None, None] ** gap.clamp(min=0) * (gap >= 0)
+    scores = torch.matmul(q, k.transpose(-1, -2)) * d**-0.5
+    return torch.matmul(scores * decay.to(q.dtype), v)
+
+
+def kernel_regression(x: Tensor, y: Tensor, values: Tensor) -> Tensor:
+    """Nadaraya-Watson with a von Mises-Fisher kernel, all by broadcast-and-sum."""
+    x, y = F.normalize(x, dim=-1), F.normalize(y, dim=-1)
+    weights = torch.exp(4 * ((x[:, None, :] * y[None, :, :]).sum(-1) - 1))
+    return (weights[:, :, None] * values[None]).sum(1) / weights.sum(1, keepdim=True)
+
+
+def siglip_loss(images: Tensor, texts: Tensor) -> Tensor:
+    """The pairwise sigmoid loss. Large: batch x batch."""
+    n, d = images.shape
+    logits = (images @ texts.t()).float() * d**-0.5 - 3
+    signs = 2 * torch.eye(n, device=images.device) - 1
+    return -F.logsigmoid(signs * logits).sum() / n
+
+
+def gated_pair_attention(
+    q: Tensor, k: Tensor, v: Tensor, pair: Tensor, keep: Tensor, gate: Tensor
+) -> Tensor:
+    """AlphaFold's row attention: heads last but one, a shared pair bias, an added mask, a gate."""
+    logits = torch.einsum("sqhc,skhc->shqk", q * q.shape[-1] ** -0.5, k)
+    logits = logits + pair.permute(2, 0, 1) + 1e9 * ((keep > -1).to(q.dtype) - 1)[:, None, None, :]
+    mixed = torch.einsum("shqk,skhc->sqhc", logits.softmax(-1), v)
+    return mixed * gate.sigmoid()
+
+
 PROGRAMS: dict[str, Function] = {
     "linear": lambda x, w: F.linear(x, w),
     "softmax": lambda x: x.softmax(-1),
@@ -68,6 +110,11 @@ PROGRAMS: dict[str, Function] = {
     "nearest": nearest,
     "log_partition": lambda x, w: (x @ w.T).float().logsumexp(-1),
     "thin_mlp": lambda x, up, bias, down: F.gelu(x @ up + bias, approximate="tanh") @ down,
+    "maxsim": maxsim,
+    "retention": retention,
+    "kernel_regression": kernel_regression,
+    "siglip_loss": siglip_loss,
+    "gated_pair_attention": gated_pair_attention,
 }
 
 
@@ -123,6 +170,10 @@ def heads(program: str, peer: str, *shape: int) -> Workload:
     return Workload(program, peer, [(shape, 1)] * 3)
 
 
+def fused(program: str, *shapes: tuple[int, ...]) -> Workload:
+    return Workload(program, "Inductor", [(shape, 1) for shape in shapes])
+
+
 WORKLOADS = [
     linear(4096, 4096, 4096),
     linear(8192, 8192, 8192),
@@ -152,5 +203,16 @@ WORKLOADS = [
         "thin_mlp",
         "Inductor",
         [((131072, 128), 1), ((128, 1024), 0.09), ((1024,), 1), ((1024, 128), 0.03)],
+    ),
+    fused("maxsim", (64, 32, 128), (1024, 180, 128)),
+    fused("retention", (2, 16, 4096, 64), (2, 16, 4096, 64), (2, 16, 4096, 128)),
+    fused("kernel_regression", (16384, 64), (16384, 64), (16384, 32)),
+    fused("siglip_loss", (16384, 768), (16384, 768)),
+    fused(
+        "gated_pair_attention",
+        *[(256, 384, 8, 32)] * 3,
+        (384, 384, 8),
+        (256, 384),
+        (256, 384, 8, 32),
     ),
 ]

@@ -101,6 +101,9 @@ std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
   }
   if (terms.empty()) terms.push_back(start);
 
+  double elements = 0;
+  for (const Param& param : kernel.params)
+    elements += typical_bytes(param) / static_cast<double>(size_of(param.type));
   std::vector<Form> forms;
   std::unordered_set<Hash> seen;
   const auto add = [&](Derived derived) {
@@ -110,6 +113,16 @@ std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
     const Form form{kernel.params, {derived.term}, derived.rules};
     forms.push_back(form);
     if (seen.size() == 1) add_splits(form, forms);
+    // Products want free axes. An outer fold's becomes one if its terms, which are few, are stored.
+    const auto holds_products = [&](const Term& fold) {
+      return fold->height > 1 && fresh_id(fold) > fresh_id(derived.term) && volume(fold) < elements;
+    };
+    if (auto apart = kernel.operands && derived.term->height > 2 ? staged(form, holds_products)
+                                                                 : std::nullopt) {
+      apart->rules.erase("split-blocks");
+      apart->rules.insert("stage");
+      forms.push_back(std::move(*apart));
+    }
     if (!derived.rules.contains("factor-exchange")) return;
     // An exchange pays only if the new inner sum is not computed again for each outer index.
     const auto is_repeated = [&](const Term& fold) {

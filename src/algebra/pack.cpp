@@ -32,9 +32,10 @@ class Packer {
 
  private:
   Term pack(const Loop& loop, const Term& old, const Contraction& contraction) {
-    const auto [left, right] = target_.lanes_are_threads ? for_matrices(contraction, loop.axis)
-                                                         : for_lanes(contraction, loop.axis);
-    if (same(left, contraction.left) && same(right, contraction.right)) return old;
+    const auto [left, right] = target_.lanes_are_threads
+                                   ? for_matrices(contraction, old->operands[0], loop.axis)
+                                   : for_lanes(contraction, loop.axis);
+    if (!possible_ || (same(left, contraction.left) && same(right, contraction.right))) return old;
     const Term body = map(Op::Mul, {left, right});
     if (old->operands.size() == 1) return member(Op::Add, body);
     const auto previous = [&](const Term& of) { return state_of(Kind::Previous, of, loop.axis); };
@@ -43,8 +44,18 @@ class Packer {
   }
 
   /// The right operand has to be a window. The left one can be computed in registers.
-  std::pair<Term, Term> for_matrices(const Contraction& contraction, const Expr& depth) {
+  std::pair<Term, Term> for_matrices(Contraction contraction, const Term& body, const Expr& depth) {
     const DType type = form_.operands;
+    // A factor that went over to the other f16 operand might take either out of range.
+    if (type == DType::F16) {
+      const bool swapped = depends_on(body->operands[1], rows_);
+      contraction.left = body->operands[swapped];
+      contraction.right = body->operands[!swapped];
+      possible_ &= !depends_on(contraction.right, rows_) &&
+                   !depends_on(contraction.left, contraction.columns) &&
+                   depends_on(contraction.left, depth) && depends_on(contraction.right, depth);
+      if (!possible_) return {contraction.left, contraction.right};
+    }
     const auto prepared = [&](const Term& operand, const Expr& own, bool must) {
       const auto window = operand_window(operand, type, own, depth);
       const bool stays = window ? !window->gathered || !eager_ : !must && !eager_;

@@ -27,8 +27,14 @@ Term partial_fold(const Loop& whole, const Expr& part, int axis_id) {
         if (t->kind != Kind::Member && t->kind != Kind::Running && t->kind != Kind::Previous)
           return inner;
         TermNode node = *inner;
-        node.operands[0] =
-            map(Op::Select, {exists, node.operands[0], literal(t->type, identity(t->op, t->type))});
+        const auto guarded = [&](const Term& x) {
+          return map(Op::Select, {exists, x, literal(t->type, identity(t->op, t->type))});
+        };
+        // A sum of products stays one.
+        Term& body = node.operands[0];
+        body = t->op == Op::Add && is_map(body, Op::Mul)
+                   ? map(Op::Mul, {guarded(body->operands[0]), guarded(body->operands[1])})
+                   : guarded(body);
         if (t->kind != Kind::Member) node.index = {loop.axis};
         return make(std::move(node));
       })->operands;

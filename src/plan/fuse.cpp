@@ -89,9 +89,12 @@ class Fuser {
       if (movable(t) && !regions_.tensors[t].constant && is_only_finished(t))
         inline_if_faster(t, 1, 1.25);
     }
-    for (int t = count; t-- > 0;) {
-      drop_if_unused(t);
-      if (movable(t) && !regions_.tensors[t].constant) inline_if_faster(t, lookahead, 1);
+    // Once a fold and its user have both inlined what they read, they may share that work.
+    for (const int most : {lookahead, 1}) {
+      for (int t = count; t-- > 0;) {
+        drop_if_unused(t);
+        if (movable(t) && !regions_.tensors[t].constant) inline_if_faster(t, most, 1);
+      }
     }
   }
 
@@ -189,6 +192,30 @@ class Fuser {
            });
   }
 
+  /// A sum that is made twice may differ in its last bits, and so exceed its own maximum. The
+  /// exponential of the difference must not be stored from it.
+  bool meets_its_maximum(int t) {
+    if (!regions_.maximised[t] || summary(regions_.list.at(2 * t)).folds == 0) return false;
+    int loads = 0;
+    bool exponential = false;
+    for (const int id : users_[t]) {
+      const Region& user = regions_.list.at(id);
+      const auto is_own = [&](const Term& x) {
+        return x->kind == Kind::Load && x->id == user.param_of(t);
+      };
+      loads += summary(user).loads[user.param_of(t)];
+      walk(user.store(), [&](const Term& term) {
+        if (!is_map(term, Op::Exp2)) return term->kind != Kind::Fold;
+        walk(term, [&](const Term& x) {
+          exponential |= is_own(x) && volume(x) == volume(regions_.list.at(2 * t).store());
+          return x->kind != Kind::Fold;
+        });
+        return false;
+      });
+    }
+    return exponential && loads > 1;
+  }
+
   /// Inlining one tensor may pay only once those that it needs are inlined too.
   void inline_if_faster(int first, int most, double slack) {
     Undo undo;
@@ -197,7 +224,9 @@ class Fuser {
     double at_stake = 0;
     for (int tries = 0; tries < most && !frontier.empty(); tries++) {
       const int t = frontier.extract(std::prev(frontier.end())).value();
-      if (users_[t].size() > max_users || (price_[t] == 1 && is_hopeless(t))) continue;
+      if (users_[t].size() > max_users || (price_[t] == 1 && is_hopeless(t)) ||
+          meets_its_maximum(t))
+        continue;
       const size_t mark = undo.size();
       const Region producer = regions_.list.at(2 * t);
       if (!inline_everywhere(t, &undo)) continue;

@@ -1,6 +1,5 @@
 // From primitives to terms.
 #include <algorithm>
-#include <set>
 
 #include "plan/region.hpp"
 
@@ -12,29 +11,6 @@ using namespace primitive;
 DType working_type(DType type) { return is_float(type) && size_of(type) == 2 ? DType::F32 : type; }
 Term always() { return number(DType::Bool, 1); }
 Term less(const Term& a, const Term& b) { return map(Op::LessThan, {a, b}); }
-
-/// The node whose values this one only rearranges or widens.
-int source_of(const GraphData& graph, int id) {
-  const Node& node = graph.nodes[id];
-  const bool widens =
-      node.as<Map>() && node.as<Map>()->op == Op::Cast &&
-      size_of(node.type) > std::max<size_t>(size_of(graph.nodes[node.operands[0]].type),
-                                            is_float(node.type) ? 2 : 0);
-  return node.as<View>() || node.as<Detach>() || widens ? source_of(graph, node.operands[0]) : id;
-}
-
-/// If the node sums a product of two tensors that are each used many times: the type that both came
-/// in, which the graph thereby permits them to be rounded to.
-std::optional<DType> operand_type(const GraphData& graph, const Node& node) {
-  if (!node.as<Reduce>() || node.as<Reduce>()->op != Op::Add) return std::nullopt;
-  const Node& products = graph.nodes[source_of(graph, node.operands[0])];
-  if (!products.as<Map>() || products.as<Map>()->op != Op::Mul) return std::nullopt;
-  const Node& a = graph.nodes[source_of(graph, products.operands[0])];
-  const Node& b = graph.nodes[source_of(graph, products.operands[1])];
-  if (numel(a.shape) == numel(products.shape) || numel(b.shape) == numel(products.shape))
-    return std::nullopt;
-  return a.type == b.type && is_float(a.type) ? a.type : DType::F32;
-}
 
 /// Writes the terms for one node.
 class Lowering {
@@ -48,7 +24,7 @@ class Lowering {
         axes_(make_axes(node_.shape)),
         tensors_{id} {}
 
-  Region main() {
+  Region main(std::optional<DType> operands) {
     if (const auto* scan = node_.as<Scan>()) {
       return finish(store(0, axes_, read(0, axes_), always(), Write::Scan, axes_[scan->axis],
                           fold_op(scan->op)));
@@ -58,7 +34,8 @@ class Lowering {
     std::map<int, Expr> renamed;
     for (const int axis : order)
       renamed.emplace(axis, make_axis(static_cast<int>(renamed.size()), node_.shape[axis]));
-    return finish(substitute(store(0, in_order(axes_, order), value(), always()), renamed));
+    return finish(substitute(store(0, in_order(axes_, order), value(), always()), renamed),
+                  operands);
   }
 
   Region scatter(const Scatter& p) {
@@ -140,12 +117,12 @@ class Lowering {
                       node_.primitive);
   }
 
-  Region finish(const Term& result) {
+  Region finish(const Term& result, std::optional<DType> operands = std::nullopt) {
     std::vector<Param> params;
     for (const int tensor : tensors_) params.push_back(regions_.tensors[tensor]);
     Region region;
     region.kernel = std::make_shared<const Kernel>(
-        make_kernel(params, group({result}), region.tensors, operand_type(graph_, node_)));
+        make_kernel(params, group({result}), region.tensors, operands));
     for (int& tensor : region.tensors) tensor = tensors_[tensor];
     return region;
   }
@@ -172,27 +149,6 @@ bool uses_symbols(const Node& node) {
   return found;
 }
 
-/// A value that is compared with its own maximum must have the same bits both times, which a
-/// recomputed one may not.
-void pin_compared(const GraphData& graph, const std::vector<bool>& live,
-                  std::vector<bool>& pinned) {
-  const auto is_live = [&](const Node& node) { return live[&node - graph.nodes.data()]; };
-  std::set<int> maximised;
-  for (const Node& node : graph.nodes) {
-    if (is_live(node) && node.as<Reduce>() && node.as<Reduce>()->op == Op::Max)
-      maximised.insert(source_of(graph, node.operands[0]));
-  }
-  for (const Node& node : graph.nodes) {
-    if (!is_live(node) || !node.as<Map>() ||
-        (node.as<Map>()->op != Op::Equal && node.as<Map>()->op != Op::LessThan))
-      continue;
-    for (const int operand : node.operands) {
-      const int source = source_of(graph, operand);
-      if (is_float(graph.nodes[source].type) && maximised.contains(source)) pinned[source] = true;
-    }
-  }
-}
-
 }  // namespace
 
 int Region::param_of(int tensor) const {
@@ -209,6 +165,7 @@ Regions lower(const GraphData& graph) {
   std::vector<bool> fixed = regions.pinned;
   for (size_t id = 0; id < fixed.size(); id++)
     fixed[id] = fixed[id] || graph.nodes[id].as<Scatter>() || graph.nodes[id].as<Scan>();
+  const std::vector<std::optional<DType>> operands = operand_types(graph);
   const std::vector<Order> orders = choose_orders(graph, fixed);
   for (int id = 0; id < std::ssize(graph.nodes); id++) {
     const Node& node = graph.nodes[id];
@@ -219,7 +176,7 @@ Regions lower(const GraphData& graph) {
     if (!live[id] || node.as<Input>() || node.as<State>() || node.as<Constant>() ||
         numel(node.shape) == 0)
       continue;
-    regions.list[2 * id] = Lowering(graph, regions, orders, id).main();
+    regions.list[2 * id] = Lowering(graph, regions, orders, id).main(operands[id]);
     if (node.as<Scatter>() && numel(graph.nodes[node.operands[1]].shape) != 0) {
       regions.list[2 * id + 1] = Lowering(graph, regions, orders, id).scatter(*node.as<Scatter>());
     }
@@ -232,7 +189,7 @@ Regions lower(const GraphData& graph) {
     if (clamps && numel(graph.nodes[node.operands[0]].shape).min() < 1)
       regions.pinned[node.operands[0]] = true;
   }
-  pin_compared(graph, live, regions.pinned);
+  mark_maximised(graph, live, regions);
   return regions;
 }
 

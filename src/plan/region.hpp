@@ -19,7 +19,8 @@ struct Region {
 /// A program as regions. Tensors are numbered as the graph's nodes are.
 struct Regions {
   std::vector<Param> tensors;
-  std::vector<bool> pinned;  ///< Must be stored.
+  std::vector<bool> pinned;     ///< Must be stored.
+  std::vector<bool> maximised;  ///< Goes into a maximum, element by element.
   /// In an order in which they can run. Tensor t is made by region 2t. If it is a scatter's, that
   /// copies the base, and region 2t + 1 writes into the copy.
   std::map<int, Region> list;
@@ -37,6 +38,13 @@ inline std::vector<Expr> in_order(const std::vector<Expr>& by_axis, const Order&
   for (const int axis : order) result.push_back(by_axis[axis]);
   return result;
 }
+
+/// By node, if it sums a product of tensors that are each used many times: the type that they came
+/// in, which the graph thereby permits them to be rounded to.
+std::vector<std::optional<DType>> operand_types(const GraphData& graph);
+/// Also pins a value that is compared with its own maximum: it must have the same bits both times,
+/// which a recomputed one may not.
+void mark_maximised(const GraphData& graph, const std::vector<bool>& live, Regions& regions);
 
 /// One region for each live primitive. Halves are computed in f32, and rounded only where they are
 /// stored or where a rounding decides something.

@@ -36,8 +36,7 @@ Executable::Executable(Plan plan, const Device& device, std::map<Hash, Routine> 
     : plan_(std::move(plan)),
       device_(device),
       backend_(*device.backend()),
-      routines_(std::move(routines)),
-      spare_(backend_.allocate(64)) {
+      routines_(std::move(routines)) {
   for (int id = 0; id < std::ssize(plan_.slots); id++) {
     Slot& slot = plan_.slots[id];
     if (slot.kind == SlotKind::State && !slot.data.is_on(device)) {
@@ -120,8 +119,13 @@ void Executable::lay_out_scratch(const std::vector<int64_t>& symbols) {
   if (scratch_.symbols == symbols) return;
   plan_.signature.check(symbols);
   Binding binding{symbols};
-  for (const Slot& slot : plan_.slots)
-    binding.outside.push_back(slot.kind == SlotKind::Scratch ? nullptr : &binding);
+  for (const Slot& slot : plan_.slots) {
+    // A clamped index into an empty tensor needs something to read.
+    const bool inside = slot.kind == SlotKind::Scratch ||
+                        (slot.kind == SlotKind::Output && slot.port < 0) ||
+                        evaluate(numel(slot.param.shape), symbols) == 0;
+    binding.outside.push_back(inside ? nullptr : &binding);
+  }
   scratch_.leases = leases(binding);
   scratch_.bytes = place(scratch_.leases);
   scratch_.symbols = symbols;
@@ -145,8 +149,9 @@ void Executable::issue(const Invocation& given) {
     if (slot.kind != SlotKind::Input && slot.kind != SlotKind::Output) continue;
     const std::vector<void*>& ports = slot.kind == SlotKind::Input ? given.inputs : given.outputs;
     if (slot.port >= std::ssize(ports)) fail("issue: there is no address for '{}'", slot.name);
-    void* address = slot.port < 0 ? given.in_range : ports[slot.port];
-    addresses[id] = address ? address : spare_.get();
+    if (void* address = slot.port < 0 ? given.in_range : ports[slot.port];
+        address && (slot.port < 0 || scratch_.leases[id].bytes == 0))
+      addresses[id] = address;
   }
   backend_.issue(calls_of(0, plan_.steps.size(), given.symbols, addresses), given.stream);
 }

@@ -72,8 +72,7 @@ class Executable {
   Device device_;
   Backend& backend_;
   std::map<Hash, Routine> routines_;
-  std::shared_ptr<void> spare_;  ///< What a clamped index into an empty tensor reads.
-  std::map<int, Buffer> kept_;   ///< By slot: constants and state, on the device.
+  std::map<int, Buffer> kept_;  ///< By slot: constants and state, on the device.
 
   std::mutex turn_;
   std::shared_ptr<void> arena_;

@@ -344,6 +344,16 @@ const std::map<std::string, void (*)(Builder&)>& builders() {
       {"cached_attention", [](Builder& b) { cached_attention(b, b.symbol(10), 160); }},
       {"one_query", [](Builder& b) { cached_attention(b, 1, 160); }},
       {"split_attention", [](Builder& b) { cached_attention(b, 1, 2048); }},
+      {"split_ragged_attention", [](Builder& b) { cached_attention(b, 1, 2055); }},
+      {"split_ragged_product", [](Builder& b) { product(b, 16, 4099, 24, true, false); }},
+      {"broadcast_and_sum",
+       [](Builder& b) {
+         b.output(sum(b.half({70, 1, 24}) * b.half({40, 24}), -1));
+       }},
+      {"sum_of_maxima",
+       [](Builder& b) {
+         b.output(sum(amax(matmul(b.half({3, 1, 20, 16}), b.half({4, 16, 24})), -1), -1));
+       }},
       {"log_sum_exp", log_sum_exp},
       {"summed_rows", [](Builder& b) { summed_product(b, 0); }},
       {"summed_columns", [](Builder& b) { summed_product(b, 1); }},
@@ -378,9 +388,7 @@ const std::map<std::string, void (*)(Builder&)>& builders() {
          convolved(b, {1, 9, 9, 16}, {32, 2, 3, 8}, {.dilation = {2}, .groups = 2});
        }},
       {"transposed_convolution",
-       [](Builder& b) {
-         convolved(b, {1, 4, 5, 8}, {8, 3, 3, 16}, {{2}, {1}, {1}, true});
-       }},
+       [](Builder& b) { convolved(b, {1, 4, 5, 8}, {8, 3, 3, 16}, {{2}, {1}, {1}, true}); }},
       {"sliding_product", sliding_product},
       {"copied_rows", [](Builder& b) { scattered(b, false); }},
       {"added_rows", [](Builder& b) { scattered(b, true); }},

@@ -1,6 +1,10 @@
 // What the planner stores, and that its work stays in proportion to the graph.
+#include <numeric>
+
 #include "devices.hpp"
+#include "host_cuda.hpp"
 #include "runtime_support.hpp"
+#include "search/space.hpp"
 
 namespace snell {
 namespace {
@@ -31,6 +35,52 @@ TEST_P(Planning, NaiveAttentionNeverStoresItsScores) {
       EXPECT_LT(report.scratch_bytes, (64 + packed) * length) << report.str();
     }
   }
+}
+
+TEST_P(Planning, AValueNeverExceedsItsOwnMaximum) {
+  const Tensor x = graph_.input("x", {40, 24});
+  graph_.output("y", softmax(linear(x * 1e9, graph_.input("w", {300, 24})), -1));
+  const Buffers inputs = {{"x", waves({40, 24})}, {"w", waves({300, 24}, 1)}};
+  const std::vector<double> shares = compiled().run(inputs).at("y").to_doubles();
+  EXPECT_NEAR(std::accumulate(shares.begin(), shares.end(), 0.0), 40, 1e-3);
+}
+
+/// The kernels' forms for a GPU, whether or not there is one.
+std::string plan_for_gpu(const Graph& graph) {
+  const Target target = describe_cuda(h200());
+  Space space(target);
+  const Plan plan = make_plan(graph, [&](const Kernel& kernel) { return space.cost(kernel); });
+  std::string text;
+  for (const Step& step : plan.steps) {
+    for (size_t k = 0; k < step.kernels.size(); k++) {
+      const Form& form = space.form(*step.kernels[k], space.first(step)[k]);
+      text += fmt::format("{} by {}\n",
+                          join(form.stages, "", [](const Term& t) { return to_string(t); }),
+                          join(form.rules, " "));
+      for (const Param& param : form.params)
+        text += fmt::format("{}{}\n", name_of(param.type), to_string(param.shape));
+    }
+  }
+  return text;
+}
+
+TEST(Permission, AnF32OperandIsNotRoundedBesideHalves) {
+  Graph graph;
+  const Tensor scores =
+      linear(graph.input("q", {4096, 64}, DType::F16), graph.input("k", {2048, 64}, DType::F16));
+  const Tensor v = graph.input("v", {2048, 32});
+  graph.output("y", sum(unsqueeze(exp(to(scores, DType::F32)), 2) * v * 2, 1));
+  EXPECT_THAT(plan_for_gpu(graph), testing::Not(testing::HasSubstr("f16[32, 2048]")));
+}
+
+TEST(Permission, AScaleStaysWithItsF16Operand) {
+  Graph graph;
+  const Tensor w =
+      graph.input("w", {4096, 8192}, DType::F16) * graph.input("s", {4096, 1}, DType::F16);
+  graph.output("y", matmul(graph.input("x", {64, 4096}, DType::F16), w));
+  const std::string plan = plan_for_gpu(graph);
+  EXPECT_THAT(plan, testing::HasSubstr("matrix"));
+  EXPECT_EQ(plan.find("f16[64, 4096]"), plan.rfind("f16[64, 4096]")) << plan;
 }
 
 TEST_P(Planning, AChainOfGathersIsCutUp) {

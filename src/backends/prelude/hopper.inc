@@ -20,12 +20,14 @@ FUNCTION void start_channels() {
 
 template <int Panels, int Rows, int Bytes>
 FUNCTION void copy_in(u32 to, u32 arrived, const CopyMap* map, i32 along, i32 across, i32 rest, bool leads) {
-  if (!leads) return;
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(arrived), "r"(Panels * Rows * 128) : "memory");
-  _Pragma("unroll") for (int panel = 0; panel < Panels; panel++) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-                 :: "r"(to + panel * Rows * 128), "l"(map), "r"(along + 128 / Bytes * panel), "r"(across), "r"(rest), "r"(arrived) : "memory");
+  if (leads) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(arrived), "r"(Panels * Rows * 128) : "memory");
+    _Pragma("unroll") for (int panel = 0; panel < Panels; panel++) {
+      asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+                   :: "r"(to + panel * Rows * 128), "l"(map), "r"(along + 128 / Bytes * panel), "r"(across), "r"(rest), "r"(arrived) : "memory");
+    }
   }
+  __syncwarp();  // No lane may fall a lap behind.
 }
 
 FUNCTION void copy_out(u32 panel, const CopyMap* map, i32 along, i32 across, i32 rest, const u32 (&pairs)[16], u32 lane) {

@@ -1,0 +1,114 @@
+// What the graph lets the compiler do to its numbers: round the operands of a contraction, and
+// compute a value twice.
+#include <algorithm>
+#include <bitset>
+
+#include "plan/region.hpp"
+
+namespace snell {
+namespace {
+
+using namespace primitive;
+using AxisSet = std::bitset<max_rank>;
+
+bool is_op(const Node& node, Op op) { return node.as<Map>() && node.as<Map>()->op == op; }
+
+/// The node whose values this one only rearranges or widens.
+int source_of(const GraphData& graph, int id) {
+  const Node& node = graph.nodes[id];
+  const bool widens =
+      is_op(node, Op::Cast) &&
+      size_of(node.type) > std::max<size_t>(size_of(graph.nodes[node.operands[0]].type),
+                                            is_float(node.type) ? 2 : 0);
+  return node.as<View>() || node.as<Detach>() || widens ? source_of(graph, node.operands[0]) : id;
+}
+
+/// By node: the axes along which it only repeats itself.
+std::vector<AxisSet> repeating_axes(const GraphData& graph) {
+  std::vector<AxisSet> repeats;
+  for (const Node& node : graph.nodes) {
+    AxisSet set;
+    for (int axis = 0; axis < std::ssize(node.shape); axis++) {
+      const Expr own = make_axis(axis, node.shape[axis]);
+      if (own.constant()) continue;
+      const auto has = [&](const Expr& e) { return mentions(e, own); };
+      if (const auto* view = node.as<View>()) {
+        set[axis] = std::ranges::none_of(view->guards, has);
+        for (size_t i = 0; i < view->index.size(); i++)
+          set[axis] = set[axis] && (repeats[node.operands[0]][i] || !has(view->index[i]));
+      } else if (node.as<Iota>()) {
+        set[axis] = !has(node.as<Iota>()->value);
+      } else if (node.as<Map>() || node.as<Detach>() || node.as<Literal>()) {
+        set[axis] = std::ranges::all_of(node.operands, [&](int x) { return repeats[x][axis]; });
+      }
+    }
+    repeats.push_back(set);
+  }
+  return repeats;
+}
+
+std::optional<DType> operand_type(const GraphData& graph, const std::vector<AxisSet>& repeats,
+                                  const Node& sum) {
+  constexpr size_t most_factors = 64;
+  const int depth = sum.as<Reduce>()->axis;
+  const Node& terms = graph.nodes[source_of(graph, sum.operands[0])];
+  std::vector<int> factors = {sum.operands[0]};
+  std::vector<DType> operands;
+  for (size_t i = 0; i < std::min(factors.size(), most_factors); i++) {
+    const int id = factors[i];
+    const Node& node = graph.nodes[id];
+    const Node& source = graph.nodes[source_of(graph, id)];
+    // Past a view, the depth is another axis.
+    if (repeats[id][depth] && node.shape == graph.nodes[sum.operands[0]].shape) continue;
+    if (repeats[id].any() || numel(source.shape) != numel(terms.shape)) {
+      if (numel(source.shape) != 1) operands.push_back(source.type);
+    } else if (is_op(source, Op::Mul) || is_op(source, Op::Div) || is_op(source, Op::Cast) ||
+               is_op(source, Op::Select)) {
+      factors.insert(factors.end(), source.operands.begin() + is_op(source, Op::Select),
+                     source.operands.end());
+    }
+  }
+  if (operands.size() < 2) return std::nullopt;
+  const DType type = operands[0];
+  const bool alike = std::ranges::count(operands, type) == std::ssize(operands) && is_float(type);
+  return alike && (operands.size() == 2 || terms.type == type) ? type : DType::F32;
+}
+
+}  // namespace
+
+std::vector<std::optional<DType>> operand_types(const GraphData& graph) {
+  const std::vector<AxisSet> repeats = repeating_axes(graph);
+  std::vector<std::optional<DType>> types;
+  for (const Node& node : graph.nodes) {
+    const bool sums = node.as<Reduce>() && node.as<Reduce>()->op == Op::Add;
+    types.push_back(sums ? operand_type(graph, repeats, node) : std::nullopt);
+  }
+  return types;
+}
+
+void mark_maximised(const GraphData& graph, const std::vector<bool>& live, Regions& regions) {
+  std::vector<bool>& maximised = regions.maximised;
+  maximised.resize(graph.nodes.size());
+  for (size_t id = 0; id < live.size(); id++) {
+    const Node& node = graph.nodes[id];
+    if (live[id] && is_float(node.type) && node.as<Reduce>() && node.as<Reduce>()->op == Op::Max)
+      maximised[source_of(graph, node.operands[0])] = true;
+  }
+  for (size_t id = 0; id < live.size(); id++) {
+    const Node& node = graph.nodes[id];
+    if (!live[id] || (!is_op(node, Op::Equal) && !is_op(node, Op::LessThan))) continue;
+    for (const int operand : node.operands) {
+      if (const int source = source_of(graph, operand); maximised[source])
+        regions.pinned[source] = true;
+    }
+  }
+  for (size_t id = live.size(); id-- > 0;) {
+    const Node& node = graph.nodes[id];
+    if (!maximised[id] || !(node.as<Map>() || node.as<View>())) continue;
+    for (const int operand : node.operands)
+      maximised[operand] =
+          maximised[operand] || numel(graph.nodes[operand].shape) == numel(node.shape);
+  }
+}
+
+}  // namespace snell
