@@ -164,14 +164,19 @@ def measure(model: nn.Module, x: Tensor, arguments: argparse.Namespace) -> dict[
 def call_cost(device: str) -> str:
     """The host's time for a call of a graph that does next to nothing."""
     x = torch.randn(8, device=device)
-    functions = [with_snell(lambda x: x * 2 + 1), torch.compile(lambda x: x * 2 + 1)]
+    functions = [
+        torch.compile(lambda x: x * 2 + 1, backend="snell"),
+        torch.compile(lambda x: x * 2 + 1),
+    ]
     samples: list[list[float]] = [[], []]
-    for _ in range(15):
+    for _ in range(51):
         for function, times in zip(functions, samples, strict=True):
             seconds_of(function, x)
-            times.append(timeit.timeit(partial(function, x), number=500) / 500)
+            times.append(
+                timeit.timeit(partial(function, x), timer=time.thread_time, number=500) / 500
+            )
     ours, theirs = (1e6 * statistics.median(times) for times in samples)
-    return f"A call of a tiny graph: {ours:.1f} µs, and Inductor's {theirs:.1f} µs."
+    return f"A call of a tiny graph: {ours:.2f} µs, and Inductor's {theirs:.2f} µs."
 
 
 class Layer(nn.Module):
@@ -211,7 +216,8 @@ def main() -> None:
     parser.add_argument("--explain", action="store_true", help="print each model's report")
     parser.add_argument("--no-peer", action="store_true", help="compare with eager, not Inductor")
     arguments = parser.parse_args()
-    print(f"{snell.Device(arguments.device).description}, PyTorch {torch.__version__}\n")
+    device = snell.Device(arguments.device, torch.get_num_threads())
+    print(f"{device.description}, PyTorch {torch.__version__}\n")
     torch.set_grad_enabled(False)
     # Whichever compiled first would pay for loading Dynamo.
     torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1, device=arguments.device))

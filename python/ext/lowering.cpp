@@ -29,7 +29,7 @@ class Launch {
 
   /// Gives the outputs, and then the byte `in_range` if the program checks indices. Does nothing
   /// and gives none if an input is not aligned.
-  std::optional<nb::list> operator()(const nb::tuple& inputs, uintptr_t stream) const {
+  std::optional<nb::list> issue(const nb::tuple& inputs, uintptr_t stream) const {
     Invocation invocation{.symbols = symbols_, .stream = pointer(stream)};
     invocation.inputs.reserve(inputs.size());
     for (const nb::handle input : inputs) {
@@ -99,7 +99,7 @@ void bind_lowering(nb::module_& module) {
   nb::class_<Launch>(module, "_Launch")
       .def(nb::init<Program, std::vector<int64_t>, std::vector<nb::tuple>, nb::callable,
                     const nb::callable&, nb::callable>())
-      .def("__call__", &Launch::operator());
+      .def("issue", &Launch::issue);
   module.attr("_GPU_ALIGNMENT") = Launch::gpu_alignment;
   module.def("_checks_indices", [](const Program& program) { return program.checks_indices(); });
 }

@@ -16,11 +16,6 @@ from torch import nn
 pytestmark = pytest.mark.filterwarnings("ignore:snell. PyTorch runs")
 
 
-@pytest.fixture
-def worker(monkeypatch):
-    monkeypatch.setenv("SNELL_WORKER", snell.__path__[0] + "/snell-worker")
-
-
 @pytest.mark.parametrize("mode", sorted(torch._inductor.list_mode_options()))
 def test_every_mode_is_accepted(mode, monkeypatch):
     monkeypatch.setattr(options, "MODES", dict.fromkeys(options.MODES, 0.01))
@@ -42,7 +37,7 @@ def test_a_wrong_option_is_named(given, message):
         torch.compile(lambda x: x + 1, backend="snell", options=given)(randn(2))
 
 
-def test_a_search_measures_kernels_and_leaves_the_inputs_alone(worker):
+def test_a_search_measures_kernels_and_leaves_the_inputs_alone():
     def function(total, table, ids):
         total.add_(F.embedding(ids, table).sum(0))
 

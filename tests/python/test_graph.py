@@ -1,7 +1,10 @@
 """The graph API from Python, and `snell.export`."""
 
 import json
+import signal
 import subprocess
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -50,6 +53,19 @@ def test_state_and_outputs_are_written_into_the_callers_tensors():
     for _ in range(3):
         program.run(outputs={"twice": out})
     assert (total.tolist(), out.tolist()) == ([3] * 3, [4] * 3)
+
+
+def test_ctrl_c_ends_a_search():
+    graph = snell.Graph()
+    x = graph.input("x", [256, 256])
+    graph.output("y", snell.softmax(x @ x, -1))
+    device = snell.Device(DEVICE)
+    snell.compile(graph, device=device)
+    start = time.monotonic()
+    threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        snell.compile(graph, device=device, search_seconds=60)
+    assert time.monotonic() - start < 10
 
 
 def test_mistakes_are_named():

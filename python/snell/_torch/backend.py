@@ -79,9 +79,7 @@ def compile_captured(module: GraphModule, inputs: Sequence[Any], options: Option
         function = compile_aten(aten_module, options)
 
         def run(arguments: list[Any]) -> Any:
-            results = function(*arguments)
-            arguments.clear()
-            return results
+            return function(*arguments)
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run

@@ -68,7 +68,8 @@ class Call:
     def run(self, symbols: Ints, inputs: Tensors) -> list[torch.Tensor]:
         launch = self._launches.get(symbols) or self._prepare(symbols, inputs)
         gpu = self._gpu
-        outputs = launch(inputs, 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu))
+        stream = 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)
+        outputs = launch.issue(inputs, stream)
         if outputs is None:
             return self._run_on_copies(symbols, inputs)
         if self._checks_indices:
