@@ -114,7 +114,7 @@ def test_an_exported_model_takes_new_sizes_and_needs_no_python(tmp_path):
     with pytest.raises(snell.Error, match=r"'ids.size\(1\)' is 65, over its limit of 64"):
         run(graph, ids=ids, scale=randn())
 
-    command = [BUILD / "snell", "explain", path, "--json", "--device", DEVICE]
+    command = [BUILD / "snell", "explain", path, "--json", "--no-libraries", "--device", DEVICE]
     report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert any("repair-scale" in kernel["rules"] for kernel in report["graph"]["kernels"])
 
