@@ -56,11 +56,21 @@ Tensor broadcast(const Tensor& x, const Shape& shape) {
   return view(x, shape, std::move(index));
 }
 
+Dim count_along(const Tensor& x, const std::vector<int>& axes) {
+  Dim count = 1;
+  for (const int axis : axes) count = count * x.size(axis);
+  return count;
+}
+
 Tensor reduce(Op op, const Tensor& x, const std::vector<int>& axes, bool keepdim) {
+  // A large reduction takes its last axis alone: a product inside it then keeps a free axis.
+  constexpr int64_t large = 1 << 16;
+  const Dim count = count_along(x, axes);
   Tensor result = x;
   for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
     const int last = *axis;
-    while (axis + 1 != axes.rend() && axis[1] == *axis - 1) ++axis;
+    const bool alone = axis == axes.rbegin() && typical(count) > large;
+    while (!alone && axis + 1 != axes.rend() && axis[1] == *axis - 1) ++axis;
     const Tensor terms = *axis == last ? result : flatten(result, *axis, last);
     result = add_node(x.graph(), primitive::Reduce{op, *axis}, x.dtype(),
                       splice(terms.shape(), *axis, *axis + 1, {}), {terms});

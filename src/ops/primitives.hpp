@@ -33,7 +33,8 @@ Tensor view(const Tensor& x, const Shape& shape, std::vector<Expr> index);
 Tensor guarded_view(const Tensor& x, const Shape& shape, std::vector<Expr> index, Scalar fill,
                     std::vector<Expr> guards = {});
 Tensor broadcast(const Tensor& x, const Shape& shape);
-/// `axes` is sorted. Adjacent ones make one fold.
+Dim count_along(const Tensor& x, const std::vector<int>& axes);
+/// `axes` is sorted. Adjacent ones make one fold, unless it would be large.
 Tensor reduce(Op op, const Tensor& x, const std::vector<int>& axes, bool keepdim);
 /// Puts the sorted `axes` back, with size 1.
 Tensor restore_axes(const Tensor& x, const std::vector<int>& axes);
@@ -52,6 +53,8 @@ Tensor scatter_by_sorting(const Tensor& x, int axis, const Tensor& index, const 
 
 /// Turns the least value into the greatest, and is its own inverse. A NaN stays one.
 inline Tensor reverse_order(const Tensor& x) { return is_float(x.dtype()) ? -x : ~x; }
+/// Signed integers of 32 or 64 bits in the order of `x`, with zeros equal and NaNs last.
+Tensor ordered_keys(const Tensor& x);
 /// The nearest index into an axis of `extent`, in the form that a run need not check.
 Tensor clamp_index(const Tensor& index, const Dim& extent);
 /// The slices of `x` along `axis` that `index` names, whose axes take the place of that one.

@@ -7,12 +7,6 @@ namespace snell {
 using namespace ops;
 namespace {
 
-Dim count_along(const Tensor& x, const std::vector<int>& axes) {
-  Dim count = 1;
-  for (const int axis : axes) count = count * x.size(axis);
-  return count;
-}
-
 Tensor first_greatest(Name op, const Tensor& x, std::optional<int> axis, bool keepdim) {
   const std::vector<int> axes = nonempty_axes(op, x, axis ? AxisList(*axis) : AxisList());
   if (axes.size() != 1) {
@@ -21,6 +15,13 @@ Tensor first_greatest(Name op, const Tensor& x, std::optional<int> axis, bool ke
   }
   const Dim extent = x.size(axes[0]);
   const DType type = index_type(extent);
+  if (size_of(x.dtype()) <= 4 && type == DType::I32) {
+    // With its index in the same word, a value is read once, and so need not be stored.
+    const Tensor to_end =
+        iota(x.graph(), x.shape(), extent - 1 - make_axis(axes[0], extent), DType::I64);
+    const Tensor words = to(ordered_keys(x), DType::I64) << 32 | to_end;
+    return extent - 1 - (reduce(Op::Max, words, axes, keepdim) & 0xffffffffU);
+  }
   Tensor wins = x == reduce(Op::Max, x, axes, true);
   if (is_float(x.dtype())) wins = wins | isnan(x);
   // The earliest winner is the one with the greatest negated index.

@@ -32,17 +32,6 @@ Tensor bisect(Tensor low, const TensorLike& high, int64_t widest, const Test& ho
   return low;
 }
 
-/// Signed integers of 32 or 64 bits in the order of `x`, with zeros equal and NaNs last.
-Tensor ordered_keys(const Tensor& x) {
-  const DType type = size_of(x.dtype()) == 8 ? I64 : I32;
-  const int64_t top = identity(Op::Max, type).bits;
-  if (x.dtype() == U32 || x.dtype() == U64) return bitcast(x, type) ^ top;
-  if (!is_float(x.dtype())) return to(x, type);
-  // A bitcast of the half itself sees it rounded, as it would be in memory.
-  const Tensor bits = is_half(x.dtype()) ? to(bitcast(x, I16), I32) << 16 : bitcast(x, type);
-  return where(isnan(x), ~top, where(bits < 0, top - bits, bits));
-}
-
 /// Sorts each `run` of words: a word's place is the number that are less.
 Tensor sort_runs(const Tensor& words, int64_t run) {
   const Tensor rows = unsqueeze(unflatten(words, -1, {words.size(-1) / run, run}), -2);
@@ -128,6 +117,16 @@ ValuesAndIndices at_rank(Name op, const Tensor& x, int axis, const Dim& rank, bo
 }
 
 }  // namespace
+
+Tensor ops::ordered_keys(const Tensor& x) {
+  const DType type = size_of(x.dtype()) == 8 ? I64 : I32;
+  const int64_t top = identity(Op::Max, type).bits;
+  if (x.dtype() == U32 || x.dtype() == U64) return bitcast(x, type) ^ top;
+  if (!is_float(x.dtype())) return to(x, type);
+  // A bitcast of the half itself sees it rounded, as it would be in memory.
+  const Tensor bits = is_half(x.dtype()) ? to(bitcast(x, I16), I32) << 16 : bitcast(x, type);
+  return where(isnan(x), ~top, where(bits < 0, top - bits, bits));
+}
 
 ValuesAndIndices sort(const Tensor& x, int axis, bool descending) {
   return first_in_order("sort", x, axis, {}, descending);

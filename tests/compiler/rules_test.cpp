@@ -181,12 +181,13 @@ TEST(Rules, ALongFoldIsSplit) {
     const Dim n = p.dice.chance(0.2) ? Dim(p.dice.between(1024, 1100)) : p.length();
     const Tensor x = p.reals({2, n});
     p.tolerance *= 10;
-    return one_of(p, {[&] { return sum(x, 1); }, [&] { return logsumexp(x, 1); },
-                      [&] { return var(x, 1, 0); }, [&] { return argmax(round(x), 1); },
-                      [&] {
-                        return matmul(softmax(x, 1), p.reals({n, 2}));
-                      },
-                      [&] { return sum(where(band(p, 2, n), x, 0), 1); }});
+    return one_of(
+        p, {[&] { return sum(x, 1); }, [&] { return logsumexp(x, 1); },
+            [&] { return var(x, 1, 0); }, [&] { return argmax(to(round(x), DType::F64), 1); },
+            [&] {
+              return matmul(softmax(x, 1), p.reals({n, 2}));
+            },
+            [&] { return sum(where(band(p, 2, n), x, 0), 1); }});
   });
 }
 
@@ -351,9 +352,11 @@ TEST(Rules, TheFirstGreatestIsFoundInOnePass) {
     p.one_pass = n;
     const Tensor x = p.dice.chance(0.6) ? p.spiked({rows, n}, {2, 2, -infinity, -infinity})
                                         : p.spiked({rows, n}, {NAN, infinity, -infinity});
-    const Tensor whole = p.integers({rows, n}, -2, 1, p.dice.pick({DType::I8, DType::I64}));
+    const Tensor whole = p.integers({rows, n}, -2, 1, DType::I64);
+    // Narrower types share a word with their index, and need no rule.
+    const Tensor wide = to(x, DType::F64);
     const Tensor wins = x == amax(x, 1, true);
-    return one_of(p, {[&] { return argmax(x, 1); }, [&] { return argmin(x, 1); },
+    return one_of(p, {[&] { return argmax(wide, 1); }, [&] { return argmin(wide, 1); },
                       [&] { return argmax(whole, 1); }, [&] { return argmin(whole, 1); },
                       [&] { return sum(where(wins, p.reals({n}), 0), 1); },
                       [&] { return amax(where(wins, p.reals({n}), -infinity), 1); }});
@@ -365,7 +368,8 @@ TEST(Rules, AFoldMayIndexNestedFolds) {
     const Dim rows = p.size(2), n = p.size(2);
     const Tensor table = sum(tanh(matmul(p.reals({rows, n}), p.reals({n, n}))), 1);
     const Tensor choices = p.integers({3, rows}, 0, p.value(rows) - 1);
-    return index_select(table, 0, p.spelling(2) ? amax(choices, 1) : argmax(choices, 1));
+    return index_select(table, 0,
+                        p.spelling(2) ? amax(choices, 1) : argmax(to(choices, DType::I64), 1));
   });
 }
 

@@ -20,7 +20,8 @@ Graph without_roundings(const Graph& graph) {
     const auto* map = node.as<primitive::Map>();
     const bool keeps_type = node.operands.empty() || (map && map->op == Op::Bitcast);
     std::vector<Tensor> operands;
-    for (const int id : node.operands) operands.push_back(keeps_type ? stored[id] : values[id]);
+    for (const int id : node.operands)
+      operands.push_back(keeps_type ? to(stored[id], source.nodes[id].type) : values[id]);
     const DType type = keeps_type ? node.type : widened(node.type);
     stored.push_back(add_node(wide, node.primitive, type, node.shape, operands));
     values.push_back(to(stored.back(), widened(type)));
