@@ -104,6 +104,7 @@ def names(dtype: torch.dtype, settings: Settings) -> list[str]:
 
 def judge(name: str, dtype: torch.dtype, settings: Settings) -> Outcome:
     op = catalogue()[name]
+    torch.zeros(1, device=settings.device).item()  # Raises if a GPU's fault has spoilt the process.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.manual_seed(settings.seed)
@@ -221,7 +222,8 @@ class Trial:
         if ends:
             seeds = [(torch.arange(y.numel()) % 7 - 2.5).view(y.shape).to(y) for y in ends]
             gradients += torch.autograd.grad(ends, varied, seeds, materialize_grads=True)
-        return [*self._specified(results), *inputs, *gradients]
+        found = [*self._specified(results), *inputs, *gradients]
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, found)
 
     def _specified(self, results: list[Any]) -> list[Any]:
         """The results, less what PyTorch leaves open."""

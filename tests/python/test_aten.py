@@ -72,3 +72,34 @@ def test_resizing_that_pytorch_has_not_decomposed(mode: str) -> None:
     assert "upsample" in module.code
     compiled = compile_aten(module, Options(fallback=False, interpret=True))
     torch.testing.assert_close(compiled(x), resize(x), rtol=1e-5, atol=1e-5)
+
+
+def test_bits_are_viewed_as_types_of_other_sizes() -> None:
+    def views(x: torch.Tensor) -> Any:
+        return [x.view(dtype).clone() for dtype in (torch.int8, torch.bfloat16, torch.int64)]
+
+    x = torch.arange(12.0).view(3, 4) - 5.5
+    torch.testing.assert_close(interpreted(views)(x), views(x), rtol=0, atol=0)
+
+
+def test_filling_at_a_negative_index_counts_from_the_end() -> None:
+    x, index = torch.zeros(4), torch.tensor([0, -1])
+    assert interpreted(lambda x, index: x.index_fill(0, index, 5))(x, index).tolist() == [
+        5,
+        0,
+        0,
+        5,
+    ]
+
+
+def test_a_histogram_counts_its_upper_edge_and_nothing_beyond() -> None:
+    x = torch.tensor([-1, 0, 0.9, 1, 3.5, 4, 4.1, torch.nan])
+    assert interpreted(lambda x: x.histc(4, 0, 4))(x).tolist() == [2, 1, 0, 2]
+
+
+def test_a_position_out_of_range_is_never_read() -> None:
+    compiled = torch.compile(lambda x, at: x.select(0, at) + 1, backend="snell", dynamic=True)
+    x = torch.arange(5.0)
+    assert compiled(x, 3) == 4
+    with pytest.raises((IndexError, RuntimeError), match="out of range"):
+        compiled(x, 99)

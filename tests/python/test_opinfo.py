@@ -87,6 +87,30 @@ def report(dtype: torch.dtype, outcomes: dict[str, Outcome]) -> None:
     sys.stdout.flush()
 
 
+class Workers:
+    """Processes that are replaced when one dies or is spoilt, so that the other ops are judged."""
+
+    def __init__(self, count: int) -> None:
+        spawn = multiprocessing.get_context("spawn")
+        self._start = partial(ProcessPoolExecutor, count, spawn, torch.set_num_threads, (1,))
+        self._pool = self._start()
+
+    def judge(self, ops: list[str], dtype: torch.dtype, settings: Settings) -> dict[str, Outcome]:
+        futures = {name: self._pool.submit(judge, name, dtype, settings) for name in ops}
+        lost = [name for name, future in futures.items() if future.exception()]
+        outcomes = {name: future.result() for name, future in futures.items() if name not in lost}
+        if not lost:
+            return outcomes
+        self._pool.shutdown()
+        self._pool = self._start()
+        if len(ops) == 1:
+            return {ops[0]: Outcome(Verdict.CRASHED, repr(futures[ops[0]].exception()))}
+        # The first that was lost may be the cause, so it goes alone.
+        return (
+            outcomes | self.judge(lost[:1], dtype, settings) | self.judge(lost[1:], dtype, settings)
+        )
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description="It runs on $SNELL_TEST_DEVICE, or the CPU.")
     parser.add_argument("ops", nargs="*", help="by default, all")
@@ -104,18 +128,14 @@ def main() -> int:
     )
     print(f"PyTorch {torch.__version__}, {settings}")
     start, failed = time.monotonic(), False
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(given.jobs, spawn, torch.set_num_threads, (1,)) as pool:
-        for dtype in (getattr(torch, name) for name in given.dtypes):
-            chosen = [name for name in names(dtype, settings) if name in (given.ops or [name])]
-            chosen = chosen[given.shard[0] :: given.shard[1]]
-            work = partial(judge, dtype=dtype, settings=settings)
-            results = pool.map(work, chosen) if given.jobs > 1 else map(work, chosen)
-            outcomes = dict(zip(chosen, results, strict=True))
-            report(dtype, outcomes)
-            count, total = passed(outcomes)
-            failed |= any(outcome.verdict in FAULTS for outcome in outcomes.values())
-            failed |= dtype == torch.float32 and not given.ops and count < LEAST_RATE * total
+    workers = Workers(given.jobs)
+    for dtype in (getattr(torch, name) for name in given.dtypes):
+        chosen = [name for name in names(dtype, settings) if name in (given.ops or [name])]
+        outcomes = workers.judge(chosen[given.shard[0] :: given.shard[1]], dtype, settings)
+        report(dtype, outcomes)
+        count, total = passed(outcomes)
+        failed |= any(outcome.verdict in FAULTS for outcome in outcomes.values())
+        failed |= dtype == torch.float32 and not given.ops and count < LEAST_RATE * total
     print(f"\n{time.monotonic() - start:.0f} s")
     return int(failed)
 

@@ -51,8 +51,20 @@ SORTS = {
 }
 
 
+def _only_for_floats(function: Callable[..., Any]) -> Callable[..., Any]:
+    def decompose(*args: Any, dtype: torch.dtype | None = None, **kwargs: Any) -> Any:
+        if dtype is not None and not dtype.is_floating_point:
+            return NotImplemented
+        return function(*args, dtype=dtype, **kwargs)
+
+    return decompose
+
+
 @cache
 def decompositions() -> dict[OperatorBase, Callable[..., Any]]:
     packets = [getattr(aten, name) for name in BEYOND_CORE.split()]
     known = _core_aten_decompositions_post_autograd() | get_decompositions(packets)
+    # These would truncate to other integers than eager's.
+    for op, function in get_decompositions([aten.linspace, aten.logspace]).items():
+        known[op] = _only_for_floats(function)
     return {op: function for op, function in known.items() if op not in TABLE} | SORTS

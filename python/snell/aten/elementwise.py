@@ -139,8 +139,3 @@ def same(x: Tensor, *_: object) -> Tensor:
 @lowers(aten.copy.default)
 def copy(x: Tensor, source: Tensor) -> Tensor:
     return s.expand(_aligned(source), x.shape)
-
-
-@lowers(aten.view.dtype)
-def view_as_type(x: Tensor, dtype: DType) -> Tensor:
-    return s.bitcast(x, dtype)

@@ -150,6 +150,13 @@ def index_put(x: Tensor, indices: Subscripts, values: Tensor, accumulate: bool) 
     return s.where(chosen, x + values if accumulate else values, x)
 
 
+@lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(x: Tensor, axis: int, index: Tensor, value: Operand) -> Tensor:
+    base = with_an_axis(x)
+    wrapped = s.where(index < 0, index + base.size(axis), index)
+    return _shaped(s.index_fill(base, axis, wrapped, value))
+
+
 @lowers(aten.put.default)
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool) -> Tensor:
     return s.reshape(

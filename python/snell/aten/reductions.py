@@ -24,6 +24,7 @@ from snell.aten.table import (
 aten = torch.ops.aten
 Axes = int | Sequence[int] | None
 Pair = tuple[Tensor, Tensor]
+MOST_BINS = 512
 
 for name, function in namesakes("amax amin argmax argmin cummax cummin logcumsumexp logsumexp"):
     lowers(*overloads(name))(function)
@@ -153,3 +154,18 @@ def mode(x: Tensor, axis: int, keepdim: bool) -> Pair:
     starts = s.cummax(s.where(values != s.roll(values, 1, axis), places, 0), axis)[0]
     end = s.argmax(places - starts, axis, True)
     return _picked((values, indices), axis, end, keepdim and x.dim() > 0)
+
+
+@lowers(aten.histc.default)
+def histc(x: Tensor, bins: int, low: float, high: float) -> Tensor:
+    """Each bin looks at every element, which suits the few bins of an expert router."""
+    if not isinstance(bins, int) or bins > MOST_BINS or low >= high or widen(x).dtype != x.dtype:
+        raise Unsupported("it has many bins, no range, or half-precision elements")
+    if x.dtype in (DType.F32, DType.F64):
+        flat = s.flatten(x)
+        places = s.floor((flat - low) * bins / (high - low))
+    else:
+        flat, low, high = s.to(s.flatten(x), DType.I64), int(low), int(high)
+        places = (flat - low) * bins // (high - low)
+    counted = s.where((flat >= low) & (flat <= high), s.minimum(places, bins - 1), -1)
+    return s.sum(counted == s.unsqueeze(s.arange(x.graph, 0, bins), 1), 1)

@@ -6,9 +6,11 @@ in the shape that it expects.
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from snell import _core as s
 from snell._core import DType, Tensor
@@ -46,6 +48,25 @@ def view(x: Tensor, *_: object) -> Tensor:
     return s.reshape(x, shape)
 
 
+@lowers(aten.view.dtype)
+def view_as_type(x: Tensor, dtype: DType) -> Tensor:
+    """Along the last axis, narrower elements are the digits of wider ones, the lowest first."""
+    old, new = _operand().meta["val"].element_size(), context().example().element_size()
+    if old == new:
+        return s.bitcast(x, dtype)
+    unsigned = {1: DType.U8, 2: DType.U16, 4: DType.U32, 8: DType.U64}
+    wide, digits = unsigned[max(old, new)], max(old, new) // min(old, new)
+    shifts = s.arange(x.graph, 0, 8 * max(old, new), 8 * min(old, new), wide)
+    bits = s.to(s.bitcast(x, unsigned[old]), wide)
+    if new < old:
+        words = s.flatten(s.unsqueeze(bits, -1) >> shifts, -2)
+    else:
+        shape = context().shape()
+        parts = s.reshape(assume(bits, [*shape[:-1], shape[-1] * digits]), [*shape, digits])
+        words = reduce(s.bitwise_or, s.unbind(parts << shifts, -1))
+    return s.bitcast(s.to(words, unsigned[new]), dtype)
+
+
 @lowers(aten.expand.default)
 def expand(x: Tensor, *_: object) -> Tensor:
     return broadcast_in_dim(x, None, range(-x.dim(), 0))
@@ -66,6 +87,18 @@ def _from_start(position: Size | None, size: Size) -> Size:
     return s.sym_max(given + is_negative * size, 0)
 
 
+def _operand() -> Any:
+    return context().node.args[0]
+
+
+def _require_inside(axis: int, argument: Any) -> None:
+    """Tracing does not always check a position. This guards on it if it is symbolic."""
+    position = argument.meta["val"] if isinstance(argument, torch.fx.Node) else argument
+    size = _operand().meta["val"].size(axis)
+    if not (guard_or_false(position >= -size) and guard_or_false(position < size)):
+        raise Unsupported("the position may be out of range")
+
+
 def _strided(x: Tensor, axis: int, first: Size, step: Size, result: int = 0) -> Tensor:
     index = s._axes(context().shape(result))
     index[axis] = first + index[axis] * step
@@ -79,6 +112,7 @@ def slice_(x: Tensor, axis: int, start: Size | None, end: object, step: Size) ->
 
 @lowers(aten.select.int)
 def select(x: Tensor, axis: int, position: Size) -> Tensor:
+    _require_inside(axis, context().node.args[2])
     index = s._axes(context().shape())
     index.insert(axis % x.dim(), _from_start(position, x.size(axis)))
     return s._view(x, context().shape(), index)
@@ -160,6 +194,7 @@ def slice_scatter(
 
 @lowers(aten.select_scatter.default)
 def select_scatter(x: Tensor, source: Tensor, axis: int, position: Size) -> Tensor:
+    _require_inside(axis, context().node.args[3])
     return slice_scatter(x, s.unsqueeze(source, axis), axis, position, None, 1)
 
 
@@ -169,10 +204,6 @@ def diagonal_scatter(x: Tensor, source: Tensor, offset: int, axis0: int, axis1: 
     away = axes[axis1] - axes[axis0] - offset
     index = [at for axis, at in enumerate(axes) if axis not in (axis0 % x.dim(), axis1 % x.dim())]
     return _overlay(x, source, [*index, axes[axis1 if offset < 0 else axis0]], [away, -away])
-
-
-def _operand() -> Any:
-    return context().node.args[0]
 
 
 def _memory_order(x: Tensor) -> list[int]:
