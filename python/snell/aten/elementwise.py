@@ -54,6 +54,7 @@ for name, function in namesakes(
 ):
     elementwise(name)(function)
 
+elementwise("true_divide")(s.div)
 elementwise("__lshift__")(s.bitwise_left_shift)
 elementwise("__rshift__")(s.bitwise_right_shift)
 elementwise("hardtanh")(lambda x, low, high: s.clamp(x, *(_own(x, end) for end in (low, high))))
