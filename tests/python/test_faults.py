@@ -7,6 +7,7 @@ import snell
 import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_same, check, copies, needs_cuda, randn, strictly, tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 LAYOUTS = {
     "transposed": lambda: randn(2, 6, 8, 4).transpose(1, 3),
@@ -159,7 +160,9 @@ def test_a_wholly_masked_row_is_zeros_from_attention_and_nan_from_softmax(dtype)
 
     q, k, v = randn(3, 1, 2, 16, 64, dtype=dtype) / 4
     mask = torch.ones(16, 16, dtype=torch.bool, device=DEVICE).tril(-1)
-    fused, plain = strictly(function)(q, k, v, mask)
+    # For cuDNN, PyTorch 2.11 masks with a finite number, and eager does not give zeros either.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        fused, plain = strictly(function)(q, k, v, mask)
     assert (fused[:, :, 0] == 0).all() and plain[:, :, 0].isnan().all()
     expected = function(q.cpu().double(), k.cpu().double(), v.cpu().double(), mask.cpu())
     for actual, exact in zip((fused, plain), expected, strict=True):
