@@ -97,6 +97,9 @@ void mark_maximised(const GraphData& graph, const std::vector<bool>& live, Regio
   for (size_t id = 0; id < live.size(); id++) {
     const Node& node = graph.nodes[id];
     if (!live[id] || (!is_op(node, Op::Equal) && !is_op(node, Op::LessThan))) continue;
+    const auto is_literal = [&](int x) { return graph.nodes[source_of(graph, x)].as<Literal>(); };
+    if (node.operands[0] == node.operands[1] || std::ranges::any_of(node.operands, is_literal))
+      continue;
     for (const int operand : node.operands) {
       if (const int source = source_of(graph, operand); maximised[source])
         regions.pinned[source] = true;
