@@ -121,6 +121,14 @@ def test_inputs_may_overlap_otherwise_than_in_the_first_call(first, then):
     assert_same(ours, theirs)
 
 
+def test_overlapping_inputs_may_move_together():
+    compiled, rows = strictly(bump_and_read), torch.zeros(2, 4, device=DEVICE)
+    compiled(rows[0], rows[0][:1])
+    with pytest.warns(UserWarning, match="overlap"):
+        compiled(rows[1], rows[1][:1])
+    assert_same(rows, torch.ones_like(rows))
+
+
 def test_outputs_alias_as_in_eager():
     def function(x):
         y = x + 1

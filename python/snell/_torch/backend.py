@@ -79,7 +79,9 @@ def compile_captured(module: GraphModule, inputs: Sequence[Any], options: Option
         function = compile_aten(aten_module, options)
 
         def run(arguments: list[Any]) -> Any:
-            return function(*arguments)
+            given = tuple(arguments)
+            arguments.clear()
+            return function(*given)
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run

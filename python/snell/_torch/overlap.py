@@ -20,8 +20,11 @@ def _span(x: torch.Tensor) -> range:
     return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size())
 
 
-def overlaps(tensors: Sequence[torch.Tensor]) -> set[tuple[int, int, int]]:
-    """The positions of each pair that overlaps, and the bytes from one's start to the other's."""
+def overlaps(tensors: Sequence[torch.Tensor]) -> set[tuple[tuple[int, int], ...]]:
+    """For each storage in which some overlap, the position and the offset of all that share it.
+
+    The traced graph makes those anew from the storage, at the offsets that they had then.
+    """
     storages = list(map(storage_of, tensors))
     if len(set(storages)) == len(storages):
         return set()
@@ -30,10 +33,9 @@ def overlaps(tensors: Sequence[torch.Tensor]) -> set[tuple[int, int, int]]:
         sharing[storage].append(position)
     found = set()
     for group in (group for group in sharing.values() if len(group) > 1):
-        spans = [(position, _span(tensors[position])) for position in group]
-        for (i, a), (j, b) in combinations(spans, 2):
-            if a.start in b or b.start in a:
-                found.add((i, j, b.start - a.start))
+        spans = [_span(tensors[position]) for position in group]
+        if any(a.start in b or b.start in a for a, b in combinations(spans, 2)):
+            found.add(tuple((at, int(tensors[at].storage_offset())) for at in group))
     return found
 
 
@@ -56,7 +58,7 @@ def guard_overlaps(
             return compiled(*inputs)
         warnings.warn(
             "snell: PyTorch runs this call, since it changes an input, and its inputs do not "
-            "overlap as they did in the first call",
+            "overlap as and where they did in the first call",
             stacklevel=1,
         )
         return eager(*inputs)
