@@ -158,6 +158,30 @@ def test_a_size_of_one_is_refused_if_the_model_needs_two(function, tmp_path):
         run(load(tmp_path / "a"), x=randn(1))
 
 
+@pytest.mark.parametrize("two", [Dim("rows", min=2), Dim.DYNAMIC(min=2)], ids=["named", "hint"])
+def test_a_stated_least_size_is_kept(two, tmp_path):
+    def function(x):
+        return x * 2 if x.size(1) > 1 else x * 100
+
+    snell.export(function, [randn(3, 4)], tmp_path / "a", dynamic_shapes=[[Dim("any"), two]])
+    graph = snell.Graph.load(tmp_path / "a")
+    snell.interpret(graph, {"x": torch.ones(1, 2)})
+    with pytest.raises(snell.Error, match="is 1, under its least value"):
+        snell.interpret(graph, {"x": torch.ones(2, 1)})
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_inputs_keep_their_names_and_stay_apart_though_the_examples_are_one(by_name, tmp_path):
+    def function(X, unused, inputIds):  # noqa: N803
+        return X - inputIds[0]
+
+    x = torch.ones(2)
+    examples = {"inputIds": [x], "unused": None, "X": x} if by_name else (x, None, [x])
+    snell.export(function, examples, tmp_path / "a")
+    results = snell.interpret(snell.Graph.load(tmp_path / "a"), {"X": x, "inputIds_0": x * 3})
+    assert torch.from_dlpack(results["output"]).tolist() == [-2, -2]
+
+
 def test_a_condition_that_always_holds_does_not_stop_an_export(tmp_path):
     def function(q, k):
         return q @ k.mT

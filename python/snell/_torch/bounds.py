@@ -3,7 +3,7 @@
 A graph checks the bounds of each symbol when it runs, and nothing else about them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -19,8 +19,12 @@ from snell._torch.sizes import expression
 
 
 def settle_bounds(
-    module: GraphModule, environment: ShapeEnv, names: Mapping[sympy.Symbol, str]
+    module: GraphModule,
+    environment: ShapeEnv,
+    names: Mapping[sympy.Symbol, str],
+    unstated: Iterable[sympy.Symbol],
 ) -> None:
+    """`unstated` holds the symbols for which the user has not ruled out a size of 1."""
     environment.freeze()
     ranges = environment.var_to_range
     for needed in (environment.replace(guard.expr) for guard in environment.guards):
@@ -32,7 +36,7 @@ def settle_bounds(
             )
     # PyTorch traces for sizes from 2 up, and a batch of one is too useful to refuse.
     hints = environment.backed_var_to_val
-    for symbol in names:
+    for symbol in unstated:
         if ranges[symbol].lower == 2 and _holds_at(module, {**hints, symbol: sympy.S.One}):
             ranges[symbol] = ValueRanges(1, ranges[symbol].upper)
 

@@ -1,12 +1,13 @@
 """A whole model as one graph, with its weights inside."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch.export import ExportedProgram
+from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 from torch.utils import _pytree as pytree
@@ -24,18 +25,21 @@ Inputs = Sequence[Any] | Mapping[str, Any]
 
 
 def export_graph(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> s.Graph:
-    program = _trace(model, inputs, dynamic_shapes)
+    module = model if isinstance(model, torch.nn.Module) else _Function(model)
+    if isinstance(inputs, torch.Tensor):
+        inputs = (inputs,)
+    args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
+    if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)  # type: ignore[no-untyped-call]
+    program = _trace(module, *_without_repeats((args, kwargs)), dynamic_shapes)
     signature = program.graph_signature
     placeholders = program.graph.find_nodes(op="placeholder")
     specs = dict(zip(placeholders, signature.input_specs, strict=True))
     names = {node: spec.target or node.name for node, spec in specs.items()}
+    arguments = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
     weights: dict[str, Any] = {**program.state_dict, **program.constants}
     constants = {node: weights[spec.target] for node, spec in specs.items() if spec.target}
-    given = [
-        node
-        for node, spec in specs.items()
-        if spec.kind == InputKind.USER_INPUT and isinstance(example(node), torch.Tensor)
-    ]
+    given = _name_inputs(arguments, program.call_spec.in_spec, module)
     values = pytree.tree_leaves(program.graph.output_node().args, lambda x: x is None)
     results = list(zip(signature.output_specs, values, strict=True))
     returned = [value for spec, value in results if spec.kind == OutputKind.USER_OUTPUT]
@@ -44,17 +48,18 @@ def export_graph(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any)
 
     symbols = _symbols(given)
     sizes: list[Any] = [size for node in given for size in example(node).shape]
+    unstated = [symbol for symbol in symbols if not _starts_at_two(symbol, program, dynamic_shapes)]
     for environment in {size.node.shape_env for size in sizes if not isinstance(size, int)}:
-        settle_bounds(program.graph_module, environment, symbols)
+        settle_bounds(program.graph_module, environment, symbols, unstated)
     lowered = Lowering(nodes.main_device(program.graph.nodes), (), constants, symbols)
     try:
-        for node in given:
-            lowered.declare(node, node.name, lowered.row_major(example(node)))
+        for node, name in given.items():
+            lowered.declare(node, name, lowered.row_major(example(node)))
         for node in updates:
             if node in constants:
                 lowered.declare_state(node, names[node], constants[node])
     except aten.Unsupported as error:
-        raise s.Error(f"cannot export {names[node]}: {error}") from error
+        raise s.Error(f"cannot export {given.get(node, names[node])}: {error}") from error
     _lower_all(program, lowered)
     for node, value in updates.items():
         lowered.graph.update(lowered.value(node), lowered.value(value))
@@ -72,11 +77,20 @@ class _Function(torch.nn.Module):
         self.forward = function
 
 
-def _trace(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> ExportedProgram:
-    module = model if isinstance(model, torch.nn.Module) else _Function(model)
-    if isinstance(inputs, torch.Tensor):
-        inputs = (inputs,)
-    args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
+def _without_repeats(tree: Any) -> tuple[Any, Any]:
+    """Tracing would take a tensor that is given twice for one input."""
+    seen: set[int] = set()
+
+    def distinct(x: torch.Tensor) -> torch.Tensor:
+        if id(x) in seen:
+            return x.detach().clone()
+        seen.add(id(x))
+        return x
+
+    return pytree.tree_map_only(torch.Tensor, distinct, tree)  # type: ignore[no-any-return]
+
+
+def _trace(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
     with torch.no_grad(), attention_in_one_piece():
         program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
         defaults = torch.export.default_decompositions().materialize()
@@ -84,13 +98,20 @@ def _trace(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any) -> Ex
         return program.run_decompositions(composites | aten.decompositions())  # type: ignore[no-any-return]
 
 
-def _symbols(inputs: Sequence[Node]) -> dict[sympy.Symbol, str]:
+def _starts_at_two(symbol: sympy.Symbol, program: ExportedProgram, dynamic_shapes: Any) -> bool:
+    """Whether the user may have said so. PyTorch gives `Dim.AUTO` the same range unasked."""
+    stated = any((getattr(dim, "min", 0) or 0) >= 2 for dim in pytree.tree_leaves(dynamic_shapes))
+    allowed = program.range_constraints.get(symbol)
+    return stated and (allowed is None or bool(allowed.lower >= 2))
+
+
+def _symbols(inputs: Mapping[Node, str]) -> dict[sympy.Symbol, str]:
     """Each is named after the first axis that has it."""
     names: dict[sympy.Symbol, str] = {}
-    for node in inputs:
+    for node, argument in inputs.items():
         for axis, size in enumerate(map(expression, example(node).shape)):
             for symbol in size.free_symbols:
-                name = f"{node.name}.size({axis})"
+                name = f"{argument}.size({axis})"
                 names.setdefault(symbol, name if size.is_Symbol else f"{symbol} in {name}")
     return names
 
@@ -108,11 +129,26 @@ def _lower_all(program: ExportedProgram, lowered: Lowering) -> None:
             raise s.Error(f"cannot export {node.target}: {error}") from error
 
 
+def _keys(path: pytree.KeyPath) -> list[Any]:
+    return [dataclasses.astuple(key)[0] for key in path]  # type: ignore[call-overload]
+
+
+def _name_inputs(values: list[Node], structure: Any, module: torch.nn.Module) -> dict[Node, str]:
+    """The tensors among the arguments. PyTorch's own names for them are in lower case."""
+    args, kwargs = pytree.tree_unflatten(range(len(values)), structure)
+    by_name = {**inspect.signature(module.forward).bind_partial(*args).arguments, **kwargs}
+    return {
+        values[position]: "_".join(map(str, _keys(path)))
+        for path, position in pytree.tree_leaves_with_path(by_name)
+        if isinstance(example(values[position]), torch.Tensor)
+    }
+
+
 def _name_outputs(values: list[Any], structure: Any) -> dict[str, Any]:
     names = {}
     positions = pytree.tree_unflatten(range(len(values)), structure)
     for path, position in pytree.tree_leaves_with_path(positions):
-        parts = [dataclasses.astuple(key)[0] for key in path]  # type: ignore[call-overload]
+        parts = _keys(path)
         if not parts or isinstance(parts[0], int):
             parts.insert(0, "output")
         if values[position] is not None:
