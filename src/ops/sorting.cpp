@@ -14,6 +14,8 @@ namespace {
 
 constexpr int64_t longest_axis = int64_t{1} << 31;
 constexpr int64_t counted_run = 128;
+constexpr int64_t block = 8;
+constexpr int64_t index_bits = 0xffffffff;
 constexpr int64_t after_all = std::numeric_limits<int64_t>::max();
 
 /// Along the last axis. An index that is out of range reads the last element.
@@ -63,6 +65,47 @@ Tensor merge_runs(const Tensor& words, int64_t run, int64_t kept) {
                  where(both - taken < number(right_end), at(words, both - taken), after_all));
 }
 
+/// The `count` least words along the last axis, in order. `extended(n)` gives the `length` words,
+/// and then greater ones that make them up to n.
+template <class Words>
+Tensor sort_words(const Dim& length, const Dim& count, const Words& extended) {
+  const int64_t longest = std::min(length.max(), longest_axis);
+  int64_t run = std::min(longest, counted_run);
+  int64_t needed = run;
+  while (needed < std::min(count.max(), longest)) needed *= 2;
+  // Runs that are cut short must be whole.
+  const int64_t unit = needed < longest ? needed : run;
+  Tensor words = sort_runs(extended(ceil_div(length, unit) * unit), run);
+  for (int64_t covered = run; covered < longest; covered *= 2) {
+    const int64_t kept = std::min(2 * run, needed);
+    words = merge_runs(words, run, kept);
+    run = kept;
+  }
+  const Shape shape = splice(words.shape(), words.dim() - 1, words.dim(), {count});
+  return view(words, shape, make_axes(shape));
+}
+
+/// The same for words that are few enough to leave the greatest values free for padding.
+Tensor sort_words(const Tensor& words, const Dim& count) {
+  return sort_words(words.size(-1), count, [&](const Dim& length) {
+    if (length == words.size(-1)) return words;
+    const Tensor padded = pad(words, {0, length - words.size(-1)}, after_all);
+    const Tensor own = to(positions(words.graph(), padded.shape(), words.dim() - 1), I64);
+    return minimum(padded, after_all - own);
+  });
+}
+
+/// The `count` least words are in the `count` blocks with the least minima, so only those blocks
+/// are sorted. Each word stands for `span` keys, and each at the last level for `widest`.
+Tensor select_words(const Tensor& words, int64_t count, int64_t span, int64_t widest) {
+  if (span == widest) return sort_words(words, count);
+  const Tensor blocks = unflatten(words, -1, {words.size(-1) / block, block});
+  const Tensor best = select_words(amin(blocks, -1), count, span * block, widest);
+  const Tensor chosen = (best & index_bits) >> std::countr_zero(uint64_t(span * block));
+  const Tensor places = unsqueeze(chosen, -1) * block + arange(words.graph(), block);
+  return sort_words(at(words, flatten(places, -2)), count);
+}
+
 /// The indices of the `count` least keys along the last axis, in order.
 Tensor order_of(const Tensor& keys, const Dim& count) {
   const Dim length = keys.size(-1);
@@ -70,23 +113,17 @@ Tensor order_of(const Tensor& keys, const Dim& count) {
     const Tensor by_low = order_of(bitcast(to(keys, U32) ^ 0x80000000U, I32), length);
     return at(by_low, order_of(at(to(keys >> 32, I32), by_low), count));
   }
-  const int64_t longest = std::min(length.max(), longest_axis);
-  int64_t run = std::min(longest, counted_run);
-  int64_t needed = run;
-  while (needed < std::min(count.max(), longest)) needed *= 2;
-  // Runs that are cut short must be whole.
-  const int64_t unit = needed < longest ? needed : run;
-  const Tensor padded =
-      pad(keys, {0, ceil_div(length, unit) * unit - length}, std::numeric_limits<int32_t>::max());
-  const Tensor own = to(positions(keys.graph(), padded.shape(), keys.dim() - 1), I64);
-  Tensor words = sort_runs(to(padded, I64) << 32 | own, run);
-  for (int64_t covered = run; covered < longest; covered *= 2) {
-    const int64_t kept = std::min(2 * run, needed);
-    words = merge_runs(words, run, kept);
-    run = kept;
-  }
+  const auto words = [&](const Dim& extent) {
+    const Tensor padded = pad(keys, {0, extent - length}, std::numeric_limits<int32_t>::max());
+    return to(padded, I64) << 32 | to(positions(keys.graph(), padded.shape(), keys.dim() - 1), I64);
+  };
+  const int64_t most = std::max<int64_t>(count.max(), 1), usual = typical(length);
+  int64_t span = 1;
+  while (usual / span > counted_run && usual / span / (2 * block) > most) span *= block;
+  if (span == 1) return sort_words(length, count, words) & index_bits;
+  const Tensor least = select_words(words(max(ceil_div(length, span), most) * span), most, 1, span);
   const Shape shape = splice(keys.shape(), keys.dim() - 1, keys.dim(), {count});
-  return view(words, shape, make_axes(shape)) & 0xffffffffU;
+  return view(least, shape, make_axes(shape)) & index_bits;
 }
 
 ValuesAndIndices first_in_order(Name op, const Tensor& x, int axis, std::optional<Dim> count,

@@ -67,6 +67,19 @@ TEST(LongAxes, SortAndPickTheTopAtAnyLengthWhenCompiled) {
   }
 }
 
+TEST(LongAxes, PickAFewFromTheBestBlocks) {
+  Graph graph;
+  const Tensor x = graph.input("x", {graph.symbol("length", 20, 4000, 3000)});
+  graph.output("top", topk(x, 20).indices);
+  graph.output("bottom", topk(x, 3, 0, false).indices);
+  for (const int64_t count : {20, 2999}) {
+    const Buffer data = drawn(F32, count);
+    const Buffers results = interpret(graph, {{"x", data}});
+    EXPECT_EQ(results.at("top").values<int64_t>(), stable_order(data, true, 20));
+    EXPECT_EQ(results.at("bottom").values<int64_t>(), stable_order(data, false, 3));
+  }
+}
+
 TEST(LongAxes, ScanInBlocks) {
   Graph graph;
   const Tensor x = graph.input("x", {graph.symbol("length", 0, unbounded, 100'000)}, I32);
