@@ -8,7 +8,7 @@ import snell
 import torch
 from snell._torch.backend import compile_aten, compile_captured
 from snell._torch.options import Options
-from snell.aten import indexing
+from snell.aten import indexing, views
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
@@ -32,6 +32,35 @@ def test_a_dynamic_sort_is_compiled_again_only_when_it_outgrows_its_bound() -> N
         x = torch.randn(length)
         torch.testing.assert_close(compiled(x), top(x))
         assert len(snell.reports()) - before == graphs
+
+
+def test_a_sort_may_be_along_a_product_of_dynamic_sizes() -> None:
+    def middle(x: torch.Tensor) -> Any:
+        return x.median(), x.flatten().topk(2)
+
+    compiled, before = interpreted(middle, dynamic=True), len(snell.reports())
+    for x in torch.randn(3, 2), torch.randn(5, 4):
+        torch.testing.assert_close(compiled(x), middle(x))
+    assert len(snell.reports()) - before == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_many_parts_are_written_in_place(dynamic: bool, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(views, "MOST_CHOICES", 1)
+    monkeypatch.setattr(views, "LARGE_PART", 1)
+
+    def fill(x: torch.Tensor) -> Any:
+        y = x.clone()
+        y[0] = 1
+        y[-1] += y[0]
+        y[:, 2:4] = x[:, :2]
+        y[:, 1::3] = 7
+        y[:, -3:] *= 2
+        y[9:] = 5
+        return y, torch.cat([x, y, -x], -1), torch.stack([x, y], 1)
+
+    x = torch.randn(4, 8)
+    torch.testing.assert_close(interpreted(fill, dynamic)(x), fill(x))
 
 
 def test_adding_by_sorting_is_adding(monkeypatch: pytest.MonkeyPatch) -> None:

@@ -87,6 +87,19 @@ def test_a_cache_is_updated_without_a_copy_of_it():
     assert snell.reports()[-1].scratch_bytes < ours.nbytes / 4
 
 
+def test_filling_rows_one_by_one_writes_each_once():
+    def fill(row):
+        rows = row.new_zeros(24, 4096)
+        for i in range(24):
+            rows[i] = row
+        return rows
+
+    check(fill, randn(4096))
+    report = snell.reports()[-1]
+    assert len(report.kernels) < 5
+    assert report.scratch_bytes < 24 * 4096
+
+
 def bump_and_read(a, b):
     a.add_(1)
     return a * b

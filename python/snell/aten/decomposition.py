@@ -22,20 +22,28 @@ BEYOND_CORE = """
 """
 
 
-def _bounds_axis(place: int | None) -> Callable[..., Any]:
-    """Leaves a sorting op as it is, under a guard that gives its axis an upper bound.
+def _bound(size: Any) -> Any:
+    """Leaves a sorting op as it is, under guards that give its axis an upper bound.
 
     The passes of a sort are laid out for that bound. It is 8 to 16 times the first size, so that
-    few calls compile again. `place` is that of the axis among the arguments after the tensor.
+    few calls compile again. Where several symbols make the size, each may grow 4 to 8 times.
     """
+    hinted = isinstance(size, torch.SymInt) and size.node.has_hint()
+    if hinted and not statically_known_true(size <= LONGEST_SORT):
+        environment, symbols = size.node.shape_env, size.node.expr.free_symbols
+        room = 8 if len(symbols) == 1 else 4
+        for symbol in sorted(symbols, key=str):
+            first = int(environment.backed_var_to_val[symbol])
+            environment.evaluate_expr(symbol <= room << first.bit_length())
+    return NotImplemented
+
+
+def _bounds_axis(place: int | None) -> Callable[..., Any]:
+    """`place` is that of the axis among the arguments after the tensor."""
 
     def guard(x: torch.Tensor, *args: Any, dim: int = -1, **_: Any) -> Any:
         axis = args[place] if place is not None and place < len(args) else dim
-        size: Any = x.size(axis) if x.dim() > 0 else 1
-        hinted = isinstance(size, torch.SymInt) and size.node.has_hint()
-        if hinted and not statically_known_true(size <= LONGEST_SORT):
-            bool(size <= 8 << int(size.node.hint).bit_length())
-        return NotImplemented
+        return _bound(x.size(axis) if x.dim() > 0 else 1)
 
     return guard
 
@@ -48,6 +56,8 @@ SORTS = {
     aten.median.dim: _bounds_axis(0),
     aten.nanmedian.dim: _bounds_axis(0),
     aten.mode.default: _bounds_axis(0),
+    aten.median.default: lambda x: _bound(x.numel()),
+    aten.nanmedian.default: lambda x: _bound(x.numel()),
 }
 
 

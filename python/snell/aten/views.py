@@ -10,7 +10,7 @@ from functools import reduce
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from snell import _core as s
 from snell._core import DType, Tensor
@@ -29,6 +29,10 @@ from snell.aten.table import (
 )
 
 aten = torch.ops.aten
+
+#: A choice between parts costs every element of the result. More than these are written in place.
+MOST_CHOICES = 8
+LARGE_PART = 4096
 
 for name, function in namesakes("permute unsqueeze diagonal tril triu"):
     lowers(*overloads(name))(function)
@@ -144,6 +148,40 @@ def roll(x: Tensor, shifts: Sequence[Size], axes: Sequence[int]) -> Tensor:
     return s.reshape(rolled, x.shape)
 
 
+def _write(x: Tensor, source: Tensor, axis: int, first: Size, step: Size = 1) -> Tensor:
+    """Costs only the size of `source`, if nothing else needs `x`."""
+    width, shape = source.size(axis), x.shape
+    shape[axis] = width
+    source = assume(as_result(source), shape)
+    is_block = step == 1 and isinstance(width, int) and width > 1
+    if is_block and first % width == 0 and x.size(axis) % width == 0:
+        # One index for the whole block lets it be stored in vectors.
+        axis %= x.dim()
+        blocks = s.unflatten(x, axis, [x.size(axis) // width, width])
+        return s.reshape(_write(blocks, s.unsqueeze(source, axis), axis, first // width), x.shape)
+    start: Tensor | Size = first
+    if isinstance(first, int):
+        # As data, it lets writes at different places share a kernel.
+        start = x.graph.constant(torch.tensor([first], device="cpu"))
+    places = s.arange(x.graph, 0, width) * step + start
+    if width == 1:
+        # A run need not check a clamped index. Several would be written in order, by one thread.
+        places = s.minimum(s.to(places, DType.U64), x.size(axis) - 1)
+    return s.index_copy(x, axis, places, source)
+
+
+def _joins_in_place(parts: Sequence[Tensor]) -> bool:
+    """It takes a launch for each part, which only a CPU makes up for."""
+    result = context().example()
+    return (
+        len(parts) > MOST_CHOICES
+        and result.is_cpu
+        and all(part.shape == parts[0].shape for part in parts)
+        and s._typical(count(parts[0].shape)) >= LARGE_PART
+        and statically_known_true(result.stride(-1) == 1)
+    )
+
+
 @lowers(aten.cat.default)
 def cat(tensors: Sequence[Tensor], axis: int) -> Tensor:
     def aligned(x: Tensor) -> Tensor:
@@ -152,6 +190,11 @@ def cat(tensors: Sequence[Tensor], axis: int) -> Tensor:
         return assume(as_result(x), shape)
 
     parts = [aligned(x) for x in tensors if x.shape != [0]]
+    if _joins_in_place(parts):
+        joined = filled(0)
+        for position, part in enumerate(parts):
+            joined = _write(joined, part, axis, position * part.size(axis))
+        return joined
     return s.cat(parts, axis) if parts else filled(0)
 
 
@@ -180,14 +223,34 @@ def _overlay(x: Tensor, source: Tensor, index: Sequence[Size], guards: Sequence[
     return s.where(present, s._guarded_view(as_result(source), x.shape, index, guards), x)
 
 
+def _is_among_many_writes() -> bool:
+    """Whether the op is in a long chain, in which each writes into the result of the last."""
+    writes = aten.slice_scatter.default, aten.select_scatter.default
+    links = *writes, aten.slice.Tensor, aten.alias.default
+    chain, found = [context().node], 0
+    seen = set(chain)
+    while chain and found <= MOST_CHOICES:
+        node = chain.pop()
+        found += node.target in writes
+        later = [user for user in node.users if user.target in links and user.args[0] is node]
+        for other in [*node.all_input_nodes[:1], *later]:
+            if other.target in links and other not in seen:
+                seen.add(other)
+                chain.append(other)
+    return found > MOST_CHOICES
+
+
 @lowers(aten.slice_scatter.default)
 def slice_scatter(
     x: Tensor, source: Tensor, axis: int, start: Size | None, end: object, step: Size
 ) -> Tensor:
     if source.shape == x.shape:
         return source
+    first = _from_start(start, x.size(axis))
+    if bounds(x.size(axis))[0] > 0 and _is_among_many_writes():
+        return _write(x, source, axis, first, step)
     index = s._axes(x.shape)
-    past = index[axis] - _from_start(start, x.size(axis))
+    past = index[axis] - first
     index[axis] = past // step
     return _overlay(x, source, index, [-(past % step)])
 
