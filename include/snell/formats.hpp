@@ -17,6 +17,7 @@
 
 #include "snell/dtype.hpp"
 #include "snell/error.hpp"
+#include "snell/quantization.hpp"
 
 namespace snell {
 
@@ -32,6 +33,9 @@ struct StoredTensor {
   /// Keeps `bytes` alive, even after the Checkpoint is gone.
   std::shared_ptr<const void> owner;
   std::filesystem::path file;
+  /// For ggml's quantised types. `shape` then counts weights, `dtype` is U8, and `bytes` holds the
+  /// type's blocks.
+  Quantization blocks = Quantization::None;
 };
 
 /// A model's weights in safetensors files. The files are memory-mapped, and nothing is copied.

@@ -7,10 +7,9 @@
 #include <cstdint>
 
 #include "snell/graph.hpp"
+#include "snell/quantization.hpp"
 
 namespace snell {
-
-enum class Quantization : uint8_t { None, Q8_0 };
 
 /// How many neighbours in a row share one scale in Q8_0.
 inline constexpr int64_t q8_0_block = 32;

@@ -25,8 +25,9 @@ constexpr uint64_t max_header_bytes = 100'000'000;  // The format's own limit.
 constexpr const char* metadata_key = "__metadata__";
 
 // In the order of DType.
-constexpr std::array<std::string_view, 13> dtype_names = {
-    "BOOL", "I8", "U8", "I16", "U16", "I32", "U32", "I64", "U64", "F16", "BF16", "F32", "F64"};
+constexpr std::array<std::string_view, 15> dtype_names = {
+    "BOOL", "I8",      "U8",      "I16", "U16",  "I32", "U32", "I64",
+    "U64",  "F8_E4M3", "F8_E5M2", "F16", "BF16", "F32", "F64"};
 
 std::optional<DType> parse_dtype(std::string_view name) {
   const auto found = std::ranges::find(dtype_names, name);

@@ -81,7 +81,7 @@ LanguageModel::LanguageModel(std::string_view model, const ModelOptions& options
 
   const WeightSource source(config, checkpoint);
   const DType dtype = options.dtype.value_or(source.dtype().value_or(config.dtype));
-  if (!is_float(dtype) || dtype == DType::F64) {
+  if (dtype != DType::F32 && dtype != DType::F16 && dtype != DType::BF16) {
     throw Error(fmt::format("a model runs in f32, f16 or bf16, not in {}", name_of(dtype)));
   }
   const WeightFormat format{dtype, options.quantize};

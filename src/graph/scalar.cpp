@@ -1,5 +1,6 @@
 #include "graph/scalar.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -13,18 +14,22 @@ constexpr double infinity = std::numeric_limits<double>::infinity();
 
 int bits_of(DType type) { return static_cast<int>(8 * size_of(type)); }
 
-/// Rounds to `digits` binary digits, ties to even, with subnormals below 2^(1 - max_exponent).
-double round_float(double x, int digits, int max_exponent) {
+/// Rounds to `digits` binary digits, ties to even, with subnormals below 2^(1 - bias).
+double round_float(double x, int digits, int bias, double overflow) {
   if (!std::isfinite(x) || x == 0) return x;
-  const int unit = std::max(std::ilogb(x), 1 - max_exponent) - (digits - 1);
+  const int unit = std::max(std::ilogb(x), 1 - bias) - (digits - 1);
   const double rounded = std::ldexp(std::nearbyint(std::ldexp(x, -unit)), unit);
-  return std::abs(rounded) >= std::ldexp(2.0, max_exponent) ? std::copysign(infinity, x) : rounded;
+  return std::abs(rounded) >= overflow ? std::copysign(infinity, x) : rounded;
 }
 
 uint64_t encode(DType type, Scalar value) {
   const double x = value.real();
   if (type == DType::F32) return std::bit_cast<uint32_t>(static_cast<float>(x));
   if (type == DType::BF16) return std::bit_cast<uint32_t>(static_cast<float>(x)) >> 16;
+  if (type == DType::E5M2) return encode(DType::F16, value) >> 8;
+  if (type == DType::E4M3)  // Over 256, it is an f16 whose exponent's top bit is 0.
+    return (std::signbit(x) ? 0x80 : 0) |
+           (std::isnan(x) ? 0x7f : encode(DType::F16, Scalar::from_real(std::abs(x) / 256)) >> 7);
   if (type != DType::F16) return value.bits;
   const uint64_t sign = std::signbit(x) ? 0x8000 : 0;
   if (!std::isfinite(x)) return sign | (std::isnan(x) ? 0x7e00 : 0x7c00);
@@ -38,6 +43,11 @@ Scalar decode(DType type, uint64_t bits) {
   };
   if (type == DType::F32) return Scalar::from_real(as_float(bits));
   if (type == DType::BF16) return Scalar::from_real(as_float(bits << 16));
+  if (type == DType::E5M2) return decode(DType::F16, bits << 8);
+  if (type == DType::E4M3) {
+    const double size = (bits & 0x7f) == 0x7f ? NAN : decode(DType::F16, (bits & 0x7f) << 7).real();
+    return Scalar::from_real(size * (bits & 0x80 ? -256 : 256));
+  }
   if (type != DType::F16) return fit(type, {static_cast<int64_t>(bits)});
   const uint64_t rest = bits & 0x7fff;
   const double size = rest < 0x7c00    ? as_float(rest << 13) * 0x1p112
@@ -159,8 +169,11 @@ const OpInfo& info(Op op) {
 Scalar fit(DType type, Scalar value) {
   if (type == DType::F64) return value;
   if (type == DType::F32) return Scalar::from_real(static_cast<float>(value.real()));
-  if (type == DType::F16) return Scalar::from_real(round_float(value.real(), 11, 15));
-  if (type == DType::BF16) return Scalar::from_real(round_float(value.real(), 8, 127));
+  if (type == DType::F16) return Scalar::from_real(round_float(value.real(), 11, 15, 0x1p16));
+  if (type == DType::BF16) return Scalar::from_real(round_float(value.real(), 8, 127, 0x1p128));
+  if (type == DType::E5M2) return Scalar::from_real(round_float(value.real(), 3, 15, 0x1p16));
+  if (type == DType::E4M3)
+    return Scalar::from_real(round_float(std::clamp(value.real(), -448.0, 448.0), 4, 7, 512));
   if (type == DType::Bool) return {value.bits != 0};
   const int spare = 64 - bits_of(type);
   const uint64_t high = static_cast<uint64_t>(value.bits) << spare;

@@ -10,7 +10,9 @@ using i64 = long long;
 using u64 = unsigned long long;
 using f32 = float;
 using f64 = double;
-// Halves are only ever moved and converted.
+// Floats of under 32 bits are only ever moved and converted.
+using e4m3 = u8;
+using e5m2 = u8;
 using f16 = u16;
 using bf16 = u16;
 
