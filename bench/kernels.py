@@ -14,13 +14,16 @@ from workloads import PROGRAMS, WORKLOADS, Function, Workload
 
 ROTATED_BYTES = 150e6
 SAMPLE_SECONDS = 2e-3
+LONGEST_SAMPLE_SECONDS = 0.1
+"""A function that is slower than this over all of its inputs gets only some of them."""
 SAMPLES = 11
 REST = 6
 """After each sample, this many times its length: a card that never rests lowers its clock."""
+LONGEST_REST = 0.5
 
 
 def replayed(function: Function, sets: list[list[Tensor]], rounds: int) -> Callable[[], float]:
-    """A timer of one call, from a CUDA graph of many."""
+    """A timer of one call, from a CUDA graph of many. It rests afterwards."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for inputs in sets * rounds:
@@ -32,17 +35,18 @@ def replayed(function: Function, sets: list[list[Tensor]], rounds: int) -> Calla
         graph.replay()
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / (len(sets) * rounds)
+        elapsed = float(start.elapsed_time(end)) / 1e3
+        time.sleep(min(REST * elapsed, LONGEST_REST))
+        return elapsed / (len(sets) * rounds)
 
     return seconds
 
 
-def medians(timers: list[Callable[[], float]], calls: int) -> list[float]:
+def medians(timers: list[Callable[[], float]]) -> list[float]:
     samples: list[list[float]] = [[] for _ in timers]
     for _ in range(SAMPLES):
         for timer, times in zip(timers, samples, strict=True):
             times.append(timer())
-            time.sleep(REST * times[-1] * calls)
     return [statistics.median(times) for times in samples]
 
 
@@ -60,9 +64,12 @@ def measure(workload: Workload, search_seconds: float, explain: bool) -> str:
 
     functions = [with_snell(0), with_snell(search_seconds), workload.make_peer()]
     errors = [float((each(*sets[0]).float() - exact).norm() / exact.norm()) for each in functions]
-    rounds = math.ceil(SAMPLE_SECONDS / (replayed(functions[1], sets, 1)() * len(sets)))
-    timers = [replayed(each, sets, rounds) for each in functions]
-    first, searched, peer = (1e6 * each for each in medians(timers, rounds * len(sets)))
+    timers = []
+    for each in functions:
+        once = replayed(each, sets[:1], 1)()
+        used = sets[: math.ceil(LONGEST_SAMPLE_SECONDS / once)]
+        timers.append(replayed(each, used, math.ceil(SAMPLE_SECONDS / (once * len(used)))))
+    first, searched, peer = (1e6 * each for each in medians(timers))
     report = snell.reports()[-1]
     return (
         f"| {workload.name} | {first:.1f} | {searched:.1f} | {workload.peer} {peer:.1f} "

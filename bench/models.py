@@ -147,7 +147,7 @@ def measure(model: nn.Module, x: Tensor, arguments: argparse.Namespace) -> dict[
         return replayed(function, [[x]], 1) if x.is_cuda else partial(seconds_of, function, x)
 
     timers = [timer(function) for function in runners.values()]
-    times = medians(timers, 1 if x.is_cuda else 0)
+    times = medians(timers)
     row |= {f"{name}, ms": f"{1e3 * each:.3f}" for name, each in zip(runners, times, strict=True)}
     row["speed"] = f"{times[-1] / times[-2]:.2f}"
     errors = [
