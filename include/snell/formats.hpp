@@ -13,6 +13,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "snell/dtype.hpp"
@@ -22,6 +23,7 @@
 namespace snell {
 
 /// A text file as UTF-8. A byte order mark is dropped, and UTF-16 that has one is converted.
+/// The limit is 256 MiB; JSON may also nest at most 64 deep, and have at most 2^23 values.
 std::string read_text_file(const std::filesystem::path& path);
 
 /// A tensor as it lies in a file.
@@ -38,7 +40,11 @@ struct StoredTensor {
   Quantization blocks = Quantization::None;
 };
 
-/// A model's weights in safetensors files. The files are memory-mapped, and nothing is copied.
+/// A model's weights, in safetensors files or from a Gguf. The files are memory-mapped, and nothing
+/// is copied. A tensor of a type that Snell lacks is refused, by the type's name, in `get`.
+///
+/// safetensors' F8_E8M0 is given as U8, and so is F4, with two to a byte along the last axis. A
+/// header may have 100 MB, and a tensor 64 axes.
 class Checkpoint {
  public:
   /// Opens a safetensors file, an index of shards, or a folder. In a folder,
@@ -52,7 +58,10 @@ class Checkpoint {
   std::vector<std::string> names() const;
 
  private:
+  friend class Gguf;
   struct Contents;
+  explicit Checkpoint(std::shared_ptr<const Contents> contents) : contents_(std::move(contents)) {}
+
   std::shared_ptr<const Contents> contents_;
 };
 

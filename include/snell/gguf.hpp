@@ -13,6 +13,9 @@
 namespace snell {
 
 /// A GGUF file, or all the parts of a split one, memory-mapped. Cheap to copy.
+///
+/// Versions 2 and 3 are read, little-endian. A file may have 2^16 keys and 2^18 tensors of up to 4
+/// axes; a name under 64 KiB, a string 64 MiB, and a list 2^22 items, which may not be lists.
 class Gguf {
  public:
   /// `file` may be any part of a split model.

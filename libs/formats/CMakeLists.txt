@@ -9,6 +9,8 @@ snell_library(formats
   checkpoint.cpp
   fetch_model.cpp
   file.cpp
+  gguf.cpp
+  gguf_part.cpp
   http.cpp
   hub_cache.cpp
   hub_client.cpp

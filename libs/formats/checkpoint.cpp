@@ -1,9 +1,10 @@
+#include "checkpoint.hpp"
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include "file.hpp"
 #include "safetensors.hpp"
-#include "snell/formats.hpp"
 
 namespace snell {
 namespace {
@@ -25,11 +26,11 @@ fs::path find_weights(const fs::path& folder) {
                    fmt::format("has neither {} nor {}", weights_file_name, index_file_name));
 }
 
-SafetensorsEntries read_shards(const fs::path& index) {
-  SafetensorsEntries entries;
+TensorEntries read_shards(const fs::path& index) {
+  TensorEntries entries;
   for (const auto& [shard_name, names] : read_shard_index(index)) {
     const fs::path shard = index.parent_path() / shard_name;
-    SafetensorsEntries in_shard = read_safetensors(shard);
+    TensorEntries in_shard = read_safetensors(shard);
     for (const std::string& name : names) {
       if (!in_shard.contains(name)) {
         throw file_error(shard, fmt::format("has no tensor '{}', though {} says so", name,
@@ -42,11 +43,6 @@ SafetensorsEntries read_shards(const fs::path& index) {
 }
 
 }  // namespace
-
-struct Checkpoint::Contents {
-  fs::path file;
-  SafetensorsEntries entries;
-};
 
 Checkpoint::Checkpoint(const fs::path& folder_or_file) {
   std::error_code ignored;
@@ -63,11 +59,11 @@ StoredTensor Checkpoint::get(std::string_view name) const {
   if (found == contents_->entries.end()) {
     throw file_error(contents_->file, fmt::format("has no tensor '{}'", name));
   }
-  const auto& [tensor, unsupported_dtype] = found->second;
-  if (unsupported_dtype) {
+  const auto& [tensor, unsupported_type] = found->second;
+  if (unsupported_type) {
     throw file_error(tensor.file,
-                     fmt::format("tensor '{}' has dtype {}, which Snell does not support", name,
-                                 *unsupported_dtype));
+                     fmt::format("tensor '{}' has type {}, which Snell does not support", name,
+                                 *unsupported_type));
   }
   return tensor;
 }

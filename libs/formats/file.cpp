@@ -23,6 +23,13 @@ Error errno_error(const fs::path& path, std::string_view action) {
   return file_error(path, fmt::format("cannot {}: {}", action, reason));
 }
 
+Error cut_off(const fs::path& path, uint64_t size, uint64_t needed) {
+  return file_error(path,
+                    fmt::format("is cut off: it has {} bytes and needs at least {}; delete it "
+                                "and download it again",
+                                size, needed));
+}
+
 bool stays_inside(const fs::path& name) {
   return name.is_relative() && name.has_filename() &&
          std::find(name.begin(), name.end(), "..") == name.end();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <span>
 #include <string_view>
@@ -17,6 +18,9 @@ Error file_error(const std::filesystem::path& path, std::string_view cause);
 
 /// The same, with the system's words for `errno` after the action that failed.
 Error errno_error(const std::filesystem::path& path, std::string_view action);
+
+/// For a file that has `size` bytes, and by its own account at least `needed`.
+Error cut_off(const std::filesystem::path& path, uint64_t size, uint64_t needed);
 
 /// Whether a name from outside, joined to a folder, stays inside that folder.
 bool stays_inside(const std::filesystem::path& name);

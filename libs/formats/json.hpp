@@ -52,11 +52,38 @@ void restore_non_finite(Json& value) {
 
 }  // namespace detail
 
+/// Refuses JSON that would take too much stack or memory once it is parsed. The largest
+/// tokenizer.json files have about two million values.
+inline void check_json_limits(const std::filesystem::path& path, std::string_view text) {
+  constexpr int max_depth = 64;
+  constexpr int max_values = 1 << 23;
+  int depth = 0;
+  int values = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (c == '"') in_string = !in_string;
+    if (in_string && c == '\\') ++at;
+    if (in_string) continue;
+    const bool opens = c == '[' || c == '{';
+    if (depth > 0 && (c == ']' || c == '}')) --depth;
+    if (opens && ++depth > max_depth) {
+      throw Error(path.string() + ": its JSON is nested deeper than the limit of " +
+                  std::to_string(max_depth));
+    }
+    if ((opens || c == ',') && ++values > max_values) {
+      throw Error(path.string() + ": its JSON has more values than the limit of " +
+                  std::to_string(max_values));
+    }
+  }
+}
+
 /// Parses a JSON file, NaN and Infinity included. Ask for nlohmann::ordered_json to keep the order
 /// of keys.
 template <class Json = nlohmann::json>
 Json read_json_file(const std::filesystem::path& path) {
   const std::string text = read_text_file(path);
+  check_json_limits(path, text);
   try {
     return Json::parse(text);
   } catch (const nlohmann::json::exception& error) {

@@ -22,6 +22,7 @@ static_assert(std::endian::native == std::endian::little, "tensors are used in p
 
 constexpr size_t length_bytes = sizeof(uint64_t);
 constexpr uint64_t max_header_bytes = 100'000'000;  // The format's own limit.
+constexpr size_t max_axes = 64;                     // PyTorch's and NumPy's.
 constexpr const char* metadata_key = "__metadata__";
 
 // In the order of DType.
@@ -46,13 +47,6 @@ void check_size(const fs::path& path, std::string_view name, const StoredTensor&
   throw file_error(path,
                    fmt::format("tensor '{}' has {} bytes, but {} {} {}", name, tensor.bytes.size(),
                                name_of(tensor.dtype), tensor.shape, need));
-}
-
-Error cut_off(const fs::path& path, uint64_t size, uint64_t needed) {
-  return file_error(path,
-                    fmt::format("is cut off: it has {} bytes and needs at least {}; delete it "
-                                "and download it again",
-                                size, needed));
 }
 
 std::string_view header_of(const fs::path& path, std::string_view file) {
@@ -89,6 +83,10 @@ Record parse_record(const fs::path& path, const std::string& name, const json& f
   };
   const json& dtype = field("dtype", [](const json& value) { return value.is_string(); });
   const json& shape = field("shape", is_list_of_sizes);
+  if (shape.size() > max_axes) {
+    throw file_error(path, fmt::format("tensor '{}' has {} axes; the limit is {}", name,
+                                       shape.size(), max_axes));
+  }
   const json& offsets = field("data_offsets", [](const json& value) {
     return is_list_of_sizes(value) && value.size() == 2 && value[0] <= value[1];
   });
@@ -97,6 +95,7 @@ Record parse_record(const fs::path& path, const std::string& name, const json& f
 
 /// In the order of their data.
 std::vector<Record> parse_header(const fs::path& path, std::string_view text) {
+  check_json_limits(path, text);
   const json header = json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) throw file_error(path, "the safetensors header is not valid JSON");
   std::vector<Record> records;
@@ -127,23 +126,27 @@ void check_coverage(const fs::path& path, const std::vector<Record>& records, ui
 
 }  // namespace
 
-SafetensorsEntries read_safetensors(const fs::path& path) {
+TensorEntries read_safetensors(const fs::path& path) {
   const auto file = std::make_shared<const MappedFile>(path);
   const std::string_view header = header_of(path, file->text());
   const size_t data_start = length_bytes + header.size();
   const std::vector<Record> records = parse_header(path, header);
   check_coverage(path, records, data_start, file->bytes().size());
 
-  SafetensorsEntries entries;
+  TensorEntries entries;
   for (const Record& record : records) {
     const auto bytes = file->bytes().subspan(data_start + record.begin, record.end - record.begin);
-    SafetensorsEntry& entry = entries[record.name];
+    TensorEntry& entry = entries[record.name];
     entry.tensor = {.shape = record.shape, .bytes = bytes, .owner = file, .file = path};
-    if (const auto dtype = parse_dtype(record.dtype)) {
+    std::vector<int64_t>& shape = entry.tensor.shape;
+    const bool is_pairs = record.dtype == "F4" && !shape.empty() && shape.back() % 2 == 0;
+    if (is_pairs) shape.back() /= 2;
+    const bool as_bytes = is_pairs || record.dtype == "F8_E8M0";
+    if (const auto dtype = as_bytes ? DType::U8 : parse_dtype(record.dtype)) {
       entry.tensor.dtype = *dtype;
       check_size(path, record.name, entry.tensor);
     } else {
-      entry.unsupported_dtype = record.dtype;
+      entry.unsupported_type = record.dtype;
     }
   }
   return entries;

@@ -5,28 +5,18 @@
 
 #include <filesystem>
 #include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "snell/formats.hpp"
+#include "checkpoint.hpp"
 
 namespace snell {
 
 inline constexpr const char* weights_file_name = "model.safetensors";
 inline constexpr const char* index_file_name = "model.safetensors.index.json";
 
-struct SafetensorsEntry {
-  StoredTensor tensor;
-  /// The file's name for an element type that DType lacks. Such a tensor does not stop
-  /// the others from loading.
-  std::optional<std::string> unsupported_dtype;
-};
-
-using SafetensorsEntries = std::map<std::string, SafetensorsEntry, std::less<>>;
-
 /// Maps a file and checks it against the format.
-SafetensorsEntries read_safetensors(const std::filesystem::path& path);
+TensorEntries read_safetensors(const std::filesystem::path& path);
 
 /// For each shard, named relative to the index's folder, the tensors to take from it.
 using ShardIndex = std::map<std::string, std::vector<std::string>>;

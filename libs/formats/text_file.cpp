@@ -13,6 +13,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr size_t max_text_bytes = size_t{1} << 28;
+
 // Read rather than mapped, so that a pipe such as /dev/stdin works too.
 std::string read_all(const fs::path& path) {
   const Descriptor file(path, O_RDONLY);
@@ -20,7 +22,11 @@ std::string read_all(const fs::path& path) {
   std::array<char, 1 << 16> buffer;
   while (const ssize_t count = ::read(file.get(), buffer.data(), buffer.size())) {
     if (count < 0 && errno != EINTR) throw errno_error(path, "read");
-    if (count > 0) content.append(buffer.data(), count);
+    if (count < 0) continue;
+    if (content.size() + count > max_text_bytes) {
+      throw file_error(path, "is larger than the limit of 256 MiB for a text file");
+    }
+    content.append(buffer.data(), count);
   }
   return content;
 }

@@ -94,10 +94,32 @@ TEST_F(Safetensors, TensorMayHaveMoreThanTwoBillionElements) {
 
 TEST_F(Safetensors, UnknownDtypeIsRefusedOnlyWhenAskedFor) {
   const std::string records =
-      record("a", "F8_E4M3", "2", "0,2") + "," + record("b", "U8", "", "2,3");
+      record("a", "F8_E4M3FNUZ", "2", "0,2") + "," + record("b", "U8", "", "2,3");
   const Checkpoint checkpoint(write("model.safetensors", safetensors(records, "xyz")));
   EXPECT_EQ(text_of(checkpoint.get("b").bytes), "z");
-  expect_error([&] { checkpoint.get("a"); }, {"model.safetensors", "'a'", "F8_E4M3"});
+  expect_error([&] { checkpoint.get("a"); }, {"model.safetensors", "'a'", "F8_E4M3FNUZ"});
+}
+
+TEST_F(Safetensors, ExponentsAndFourBitFloatsAreReadAsBytes) {
+  const std::string records =
+      record("scales", "F8_E8M0", "2,1", "0,2") + "," + record("w", "F4", "2,4", "2,6");
+  const Checkpoint checkpoint(write("model.safetensors", safetensors(records, "xyabcd")));
+  EXPECT_EQ(checkpoint.get("scales", {2, 1}).dtype, DType::U8);
+  EXPECT_EQ(checkpoint.get("w").dtype, DType::U8);
+  EXPECT_EQ(text_of(checkpoint.get("w", {2, 2}).bytes), "abcd");
+}
+
+TEST_F(Safetensors, AxesNestingAndCountsHaveLimits) {
+  std::string shape = "1";
+  for (int axis = 0; axis < 64; ++axis) shape += ",1";
+  expect_refusal(safetensors(record("w", "U8", shape, "0,1"), "x"), "65 axes");
+  const std::string deep = std::string(100'000, '[') + std::string(100'000, ']');
+  expect_refusal(safetensors(R"("__metadata__":)" + deep, ""), "nested deeper");
+  expect_refusal(safetensors(std::string(1 << 23, ','), ""), "more values");
+  const std::string in_a_string = R"("__metadata__":{"a":"\")" + deep + R"("})";
+  EXPECT_TRUE(Checkpoint(write("a", safetensors(in_a_string, ""))).names().empty());
+  write_index(R"("w":)" + deep);
+  expect_error([&] { Checkpoint{folder_}.names(); }, {"index.json", "nested deeper"});
 }
 
 TEST_F(Safetensors, MissingTensorAndWrongShapeAreNamed) {
