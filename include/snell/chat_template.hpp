@@ -14,6 +14,8 @@
 
 namespace snell {
 
+class Gguf;
+
 struct Message {
   std::string role;
   std::string content;
@@ -24,6 +26,7 @@ class ChatTemplate {
  public:
   /// The template of the model in `folder`, or nothing if it has none.
   static std::optional<ChatTemplate> load(const std::filesystem::path& folder);
+  static std::optional<ChatTemplate> load(const Gguf& gguf);
 
   /// `special_tokens` become variables, such as `bos_token`. Throws Error on a syntax error.
   explicit ChatTemplate(std::string_view source,

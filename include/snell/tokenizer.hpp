@@ -1,7 +1,8 @@
 // Text to token ids and back.
 //
-// A Tokenizer is built from a tokenizer.json and gives the ids that Hugging Face's `tokenizers`
-// library gives. A TextStream turns ids into text while they are still being generated.
+// A Tokenizer gives the ids that Hugging Face's `tokenizers` library gives from a tokenizer.json,
+// or llama.cpp from a GGUF file. A TextStream turns ids into text while they are still being
+// generated.
 #pragma once
 
 #include <cstdint>
@@ -15,15 +16,21 @@
 
 namespace snell {
 
+class Gguf;
+
 /// Immutable, cheap to copy, and safe to use from several threads.
 class Tokenizer {
  public:
   /// Throws Error if the file is damaged or asks for something that is not supported.
   explicit Tokenizer(const std::filesystem::path& tokenizer_json);
+  explicit Tokenizer(const Gguf& gguf);
 
   /// `add_special_tokens` adds what the file puts around a text, such as BOS. A prompt from a chat
   /// template has those already. Throws Error if `text` is not UTF-8.
   std::vector<int32_t> encode(std::string_view text, bool add_special_tokens = true) const;
+
+  /// `encode`, then cut and padded if the file's `truncation` and `padding` say so.
+  std::vector<int32_t> encode_fitted(std::string_view text) const;
 
   /// Always valid UTF-8: stray bytes become U+FFFD. Ids outside the vocabulary give nothing.
   std::string decode(std::span<const int32_t> ids, bool skip_special_tokens = true) const;
@@ -38,8 +45,9 @@ class Tokenizer {
   friend class TextStream;
   struct Pipeline;
 
-  /// What one token stands for, which may be only a part of a character.
-  std::string bytes_of(int32_t id, bool skip_special_tokens) const;
+  /// What one token stands for, which may be only a part of a character. `is_first` is cleared
+  /// unless the token is left out.
+  std::string bytes_of(int32_t id, bool skip_special_tokens, bool& is_first) const;
 
   std::shared_ptr<const Pipeline> pipeline_;
 };
@@ -47,7 +55,10 @@ class Tokenizer {
 /// Decodes one id at a time. Put together, the pieces are `decode`'s text up to the first stop.
 class TextStream {
  public:
-  explicit TextStream(const Tokenizer& tokenizer, std::vector<std::string> stops = {});
+  /// Some tokenizers drop the space that a text starts with. To go on with a text and keep that
+  /// space, give the ids so far as `continued`.
+  explicit TextStream(const Tokenizer& tokenizer, std::vector<std::string> stops = {},
+                      std::span<const int32_t> continued = {});
 
   /// The text that has become safe to show. An unfinished character and a possible start of a stop
   /// string are held back. Special tokens show nothing, but one that is a stop string stops.
@@ -66,6 +77,7 @@ class TextStream {
   std::vector<std::string> stops_;
   std::string unfinished_;  // the first bytes of a character
   std::string held_;        // whole characters that a stop string starts with
+  bool is_first_ = true;
   bool stopped_ = false;
 };
 

@@ -1,5 +1,6 @@
 #include <snell/chat_template.hpp>
 #include <snell/formats.hpp>
+#include <snell/gguf.hpp>
 
 #include "formats/json.hpp"
 #include "jinja/json.hpp"
@@ -89,6 +90,20 @@ void read_special_tokens(const json& settings, SpecialTokens& tokens) {
   }
 }
 
+SpecialTokens special_tokens_of(const Gguf& gguf) {
+  const std::vector<std::string> vocabulary = gguf.texts("tokenizer.ggml.tokens");
+  SpecialTokens tokens;
+  for (const auto& [variable, role] : {std::pair{"bos_token", "bos"},
+                                       {"eos_token", "eos"},
+                                       {"unk_token", "unknown"},
+                                       {"pad_token", "padding"}}) {
+    const std::string key = fmt::format("tokenizer.ggml.{}_token_id", role);
+    const size_t id = gguf.contains(key) ? gguf.integer(key) : SIZE_MAX;
+    if (id < vocabulary.size()) tokens[variable] = vocabulary[id];
+  }
+  return tokens;
+}
+
 }  // namespace
 
 struct ChatTemplate::State {
@@ -100,7 +115,7 @@ struct ChatTemplate::State {
     defaults.set("documents", jinja::None{});
     defaults.set("add_generation_prompt", false);
     for (const auto& [name, token] : special_tokens) {
-      text::require_utf8(token, name);
+      text::require_utf8(token, origin + ": " + name);
       defaults.set(name, token);
     }
   }
@@ -145,6 +160,17 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder) {
   std::optional<Source> tool_use;
   if (sources.contains("tool_use")) tool_use = sources.at("tool_use");
   return ChatTemplate(std::make_shared<State>(sources.at("default"), tool_use, tokens));
+}
+
+std::optional<ChatTemplate> ChatTemplate::load(const Gguf& gguf) {
+  const auto source = [&](const std::string& key) -> std::optional<Source> {
+    if (!gguf.contains(key)) return std::nullopt;
+    return Source{gguf.path().string() + ": " + key, gguf.text(key)};
+  };
+  const std::optional<Source> usual = source("tokenizer.chat_template");
+  if (!usual) return std::nullopt;
+  return ChatTemplate(std::make_shared<State>(*usual, source("tokenizer.chat_template.tool_use"),
+                                              special_tokens_of(gguf)));
 }
 
 ChatTemplate::ChatTemplate(std::shared_ptr<const State> state) : state_(std::move(state)) {}

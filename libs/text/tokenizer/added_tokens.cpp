@@ -1,5 +1,7 @@
 #include "tokenizer/added_tokens.hpp"
 
+#include <algorithm>
+
 #include "unicode.hpp"
 
 namespace snell::text {
@@ -13,24 +15,21 @@ bool touches_word(std::string_view text, size_t start, size_t end) {
 }  // namespace
 
 void AddedTokens::add(std::string_view content, AddedToken token) {
-  size_t node = 0;
-  for (char byte : content) {
-    node = trie_[node].children.try_emplace(byte, trie_.size()).first->second;
-    if (node == trie_.size()) trie_.emplace_back();
-  }
-  if (!trie_[node].token) trie_[node].token = token;
+  if (content.empty()) return;
+  tokens_.emplace(content, token);
+  first_bytes_.set(static_cast<uint8_t>(content[0]));
 }
 
+/// Of the tokens that sort before a text, the last has the longest start in common with it.
 AddedTokens::Match AddedTokens::longest_at_start(std::string_view text) const {
-  Match match;
-  const Node* node = &trie_[0];
-  for (size_t i = 0; i < text.size(); ++i) {
-    const auto child = node->children.find(text[i]);
-    if (child == node->children.end()) break;
-    node = &trie_[child->second];
-    if (node->token) match = {&*node->token, i + 1};
+  if (!first_bytes_[static_cast<uint8_t>(text[0])]) return {};
+  for (auto after = tokens_.upper_bound(text); after != tokens_.begin();) {
+    const auto& [content, token] = *std::prev(after);
+    if (text.starts_with(content)) return {&token, content.size()};
+    text = {text.begin(), std::ranges::mismatch(text, content).in1};
+    after = tokens_.upper_bound(text);
   }
-  return match;
+  return {};
 }
 
 void AddedTokens::encode(std::string_view text, std::vector<int32_t>& ids,

@@ -1,10 +1,11 @@
 // Tokens that are found in the text as they stand, before it is cut into words.
 #pragma once
 
+#include <bitset>
 #include <cstdint>
 #include <functional>
 #include <map>
-#include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -33,11 +34,8 @@ class AddedTokens {
   };
   Match longest_at_start(std::string_view text) const;
 
-  struct Node {
-    std::map<char, size_t> children;
-    std::optional<AddedToken> token;
-  };
-  std::vector<Node> trie_{1};
+  std::map<std::string, AddedToken, std::less<>> tokens_;
+  std::bitset<256> first_bytes_;
 };
 
 }  // namespace snell::text

@@ -7,20 +7,58 @@
 #include <queue>
 #include <snell/error.hpp>
 #include <tuple>
+#include <utility>
 
+#include "tokenizer/stages.hpp"
 #include "unicode.hpp"
 
 namespace snell::text {
 
-Bpe::Bpe(Vocabulary vocabulary, std::span<const std::string> merges, Options options)
-    : vocabulary_(std::move(vocabulary)), options_(std::move(options)) {
-  merges_.reserve(merges.size() / 2);
-  for (size_t i = 0; i + 1 < merges.size(); i += 2) {
-    merges_.push_back({.left = required_id(merges[i], "merged token"),
-                       .right = required_id(merges[i + 1], "merged token"),
-                       .rank = static_cast<int32_t>(i / 2),
-                       .result = required_id(merges[i] + merges[i + 1], "result of a merge")});
+void split_merge(std::string_view line, std::vector<std::string>& pairs) {
+  const size_t space = line.find(' ');
+  if (space == line.npos || space != line.rfind(' ')) {
+    throw Error(fmt::format("the merge '{}' is not a pair of tokens", line));
   }
+  pairs.emplace_back(line.substr(0, space));
+  pairs.emplace_back(line.substr(space + 1));
+}
+
+std::vector<Merge> merges_in_order(const Vocabulary& vocabulary,
+                                   std::span<const std::string> pairs) {
+  std::vector<Merge> merges;
+  merges.reserve(pairs.size() / 2);
+  for (size_t i = 0; i + 1 < pairs.size(); i += 2) {
+    merges.push_back(
+        {.left = vocabulary.required_id(pairs[i], "merged token"),
+         .right = vocabulary.required_id(pairs[i + 1], "merged token"),
+         .rank = static_cast<int32_t>(i / 2),
+         .result = vocabulary.required_id(pairs[i] + pairs[i + 1], "result of a merge")});
+  }
+  return merges;
+}
+
+std::vector<Merge> merges_by_score(const Vocabulary& vocabulary, std::span<const double> scores) {
+  // Equal scores share a rank, so that the leftmost of them goes first.
+  std::vector<double> best_first(scores.begin(), scores.end());
+  std::ranges::sort(best_first, std::greater());
+
+  std::vector<Merge> merges;
+  for (int32_t id = 0; id < std::ssize(scores); ++id) {
+    const std::string_view token = *vocabulary.token_of(id);
+    const auto place = std::ranges::lower_bound(best_first, scores[id], std::greater());
+    const auto rank = static_cast<int32_t>(place - best_first.begin());
+    for (size_t cut = 1; cut < token.size(); ++cut) {
+      const auto left = vocabulary.id_of(token.substr(0, cut));
+      const auto right = left ? vocabulary.id_of(token.substr(cut)) : std::nullopt;
+      if (left && right) merges.push_back({*left, *right, rank, id});
+    }
+    require_at_most(merges.size(), limits::tokens, "merges");
+  }
+  return merges;
+}
+
+Bpe::Bpe(const Vocabulary& vocabulary, std::vector<Merge> merges, Options options)
+    : vocabulary_(vocabulary), options_(std::move(options)), merges_(std::move(merges)) {
   // Where a pair is listed twice the later entry counts, so it has to be found first.
   std::ranges::sort(merges_, {}, [](const Merge& merge) {
     return std::tuple(merge.left, merge.right, -merge.rank);
@@ -30,7 +68,8 @@ Bpe::Bpe(Vocabulary vocabulary, std::span<const std::string> merges, Options opt
   std::partial_sum(first_merge_.begin(), first_merge_.end(), first_merge_.begin());
 }
 
-void Bpe::encode(std::string_view word, std::vector<int32_t>& ids) const {
+void Bpe::operator()(std::string_view word, std::vector<int32_t>& ids) const {
+  require_at_most(word.size(), limits::word_bytes, "bytes in a word");
   if (options_.ignore_merges) {
     if (const auto id = vocabulary_.id_of(word)) return ids.push_back(*id);
   }
@@ -39,34 +78,51 @@ void Bpe::encode(std::string_view word, std::vector<int32_t>& ids) const {
   ids.insert(ids.end(), tokens.begin(), tokens.end());
 }
 
-int32_t Bpe::required_id(std::string_view token, std::string_view role) const {
-  if (const auto id = vocabulary_.id_of(token)) return *id;
-  throw Error(fmt::format("the {} '{}' is not in the vocabulary", role, token));
-}
-
-const Bpe::Merge* Bpe::find_merge(int32_t left, int32_t right) const {
+const Merge* Bpe::find_merge(int32_t left, int32_t right) const {
   const Merge* begin = merges_.data() + first_merge_[left];
   const Merge* end = merges_.data() + first_merge_[left + 1];
   const Merge* found = std::ranges::lower_bound(begin, end, right, {}, &Merge::right);
   return found != end && found->right == right ? found : nullptr;
 }
 
-/// Without an unknown token, a character that the vocabulary lacks is dropped, as in the reference.
+/// Appends nothing unless every byte has a token.
+bool Bpe::append_bytes(std::string_view character, std::vector<int32_t>& tokens) const {
+  const size_t size = tokens.size();
+  for (const char byte : character) {
+    const auto id = vocabulary_.id_of(byte_token(byte));
+    if (!id) {
+      tokens.resize(size);
+      return false;
+    }
+    tokens.push_back(*id);
+  }
+  return true;
+}
+
+/// As in the reference, a character that the vocabulary lacks is dropped if there is no unknown
+/// token, and that token waits for the next whole character.
 std::vector<int32_t> Bpe::characters_of(std::string_view word) const {
   std::vector<int32_t> tokens;
   tokens.reserve(word.size());
   bool after_unknown = false;
+  const auto end_unknown = [&] {
+    if (std::exchange(after_unknown, false) && options_.unknown_token) {
+      tokens.push_back(vocabulary_.required_id(*options_.unknown_token, "unk_token"));
+    }
+  };
   for (size_t end = 0; end < word.size();) {
     const size_t start = end;
     next_character(word, end);
-    const auto id = vocabulary_.id_of(word.substr(start, end - start));
-    if (id) {
+    const std::string_view character = word.substr(start, end - start);
+    if (const auto id = vocabulary_.id_of(character)) {
+      end_unknown();
       tokens.push_back(*id);
-    } else if (options_.unknown_token && !(after_unknown && options_.fuse_unknown)) {
-      tokens.push_back(required_id(*options_.unknown_token, "unk_token"));
+    } else if (!options_.byte_fallback || !append_bytes(character, tokens)) {
+      if (!options_.fuse_unknown) end_unknown();
+      after_unknown = true;
     }
-    after_unknown = !id;
   }
+  end_unknown();
   return tokens;
 }
 

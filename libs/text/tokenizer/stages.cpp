@@ -3,29 +3,18 @@
 #include <fmt/core.h>
 
 #include <array>
-#include <nlohmann/json.hpp>
+#include <charconv>
 #include <snell/error.hpp>
 #include <span>
 
-#include "tokenizer/pattern.hpp"
+#include "tokenizer/limits.hpp"
 #include "unicode.hpp"
 
 namespace snell::text {
 namespace {
 
-using nlohmann::json;
-
-[[noreturn]] void refuse(std::string_view what, std::string_view name) {
-  throw Error(fmt::format("the {} '{}' is not supported", what, name));
-}
-
-Pattern make_pattern(const json& entry) {
-  if (entry.contains("Regex")) return Pattern::regex(entry.at("Regex").get<std::string>());
-  return Pattern::literal(entry.at("String").get<std::string>());
-}
-
-/// Byte-level vocabularies spell each byte as a visible character: its own in Latin-1 if it has
-/// one, and otherwise the next free one from U+0100 on.
+/// A byte is spelled as its own character in Latin-1 if that is visible, and otherwise as the next
+/// free one from U+0100 on.
 struct ByteAlphabet {
   std::array<char32_t, 256> character_of{};
   std::array<int, 512> byte_of{};  // -1 for other characters
@@ -41,6 +30,62 @@ struct ByteAlphabet {
   }
 };
 constexpr ByteAlphabet alphabet;
+
+bool stay_together(Behavior behavior, bool left_is_delimiter, bool right_is_delimiter) {
+  switch (behavior) {
+    case Behavior::MergedWithPrevious:
+      return !left_is_delimiter && right_is_delimiter;
+    case Behavior::MergedWithNext:
+      return left_is_delimiter && !right_is_delimiter;
+    case Behavior::Contiguous:
+      return left_is_delimiter == right_is_delimiter;
+    default:
+      return false;
+  }
+}
+
+void cut(std::span<const PreTokenizer> stages, Word word, const WordSink& emit) {
+  if (stages.empty()) return emit(word);
+  stages[0](word, [&](Word part) { cut(stages.subspan(1), part, emit); });
+}
+
+}  // namespace
+
+Rewrite in_turn(std::vector<Rewrite> stages) {
+  return [stages = std::move(stages)](std::string_view text) {
+    std::string result(text);
+    for (const Rewrite& stage : stages) {
+      result = stage(result);
+      if (result.size() > limits::growth * text.size() + limits::inserted_bytes) {
+        throw Error(fmt::format("a text grows to more than {} times its length", limits::growth));
+      }
+    }
+    return result;
+  };
+}
+
+Rewrite replace(Pattern pattern, std::string content) {
+  require_at_most(content.size(), limits::inserted_bytes, "bytes in a replacement");
+  return [=](std::string_view text) {
+    std::string result;
+    pattern.partition(text, [&](auto part, bool is_match) { result += is_match ? content : part; });
+    return result;
+  };
+}
+
+Rewrite prepend(std::string prefix) {
+  require_at_most(prefix.size(), limits::inserted_bytes, "bytes in a prefix");
+  return [=](std::string_view text) { return text.empty() ? "" : prefix + std::string(text); };
+}
+
+Rewrite strip(std::string character, size_t left, size_t right) {
+  return [=](std::string_view text) {
+    const size_t size = character.size();
+    for (size_t i = 0; i < left && text.starts_with(character); ++i) text.remove_prefix(size);
+    for (size_t i = 0; i < right && text.ends_with(character); ++i) text.remove_suffix(size);
+    return std::string(text);
+  };
+}
 
 std::string spell_bytes(std::string_view bytes) {
   std::string spelled;
@@ -60,218 +105,61 @@ std::string read_spelled_bytes(std::string_view token) {
   return bytes;
 }
 
-Normalizer normal_form(NormalForm form) {
-  return [form](std::string_view text) { return normalize(text, form); };
+std::string byte_token(char byte) { return fmt::format("<0x{:02X}>", static_cast<uint8_t>(byte)); }
+
+std::string read_byte_token(std::string_view token) {
+  uint8_t byte = 0;
+  const bool is_byte = token.size() == 6 && token.starts_with("<0x") && token.ends_with('>') &&
+                       std::from_chars(&token[3], &token[5], byte, 16).ptr == &token[5];
+  return is_byte ? std::string(1, static_cast<char>(byte)) : std::string(token);
 }
 
-Normalizer replace(Pattern pattern, std::string content) {
-  return [=](std::string_view text) {
-    std::string result;
-    pattern.partition(text, [&](auto part, bool is_match) { result += is_match ? content : part; });
-    return result;
-  };
+PreTokenizer cut_in_turn(std::vector<PreTokenizer> stages) {
+  return [stages = std::move(stages)](Word word, const WordSink& emit) { cut(stages, word, emit); };
 }
 
-/// What becomes of the delimiters when text is split.
-enum class Behavior { Removed, Isolated, MergedWithPrevious, MergedWithNext, Contiguous };
-
-Behavior behavior_named(const std::string& name) {
-  if (name == "Removed") return Behavior::Removed;
-  if (name == "Isolated") return Behavior::Isolated;
-  if (name == "MergedWithPrevious") return Behavior::MergedWithPrevious;
-  if (name == "MergedWithNext") return Behavior::MergedWithNext;
-  if (name == "Contiguous") return Behavior::Contiguous;
-  refuse("split behavior", name);
-}
-
-bool stay_together(Behavior behavior, bool left_is_delimiter, bool right_is_delimiter) {
-  switch (behavior) {
-    case Behavior::MergedWithPrevious:
-      return !left_is_delimiter && right_is_delimiter;
-    case Behavior::MergedWithNext:
-      return left_is_delimiter && !right_is_delimiter;
-    case Behavior::Contiguous:
-      return left_is_delimiter == right_is_delimiter;
-    default:
-      return false;
-  }
-}
-
-PreTokenizer split(Pattern pattern, Behavior behavior, bool invert = false) {
-  return [=](std::string_view text, const WordSink& emit) {
+PreTokenizer split(Pattern pattern, Behavior behavior, bool invert) {
+  return [=](Word whole, const WordSink& emit) {
     std::string_view word;
+    const auto end_word = [&] {
+      if (!word.empty()) emit({word, whole.is_at_start && word.data() == whole.text.data()});
+    };
     bool after_delimiter = false;
-    pattern.partition(text, [&](std::string_view part, bool is_match) {
+    pattern.partition(whole.text, [&](std::string_view part, bool is_match) {
       const bool is_delimiter = is_match != invert;
       if (!word.empty() && stay_together(behavior, after_delimiter, is_delimiter)) {
         word = {word.data(), word.size() + part.size()};
       } else {
-        if (!word.empty()) emit(word);
+        end_word();
         word = is_delimiter && behavior == Behavior::Removed ? std::string_view() : part;
       }
       after_delimiter = is_delimiter;
     });
-    if (!word.empty()) emit(word);
+    end_word();
   };
-}
-
-void keep_whole(std::string_view text, const WordSink& emit) {
-  if (!text.empty()) emit(text);
 }
 
 PreTokenizer byte_level(bool add_prefix_space, bool use_regex) {
-  constexpr auto gpt2_words =
-      R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-  const PreTokenizer cut =
-      use_regex ? split(Pattern::regex(gpt2_words), Behavior::Isolated) : keep_whole;
-  return [=](std::string_view text, const WordSink& emit) {
-    const WordSink spell = [&](std::string_view word) { emit(spell_bytes(word)); };
-    if (add_prefix_space && !text.empty() && text[0] != ' ') {
-      cut(" " + std::string(text), spell);
-    } else {
-      cut(text, spell);
-    }
+  std::vector<PreTokenizer> stages;
+  if (add_prefix_space) stages.push_back(metaspace(" ", PrependScheme::Always, false));
+  if (use_regex) stages.push_back(split(Pattern::regex(gpt2_words)));
+  stages.emplace_back([](Word word, const WordSink& emit) {
+    emit({spell_bytes(word.text), word.is_at_start});
+  });
+  return cut_in_turn(std::move(stages));
+}
+
+PreTokenizer metaspace(const std::string& mark, PrependScheme scheme, bool split_at_marks) {
+  const Rewrite mark_spaces = replace(Pattern::literal(" "), mark);
+  PreTokenizer marking = [=](Word word, const WordSink& emit) {
+    std::string marked = mark_spaces(word.text);
+    const bool needs_mark =
+        scheme == PrependScheme::Always || (scheme == PrependScheme::First && word.is_at_start);
+    if (needs_mark && !marked.starts_with(mark)) marked.insert(0, mark);
+    emit({marked, word.is_at_start});
   };
-}
-
-void cut_in_turn(std::span<const PreTokenizer> stages, std::string_view text,
-                 const WordSink& emit) {
-  if (stages.empty()) return keep_whole(text, emit);
-  stages[0](text, [&](std::string_view word) { cut_in_turn(stages.subspan(1), word, emit); });
-}
-
-/// Stages call each other, so their number bounds the depth of the stack.
-const json& members_of(const json& sequence, const char* key) {
-  const json& members = sequence.at(key);
-  if (members.size() > 100) throw Error(fmt::format("a Sequence has more than 100 {}", key));
-  return members;
-}
-
-PostProcessor from_template(const json& entry) {
-  PostProcessor processor;
-  int texts = 0;
-  for (const json& piece : entry.at("single")) {
-    if (piece.contains("Sequence")) {
-      ++texts;
-      continue;
-    }
-    const std::string name = piece.at("SpecialToken").at("id");
-    for (const json& id : entry.at("special_tokens").at(name).at("ids")) {
-      (texts == 0 ? processor.before : processor.after).push_back(id);
-    }
-  }
-  if (texts != 1) throw Error("a TemplateProcessing must hold the text exactly once");
-  return processor;
-}
-
-}  // namespace
-
-Normalizer make_normalizer(const json& entry) {
-  if (entry.is_null()) return [](std::string_view text) { return std::string(text); };
-  const std::string type = entry.at("type");
-  if (type == "NFC") return normal_form(NormalForm::NFC);
-  if (type == "NFD") return normal_form(NormalForm::NFD);
-  if (type == "NFKC") return normal_form(NormalForm::NFKC);
-  if (type == "NFKD") return normal_form(NormalForm::NFKD);
-  if (type == "Lowercase") return to_lower;
-  if (type == "ByteLevel") return spell_bytes;
-  if (type == "StripAccents") return replace(Pattern::regex(R"(\p{M})"), "");
-  if (type == "Replace") return replace(make_pattern(entry.at("pattern")), entry.at("content"));
-  if (type == "Prepend") {
-    return [prefix = entry.at("prepend").get<std::string>()](std::string_view text) {
-      return text.empty() ? "" : prefix + std::string(text);
-    };
-  }
-  if (type == "Strip") {
-    const bool left = entry.at("strip_left");
-    const bool right = entry.at("strip_right");
-    return [=](std::string_view text) {
-      if (left) text = strip_left(text, is_space);
-      if (right) text = strip_right(text, is_space);
-      return std::string(text);
-    };
-  }
-  if (type == "Sequence") {
-    std::vector<Normalizer> stages;
-    for (const json& stage : members_of(entry, "normalizers")) {
-      stages.push_back(make_normalizer(stage));
-    }
-    return [stages](std::string_view text) {
-      std::string result(text);
-      for (const Normalizer& stage : stages) result = stage(result);
-      return result;
-    };
-  }
-  refuse("normalizer", type);
-}
-
-PreTokenizer make_pre_tokenizer(const json& entry) {
-  if (entry.is_null()) return keep_whole;
-  const std::string type = entry.at("type");
-  if (type == "ByteLevel") {
-    return byte_level(entry.at("add_prefix_space"), entry.value("use_regex", true));
-  }
-  if (type == "Split") {
-    return split(make_pattern(entry.at("pattern")), behavior_named(entry.at("behavior")),
-                 entry.value("invert", false));
-  }
-  if (type == "Digits") {
-    const bool individual = entry.at("individual_digits");
-    // Here the reference asks Rust, which knows the numbers of Unicode 17 too.
-    return split(Pattern::regex(R"([\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])"),
-                 individual ? Behavior::Isolated : Behavior::Contiguous);
-  }
-  if (type == "Punctuation") {
-    return split(Pattern::regex(R"([!-/:-@\[-`{-~\p{P}])"),
-                 behavior_named(entry.value("behavior", "Isolated")));
-  }
-  if (type == "Whitespace") {
-    return split(Pattern::regex(R"([\w\u200C\u200D]+|[^\w\u200C\u200D\s]+)"), Behavior::Removed,
-                 /*invert=*/true);
-  }
-  if (type == "WhitespaceSplit") return split(Pattern::regex(R"(\s)"), Behavior::Removed);
-  if (type == "CharDelimiterSplit") {
-    return split(Pattern::literal(entry.at("delimiter").get<std::string>()), Behavior::Removed);
-  }
-  if (type == "Sequence") {
-    std::vector<PreTokenizer> stages;
-    for (const json& stage : members_of(entry, "pretokenizers")) {
-      stages.push_back(make_pre_tokenizer(stage));
-    }
-    return [stages](auto text, const WordSink& emit) { cut_in_turn(stages, text, emit); };
-  }
-  refuse("pre-tokenizer", type);
-}
-
-PostProcessor make_post_processor(const json& entry) {
-  if (entry.is_null()) return {};
-  const std::string type = entry.at("type");
-  if (type == "ByteLevel") return {};  // it changes only offsets
-  if (type == "TemplateProcessing") return from_template(entry);
-  if (type == "RobertaProcessing" || type == "BertProcessing") {
-    return {.before = {entry.at("cls").at(1).get<int32_t>()},
-            .after = {entry.at("sep").at(1).get<int32_t>()}};
-  }
-  if (type == "Sequence") {
-    PostProcessor all;
-    for (const json& stage : entry.at("processors")) {
-      const PostProcessor outer = make_post_processor(stage);
-      all.before.insert(all.before.begin(), outer.before.begin(), outer.before.end());
-      all.after.insert(all.after.end(), outer.after.begin(), outer.after.end());
-    }
-    return all;
-  }
-  refuse("post-processor", type);
-}
-
-Decoder make_decoder(const json& entry) {
-  if (entry.is_null()) return nullptr;
-  const std::string type = entry.at("type");
-  if (type == "ByteLevel") return read_spelled_bytes;
-  if (type == "Sequence" && entry.at("decoders").size() == 1) {
-    return make_decoder(entry.at("decoders").at(0));
-  }
-  refuse("decoder", type);
+  if (!split_at_marks) return marking;
+  return cut_in_turn({marking, split(Pattern::literal(mark), Behavior::MergedWithNext)});
 }
 
 }  // namespace snell::text

@@ -15,16 +15,20 @@ size_t possible_start(std::string_view text, std::string_view stop) {
 
 }  // namespace
 
-TextStream::TextStream(const Tokenizer& tokenizer, std::vector<std::string> stops)
+TextStream::TextStream(const Tokenizer& tokenizer, std::vector<std::string> stops,
+                       std::span<const int32_t> continued)
     : tokenizer_(tokenizer), stops_(std::move(stops)) {
   std::erase(stops_, "");
   for (const std::string& stop : stops_) text::require_utf8(stop, "a stop string");
+  for (size_t i = 0; i < continued.size() && is_first_; ++i) {
+    tokenizer_.bytes_of(continued[i], /*skip_special_tokens=*/true, is_first_);
+  }
 }
 
 std::string TextStream::push(int32_t id) {
   if (stopped_) return "";
-  const std::string bytes = tokenizer_.bytes_of(id, /*skip_special_tokens=*/true);
-  if (bytes.empty() && std::ranges::count(stops_, tokenizer_.bytes_of(id, false)) > 0) {
+  const std::string bytes = tokenizer_.bytes_of(id, /*skip_special_tokens=*/true, is_first_);
+  if (bytes.empty() && std::ranges::count(stops_, tokenizer_.decode({&id, 1}, false)) > 0) {
     std::string rest = finish();
     stopped_ = true;
     return rest;
