@@ -10,6 +10,8 @@
 namespace snell {
 namespace {
 
+using namespace std::string_view_literals;
+
 std::string repeat(std::string_view text, int times) {
   std::string result;
   while (times-- > 0) result += text;
@@ -54,6 +56,24 @@ TEST(TemplateLimits, ValuesCannotGrowDeepOrLarge) {
   expect_refusal("{% set d = {'k' * 10 ** 6: 1} %}" + iterate("1", "namespace(d)"), "larger than");
   expect_error([] { ChatTemplate("").render_json(repeat("[", 20'000) + repeat("]", 20'000)); },
                {"nested more than"});
+}
+
+TEST(TemplateLimits, NamespaceSharedByManyItemsCannotMultiplyItsContent) {
+  const std::string items = "{% set items = [namespace(x='a' * 10 ** 7)] * 10 ** 5 %}";
+  expect_refusal(items + "{{ items | join(attribute='x') }}", "larger than 64 MiB");
+  expect_refusal(items + "{{ items | sort(attribute='x') }}", "larger than 64 MiB");
+}
+
+TEST(TemplateLimits, SourceIsBounded) {
+  expect_error([] { ChatTemplate(std::string(2 << 20, 'a')); }, {"larger than 1 MiB"});
+}
+
+TEST(TemplateLimits, OneFilterCannotRunForEver) {
+  if (const char* models = std::getenv("SNELL_TEST_MODELS"); !models || models != "whole"sv) {
+    GTEST_SKIP() << "waits out the limit of 10 seconds; set SNELL_TEST_MODELS=whole";
+  }
+  expect_refusal("{{ ([1] * 10 ** 6) | select('in', [0] * 10 ** 6) }}", "too long");
+  expect_refusal("{{ ([[1]] * 500000) | sum(start=[]) }}", "too long");
 }
 
 TEST(TemplateLimits, OutputIsBounded) {

@@ -11,8 +11,6 @@
 namespace snell::jinja {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 constexpr int max_depth = 600;
 constexpr size_t max_steps = 10'000'000;
 constexpr size_t bytes_per_step = 128;  // making values is work too, so steps bound memory
@@ -85,7 +83,8 @@ class Evaluator {
 
   void spend(size_t steps) {
     steps_ += steps;
-    if (steps_ > max_steps || Clock::now() > deadline_) fail("the template runs for too long");
+    if (steps_ > max_steps) fail("the template runs for too long");
+    check_time();
   }
 
   Value charged(Value made) {
@@ -245,6 +244,7 @@ class Evaluator {
     for (const auto& parameter : macro.parameters) names.push_back(parameter.first);
     if (macro.takes_caller) names.push_back("caller");
     const auto is_spare = [&](const auto& named) {
+      check_time();
       return !std::ranges::count(names, named.first);
     };
 
@@ -344,7 +344,7 @@ class Evaluator {
   int line_ = 1;
   int depth_ = 0;
   size_t steps_ = 0;
-  const Clock::time_point deadline_ = Clock::now() + max_time;
+  const TimeLimit time_limit_{max_time};
 };
 
 }  // namespace

@@ -157,6 +157,7 @@ Value round(In value, Args args) {
 
 /// Follows a path such as "function.name" or "0". Without a path, gives the item.
 Value follow(Value item, In path) {
+  check_time();
   if (!path.is_given()) return item;
   if (!path.is<std::string>()) return get_item(item, path);
   for (const Value& step : items_of(call_method(path, "split", {{"."}}))) {
@@ -169,8 +170,10 @@ Value follow(Value item, In path) {
 /// Each item, after the key that it is sorted or told apart by.
 std::vector<Dict::Entry> keyed(In value, In attribute, In case_sensitive) {
   std::vector<Dict::Entry> entries;
+  size_t weight = 0;  // items can share a namespace, so their own weight is no bound
   for (const Value& item : items_of(value)) {
     const Value key = follow(item, attribute);
+    check_size(weight += key.weight());
     const bool folds = key.is<std::string>() && !case_sensitive.truth();
     entries.emplace_back(folds ? text::to_lower(key.string()) : key, item);
   }
@@ -213,7 +216,11 @@ Value unique(In value, Args args) {
 Value join(In value, Args args) {
   const auto [separator, attribute] = args.bind("d", "attribute");
   List parts = items_of(value);
-  for (Value& part : parts) part = str(follow(part, attribute));
+  size_t weight = 0;
+  for (Value& part : parts) {
+    part = str(follow(part, attribute));
+    check_size(weight += part.weight());
+  }
   return call_method(str(separator), "join", {{Value(parts)}});
 }
 

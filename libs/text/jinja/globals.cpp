@@ -43,6 +43,7 @@ Value raise_exception(const Arguments& arguments) { fail("{}", str(arguments.bin
 
 Value strftime_now(const Arguments& arguments) {
   const auto [format] = arguments.bind("format");
+  check_size(format.string().size(), 16);
   const std::time_t now = std::time(nullptr);
   std::tm local{};
   localtime_r(&now, &local);

@@ -248,6 +248,7 @@ class Lexer {
 }  // namespace
 
 std::vector<Token> tokenize(string_view source) {
+  if (source.size() > (1 << 20)) throw Error("the source is larger than 1 MiB");
   text::require_utf8(source, "the source");
   return Lexer(normalize_lines(source)).run();
 }

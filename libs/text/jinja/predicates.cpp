@@ -61,6 +61,7 @@ bool is_test(In name) {
 }  // namespace
 
 bool apply_test(std::string_view name, const Value& subject, const Arguments& arguments) {
+  check_time();
   if (properties.contains(name)) {
     arguments.bind_all({});
     return properties.at(name)(subject);

@@ -9,6 +9,9 @@ namespace {
 constexpr size_t max_bytes = 64 << 20;
 constexpr int max_depth = 200;
 
+using Clock = std::chrono::steady_clock;
+thread_local Clock::time_point deadline = Clock::time_point::max();
+
 /// Equal keys, such as 1, 1.0 and true, give the same text.
 std::string identity_of(const Value& key) {
   if (key.is<std::string>()) return std::string("'").append(key.string());
@@ -20,7 +23,16 @@ std::string identity_of(const Value& key) {
 
 }  // namespace
 
+TimeLimit::TimeLimit(std::chrono::seconds limit) { deadline = Clock::now() + limit; }
+TimeLimit::~TimeLimit() { deadline = Clock::time_point::max(); }
+
+void check_time() {
+  thread_local unsigned calls = 0;  // reading the clock costs more than most steps
+  if (++calls % 16 == 0 && Clock::now() > deadline) fail("the template runs for too long");
+}
+
 void check_size(size_t bytes, size_t count) {
+  check_time();
   if (bytes > 0 && count > max_bytes / bytes) {
     fail("a value or the output is larger than {} MiB", max_bytes >> 20);
   }
@@ -111,6 +123,7 @@ std::string_view Value::type_name() const {
 }
 
 void Dict::set(const Value& key, Value value) {
+  check_time();
   const auto [position, is_new] = positions_.try_emplace(identity_of(key), entries_.size());
   if (is_new) entries_.emplace_back(key, Value());
   entries_[position->second].second = std::move(value);
@@ -136,6 +149,7 @@ List Arguments::bind_all(const std::vector<std::string_view>& names) const {
   List values = positional;
   values.resize(names.size());
   for (const auto& [name, value] : named) {
+    check_time();
     const size_t position = std::ranges::find(names, name) - names.begin();
     if (position == names.size()) fail("unexpected argument '{}'", name);
     if (position < positional.size()) fail("the argument '{}' is given twice", name);

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -26,8 +27,20 @@ template <typename... Args>
   throw Error(fmt::format(message, std::forward<Args>(args)...));
 }
 
-/// Fails if a value or the output would take `count` times `bytes` and that is too much.
+/// Fails if a value or the output would take `count` times `bytes` and that is too much, or if
+/// time is up.
 void check_size(size_t bytes, size_t count = 1);
+
+/// Bounds the time of this thread's rendering while it lives. One call of a filter can take as long
+/// as a nest of loops, so whatever repeats work calls `check_time`, or makes values, which does.
+class TimeLimit {
+ public:
+  explicit TimeLimit(std::chrono::seconds limit);
+  TimeLimit(const TimeLimit&) = delete;
+  TimeLimit& operator=(const TimeLimit&) = delete;
+  ~TimeLimit();
+};
+void check_time();
 
 class Value;
 class Dict;
