@@ -56,7 +56,7 @@ class Tokenizer {
 class TextStream {
  public:
   /// Some tokenizers drop the space that a text starts with. To go on with a text and keep that
-  /// space, give the ids so far as `continued`.
+  /// space, give the ids so far as `continued`. After a special token a new text starts.
   explicit TextStream(const Tokenizer& tokenizer, std::vector<std::string> stops = {},
                       std::span<const int32_t> continued = {});
 

@@ -105,17 +105,51 @@ TEST_F(Tokenizing, WhatIsNotSupportedIsRefusedByName) {
     expect_error([&] { load(file.dump()).encode("three or more"); }, {"tokenizer.json", name});
   };
   refuses(R"({"model": {"type": "Unigram", "vocab": [["a", -1.5]]}})", "'Unigram'");
-  refuses(R"({"model": {"type": "WordPiece"}})", "'WordPiece'");
-  refuses(R"({"model": {"byte_fallback": true}})", "'byte_fallback'");
+  refuses(R"({"model": {"type": "WordLevel"}})", "'WordLevel'");
   refuses(R"({"model": {"dropout": 0.1}})", "'dropout'");
   refuses(R"({"normalizer": {"type": "Precompiled"}})", "'Precompiled'");
-  refuses(R"({"pre_tokenizer": {"type": "Metaspace"}})", "'Metaspace'");
+  refuses(R"({"pre_tokenizer": {"type": "UnicodeScripts"}})", "'UnicodeScripts'");
   refuses(R"({"post_processor": {"type": "Novel"}})", "'Novel'");
   refuses(R"({"decoder": {"type": "CTC"}})", "'CTC'");
-  refuses(R"({"padding": {"strategy": {"Fixed": 8}}})", "'padding'");
-  refuses(R"({"truncation": {"max_length": 2}})", "'truncation'");
+  refuses(
+      R"({"decoder": {"type": "Sequence", "decoders": [{"type": "Fuse"}, {"type": "Replace"}]}})",
+      "'Replace' after 'Fuse'");
   refuses(R"({"normalizer": {"type": "Replace", "content": "", "pattern": {"Regex": "[a&&b]"}}})",
           "'&&'");
+}
+
+TEST_F(Tokenizing, OnlyEncodeFittedCutsAndPads) {
+  const Tokenizer tokenizer = changed(json::parse(
+      R"({"truncation": {"max_length": 2}, "padding": {"strategy": {"Fixed": 3}, "pad_id": 1}})"));
+  EXPECT_EQ(tokenizer.encode("x y z"), plain_.encode("x y z"));
+  EXPECT_THAT(tokenizer.encode_fitted("x y z"), ElementsAre(0, *plain_.id_of("x"), 1));
+}
+
+TEST_F(Tokenizing, FileCannotAskForUnboundedTimeOrMemory) {
+  const auto refuses = [&](const char* entry, const json& value, const std::string& cause) {
+    expect_error([&] { changed({{entry, value}}).encode("a"); }, {"tokenizer.json", cause});
+  };
+  const auto repeated = [](const char* key, int count, const json& stage) {
+    return json{{"type", "Sequence"}, {key, json::array_t(count, stage)}};
+  };
+  const json doubling = {{"type", "Replace"}, {"pattern", {{"String", "a"}}}, {"content", "aa"}};
+  const json spelling = {{"type", "ByteLevel"}, {"add_prefix_space", true}};
+  refuses("normalizer", repeated("normalizers", 30, doubling), "grows to more than 32 times");
+  refuses("normalizer", repeated("normalizers", 6, repeated("normalizers", 6, doubling)),
+          "more than 32 normalizers");
+  refuses("normalizer", {{"type", "Prepend"}, {"prepend", std::string(65, 'a')}}, "64 bytes");
+  refuses("pre_tokenizer", repeated("pretokenizers", 2, spelling), "second pre-tokenizer");
+  refuses("padding", {{"strategy", {{"Fixed", 1 << 30}}}, {"pad_id", 0}}, "'padding' must be");
+  refuses("added_tokens", {{{"content", std::string(5000, 'a')}}}, "4096 bytes in a token");
+  refuses("version", json::array_t(20'000, 0), "10000 settings");
+  refuses("version", json::parse(std::string(40, '[') + std::string(40, ']')), "nesting");
+}
+
+TEST_F(Tokenizing, ManyAddedTokensAreNotTooManySettings) {
+  json tokens;
+  for (int i = 0; i < 20'000; ++i) tokens.push_back({{"content", "<" + std::to_string(i) + ">"}});
+  EXPECT_THAT(changed({{"added_tokens", tokens}}).encode("<19999>", false),
+              ElementsAre(plain_.size() + 19'999));
 }
 
 TEST_F(Tokenizing, BrokenFileIsNamedWithTheCause) {
@@ -127,7 +161,11 @@ TEST_F(Tokenizing, BrokenFileIsNamedWithTheCause) {
         changed(json::object(), {{"merges", json::array({"a 中"})}});
       },
       {"'中' is not in the vocabulary"});
-  expect_error([&] { changed(json::object(), {{"vocab", {{"a", -1}}}}); }, {"invalid id -1"});
+  expect_error(
+      [&] {
+        changed(json::object(), {{"vocab", {{"a", -1}}}});
+      },
+      {"a token's id", "not -1"});
 }
 
 TEST_F(Tokenizing, FileWithAnyEntryOfTheWrongTypeWorksOrThrowsAnError) {

@@ -20,9 +20,7 @@ TextStream::TextStream(const Tokenizer& tokenizer, std::vector<std::string> stop
     : tokenizer_(tokenizer), stops_(std::move(stops)) {
   std::erase(stops_, "");
   for (const std::string& stop : stops_) text::require_utf8(stop, "a stop string");
-  for (size_t i = 0; i < continued.size() && is_first_; ++i) {
-    tokenizer_.bytes_of(continued[i], /*skip_special_tokens=*/true, is_first_);
-  }
+  if (!continued.empty()) tokenizer_.bytes_of(continued.back(), true, is_first_);
 }
 
 std::string TextStream::push(int32_t id) {

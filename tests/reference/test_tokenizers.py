@@ -1,0 +1,279 @@
+"""Ids and decoded text, against `tokenizers` and llama.cpp."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import pytest
+from harness import execute
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+TESTS = Path(__file__).parents[1]
+FIXED = json.loads((TESTS / "text/data/tokenizer_cases.json").read_text())["texts"]
+PROSE = (TESTS.parent / "LICENSE-APACHE").read_text()
+PARTS = [
+    *"the License Work any you don't WE'LL unaffable 2024 7 ½ é é İ ß 中文 한 😀 ▁ ## . , ! ?".split(),
+    *"<s> </s> <unk> <|end|> <start_of_turn> [MASK] <|endoftext|> <0x41> x/y 'm".split(),
+    *[" "] * 12,
+    *["  ", "     ", "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u200b", "\u3000", "\ufffd", "\x01"],
+]
+DICE = random.Random(1)
+MIXED = ["".join(DICE.choices(PARTS, k=DICE.randrange(1, 14))) for _ in range(300)]
+TEXTS = [*FIXED, *MIXED, "a" * 101, PROSE]
+
+
+def snell(file, cases):
+    return json.loads(execute("print_text", file, stdin=json.dumps(cases)))
+
+
+def check_against(reference, file):
+    expected = [reference.encode(text).ids for text in TEXTS]
+    for text, ids, wanted in zip(TEXTS, snell(file, TEXTS), expected, strict=True):
+        assert ids == wanted, text
+    for ids, texts in zip(expected, snell(file, expected), strict=True):
+        assert texts == [reference.decode(ids, skip_special_tokens=skip) for skip in (True, False)]
+
+
+def trained(model, trainer, pre_tokenizer):
+    tokenizer = Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizer
+    tokenizer.train_from_iterator([PROSE], trainer)
+    return json.loads(tokenizer.to_str())
+
+
+def stage(kind, **settings):
+    return {"type": kind, **settings}
+
+
+def replace(old, new):
+    return stage("Replace", pattern={"String": old}, content=new)
+
+
+def added(content, special=True, **flags):
+    plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    return {"id": 0, "content": content, "special": special, **plain, **flags}
+
+
+def around(before, after=()):
+    """The post-processor that puts these (token, id) pairs around a text."""
+
+    def marks(tokens):
+        return [{"SpecialToken": {"id": token, "type_id": 0}} for token, _ in tokens]
+
+    single = [*marks(before), {"Sequence": {"id": "A", "type_id": 0}}, *marks(after)]
+    tokens = {name: {"id": name, "ids": [id], "tokens": [name]} for name, id in [*before, *after]}
+    return stage("TemplateProcessing", single=single, pair=single, special_tokens=tokens)
+
+
+@pytest.fixture(scope="module")
+def llama2():
+    """Laid out as transformers converts a SentencePiece model: every cut of a token is a merge."""
+    trainer = trainers.BpeTrainer(vocab_size=900, show_progress=False, initial_alphabet=["é", "中"])
+    file = trained(models.BPE(), trainer, pre_tokenizers.Metaspace())
+    pieces = [*file["model"]["vocab"], "▁▁", "▁▁▁▁", "▁▁▁"]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    vocab = {token: id for id, token in enumerate(tokens)}
+    cuts = ([piece[:at], piece[at:]] for piece in pieces for at in range(1, len(piece)))
+    merges = [cut for cut in cuts if cut[0] in vocab and cut[1] in vocab]
+    fallback = {"unk_token": "<unk>", "fuse_unk": True, "byte_fallback": True}
+    return file | {
+        "model": stage("BPE", vocab=vocab, merges=merges, **fallback),
+        "added_tokens": [added(token) for token in tokens[:3]],
+        "normalizer": stage("Sequence", normalizers=[stage("Prepend", prepend="▁"), TO_MARKS]),
+        "pre_tokenizer": None,
+        "post_processor": around([("<s>", 1)]),
+        "decoder": stage("Sequence", decoders=[*FROM_MARKS, STRIP]),
+    }
+
+
+def metaspace(**settings):
+    return stage("Metaspace", replacement="▁", **settings)
+
+
+TO_MARKS = replace(" ", "▁")
+FROM_MARKS = [replace("▁", " "), stage("ByteFallback"), stage("Fuse")]
+STRIP = stage("Strip", content=" ", start=1, stop=0)
+USUAL = [added("<unk>"), added("<s>"), added("</s>")]
+FIRST = metaspace(prepend_scheme="first", split=False)
+GEMMA = {
+    "normalizer": TO_MARKS,
+    "decoder": stage("Sequence", decoders=FROM_MARKS),
+    "added_tokens": [*USUAL, added("<start_of_turn>"), added("\n\n", special=False)],
+}
+SENTENCE_PIECE = {
+    "Llama 1": {"added_tokens": [token | {"normalized": True} for token in USUAL]},
+    "Llama 2": {},
+    "Mistral": {"normalizer": None, "pre_tokenizer": FIRST},
+    "Phi-3": {
+        "added_tokens": [*USUAL[:2], added("</s>", rstrip=True), added("<|end|>", rstrip=True)]
+    },
+    "Gemma 2": GEMMA,
+    "Gemma 3": GEMMA
+    | {
+        "pre_tokenizer": stage(
+            "Split", pattern={"String": " "}, behavior="MergedWithPrevious", invert=False
+        )
+    },
+    "first of several words": {
+        "normalizer": None,
+        "pre_tokenizer": stage("Sequence", pretokenizers=[stage("WhitespaceSplit"), FIRST]),
+    },
+    **{
+        f"Metaspace {name}": {"normalizer": None, "pre_tokenizer": entry, "decoder": entry}
+        for name, entry in {
+            "always": metaspace(prepend_scheme="always", split=True),
+            "first": metaspace(prepend_scheme="first", split=True),
+            "never": metaspace(prepend_scheme="never", split=False),
+            "of old": metaspace(add_prefix_space=True),
+        }.items()
+    },
+}
+
+
+def check_file(file, folder):
+    path = folder / "tokenizer.json"
+    path.write_text(json.dumps(file))
+    check_against(Tokenizer.from_file(str(path)), path)
+
+
+@pytest.mark.parametrize("style", SENTENCE_PIECE)
+def test_sentence_piece_style(style, llama2, tmp_path):
+    check_file(llama2 | SENTENCE_PIECE[style], tmp_path)
+
+
+@pytest.mark.parametrize("fuse", [False, True])
+def test_character_with_a_missing_byte_is_unknown(fuse, llama2, tmp_path):
+    vocab = {token.replace("<0xF0>", "<gap>"): id for token, id in llama2["model"]["vocab"].items()}
+    check_file(llama2 | {"model": llama2["model"] | {"vocab": vocab, "fuse_unk": fuse}}, tmp_path)
+
+
+def padding(strategy, direction, multiple=None):
+    token = {"pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
+    return {"strategy": strategy, "direction": direction, "pad_to_multiple_of": multiple, **token}
+
+
+def truncation(direction):
+    return {"max_length": 12, "strategy": "LongestFirst", "stride": 0, "direction": direction}
+
+
+@pytest.mark.parametrize(
+    ("lowercase", "strip_accents", "fitting"),
+    [
+        (True, None, {}),
+        (False, None, {"truncation": truncation("Left")}),
+        (False, True, {"padding": padding("BatchLongest", "Left", 8)}),
+        (
+            True,
+            False,
+            {"truncation": truncation("Right"), "padding": padding({"Fixed": 9}, "Right")},
+        ),
+    ],
+)
+def test_word_piece(lowercase, strip_accents, fitting, tmp_path):
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=700,
+        show_progress=False,
+        initial_alphabet=[*"é中'!?"],
+        special_tokens=["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"],
+    )
+    file = trained(models.WordPiece(), trainer, pre_tokenizers.BertPreTokenizer())
+    case = {"lowercase": lowercase, "strip_accents": strip_accents}
+    file["normalizer"] = stage("BertNormalizer", clean_text=True, handle_chinese_chars=True, **case)
+    file["post_processor"] = around([("[CLS]", 2)], [("[SEP]", 3)])
+    file["decoder"] = stage("WordPiece", prefix="##", cleanup=True)
+    check_file(file | fitting, tmp_path)
+
+
+def write_gguf(path, file, model, architecture="llama", **keys):
+    """The tokenizer.json `file`, as llama.cpp's converter stores it."""
+    reference = Tokenizer.from_str(json.dumps(file))
+    tokens = [reference.id_to_token(id) for id in range(reference.get_vocab_size())]
+    types = {token["content"]: 3 if token["special"] else 4 for token in file["added_tokens"]}
+    keys |= {"model": model, "tokens": tokens, "token_type": [types.get(t, 1) for t in tokens]}
+    if model == "llama":
+        keys["scores"] = [-float(id) for id in range(len(tokens))]
+    else:
+        keys["merges"] = [" ".join(merge) for merge in file["model"]["merges"]]
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in keys.items():
+        writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return reference
+
+
+@pytest.mark.parametrize(
+    ("style", "keys"),
+    [
+        ("Llama 2", {}),
+        ("Phi-3", {"architecture": "phi3"}),
+        ("Gemma 2", {"add_space_prefix": False}),
+    ],
+)
+def test_gguf_with_scores_is_like_its_tokenizer_json(style, keys, llama2, tmp_path):
+    path = tmp_path / "model.gguf"
+    check_against(write_gguf(path, llama2 | SENTENCE_PIECE[style], "llama", **keys), path)
+
+
+@pytest.mark.parametrize(
+    ("variant", "name"),
+    [
+        ("GPT-2", "gpt-2"),
+        ("SmolLM2", "smollm"),
+        ("Llama 3", "llama-bpe"),
+        ("Qwen 2", "qwen2"),
+        ("words by case", "gpt-4o"),
+    ],
+)
+def test_gguf_with_merges_is_like_its_tokenizer_json(variant, name, tmp_path):
+    variants = json.loads((TESTS / "text/data/tokenizer_cases.json").read_text())["variants"]
+    [changes] = [entry for entry in variants if entry["name"] == variant]
+    file = json.loads((TESTS / "text/data/tokenizer.json").read_text()) | changes["settings"]
+    file["model"] |= changes["model"]
+    file["normalizer"] = None  # GGUF does not record one.
+    file["post_processor"] = around([("<s>", 0)] if name == "llama-bpe" else [], [("</s>", 1)])
+    path = tmp_path / "model.gguf"
+    keys = {"pre": name, "bos_token_id": 0, "eos_token_id": 1, "add_eos_token": True}
+    check_against(write_gguf(path, file, "gpt2", **keys), path)
+
+
+@pytest.mark.skipif(
+    os.environ.get("SNELL_TEST_MODELS") != "whole", reason="downloads; set SNELL_TEST_MODELS=whole"
+)
+@pytest.mark.parametrize(
+    "model",
+    [
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "google-bert/bert-base-cased",
+        "openai-community/gpt2",
+        "openai/whisper-tiny",
+        "sentence-transformers/all-MiniLM-L6-v2",
+    ],
+)
+def test_published_tokenizer(model):
+    path = hf_hub_download(model, "tokenizer.json")
+    check_against(Tokenizer.from_file(path), path)
+
+
+@pytest.mark.skipif(
+    "SNELL_TEST_VOCABULARIES" not in os.environ or not shutil.which("llama-tokenize"),
+    reason="needs llama-tokenize, and a folder of GGUF files in SNELL_TEST_VOCABULARIES",
+)
+def test_gguf_files_give_the_ids_of_llama_cpp(subtests, tmp_path):
+    # One text for each file, since llama-tokenize loads the vocabulary on every call.
+    text = "".join(TEXTS).replace("\0", "")
+    prompt = tmp_path / "prompt.txt"
+    prompt.write_bytes(text.encode())
+    files = sorted(Path(os.environ["SNELL_TEST_VOCABULARIES"]).glob("*.gguf"))
+    assert files
+    for file in files:
+        with subtests.test(file.name):
+            command = ["llama-tokenize", "-m", file, "-f", prompt, "--ids", "--no-escape"]
+            expected = subprocess.run(command, capture_output=True, check=True).stdout
+            assert snell(file, [text]) == [json.loads(expected)]
