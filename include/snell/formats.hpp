@@ -1,7 +1,8 @@
 // The files that models come in: where to find them, and how to read them.
 //
-// fetch_model() turns a Hugging Face id into a folder, and a Checkpoint gives that folder's weights
-// by name. Every failure is a snell::Error that names the file and the cause.
+// fetch_model() turns a Hugging Face id into a folder or a GGUF file (see gguf.hpp), and a
+// Checkpoint gives the weights by name. Every failure is a snell::Error that names the file and the
+// cause.
 #pragma once
 
 #include <cstddef>
@@ -83,14 +84,18 @@ struct DownloadProgress {
   uint64_t total_bytes = 0;  ///< 0 while the server has not said.
 };
 
-/// The folder that holds a model's files. A folder is returned as it is. An id, `owner/name` or
-/// `owner/name@revision`, is downloaded into the Hugging Face cache; once the files are there, no
-/// request is made. To cancel, throw from `on_progress`: the next call resumes.
+/// The folder that holds a model's files, or its GGUF file. `model` is such a path, or an id,
+/// `owner/name` or `owner/name@revision`, which is downloaded into the Hugging Face cache; once the
+/// files are there, no request is made. To cancel, throw from `on_progress`: the next call resumes.
+///
+/// `:TAG` after an id or a folder chooses the GGUF file with TAG in its name, such as Q4_K_M. Where
+/// there are only GGUF files, no tag means Q4_K_M, else Q8_0, else the only one. A GGUF file is
+/// downloaded whole, with all its parts, whatever `files` is.
 ///
 /// Reads HF_HOME, HF_HUB_CACHE, XDG_CACHE_HOME, HF_TOKEN, HF_TOKEN_PATH, HF_ENDPOINT,
 /// HF_HUB_OFFLINE, HF_HUB_DOWNLOAD_TIMEOUT, and the usual proxy and certificate variables.
 std::filesystem::path fetch_model(
-    std::string_view id_or_folder, ModelFiles files,
+    std::string_view model, ModelFiles files,
     const std::function<void(const DownloadProgress&)>& on_progress = {});
 
 }  // namespace snell

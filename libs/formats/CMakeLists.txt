@@ -10,6 +10,7 @@ snell_library(formats
   fetch_model.cpp
   file.cpp
   gguf.cpp
+  gguf_choice.cpp
   gguf_part.cpp
   http.cpp
   hub_cache.cpp

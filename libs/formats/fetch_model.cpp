@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "file.hpp"
+#include "gguf_choice.hpp"
 #include "hub_cache.hpp"
 #include "hub_client.hpp"
 #include "safetensors.hpp"
@@ -12,6 +13,15 @@ namespace snell {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// Takes ":TAG" off the end of a model's name, or from before its "@REVISION".
+std::string take_tag(std::string& name) {
+  const size_t colon = name.rfind(':');
+  if (colon == std::string::npos) return "";
+  std::string tag = name.substr(colon + 1, name.find('@', colon) - colon - 1);
+  if (!tag.empty()) name.erase(colon, tag.size() + 1);
+  return tag;
+}
 
 struct ModelId {
   std::string repository;
@@ -28,6 +38,40 @@ std::optional<ModelId> parse_id(std::string_view text) {
                      url_encode(repository, "/") == repository &&
                      std::ranges::count(repository, '/') <= 1 && stays_inside(revision);
   return is_id ? std::optional(ModelId{repository, revision}) : std::nullopt;
+}
+
+/// Relative to `folder`, and at most `depth` folders down.
+std::vector<std::string> files_in(const fs::path& folder, int depth) {
+  std::vector<std::string> files;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    if (entry.depth() == depth) entry.disable_recursion_pending();
+    if (has_file(entry->path())) files.push_back(entry->path().lexically_relative(folder));
+  }
+  return files;
+}
+
+/// Without a tag, safetensors come first.
+bool means_gguf(const std::vector<std::string>& files, const std::string& tag) {
+  const auto has = [&](const char* file) { return std::ranges::count(files, file) > 0; };
+  return !tag.empty() ||
+         (!has(weights_file_name) && !has(index_file_name) && has_gguf_model(files));
+}
+
+fs::path model_in_folder(const fs::path& folder, const std::string& tag) {
+  // A clone of a repository may have a folder for each tag.
+  const std::vector<std::string> files = files_in(folder, tag.empty() ? 0 : 1);
+  if (!means_gguf(files, tag)) return folder;
+  const GgufChoice choice = choose_gguf(files, tag);
+  if (choice.parts.empty()) throw file_error(folder, choice.problem);
+  return folder / choice.parts.front();
+}
+
+/// Ollama keeps GGUF files under names with no extension.
+fs::path model_in_file(const fs::path& file) {
+  if (file.extension() == ".gguf" || MappedFile(file).text().starts_with("GGUF")) return file;
+  throw file_error(file, "is a file, but not GGUF; give the model's folder");
 }
 
 const char* main_file(ModelFiles files) {
@@ -57,27 +101,56 @@ std::optional<std::string> obtain_required(const fs::path& snapshot, ModelFiles 
   return std::nullopt;
 }
 
-/// A snapshot in the cache that holds all the required files.
+/// A model whose required files are all in the cache.
 struct CachedModel {
-  fs::path folder;
-  /// Whether each optional file is there or known not to exist. Other tools often leave that open.
+  fs::path path;
+  /// Whether each other file that would count is there or known not to exist. Other tools often
+  /// leave that open.
   bool is_whole = false;
 };
 
-std::optional<CachedModel> find_cached(const HubCache& cache, const ModelId& id, ModelFiles files) {
-  const std::optional<std::string> commit = cache.commit_of(id.revision);
-  if (!commit) return std::nullopt;
-  const fs::path folder = cache.snapshot(*commit);
+std::optional<CachedModel> find_cached_folder(const HubCache& cache, const std::string& commit,
+                                              ModelFiles files) {
+  const fs::path folder = cache.snapshot(commit);
   const auto is_present = [&](const std::string& file) { return has_file(folder / file); };
   const auto is_settled = [&](const std::string& file) {
-    return is_present(file) || cache.is_known_absent(*commit, file);
+    return is_present(file) || cache.is_known_absent(commit, file);
   };
   if (obtain_required(folder, files, is_present)) return std::nullopt;
   return CachedModel{folder, std::ranges::all_of(optional_files(files), is_settled)};
 }
 
-std::string find_commit(HubClient& hub, const ModelId& id, ModelFiles files) {
-  if (const auto file = hub.find(id.revision, main_file(files))) return file->commit;
+std::optional<CachedModel> find_cached(const HubCache& cache, const ModelId& id,
+                                       const std::string& tag, ModelFiles files) {
+  const std::optional<std::string> commit = cache.commit_of(id.revision);
+  if (!commit) return std::nullopt;
+  const fs::path folder = cache.snapshot(*commit);
+  const std::vector<std::string> present = files_in(folder, /*depth=*/8);
+  if (!means_gguf(present, tag)) return find_cached_folder(cache, *commit, files);
+  const std::vector<std::string> parts = choose_gguf(present, tag).parts;
+  const auto is_present = [&](const std::string& file) { return has_file(folder / file); };
+  if (parts.empty() || !std::ranges::all_of(parts, is_present)) return std::nullopt;
+  return CachedModel{folder / parts.front(),
+                     !tag.empty() || (cache.is_known_absent(*commit, weights_file_name) &&
+                                      cache.is_known_absent(*commit, index_file_name))};
+}
+
+/// What the Hub has to offer.
+struct RemoteModel {
+  std::string commit;
+  std::vector<std::string> gguf_parts;  ///< None for a model in safetensors.
+};
+
+RemoteModel find_remote(HubClient& hub, const ModelId& id, const std::string& tag,
+                        ModelFiles files) {
+  const Listing listing = hub.list(id.revision);
+  if (means_gguf(listing.files, tag)) {
+    if (listing.refusal) throw Error(*listing.refusal);
+    const GgufChoice choice = choose_gguf(listing.files, tag);
+    if (choice.parts.empty()) throw hub.failure(choice.problem);
+    return {listing.commit, choice.parts};
+  }
+  if (const auto file = hub.find(id.revision, main_file(files))) return {file->commit};
   throw hub.failure(fmt::format(
       "no such folder, and the Hub has no {} for this model. Check the spelling; a private model "
       "needs HF_TOKEN",
@@ -85,62 +158,81 @@ std::string find_commit(HubClient& hub, const ModelId& id, ModelFiles files) {
 }
 
 /// Takes every file from the one commit, so that an upload meanwhile cannot mix two versions.
-void download(HubClient& hub, const HubCache& cache, const std::string& commit, ModelFiles files,
-              const ProgressCallback& on_progress) {
-  const fs::path folder = cache.snapshot(commit);
+fs::path download(HubClient& hub, const HubCache& cache, const RemoteModel& model, ModelFiles files,
+                  const ProgressCallback& on_progress) {
+  fs::path folder = cache.snapshot(model.commit);
   const Obtain obtain = [&](const std::string& file) {
     if (has_file(folder / file)) return true;
-    const std::optional<RemoteFile> remote = hub.find(commit, file);
+    const std::optional<RemoteFile> remote = hub.find(model.commit, file);
     if (!remote) {
-      cache.note_absent(commit, file);
+      cache.note_absent(model.commit, file);
       return false;
     }
-    cache.add(commit, file, remote->etag,
+    cache.add(model.commit, file, remote->etag,
               [&](const fs::path& partial) { hub.download(*remote, partial, on_progress); });
     return true;
   };
+  for (const std::string& part : model.gguf_parts) {
+    if (!obtain(part)) throw hub.failure(fmt::format("the model has no {}", part));
+  }
+  if (!model.gguf_parts.empty()) return folder / model.gguf_parts.front();
+
   // The required files come last, so that an interrupted download never looks usable.
   for (const std::string& file : optional_files(files)) obtain(file);
   if (const auto missing = obtain_required(folder, files, obtain)) {
     const char* note =
-        missing == weights_file_name ? " (Snell reads only safetensors weights)" : "";
+        missing == weights_file_name ? " (Snell reads only safetensors and GGUF weights)" : "";
     throw hub.failure(fmt::format("the model has no {}{}", *missing, note));
   }
+  return folder;
 }
 
-}  // namespace
-
-fs::path fetch_model(std::string_view id_or_folder, ModelFiles files,
-                     const ProgressCallback& on_progress) {
-  if (id_or_folder.empty()) throw Error("the model's name is empty; give a folder or an id");
-  std::error_code ignored;
-  if (fs::is_directory(id_or_folder, ignored)) return id_or_folder;
-  if (has_file(id_or_folder)) throw file_error(id_or_folder, "is a file; give the model's folder");
-  const std::optional<ModelId> id = parse_id(id_or_folder);
-  if (!id) throw file_error(id_or_folder, "no such folder, and not an id of the form owner/name");
-
+fs::path model_on_hub(const ModelId& id, const std::string& tag, ModelFiles files,
+                      const ProgressCallback& on_progress) {
   const HubSettings settings = HubSettings::from_environment();
-  const HubCache cache(settings.cache, id->repository);
-  const std::optional<CachedModel> cached = find_cached(cache, *id, files);
-  if (cached && (cached->is_whole || settings.offline)) return cached->folder;
+  const HubCache cache(settings.cache, id.repository);
+  const std::optional<CachedModel> cached = find_cached(cache, id, tag, files);
+  if (cached && (cached->is_whole || settings.offline)) return cached->path;
 
-  HubClient hub(settings, id->repository);
+  HubClient hub(settings, id.repository);
   if (settings.offline) {
     throw hub.failure(fmt::format(
         "not a folder, not wholly in {}, and HF_HUB_OFFLINE forbids downloading it. A gated model "
         "also needs HF_TOKEN",
         settings.cache.string()));
   }
-  std::string commit;
+  RemoteModel remote;
   try {
-    commit = find_commit(hub, *id, files);
+    remote = find_remote(hub, id, tag, files);
   } catch (const Error&) {
-    if (cached) return cached->folder;
+    if (cached) return cached->path;
     throw;
   }
-  download(hub, cache, commit, files, on_progress);
-  cache.note_commit(id->revision, commit);
-  return cache.snapshot(commit);
+  fs::path path = download(hub, cache, remote, files, on_progress);
+  if (tag.empty() && !remote.gguf_parts.empty()) {
+    // From now on the cache holds the file that no tag stands for, and can answer alone.
+    cache.note_absent(remote.commit, weights_file_name);
+    cache.note_absent(remote.commit, index_file_name);
+  }
+  cache.note_commit(id.revision, remote.commit);
+  return path;
+}
+
+}  // namespace
+
+fs::path fetch_model(std::string_view model, ModelFiles files,
+                     const ProgressCallback& on_progress) {
+  if (model.empty()) throw Error("the model's name is empty; give a file, a folder or an id");
+  if (has_file(model)) return model_in_file(model);
+  std::error_code ignored;
+  std::string name(model);
+  const std::string tag = fs::is_directory(name, ignored) ? "" : take_tag(name);
+  if (fs::is_directory(name, ignored)) return model_in_folder(name, tag);
+  // Some repositories have such names too, and are reached with a tag or a revision.
+  if (tag.empty() && name.ends_with(".gguf")) throw file_error(model, "no such file");
+  const std::optional<ModelId> id = parse_id(name);
+  if (!id) throw file_error(model, "no such folder, and not an id of the form owner/name");
+  return model_on_hub(*id, tag, files, on_progress);
 }
 
 }  // namespace snell

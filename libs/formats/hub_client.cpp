@@ -8,6 +8,7 @@
 
 #include "file.hpp"
 #include "hub_cache.hpp"
+#include "json.hpp"
 
 namespace snell {
 namespace {
@@ -15,6 +16,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int max_fruitless_attempts = 3;
+constexpr size_t max_listing_bytes = size_t{1} << 25;
 
 // A large file lives on a content server. The Hub's redirect to it describes it in these headers.
 constexpr const char* linked_etag = "x-linked-etag";
@@ -44,6 +46,7 @@ uint64_t bytes_in(const fs::path& path) { return has_file(path) ? fs::file_size(
 HubClient::HubClient(const HubSettings& settings, std::string repository)
     : repository_(std::move(repository)),
       page_(fmt::format("{}/{}", settings.endpoint, repository_)),
+      api_(fmt::format("{}/api/models/{}", settings.endpoint, repository_)),
       has_token_(!settings.http.bearer_token.empty()),
       http_(settings.http) {}
 
@@ -52,10 +55,7 @@ std::optional<RemoteFile> HubClient::find(const std::string& revision, const std
   try {
     response = http_.head(url_of(revision, file), linked_size);
   } catch (const NetworkError& error) {
-    throw failure(fmt::format(
-        "not a folder, not wholly in the cache, and the Hub cannot be reached ({}). Check the "
-        "network and any proxy; a gated model also needs HF_TOKEN",
-        error.what()));
+    throw unreachable(error);
   }
   // A mirror may leave out the code.
   const std::string code = response.header("x-error-code");
@@ -68,6 +68,32 @@ std::optional<RemoteFile> HubClient::find(const std::string& revision, const std
         "the answer for {} has no commit or ETag; check HF_ENDPOINT and any proxy", file));
   }
   return found;
+}
+
+Listing HubClient::list(const std::string& revision) {
+  std::string body;
+  const auto append = [&](uint64_t /*position*/, std::span<const std::byte> piece) {
+    if (body.size() + piece.size() > max_listing_bytes)
+      throw NetworkError("the answer is too long");
+    body.append(reinterpret_cast<const char*>(piece.data()), piece.size());
+  };
+  HttpResponse response;
+  try {
+    response = http_.get(fmt::format("{}/revision/{}", api_, url_encode(revision)), 0, append);
+  } catch (const NetworkError& error) {
+    throw unreachable(error);
+  }
+  if (!response.ok()) return {.refusal = refusal(response, revision, "the list of files")};
+  try {
+    check_json_limits(api_, body);
+    const auto answer = nlohmann::json::parse(body);
+    Listing listing{answer.at("sha")};
+    for (const auto& file : answer.at("siblings")) listing.files.push_back(file.at("rfilename"));
+    if (is_commit_hash(listing.commit)) return listing;
+  } catch (const std::exception&) {
+    // Whatever is wrong with the answer, the advice is the same.
+  }
+  return {.refusal = failure("the list of files makes no sense; check HF_ENDPOINT and any proxy")};
 }
 
 void HubClient::download(const RemoteFile& file, const fs::path& partial,
@@ -132,6 +158,13 @@ Error HubClient::failure(std::string_view cause) const {
 
 std::string HubClient::url_of(const std::string& revision, const std::string& file) const {
   return fmt::format("{}/resolve/{}/{}", page_, url_encode(revision), url_encode(file, "/"));
+}
+
+Error HubClient::unreachable(const NetworkError& error) const {
+  return failure(fmt::format(
+      "not a folder, not wholly in the cache, and the Hub cannot be reached ({}). Check the "
+      "network and any proxy; a gated model also needs HF_TOKEN",
+      error.what()));
 }
 
 Error HubClient::refusal(const HttpResponse& response, const std::string& revision,

@@ -1,5 +1,5 @@
-// One model's files on the Hugging Face Hub. Only ENDPOINT/MODEL/resolve/REVISION/FILE is used,
-// which is all that mirrors and proxies can be relied on to serve.
+// One model's files on the Hugging Face Hub. Mirrors and proxies can be relied on to serve only
+// ENDPOINT/MODEL/resolve/REVISION/FILE, so nothing but finding a GGUF file needs the Hub's API.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +7,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "http.hpp"
 #include "hub_settings.hpp"
@@ -23,12 +24,22 @@ struct RemoteFile {
   std::optional<uint64_t> size;
 };
 
+struct Listing {
+  std::string commit;
+  std::vector<std::string> files;
+  /// Why there are no files, if the server would not say.
+  std::optional<Error> refusal;
+};
+
 class HubClient {
  public:
   HubClient(const HubSettings& settings, std::string repository);
 
   /// Nothing if the model has no such file.
   std::optional<RemoteFile> find(const std::string& revision, const std::string& file);
+
+  /// Throws only if the server cannot be reached.
+  Listing list(const std::string& revision);
 
   /// Appends to `partial` what it lacks of the file, resuming if the connection breaks.
   void download(const RemoteFile& file, const std::filesystem::path& partial,
@@ -39,6 +50,7 @@ class HubClient {
 
  private:
   std::string url_of(const std::string& revision, const std::string& file) const;
+  Error unreachable(const NetworkError& error) const;
   Error refusal(const HttpResponse& response, const std::string& revision,
                 const std::string& file) const;
   void download_once(const RemoteFile& file, const std::filesystem::path& partial,
@@ -46,6 +58,7 @@ class HubClient {
 
   std::string repository_;
   std::string page_;
+  std::string api_;
   bool has_token_;
   HttpClient http_;
 };

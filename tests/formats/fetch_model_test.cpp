@@ -238,5 +238,106 @@ TEST_F(FetchModel, CallersThatShareACacheDownloadEachFileOnce) {
   EXPECT_THAT(take_ranges(), ElementsAre(""));
 }
 
+TEST_F(FetchModel, MirrorWithoutTheApiStillServesSafetensors) {
+  hub_.has_api = false;
+  EXPECT_EQ(fetch_weights(), weights_);
+  expect_error([] { fetch_model("acme/tiny:Q8_0", All); }, {"list of files", page_});
+}
+
+class FetchGguf : public FetchModel {
+ protected:
+  FetchGguf() {
+    hub_.files = {{"config.json", "{}"}};
+    for (const char* name :
+         {"tiny-BF16.gguf", "tiny.f16.gguf", "mmproj-F16.gguf", "tiny-Q4_K_M.gguf",
+          "tiny-Q4_K.gguf", "tiny-Q8_0.gguf", "Q6_K/tiny-Q6_K-00001-of-00002.gguf",
+          "Q6_K/tiny-Q6_K-00002-of-00002.gguf"}) {
+      hub_.files[name] = name;
+    }
+  }
+
+  /// A file's content is its name.
+  static std::string chosen(const std::string& model) {
+    return read_text_file(fetch_model(model, Config));
+  }
+};
+
+TEST_F(FetchGguf, TagChoosesTheOnlyFileThatIsDownloaded) {
+  EXPECT_THAT(files_in(fetch_model("acme/tiny:q4_k", All).parent_path()),
+              ElementsAre("tiny-Q4_K.gguf"));
+  EXPECT_EQ(chosen("acme/tiny:F16"), "tiny.f16.gguf");
+  EXPECT_EQ(chosen("acme/tiny:tiny-BF16.gguf"), "tiny-BF16.gguf");
+  EXPECT_EQ(chosen("acme/tiny:Q8_0@main"), "tiny-Q8_0.gguf");
+  EXPECT_EQ(chosen("acme/tiny@" + hub_.commit + ":Q4_K_M"), "tiny-Q4_K_M.gguf");
+}
+
+TEST_F(FetchGguf, SplitModelIsDownloadedWhole) {
+  const std::string last = "Q6_K/tiny-Q6_K-00002-of-00002.gguf";
+  const fs::path snapshot = repository_ / "snapshots" / hub_.commit;
+  for (int round = 0; round < 2; ++round) {
+    EXPECT_EQ(chosen("acme/tiny:Q6_K"), "Q6_K/tiny-Q6_K-00001-of-00002.gguf");
+    EXPECT_TRUE(fs::remove(snapshot / last));
+  }
+  hub_.files.erase(last);
+  expect_error([] { chosen("acme/tiny:Q6_K"); }, {"has no " + last});
+}
+
+TEST_F(FetchGguf, NoTagMeansQ4KMWhateverIsCached) {
+  chosen("acme/tiny:Q8_0");
+  EXPECT_EQ(chosen("acme/tiny"), "tiny-Q4_K_M.gguf");
+}
+
+TEST_F(FetchGguf, WithoutQ4KMItIsQ80OrTheChoicesAreListed) {
+  hub_.files.erase("tiny-Q4_K_M.gguf");
+  expect_error([] { chosen("acme/tiny:Q4_K_M"); }, {"'Q4_K_M'", "tiny-Q4_K.gguf", page_});
+  auto q8_0 = hub_.files.extract("tiny-Q8_0.gguf");
+  expect_error(fetch, {"several", "tiny-BF16.gguf", "tiny-Q6_K.gguf"});
+  hub_.files.insert(std::move(q8_0));
+  EXPECT_EQ(chosen("acme/tiny"), "tiny-Q8_0.gguf");
+}
+
+TEST_F(FetchGguf, SafetensorsComeFirstUnlessThereIsATag) {
+  hub_.files["model.safetensors"] = weights_;
+  EXPECT_EQ(chosen("acme/tiny:Q4_K_M"), "tiny-Q4_K_M.gguf");
+  EXPECT_TRUE(fs::is_directory(fetch_model("acme/tiny", Config)));
+  EXPECT_EQ(fetch_weights(), weights_);
+  EXPECT_EQ(chosen("acme/tiny:Q4_K_M"), "tiny-Q4_K_M.gguf");
+}
+
+TEST_F(FetchGguf, CachedFileNeedsNoRequest) {
+  const std::vector<std::string> names = {"acme/tiny", "acme/tiny:Q6_K", "acme/tiny:bf16"};
+  std::map<std::string, std::string> first;
+  for (const std::string& name : names) first[name] = chosen(name);
+  hub_.take_requests();
+  for (const std::string& name : names) EXPECT_EQ(chosen(name), first[name]);
+  set("HF_HUB_OFFLINE", "1");
+  expect_error([] { chosen("acme/tiny:F16"); }, {"HF_HUB_OFFLINE"});
+  EXPECT_THAT(hub_.take_requests(), IsEmpty());
+}
+
+TEST_F(FetchGguf, NameThatLeavesTheCacheIsNotOffered) {
+  hub_.files["../../tiny-Q2_K.gguf"] = "outside";
+  expect_error([] { chosen("acme/tiny:Q2_K"); }, {"no GGUF file for 'Q2_K'"});
+}
+
+TEST_F(FetchGguf, FileOrFolderNeedsNoRequest) {
+  const fs::path only = write("local/only.gguf", "");
+  const std::string folder = only.parent_path();
+  write("local/mmproj-F16.gguf", "");
+  write("local/config.json", "{}");
+  for (const std::string& name : {only.string(), folder, folder + "/"}) {
+    EXPECT_EQ(fetch_model(name, All), only);
+  }
+  const fs::path blob = write("sha256:00", "GGUF");
+  EXPECT_EQ(fetch_model(blob.string(), All), blob);
+  const fs::path other = write("local/other-Q5_0.gguf", "");
+  expect_error([&] { fetch_model(folder, All); }, {folder, "only.gguf, other-Q5_0.gguf"});
+  EXPECT_EQ(fetch_model(folder + ":q5_0", All), other);
+  write("local/model.safetensors", "");
+  EXPECT_EQ(fetch_model(folder, All), folder);
+  expect_error([] { fetch_model("models/absent.gguf", All); }, {"absent.gguf", "no such file"});
+  EXPECT_THAT(hub_.take_requests(), IsEmpty());
+}
+
 }  // namespace
 }  // namespace snell

@@ -66,6 +66,11 @@ struct MockHub::Servers {
       return refuse(response, authorization.empty() ? 401 : 403, "GatedRepo");
     }
     if (take("/small/")) return response.set_content(hub.files.at(std::string(path)), "text/plain");
+    if (!hub.has_api && take("/api/")) return refuse(response, 404, "");
+    if (take("/api/models/acme/tiny/revision/")) {
+      if (path == hub.branch || path == hub.commit) return list(response);
+      return refuse(response, 404, "RevisionNotFound");
+    }
     if (!take("/acme/tiny/resolve/")) return refuse(response, 401, "RepoNotFound");
     if (!take(hub.branch + "/") && !take(hub.commit + "/")) {
       return refuse(response, 404, "RevisionNotFound");
@@ -73,12 +78,21 @@ struct MockHub::Servers {
     describe(std::string(path), response);
   }
 
+  void list(Out response) const {
+    std::string files;
+    for (const auto& [file, bytes] : hub.files) {
+      files += std::string(files.empty() ? "" : ",") + R"({"rfilename":")" + file + R"("})";
+    }
+    response.set_content(R"({"sha":")" + hub.commit + R"(","siblings":[)" + files + "]}",
+                         "application/json");
+  }
+
   void describe(const std::string& file, Out response) {
     response.set_header("X-Repo-Commit", hub.commit);
     if (!hub.files.contains(file)) return refuse(response, 404, "EntryNotFound");
     const std::string& bytes = hub.files.at(file);
     response.set_header("X-Linked-ETag", '"' + etag(bytes) + '"');
-    if (!file.ends_with(".safetensors")) {
+    if (!file.ends_with(".safetensors") && !file.ends_with(".gguf")) {
       response.set_content("A length that is not the file's.", "text/plain");
       return response.set_redirect("/small/" + file, 307);
     }

@@ -36,6 +36,7 @@ class MockHub {
   std::string branch = "main";
   std::string commit = std::string(40, 'c');
   std::string gate_token;
+  bool has_api = true;
 
   // Faults of the content server.
   size_t bytes_per_connection = std::string::npos;
