@@ -25,13 +25,14 @@ enum class Quantization : uint8_t {
   NVFP4,
   FP8_E4M3,
   FP8_E5M2,
+  Q4_K_M,  ///< For a whole model, not for a matrix: llama.cpp's mix of Q4_K and Q6_K.
 };
 
-/// The enumerator in lower case: "none", "q8_0", ..., "fp8_e5m2".
+/// The enumerator in lower case: "none", "q8_0", ..., "q4_k_m".
 constexpr std::string_view name_of(Quantization format) {
-  constexpr std::string_view names[] = {"none",   "q8_0",  "q4_0",  "q4_1",     "q5_0",    "q5_1",
-                                        "q2_k",   "q3_k",  "q4_k",  "q5_k",     "q6_k",    "iq4_nl",
-                                        "iq4_xs", "mxfp4", "nvfp4", "fp8_e4m3", "fp8_e5m2"};
+  constexpr std::string_view names[] = {
+      "none", "q8_0", "q4_0",   "q4_1",   "q5_0",  "q5_1",  "q2_k",     "q3_k",     "q4_k",
+      "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4", "fp8_e4m3", "fp8_e5m2", "q4_k_m"};
   return names[static_cast<size_t>(format)];
 }
 

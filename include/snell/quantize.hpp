@@ -1,29 +1,63 @@
-// Quantised weights, written with the ordinary tensor ops.
+// Quantised weights, written with the ordinary tensor ops. See docs/quantization.md.
 //
 // The compiler knows no quantisation format. A product with `dequantize(weight)` is fast because
 // the rules move the scales out of the inner loop, so the full matrix is never stored.
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
 
 #include "snell/graph.hpp"
 #include "snell/quantization.hpp"
 
 namespace snell {
 
-/// How many neighbours in a row share one scale in Q8_0.
-inline constexpr int64_t q8_0_block = 32;
+/// What `--quantize` takes: each format by its name, and "fp8" for FP8_E4M3.
+const std::map<std::string, Quantization>& quantization_names();
 
-/// A matrix in ggml's Q8_0, with the values and the scales held apart.
+/// A matrix as a few arrays: "codes", "scales", and what else its format needs. Each has a row for
+/// each row of the matrix, so picking or stacking the rows of all of them does that to the matrix.
+/// How narrow codes are packed is Snell's own choice, and may change between releases.
 struct QuantizedMatrix {
-  Tensor values;  ///< i8 [rows, columns]
-  Tensor scales;  ///< f16 [rows, columns / 32]: each block's largest magnitude over 127.
+  Quantization format = Quantization::None;
+  std::map<std::string, Tensor> parts;
+  /// For fp8: how many neighbours in a row share a scale, if not all. The last may be fewer.
+  std::optional<int64_t> block;
 };
 
-/// Rounds as ggml does. The width must be a multiple of 32.
-QuantizedMatrix quantize_q8_0(const Tensor& matrix);
+/// The weights that share one scale. What is left open is the whole axis.
+struct ScaleTile {
+  std::optional<int64_t> rows;
+  std::optional<int64_t> columns;
+};
 
-/// f32 [rows, columns]
+/// The width must be a multiple of `width_multiple(format)`. Only fp8 takes a `tile`, and without
+/// one it has a scale for each row.
+QuantizedMatrix quantize(const Tensor& matrix, Quantization format,
+                         const std::optional<ScaleTile>& tile = {});
+
+/// f32 [rows, columns]. There may be several axes of rows.
 Tensor dequantize(const QuantizedMatrix& matrix);
+
+/// Reads u8 [rows, bytes in a row], as a GGUF file has it.
+QuantizedMatrix from_ggml_blocks(const Tensor& bytes, Quantization format);
+
+/// These read `pairs`, u8 [rows, columns / 2], with the even columns in the low halves of the
+/// bytes. MXFP4's `block_scales` are e8m0 bytes, u8 [rows, columns / 32].
+QuantizedMatrix from_mxfp4(const Tensor& pairs, const Tensor& block_scales);
+/// `block_scales` are e4m3 [rows, columns / 16], and `scale` multiplies them: one, or [rows, 1].
+QuantizedMatrix from_nvfp4(const Tensor& pairs, const Tensor& block_scales, const Tensor& scale);
+
+int64_t width_multiple(Quantization format);
+
+struct PartType {
+  DType dtype = DType::U8;
+  Dim width;
+};
+/// The parts of a matrix with so many columns.
+std::map<std::string, PartType> part_types(Quantization format, const Dim& columns,
+                                           std::optional<int64_t> block = {});
 
 }  // namespace snell

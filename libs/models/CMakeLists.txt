@@ -4,9 +4,10 @@ snell_library(models
   engine.cpp
   language_model.cpp
   matrix_maker.cpp
-  q8_0.cpp
+  quantization_config.cpp
   sampling.cpp
+  stored_weight.cpp
   weights.cpp)
 target_link_libraries(snell_models
-  PUBLIC snell::core snell::formats snell::text
+  PUBLIC snell::core snell::formats snell::quant snell::text
   PRIVATE fmt::fmt Threads::Threads $<BUILD_INTERFACE:snell_json>)

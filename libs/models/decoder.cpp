@@ -43,20 +43,10 @@ class Decoder {
 
  private:
   Tensor weight(const std::string& name) {
-    const auto& [values, scales] = weights_.at(name);
-    if (scales) {
-      // In the model's type, which permits matrix instructions. Nothing needs to round to it.
-      return to(dequantize({graph_.constant(values), graph_.constant(*scales)}),
-                memory_.cache[0].keys.dtype());
-    }
-    return graph_.constant(values);
+    return weights_.at(name).matrix(graph_, memory_.cache[0].keys.dtype());
   }
 
-  Tensor embed(const Tensor& tokens) {
-    const auto rows = [&](const Buffer& data) { return embedding(tokens, graph_.constant(data)); };
-    const auto& [values, scales] = weights_.at(embedding_name);
-    return scales ? dequantize({rows(values), rows(*scales)}) : to(rows(values), F32);
-  }
+  Tensor embed(const Tensor& tokens) { return weights_.at(embedding_name).rows(tokens); }
 
   Tensor project(const Tensor& x, const std::string& name) {
     const Tensor y = product(x, weight(name + ".weight"));

@@ -1,57 +1,97 @@
-// Casting, quantising and making up weight matrices, on the device that will hold them.
+// Casting, quantising, rearranging and making up weight matrices, on the device that will hold
+// them.
 //
 // Each of these is a small program with symbols for its sizes, so that one compilation serves all
-// the matrices of every model.
+// the matrices of every model. It is run on some rows at a time, which bounds its memory.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "snell/program.hpp"
 #include "snell/quantize.hpp"
+#include "stored_weight.hpp"
 
 namespace snell::models {
 
-struct Weight {
-  Buffer values;
-  std::optional<Buffer> scales;  ///< If it is quantised.
-};
-
-/// How weights are held.
-struct WeightFormat {
-  DType dtype = DType::F32;
-  Quantization quantization = Quantization::None;
-
-  /// Only matrices whose rows are whole blocks are quantised.
-  bool quantizes(const std::vector<int64_t>& shape) const {
-    return quantization == Quantization::Q8_0 && shape.size() == 2 && shape[1] % q8_0_block == 0;
-  }
-  /// Whether a tensor is in this format already.
-  bool keeps(DType stored, const std::vector<int64_t>& shape) const {
-    return stored == dtype && !quantizes(shape);
-  }
-  double bytes(const std::vector<int64_t>& shape) const;
-};
-
-class MatrixMaker {
+/// A matrix on its device.
+class Weight {
  public:
-  MatrixMaker(WeightFormat format, Device device) : format_(format), device_(std::move(device)) {}
+  Weight() = default;
+  /// Floats, of any shape.
+  explicit Weight(const Buffer& values) : parts_{{"values", values}} {}
 
-  /// Shares `matrix` if it has the format and is on the device.
-  Weight convert(const Buffer& matrix);
-  /// Uniform values, scaled so that a product keeps the size of its input. Each call gives others.
-  Weight random(const std::vector<int64_t>& shape);
+  /// [rows, columns], dequantised in the graph. A half type for `compute` permits matrix
+  /// instructions; nothing needs to round to it.
+  Tensor matrix(Graph& graph, DType compute) const;
+  /// f32 [ids..., columns]. It reads only those rows.
+  Tensor rows(const Tensor& ids) const;
+  double bytes() const;
+  Quantization format() const { return format_; }
 
  private:
-  /// The type that a program reads, or none if it makes values up; and whether it quantises.
-  using Job = std::pair<std::optional<DType>, bool>;
+  friend class MatrixMaker;
+  Tensor values(const std::function<Tensor(const Buffer&)>& read) const;
 
+  Quantization format_ = Quantization::None;
+  std::optional<int64_t> block_;
+  Buffers parts_;
+};
+
+/// What a matrix does in a model, as far as a mix of formats cares.
+enum class Role : uint8_t {
+  Head,           ///< It gives the logits, whether or not it is the embedding too.
+  Value,          ///< Attention's V.
+  QueryKeyValue,  ///< All three in one.
+  Down,           ///< The last of an MLP, or of its experts.
+  Other,
+};
+
+/// The format for one matrix, when `asked` is the choice for the whole model.
+Quantization format_for(Quantization asked, Role role, int64_t layer, int64_t layers);
+
+/// Floats take the format that is `wanted`. If their rows are not whole blocks of it they take one
+/// with smaller blocks, and failing that stay floats. What is stored quantised stays in its format.
+class MatrixMaker {
+ public:
+  /// `dtype` is for the matrices that are held as floats.
+  MatrixMaker(DType dtype, Device device) : dtype_(dtype), device_(std::move(device)) {}
+
+  /// The rows of several, one after another. A single one is used in place if it can be.
+  Weight load(std::span<const StoredWeight> stacked, Quantization wanted = Quantization::None);
+  /// Uniform values, scaled so that a product keeps the size of its input. Each call gives others.
+  /// `shape` is as for find_weight().
+  Weight random(const std::vector<int64_t>& shape, Quantization wanted);
+
+  /// The memory that load() and random() take. What is used straight from a file takes none.
+  double bytes_needed(std::span<const StoredWeight> stacked,
+                      Quantization wanted = Quantization::None) const;
+  double bytes_needed(const std::vector<int64_t>& shape, Quantization wanted) const;
+
+ private:
+  struct Outline;
+  struct Job {
+    enum class Source : uint8_t { Random, Floats, Blocks, Pairs } source;
+    Quantization format;
+    DType dtype = DType::U8;  ///< Of the values that it reads,
+    int64_t unit_width = 0;   ///< and how many of them stand for `width_multiple(format)` weights.
+
+    auto operator<=>(const Job&) const = default;
+  };
+
+  Outline outline(const std::vector<int64_t>& shape, Quantization wanted) const;
+  Outline outline(std::span<const StoredWeight> stacked, Quantization wanted) const;
+  /// Zeros, but for the part that can stay in its file.
+  Weight allocate(const Outline& outline) const;
+  void fill(const StoredWeight& stored, const Weight& weight, int64_t first_row);
   Graph build(const Job& job) const;
-  Weight make(std::optional<DType> source, const std::vector<int64_t>& shape,
-              const Buffers& inputs);
+  void run(const Job& job, const Buffers& inputs, const Weight& weight, int64_t first_row,
+           int64_t rows);
 
-  WeightFormat format_;
+  DType dtype_;
   Device device_;
   std::map<Job, Program> programs_;
   int64_t next_seed_ = 0;

@@ -35,73 +35,76 @@ void for_each_tensor(const Config& config,
   if (!config.tied_embeddings) visit(head_name(config), {config.vocabulary, width});
 }
 
-StoredTensor find_tensor(const Checkpoint& checkpoint, const Config& config, std::string name,
+StoredWeight find_tensor(const Checkpoint& checkpoint, const Config& config, std::string name,
                          const Sizes& shape) {
   // safetensors keeps one name of a tied pair, and it may be either.
-  if (name == head_name(config) && !checkpoint.contains(name) &&
-      checkpoint.contains("lm_head.weight")) {
+  if (name == head_name(config) && !contains_weight(checkpoint, name) &&
+      contains_weight(checkpoint, "lm_head.weight")) {
     name = "lm_head.weight";
   }
-  StoredTensor tensor = checkpoint.get(name, shape);
+  if (shape.size() == 2) return find_weight(checkpoint, name, shape);
+  const StoredTensor tensor = checkpoint.get(name, shape);
   if (!is_float(tensor.dtype)) {
     throw Error(fmt::format("{}: tensor '{}' has dtype {}, but weights must be floats",
                             tensor.file.string(), name, name_of(tensor.dtype)));
   }
-  return tensor;
+  return {.values = tensor};
 }
 
-bool is_aligned(const StoredTensor& tensor) {
-  return reinterpret_cast<uintptr_t>(tensor.bytes.data()) % size_of(tensor.dtype) == 0;
-}
-
-Buffer host_buffer(const StoredTensor& tensor) {
-  if (is_aligned(tensor)) {
-    return Buffer::wrap(tensor.dtype, tensor.shape, tensor.bytes.data(), tensor.owner);
-  }
-  Buffer copy(tensor.dtype, tensor.shape);
-  copy.write(tensor.bytes.data(), tensor.bytes.size());
-  return copy;
+std::vector<double> doubles_of(const StoredTensor& tensor) {
+  const Buffer aligned(tensor.dtype, tensor.shape);
+  aligned.write(tensor.bytes.data(), tensor.bytes.size());
+  return aligned.to_doubles();
 }
 
 }  // namespace
 
-WeightSource::WeightSource(const Config& config, const std::optional<Checkpoint>& checkpoint) {
+WeightSource::WeightSource(const Config& config, const std::optional<Checkpoint>& checkpoint)
+    : layers_(config.layers) {
   for_each_tensor(config, [&](const std::string& name, const Sizes& shape) {
     Entry& entry = entries_[name];
     entry.shape = shape;
     if (checkpoint) entry.stored = find_tensor(*checkpoint, config, name, shape);
+    if (name == head_name(config)) entry.role = Role::Head;
+    if (name.ends_with("v_proj.weight")) entry.role = Role::Value;
+    if (name.ends_with("down_proj.weight")) entry.role = Role::Down;
+    constexpr std::string_view layers = "model.layers.";
+    if (name.starts_with(layers)) entry.layer = std::stol(name.substr(layers.size()));
   });
 }
 
 std::optional<DType> WeightSource::dtype() const {
-  const std::optional<StoredTensor>& embedding = entries_.at(embedding_name).stored;
-  return embedding ? std::optional(embedding->dtype) : std::nullopt;
+  const std::optional<StoredWeight>& embedding = entries_.at(embedding_name).stored;
+  return embedding ? embedding->dtype() : std::nullopt;
 }
 
 double WeightSource::bytes_needed(const WeightFormat& format, const Device& device) const {
-  const bool reads_host_memory = Buffer().is_on(device);
+  const MatrixMaker maker(format.dtype, device);
   double total = 0;
   for (const auto& [name, entry] : entries_) {
-    const bool stays_in_file = reads_host_memory && entry.stored && is_aligned(*entry.stored) &&
-                               format.keeps(entry.stored->dtype, entry.shape);
-    if (!stays_in_file) total += format.bytes(entry.shape);
+    const auto& [shape, stored, role, layer] = entry;
+    const Quantization wanted = format_for(format.quantization, role, layer, layers_);
+    total += shape.size() == 1 ? static_cast<double>(shape[0] * size_of(format.dtype))
+             : stored          ? maker.bytes_needed(std::span(&*stored, 1), wanted)
+                               : maker.bytes_needed(shape, wanted);
   }
   return total;
 }
 
 Weights WeightSource::load(const WeightFormat& format, const Device& device) const {
-  MatrixMaker maker(format, device);
+  MatrixMaker maker(format.dtype, device);
   Weights weights;
   for (const auto& [name, entry] : entries_) {
-    const auto& [shape, stored] = entry;
+    const auto& [shape, stored, role, layer] = entry;
     if (shape.size() == 2) {
-      weights[name] = stored ? maker.convert(host_buffer(*stored)) : maker.random(shape);
+      const Quantization wanted = format_for(format.quantization, role, layer, layers_);
+      weights[name] = stored ? maker.load({&*stored, 1}, wanted) : maker.random(shape, wanted);
       continue;
     }
     // Norms and biases are too small to be worth a program.
     const double made_up = name.ends_with(".bias") ? 0.01 : 1.0;
-    const auto values = stored ? host_buffer(*stored).to_doubles() : std::vector(shape[0], made_up);
-    weights[name] = {Buffer::from_doubles(format.dtype, shape, values).to(device)};
+    const auto values = stored ? doubles_of(stored->values) : std::vector(shape[0], made_up);
+    weights[name] = Weight(Buffer::from_doubles(format.dtype, shape, values).to(device));
   }
   return weights;
 }
@@ -109,7 +112,7 @@ Weights WeightSource::load(const WeightFormat& format, const Device& device) con
 double bytes_read_per_token(const Weights& weights, const Config& config) {
   double total = 0;
   for (const auto& [name, weight] : weights) {
-    const double bytes = weight.values.bytes() + (weight.scales ? weight.scales->bytes() : 0);
+    const double bytes = weight.bytes();
     const bool one_row = name == embedding_name && !config.tied_embeddings;
     total += one_row ? bytes / config.vocabulary : bytes;
   }

@@ -19,6 +19,12 @@ inline const char* head_name(const Config& config) {
   return config.tied_embeddings ? embedding_name : "lm_head.weight";
 }
 
+/// How weights are held.
+struct WeightFormat {
+  DType dtype = DType::F32;
+  Quantization quantization = Quantization::None;
+};
+
 /// By the checkpoint's names. Matrices are [out, in].
 using Weights = std::map<std::string, Weight>;
 
@@ -37,9 +43,12 @@ class WeightSource {
  private:
   struct Entry {
     std::vector<int64_t> shape;
-    std::optional<StoredTensor> stored;
+    std::optional<StoredWeight> stored;  ///< A vector has only `values`.
+    Role role = Role::Other;
+    int64_t layer = 0;
   };
   std::map<std::string, Entry> entries_;
+  int64_t layers_;
 };
 
 /// What one decode step reads of the weights.

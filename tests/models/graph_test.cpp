@@ -1,4 +1,4 @@
-// The parts of a model's graph that have a definition of their own: sampling and Q8_0.
+// The parts of a model's graph that have a definition of their own: sampling.
 #include <cmath>
 #include <random>
 
@@ -79,26 +79,6 @@ TEST(Sampling, DrawsFollowTheSoftmaxAtTheTemperature) {
     seen.at(result.at("id").values<int32_t>()[0]) += 1.0 / draws;
   }
   EXPECT_THAT(seen, testing::Pointwise(testing::DoubleNear(0.03), shares));
-}
-
-TEST(Q8_0, ScalesByTheLargestMagnitudeAndRoundsTiesAwayFromZero) {
-  std::vector<float> matrix(64);  // The second block stays zero.
-  std::ranges::copy(std::vector{-254.0f, 1.0f, -5.0f, 0.9f, 201.2f}, matrix.begin());
-  Graph graph;
-  const QuantizedMatrix quantized = quantize_q8_0(graph.input("matrix", {1, 64}));
-  graph.output("scales", quantized.scales);
-  graph.output("restored", dequantize(quantized));
-  const Buffers result = interpret(graph, {{"matrix", Buffer(matrix, {1, 64})}});
-
-  std::vector<float> expected(64);
-  std::ranges::copy(std::vector{-254.0f, 2.0f, -6.0f, 0.0f, 202.0f}, expected.begin());
-  EXPECT_THAT(result.at("scales").to_doubles(), testing::ElementsAre(2, 0));
-  EXPECT_EQ(result.at("restored").values<float>(), expected);
-}
-
-TEST(Q8_0, AWidthThatIsNotWholeBlocksIsRefused) {
-  Graph graph;
-  expect_error([&] { quantize_q8_0(graph.input("matrix", {4, 40})); }, {"[4, 40]", "32"});
 }
 
 }  // namespace

@@ -1,0 +1,200 @@
+// How a matrix's numbers lie in its parts, and what they stand for.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "formats.hpp"
+#include "snell/error.hpp"
+#include "snell/ops.hpp"
+
+namespace snell {
+namespace quant {
+
+using enum DType;
+
+Tensor to_blocks(const Tensor& x, std::optional<int64_t> size) {
+  if (!size) return unsqueeze(x, -2);
+  const Dim count = (x.size(-1) + *size - 1) / *size;
+  const Dim lacking = count * *size - x.size(-1);
+  return unflatten(lacking == 0 ? x : pad(x, {0, lacking}), -1, {count, *size});
+}
+
+Tensor from_blocks(const Tensor& blocks, const Dim& n) {
+  const Tensor flat = flatten(blocks, -2);
+  return flat.size(-1) == n ? flat : narrow(flat, -1, 0, n);
+}
+
+Tensor unpack(const Tensor& bytes, Plane plane) {
+  const Tensor runs = unflatten(bytes, -1, {bytes.size(-1) / plane.width, 1, plane.width});
+  const Tensor shifts = unsqueeze(arange(bytes.graph(), 0, 8, plane.bits, U8), 1);
+  return flatten((runs >> shifts) & ((1 << plane.bits) - 1), -3);
+}
+
+namespace {
+
+/// The inverse of unpack(), for the low bits of `numbers`.
+Tensor pack(const Tensor& numbers, Plane plane) {
+  const int fields = 8 / plane.bits;
+  const Tensor runs = unflatten(numbers & ((1 << plane.bits) - 1), -1,
+                                {numbers.size(-1) / (fields * plane.width), fields, plane.width});
+  Tensor bytes = select(runs, -2, 0);
+  for (int field = 1; field < fields; field++) {
+    bytes = bytes | (select(runs, -2, field) << (field * plane.bits));
+  }
+  return flatten(bytes, -2);
+}
+
+/// Where the codes, the sub-scales or the sub-minimums are held: 5 bits are planes of 4 and 1.
+class Place {
+ public:
+  /// A run does not cross from one group of `count` numbers into the next.
+  Place(std::string name, const Coding& coding, int64_t count)
+      : name_(std::move(name)), coding_(coding) {
+    constexpr int64_t widest = 16;
+    for (const int bits : {4, 2, 1}) {
+      if (!coding.is_packed() || (coding.bits & bits) == 0) continue;
+      planes_.push_back({bits, std::min(widest, count * bits / 8)});
+    }
+  }
+
+  void describe(const Dim& count, std::map<std::string, PartType>& types) const {
+    if (planes_.empty()) types[name_] = {coding_.type, count};
+    for (size_t i = 0; i < planes_.size(); i++) types[part(i)] = {U8, count * planes_[i].bits / 8};
+  }
+
+  void store(Tensor numbers, QuantizedMatrix& matrix) const {
+    if (planes_.empty()) matrix.parts[name_] = numbers;
+    for (size_t i = 0; i < planes_.size(); i++) {
+      if (i > 0) numbers = numbers >> planes_[i - 1].bits;
+      matrix.parts[part(i)] = pack(numbers, planes_[i]);
+    }
+  }
+
+  Tensor values(const QuantizedMatrix& matrix) const {
+    Tensor numbers = matrix.parts.at(name_);
+    int low_bits = 0;
+    for (size_t i = 0; i < planes_.size(); low_bits += planes_[i++].bits) {
+      const Tensor plane = unpack(matrix.parts.at(part(i)), planes_[i]);
+      numbers = i == 0 ? plane : numbers | (plane << low_bits);
+    }
+    return code_values(numbers, coding_);
+  }
+
+ private:
+  std::string part(size_t plane) const {
+    return plane == 0 ? name_ : fmt::format("{}_{}bit", name_, planes_[plane].bits);
+  }
+
+  std::string name_;
+  Coding coding_;
+  std::vector<Plane> planes_;
+};
+
+Place codes_of(const Format& format) { return {"codes", format.codes, format.unit()}; }
+
+/// `name` is "scales" or "minimums".
+std::optional<Place> sub_place(const Format& format, const std::string& name) {
+  if (!format.sub_scales) return std::nullopt;
+  return Place("sub_" + name, *format.sub_scales, format.unit() / format.sub_span);
+}
+
+std::map<std::string, PartType> types_of(std::string_view op, const Format& format,
+                                         const Dim& columns) {
+  if (columns % format.unit() != 0) {
+    throw Error(fmt::format("{}: {} needs a width that is a multiple of {}, not {}", op,
+                            name_of(format.name), format.unit(), columns.str()));
+  }
+  std::map<std::string, PartType> types;
+  codes_of(format).describe(columns, types);
+  const auto add = [&](const std::string& name) {
+    types[name] = {format.scale, format.span ? (columns + *format.span - 1) / *format.span : 1};
+    if (const auto sub = sub_place(format, name)) sub->describe(columns / format.sub_span, types);
+  };
+  add("scales");
+  if (format.has_minimum) add("minimums");
+  return types;
+}
+
+/// The shape of the matrix, if its parts suit its format and each other.
+Shape checked_shape(const Format& format, const QuantizedMatrix& matrix) {
+  const auto part = [&](const std::string& name) {
+    const auto found = matrix.parts.find(name);
+    if (found == matrix.parts.end() || !found->second.defined() || found->second.dim() == 0) {
+      throw Error(fmt::format("dequantize: {} needs an array '{}'", name_of(format.name), name));
+    }
+    return found->second;
+  };
+  Shape shape = part("codes").shape();
+  const int64_t unit = format.unit();
+  shape.back() = shape.back() * unit / types_of("dequantize", format, unit).at("codes").width;
+  for (const auto& [name, type] : types_of("dequantize", format, shape.back())) {
+    Shape expected = shape;
+    expected.back() = type.width;
+    const Tensor given = part(name);
+    if (given.dtype() == type.dtype && given.shape() == expected) continue;
+    throw Error(fmt::format("dequantize: the {} of {}{} must be {}{}, not {}{}", name,
+                            name_of(format.name), to_string(shape), name_of(type.dtype),
+                            to_string(expected), name_of(given.dtype()), to_string(given.shape())));
+  }
+  return shape;
+}
+
+}  // namespace
+
+Tensor code_values(const Tensor& codes, const Coding& coding) {
+  if (coding.table) {
+    const std::vector<int8_t> values(coding.table->begin(), coding.table->end());
+    const Tensor table = codes.graph().constant(Buffer(values, {std::ssize(values), 1}));
+    return to(squeeze(embedding(codes, table), -1), F32);
+  }
+  const bool has_offset = coding.is_packed() && coding.lowest != 0;
+  return to(has_offset ? to(codes, I8) + coding.lowest : codes, F32);
+}
+
+Tensor scale_values(const Tensor& scales) {
+  if (scales.dtype() != U8) return to(scales, F32);
+  // 2^(e - 128), which is half of what e8m0 means. The second form is for the two subnormals.
+  const Tensor e = to(scales, I32);
+  return bitcast(maximum((e - 1) << 23, (e + 1) << 21), F32);
+}
+
+Tensor block_values(const Format& format, const Tensor& scales, const Tensor& sub_values) {
+  return flatten(to_blocks(sub_values, format.blocks()) * unsqueeze(scale_values(scales), -1), -2);
+}
+
+QuantizedMatrix assemble(const Format& format, const Fields& fields) {
+  QuantizedMatrix matrix{format.name};
+  codes_of(format).store(fields.codes, matrix);
+  const auto add = [&](const std::string& name, const Tensor& whole, const Tensor& sub_codes) {
+    matrix.parts[name] = whole;
+    if (const auto sub = sub_place(format, name)) sub->store(sub_codes, matrix);
+  };
+  add("scales", fields.scales, fields.sub_scales);
+  if (format.has_minimum) add("minimums", fields.minimums, fields.sub_minimums);
+  return matrix;
+}
+
+}  // namespace quant
+
+std::map<std::string, PartType> part_types(Quantization format, const Dim& columns,
+                                           std::optional<int64_t> block) {
+  return quant::types_of("part_types", quant::find_format("part_types", format, block), columns);
+}
+
+Tensor dequantize(const QuantizedMatrix& matrix) {
+  using namespace quant;
+  const Format format = find_format("dequantize", matrix.format, matrix.block);
+  const Shape shape = checked_shape(format, matrix);
+  const auto of_blocks = [&](const std::string& name) {
+    const Tensor& whole = matrix.parts.at(name);
+    const auto sub = sub_place(format, name);
+    return unsqueeze(sub ? block_values(format, whole, sub->values(matrix)) : scale_values(whole),
+                     -1);
+  };
+  Tensor blocks = to_blocks(codes_of(format).values(matrix), format.block());
+  blocks = blocks * of_blocks("scales");
+  if (format.has_minimum) blocks = blocks - of_blocks("minimums");
+  return from_blocks(blocks, shape.back());
+}
+
+}  // namespace snell
