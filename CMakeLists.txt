@@ -33,7 +33,7 @@ foreach(part src libs/formats libs/text libs/nn libs/quant libs/models apps pyth
   add_subdirectory(${part})
 endforeach()
 if(SNELL_BUILD_TESTS)
-  foreach(part core compiler graph_file formats text models cli install)
+  foreach(part core compiler graph_file formats text quant models cli install)
     add_subdirectory(tests/${part})
   endforeach()
 endif()
