@@ -2,10 +2,15 @@ snell_library(models
   config.cpp
   decoder.cpp
   engine.cpp
+  families.cpp
+  gguf_config.cpp
   language_model.cpp
   matrix_maker.cpp
   quantization_config.cpp
+  rotary.cpp
+  routing.cpp
   sampling.cpp
+  settings.cpp
   stored_weight.cpp
   weights.cpp)
 target_link_libraries(snell_models

@@ -1,186 +1,240 @@
 #include "config.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
-#include <optional>
 
 #include "formats/json.hpp"
+#include "quantization_config.hpp"
+#include "settings.hpp"
 
 namespace snell::models {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::json;
+using enum Part;
 
-/// A JSON object whose errors name the file and the key. A null counts as absent.
-class Settings {
+constexpr int64_t most_layers = 1024;
+constexpr int64_t most_heads = 4096;
+constexpr int64_t most_experts = 1024;
+constexpr int64_t widest_layer = 1 << 20;
+
+const Family& find_family(const Settings& file) {
+  std::vector<std::string> types;
+  for (const Family& family : families()) {
+    if (family.model_type == file.text("model_type")) return family;
+    types.push_back(family.model_type);
+  }
+  throw file.refusal("model_type",
+                     fmt::format("and only {} are supported", fmt::join(types, ", ")));
+}
+
+void refuse_other_tasks(const Settings& file) {
+  const auto generates = [](const std::string& name) {
+    return name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel") ||
+           name.ends_with("ForConditionalGeneration");
+  };
+  if (file.has("architectures") && std::ranges::none_of(file.texts("architectures"), generates)) {
+    throw file.refusal("architectures", "and only models that generate text are supported");
+  }
+  for (const char* name : {"use_bidirectional_attention", "add_cross_attention", "lm_head_bias"}) {
+    if (file.flag(name)) throw file.refusal(name, "which is not supported");
+  }
+  if (!file.flag("is_causal", true)) throw file.refusal("is_causal", "which is not supported");
+  if (file.has("per_layer_config")) throw file.refusal("per_layer_config", "and is not supported");
+}
+
+/// Reads the settings that only some families have. transformers ignores them in the others, but
+/// whoever set one there meant something by it.
+class Options {
  public:
-  Settings(fs::path file, Json values) : file_(std::move(file)), values_(std::move(values)) {
-    if (!values_.is_object()) throw error(fmt::format("{} is not an object", values_.dump()));
-  }
-  explicit Settings(const fs::path& file) : Settings(file, read_json_file(file)) {}
+  Options(const Settings& file, const Family& family) : file_(file), family_(family) {}
 
-  Error error(std::string_view cause) const {
-    return Error(fmt::format("{}: {}", file_.string(), cause));
+  void require(const std::string& name) const {
+    if (file_.has_default(name)) return;
+    throw file_.refusal(name, fmt::format("but {} has no such setting", family_.model_type));
   }
 
-  Error refusal(const char* key, std::string_view reason) const {
-    return error(fmt::format("{} is {}, {}", key, values_.at(key).dump(), reason));
+  bool flag(const std::string& name, bool usual = false) const {
+    if (file_.flag(name, usual) != usual) require(name);
+    return file_.flag(name, usual);
   }
 
-  bool has(const char* key) const { return values_.contains(key) && !values_.at(key).is_null(); }
-
-  template <class T>
-  T get(const char* key, std::optional<T> fallback = std::nullopt) const {
-    if (!has(key)) {
-      if (!fallback) throw error(fmt::format("{} is missing", key));
-      return *fallback;
-    }
-    try {
-      return values_.at(key).get<T>();
-    } catch (const Json::exception&) {
-      throw refusal(key, "which has the wrong type");
-    }
-  }
-
-  double positive(const char* key, std::optional<double> fallback = std::nullopt) const {
-    const auto value = get<double>(key, fallback);
-    if (has(key) && !(value > 0 && std::isfinite(value))) throw refusal(key, "but must be above 0");
-    return value;
-  }
-
-  /// Token ids and positions are 32-bit, which also keeps products of two sizes in range.
-  int64_t size(const char* key, std::optional<int64_t> fallback = std::nullopt) const {
-    const double value = positive(key, fallback);
-    if (value != std::floor(value) || value > INT32_MAX) throw refusal(key, "which is not a size");
-    return static_cast<int64_t>(value);
-  }
-
-  /// One id or a list of them.
-  std::vector<int32_t> ids(const char* key) const {
-    if (has(key) && !values_.at(key).is_array()) return {get<int32_t>(key)};
-    return get<std::vector<int32_t>>(key, std::vector<int32_t>{});
-  }
-
-  Settings section(const char* key) const {
-    return {file_, get<Json>(key, std::optional(empty()))};
+  std::optional<double> positive(const std::string& name) const {
+    if (!file_.has(name)) return std::nullopt;
+    require(name);
+    return file_.positive(name);
   }
 
  private:
-  static Json empty() { return Json::object(); }
-
-  fs::path file_;
-  Json values_;
+  const Settings& file_;
+  const Family& family_;
 };
 
-void refuse_other_models(const Settings& file) {
-  if (file.get<std::string>("model_type") != "llama") {
-    throw file.refusal("model_type", "and only the \"llama\" architecture is supported");
+void read_sizes(const Settings& file, Config& config) {
+  config.vocabulary = file.size("vocab_size");
+  config.width = file.size("hidden_size", {}, widest_layer);
+  const bool may_follow_width = file.has_default("intermediate_size");
+  config.mlp_width =
+      file.size("intermediate_size",
+                may_follow_width ? std::optional(4 * config.width) : std::nullopt, widest_layer);
+  config.layers.resize(file.size("num_hidden_layers", {}, most_layers));
+  config.heads = file.size("num_attention_heads", {}, most_heads);
+  config.kv_heads = file.size("num_key_value_heads", config.heads);
+  config.head_dim = file.size("head_dim", config.width / config.heads);
+  config.max_positions = file.size("max_position_embeddings");
+  if (config.heads % config.kv_heads != 0) {
+    throw file.refusal("num_key_value_heads",
+                       fmt::format("which does not divide the {} heads", config.heads));
   }
-  const auto classes = file.get<std::vector<std::string>>("architectures", {{}});
-  const auto generates = [](const std::string& name) { return name.ends_with("ForCausalLM"); };
-  if (!classes.empty() && std::none_of(classes.begin(), classes.end(), generates)) {
-    throw file.refusal("architectures", "and only LlamaForCausalLM is supported");
-  }
-  const auto activation = file.get<std::string>("hidden_act", "silu");
-  if (activation != "silu" && activation != "swish") {
-    throw file.refusal("hidden_act", "and only \"silu\" is supported");
-  }
-  if (file.has("sliding_window") && file.get<bool>("use_sliding_window", true)) {
-    throw file.refusal("sliding_window", "and a sliding window is not supported");
-  }
-  if (file.has("quantization_config")) {
+  if (config.head_dim < 1 || config.head_dim > widest_head) {
     throw file.error(
-        "has a quantization_config, and checkpoints that are already quantised are "
-        "not supported");
+        fmt::format("head_dim is {}, but must be from 1 to {}", config.head_dim, widest_head));
   }
 }
 
-/// Llama 3.1 slows the long wavelengths by `factor`, keeps the short ones, and blends between.
-double llama3_scaled(double frequency, const Settings& rope, int64_t max_positions) {
-  const double low = rope.positive("low_freq_factor");
-  const double high = rope.positive("high_freq_factor");
-  const double original = rope.size("original_max_position_embeddings", max_positions);
-  const double slowed = frequency / rope.positive("factor");
-  const double turns = original * frequency / (2 * std::numbers::pi);
-  if (turns <= low) return slowed;
-  if (turns >= high) return frequency;
-  return std::lerp(slowed, frequency, (turns - low) / (high - low));
+Activation read_activation(const Settings& file) {
+  const std::string name = file.text("hidden_act");
+  if (name == "silu" || name == "swish") return Activation::Silu;
+  if (name == "gelu") return Activation::Gelu;
+  if (name == "gelu_new" || name == "gelu_pytorch_tanh") return Activation::TanhGelu;
+  if (name == "relu") return Activation::Relu;
+  throw file.refusal("hidden_act",
+                     "and only silu, gelu, gelu_new, gelu_pytorch_tanh and relu are supported");
 }
 
-std::vector<float> read_rotary_frequencies(const Settings& file, const Config& config) {
-  const char* key = file.has("rope_scaling") ? "rope_scaling" : "rope_parameters";
-  const Settings rope = file.section(key);
-  const auto type = rope.get<std::string>("rope_type", rope.get<std::string>("type", "default"));
-  if (type != "default" && type != "linear" && type != "llama3") {
-    throw file.error(fmt::format(
-        "{} has the type \"{}\", and only default, linear and llama3 are supported", key, type));
+/// Whether the layer is of the kind that has a window, if the model has one.
+bool slides(const Settings& file, const std::vector<std::string>& types, int64_t layer) {
+  if (!types.empty()) return types[layer] == "sliding_attention";
+  if (file.has_default("max_window_layers")) {
+    return static_cast<double>(layer) >= file.number("max_window_layers");
   }
-  for (const Settings& place : {file, rope}) {
-    if (place.get<double>("partial_rotary_factor", 1) != 1) {
-      throw place.refusal("partial_rotary_factor", "and only 1 is supported");
+  return !file.has_default("sliding_window_pattern") ||
+         (layer + 1) % file.size("sliding_window_pattern") != 0;
+}
+
+void read_attention(const Settings& file, const Options& options, Config& config) {
+  const bool has_window = file.has("sliding_window") && file.flag("use_sliding_window", true);
+  if (has_window) options.require("sliding_window");
+  const std::vector<std::string> types = file.texts("layer_types");
+  if (!types.empty() && types.size() != config.layers.size()) {
+    throw file.refusal("layer_types", fmt::format("but there are {} layers", config.layers.size()));
+  }
+  for (const std::string& type : types) {
+    if (type != "full_attention" && type != "sliding_attention") {
+      throw file.error(fmt::format("layer_types has \"{}\", which is not supported", type));
+    }
+    if (has_window != (type == "sliding_attention")) options.require("layer_types");
+    if (!has_window && type == "sliding_attention") {
+      throw file.error("layer_types has \"sliding_attention\", but there is no sliding_window");
     }
   }
-  const double theta = rope.positive("rope_theta", file.positive("rope_theta", 10000));
-  std::vector<float> frequencies;
-  for (int64_t channel = 0; channel < config.head_dim; channel += 2) {
-    double frequency = std::pow(theta, -static_cast<double>(channel) / config.head_dim);
-    if (type == "linear") frequency /= rope.positive("factor");
-    if (type == "llama3") frequency = llama3_scaled(frequency, rope, config.max_positions);
-    frequencies.push_back(static_cast<float>(frequency));
+
+  const double divisor = options.positive("query_pre_attn_scalar").value_or(config.head_dim);
+  const double scale = options.flag("scale_attn_weights", true) ? 1 / std::sqrt(divisor) : 1;
+  const bool falls_with_depth = options.flag("scale_attn_by_inverse_layer_idx");
+  for (int64_t index = 0; LayerConfig & layer : config.layers) {
+    if (has_window && slides(file, types, index)) {
+      layer.window = file.size("sliding_window");
+      layer.rotary = config.rotaries.size() > 1 ? 1 : 0;
+    }
+    index++;
+    layer.score_scale = falls_with_depth ? scale / static_cast<double>(index) : scale;
   }
-  return frequencies;
+  config.score_cap = options.positive("attn_logit_softcapping");
+}
+
+void read_experts(const Settings& file, const Options& options, Config& config) {
+  ExpertConfig& experts = config.experts;
+  experts.count = file.size("num_local_experts", {}, most_experts);
+  experts.chosen = file.size("num_experts_per_tok", {}, experts.count);
+  experts.width = file.size("moe_intermediate_size", config.mlp_width, widest_layer);
+  experts.renormalised = options.flag("norm_topk_prob", true);
+  const int64_t step = file.size("decoder_sparse_step", 1);
+  const std::vector<int32_t> dense = file.integers("mlp_only_layers");
+  if (step != 1) options.require("decoder_sparse_step");
+  if (!dense.empty()) options.require("mlp_only_layers");
+  for (int64_t index = 0; LayerConfig & layer : config.layers) {
+    layer.has_experts = std::ranges::count(dense, index) == 0 && (index + 1) % step == 0;
+    index++;
+  }
+}
+
+void read_positions(const Settings& file, const Family& family, Config& config) {
+  const auto limit = [&](const std::string& reason) {
+    config.why_no_longer = file.refusal("max_position_embeddings", reason).what();
+  };
+  if (family.parts.contains(Positions)) return limit("and later positions were never learned");
+  config.rotaries = read_rotaries(file, config.head_dim, config.max_positions);
+  for (const Rotary& rotary : config.rotaries) {
+    if (rotary.is_dynamic) limit("beyond which dynamic rope scaling is not supported");
+    config.max_positions = std::min(config.max_positions, rotary.longest_short_context);
+  }
 }
 
 DType read_dtype(const Settings& file) {
-  const auto name = file.get<std::string>("dtype", file.get<std::string>("torch_dtype", ""));
+  const std::string name = file.text(file.first_of({"dtype", "torch_dtype"}), "");
   if (name == "bfloat16") return DType::BF16;
   return name == "float16" ? DType::F16 : DType::F32;
 }
 
-GenerationConfig read_generation(const Settings& model, const fs::path& path) {
-  const Settings file = fs::exists(path) ? Settings(path) : model;
+GenerationConfig read_generation(const Settings& file) {
   GenerationConfig result;
-  result.do_sample = file.get<bool>("do_sample", result.do_sample);
-  result.temperature = file.get<double>("temperature", result.temperature);
-  result.top_k = file.get<int64_t>("top_k", result.top_k);
-  result.top_p = file.get<double>("top_p", result.top_p);
-  result.eos_ids = model.ids("eos_token_id");
-  for (const int32_t id : file.ids("eos_token_id")) result.eos_ids.push_back(id);
+  result.do_sample = file.flag("do_sample");
+  result.temperature = file.number("temperature", result.temperature);
+  if (file.has("top_k")) result.top_k = file.integers("top_k").at(0);
+  result.top_p = file.number("top_p", result.top_p);
+  result.eos_ids = file.integers("eos_token_id");
   return result;
 }
 
 }  // namespace
 
-Config read_config(const fs::path& folder) {
-  const Settings file(folder / "config.json");
-  refuse_other_models(file);
+Config read_config(Settings& file, const Family& family) {
+  file.add_defaults(family.defaults);
+  for (const auto& [name, key] : family.spellings) file.alias(name, key);
+  refuse_other_tasks(file);
+  const Options options(file, family);
 
   Config config;
-  config.vocabulary = file.size("vocab_size");
-  config.width = file.size("hidden_size");
-  config.mlp_width = file.size("intermediate_size");
-  config.layers = file.size("num_hidden_layers");
-  config.heads = file.size("num_attention_heads");
-  config.kv_heads = file.size("num_key_value_heads", config.heads);
-  config.head_dim = file.size("head_dim", config.width / config.heads);
-  config.max_positions = file.size("max_position_embeddings", 2048);
-  config.norm_epsilon = file.get<double>("rms_norm_eps", 1e-6);
-  config.attention_bias = file.get<bool>("attention_bias", false);
-  config.mlp_bias = file.get<bool>("mlp_bias", false);
-  config.tied_embeddings = file.get<bool>("tie_word_embeddings", false);
+  read_sizes(file, config);
+  read_positions(file, family, config);
+  read_attention(file, options, config);
+  if (family.parts.contains(Router)) read_experts(file, options, config);
+  config.activation = read_activation(file);
+  config.norm_epsilon = file.number("rms_norm_eps");
+  config.centres_norms = family.centres_norms;
+  if (family.scales_embedding) config.embedding_scale = std::sqrt(config.width);
+  config.logit_cap = options.positive("final_logit_softcapping");
+  config.tied_embeddings = file.flag("tie_word_embeddings");
+  config.biased = family.biased;
+  if (family.biased.empty()) {
+    if (options.flag("attention_bias")) config.biased = {Query, Key, Value, AttentionOutput};
+    if (options.flag("mlp_bias")) config.biased.insert({Gate, Up, Down});
+  }
+  config.storage = {family.parts, family.prefixes, family.norms_lack_one, family.layers_transposed};
   config.dtype = read_dtype(file);
-  if (config.heads % config.kv_heads != 0) {
-    throw file.refusal("num_key_value_heads", "which does not divide num_attention_heads");
+  config.generation = read_generation(file);
+  return config;
+}
+
+Config read_config(const fs::path& folder) {
+  Settings file = Settings::from_json(folder / "config.json");
+  const Family& family = find_family(file);
+  file.lift("text_config");
+  if (file.has("quantization_config")) {
+    const nlohmann::json json = read_json_file(folder / "config.json");
+    const bool is_outer = json.contains("quantization_config");
+    check_quantization_config((is_outer ? json : json.at("text_config")).at("quantization_config"),
+                              folder / "config.json");
   }
-  if (config.head_dim == 0 || config.head_dim % 2 != 0) {
-    throw file.error(fmt::format("head_dim is {}, but must be even and above 0", config.head_dim));
+  Config config = read_config(file, family);
+  if (const fs::path path = folder / "generation_config.json"; fs::exists(path)) {
+    const std::vector<int32_t> ids = config.generation.eos_ids;
+    config.generation = read_generation(Settings::from_json(path));
+    config.generation.eos_ids.insert(config.generation.eos_ids.begin(), ids.begin(), ids.end());
   }
-  config.rotary_frequencies = read_rotary_frequencies(file, config);
-  config.generation = read_generation(file, folder / "generation_config.json");
   return config;
 }
 

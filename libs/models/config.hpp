@@ -1,16 +1,27 @@
-// What config.json and generation_config.json say about a model.
+// What a folder's config.json and generation_config.json, or a GGUF file, say about a model.
 //
 // A setting that changes the model's logits is either honoured or refused by name. What a file
-// leaves out has the default that transformers gives it.
+// leaves out has the default that transformers, or llama.cpp, gives it.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
+#include <set>
+#include <string>
 #include <vector>
 
+#include "families.hpp"
+#include "rotary.hpp"
 #include "snell/dtype.hpp"
 
+namespace snell {
+class Gguf;
+}
+
 namespace snell::models {
+
+inline constexpr int64_t widest_head = 4096;
 
 struct GenerationConfig {
   bool do_sample = false;
@@ -20,25 +31,62 @@ struct GenerationConfig {
   std::vector<int32_t> eos_ids;  ///< From both files.
 };
 
+enum class Activation : uint8_t { Silu, Gelu, TanhGelu, Relu };
+
+struct LayerConfig {
+  std::optional<int64_t> window;  ///< The most tokens that one sees, itself included.
+  size_t rotary = 0;              ///< Which of the model's.
+  double score_scale = 1;
+  bool has_experts = false;
+};
+
+struct ExpertConfig {
+  int64_t count = 0;
+  int64_t chosen = 0;  ///< For each token.
+  int64_t width = 0;
+  bool renormalised = false;  ///< Whether the shares of the chosen ones add up to 1.
+};
+
+/// How the file holds the weights.
+struct Storage {
+  PartNames names;
+  std::vector<std::pair<std::string, std::string>> prefixes;  ///< These three as in Family.
+  bool norms_lack_one = false;
+  bool layers_transposed = false;
+  bool rotates_neighbours = false;  ///< Rather than feature i with i + head_dim / 2.
+  bool f32_vectors = false;         ///< Norms and biases stay so, whatever the model's type.
+};
+
 struct Config {
   int64_t vocabulary = 0;
   int64_t width = 0;
   int64_t mlp_width = 0;
-  int64_t layers = 0;
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_dim = 0;
-  int64_t max_positions = 0;
+  int64_t max_positions = 0;  ///< The longest context that is chosen unasked.
+  /// If it is not empty, why no longer one may be asked for.
+  std::string why_no_longer;
+  std::vector<LayerConfig> layers;
+  std::vector<Rotary> rotaries;
+  ExpertConfig experts;
+  Activation activation = Activation::Silu;
   double norm_epsilon = 0;
-  bool attention_bias = false;
-  bool mlp_bias = false;
+  bool centres_norms = false;
+  std::optional<double> embedding_scale;
+  std::optional<double> score_cap;
+  std::optional<double> logit_cap;
   bool tied_embeddings = false;
+  std::set<Part> biased;
+  Storage storage;
   DType dtype = DType::F32;
-  /// Radians per position for each of a head's head_dim / 2 pairs, with any scaling applied.
-  std::vector<float> rotary_frequencies;
   GenerationConfig generation;
 };
 
 Config read_config(const std::filesystem::path& folder);
+Config read_config(const Gguf& file);
+
+/// What both of those share. `file` has transformers' names, and gains the family's defaults.
+Config read_config(Settings& file, const Family& family);
 
 }  // namespace snell::models

@@ -2,18 +2,25 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 
+#include "routing.hpp"
 #include "snell/ops.hpp"
 
 namespace snell::models {
 namespace {
 
 using enum DType;
+using enum Part;
 
 /// x · yᵀ with an f32 result. Rounding `x` to a narrower `y`'s type permits matrix instructions.
 Tensor product(const Tensor& x, const Tensor& y) {
   return matmul(to(to(x, y.dtype()), F32), transpose(to(y, F32), -2, -1));
+}
+
+Tensor soft_cap(const Tensor& x, std::optional<double> cap) {
+  return cap ? tanh(x * (1 / *cap)) * *cap : x;
 }
 
 /// Everything between two products is f32, whatever the type of the weights.
@@ -26,40 +33,83 @@ class Decoder {
         memory_(memory),
         graph_(positions.graph()),
         positions_(positions),
-        reach_(reach),
-        cosines_(index_select(graph_.constant(memory.cosines), 0, positions)),
-        sines_(index_select(graph_.constant(memory.sines), 0, positions)) {}
+        reach_(reach) {
+    for (const auto& [cosines, sines] : memory.angles) {
+      angles_.push_back({index_select(graph_.constant(cosines), 0, positions),
+                         index_select(graph_.constant(sines), 0, positions)});
+    }
+  }
 
   Tensor logits(const Tensor& tokens) {
-    Tensor x = embed(tokens);
-    for (int64_t index = 0; index < config_.layers; index++) {
-      const std::string layer = fmt::format("model.layers.{}.", index);
-      x = x +
-          attention(norm(x, layer + "input_layernorm"), layer + "self_attn.", memory_.cache[index]);
-      x = x + mlp(norm(x, layer + "post_attention_layernorm"), layer + "mlp.");
+    Tensor x = parameters(Embedding).matrix->rows(tokens);
+    if (config_.embedding_scale) x = x * *config_.embedding_scale;
+    if (has(Positions)) x = x + parameters(Positions).matrix->rows(positions_);
+    for (; layer_ < std::ssize(config_.layers); layer_++) {
+      x = x + norm(attention(norm(x, AttentionNorm)), AfterAttentionNorm);
+      const Tensor normed = norm(x, MlpNorm);
+      x = x + norm(has(Router) ? experts(normed) : mlp(normed), AfterMlpNorm);
     }
-    return product(norm(x, "model.norm"), weight(head_name(config_)));
+    layer_ = 0;
+    const Tensor head = matrix(has(Head) ? Head : Embedding);
+    const Tensor scores = product(norm(x, FinalNorm), head);
+    return soft_cap(has(Head) ? with_bias(scores, Head) : scores, config_.logit_cap);
   }
 
  private:
-  Tensor weight(const std::string& name) {
-    return weights_.at(name).matrix(graph_, memory_.cache[0].keys.dtype());
+  struct Angles {
+    Tensor cosines;
+    Tensor sines;
+  };
+
+  bool has(Part part) const { return weights_.contains({layer_, part}); }
+  const Parameters& parameters(Part part) const { return weights_.at({layer_, part}); }
+  const LayerConfig& layer() const { return config_.layers[layer_]; }
+  DType model_type() const { return memory_.cache[0].keys.dtype(); }
+
+  Tensor with_bias(const Tensor& x, Part part) {
+    const std::optional<Buffer>& bias = parameters(part).bias;
+    return bias ? x + to(graph_.constant(*bias), F32) : x;
   }
 
-  Tensor embed(const Tensor& tokens) { return weights_.at(embedding_name).rows(tokens); }
+  Tensor matrix(Part part) { return parameters(part).matrix->matrix(graph_, model_type()); }
+  Tensor project(const Tensor& x, Part part) { return with_bias(product(x, matrix(part)), part); }
 
-  Tensor project(const Tensor& x, const std::string& name) {
-    const Tensor y = product(x, weight(name + ".weight"));
-    return weights_.contains(name + ".bias") ? y + to(weight(name + ".bias"), F32) : y;
+  /// Along the last axis, if the model has this norm.
+  Tensor norm(const Tensor& x, Part part) {
+    if (!has(part)) return x;
+    Tensor gain = to(graph_.constant(*parameters(part).gain), F32);
+    if (config_.storage.norms_lack_one) gain = gain + 1;
+    const double epsilon = config_.norm_epsilon;
+    return with_bias(config_.centres_norms ? layer_norm(x, gain.shape(), gain, {}, epsilon)
+                                           : rms_norm(x, gain.shape(), gain, epsilon),
+                     part);
   }
 
-  Tensor norm(const Tensor& x, const std::string& name) {
-    return rms_norm(x, {config_.width}, to(weight(name + ".weight"), F32), config_.norm_epsilon);
+  Tensor activate(const Tensor& x) const {
+    if (config_.activation == Activation::Silu) return silu(x);
+    if (config_.activation == Activation::Relu) return relu(x);
+    return gelu(x, config_.activation == Activation::TanhGelu ? "tanh" : "none");
   }
 
-  Tensor mlp(const Tensor& x, const std::string& name) {
-    const Tensor hidden = silu(project(x, name + "gate_proj")) * project(x, name + "up_proj");
-    return project(hidden, name + "down_proj");
+  Tensor mlp(const Tensor& x) {
+    if (has(GateUp)) {
+      const std::vector<Tensor> halves = chunk(project(x, GateUp), 2, 1);
+      return project(activate(halves[0]) * halves[1], Down);
+    }
+    const Tensor up = project(x, Up);
+    return project(has(Gate) ? activate(project(x, Gate)) * up : activate(up), Down);
+  }
+
+  Tensor experts(const Tensor& x) {
+    const Routing routing(project(x, Router), config_.experts);
+    const auto through = [&](const Tensor& blocks, Part part, int64_t height) {
+      const Tensor rows = unsqueeze(routing.experts(), 1) * height + arange(graph_, height, I32);
+      return product(blocks, to(parameters(part).matrix->rows(rows), model_type()));
+    };
+    const Tensor blocks = routing.dispatch(x);
+    const Tensor up = through(blocks, ExpertUp, config_.experts.width);
+    const Tensor hidden = activate(through(blocks, ExpertGate, config_.experts.width)) * up;
+    return routing.combine(through(hidden, ExpertDown, config_.width));
   }
 
   /// [tokens, heads * head_dim] to [heads, tokens, head_dim].
@@ -67,32 +117,59 @@ class Decoder {
     return transpose(unflatten(x, 1, {x.size(1) / config_.head_dim, config_.head_dim}), 0, 1);
   }
 
-  /// Feature i of a head turns with feature i + head_dim / 2.
+  /// The result has the first features of all the pairs, then the second, then those that do not
+  /// turn. Any order serves, since queries and keys share it.
   Tensor rotate(const Tensor& x) const {
-    const Tensor halves = unflatten(x, 2, {2, config_.head_dim / 2});
-    return flatten(halves * cosines_ + flip(halves, 2) * sines_, 2);
+    if (angles_.empty()) return x;
+    const auto& [cosines, sines] = angles_[layer().rotary];
+    const Dim pairs = cosines.size(2);
+    const Dim rest = config_.head_dim - 2 * pairs;
+    const Tensor turning = rest == 0 ? x : narrow(x, 2, 0, 2 * pairs);
+    const Tensor halves = config_.storage.rotates_neighbours
+                              ? transpose(unflatten(turning, 2, {pairs, 2}), 2, 3)
+                              : unflatten(turning, 2, {2, pairs});
+    const Tensor turned = flatten(halves * cosines + flip(halves, 2) * sines, 2);
+    return rest == 0 ? turned : cat({turned, narrow(x, 2, 2 * pairs, rest)}, 2);
   }
 
   /// Writes `rows` at the tokens' positions, and returns the cache within reach.
-  Tensor append(const std::string& name, const Buffer& cache, const Tensor& rows) {
-    const Tensor before = graph_.state(name, cache);
+  Tensor append(const char* name, const Buffer& cache, const Tensor& rows) {
+    const Tensor before = graph_.state(fmt::format("layer.{}.{}", layer_, name), cache);
     const Tensor after = index_copy(before, 1, positions_, to(rows, cache.dtype()));
     graph_.update(before, after);
     return narrow(after, 1, 0, reach_);
   }
 
-  Tensor attention(const Tensor& x, const std::string& name, const ContextMemory::Layer& cache) {
-    const auto heads = [&](const char* part) { return split_heads(project(x, name + part)); };
-    const Tensor keys = append(name + "keys", cache.keys, rotate(heads("k_proj")));
-    const Tensor values = append(name + "values", cache.values, heads("v_proj"));
-    const Shape groups = {config_.kv_heads, config_.heads / config_.kv_heads};
-    const Tensor queries = unflatten(rotate(heads("q_proj")), 0, groups);
+  /// [tokens, reach]
+  Tensor seen() const {
+    const Tensor queries = unsqueeze(positions_, 1);
+    const Tensor keys = arange(graph_, reach_, I32);
+    const int64_t window = layer().window.value_or(reach_);
+    return window < reach_ ? (keys <= queries) & (keys > queries - window) : keys <= queries;
+  }
 
-    const Tensor scores = product(queries, unsqueeze(keys, 1)) * (1 / std::sqrt(config_.head_dim));
-    const Tensor seen = arange(graph_, keys.size(1), I32) <= unsqueeze(positions_, 1);
-    const Tensor shares = softmax(where(seen, scores, -INFINITY), -1);
+  Tensor attention(const Tensor& x) {
+    std::map<Part, Tensor> fused;
+    if (has(QueryKeyValue)) {
+      const int64_t shared = config_.kv_heads * config_.head_dim;
+      const auto parts = split_with_sizes(project(x, QueryKeyValue),
+                                          {config_.heads * config_.head_dim, shared, shared}, 1);
+      fused = {{Query, parts[0]}, {Key, parts[1]}, {Value, parts[2]}};
+    }
+    const auto heads = [&](Part part) {
+      return split_heads(has(part) ? project(x, part) : fused.at(part));
+    };
+    const ContextMemory::Layer& cache = memory_.cache[layer_];
+    const Tensor keys = append("keys", cache.keys, rotate(norm(heads(Key), KeyNorm)));
+    const Tensor values = append("values", cache.values, heads(Value));
+    const Shape groups = {config_.kv_heads, config_.heads / config_.kv_heads};
+    const Tensor queries = unflatten(rotate(norm(heads(Query), QueryNorm)), 0, groups);
+
+    const Tensor scores =
+        soft_cap(product(queries, unsqueeze(keys, 1)) * layer().score_scale, config_.score_cap);
+    const Tensor shares = softmax(where(seen(), scores, -INFINITY), -1);
     const Tensor mixed = product(shares, transpose(unsqueeze(values, 1), -2, -1));
-    return project(flatten(permute(mixed, {2, 0, 1, 3}), 1), name + "o_proj");
+    return project(flatten(permute(mixed, {2, 0, 1, 3}), 1), AttentionOutput);
   }
 
   const Config& config_;
@@ -101,36 +178,54 @@ class Decoder {
   Graph graph_;
   Tensor positions_;
   int64_t reach_;
-  Tensor cosines_;
-  Tensor sines_;
+  std::vector<Angles> angles_;
+  int64_t layer_ = 0;  // the one being built
 };
+
+ContextMemory::Angles tabulate(const Rotary& rotary, int64_t length, const Device& device) {
+  const std::vector<float>& frequencies =
+      length > rotary.longest_short_context ? rotary.long_frequencies : rotary.frequencies;
+  const auto amplitude = static_cast<float>(rotary.amplitude);
+  std::vector<float> cosines;
+  std::vector<float> sines;
+  for (int64_t position = 0; position < length; position++) {
+    for (const float sign : {-1.0f, 1.0f}) {
+      for (const float frequency : frequencies) {
+        // In f32, as the models were trained: an exact angle differs at late positions.
+        const float angle = static_cast<float>(position) * frequency;
+        cosines.push_back(amplitude * std::cos(angle));
+        sines.push_back(sign * amplitude * std::sin(angle));
+      }
+    }
+  }
+  const std::vector<int64_t> shape = {length, 2, std::ssize(frequencies)};
+  return {Buffer(cosines, shape).to(device), Buffer(sines, shape).to(device)};
+}
 
 }  // namespace
 
 ContextMemory::ContextMemory(const Config& config, DType dtype, int64_t length,
                              const Device& device) {
+  if (length > config.max_positions && !config.why_no_longer.empty()) {
+    throw Error(fmt::format("the context cannot be {}: {}", length, config.why_no_longer));
+  }
   const std::vector<int64_t> shape = {config.kv_heads, length, config.head_dim};
-  for (int64_t layer = 0; layer < config.layers; layer++) {
+  while (cache.size() < config.layers.size()) {
     cache.push_back({Buffer(dtype, shape, device), Buffer(dtype, shape, device)});
   }
-  std::vector<float> cosine_table;
-  std::vector<float> sine_table;
-  for (int64_t position = 0; position < length; position++) {
-    for (const float sign : {-1.0f, 1.0f}) {
-      for (const float frequency : config.rotary_frequencies) {
-        // In f32, as the models were trained: an exact angle differs at late positions.
-        const float angle = static_cast<float>(position) * frequency;
-        cosine_table.push_back(std::cos(angle));
-        sine_table.push_back(sign * std::sin(angle));
-      }
-    }
-  }
-  cosines = Buffer(cosine_table, {length, 2, config.head_dim / 2}).to(device);
-  sines = Buffer(sine_table, cosines.shape()).to(device);
+  for (const Rotary& rotary : config.rotaries) angles.push_back(tabulate(rotary, length, device));
 }
 
 double cache_bytes_per_token(const Config& config, DType dtype) {
-  return 2.0 * config.layers * config.kv_heads * config.head_dim * size_of(dtype);
+  return cache_bytes_read(config, dtype, 1);
+}
+
+double cache_bytes_read(const Config& config, DType dtype, double cached) {
+  double rows = 0;
+  for (const LayerConfig& layer : config.layers) {
+    rows += std::min<double>(cached, layer.window.value_or(INT32_MAX));
+  }
+  return 2 * rows * config.kv_heads * config.head_dim * size_of(dtype);
 }
 
 Tensor decoder(const Config& config, const Weights& weights, const ContextMemory& memory,

@@ -1,7 +1,7 @@
-// The Llama architecture, as a graph.
+// The one decoder that every family is a variation of, as a graph.
 //
 // It is written naively, attention over the whole context included. The compiler derives the
-// streaming, and skips what the mask hides.
+// streaming, and skips what the masks hide.
 #pragma once
 
 #include <vector>
@@ -14,6 +14,7 @@ namespace snell::models {
 
 /// The buffers that grow with the context.
 struct ContextMemory {
+  /// Refuses a length that the model cannot have.
   ContextMemory(const Config& config, DType dtype, int64_t length, const Device& device);
 
   /// Each [kv_heads, length, head_dim].
@@ -22,14 +23,20 @@ struct ContextMemory {
     Buffer values;
   };
   std::vector<Layer> cache;
-  /// Of each position's rotary angles: f32 [length, 2, head_dim / 2]. The sines for the first half
-  /// of a head are negated.
-  Buffer cosines;
-  Buffer sines;
+
+  /// Of each position's rotary angles: f32 [length, 2, pairs]. The sines for the first feature of
+  /// a pair are negated.
+  struct Angles {
+    Buffer cosines;
+    Buffer sines;
+  };
+  std::vector<Angles> angles;  ///< For each of the model's rotaries.
 };
 
 /// What the KV cache takes for each token of the context.
 double cache_bytes_per_token(const Config& config, DType dtype);
+/// What a decode step reads of a KV cache that holds `cached` tokens.
+double cache_bytes_read(const Config& config, DType dtype, double cached);
 
 /// Adds the model to the graph of `tokens`, i32 [n], the first of which is at `position`, an i32
 /// scalar. Their keys and values go into the cache, as state. Returns the logits that follow each

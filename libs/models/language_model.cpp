@@ -194,7 +194,7 @@ int64_t LanguageModel::vocabulary_size() const { return parts_->engine.config().
 double LanguageModel::bytes_per_token(double cached) const {
   const Config& config = parts_->engine.config();
   return bytes_read_per_token(parts_->engine.weights(), config) +
-         cached * cache_bytes_per_token(config, parts_->dtype);
+         cache_bytes_read(config, parts_->dtype, cached);
 }
 
 }  // namespace snell

@@ -2,91 +2,164 @@
 
 #include <fmt/core.h>
 
-#include <functional>
+#include <cstring>
 
 namespace snell::models {
 namespace {
 
+using enum Part;
 using Sizes = std::vector<int64_t>;
 
-void for_each_tensor(const Config& config,
-                     const std::function<void(const std::string&, const Sizes&)>& visit) {
-  const auto linear = [&](const std::string& name, int64_t out, int64_t in, bool has_bias) {
-    visit(name + ".weight", {out, in});
-    if (has_bias) visit(name + ".bias", {out});
-  };
+bool is_in_layer(Part part) { return part > Positions && part < FinalNorm; }
+
+Sizes shape_of(Part part, const Config& config) {
   const int64_t width = config.width;
-  const int64_t query_width = config.heads * config.head_dim;
-  const int64_t kv_width = config.kv_heads * config.head_dim;
-  visit(embedding_name, {config.vocabulary, width});
-  for (int64_t index = 0; index < config.layers; index++) {
-    const std::string layer = fmt::format("model.layers.{}.", index);
-    visit(layer + "input_layernorm.weight", {width});
-    linear(layer + "self_attn.q_proj", query_width, width, config.attention_bias);
-    linear(layer + "self_attn.k_proj", kv_width, width, config.attention_bias);
-    linear(layer + "self_attn.v_proj", kv_width, width, config.attention_bias);
-    linear(layer + "self_attn.o_proj", width, query_width, config.attention_bias);
-    visit(layer + "post_attention_layernorm.weight", {width});
-    linear(layer + "mlp.gate_proj", config.mlp_width, width, config.mlp_bias);
-    linear(layer + "mlp.up_proj", config.mlp_width, width, config.mlp_bias);
-    linear(layer + "mlp.down_proj", width, config.mlp_width, config.mlp_bias);
+  const int64_t queries = config.heads * config.head_dim;
+  const int64_t keys = config.kv_heads * config.head_dim;
+  const ExpertConfig& experts = config.experts;
+  // clang-format off
+  switch (part) {
+    case Embedding: case Head:       return {config.vocabulary, width};
+    case Positions:                  return {config.max_positions, width};
+    case QueryKeyValue:              return {queries + 2 * keys, width};
+    case Query:                      return {queries, width};
+    case Key: case Value:            return {keys, width};
+    case QueryNorm: case KeyNorm:    return {config.head_dim};
+    case AttentionOutput:            return {width, queries};
+    case GateUp:                     return {2 * config.mlp_width, width};
+    case Gate: case Up:              return {config.mlp_width, width};
+    case Down:                       return {width, config.mlp_width};
+    case Router:                     return {experts.count, width};
+    case ExpertGate: case ExpertUp:  return {experts.count, experts.width, width};
+    case ExpertDown:                 return {experts.count, width, experts.width};
+    default:                         return {width};
   }
-  visit("model.norm.weight", {width});
-  if (!config.tied_embeddings) visit(head_name(config), {config.vocabulary, width});
+  // clang-format on
 }
 
-StoredWeight find_tensor(const Checkpoint& checkpoint, const Config& config, std::string name,
-                         const Sizes& shape) {
-  // safetensors keeps one name of a tied pair, and it may be either.
-  if (name == head_name(config) && !contains_weight(checkpoint, name) &&
-      contains_weight(checkpoint, "lm_head.weight")) {
-    name = "lm_head.weight";
+/// The one of a name's forms that the checkpoint has, else the name itself.
+std::string present_form(const Checkpoint& checkpoint, const Storage& storage,
+                         const std::string& name) {
+  if (contains_weight(checkpoint, name + ".weight")) return name;
+  for (const auto& [prefix, replacement] : storage.prefixes) {
+    if (!name.starts_with(prefix)) continue;
+    std::string form = replacement + name.substr(prefix.size());
+    if (contains_weight(checkpoint, form + ".weight")) return form;
   }
-  if (shape.size() == 2) return find_weight(checkpoint, name, shape);
-  const StoredTensor tensor = checkpoint.get(name, shape);
-  if (!is_float(tensor.dtype)) {
-    throw Error(fmt::format("{}: tensor '{}' has dtype {}, but weights must be floats",
-                            tensor.file.string(), name, name_of(tensor.dtype)));
-  }
-  return {.values = tensor};
+  return name;
 }
 
-std::vector<double> doubles_of(const StoredTensor& tensor) {
-  const Buffer aligned(tensor.dtype, tensor.shape);
-  aligned.write(tensor.bytes.data(), tensor.bytes.size());
-  return aligned.to_doubles();
+const StoredTensor& require_floats(const StoredTensor& tensor, std::string_view name) {
+  if (is_float(tensor.dtype) && size_of(tensor.dtype) > 1) return tensor;
+  const bool has_blocks = tensor.blocks != Quantization::None;
+  throw Error(fmt::format("{}: tensor '{}' has dtype {}, but must be floats of 16 bits or more",
+                          tensor.file.string(), name,
+                          has_blocks ? name_of(tensor.blocks) : name_of(tensor.dtype)));
+}
+
+StoredWeight transposed(StoredWeight weight) {
+  const size_t size = size_of(weight.values.dtype);
+  const std::span<const std::byte> from = weight.values.bytes;
+  const auto to = std::make_shared<std::vector<std::byte>>(from.size());
+  for (int64_t row = 0; row < weight.rows; row++) {
+    for (int64_t column = 0; column < weight.columns; column++) {
+      std::memcpy(&(*to)[(column * weight.rows + row) * size],
+                  &from[(row * weight.columns + column) * size], size);
+    }
+  }
+  std::swap(weight.rows, weight.columns);
+  weight.values.shape = {weight.rows, weight.columns};
+  weight.values.bytes = *to;
+  weight.values.owner = to;
+  return weight;
 }
 
 }  // namespace
 
+std::string Module::name(const Storage& storage, int64_t expert) const {
+  return fmt::format(fmt::runtime(storage.names.at(part)), layer, expert);
+}
+
+std::vector<Module> modules_of(const Config& config) {
+  std::vector<Module> modules;
+  for (int64_t layer = 0; layer < std::ssize(config.layers); layer++) {
+    const bool has_experts = config.layers[layer].has_experts;
+    for (const auto& [part, name] : config.storage.names) {
+      if (layer > 0 && !is_in_layer(part)) continue;
+      if (part == Head && config.tied_embeddings) continue;
+      if (has_experts ? part >= GateUp && part <= Down : part >= Router && part <= ExpertDown)
+        continue;
+      modules.push_back({part, layer, shape_of(part, config)});
+    }
+  }
+  return modules;
+}
+
 WeightSource::WeightSource(const Config& config, const std::optional<Checkpoint>& checkpoint)
-    : layers_(config.layers) {
-  for_each_tensor(config, [&](const std::string& name, const Sizes& shape) {
-    Entry& entry = entries_[name];
-    entry.shape = shape;
-    if (checkpoint) entry.stored = find_tensor(*checkpoint, config, name, shape);
-    if (name == head_name(config)) entry.role = Role::Head;
-    if (name.ends_with("v_proj.weight")) entry.role = Role::Value;
-    if (name.ends_with("down_proj.weight")) entry.role = Role::Down;
-    constexpr std::string_view layers = "model.layers.";
-    if (name.starts_with(layers)) entry.layer = std::stol(name.substr(layers.size()));
-  });
+    : config_(config) {
+  for (const Module& module : modules_of(config)) {
+    entries_.push_back({module});
+    if (checkpoint) find(*checkpoint, entries_.back());
+  }
+}
+
+void WeightSource::find(const Checkpoint& checkpoint, Entry& entry) const {
+  const Storage& storage = config_.storage;
+  const auto& [part, layer, shape] = entry.module;
+  std::string name = present_form(checkpoint, storage, entry.module.name(storage));
+  if (part == Embedding && config_.tied_embeddings &&
+      !contains_weight(checkpoint, name + ".weight")) {
+    // safetensors keeps one name of a tied pair, and it may be either.
+    const std::string head = present_form(checkpoint, storage, storage.names.at(Head));
+    if (contains_weight(checkpoint, head + ".weight")) name = head;
+  }
+  const auto vector = [&](const std::string& full_name) {
+    return require_floats(checkpoint.get(full_name, {entry.module.shape[0]}), full_name);
+  };
+  if (config_.biased.contains(part)) entry.bias = vector(name + ".bias");
+
+  entry.is_transposed = storage.layers_transposed && is_in_layer(part) && shape.size() == 2;
+  if (shape.size() == 1) {
+    entry.gain = vector(name + ".weight");
+  } else if (entry.is_transposed) {
+    entry.matrices = {find_weight(checkpoint, name + ".weight", {shape[1], shape[0]})};
+    require_floats(entry.matrices[0].values, name + ".weight");
+  } else if (entry.module.name(storage, 0) == entry.module.name(storage, 1)) {
+    entry.matrices = {find_weight(checkpoint, name + ".weight", shape)};
+  } else {
+    for (int64_t expert = 0; expert < shape[0]; expert++) {
+      name = present_form(checkpoint, storage, entry.module.name(storage, expert));
+      entry.matrices.push_back(find_weight(checkpoint, name + ".weight", {shape[1], shape[2]}));
+    }
+  }
 }
 
 std::optional<DType> WeightSource::dtype() const {
-  const std::optional<StoredWeight>& embedding = entries_.at(embedding_name).stored;
-  return embedding ? embedding->dtype() : std::nullopt;
+  const std::vector<StoredWeight>& embedding = entries_.front().matrices;
+  return embedding.empty() ? std::nullopt : embedding[0].dtype();
+}
+
+Quantization WeightSource::wanted(const Module& module, const WeightFormat& format) const {
+  const Part part = module.part;
+  // These are small, and a router's errors change which experts are chosen.
+  if (part == Router || part == Positions) return Quantization::None;
+  Role role = Role::Other;
+  if (part == (config_.tied_embeddings ? Embedding : Head)) role = Role::Head;
+  if (part == Value) role = Role::Value;
+  if (part == QueryKeyValue) role = Role::QueryKeyValue;
+  if (part == Down || part == ExpertDown) role = Role::Down;
+  return format_for(format.quantization, role, module.layer, std::ssize(config_.layers));
 }
 
 double WeightSource::bytes_needed(const WeightFormat& format, const Device& device) const {
   const MatrixMaker maker(format.dtype, device);
   double total = 0;
-  for (const auto& [name, entry] : entries_) {
-    const auto& [shape, stored, role, layer] = entry;
-    const Quantization wanted = format_for(format.quantization, role, layer, layers_);
-    total += shape.size() == 1 ? static_cast<double>(shape[0] * size_of(format.dtype))
-             : stored          ? maker.bytes_needed(std::span(&*stored, 1), wanted)
-                               : maker.bytes_needed(shape, wanted);
+  for (const Entry& entry : entries_) {
+    if (entry.module.shape.size() == 1) continue;
+    const Quantization held = wanted(entry.module, format);
+    total += entry.matrices.empty() || entry.is_transposed
+                 ? maker.bytes_needed(entry.module.shape, held)
+                 : maker.bytes_needed(entry.matrices, held);
   }
   return total;
 }
@@ -94,27 +167,44 @@ double WeightSource::bytes_needed(const WeightFormat& format, const Device& devi
 Weights WeightSource::load(const WeightFormat& format, const Device& device) const {
   MatrixMaker maker(format.dtype, device);
   Weights weights;
-  for (const auto& [name, entry] : entries_) {
-    const auto& [shape, stored, role, layer] = entry;
-    if (shape.size() == 2) {
-      const Quantization wanted = format_for(format.quantization, role, layer, layers_);
-      weights[name] = stored ? maker.load({&*stored, 1}, wanted) : maker.random(shape, wanted);
-      continue;
-    }
+  for (const Entry& entry : entries_) {
+    const Module& module = entry.module;
     // Norms and biases are too small to be worth a program.
-    const double made_up = name.ends_with(".bias") ? 0.01 : 1.0;
-    const auto values = stored ? doubles_of(stored->values) : std::vector(shape[0], made_up);
-    weights[name] = Weight(Buffer::from_doubles(format.dtype, shape, values).to(device));
+    const auto vector = [&](const std::optional<StoredTensor>& stored, double made_up) {
+      const auto values = stored ? read_vector(*stored, "") : std::vector(module.shape[0], made_up);
+      const DType type = config_.storage.f32_vectors ? DType::F32 : format.dtype;
+      return Buffer::from_doubles(type, {module.shape[0]}, values).to(device);
+    };
+    Parameters& parameters = weights[{module.layer, module.part}];
+    if (config_.biased.contains(module.part)) parameters.bias = vector(entry.bias, 0.01);
+    const Quantization held = wanted(module, format);
+    if (module.shape.size() == 1) {
+      parameters.gain = vector(entry.gain, config_.storage.norms_lack_one ? 0 : 1);
+    } else if (entry.matrices.empty()) {
+      parameters.matrix = maker.random(module.shape, held);
+    } else if (entry.is_transposed) {
+      parameters.matrix = maker.load(std::vector{transposed(entry.matrices[0])}, held);
+    } else {
+      parameters.matrix = maker.load(entry.matrices, held);
+    }
   }
   return weights;
 }
 
+std::vector<double> read_vector(const StoredTensor& tensor, std::string_view name) {
+  const Buffer aligned(require_floats(tensor, name).dtype, tensor.shape);
+  aligned.write(tensor.bytes.data(), tensor.bytes.size());
+  return aligned.to_doubles();
+}
+
 double bytes_read_per_token(const Weights& weights, const Config& config) {
   double total = 0;
-  for (const auto& [name, weight] : weights) {
-    const double bytes = weight.bytes();
-    const bool one_row = name == embedding_name && !config.tied_embeddings;
-    total += one_row ? bytes / config.vocabulary : bytes;
+  for (const auto& [part, layer, shape] : modules_of(config)) {
+    const auto& [matrix, gain, bias] = weights.at({layer, part});
+    double bytes = matrix ? matrix->bytes() : gain->bytes();
+    if (shape.size() == 3) bytes = bytes / shape[0] * config.experts.chosen;
+    if (part == Positions || (part == Embedding && !config.tied_embeddings)) bytes /= shape[0];
+    total += bytes + (bias ? bias->bytes() : 0);
   }
   return total;
 }

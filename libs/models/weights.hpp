@@ -12,12 +12,18 @@
 
 namespace snell::models {
 
-inline constexpr const char* embedding_name = "model.embed_tokens.weight";
+/// One part of one layer. A part that is in no layer counts as the first one's.
+struct Module {
+  Part part;
+  int64_t layer = 0;
+  /// Of its weight: [features] for a norm, [out, in], or [experts, out, in].
+  std::vector<int64_t> shape;
 
-/// The checkpoint's name for the matrix that gives the logits.
-inline const char* head_name(const Config& config) {
-  return config.tied_embeddings ? embedding_name : "lm_head.weight";
-}
+  std::string name(const Storage& storage, int64_t expert = 0) const;
+};
+
+/// All that a model is made of. The decoder learns from this list alone which parts there are.
+std::vector<Module> modules_of(const Config& config);
 
 /// How weights are held.
 struct WeightFormat {
@@ -25,8 +31,14 @@ struct WeightFormat {
   Quantization quantization = Quantization::None;
 };
 
-/// By the checkpoint's names. Matrices are [out, in].
-using Weights = std::map<std::string, Weight>;
+struct Parameters {
+  std::optional<Weight> matrix;  ///< The experts' rows lie one after another.
+  std::optional<Buffer> gain;    ///< Of a norm.
+  std::optional<Buffer> bias;
+};
+
+/// By layer and part.
+using Weights = std::map<std::pair<int64_t, Part>, Parameters>;
 
 /// The tensors that a model needs, found and checked but not yet loaded.
 class WeightSource {
@@ -34,22 +46,30 @@ class WeightSource {
   /// With no checkpoint the weights are random.
   WeightSource(const Config& config, const std::optional<Checkpoint>& checkpoint);
 
-  /// The type that the embedding is stored in; none for random weights.
+  /// The type that the embedding is stored in; none if it is random or quantised.
   std::optional<DType> dtype() const;
-  /// The memory that `load` will take. Weights that are used straight from the file take none.
+  /// The memory that the matrices will take. Those that are used straight from the file take none.
   double bytes_needed(const WeightFormat& format, const Device& device) const;
   Weights load(const WeightFormat& format, const Device& device) const;
 
  private:
   struct Entry {
-    std::vector<int64_t> shape;
-    std::optional<StoredWeight> stored;  ///< A vector has only `values`.
-    Role role = Role::Other;
-    int64_t layer = 0;
+    Module module;
+    std::vector<StoredWeight> matrices;  // one, or one for each expert
+    bool is_transposed = false;
+    std::optional<StoredTensor> gain;
+    std::optional<StoredTensor> bias;
   };
-  std::map<std::string, Entry> entries_;
-  int64_t layers_;
+
+  void find(const Checkpoint& checkpoint, Entry& entry) const;
+  Quantization wanted(const Module& module, const WeightFormat& format) const;
+
+  Config config_;
+  std::vector<Entry> entries_;
 };
+
+/// A tensor of floats that is small enough to be converted on the host. `name` is for errors.
+std::vector<double> read_vector(const StoredTensor& tensor, std::string_view name);
 
 /// What one decode step reads of the weights.
 double bytes_read_per_token(const Weights& weights, const Config& config);

@@ -10,5 +10,6 @@ target_include_directories(models_test PRIVATE ${PROJECT_SOURCE_DIR}/libs)
 target_link_libraries(models_test PRIVATE snell::models tiny_model)
 
 add_executable(print_logits print_logits.cpp)
+target_include_directories(print_logits PRIVATE ${PROJECT_SOURCE_DIR}/libs)
 target_link_libraries(print_logits PRIVATE snell::models)
 snell_warnings(print_logits)

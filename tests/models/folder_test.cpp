@@ -1,6 +1,7 @@
 // What a model's folder may hold. tests/reference checks the logits themselves.
 #include <cmath>
 
+#include "interpreted_model.hpp"
 #include "support.hpp"
 
 namespace snell {
@@ -12,6 +13,10 @@ using testing::Truly;
 
 class ModelFolder : public ModelTest {
  protected:
+  std::vector<float> logits(const ModelOptions& options = {}) const {
+    return models::interpreted_logits(tiny_.folder, ids_of("Hi"), options);
+  }
+
   void expect_refusal(std::initializer_list<std::string> phrases) {
     expect_error([&] { load(); }, phrases);
   }
@@ -78,18 +83,27 @@ TEST_F(ModelFolder, RopeScalingAndRopeParametersAreHonouredAlike) {
 
 TEST_F(ModelFolder, ASettingThatIsNotHonouredIsRefusedByName) {
   const char* const cases[][3] = {
-      {"rope_scaling", R"({"type": "dynamic", "factor": 2})", "dynamic"},
-      {"rope_parameters", R"({"rope_type": "yarn", "factor": 2})", "yarn"},
-      {"sliding_window", "32", "32"},
+      {"rope_scaling", R"({"type": "mrope"})", "mrope"},
+      {"rope_scaling", R"({"type": "linear"})", "factor is missing"},
+      {"rope_scaling", R"({"type": "longrope", "short_factor": [1, 2]})", "16 pairs"},
+      {"rope_scaling", R"("linear")", "wrong type"},
+      {"rope_parameters", R"({"rope_type": "proportional"})", "proportional"},
+      {"rope_parameters", R"({"full_attention": {"rope_theta": 5}})", "layer type"},
+      {"sliding_window", "32", "32, but llama has no such setting"},
+      {"layer_types", R"(["full_attention", "linear_attention"])", "linear_attention"},
+      {"layer_types", R"(["full_attention"])", "2 layers"},
+      {"final_logit_softcapping", "30", "no such setting"},
+      {"use_bidirectional_attention", "true", "not supported"},
       {"partial_rotary_factor", "0.5", "0.5"},
-      {"hidden_act", R"("gelu")", "gelu"},
-      {"model_type", R"("gemma")", "gemma"},
+      {"hidden_act", R"("mish")", "mish"},
+      {"model_type", R"("mamba")", "mamba"},
       {"architectures", R"(["LlamaForSequenceClassification"])", "Classification"},
-      {"quantization_config", R"({"bits": 4})", "quantised"},
+      {"quantization_config", R"({"quant_method": "gptq"})", "gptq"},
       {"num_key_value_heads", "3", "divide"},
       {"head_dim", "31", "even"},
       {"hidden_size", R"("wide")", "wrong type"},
       {"vocab_size", "-1", "above 0"},
+      {"num_hidden_layers", "1000000000", "at most 1024"},
       {"num_hidden_layers", "null", "missing"}};
   for (const auto& [key, value, cause] : cases) {
     TinyModel changed;
@@ -172,6 +186,16 @@ TEST_F(ModelFolder, BytesPerTokenCountOneEmbeddingRowAndTheCacheSoFar) {
   EXPECT_EQ(load().bytes_per_token(10), 4 * (matrices + norms + cache));
   EXPECT_EQ(load({.quantize = Quantization::Q8_0}).bytes_per_token(10),
             matrices * 34 / 32 + 4 * (norms + cache));
+}
+
+TEST_F(ModelFolder, BytesPerTokenCountOnlyTheChosenExpertsAndTheWindow) {
+  const double dense = load().bytes_per_token(4);
+  tiny_.configure("model_type", R"("mixtral")");
+  tiny_.configure("num_local_experts", "8");
+  tiny_.configure("num_experts_per_tok", "3");
+  tiny_.configure("sliding_window", "4");
+  constexpr double more = 2 * (2 * 3 * 96 * 64 + 8 * 64);
+  EXPECT_EQ(load({.random_weights = true}).bytes_per_token(10), dense + 4 * more);
 }
 
 }  // namespace

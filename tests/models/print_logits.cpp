@@ -1,6 +1,6 @@
 // Shows a model's logits to the tests in tests/reference.
 //
-//   print_logits MODEL DEVICE f32|f16|bf16 none|q8_0 CONTEXT
+//   print_logits MODEL DEVICE|interpreter f32|f16|bf16 none|q8_0 CONTEXT
 //
 // Each line of stdin is a prompt's ids. For each, the next token's logits go to stdout as raw f32.
 #include <iostream>
@@ -8,7 +8,7 @@
 #include <map>
 #include <sstream>
 
-#include "snell/language_model.hpp"
+#include "interpreted_model.hpp"
 
 int main(int argc, char** argv) try {
   using namespace snell;
@@ -16,14 +16,19 @@ int main(int argc, char** argv) try {
   const std::map<std::string, DType> types = {
       {"f32", DType::F32}, {"f16", DType::F16}, {"bf16", DType::BF16}};
   const Quantization quantize = arguments.at(3) == "q8_0" ? Quantization::Q8_0 : Quantization::None;
-  LanguageModel model(arguments.at(0), {.device = Device(arguments.at(1)),
-                                        .dtype = types.at(arguments.at(2)),
-                                        .quantize = quantize,
-                                        .context = std::stol(arguments.at(4))});
+  ModelOptions options{.dtype = types.at(arguments.at(2)),
+                       .quantize = quantize,
+                       .context = std::stol(arguments.at(4))};
+  std::optional<LanguageModel> model;
+  if (arguments.at(1) != "interpreter") {
+    options.device = Device(arguments.at(1));
+    model.emplace(arguments.at(0), options);
+  }
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream words(line);
     const std::vector<int32_t> ids(std::istream_iterator<int32_t>(words), {});
-    const std::vector<float> logits = model.logits(ids);
+    const std::vector<float> logits =
+        model ? model->logits(ids) : models::interpreted_logits(arguments.at(0), ids, options);
     std::cout.write(reinterpret_cast<const char*>(logits.data()),
                     std::ssize(logits) * sizeof(float));
   }

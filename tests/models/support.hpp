@@ -16,10 +16,6 @@ class ModelTest : public testing::Test {
     return LanguageModel(tiny_.folder.string(), options);
   }
 
-  std::vector<float> logits(const ModelOptions& options = {}) const {
-    return load(options).logits(ids_of("Light"));
-  }
-
   TinyModel tiny_;
 };
 

@@ -1,11 +1,10 @@
-"""Logits against transformers, on checkpoints that it writes. These need no network."""
+"""A compiled Llama against transformers: shards, long prompts and number formats."""
 
-import json
-
+import checkpoints
 import pytest
 import torch
 from harness import deviation, reference_logits, snell_logits
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaForCausalLM
 
 # As in tests/models, so that the kernels are compiled once. head_dim is not hidden_size / heads.
 SHAPE = {
@@ -20,73 +19,30 @@ SHAPE = {
     "rms_norm_eps": 1e-5,
 }
 CONTEXT = SHAPE["max_position_embeddings"]
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
 F32_LIMIT = 2e-5
+PROMPTS = checkpoints.random_prompts(SHAPE["vocab_size"], 1, 2, 7, 34, CONTEXT)
 
 
-def random_prompts(*lengths):
-    generator = torch.Generator().manual_seed(1)
-    return [torch.randint(SHAPE["vocab_size"], [n], generator=generator).tolist() for n in lengths]
-
-
-PROMPTS = random_prompts(1, 2, 7, 34, CONTEXT)
-
-
-@torch.no_grad()
 def random_model(**settings):
-    """The default initialisation is so small that attention would be uniform, and hide mistakes."""
-    torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**(SHAPE | settings)))
-    for name, parameter in model.named_parameters():
-        parameter.normal_(1 if "norm" in name else 0, 0.15)
-    return model.eval()
+    return checkpoints.random_model("llama", **(SHAPE | settings))
 
 
 def load(folder, dtype=torch.float32):
     return LlamaForCausalLM.from_pretrained(folder, dtype=dtype)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        pytest.param({}, id="plain"),
-        pytest.param({"tie_word_embeddings": True}, id="tied"),
-        pytest.param({"attention_bias": True, "mlp_bias": True}, id="biases"),
-        pytest.param({"rope_parameters": LLAMA3 | {"rope_theta": 500.0}}, id="llama3"),
-        pytest.param(
-            {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}},
-            id="linear",
-        ),
-    ],
-)
-def test_f32_logits_agree(tmp_path, check_deviation, settings):
-    model = random_model(**settings)
+def test_f32_logits_agree(tmp_path, check_deviation):
+    model = random_model()
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     assert (tmp_path / "model.safetensors.index.json").exists()
     logits = snell_logits(tmp_path, PROMPTS, context=CONTEXT)
     check_deviation(deviation(logits, reference_logits(model, PROMPTS)), F32_LIMIT)
 
 
-def test_the_older_spelling_of_rope_scaling_agrees(tmp_path, check_deviation):
-    random_model().save_pretrained(tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    del config["rope_parameters"]
-    config |= {"rope_theta": 500.0, "rope_scaling": LLAMA3}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    logits = snell_logits(tmp_path, PROMPTS, context=CONTEXT)
-    check_deviation(deviation(logits, reference_logits(load(tmp_path), PROMPTS)), F32_LIMIT)
-
-
 def test_a_prompt_of_several_chunks_agrees(tmp_path, check_deviation):
     model = random_model(max_position_embeddings=1100)
     model.save_pretrained(tmp_path)
-    prompts = random_prompts(513, 514, 1100)
+    prompts = checkpoints.random_prompts(SHAPE["vocab_size"], 513, 514, 1100)
     logits = snell_logits(tmp_path, prompts, context=1100)
     # A last bit of a rotary frequency counts for more at each position.
     check_deviation(deviation(logits, reference_logits(model, prompts)), 10 * F32_LIMIT)

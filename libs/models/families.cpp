@@ -1,0 +1,181 @@
+#include "families.hpp"
+
+namespace snell::models {
+namespace {
+
+using enum Part;
+
+/// What the descendants of Llama share.
+Family like_llama(std::string model_type, std::string gguf_architecture,
+                  const std::string& defaults) {
+  return {
+      .model_type = std::move(model_type),
+      .gguf_architecture = std::move(gguf_architecture),
+      .parts = {{Embedding, "model.embed_tokens"},
+                {AttentionNorm, "model.layers.{0}.input_layernorm"},
+                {Query, "model.layers.{0}.self_attn.q_proj"},
+                {Key, "model.layers.{0}.self_attn.k_proj"},
+                {Value, "model.layers.{0}.self_attn.v_proj"},
+                {AttentionOutput, "model.layers.{0}.self_attn.o_proj"},
+                {MlpNorm, "model.layers.{0}.post_attention_layernorm"},
+                {Gate, "model.layers.{0}.mlp.gate_proj"},
+                {Up, "model.layers.{0}.mlp.up_proj"},
+                {Down, "model.layers.{0}.mlp.down_proj"},
+                {FinalNorm, "model.norm"},
+                {Head, "lm_head"}},
+      .defaults = R"("hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4,)" + defaults};
+}
+
+Family with_head_norms(Family family) {
+  family.parts[QueryNorm] = "model.layers.{0}.self_attn.q_norm";
+  family.parts[KeyNorm] = "model.layers.{0}.self_attn.k_norm";
+  return family;
+}
+
+Family llama() {
+  return like_llama("llama", "llama", R"(
+      "max_position_embeddings": 2048, "attention_bias": false, "mlp_bias": false)");
+}
+
+Family mistral() {
+  return like_llama("mistral", "llama", R"(
+      "max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096,
+      "layer_types": null)");
+}
+
+Family mixtral() {
+  Family family = like_llama("mixtral", "llama", R"(
+      "max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": null,
+      "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2)");
+  for (const Part part : {Gate, Up, Down}) family.parts.erase(part);
+  family.parts[Router] = "model.layers.{0}.block_sparse_moe.gate";
+  family.parts[ExpertGate] = "model.layers.{0}.block_sparse_moe.experts.{1}.w1";
+  family.parts[ExpertUp] = "model.layers.{0}.block_sparse_moe.experts.{1}.w3";
+  family.parts[ExpertDown] = "model.layers.{0}.block_sparse_moe.experts.{1}.w2";
+  family.spellings = {{"num_local_experts", "num_experts"}};
+  return family;
+}
+
+Family qwen2() {
+  Family family = like_llama("qwen2", "qwen2", R"(
+      "max_position_embeddings": 32768, "num_key_value_heads": 32, "use_sliding_window": false,
+      "sliding_window": 4096, "max_window_layers": 28, "layer_types": null)");
+  family.biased = {Query, Key, Value};
+  return family;
+}
+
+Family qwen3() {
+  return with_head_norms(like_llama(
+      "qwen3", "qwen3", qwen2().defaults + R"(, "head_dim": 128, "attention_bias": false)"));
+}
+
+Family qwen3_moe() {
+  Family family = with_head_norms(like_llama("qwen3_moe", "qwen3moe", R"(
+      "max_position_embeddings": 32768, "num_key_value_heads": 4, "attention_bias": false,
+      "use_sliding_window": false, "sliding_window": 4096, "num_local_experts": 128,
+      "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": false,
+      "decoder_sparse_step": 1, "mlp_only_layers": null)"));
+  family.parts[Router] = "model.layers.{0}.mlp.gate";
+  family.parts[ExpertGate] = "model.layers.{0}.mlp.experts.{1}.gate_proj";
+  family.parts[ExpertUp] = "model.layers.{0}.mlp.experts.{1}.up_proj";
+  family.parts[ExpertDown] = "model.layers.{0}.mlp.experts.{1}.down_proj";
+  family.gguf_defaults = R"("norm_topk_prob": true)";
+  family.spellings = {{"num_local_experts", "num_experts"}};
+  return family;
+}
+
+Family like_gemma(std::string model_type, std::string gguf_architecture,
+                  const std::string& defaults) {
+  Family family = like_llama(std::move(model_type), std::move(gguf_architecture), R"(
+      "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
+      "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
+      "hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": true,
+      "attention_bias": false, "query_pre_attn_scalar": 256, "sliding_window": 4096,
+      "layer_types": null,)" + defaults);
+  family.parts[AfterAttentionNorm] = "model.layers.{0}.post_attention_layernorm";
+  family.parts[MlpNorm] = "model.layers.{0}.pre_feedforward_layernorm";
+  family.parts[AfterMlpNorm] = "model.layers.{0}.post_feedforward_layernorm";
+  // Its activations outgrow f16.
+  family.gguf_defaults = R"("dtype": "bfloat16", "query_pre_attn_scalar": null)";
+  family.spellings = {{"hidden_act", "hidden_activation"}};
+  family.scales_embedding = true;
+  family.norms_lack_one = true;
+  return family;
+}
+
+Family gemma2() {
+  Family family = like_gemma("gemma2", "gemma2", R"(
+      "vocab_size": 256000, "max_position_embeddings": 8192, "sliding_window_pattern": 2,
+      "attn_logit_softcapping": 50, "final_logit_softcapping": 30)");
+  family.gguf_layers_scaled_by_width = 46;
+  return family;
+}
+
+Family gemma3_text() {
+  Family family = with_head_norms(like_gemma("gemma3_text", "gemma3", R"(
+      "vocab_size": 262208, "max_position_embeddings": 131072, "sliding_window_pattern": 6,
+      "final_logit_softcapping": null, "rope_theta": 1e6, "rope_local_base_freq": 1e4)"));
+  family.gguf_defaults += R"(, "sliding_window": null)";
+  family.gguf_layers_scaled_by_width = 62;
+  return family;
+}
+
+/// The language model inside the multimodal one.
+Family gemma3() {
+  Family family = gemma3_text();
+  family.model_type = "gemma3";
+  family.prefixes = {
+      {"", "language_model."}, {"model.", "language_model."}, {"model.", "model.language_model."}};
+  return family;
+}
+
+Family phi3() {
+  Family family = like_llama("phi3", "phi3", R"(
+      "max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
+      "rms_norm_eps": 1e-5, "sliding_window": null, "partial_rotary_factor": 1)");
+  for (const Part part : {Query, Key, Value, Gate, Up}) family.parts.erase(part);
+  family.parts[QueryKeyValue] = "model.layers.{0}.self_attn.qkv_proj";
+  family.parts[GateUp] = "model.layers.{0}.mlp.gate_up_proj";
+  return family;
+}
+
+Family gpt2() {
+  return {.model_type = "gpt2",
+          .gguf_architecture = "gpt2",
+          .parts = {{Embedding, "transformer.wte"},
+                    {Positions, "transformer.wpe"},
+                    {AttentionNorm, "transformer.h.{0}.ln_1"},
+                    {QueryKeyValue, "transformer.h.{0}.attn.c_attn"},
+                    {AttentionOutput, "transformer.h.{0}.attn.c_proj"},
+                    {MlpNorm, "transformer.h.{0}.ln_2"},
+                    {Up, "transformer.h.{0}.mlp.c_fc"},
+                    {Down, "transformer.h.{0}.mlp.c_proj"},
+                    {FinalNorm, "transformer.ln_f"},
+                    {Head, "lm_head"}},
+          .defaults = R"(
+              "max_position_embeddings": 1024, "intermediate_size": null, "hidden_act": "gelu_new",
+              "rms_norm_eps": 1e-5, "tie_word_embeddings": true, "scale_attn_weights": true,
+              "scale_attn_by_inverse_layer_idx": false)",
+          .spellings = {{"hidden_size", "n_embd"},
+                        {"intermediate_size", "n_inner"},
+                        {"num_hidden_layers", "n_layer"},
+                        {"num_attention_heads", "n_head"},
+                        {"max_position_embeddings", "n_positions"},
+                        {"hidden_act", "activation_function"},
+                        {"rms_norm_eps", "layer_norm_epsilon"}},
+          .prefixes = {{"transformer.", ""}},
+          .biased = {AttentionNorm, QueryKeyValue, AttentionOutput, MlpNorm, Up, Down, FinalNorm},
+          .centres_norms = true,
+          .layers_transposed = true};
+}
+
+}  // namespace
+
+const std::vector<Family>& families() {
+  static const std::vector<Family> all = {llama(),  mistral(),   mixtral(), qwen2(),
+                                          qwen3(),  qwen3_moe(), gemma2(),  gemma3_text(),
+                                          gemma3(), phi3(),      gpt2()};
+  return all;
+}
+
+}  // namespace snell::models

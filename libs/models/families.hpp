@@ -1,0 +1,69 @@
+// The families of models, each as a variation on the one decoder.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace snell::models {
+
+/// What a decoder may be made of, in the order of use. Each has a weight, and perhaps a bias.
+enum class Part : uint8_t {
+  Embedding,
+  Positions,  ///< Learned ones. Without them, queries and keys are rotated.
+  AttentionNorm,
+  QueryKeyValue,  ///< The next three in one matrix.
+  Query,
+  Key,
+  Value,
+  QueryNorm,
+  KeyNorm,
+  AttentionOutput,
+  AfterAttentionNorm,
+  MlpNorm,
+  GateUp,  ///< The next two in one matrix.
+  Gate,
+  Up,
+  Down,
+  Router,
+  ExpertGate,
+  ExpertUp,
+  ExpertDown,
+  AfterMlpNorm,
+  FinalNorm,
+  Head,
+};
+
+/// A checkpoint's names without ".weight". {0} stands for the layer, and {1} for the expert.
+using PartNames = std::map<Part, std::string>;
+
+struct Family {
+  std::string model_type;
+  /// The first family that has a GGUF file's architecture, and experts if the file has, is its own.
+  std::string gguf_architecture;
+  /// The parts that it has, by transformers' names.
+  PartNames parts;
+  /// The optional settings that it has, with transformers' defaults, as the members of a JSON
+  /// object. The last value of a name counts.
+  std::string defaults;
+  /// Where llama.cpp assumes otherwise.
+  std::string gguf_defaults;
+  /// Its own key in config.json for a setting that the others call otherwise.
+  std::map<std::string, std::string> spellings;
+  /// Other forms of the parts' names: a prefix, and what replaces it.
+  std::vector<std::pair<std::string, std::string>> prefixes;
+  std::set<Part> biased;           ///< Whatever the settings say.
+  bool centres_norms = false;      ///< LayerNorm in place of RMSNorm.
+  bool scales_embedding = false;   ///< By the root of the width.
+  bool norms_lack_one = false;     ///< A folder holds each norm's weight less 1.
+  bool layers_transposed = false;  ///< A folder holds the layers' matrices as [in, out].
+  /// GGUF does not say how scores are scaled. With this many layers it is by the root of
+  /// width / heads, and otherwise by that of head_dim.
+  int64_t gguf_layers_scaled_by_width = 0;
+};
+
+const std::vector<Family>& families();
+
+}  // namespace snell::models

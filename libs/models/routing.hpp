@@ -1,0 +1,34 @@
+// Sending each token to the experts that it has chosen, in blocks of rows that share an expert.
+//
+// No shape may depend on data, so there are as many blocks as the worst case needs, and each
+// expert's last one is padded. A single token has one block of one row for each of its experts.
+#pragma once
+
+#include "config.hpp"
+#include "snell/graph.hpp"
+
+namespace snell::models {
+
+class Routing {
+ public:
+  /// `scores` is the router's [tokens, experts].
+  Routing(const Tensor& scores, const ExpertConfig& config);
+
+  /// i32 [blocks]
+  const Tensor& experts() const { return experts_; }
+  /// [tokens, width] to [blocks, rows, width].
+  Tensor dispatch(const Tensor& x) const;
+  /// [blocks, rows, width] to [tokens, width], by the router's shares.
+  Tensor combine(const Tensor& blocks) const;
+
+ private:
+  void group(const Tensor& choices, int64_t count);
+
+  Tensor shares_;  // [tokens, chosen]
+  Tensor experts_;
+  // A single token needs neither of these.
+  Tensor tokens_;  // [blocks, rows]: whose each row is
+  Tensor places_;  // [tokens, chosen]: the row of each choice
+};
+
+}  // namespace snell::models
