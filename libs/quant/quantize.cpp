@@ -14,6 +14,12 @@ namespace {
 using namespace quant;
 using enum DType;
 
+/// The compiler may skip a plain cast to a narrow float, but not one whose bits are looked at.
+Tensor rounded(const Tensor& x, DType type) {
+  if (type == F32) return x;
+  return bitcast(bitcast(to(x, type), type == F16 ? U16 : U8), type);
+}
+
 /// x / scale, and 0 where the scale is 0.
 Tensor divided(const Tensor& x, const Tensor& scale) { return where(scale == 0, 0, x / scale); }
 
@@ -36,7 +42,7 @@ Tensor nearest_entry(const Tensor& x, const Table& table, bool ties_to_even) {
 Tensor nearest_code(const Tensor& x, const Coding& coding, const Format& format) {
   if (coding.table) return nearest_entry(x, *coding.table, format.scale == F32);
   const Tensor inside = clamp(x, coding.lowest, coding.highest);
-  if (is_float(coding.type)) return to(inside, coding.type);
+  if (is_float(coding.type)) return rounded(inside, coding.type);
   // A cast truncates.
   if (coding.is_packed()) return to(inside + (0.5 - coding.lowest), U8);
   const float half = std::nextafter(0.5f, 0.0f);  // With 0.5 itself, this number would round to 1.
@@ -68,12 +74,12 @@ Rounded round_scales(const Tensor& ideal, const Format& format, std::optional<in
   // ggml fits the codes to a scale that it has not yet rounded.
   if (!format.sub_scales) {
     const Tensor shared = shared_by_rows(ideal, rows);
-    return {to(shared, format.scale), {}, shared};
+    return {rounded(shared, format.scale), {}, shared};
   }
   const Coding& coding = *format.sub_scales;
   const Tensor spans = to_blocks(ideal, format.blocks());
   const Tensor whole =
-      to(shared_by_rows(amax(abs(spans), -1) / coding.highest, rows), format.scale);
+      rounded(shared_by_rows(amax(abs(spans), -1) / coding.highest, rows), format.scale);
   const Tensor steps = flatten(divided(spans, unsqueeze(scale_values(whole), -1)), -2);
   const Tensor sub = nearest_code(steps, coding, format);
   return {whole, sub, block_values(format, whole, code_values(sub, coding))};
