@@ -4,6 +4,7 @@ add_executable(snell
   json.cpp
   main.cpp
   model.cpp
+  perplexity.cpp
   run.cpp
   terminal.cpp
   tune.cpp)

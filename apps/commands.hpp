@@ -39,8 +39,14 @@ struct BenchArguments {
   int repeats = 3;
 };
 
+struct PerplexityArguments {
+  std::string file;
+  int64_t chunks = INT64_MAX;  ///< At most.
+};
+
 void run(const ModelArguments& model, const RunArguments& arguments, bool json);
 void bench(const ModelArguments& model, const BenchArguments& arguments, bool json);
+void perplexity(const ModelArguments& model, const PerplexityArguments& arguments, bool json);
 void tune(const ModelArguments& model, bool json);
 void explain(const ModelArguments& model, bool with_source, bool json);
 

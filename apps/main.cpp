@@ -16,6 +16,7 @@ struct Arguments {
   ModelArguments model;
   RunArguments run;
   BenchArguments bench;
+  PerplexityArguments perplexity;
   bool json = false;
   bool source = false;
   std::string file;
@@ -53,7 +54,8 @@ void add_json(CLI::App& command, Arguments& arguments) {
 }
 
 void add_model_name(CLI::App& command, Arguments& arguments) {
-  command.add_option("MODEL", arguments.model.name, "A Hugging Face id or a folder")->required();
+  command.add_option("MODEL", arguments.model.name, "A Hugging Face id, a folder or a GGUF file")
+      ->required();
 }
 
 CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::string& help,
@@ -82,18 +84,25 @@ CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::s
   command.add_option("--search", search_seconds, "Seconds to search for faster kernels")
       ->check(not_negative());
   command.add_flag("!--no-libraries", options.libraries, "Keep vendors' kernels out of the search");
+  add_json(command, arguments);
+  return command;
+}
+
+CLI::App& add_generating_command(CLI::App& app, const std::string& name, const std::string& help,
+                                 Arguments& arguments) {
+  CLI::App& command = add_model_command(app, name, help, arguments);
+  SamplingOptions& sampling = arguments.model.sampling;
   command.add_option("--temperature", sampling.temperature, "0 takes the likeliest token")
       ->check(not_negative());
   command.add_option("--top-k", sampling.top_k, "Sample from this many tokens; 0 for all")
       ->check(count_from(0));
   command.add_option("--top-p", sampling.top_p, "Sample from this share of the probability")
       ->check(between(0.0, 1.0, "a number from 0 to 1"));
-  add_json(command, arguments);
   return command;
 }
 
 void add_run(CLI::App& app, Arguments& arguments) {
-  CLI::App& command = add_model_command(app, "run", "Answer a prompt, or chat", arguments);
+  CLI::App& command = add_generating_command(app, "run", "Answer a prompt, or chat", arguments);
   auto& [prompt, system, raw, generation] = arguments.run;
   // Bound directly, an empty text would count as no text.
   const auto text_for = [](std::optional<std::string>& target) {
@@ -117,7 +126,7 @@ void add_run(CLI::App& app, Arguments& arguments) {
 }
 
 void add_tune(CLI::App& app, Arguments& arguments) {
-  CLI::App& command = add_model_command(
+  CLI::App& command = add_generating_command(
       app, "tune", "Search for faster kernels (120 s by default), for later runs too", arguments);
   command.callback([&] {
     if (command.count("--search") == 0) arguments.model.search_seconds = 120;
@@ -126,7 +135,7 @@ void add_tune(CLI::App& app, Arguments& arguments) {
 }
 
 void add_bench(CLI::App& app, Arguments& arguments) {
-  CLI::App& command = add_model_command(
+  CLI::App& command = add_generating_command(
       app, "bench", "Measure prefill and decode, beside the machine's limit", arguments);
   auto& [prompt_tokens, decode_tokens, repeats] = arguments.bench;
   command.add_option("--prompt-tokens", prompt_tokens, "Tokens to prefill (default: 256)")
@@ -138,10 +147,28 @@ void add_bench(CLI::App& app, Arguments& arguments) {
   command.callback([&] { bench(arguments.model, arguments.bench, arguments.json); });
 }
 
-void add_explain(CLI::App& app, Arguments& arguments) {
+void add_perplexity(CLI::App& app, Arguments& arguments) {
   CLI::App& command =
-      add_model_command(app, "explain", "Show each kernel's rules, schedule and time", arguments);
-  command.get_option("MODEL")->description("A Hugging Face id, a folder or a graph file");
+      add_model_command(app, "perplexity", "Score a text as llama.cpp does", arguments);
+  // The second half of a shorter chunk has fewer than the two scores that an uncertainty needs.
+  command.get_option("--context")
+      ->description("Tokens in a chunk (default: 512)")
+      ->check(count_from(5));
+  command.add_option("--file", arguments.perplexity.file, "The text")->required();
+  command
+      .add_option("--chunks", arguments.perplexity.chunks, "Score only this many (default: all)")
+      ->check(count_from(1));
+  command.callback([&] {
+    if (!arguments.model.options.context) arguments.model.options.context = 512;
+    perplexity(arguments.model, arguments.perplexity, arguments.json);
+  });
+}
+
+void add_explain(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = add_generating_command(
+      app, "explain", "Show each kernel's rules, schedule and time", arguments);
+  command.get_option("MODEL")->description(
+      "A Hugging Face id, a folder, a GGUF file or a graph file");
   command.add_flag("--source", arguments.source, "Show the generated code too");
   command.callback([&] { explain(arguments.model, arguments.source, arguments.json); });
 }
@@ -202,8 +229,8 @@ int main(int argc, char** argv) {
   app.set_version_flag("--version", "snell " SNELL_VERSION);
   app.require_subcommand(0, 1);
   Arguments arguments;
-  for (const auto add :
-       {add_run, add_tune, add_bench, add_explain, add_tokenize, add_devices, add_cache}) {
+  for (const auto add : {add_run, add_tune, add_bench, add_perplexity, add_explain, add_tokenize,
+                         add_devices, add_cache}) {
     add(app, arguments);
   }
   try {

@@ -110,6 +110,9 @@ class LanguageModel {
   /// The logits of the token that follows `ids`.
   std::vector<float> logits(std::span<const int32_t> ids);
 
+  /// For each of `ids` but the first, the natural logarithm of its probability after those before.
+  std::vector<float> log_likelihoods(std::span<const int32_t> ids);
+
   /// Compiles now what `generate` would compile on first use, and searches if given a budget.
   ModelReport compile(const SamplingOptions& sampling = {}, const ModelSearch& search = {});
 

@@ -25,8 +25,8 @@ void store(const Buffer& scalar, T value) {
   scalar.write(&value, sizeof value);
 }
 
-Buffers prefill_inputs(std::span<const int32_t> tokens) {
-  return {{"tokens", Buffer::wrap(DType::I32, {std::ssize(tokens)}, tokens.data())}};
+Buffer wrap(std::span<const int32_t> ids) {
+  return Buffer::wrap(DType::I32, {std::ssize(ids)}, ids.data());
 }
 
 }  // namespace
@@ -54,11 +54,23 @@ Engine::Programs& Engine::decodes() {
   return programs;
 }
 
-Graph Engine::prefill_graph(int64_t chunk) const {
-  Graph graph;
+Tensor Engine::prefill_logits(Graph& graph, int64_t chunk) const {
   const Dim count = graph.symbol("tokens", 1, chunk, typical_tokens(chunk));
   const Tensor tokens = graph.input("tokens", {count}, DType::I32);
-  decoder(config_, weights_, memory_, tokens, graph.state("position", position_), context_);
+  return decoder(config_, weights_, memory_, tokens, graph.state("position", position_), context_);
+}
+
+Graph Engine::prefill_graph(int64_t chunk) const {
+  Graph graph;
+  prefill_logits(graph, chunk);
+  return graph;
+}
+
+Graph Engine::scoring_graph(int64_t chunk) const {
+  Graph graph;
+  const Tensor logits = prefill_logits(graph, chunk);
+  const Tensor next = graph.input("next", {logits.size(0)}, DType::I32);
+  graph.output("scores", -cross_entropy(logits, next, "none"));
   return graph;
 }
 
@@ -145,7 +157,7 @@ ModelReport Engine::search(const ModelSearch& search) {
     for (int32_t& id : tokens) id %= config_.vocabulary;
     CompileOptions for_prefill =
         options("prefill", 1 - decode_share, prefills_, chunk == prefills_.rbegin()->first);
-    for_prefill.examples = prefill_inputs(tokens);
+    for_prefill.examples = {{"tokens", wrap(tokens)}};
     program = snell::compile(prefill_graph(chunk), for_prefill);
     report.prefill = program.report();
   }
@@ -163,7 +175,7 @@ int64_t Engine::prefill(std::span<const int32_t> prompt) {
     const auto& [chunk, program] = fitting(prefills_, std::ssize(rest));
     const std::span<const int32_t> run = rest.first(std::min<size_t>(rest.size(), chunk));
     store(position_, static_cast<int32_t>(cached_.size()));
-    program.run(prefill_inputs(run));
+    program.run({{"tokens", wrap(run)}});
     cached_.insert(cached_.end(), run.begin(), run.end());
   }
   pending_ = prompt.back();
@@ -191,6 +203,23 @@ std::vector<float> Engine::logits() {
   if (!logits_)
     logits_ = snell::compile(logits_graph(), {.device = device_, .libraries = libraries_});
   return logits_.run().at("logits").values<float>();
+}
+
+std::vector<float> Engine::log_likelihoods(std::span<const int32_t> ids) {
+  const int64_t chunk = prefills_.rbegin()->first;
+  if (!scoring_)
+    scoring_ = snell::compile(scoring_graph(chunk), {.device = device_, .libraries = libraries_});
+  cached_.clear();
+  std::vector<float> scores;
+  while (ids.size() > 1) {
+    const size_t count = std::min<size_t>(ids.size() - 1, chunk);
+    store(position_, static_cast<int32_t>(scores.size()));
+    const Buffers results =
+        scoring_.run({{"tokens", wrap(ids.first(count))}, {"next", wrap(ids.subspan(1, count))}});
+    for (const float score : results.at("scores").values<float>()) scores.push_back(score);
+    ids = ids.subspan(count);
+  }
+  return scores;
 }
 
 }  // namespace snell::models

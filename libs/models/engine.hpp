@@ -43,13 +43,18 @@ class Engine {
   int32_t decode();
   /// The logits that follow the pending token, which stays pending.
   std::vector<float> logits();
+  /// Of each of `ids` but the first. They must fit, and replace what the KV cache holds.
+  std::vector<float> log_likelihoods(std::span<const int32_t> ids);
 
  private:
   /// By the most tokens that each can take, or have in the cache.
   using Programs = std::map<int64_t, Program>;
 
   Programs& decodes();
+  /// Adds an input of up to `chunk` tokens and the model to `graph`, and returns the logits.
+  Tensor prefill_logits(Graph& graph, int64_t chunk) const;
   Graph prefill_graph(int64_t chunk) const;
+  Graph scoring_graph(int64_t chunk) const;
   Graph decode_graph(int64_t reach) const;
   Graph logits_graph() const;
   int64_t typical_tokens(int64_t chunk) const;
@@ -77,6 +82,7 @@ class Engine {
   Programs prefills_;
   std::map<Filters, Programs> decodes_;
   Program logits_;
+  Program scoring_;
 };
 
 }  // namespace snell::models

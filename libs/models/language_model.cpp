@@ -179,6 +179,11 @@ std::vector<float> LanguageModel::logits(std::span<const int32_t> ids) {
   return parts_->engine.logits();
 }
 
+std::vector<float> LanguageModel::log_likelihoods(std::span<const int32_t> ids) {
+  check_prompt(ids);
+  return parts_->engine.log_likelihoods(ids);
+}
+
 ModelReport LanguageModel::compile(const SamplingOptions& sampling, const ModelSearch& search) {
   Engine& engine = parts_->engine;
   engine.set_sampling(resolve_sampling(sampling, engine.config()), /*seed=*/0);

@@ -187,6 +187,23 @@ TEST_F(Cli, BenchNeedsOnlyTheConfigAndItsFiguresAgree) {
                                                      figure("bandwidth_bytes_per_second"));
 }
 
+TEST_F(Cli, PerplexityRefusesATextThatItCannotScore) {
+  const auto expect_refusal = [&](const Words& flags, int status, const std::string& cause) {
+    const Outcome outcome = snell_command(tiny_, on_model("perplexity", tiny_, flags));
+    EXPECT_EQ(outcome.status, status) << cause;
+    EXPECT_THAT(outcome.err, HasSubstr(cause));
+  };
+  const std::string file = tiny_.folder / "text";
+  expect_refusal({"--file", file}, 1, "text: cannot open");
+  tiny_.write("text", "abc\n");
+  expect_refusal({"--file", file}, 1, "text: has 4 tokens, too few for one chunk of 512");
+  tiny_.write("text", "\xC3(");
+  expect_refusal({"--file", file}, 1, "UTF-8");
+  expect_refusal({}, 2, "--file");
+  expect_refusal({"--file", file, "--context", "4"}, 2, "--context");
+  expect_refusal({"--file", file, "--temperature", "1"}, 2, "--temperature");
+}
+
 TEST_F(Cli, DevicesListsTheCpuAsUsable) {
   std::vector<std::string> usable;
   for (const json& device : json_of({"devices", "--json"})) {
