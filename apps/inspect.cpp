@@ -4,6 +4,7 @@
 #include "json.hpp"
 #include "model.hpp"
 #include "snell/cache.hpp"
+#include "snell/gguf.hpp"
 #include "snell/tokenizer.hpp"
 
 namespace snell::cli {
@@ -19,9 +20,11 @@ void print_count(std::string_view verb, size_t kernels, bool json) {
 
 void tokenize(const std::string& model) {
   StatusLine status;
-  const auto folder = fetch_model(model, ModelFiles::Tokenizer, show_downloads(status));
+  const auto path = fetch_model(model, ModelFiles::Tokenizer, show_downloads(status));
   status.clear();
-  const Tokenizer tokenizer(folder / "tokenizer.json");
+  const Tokenizer tokenizer = std::filesystem::is_directory(path)
+                                  ? Tokenizer(path / "tokenizer.json")
+                                  : Tokenizer(Gguf(path));
   Json(tokenizer.encode(read_stdin())).print();
 }
 

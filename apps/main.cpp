@@ -73,10 +73,10 @@ CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::s
   add_choice(command, "--dtype", options.dtype,
              {{"f32", DType::F32}, {"f16", DType::F16}, {"bf16", DType::BF16}},
              "Of the weights and the KV cache (default: the checkpoint's)");
-  add_choice(command, "--quantize", options.quantize, {{"q8_0", Quantization::Q8_0}},
+  add_choice(command, "--quantize", options.quantize, quantization_names(),
              "Quantise the weights while loading");
   command.add_flag("--random-weights", options.random_weights,
-                   "Make the weights up; needs only config.json");
+                   "Make the weights up; needs only the model's settings");
   command
       .add_option("--context", options.context,
                   "Tokens in the KV cache (default: the model's, at most 8192, reduced to fit)")

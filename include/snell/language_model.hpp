@@ -1,4 +1,4 @@
-// A language model of the Llama architecture, loaded on a device and ready to generate.
+// A language model, loaded on a device and ready to generate. docs/models.md lists the families.
 //
 //   snell::LanguageModel model("HuggingFaceTB/SmolLM2-135M-Instruct");
 //   const auto prompt = model.encode_chat({{"user", "Why is the sky blue?"}});
@@ -29,6 +29,7 @@ struct ModelOptions {
   std::optional<Device> device;  ///< "auto" by default.
   /// Of the weights and the KV cache: f32, f16 or bf16. By default, the checkpoint's.
   std::optional<DType> dtype;
+  /// For the matrices that are stored in floats. Those that are stored quantised stay as they are.
   Quantization quantize = Quantization::None;
   /// Makes the weights up, so that config.json is the only file needed.
   bool random_weights = false;
@@ -86,7 +87,7 @@ struct ModelReport {
 /// Owns one KV cache: use it from one thread at a time.
 class LanguageModel {
  public:
-  /// `model` is a folder or a Hugging Face id.
+  /// `model` is a folder, a GGUF file or a Hugging Face id, as for `fetch_model`.
   explicit LanguageModel(std::string_view model, const ModelOptions& options = {});
   LanguageModel(LanguageModel&&) noexcept;
   LanguageModel& operator=(LanguageModel&&) noexcept;

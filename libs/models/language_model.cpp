@@ -7,6 +7,7 @@
 #include <random>
 
 #include "engine.hpp"
+#include "snell/gguf.hpp"
 #include "snell/tokenizer.hpp"
 
 namespace snell {
@@ -19,6 +20,36 @@ using Clock = std::chrono::steady_clock;
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
+
+/// What a model is read from: a folder, or a GGUF file.
+class Origin {
+ public:
+  explicit Origin(fs::path path) : path_(std::move(path)) {
+    if (!fs::is_directory(path_)) gguf_.emplace(path_);
+  }
+
+  bool is_folder() const { return !gguf_; }
+  Config config() const { return gguf_ ? read_config(*gguf_) : read_config(path_); }
+  Checkpoint checkpoint() const { return gguf_ ? gguf_->tensors() : Checkpoint(path_); }
+
+  std::optional<Tokenizer> tokenizer() const {
+    if (gguf_ && gguf_->contains("tokenizer.ggml.tokens")) return Tokenizer(*gguf_);
+    const fs::path file = path_ / "tokenizer.json";
+    return fs::exists(file) ? std::optional(Tokenizer(file)) : std::nullopt;
+  }
+
+  std::optional<ChatTemplate> chat_template() const {
+    return gguf_ ? ChatTemplate::load(*gguf_) : ChatTemplate::load(path_);
+  }
+
+  Error lacks(std::string_view what) const {
+    return Error(fmt::format("{}: has no {}", path_.string(), what));
+  }
+
+ private:
+  fs::path path_;
+  std::optional<Gguf> gguf_;
+};
 
 int64_t choose_context(std::optional<int64_t> wanted, const Config& config, DType dtype,
                        double weight_bytes, const Device& device) {
@@ -54,13 +85,13 @@ uint64_t fresh_seed() {
 }  // namespace
 
 struct LanguageModel::Parts {
-  fs::path folder;
+  Origin origin;
   std::optional<Tokenizer> tokenizer;
   DType dtype;
   Engine engine;
 
   const Tokenizer& required_tokenizer() const {
-    if (!tokenizer) throw Error(fmt::format("{}: has no tokenizer.json", folder.string()));
+    if (!tokenizer) throw origin.lacks(origin.is_folder() ? "tokenizer.json" : "tokenizer");
     return *tokenizer;
   }
 };
@@ -68,16 +99,15 @@ struct LanguageModel::Parts {
 LanguageModel::LanguageModel(std::string_view model, const ModelOptions& options) {
   const Device device = options.device ? *options.device : Device();
   // The configuration comes first, so that a model that is refused is not downloaded.
-  fs::path folder = fetch_model(model, ModelFiles::Config, options.on_download);
-  std::optional<Checkpoint> checkpoint;
-  if (!options.random_weights) {
-    read_config(folder);
-    folder = fetch_model(model, ModelFiles::All, options.on_download);
-    checkpoint.emplace(folder);
+  Origin origin(fetch_model(model, ModelFiles::Config, options.on_download));
+  if (!options.random_weights && origin.is_folder()) {
+    origin.config();
+    origin = Origin(fetch_model(model, ModelFiles::All, options.on_download));
   }
-  const Config config = read_config(folder);
-  std::optional<Tokenizer> tokenizer;
-  if (fs::exists(folder / "tokenizer.json")) tokenizer.emplace(folder / "tokenizer.json");
+  const Config config = origin.config();
+  std::optional<Checkpoint> checkpoint;
+  if (!options.random_weights) checkpoint = origin.checkpoint();
+  std::optional<Tokenizer> tokenizer = origin.tokenizer();
 
   const WeightSource source(config, checkpoint);
   const DType dtype = options.dtype.value_or(source.dtype().value_or(config.dtype));
@@ -88,7 +118,7 @@ LanguageModel::LanguageModel(std::string_view model, const ModelOptions& options
   const double weight_bytes = source.bytes_needed(format, device);
   const int64_t context = choose_context(options.context, config, dtype, weight_bytes, device);
   Engine engine(config, source.load(format, device), dtype, context, device, options.libraries);
-  parts_ = std::make_unique<Parts>(Parts{folder, std::move(tokenizer), dtype, std::move(engine)});
+  parts_ = std::make_unique<Parts>(Parts{origin, std::move(tokenizer), dtype, std::move(engine)});
 }
 
 LanguageModel::LanguageModel(LanguageModel&&) noexcept = default;
@@ -101,14 +131,12 @@ std::vector<int32_t> LanguageModel::encode(std::string_view text) const {
 
 std::vector<int32_t> LanguageModel::encode_chat(const std::vector<Message>& messages) const {
   const Tokenizer& tokenizer = parts_->required_tokenizer();
-  const std::optional<ChatTemplate> layout = ChatTemplate::load(parts_->folder);
-  if (!layout) throw Error(fmt::format("{}: has no chat template", parts_->folder.string()));
+  const std::optional<ChatTemplate> layout = parts_->origin.chat_template();
+  if (!layout) throw parts_->origin.lacks("chat template");
   return tokenizer.encode(layout->render(messages), /*add_special_tokens=*/false);
 }
 
-bool LanguageModel::has_chat_template() const {
-  return ChatTemplate::load(parts_->folder).has_value();
-}
+bool LanguageModel::has_chat_template() const { return parts_->origin.chat_template().has_value(); }
 
 void LanguageModel::check_prompt(std::span<const int32_t> prompt) const {
   if (prompt.empty()) throw Error("the prompt has no tokens");
