@@ -30,6 +30,8 @@ struct CompileOptions {
   bool libraries = true;
   /// Whether products of f32 matrices may round their operands to TF32's 11 significant bits.
   bool tf32 = false;
+  /// Whether what multiplies a matrix of small integers may be rounded to 8 bits, block by block.
+  bool int8_activations = false;
   /// Inputs like the real ones: the search takes sizes, indices and masks from them, and from the
   /// state as it stands. The search leaves the state as it found it.
   Buffers examples;

@@ -14,10 +14,22 @@ struct Contraction {
 /// By member: the contraction that it is, if it is one and the rest of the fold allows it.
 std::vector<std::optional<Contraction>> contractions(const Loop& loop, const Expr& rows);
 
+inline bool widens_byte_float(const Term& term) {
+  return is_map(term, Op::Cast) && is_byte_float(term->operands[0]->type);
+}
+
 inline int64_t length_of(const Expr& axis) { return typical(extent_of(axis)); }
 
 /// The forms of `form` whose contractions have their operands as the target wants them: for matrix
 /// instructions on this type, or in panels for SIMD registers.
 std::vector<Form> packed_forms(const Form& form, DType type, const Target& target);
+
+/// How many bytes an operand beside small integers may be rounded to: 0 if it may not.
+inline int narrow_digits(const Kernel& kernel, const Target& target) {
+  if (!target.dots.exist || !kernel.operands) return 0;
+  return target.dots.rounds_to_bytes ? 1 : size_of(*kernel.operands) == 2 ? 2 : 0;
+}
+/// For a form of one stage whose folds are plain. Nothing if it has no contraction that suits.
+std::optional<Form> narrowed_form(const Form& form, int digits, const Target& target);
 
 }  // namespace snell

@@ -47,11 +47,12 @@ Scalar Evaluator::compute(const Term& term) {
     case Kind::Load: {
       std::array<int64_t, max_rank> index;
       for (size_t i = 0; i < term->index.size(); i++) index[i] = value(term->index[i]);
-      return loader_(term->id, {index.data(), term->index.size()});
+      return loader_(term, {index.data(), term->index.size()});
     }
     case Kind::Map: {
       if (term->op == Op::Select) return value(value(x[0]).bits ? x[1] : x[2]);
-      const Scalar operands[] = {value(x[0]), x.size() > 1 ? value(x[1]) : Scalar()};
+      Scalar operands[3];
+      for (size_t i = 0; i < x.size(); i++) operands[i] = value(x[i]);
       return apply(term->op, term->type, x.back()->type, std::span(operands, x.size()));
     }
     case Kind::Pick:

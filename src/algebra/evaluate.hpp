@@ -7,7 +7,7 @@ namespace snell {
 
 class Evaluator {
  public:
-  using Loader = std::function<Scalar(int param, std::span<const int64_t> index)>;
+  using Loader = std::function<Scalar(const Term& load, std::span<const int64_t> index)>;
   Evaluator(std::vector<int64_t> symbols, Loader loader)
       : symbols_(std::move(symbols)), loader_(std::move(loader)) {}
 

@@ -1,6 +1,7 @@
 // From a kernel to its equal forms: saturate, extract, then apply the rules for whole kernels.
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <unordered_set>
 #include <utility>
 
@@ -84,22 +85,57 @@ void add_splits(const Form& whole, std::vector<Form>& forms) {
   }
 }
 
+/// The cheapest terms that the rules for one fold lead to.
+std::vector<Derived> saturated(const Derived& start, size_t count) {
+  std::vector<Derived> terms;
+  if (start.term->height > 0) {
+    EGraph egraph;
+    const Term root = egraph.add(start.term);
+    const std::string_view stop = egraph.saturate(fold_rules());
+    if (debug_level() >= 3) fmt::print(stderr, "rewriting ended with {}\n", stop);
+    terms = egraph.extract(root, count);
+  }
+  if (terms.empty()) terms.push_back(start);
+  return terms;
+}
+
+/// The form with this as its last stage, once its folds share loops and skip what they can.
+Form ending_with(Form form, Derived last) {
+  apply(last, "tuple", merge_folds);
+  apply(last, "shrink", shrink_folds);
+  form.stages.back() = last.term;
+  form.rules.merge(last.rules);
+  return form;
+}
+
+/// Forms for the matrix instructions on 8-bit floats, which need no leave: they round nothing.
+/// Their sums are short of f32, so a long one is cut into blocks.
+void add_byte_products(const Form& start, Derived derived, const Target& target,
+                       std::vector<Form>& forms) {
+  std::optional<DType> type;
+  derived.term = rewrite(derived.term, [&](const Term& t, Rewriter& self) {
+    const auto sum = as_plain(t, fresh_id(t));
+    const std::vector<Term> parts = sum ? factors(sum->body) : std::vector<Term>();
+    if (parts.size() != 2 || !std::ranges::all_of(parts, widens_byte_float))
+      return t->height > 0 ? self.descend(t) : t;
+    type = parts[0]->operands[0]->type;
+    const Expr& depth = extent_of(sum->axis);
+    const int64_t size = std::gcd(known_divisor(depth), target.matrix.byte_depth);
+    return depth.max() > target.matrix.byte_depth && size >= 64 ? in_blocks(*sum, size) : t;
+  });
+  derived.rules.insert("matrix-8");
+  if (type)
+    std::ranges::move(packed_forms(ending_with(start, derived), *type, target),
+                      std::back_inserter(forms));
+}
+
 }  // namespace
 
 std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
   Derived start{flatten_indices(kernel.params, relax_order(kernel.root)), {}};
   apply(start, "split-axes", split_free_axes);
   apply(start, "merge-axes", merge_free_axes);
-  std::vector<Derived> terms;
-  if (start.term->height > 0) {
-    EGraph egraph;
-    const Term root = egraph.add(start.term);
-    const std::string_view stop = egraph.saturate(fold_rules());
-    if (debug_level() >= 3)
-      fmt::print(stderr, "rewriting {} ended with {}\n", hex(kernel.hash), stop);
-    terms = egraph.extract(root, terms_kept);
-  }
-  if (terms.empty()) terms.push_back(start);
+  const std::vector<Derived> terms = saturated(start, terms_kept);
 
   double elements = 0;
   for (const Param& param : kernel.params)
@@ -138,20 +174,28 @@ std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
   }
   add(terms[0]);
   const bool in_lanes = !target.lanes_are_threads && target.lanes > 1;
-  if (!kernel.operands || (!in_lanes && !target.matrix.takes(*kernel.operands))) return forms;
+  const bool packs = kernel.operands && (in_lanes || target.matrix.takes(*kernel.operands));
   // Blocks suit scalar arithmetic, but would cut a product's depth short.
   const auto is_whole = [&](const Form& form) {
     return in_lanes || !form.rules.contains("split-blocks");
   };
-  if (std::ranges::none_of(forms, is_whole)) {
+  if (packs && std::ranges::none_of(forms, is_whole)) {
     Derived whole = start;
     apply(whole, "tuple", merge_folds);
     add(whole);
   }
   std::vector<Form> all = forms;
   for (const Form& form : forms) {
-    if (is_whole(form))
+    if (packs && is_whole(form))
       std::ranges::move(packed_forms(form, *kernel.operands, target), std::back_inserter(all));
+  }
+  const Form plain{kernel.params, {start.term}, start.rules};
+  if (kernel.operands && target.matrix.takes(DType::E4M3))
+    add_byte_products(plain, terms[0], target, all);
+  const int digits = narrow_digits(kernel, target);
+  if (const auto narrow = digits > 0 ? narrowed_form(plain, digits, target) : std::nullopt) {
+    for (const Derived& last : saturated({narrow->stages.back(), {}}, 2))
+      all.push_back(ending_with(*narrow, last));
   }
   return all;
 }

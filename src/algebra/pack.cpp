@@ -61,10 +61,18 @@ class Packer {
       const bool stays = window ? !window->gathered || !eager_ : !must && !eager_;
       return stays ? operand : stored(operand, type, depth);
     };
-    const Term left = prepared(contraction.left, rows_, false);
+    const Term left = prepared(contraction.left, rows_, is_byte_float(type));
     const Term right = prepared(contraction.right, contraction.columns, true);
     any_ = true;
     possible_ &= operand_window(right, type, contraction.columns, depth).has_value();
+    // Nothing may be rounded to 8 bits, and registers hold no such operand.
+    const auto is_exact = [&](const Term& x) {
+      return widens_byte_float(x) && x->operands[0]->type == type;
+    };
+    possible_ &=
+        !is_byte_float(type) || (is_exact(contraction.left) && is_exact(contraction.right) &&
+                                 operand_window(left, type, rows_, depth) &&
+                                 extent_of(depth).max() <= target_.matrix.byte_depth);
     // Moving a factor out of an f16 operand may have taken it out of range.
     const auto is_safe = [&](const Term& x, const Expr& own) {
       return x->stateful || is_map(x, Op::Cast) || operand_window(x, type, own, depth);

@@ -36,6 +36,9 @@ Term simplify_map(const TermNode& node) {
   if (node.op == Op::Select && is_map(x[0], Op::Xor) && is_number(x[0]->operands[1], 1))
     return map(Op::Select, {x[0]->operands[0], x[2], x[1]});
   if (node.op == Op::Cast && x[0]->type == node.type) return x[0];
+  const bool returns = node.op == Op::Cast && is_byte_float(node.type) && is_map(x[0], Op::Cast) &&
+                       x[0]->type == DType::F32 && x[0]->operands[0]->type == node.type;
+  if (returns) return x[0]->operands[0];
   if (node.op == Op::Cast && is_exact_index_cast(x[0])) return cast(node.type, x[0]->operands[0]);
   if (node.op == Op::Mul || (node.op == Op::Add && !is_float(node.type))) {
     const double unit = node.op == Op::Mul ? 1 : 0;
@@ -133,7 +136,9 @@ Term load(int param, DType type, std::vector<Expr> index) {
 }
 
 Term map(Op op, std::vector<Term> operands) {
-  const DType type = op == Op::LessThan || op == Op::Equal ? DType::Bool : operands.back()->type;
+  const DType type = op == Op::LessThan || op == Op::Equal ? DType::Bool
+                     : op == Op::Dot                       ? DType::I32
+                                                           : operands.back()->type;
   return make({.kind = Kind::Map, .type = type, .op = op, .operands = std::move(operands)});
 }
 

@@ -19,7 +19,7 @@ using Term = std::shared_ptr<const TermNode>;
 enum class Kind : uint8_t {
   Literal,   ///< `value`
   Index,     ///< `index[0]`, as an i64
-  Load,      ///< parameter `id` at `index`
+  Load,      ///< parameter `id` at `index`; a type wider than its own takes several elements
   Read,      ///< e-class `id` at `index`; only inside the e-graph
   Map,       ///< `op` of the operands
   Fold,      ///< a Loop over `index[0]`; the operands are its begin, its end and its members

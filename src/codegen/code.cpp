@@ -39,7 +39,7 @@ Value Code::literal(DType type, Scalar value) {
       return small ? fmt::format("{}({})", name_of(type), value.bits)
                    : fmt::format("{}({:#x}ull)", name_of(type), static_cast<uint64_t>(value.bits));
     }
-    if (size_of(type) == 2)
+    if (size_of(type) <= 2)
       return fmt::format("to_{}({})", name_of(type), literal(DType::F32, value).text);
     if (std::isfinite(value.real())) return fmt::format("{}({:#})", name_of(type), value.real());
     if (type == DType::F64)
@@ -96,14 +96,14 @@ Value Code::infix(const Value& a, std::string_view symbol, const Value& b, Phase
 }
 
 Value Code::convert(DType type, const Value& x, Phase phase) {
-  const auto is_half = [](DType t) { return is_float(t) && size_of(t) == 2; };
+  const auto is_short = [](DType t) { return is_float(t) && size_of(t) <= 2; };
   if (x.type == type) return x;
-  const bool is_narrow = is_half(x.type) || x.type == DType::I8 || x.type == DType::U8;
+  const bool is_narrow = is_short(x.type) || x.type == DType::I8 || x.type == DType::U8;
   if (type == DType::F32 && is_narrow && !x.part.empty())
     return define(type, false, fmt::format("widen_{}({})", name_of(x.type), x.part), {x});
-  if (is_half(x.type))
+  if (is_short(x.type))
     return convert(type, call(fmt::format("from_{}", name_of(x.type)), DType::F32, {x}));
-  if (is_half(type))
+  if (is_short(type))
     return call(fmt::format("to_{}", name_of(type)), type, {convert(DType::F32, x)});
   if (type == DType::Bool) return call("nonzero", type, {x});
   if (!x.scope && !x.simd) return {fmt::format("{}({})", name_of(type), x.text), type};
@@ -114,6 +114,7 @@ Value Code::apply(Op op, DType type, const Values& x) {
   if (op == Op::Cast) return convert(type, x[0]);
   if (op == Op::Bitcast)
     return call(fmt::format("bitcast<{}>", type_name(type, x[0].simd)), type, x);
+  if (op == Op::Lookup) return define(type, x[2].simd, fmt::format("op_lookup({})", list(x)), x);
   if (is_float(type) && (op == Op::Add || op == Op::Mul || op == Op::Div))
     return infix(x[0], op == Op::Add ? "+" : op == Op::Mul ? "*" : "/", x[1]);
   if (op == Op::And || op == Op::Or || op == Op::Xor)

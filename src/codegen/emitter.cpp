@@ -229,7 +229,8 @@ Value Emitter::compute(const Term& term, const Point& point) {
   if (term->op == Op::Cast && first->kind == Kind::Index)
     return code_.convert(term->type, code_.index(resolve(first->index[0], point, false)));
   // What follows from a product is not exact anyway, and what goes into the next one is rounded.
-  const bool inexact = nest_.rows >= 0 && term->type == DType::F32 && term->height > 0;
+  const bool inexact =
+      (nest_.rows >= 0 || nest_.has_dots) && term->type == DType::F32 && term->height > 0;
   for (const int side : {0, 1}) {
     if (!inexact || term->op != Op::Add || !is_map(term->operands[side], Op::Mul) ||
         term->stateful || term->operands[1 - side]->height > 0)
@@ -244,7 +245,7 @@ Value Emitter::compute(const Term& term, const Point& point) {
   const bool rounded = std::ranges::any_of(term->axes, [&](const Expr& axis) {
     return nest_.axes[id_of(axis)].role == Nest::Role::Depth;
   });
-  if (inexact &&
+  if (inexact && nest_.rows >= 0 &&
       (term->op == Op::Div || term->op == Op::Recip || (term->op == Op::Tanh && rounded))) {
     return code_.call(fmt::format("quick_{}", info(term->op).name), term->type, operands);
   }

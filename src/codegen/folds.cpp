@@ -109,10 +109,12 @@ void Emitter::step(const Nest::Fold& fold, const Point& point, Scope* scope) {
   const auto accumulate = [&](size_t k, const Point& at) {
     const Term& body = members[k]->operands[0];
     Value next;
-    if (members[k]->op == Op::Add && is_map(body, Op::Mul) && is_float(body->type)) {
+    const bool dots = is_map(body, Op::Dot);
+    if (members[k]->op == Op::Add && (dots || (is_map(body, Op::Mul) && is_float(body->type)))) {
       const Value left = value(body->operands[0], at);
       const Value right = value(body->operands[1], at);
-      next = code_.call("multiply_add", body->type, {left, right, state(fold, k, at).value});
+      next = code_.call(dots ? "dot_add" : "multiply_add", body->type,
+                        {left, right, state(fold, k, at).value});
     } else {
       const Value element = value(body, at);
       next = code_.apply(members[k]->op, body->type, {state(fold, k, at).value, element});

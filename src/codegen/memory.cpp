@@ -7,7 +7,7 @@ namespace snell {
 
 Emitter::Run Emitter::find_run(const Term& access, const Point& point) {
   const Expr& index = access->index[0];
-  const auto element_bytes = static_cast<int>(size_of(nest_.params[access->id].type));
+  const auto element_bytes = static_cast<int>(size_of(nest_.element_of(access)));
   Axes candidates = nest_.span(access).tile;
   for (const Term& loaded : access->loaded) candidates &= ~nest_.span(loaded).tile;
   for (; candidates != 0; candidates &= candidates - 1) {
@@ -63,11 +63,14 @@ void Emitter::fetch_ahead(const Term& access, const Value& address, int64_t offs
 /// With `now`, the load happens at that point and is not shared: the kernel changes what it reads.
 Value Emitter::load(const Term& access, const Point& point, Scope* now) {
   const Param& param = nest_.params[access->id];
-  const std::string pointer = fmt::format("p{}", access->id);
+  const DType type = nest_.element_of(access);
+  const std::string pointer = type == param.type
+                                  ? fmt::format("p{}", access->id)
+                                  : fmt::format("({}*)p{}", name_of(type), access->id);
   const Phase phase = param.constant ? Phase::Independent : Phase::Fetch;
   const auto read = [&](bool simd, const std::string& text, const Values& operands) {
-    return now ? code_.snapshot(now, param.type, simd, text)
-               : code_.define(param.type, simd, text, operands, phase);
+    return now ? code_.snapshot(now, type, simd, text)
+               : code_.define(type, simd, text, operands, phase);
   };
   // A constant that no other job reads comes straight from memory, and is not worth caching.
   Axes unused = 0;
@@ -83,7 +86,8 @@ Value Emitter::load(const Term& access, const Point& point, Scope* now) {
   if (run.width > 1 && !target_.lanes_are_threads) {
     if (streams) fetch_ahead(access, address, offset_of(run.offset));
     // Lanes past the extent may hold anything that is in the tensor.
-    const Value count = provably_less(run.offset + target_.lanes - 1, numel(param.shape))
+    const Expr end = numel(param.shape) / static_cast<int64_t>(size_of(type) / size_of(param.type));
+    const Value count = provably_less(run.offset + target_.lanes - 1, end)
                             ? code_.index(target_.lanes)
                             : lanes_in_range(run.axis, point);
     return read(true, fmt::format("load_lanes({}, {})", address.text, count.text),
@@ -91,7 +95,7 @@ Value Emitter::load(const Term& access, const Point& point, Scope* now) {
   }
   if (run.width == 1 || now) return read(false, fmt::format("*({})", address.text), {address});
   const std::string text = fmt::format("load_pack<{}, {}>({})", run.width, streams, address.text);
-  Value result = code_.name("auto", {.type = param.type, .phase = phase}, text, {address});
+  Value result = code_.name("auto", {.type = type, .phase = phase}, text, {address});
   result.part = fmt::format("{}, {}", result.text, element);
   result.text = fmt::format("part({})", result.part);
   return result;

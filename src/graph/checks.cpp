@@ -40,13 +40,20 @@ bool solve(const Dim& extent, int64_t size, std::vector<int64_t>& values) {
   return true;
 }
 
-/// Whether the index is Select(u < last, u, last) for an unsigned u, perhaps rearranged.
+/// Whether the index is Select(u < last, u, last) for an unsigned u, or is masked to no more than
+/// `last`, and then perhaps rearranged or widened.
 bool is_clamped(const GraphData& graph, const Node& index, const Expr& last) {
   const auto is = [](const Node& node, Op op) {
     return node.as<Map>() && node.as<Map>()->op == op;
   };
   if (index.as<View>() && index.as<View>()->guards.empty())
     return is_clamped(graph, graph.nodes[index.operands[0]], last);
+  if (is(index, Op::Cast) && size_of(index.type) > size_of(graph.nodes[index.operands[0]].type))
+    return is_clamped(graph, graph.nodes[index.operands[0]], last);
+  if (is(index, Op::And)) {
+    const auto* mask = graph.nodes[index.operands[1]].as<Literal>();
+    return mask && mask->value.bits >= 0 && mask->value.bits <= last.min();
+  }
   if (!is(index, Op::Select) || is_signed(index.type)) return false;
   const Node& test = graph.nodes[index.operands[0]];
   const Node& bound = graph.nodes[index.operands[2]];

@@ -131,6 +131,16 @@ uint64_t apply_integer(Op op, Integer a, Integer b, int bits) {
   }
 }
 
+Scalar apply_to_bytes(Op op, DType last, std::span<const Scalar> x) {
+  int64_t result = 0;
+  for (int at = 0; at < 32; at += 8) {
+    const int64_t byte = fit(is_signed(last) ? DType::I8 : DType::U8, {x.back().bits >> at}).bits;
+    result += op == Op::Dot ? byte * fit(DType::I8, {x[0].bits >> at}).bits
+                            : (x[byte / 8 % 2].bits >> byte % 8 * 8 & 255) << at;
+  }
+  return {result};
+}
+
 }  // namespace
 
 const OpInfo& info(Op op) {
@@ -161,8 +171,10 @@ const OpInfo& info(Op op) {
       {"cos", 1, Float, true, 40},
       {"tanh", 1, Float, true, 20},
       {"rsqrt", 1, Float, true, 8},
+      {"dot", 2, Integer, true, 1},
+      {"lookup", 3, Integer, true, 2},
   };
-  static_assert(std::size(table) == static_cast<size_t>(Op::Rsqrt) + 1);
+  static_assert(std::size(table) == static_cast<size_t>(Op::Lookup) + 1);
   return table[static_cast<size_t>(op)];
 }
 
@@ -213,6 +225,7 @@ Scalar apply(Op op, DType result, DType operand, std::span<const Scalar> x) {
   const auto unsigned_a = static_cast<uint64_t>(a.bits);
   const auto unsigned_b = static_cast<uint64_t>(b.bits);
   if (op == Op::Select) return a.bits ? x[1] : x[2];
+  if (op == Op::Dot || op == Op::Lookup) return apply_to_bytes(op, operand, x);
   if (op == Op::Cast) return cast(result, operand, a);
   if (op == Op::Bitcast) return decode(result, encode(operand, fit(operand, a)));
   if (op == Op::Equal) return {is_float(operand) ? a.real() == b.real() : a == b};

@@ -38,6 +38,9 @@ enum class Op : uint8_t {
   Cos,    ///< Sin(x + pi / 2)
   Tanh,   ///< 1 - 2 * Recip(Exp2(2 * log2(e) * x) + 1)
   Rsqrt,  ///< Recip(Sqrt(x))
+  // On words of four bytes. Only the rules make these.
+  Dot,     ///< The sum of the bytes' products. They are signed in an i32.
+  Lookup,  ///< (two u64 that hold 16 bytes, a word of numbers under 16): those bytes.
 };
 
 struct OpInfo {
@@ -49,6 +52,8 @@ struct OpInfo {
   int cost;         ///< Roughly, in instructions.
 };
 const OpInfo& info(Op op);
+
+constexpr bool is_byte_float(DType type) { return is_float(type) && size_of(type) == 1; }
 
 /// A double for the float types, else a 64-bit integer. Its type is known from its context.
 struct Scalar {

@@ -225,7 +225,9 @@ Tensor lerp(const Tensor& start, const Tensor& end, const TensorLike& weight) {
 Tensor nan_to_num(const Tensor& x, double nan, std::optional<double> posinf,
                   std::optional<double> neginf) {
   if (!is_float(x.dtype())) return x;
-  const double greatest = x.dtype() == DType::F16    ? 0x1.ffcp15
+  const double greatest = x.dtype() == DType::E4M3   ? 448
+                          : x.dtype() == DType::E5M2 ? 57344
+                          : x.dtype() == DType::F16  ? 0x1.ffcp15
                           : x.dtype() == DType::BF16 ? 0x1.fep127
                           : x.dtype() == DType::F32  ? std::numeric_limits<float>::max()
                                                      : std::numeric_limits<double>::max();

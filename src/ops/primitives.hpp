@@ -10,7 +10,9 @@ inline constexpr double infinity = std::numeric_limits<double>::infinity();
 constexpr bool is_half(DType type) { return type == DType::F16 || type == DType::BF16; }
 
 /// The type in which composites work on `type`: f32 for the half-precision floats.
-constexpr DType working_type(DType type) { return is_half(type) ? DType::F32 : type; }
+constexpr DType working_type(DType type) {
+  return is_half(type) || is_byte_float(type) ? DType::F32 : type;
+}
 inline Tensor widen(const Tensor& x) { return to(x, working_type(x.dtype())); }
 
 /// The type of a sum or a product of the elements.

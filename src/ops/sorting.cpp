@@ -160,6 +160,7 @@ Tensor ops::ordered_keys(const Tensor& x) {
   const int64_t top = identity(Op::Max, type).bits;
   if (x.dtype() == U32 || x.dtype() == U64) return bitcast(x, type) ^ top;
   if (!is_float(x.dtype())) return to(x, type);
+  if (is_byte_float(x.dtype())) return ordered_keys(to(x, F32));
   // A bitcast of the half itself sees it rounded, as it would be in memory.
   const Tensor bits = is_half(x.dtype()) ? to(bitcast(x, I16), I32) << 16 : bitcast(x, type);
   return where(isnan(x), ~top, where(bits < 0, top - bits, bits));

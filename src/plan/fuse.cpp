@@ -17,6 +17,7 @@ struct Summary {
   int terms = 0;
   int folds = 0;
   int arithmetic = 0;  ///< Leaving out casts of loads.
+  int dearest = 0;     ///< Of its operations.
   bool has_floats = false;
   bool only_moves_floats = true;
   double volume = 0;       ///< Of its largest term.
@@ -37,6 +38,7 @@ Summary summarise(const Kernel& kernel) {
     if (t->kind != Kind::Map || (t->op == Op::Cast && t->operands[0]->kind != Kind::Map))
       return true;
     summary.arithmetic += info(t->op).cost;
+    summary.dearest = std::max(summary.dearest, info(t->op).cost);
     summary.only_moves_floats &= t->op == Op::Select || !is_float(t->operands[0]->type);
     return true;
   });
@@ -140,7 +142,8 @@ class Fuser {
     const bool expands = read <= typical_bytes(params[0]);
     const bool cheap = own.arithmetic <= 16;
     const bool narrows = params.size() == 2 && size_of(params[1].type) > size_of(params[0].type);
-    if (params[0].constant) return cheap || (expands && own.volume > 1 << 22);
+    const bool unpacks = params.size() > 1 && own.dearest == 1;
+    if (params[0].constant) return cheap || (expands && (unpacks || own.volume > 1 << 22));
     return (own.arithmetic == 0 && params.size() <= 2 && !narrows) ||
            (cheap && expands && (!own.has_floats || (own.only_moves_floats && params.size() == 2)));
   }

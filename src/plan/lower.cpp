@@ -8,7 +8,7 @@ namespace {
 
 using namespace primitive;
 
-DType working_type(DType type) { return is_float(type) && size_of(type) == 2 ? DType::F32 : type; }
+DType working_type(DType type) { return is_float(type) && size_of(type) <= 2 ? DType::F32 : type; }
 Term always() { return number(DType::Bool, 1); }
 Term less(const Term& a, const Term& b) { return map(Op::LessThan, {a, b}); }
 
@@ -34,7 +34,10 @@ class Lowering {
     std::map<int, Expr> renamed;
     for (const int axis : order)
       renamed.emplace(axis, make_axis(static_cast<int>(renamed.size()), node_.shape[axis]));
-    return finish(substitute(store(0, in_order(axes_, order), value(), always()), renamed),
+    // A half may stay wide until it is stored, but rounding to fewer bits is part of the meaning.
+    const Term result =
+        is_byte_float(node_.type) ? cast(type_, cast(node_.type, value())) : value();
+    return finish(substitute(store(0, in_order(axes_, order), result, always()), renamed),
                   operands);
   }
 

@@ -71,6 +71,7 @@ class Analysis {
     for (const Term& child : term->operands) {
       if (child->kind != Kind::Literal) users_[child->hash] = users_[child->hash] | span;
     }
+    nest_.has_dots |= is_map(term, Op::Dot);
     add_work(span, term->kind == Kind::Map ? cost_of(term) : term->kind == Kind::Index ? 1 : 0);
     if (term->kind == Kind::Load || term->kind == Kind::Store) add_access(term, span);
     return span;
@@ -109,7 +110,9 @@ class Analysis {
                                 only(axis) | inherited,
                                 deferred_.contains(mix(closed->hash, k))});
         // A sum takes its last product for nothing.
-        add_work(body, member->op == Op::Add && is_map(member->operands[0], Op::Mul) ? 0 : 1);
+        const Term& last = member->operands[0];
+        add_work(body,
+                 member->op == Op::Add && (is_map(last, Op::Mul) || is_map(last, Op::Dot)) ? 0 : 1);
       }
       Span& state = states_[mix(member_key(member), hash(fold.loop.axis))] = fold.members[k].span;
       // Beside a product, the lanes agree on a maximum at every step.
@@ -235,7 +238,7 @@ class Analysis {
   /// Strides are found by trying the index, so that any expression has one.
   void add_access(const Term& term, const Span& span) {
     const Param& param = nest_.params[term->id];
-    Nest::Access access{span, term->id, static_cast<double>(size_of(param.type)),
+    Nest::Access access{span, term->id, static_cast<double>(size_of(nest_.element_of(term))),
                         typical_bytes(param)};
     struct {
       int axis = 0;

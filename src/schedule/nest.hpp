@@ -93,6 +93,11 @@ struct Nest {
 
   const Span& span(const Term& term) const { return spans.at(term->hash); }
 
+  /// What a load or a store moves.
+  DType element_of(const Term& access) const {
+    return access->kind == Kind::Load ? access->type : params[access->id].type;
+  }
+
   /// The elements in a panel's row, and in one instruction's depth.
   int panel() const { return MatrixUnit::panel_bytes / static_cast<int>(size_of(operands)); }
   int depth() const { return MatrixUnit::depth_bytes / static_cast<int>(size_of(operands)); }
@@ -104,6 +109,8 @@ struct Nest {
   std::vector<int> job_order;   ///< The free axes, slowest first.
   std::vector<int> lane_order;  ///< All axes, those that are most contiguous in memory first.
   std::unordered_map<Hash, Span> spans;
+
+  bool has_dots = false;
 
   // For matrix instructions.
   int rows = -1;     ///< The axis; -1 if none are used.

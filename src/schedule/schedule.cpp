@@ -14,12 +14,12 @@ std::string name_of(const Nest& nest, size_t axis) {
   return fmt::format("{}{}", nest.axes[axis].folded ? 'k' : 'i', axis);
 }
 
-Digits least_digits(Nest::Role role) {
+Digits least_digits(const Nest& nest, Nest::Role role) {
   using enum Nest::Role;
   if (role == Rows)
     return {.warps = MatrixUnit::warps, .registers = 2, .lanes = MatrixUnit::row_lanes};
   return role < Rows ? Digits()
-                     : Digits{.registers = role == Depth ? 2 : 1,
+                     : Digits{.registers = role == Depth ? std::max(nest.depth() / 8, 2) : 1,
                               .lanes = MatrixUnit::column_lanes,
                               .vector = 2};
 }
@@ -51,7 +51,7 @@ const char* check_role(const Nest& nest, int axis, Digits digits) {
     return "results leave in whole panels, two at a time";
   if (digits.tile() > MatrixUnit::longest_side)
     return "a tile is too long for a matrix instruction";
-  const Digits least = least_digits(own.role);
+  const Digits least = least_digits(nest, own.role);
   const auto place = own.role == Rows ? &Digits::warps : &Digits::registers;
   if (own.role != Single && digits.*place % least.*place == 0) digits.*place = least.*place;
   digits.slots = digits.band = 1;
@@ -113,7 +113,7 @@ double shared_bytes(const Nest& nest, const Schedule& schedule) {
 
 Schedule least_schedule(const Nest& nest) {
   Schedule schedule;
-  for (const Nest::Axis& axis : nest.axes) schedule.push_back(least_digits(axis.role));
+  for (const Nest::Axis& axis : nest.axes) schedule.push_back(least_digits(nest, axis.role));
   return schedule;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "algebra/contraction.hpp"
 #include "algebra/evaluate.hpp"
 #include "runtime/system.hpp"
 #include "search/moves.hpp"
@@ -48,12 +49,13 @@ class Sampler {
       : store_(kernel.root->operands[0]),
         output_(operands[0]),
         random_(kernel.hash),
-        evaluator_(symbols, [this, operands, &tick](int param, std::span<const int64_t> index) {
-          if (++loads_ % 4096 == 0) tick();
-          if (loads_ % 4096 == 0 && watch_.seconds() > longest_sample_seconds)
-            fail("its reference takes too long");
-          return operands[param].at(offset(param, index));
-        }) {
+        evaluator_(symbols,
+                   [this, operands, &tick](const Term& load, std::span<const int64_t> index) {
+                     if (++loads_ % 4096 == 0) tick();
+                     if (loads_ % 4096 == 0 && watch_.seconds() > longest_sample_seconds)
+                       fail("its reference takes too long");
+                     return operands[load->id].at(offset(load->id, index));
+                   }) {
     for (const Param& param : kernel.params) shapes_.push_back(evaluate(param.shape, symbols));
     if (std::ranges::any_of(
             store_->axes, [&](const Expr& axis) { return evaluator_.value(extent_of(axis)) == 0; }))
@@ -176,7 +178,7 @@ Reference::Reference(const Step& step, Setup& setup, const Tick& tick) {
       }
       values = Sampler(*kernel, operands, setup.symbols, tick).values;
     }
-    Sample& sample = samples_.emplace_back(Sample{type, kernel->operands});
+    Sample& sample = samples_.emplace_back(Sample{type, kernel});
     for (const auto& [offset, value] : values) {
       operands[0].probes.push_back(offset);
       sample.values.push_back(value);
@@ -188,7 +190,7 @@ Reference::Reference(const Step& step, Setup& setup, const Tick& tick) {
 double Reference::deviation(const std::vector<Scalar>& probed) const {
   double worst = 0;
   size_t next = 0;
-  for (const auto& [type, operands, values] : samples_) {
+  for (const auto& [type, kernel, values] : samples_) {
     double typical_size = 0;
     for (const Scalar value : values) {
       const double size = std::abs(to_double(type, value));
@@ -211,15 +213,24 @@ double Reference::deviation(const std::vector<Scalar>& probed) const {
 
 double Reference::tolerance(const Target& target) const {
   double loosest = 0;
+  const auto allow = [&](DType type) {
+    loosest = std::max(loosest, is_byte_float(type)   ? 0x1p-2
+                                : type == DType::BF16 ? 0x1p-6
+                                : type == DType::F16  ? 0x1p-9
+                                : type == DType::F32  ? 1e-4
+                                                      : 1e-10);
+  };
   for (const Sample& sample : samples_) {
-    DType type = sample.type;
+    allow(sample.type);
+    const std::optional<DType> operands = sample.kernel->operands;
     // TF32 has the digits of an f16.
-    if (sample.operands && target.matrix.takes(*sample.operands) && type != DType::BF16)
-      type = sample.operands == DType::BF16 ? DType::BF16 : DType::F16;
-    loosest = std::max(loosest, type == DType::BF16  ? 0x1p-6
-                                : type == DType::F16 ? 0x1p-9
-                                : type == DType::F32 ? 1e-4
-                                                     : 1e-10);
+    if (operands && target.matrix.takes(*operands))
+      allow(operands == DType::BF16 ? DType::BF16 : DType::F16);
+    for (const Param& param : operands ? sample.kernel->params : std::vector<Param>()) {
+      if (is_byte_float(param.type) && target.matrix.takes(param.type)) allow(DType::BF16);
+      const int digits = is_integer(param.type) ? narrow_digits(*sample.kernel, target) : 0;
+      if (digits > 0) loosest = std::max(loosest, digits == 1 ? 0x1p-4 : 0x1p-9);
+    }
   }
   return loosest;
 }

@@ -27,7 +27,7 @@ class Reference {
  private:
   struct Sample {
     DType type;
-    std::optional<DType> operands;
+    std::shared_ptr<const Kernel> kernel;
     std::vector<Scalar> values;
   };
   std::vector<Sample> samples_;  ///< By kernel.

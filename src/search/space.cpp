@@ -46,6 +46,9 @@ Hash Space::key(const Step& step) {
     for (const Variant& variant : variants(*kernel))
       key = variant.offer ? mix(key, hash_text(variant.offer->text)) : key;
     if (kernel->operands == DType::F32 && target_.matrix.takes(DType::F32)) key = mix(key, 1);
+    const bool narrows = std::ranges::any_of(
+        variants(*kernel), [](const Variant& each) { return each.form.rules.contains("narrow"); });
+    if (narrows && target_.dots.rounds_to_bytes) key = mix(key, 2);
   }
   return key;
 }

@@ -26,11 +26,22 @@ struct MatrixUnit {
   bool trades_registers = false;
   /// The source of the instruction for this type and width, unless the prelude has it.
   std::string (*define)(DType type, int columns) = nullptr;
+  /// How many products of 8-bit floats one of its sums may take, for those are less exact than f32.
+  int byte_depth = 0;
   bool rounds_f32 = false;  ///< Whether the caller allows TF32.
 
   bool takes(DType type) const {
-    return rate > 0 && (size_of(type) == 2 || (type == DType::F32 && rounds_f32));
+    return rate > 0 && (size_of(type) == 2 || (type == DType::F32 && rounds_f32) ||
+                        (size_of(type) == 1 && byte_depth > 0));
   }
+};
+
+/// Instructions that add four products of bytes to each lane's sum. One operand's are signed.
+struct DotUnit {
+  bool exist = false;
+  /// Whether the other's may be signed too. If so, unsigned ones must be under 128.
+  bool takes_signed = false;
+  bool rounds_to_bytes = false;  ///< Whether the caller allows an operand to be cut to 8 bits.
 };
 
 /// A matrix in memory, as the copy engine is told of it. A kernel's arguments start with
@@ -73,6 +84,7 @@ struct Target {
   int access_bytes = 0;    ///< The most that one thread loads at once.
 
   MatrixUnit matrix;
+  DotUnit dots;
 
   // Speeds, for the cost model.
   double cycle_seconds = 0;

@@ -27,11 +27,12 @@ void for_each_point(Evaluator& evaluator, std::span<const Expr> axes,
 
 void run_store(const Term& store, const std::vector<Buffer>& params,
                const std::vector<int64_t>& symbols) {
-  Evaluator evaluator(symbols, [&](int param, std::span<const int64_t> index) {
-    const Buffer& source = params[param];
+  Evaluator evaluator(symbols, [&](const Term& load, std::span<const int64_t> index) {
+    const Buffer& source = params[load->id];
     if (source.numel() == 0) return Scalar();
-    ensure(index[0] >= 0 && index[0] < source.numel(), "a load is out of range");
-    return read_element(source.dtype(), source.data(), index[0]);
+    ensure(index[0] >= 0 && (index[0] + 1) * size_of(load->type) <= source.bytes(),
+           "a load is out of range");
+    return read_element(load->type, source.data(), index[0]);
   });
   const Expr& ordered = store->index.back();
   std::vector<Expr> axes = store->axes;

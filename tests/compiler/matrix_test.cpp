@@ -55,7 +55,7 @@ TEST_P(MatrixRun, AgreesWithTheInterpreter) {
   for (const Device& device : devices) {
     const RandomGraph random = matrix_graph(name, type, device);
     const Target target = with_few_units(device.backend()->target());
-    RandomSchedules schedules(random.graph, target, seed, true);
+    RandomSchedules schedules(random.graph, target, seed, "matrix");
     SCOPED_TRACE(schedules.str());
     ASSERT_TRUE(schedules.uses("matrix"));
     EXPECT_TRUE(schedules.uses("split") || !name.starts_with("split"));
@@ -71,21 +71,16 @@ using MatrixSource = Matrix;
 INSTANTIATE_TEST_SUITE_P(Nvrtc, MatrixSource, cases({"sm_90", "sm_80"}, 1), case_name);
 
 TEST_P(MatrixSource, Builds) {
-  std::optional<Nvrtc> nvrtc;
-  try {
-    nvrtc.emplace(13);
-  } catch (const Error& error) {
-    GTEST_SKIP() << error.what();
-  }
   CudaHardware hardware = h200();
   hardware.capability = kind == "sm_90" ? 90 : 80;
   const Target target = with_few_units(describe_cuda(hardware));
-  RandomSchedules schedules(matrix_graph(name, type, host_cuda()).graph, target, seed, true);
+  RandomSchedules schedules(matrix_graph(name, type, host_cuda()).graph, target, seed, "matrix");
   ASSERT_TRUE(schedules.uses("matrix"));
-  for (const std::string& source : schedules.sources()) {
-    if (source.find("ENTRY_WITH_CHANNELS") == std::string::npos) continue;
-    EXPECT_NO_THROW(nvrtc->compile(target.prelude + source, hardware.capability)) << source;
-  }
+  std::vector<std::string> sources = schedules.sources();
+  std::erase_if(sources, [](const std::string& source) {
+    return source.find("ENTRY_WITH_CHANNELS") == std::string::npos;
+  });
+  expect_nvrtc_builds(sources, hardware);
 }
 
 }  // namespace

@@ -93,10 +93,11 @@ std::vector<double> tolerances(const std::string& name, const Buffer& expected) 
                         name == "tanh" || name == "rsqrt";
   if (!is_close) return {};
   const DType type = expected.dtype();
-  const double unit = type == F64   ? 0x1p-50
-                      : type == F32 ? 0x1p-21
-                      : type == F16 ? 0x1p-10
-                                    : 0x1p-7;
+  const double unit = type == F64           ? 0x1p-50
+                      : type == F32         ? 0x1p-21
+                      : type == F16         ? 0x1p-10
+                      : is_byte_float(type) ? 0x1p-2
+                                            : 0x1p-7;
   std::vector<double> list = expected.to_doubles();
   for (double& x : list) x = std::isfinite(x) ? std::abs(x) * unit : 0;
   return list;

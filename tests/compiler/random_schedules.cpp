@@ -34,6 +34,18 @@ std::vector<Device> devices_of_kind(const std::string& kind) {
 
 std::string missing_gpu() { return list_devices().back().description; }
 
+void expect_nvrtc_builds(const std::vector<std::string>& sources, const CudaHardware& hardware) {
+  std::optional<Nvrtc> nvrtc;
+  try {
+    nvrtc.emplace(13);
+  } catch (const Error& error) {
+    GTEST_SKIP() << error.what();
+  }
+  const std::string prelude = describe_cuda(hardware).prelude;
+  for (const std::string& source : sources)
+    EXPECT_NO_THROW(nvrtc->compile(prelude + source, hardware.capability)) << source;
+}
+
 static double work_of(const Kernel& kernel) {
   double work = 0;
   walk(kernel.root, [&](const Term& term) {
@@ -82,15 +94,14 @@ static Candidate random_candidate(const Step& step, Space& space, const Target& 
   return candidate;
 }
 
-static bool is_matrix_form(const Form& form) { return form.rules.contains("matrix"); }
-
-static Plan matrix_plan(const Graph& graph, Space& space) {
+static Plan plan_for(std::string_view rule, const Graph& graph, Space& space) {
   return make_plan(graph, [&](const Kernel& kernel) {
     const double cost = space.cost(kernel);
     if (std::isinf(cost)) return cost;
-    const bool has_matrix_form =
-        std::ranges::any_of(derive_forms(kernel, space.target()), is_matrix_form);
-    return 1e-5 + (has_matrix_form ? 1e-14 : 1e-10) * work_of(kernel);
+    const bool applies =
+        std::ranges::any_of(derive_forms(kernel, space.target()),
+                            [&](const Form& form) { return form.rules.contains(rule); });
+    return 1e-5 + (applies ? 1e-14 : 1e-10) * work_of(kernel);
   });
 }
 
@@ -116,15 +127,16 @@ static void vary_products(const Nest& nest, const Target& target, Schedule& sche
   set(nest.columns, &Digits::slots, 2);
 }
 
-static Candidate matrix_candidate(const Step& step, Space& space, const Target& target,
-                                  Random& random) {
+static Candidate candidate_for(std::string_view rule, const Step& step, Space& space,
+                               const Target& target, Random& random) {
   Candidate candidate = space.random(step, random);
   // Most forms store an operand first, which leaves little for the product's kernel to get wrong.
   const bool fuses = draw(random, 3) > 0;
   for (size_t k = 0; k < candidate.size(); k++) {
     const auto merit = [&](const Choice& choice) {
       const Form& form = space.form(*step.kernels[k], choice);
-      return std::tuple(is_matrix_form(form), is_matrix_form(form) && form.rules.contains("split"),
+      const bool applies = form.rules.contains(rule);
+      return std::tuple(applies, applies && form.rules.contains("split"),
                         fuses ? -std::ssize(form.stages) : 0);
     };
     for (int tries = 0; tries < 50; tries++) {
@@ -137,6 +149,7 @@ static Candidate matrix_candidate(const Step& step, Space& space, const Target& 
       Schedule& schedule = candidate[k].stages[stage];
       if (nest.rows < 0) {
         schedule = best_schedule(nest, target, false);
+        if (rule == "narrow") schedule = wander(nest, target, schedule, draw(random, 5), random);
       } else if (draw(random, 4) > 0) {
         vary_products(nest, target, schedule, Dice(random()));
       }
@@ -146,14 +159,16 @@ static Candidate matrix_candidate(const Step& step, Space& space, const Target& 
 }
 
 RandomSchedules::RandomSchedules(const Graph& graph, const Target& target, uint64_t seed,
-                                 bool prefers_matrices)
+                                 std::string_view preferred)
     : space_(target),
-      plan_(prefers_matrices ? matrix_plan(graph, space_) : random_plan(graph, space_, seed)) {
+      plan_(preferred.empty() ? random_plan(graph, space_, seed)
+                              : plan_for(preferred, graph, space_)) {
   Random random(seed);
   for (const Step& step : plan_.steps) {
     if (candidates_.contains(step.hash)) continue;
     const Candidate& candidate = candidates_[step.hash] =
-        (prefers_matrices ? matrix_candidate : random_candidate)(step, space_, target, random);
+        preferred.empty() ? random_candidate(step, space_, target, random)
+                          : candidate_for(preferred, step, space_, target, random);
     drafts_[step.hash] = space_.draft(step, candidate);
   }
   if (debug_level() >= 2) fmt::print(stderr, "{}", str());

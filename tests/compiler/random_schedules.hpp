@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include "backends/cuda/cuda.hpp"
 #include "comparison.hpp"
 #include "search/space.hpp"
 
@@ -14,12 +15,16 @@ std::vector<snell::Device> devices_of_kind(const std::string& kind);
 /// Why there is no GPU.
 std::string missing_gpu();
 
+/// Skips the test if there is no NVRTC.
+void expect_nvrtc_builds(const std::vector<std::string>& sources,
+                         const snell::CudaHardware& hardware);
+
 class RandomSchedules {
  public:
   /// An even seed plans with the cost model, and an odd one with random costs.
-  /// With `prefers_matrices`, kernels fuse as long as they keep a matrix form, and take one.
+  /// With a `preferred` rule, kernels fuse as long as they keep a form from it, and take one.
   RandomSchedules(const snell::Graph& graph, const snell::Target& target, uint64_t seed,
-                  bool prefers_matrices = false);
+                  std::string_view preferred = {});
 
   /// Whether some kernel's form was derived by the rule.
   bool uses(std::string_view rule);

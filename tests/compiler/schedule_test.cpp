@@ -18,18 +18,10 @@ void expect_agreement(const RandomGraph& random, const Device& device, uint64_t 
     ASSERT_TRUE(agrees(random, runners[draw == 1], draw));
 }
 
-void expect_nvrtc_builds(const Graph& graph, uint64_t seed) {
-  std::optional<Nvrtc> nvrtc;
-  try {
-    nvrtc.emplace(13);
-  } catch (const Error& error) {
-    GTEST_SKIP() << error.what();
-  }
+void expect_cuda_builds(const Graph& graph, uint64_t seed) {
   CudaHardware hardware = h200();
   if (seed % 4 == 3) hardware.capability = 80;
-  const Target target = describe_cuda(hardware);
-  for (const std::string& source : RandomSchedules(graph, target, seed).sources())
-    EXPECT_NO_THROW(nvrtc->compile(target.prelude + source, hardware.capability)) << source;
+  expect_nvrtc_builds(RandomSchedules(graph, describe_cuda(hardware), seed).sources(), hardware);
 }
 
 /// A kind of device, and a seed.
@@ -76,7 +68,7 @@ using AsCuda = ::testing::TestWithParam<uint64_t>;
 INSTANTIATE_TEST_SUITE_P(RandomGraph, AsCuda, ::testing::ValuesIn(test_seeds(16)),
                          ::testing::PrintToStringParamName());
 
-TEST_P(AsCuda, BuildsWithNvrtc) { expect_nvrtc_builds(random_graph(GetParam()).graph, GetParam()); }
+TEST_P(AsCuda, BuildsWithNvrtc) { expect_cuda_builds(random_graph(GetParam()).graph, GetParam()); }
 
 /// The name of a graph, a kind of device or "nvrtc", and a seed.
 using Scheduling = ::testing::TestWithParam<std::tuple<std::string, std::string, uint64_t>>;
@@ -92,7 +84,7 @@ INSTANTIATE_TEST_SUITE_P(RealisticGraph, Scheduling,
 /// Seed 0 stands for compile()'s own choice.
 TEST_P(Scheduling, KeepsItsMeaning) {
   const auto& [name, kind, seed] = GetParam();
-  if (kind == "nvrtc") return expect_nvrtc_builds(realistic_graph(name, host_cuda()).graph, seed);
+  if (kind == "nvrtc") return expect_cuda_builds(realistic_graph(name, host_cuda()).graph, seed);
   const std::vector<Device> devices = devices_of_kind(kind);
   if (devices.empty()) GTEST_SKIP() << missing_gpu();
   for (const Device& device : devices) {

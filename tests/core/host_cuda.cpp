@@ -278,9 +278,9 @@ class HostCuda : public Backend {
  public:
   HostCuda() : target_(describe_cuda(h200())) {
     target_.kind += ", on the host";
-    target_.prelude =
-        fmt::format("#define FUNCTION inline\n{}{}{}{}{}{}", prelude::scalar, wrappers,
-                    prelude::threads, pack_checks, host_matrix_prelude, prelude::channels);
+    target_.prelude = fmt::format("#define FUNCTION inline\n{}{}{}{}{}{}{}", prelude::scalar,
+                                  wrappers, prelude::bytes, prelude::threads, pack_checks,
+                                  host_matrix_prelude, prelude::channels);
     target_.matrix.define = nullptr;
   }
 

@@ -67,7 +67,7 @@ WRAPPER Operand describe(Tile tile, u32 transposed) { return {tile.slot + tile.o
   WRAPPER void product_##type(f32 (&d)[N], Fragment a, Tile b, int accumulates) {                         \
     UNIT->product(kind, d, 2 * N, a.pair, {}, describe(b, Transposed), accumulates);                     \
   }
-PRODUCT(f16, 0) PRODUCT(bf16, 1) PRODUCT(f32, 2)
+PRODUCT(f16, 0) PRODUCT(bf16, 1) PRODUCT(f32, 2) PRODUCT(e4m3, 3) PRODUCT(e5m2, 4)
 template <int N> FUNCTION void pin(f32 (&)[N]) {}
 WRAPPER void begin_products() { UNIT->begin_products(); }
 WRAPPER void commit_products() { UNIT->commit_products(); }
@@ -81,11 +81,15 @@ namespace {
 constexpr uint32_t row_bytes = MatrixUnit::panel_bytes;
 
 constexpr int warp_rows = 2 * MatrixUnit::row_lanes;
-constexpr int most_depth = MatrixUnit::depth_bytes / 2;
+constexpr int most_depth = MatrixUnit::depth_bytes;
 
-/// `kind` is 0 for f16, 1 for bf16 and 2 for TF32.
+/// `kind` is 0 for f16, 1 for bf16, 2 for TF32, 3 for e4m3 and 4 for e5m2.
 float widen(uint32_t word, int kind) {
   if (kind == 2) return std::bit_cast<float>(word & ~0x1fffU);
+  if (kind > 2) {
+    const auto type = kind == 3 ? snell::DType::E4M3 : snell::DType::E5M2;
+    return static_cast<float>(snell::read_element(type, &word, 0).real());
+  }
   static const std::vector<float> halves = [] {
     std::vector<float> all(1 << 16);
     for (size_t i = 0; i < all.size(); i++) {
@@ -289,7 +293,7 @@ void HostMatrixUnit::wait_for_products(int still_running, const void* site) {
 }
 
 void HostMatrixUnit::multiply(const Product& product, int warp) {
-  const int bytes = product.kind == 2 ? 4 : 2;
+  const int bytes = product.kind == 2 ? 4 : product.kind > 2 ? 1 : 2;
   const int depth = MatrixUnit::depth_bytes / bytes;
   const auto element = [&](const Operand& x, int own, int k) {
     if (x.transposed && bytes != 2) block_.fault("only halves can be transposed");

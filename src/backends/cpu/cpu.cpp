@@ -27,14 +27,16 @@ Target describe_cpu(int threads) {
   const bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
   target.lanes = wide ? 16 : __builtin_cpu_supports("avx2") ? 8 : 4;
   target.registers = wide ? 32 : 16;
+  target.dots = {.exist = wide ? __builtin_cpu_supports("avx512vnni") != 0 : target.lanes == 8,
+                 .takes_signed = !wide};
 #endif
   target.kind = fmt::format("{}, {} lanes, {} threads", host_model(), target.lanes, threads);
   std::vector<int> numbers(target.lanes);
   std::iota(numbers.begin(), numbers.end(), 0);
   target.prelude = fmt::format(
       "#define FUNCTION inline __attribute__((always_inline))\n#define LANES {}\n#define "
-      "LANE_NUMBERS {{{}}}\n{}{}",
-      target.lanes, join(numbers, ", "), prelude::scalar, prelude::simd);
+      "LANE_NUMBERS {{{}}}\n{}{}{}",
+      target.lanes, join(numbers, ", "), prelude::scalar, prelude::simd, prelude::bytes);
   target.cycle_seconds = 1 / 3e9;
   target.issue_rate = 2;
   target.cache_rate = 24;

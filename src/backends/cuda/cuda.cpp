@@ -276,9 +276,11 @@ std::vector<uint64_t> arguments_of(const Call& launch, bool for_copy_engine) {
     const uint32_t steps[] = {1, 1, 1};
     if (for_copy_engine) {
       call("cuTensorMapEncodeTiled", encoded.data(),
-           map.element_bytes == 2 ? driver::sixteen_bits : driver::rounded_to_tf32, 3U, address,
-           &sizes[0], &strides[0], &box[0], &steps[0], driver::not_interleaved, driver::swizzle_128,
-           driver::promote_128, driver::fill_zeros);
+           map.element_bytes == 1   ? driver::eight_bits
+           : map.element_bytes == 2 ? driver::sixteen_bits
+                                    : driver::rounded_to_tf32,
+           3U, address, &sizes[0], &strides[0], &box[0], &steps[0], driver::not_interleaved,
+           driver::swizzle_128, driver::promote_128, driver::fill_zeros);
     }
     words.insert(words.end(), encoded.begin(), encoded.end());
   }

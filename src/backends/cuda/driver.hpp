@@ -26,8 +26,8 @@ inline constexpr unsigned non_blocking_stream = 1;
 inline constexpr int relaxed_capture = 2;
 inline constexpr int local_bytes = 3, dynamic_shared_limit = 8;
 // For cuTensorMapEncodeTiled.
-inline constexpr int sixteen_bits = 1, rounded_to_tf32 = 11, not_interleaved = 0, swizzle_128 = 3,
-                     promote_128 = 2, fill_zeros = 0;
+inline constexpr int eight_bits = 0, sixteen_bits = 1, rounded_to_tf32 = 11, not_interleaved = 0,
+                     swizzle_128 = 3, promote_128 = 2, fill_zeros = 0;
 
 enum class Attribute : int {  // NOLINT(performance-enum-size): the driver takes an int
   ClockKilohertz = 13,

@@ -25,7 +25,9 @@ std::string define_wgmma(DType type, int columns) {
         "wgmma.mma_async.sync.aligned.m64n{3}{8} {{{4}}}, {5};}}\"\n"
         "    : {6}\n    : \"r\"(accumulates), \"l\"(describe(b)), \"n\"(Transposed), {7});\n}}\n",
         name_of(type), count, left, columns, join(names, ", "), operands, join(bindings, ", "),
-        inputs, is_half ? fmt::format("k16.f32.{0}.{0}", name_of(type)) : "k8.f32.tf32.tf32");
+        inputs,
+        fmt::format("k{0}.f32.{1}.{1}", MatrixUnit::depth_bytes / size_of(type),
+                    type == DType::F32 ? "tf32" : name_of(type)));
   };
   const int b = count + 1;
   const int a = count + 3;
@@ -44,8 +46,8 @@ std::string define_wgmma(DType type, int columns) {
 Target describe_cuda(const CudaHardware& hardware) {
   const bool hopper = hardware.has_copy_engine();
   return {.kind = fmt::format("{}, {} multiprocessors", hardware.name, hardware.multiprocessors),
-          .prelude = fmt::format("#define FUNCTION __device__ __forceinline__\n{}{}{}{}{}",
-                                 prelude::scalar, prelude::nvidia, prelude::threads,
+          .prelude = fmt::format("#define FUNCTION __device__ __forceinline__\n{}{}{}{}{}{}",
+                                 prelude::scalar, prelude::nvidia, prelude::bytes, prelude::threads,
                                  hopper ? prelude::hopper : prelude::ampere, prelude::channels),
           .units = hardware.multiprocessors,
           .lanes = 32,
@@ -59,7 +61,9 @@ Target describe_cuda(const CudaHardware& hardware) {
           .matrix = {.rate = hopper ? 2048.0 : 600.0,
                      .shared_bytes = hardware.shared_bytes,
                      .trades_registers = hopper,
-                     .define = hopper ? define_wgmma : nullptr},
+                     .define = hopper ? define_wgmma : nullptr,
+                     .byte_depth = hopper ? 512 : 0},
+          .dots = {.exist = true, .takes_signed = true},
           .cycle_seconds = 1 / hardware.clock_hertz,
           .issue_rate = 3.5,
           .cache_rate = 40,

@@ -6,6 +6,9 @@ template <class T> FUNCTION T* pointer(u64 address) { return static_cast<T*>(__c
 FUNCTION void barrier() { __syncthreads(); }
 FUNCTION u32 shuffle_xor(u32 x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
 FUNCTION u32 permute_bytes(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
+#define HAS_DOTS
+FUNCTION i32 dot_add(i32 a, i32 b, i32 sum) { asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b)); return sum; }
+FUNCTION i32 dot_add(i32 a, u32 b, i32 sum) { asm("dp4a.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b)); return sum; }
 
 // A launch may start while the one before it ends. Until it has waited, it reads only constants.
 #if __CUDA_ARCH__ >= 900
@@ -25,6 +28,10 @@ FUNCTION void load_streaming(u32* to, const void* from) {
 FUNCTION f32 from_f16(f16 x) { f32 r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
 FUNCTION f16 to_f16(f32 x) { f16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
 FUNCTION bf16 to_bf16(f32 x) { bf16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
+#if __CUDA_ARCH__ >= 890
+#define HAS_E4M3
+FUNCTION u32 from_e4m3_pair(u16 x) { u32 r; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"(x)); return r; }
+#endif
 FUNCTION f32 op_max(f32 a, f32 b) { f32 r; asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
 // NVRTC 13.0 takes seconds over the ranges of many clamped indices, if it can see them.
 FUNCTION i32 op_min(i32 a, i32 b) { i32 r; asm("min.s32 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b)); return r; }

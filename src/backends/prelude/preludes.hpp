@@ -7,6 +7,7 @@ extern const char* const scalar;
 extern const char* const simd;
 extern const char* const nvidia;
 extern const char* const threads;
+extern const char* const bytes;
 extern const char* const hopper;
 extern const char* const ampere;
 extern const char* const channels;

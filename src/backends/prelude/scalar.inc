@@ -24,6 +24,10 @@ template <> struct Wrapping<i64> { using type = u64; };
 template <> struct Wrapping<u64> { using type = u64; };
 template <class T> using wrapping = typename Wrapping<T>::type;
 
+// T, as a scalar or a SIMD register as X is.
+template <class T, class X> struct Like { using type = T; };
+template <class T, class X> using like = typename Like<T, X>::type;
+
 template <class To, class From> FUNCTION To bitcast(From x) {
   union { From from; To to; } both = {x};
   return both.to;

@@ -12,10 +12,7 @@ template <> struct Sized<2> { using type = u16; };
 template <> struct Sized<4> { using type = u32; };
 template <> struct Sized<8> { using type = u64; };
 template <Lanes V> struct Wrapping<V> { using type = simd<typename Sized<sizeof(V) / LANES>::type>; };
-// T, as a scalar or a register as X is.
-template <class T, class X> struct Like { using type = T; };
 template <class T, Lanes X> struct Like<T, X> { using type = simd<T>; };
-template <class T, class X> using like = typename Like<T, X>::type;
 
 #define EACH_LANE for (int l = 0; l < LANES; l++)
 #define ROLLED _Pragma("GCC unroll 1")
@@ -185,6 +182,37 @@ template <Lanes V> FUNCTION V op_shift_right(V a, V b) {
   constexpr int bits = 8 * sizeof(V) / LANES;
   return wrapping<V>(b) < bits ? a >> (b & (bits - 1)) : a >> (bits - 1) >> 1;
 }
+
+// ---- Words of four bytes ----
+
+FUNCTION u32 op_lookup(u64 low, u64 high, u32 entries) {
+  u32 result = 0;
+  for (int at = 0; at < 32; at += 8) result |= u32(u8((entries >> at & 8 ? high : low) >> (entries >> at & 7) * 8)) << at;
+  return result;
+}
+#ifdef __AVX2__
+FUNCTION simd<u32> op_lookup(u64 low, u64 high, simd<u32> entries) {
+  const auto halves = [](u64 x, simd<i32> which) { return which & 1 ? broadcast<u32>(x >> 32) : broadcast<u32>(x); };
+  const simd<u32> table = simd_lanes & 2 ? halves(high, simd_lanes) : halves(low, simd_lanes);
+  asm("vpshufb %0, %1, %0" : "+v"(entries) : "v"(table));
+  return entries;
+}
+
+// Without VNNI, pairs of products meet in 16 bits, where they fit because no byte of `b` is above
+// 128 and none of `a` is -128.
+template <Lanes V> FUNCTION simd<i32> dot_add(simd<i32> a, V b, simd<i32> sum) {
+  if constexpr (element<V>(-1) < 0) asm("vpsignb %1, %0, %0; vpabsb %1, %1" : "+x"(a), "+x"(b));
+#if LANES == 16
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(b), "vm"(a));
+#elif defined(__AVXVNNI__)
+  asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(b), "xm"(a));
+#else
+  asm("vpmaddubsw %0, %1, %0; vpmaddwd %2, %0, %0" : "+&x"(a) : "x"(b), "xm"(broadcast<i32>(0x10001)));
+  sum += a;
+#endif
+  return sum;
+}
+#endif
 
 // ---- Memory ----
 

@@ -66,6 +66,21 @@ template <class P> FUNCTION f32 widen_bf16(const P& pack, int i) {
   return bitcast<f32>(i % 2 ? pack.word[i / 2] & 0xffff0000 : pack.word[i / 2] << 16);
 }
 template <class P> FUNCTION f32 widen_f16(const P& pack, int i) { return from_f16(part(pack, i)); }
+template <class P> FUNCTION f32 widen_e5m2(const P& pack, int i) { return from_e5m2(part(pack, i)); }
+template <class P> FUNCTION f32 widen_e4m3(const P& pack, int i) {
+#ifdef HAS_E4M3
+  return from_f16(from_e4m3_pair(pack.word[i / 4] >> i % 4 / 2 * 16) >> i % 2 * 16);
+#else
+  return from_e4m3(part(pack, i));
+#endif
+}
+
+// A permutation picks from eight bytes, by four digits of three bits.
+FUNCTION u32 op_lookup(u64 low, u64 high, u32 entries) {
+  const u32 digits = permute_bytes(entries | entries >> 4, 0, 0x20);
+  const auto from = [&](u64 half) { return permute_bytes(half, half >> 32, digits & 0x7777); };
+  return permute_bytes(from(low), from(high), 0x3210 | (digits & 0x8888) >> 1);
+}
 
 // For TF32, whose instruction wants depths t and t + 4 in the lane that has 2t and 2t + 1. It
 // ignores the low 13 bits, so adding half of them rounds.

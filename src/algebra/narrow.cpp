@@ -1,0 +1,250 @@
+// narrow: a contraction with small integers runs on dot instructions, four bytes at a time. An
+// earlier stage scales the other operand into integers too, block by block.
+//
+//   Σ (s·q + m)·x  →  Σ over blocks of  s·u·Σ q·round(x / u)  +  m·u·Σ round(x / u)
+#include <algorithm>
+
+#include "algebra/contraction.hpp"
+
+namespace snell {
+namespace {
+
+using enum DType;
+
+// Clear of the ids that a Rewriter opens folds on.
+constexpr int block_id = 600, within_id = 601, word_id = 602, byte_id = 603;
+constexpr int digit_bits = 7;
+
+Term times(const Term& a, const Term& b) { return map(Op::Mul, {a, b}); }
+Term plus(const Term& a, const Term& b) { return !a ? b : !b ? a : map(Op::Add, {a, b}); }
+Term repeated(const Term& byte) { return times(cast(U32, byte), number(U32, 0x01010101)); }
+
+/// A term's four values along an axis, as the bytes of a u32.
+struct Bytes {
+  Term word;
+  int64_t least = 0, most = 255;
+
+  bool fits(DType type, int64_t shift = 0) const {
+    const auto holds = [&](int64_t x) { return fit(type, {x}).bits == x; };
+    return holds(least + shift) && holds(most + shift) && (is_signed(type) || least + shift >= 0);
+  }
+};
+
+std::optional<Bytes> as_bytes(const Term& term, const Expr& axis);
+
+std::optional<Bytes> loaded_bytes(const Term& term, const Expr& axis) {
+  const int64_t least = is_signed(term->type) ? -128 : 0;
+  const Expr start = term->index[0] - axis;
+  if (known_divisor(start) % 4 == 0 && !depends_on(index_term(start), axis))
+    return Bytes{load(term->id, U32, {start / 4}), least, least + 255};
+  const Atom* entry = as_atom(term->index[0]);
+  if (!entry || entry->kind != Atom::Kind::Loaded || entry->a != 16) return std::nullopt;
+  const auto entries = as_bytes(term_of(*entry), axis);
+  if (!entries || entries->least < 0 || entries->most > 15) return std::nullopt;
+  return Bytes{map(Op::Lookup, {load(term->id, U64, {0}), load(term->id, U64, {1}), entries->word}),
+               least, least + 255};
+}
+
+/// Nothing unless each byte of the result follows from the same byte of what is loaded.
+std::optional<Bytes> as_bytes(const Term& term, const Expr& axis) {
+  if (!is_integer(term->type)) return std::nullopt;
+  if (term->kind == Kind::Literal && term->value.bits >= 0 && term->value.bits < 256)
+    return Bytes{repeated(term), 0, term->value.bits};
+  if (!depends_on(term, axis))
+    return term->type == U8 ? std::optional(Bytes{repeated(term)}) : std::nullopt;
+  if (term->kind == Kind::Load)
+    return size_of(term->type) == 1 ? loaded_bytes(term, axis) : std::nullopt;
+  const auto a = term->kind == Kind::Map ? as_bytes(term->operands[0], axis) : std::nullopt;
+  if (!a) return std::nullopt;
+  if (term->op == Op::Cast || term->op == Op::Bitcast) {
+    const int64_t least = is_signed(term->type) ? -128 : 0;
+    if (a->fits(term->type)) return a;
+    return size_of(term->type) == 1 ? std::optional(Bytes{a->word, least, least + 255})
+                                    : std::nullopt;
+  }
+  if (a->least < 0) return std::nullopt;
+  const Term& other = term->operands.back();
+  if (term->op == Op::ShiftRight && !depends_on(other, axis) && size_of(other->type) <= 4) {
+    // The mask drops what comes in from the next byte.
+    const auto shifted = [&](const Term& x) { return map(Op::ShiftRight, {x, cast(U32, other)}); };
+    return Bytes{map(Op::And, {shifted(a->word), repeated(shifted(number(U32, 255)))}), 0, a->most};
+  }
+  const auto b = as_bytes(other, axis);
+  if (!b || b->least < 0) return std::nullopt;
+  const bool by_literal = other->kind == Kind::Literal;
+  const auto all_ones = [](int64_t x) { return (int64_t{1} << std::bit_width<uint64_t>(x)) - 1; };
+  const int64_t most = term->op == Op::And                         ? std::min(a->most, b->most)
+                       : term->op == Op::Or || term->op == Op::Xor ? all_ones(a->most | b->most)
+                       : term->op == Op::Add                       ? a->most + b->most
+                       : term->op == Op::Mul && by_literal         ? a->most * b->most
+                       : term->op == Op::ShiftLeft && by_literal
+                           ? a->most << std::min<int64_t>(b->most, 8)
+                           : 256;
+  const bool scales = term->op == Op::Mul || term->op == Op::ShiftLeft;
+  const Bytes result{map(term->op, {a->word, scales ? cast(U32, other) : b->word}), 0, most};
+  return most < 256 && result.fits(term->type) ? std::optional(result) : std::nullopt;
+}
+
+/// scale·(bytes + shift) + offset, where only the bytes vary within a block. The offset may be
+/// null.
+struct Affine {
+  Bytes bytes;
+  double shift = 0;
+  Term scale = number(F32, 1), offset;
+};
+
+std::optional<Affine> as_affine(const Term& term, const Expr& within) {
+  if (!depends_on(term, within)) return std::nullopt;
+  if (is_integer(term->type)) {
+    const Expr byte = make_axis(byte_id, 4);
+    const Expr word = make_axis(word_id, extent_of(within) / 4);
+    if (const auto bytes = as_bytes(substitute(term, {{within_id, 4 * word + byte}}), byte))
+      return Affine{*bytes};
+  }
+  if (term->kind != Kind::Map || (term->type != F32 && !is_integer(term->type)))
+    return std::nullopt;
+  const bool swapped = !depends_on(term->operands[0], within);
+  const Term& other = term->operands[swapped ? 0 : term->operands.size() - 1];
+  std::optional<Affine> result = as_affine(term->operands[swapped], within);
+  if (!result || (term->op != Op::Cast && depends_on(other, within))) return std::nullopt;
+  const bool is_plain = is_number(result->scale, 1) && !result->offset;
+  if (term->op == Op::Add && other->kind == Kind::Literal && is_plain) {
+    result->shift += to_double(other->type, other->value);
+  } else if (term->op == Op::Add && term->type == F32) {
+    result->offset = plus(result->offset, other);
+  } else if (term->op == Op::Mul && term->type == F32) {
+    result->scale = times(result->scale, other);
+    if (result->offset) result->offset = times(result->offset, other);
+  } else if (term->op != Op::Cast) {
+    return std::nullopt;
+  }
+  const bool is_exact =
+      term->type == F32 || (is_plain && std::abs(result->shift) < 1024 &&
+                            result->bytes.fits(term->type, static_cast<int64_t>(result->shift)));
+  return is_exact ? result : std::nullopt;
+}
+
+class Narrower {
+ public:
+  Narrower(Form& form, int digits, const Target& target)
+      : form_(form), digits_(digits), target_(target) {}
+
+  /// Null if the sum is not of that kind.
+  Term narrow(const Plain& sum) {
+    constexpr double least_reuse = 16;
+    for (int64_t size = 256; size >= 16; size /= 2) {
+      if (known_divisor(extent_of(sum.axis)) % size != 0) continue;
+      const Expr block = make_axis(block_id, extent_of(sum.axis) / size);
+      const Expr within = make_axis(within_id, size);
+      const Term body = substitute(sum.body, {{id_of(sum.axis), block * size + within}});
+      std::optional<Affine> weight;
+      std::vector<Term> varying, fixed;
+      for (const Term& part : factors(body)) {
+        if (!weight && (weight = as_affine(part, within))) continue;
+        (depends_on(part, within) ? varying : fixed).push_back(part);
+      }
+      if (!weight || varying.empty()) continue;
+      Term x = product(F32, varying);
+      for (const Term& part : fixed) {
+        if (volume(group({x, part})) == volume(x)) {
+          x = times(x, part);
+          continue;
+        }
+        weight->scale = times(weight->scale, part);
+        if (weight->offset) weight->offset = times(weight->offset, part);
+      }
+      if (least_reuse * volume(x) <= volume(body) && x->height < 2)
+        return fold(Op::Add, block, block_sum(*weight, x, block, within));
+    }
+    return nullptr;
+  }
+
+ private:
+  Term block_sum(Affine weight, const Term& x, const Expr& block, const Expr& within) {
+    auto& [bytes, shift, scale, offset] = weight;
+    // Flipping the top bit turns one kind of byte into the other.
+    const bool flips = target_.dots.takes_signed ? bytes.most > 127 : bytes.least < 0;
+    if (flips) bytes.word = map(Op::Xor, {bytes.word, number(U32, 0x80808080)});
+    if (flips) shift += bytes.least < 0 ? -128 : 128;
+    if ((bytes.least < 0) != flips) bytes.word = cast(I32, bytes.word, Op::Bitcast);
+    if (offset && shift != 0) offset = plus(offset, times(scale, number(F32, shift)));
+
+    std::vector<Expr> axes = x->axes;
+    std::erase_if(axes, [&](const Expr& axis) { return axis == within || axis == block; });
+    axes.push_back(block);
+    Shape shape;
+    for (const Expr& axis : axes) shape.push_back(extent_of(axis));
+    const Expr at = flatten(axes, shape);
+    const int first = stage(x, at, numel(shape), within, offset ? 1 : shift);
+
+    const Expr word = make_axis(word_id, extent_of(within) / 4);
+    Term whole;
+    for (int digit = 0; digit < digits_; digit++) {
+      const Term own = load(first + 2 + digit, I32, {at * extent_of(word) + word});
+      whole = plus(whole ? times(whole, number(I32, 1 << digit_bits)) : nullptr,
+                   fold(Op::Add, word, map(Op::Dot, {own, bytes.word})));
+    }
+    const Term products = times(load(first, F32, {at}), cast(F32, whole));
+    const Term total = load(first + 1, F32, {at});
+    if (offset) return plus(times(scale, products), times(offset, total));
+    return times(scale, shift == 0 ? products : plus(products, total));
+  }
+
+  /// Stores, in parameters from the one returned: each block's unit, `weight` times its sum, and
+  /// the digits of x in that unit. No digit is -128.
+  int stage(const Term& x, const Expr& at, const Expr& blocks, const Expr& within, double weight) {
+    const auto [entry, is_new] = staged_.try_emplace(
+        hash_of(x->hash, hash(at), Scalar::from_real(weight).bits), form_.params.size());
+    const int first = entry->second;
+    if (!is_new) return first;
+    const double most = 127 << digit_bits * (digits_ - 1);
+    const Term size = map(Op::Max, {x, times(x, number(F32, -1))});
+    const Term peak = map(Op::Max, {fold(Op::Max, within, size), number(F32, 0x1p-100)});
+    const Term unit = times(peak, number(F32, 1 / most));
+    // Adding this leaves the nearest whole number in the low bits.
+    const Term anchor = number(F32, 0x1.8p23);
+    const Term anchored = plus(times(x, map(Op::Div, {number(F32, most), peak})), anchor);
+    const Term whole = plus(cast(I32, anchored, Op::Bitcast), number(I32, -0x4b400000));
+    const Term total = times(unit, cast(F32, fold(Op::Add, within, whole)));
+
+    std::vector<Term> stores;
+    const auto add = [&](const Term& value, DType type, const Expr& index, const Expr& count) {
+      stores.push_back(store(static_cast<int>(form_.params.size()), {index}, cast(type, value),
+                             number(Bool, 1)));
+      form_.params.push_back({type, {count}});
+    };
+    add(unit, F32, at, blocks);
+    add(weight == 0 ? number(F32, 0) : times(total, number(F32, weight)), F32, at, blocks);
+    const Term high = map(Op::ShiftRight, {plus(whole, number(I32, 64)), number(I32, digit_bits)});
+    const Term low = plus(whole, times(high, number(I32, -(1 << digit_bits))));
+    for (const Term& digit : digits_ == 1 ? std::vector{whole} : std::vector{high, low})
+      add(digit, I8, at * extent_of(within) + within, blocks * extent_of(within));
+    form_.stages.push_back(group(stores));
+    return first;
+  }
+
+  Form& form_;
+  int digits_;
+  const Target& target_;
+  std::map<Hash, int> staged_;
+};
+
+}  // namespace
+
+std::optional<Form> narrowed_form(const Form& form, int digits, const Target& target) {
+  Form result{form.params, {}, form.rules};
+  Narrower narrower(result, digits, target);
+  int next_id = 500;
+  const Term rest = rewrite(form.stages[0], [&](const Term& t, Rewriter& self) {
+    if (t->height == 0) return t;
+    const auto sum = t->type == F32 ? as_plain(t, next_id++) : std::nullopt;
+    const Term narrowed = sum && sum->op == Op::Add ? narrower.narrow(*sum) : nullptr;
+    return narrowed ? narrowed : self.descend(t);
+  });
+  if (result.stages.empty()) return std::nullopt;
+  result.stages.push_back(rest);
+  result.rules.insert("narrow");
+  return result;
+}
+
+}  // namespace snell
