@@ -6,6 +6,7 @@ snell_library(models
   gguf_config.cpp
   language_model.cpp
   matrix_maker.cpp
+  panels.cpp
   quantization_config.cpp
   rotary.cpp
   routing.cpp

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "panels.hpp"
 #include "snell/ops.hpp"
 
 namespace snell::models {
@@ -31,6 +32,9 @@ Quantization fitting(Quantization wanted, int64_t columns) {
 }
 
 bool is_fp8(Quantization format) { return format == FP8_E4M3 || format == FP8_E5M2; }
+
+/// In a panel, a word of codes lies in each lane.
+int64_t run_of(const std::string& part) { return part.starts_with("codes") ? 4 : 1; }
 
 /// The part that the stored values are as they stand, if any.
 std::optional<std::string> verbatim_part(const StoredWeight& stored, Quantization format,
@@ -67,20 +71,23 @@ Buffer window(const Buffer& matrix, int64_t first, int64_t count, const Device& 
 
 }  // namespace
 
-Tensor Weight::values(const std::function<Tensor(const Buffer&)>& read) const {
-  if (format_ == None) return read(parts_.at("values"));
+Tensor Weight::values(Graph graph, const std::function<Tensor(const Tensor&)>& pick) const {
+  if (format_ == None) return pick(graph.constant(parts_.at("values")));
   QuantizedMatrix matrix{format_, {}, block_};
-  for (const auto& [name, part] : parts_) matrix.parts[name] = read(part);
+  for (const auto& [name, part] : parts_) {
+    matrix.parts[name] =
+        pick(in_panels_ ? from_panels(graph, part, run_of(name)) : graph.constant(part));
+  }
   return dequantize(matrix);
 }
 
 Tensor Weight::matrix(Graph& graph, DType compute) const {
-  return to(values([&](const Buffer& part) { return graph.constant(part); }), compute);
+  return to(values(graph, std::identity()), compute);
 }
 
 Tensor Weight::rows(const Tensor& ids) const {
-  const auto read = [&](const Buffer& part) { return embedding(ids, ids.graph().constant(part)); };
-  return to(values(read), DType::F32);
+  const auto pick = [&](const Tensor& part) { return embedding(ids, part); };
+  return to(values(ids.graph(), pick), DType::F32);
 }
 
 double Weight::bytes() const {
@@ -182,6 +189,16 @@ Weight MatrixMaker::load(std::span<const StoredWeight> stacked, Quantization wan
     fill(stored, weight, first_row);
     first_row += stored.rows;
   }
+  return arranged(std::move(weight));
+}
+
+/// Panels suit a CPU's dot instructions, which take integer codes beside halves.
+Weight MatrixMaker::arranged(Weight weight) const {
+  weight.in_panels_ = Buffer().is_on(device_) && size_of(dtype_) == 2 && weight.format_ != None &&
+                      !is_fp8(weight.format_) &&
+                      weight.parts_.at("codes").shape()[0] % panel_rows == 0;
+  for (const auto& [name, part] : weight.in_panels_ ? weight.parts_ : Buffers())
+    arrange_in_panels(part, run_of(name));
   return weight;
 }
 
@@ -231,7 +248,7 @@ Weight MatrixMaker::random(const std::vector<int64_t>& shape, Quantization wante
          {"sizes", Buffer(DType::U8, {count, all.columns, 0})}},
         weight, row, count);
   }
-  return weight;
+  return arranged(std::move(weight));
 }
 
 Graph MatrixMaker::build(const Job& job) const {

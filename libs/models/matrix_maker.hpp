@@ -34,11 +34,13 @@ class Weight {
 
  private:
   friend class MatrixMaker;
-  Tensor values(const std::function<Tensor(const Buffer&)>& read) const;
+  /// From the rows that `pick` takes of each part.
+  Tensor values(Graph graph, const std::function<Tensor(const Tensor&)>& pick) const;
 
   Quantization format_ = Quantization::None;
   std::optional<int64_t> block_;
   Buffers parts_;
+  bool in_panels_ = false;
 };
 
 /// What a matrix does in a model, as far as a mix of formats cares.
@@ -87,6 +89,7 @@ class MatrixMaker {
   /// Zeros, but for the part that can stay in its file.
   Weight allocate(const Outline& outline) const;
   void fill(const StoredWeight& stored, const Weight& weight, int64_t first_row);
+  Weight arranged(Weight weight) const;
   Graph build(const Job& job) const;
   void run(const Job& job, const Buffers& inputs, const Weight& weight, int64_t first_row,
            int64_t rows);
