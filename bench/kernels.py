@@ -56,7 +56,7 @@ def measure(workload: Workload, search_seconds: float, explain: bool) -> str:
     sets = [workload.make_inputs()]
     count = math.ceil(ROTATED_BYTES / sum(x.nbytes for x in sets[0]))
     sets += [workload.make_inputs() for _ in range(count - 1)]
-    exact = program(*(x.float() for x in sets[0]))
+    exact = program(*(x.float() for x in sets[0])).float()
 
     def with_snell(seconds: float) -> Function:
         options = {"fallback": False, "libraries": False, "search_seconds": seconds}

@@ -99,6 +99,7 @@ def gated_pair_attention(
 
 PROGRAMS: dict[str, Function] = {
     "linear": lambda x, w: F.linear(x, w),
+    "fp8_linear": lambda x, w: F.linear(x.float(), w.float()).bfloat16(),
     "softmax": lambda x: x.softmax(-1),
     "rms_norm": rms_norm,
     "mlp": mlp,
@@ -124,6 +125,7 @@ class Workload:
     peer: str
     inputs: list[tuple[tuple[int, ...], float]]
     """Each input's shape, and the deviation of its elements."""
+    dtype: torch.dtype = torch.bfloat16
 
     @property
     def name(self) -> str:
@@ -133,12 +135,15 @@ class Workload:
 
     def make_inputs(self) -> list[Tensor]:
         return [
-            (torch.randn(shape, device="cuda") * size).bfloat16() for shape, size in self.inputs
+            (torch.randn(shape, device="cuda") * size).to(self.dtype) for shape, size in self.inputs
         ]
 
     def make_peer(self) -> Function:
         if self.peer == "cuBLAS":
             return F.linear
+        if self.peer == "cuBLASLt":
+            one = torch.ones((), device="cuda")
+            return lambda x, w: torch._scaled_mm(x, w.T, one, one, out_dtype=torch.bfloat16)
         if self.peer == "Inductor":
             return torch.compile(PROGRAMS[self.program], dynamic=False)
         if self.peer == "cuDNN":
@@ -182,6 +187,7 @@ WORKLOADS = [
     linear(16, 4096, 14336),
     linear(1, 4096, 14336),
     linear(1000, 777, 3001),
+    Workload("fp8_linear", "cuBLASLt", [((8192, 8192), 1)] * 2, torch.float8_e4m3fn),
     Workload("softmax", "Inductor", [((16384, 4096), 1)]),
     Workload("rms_norm", "Inductor", [((16384, 4096), 1), ((4096,), 1)]),
     gated(1),

@@ -13,6 +13,9 @@ constexpr int type_count = static_cast<int>(DType::F64) + 1;
 
 nb::dlpack::dtype to_dlpack(DType type) {
   using Code = nb::dlpack::dtype_code;
+  // DLPack 1.1's kDLFloat8_e4m3fn and kDLFloat8_e5m2.
+  if (type == DType::E4M3 || type == DType::E5M2)
+    return {uint8_t(type == DType::E4M3 ? 10 : 12), 8, 1};
   const Code code = type == DType::Bool   ? Code::Bool
                     : type == DType::BF16 ? Code::Bfloat
                     : is_float(type)      ? Code::Float
@@ -25,7 +28,7 @@ DType from_dlpack(nb::dlpack::dtype given) {
   for (int type = 0; type < type_count; type++) {
     if (to_dlpack(static_cast<DType>(type)) == given) return static_cast<DType>(type);
   }
-  fail("an array must hold bools, integers, or floats of 16 to 64 bits");
+  fail("an array must hold bools, integers, or floats of 8 to 64 bits");
 }
 
 int ordinal_of(const Buffer& buffer) {

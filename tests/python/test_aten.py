@@ -132,3 +132,15 @@ def test_a_position_out_of_range_is_never_read() -> None:
     assert compiled(x, 3) == 4
     with pytest.raises((IndexError, RuntimeError), match="out of range"):
         compiled(x, 99)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_8_bit_floats_are_cast_and_multiplied_as_in_eager(dtype: torch.dtype) -> None:
+    def product(x: torch.Tensor, weights: torch.Tensor, scale: torch.Tensor) -> Any:
+        small = (x / scale).to(dtype)
+        result = torch._scaled_mm(small, weights.T, scale, scale * 2, out_dtype=torch.float32)
+        return small.float(), small.view(torch.uint8), result
+
+    x = torch.randn(16, 32) * torch.logspace(-6, 0, 32)
+    inputs = x, torch.randn(16, 32).to(dtype), torch.tensor(0.02)
+    torch.testing.assert_close(interpreted(product)(*inputs), product(*inputs))

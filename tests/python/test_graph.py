@@ -61,6 +61,7 @@ def test_ctrl_c_ends_a_search():
     graph.output("y", snell.softmax(x @ x, -1))
     device = snell.Device(DEVICE)
     snell.compile(graph, device=device)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     start = time.monotonic()
     threading.Timer(1, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):

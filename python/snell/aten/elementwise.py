@@ -21,7 +21,7 @@ from snell.aten.table import (
 )
 
 aten = torch.ops.aten
-FLOATS = (DType.F16, DType.BF16, DType.F32, DType.F64)
+FLOATS = (DType.E4M3, DType.E5M2, DType.F16, DType.BF16, DType.F32, DType.F64)
 KINDS = ("default", "Tensor", "Scalar", "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor")
 
 

@@ -6,7 +6,7 @@ import torch
 
 from snell import _core as s
 from snell._core import Tensor
-from snell.aten.table import Operand, Size, assume, context, lowers, overloads, widen
+from snell.aten.table import Operand, Size, Unsupported, assume, context, lowers, overloads, widen
 
 aten = torch.ops.aten
 Maybe = Tensor | None
@@ -50,6 +50,17 @@ def addbmm(bias: Tensor, a: Tensor, b: Tensor, beta: Operand, alpha: Operand) ->
 @lowers(aten._int_mm.default)
 def int_mm(a: Tensor, b: Tensor) -> Tensor:
     return _product(s.to(a, context().dtype()), s.to(b, context().dtype()))
+
+
+@lowers(aten._scaled_mm.default)
+def scaled_mm(
+    a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor, bias: Maybe, of_result: Maybe, *_: object
+) -> Tensor:
+    by_blocks = any(x.dim() == 2 and x.size(axis) != 1 for x, axis in ((of_a, 1), (of_b, 0)))
+    if by_blocks or of_a.dtype != s.DType.F32 or of_result is not None:
+        raise Unsupported("only an operand's scales by tensor or by row are compiled")
+    scaled = _product(a, b) * of_a * of_b
+    return scaled if bias is None else scaled + widen(bias)
 
 
 @lowers(aten._cdist_forward.default)

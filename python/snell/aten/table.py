@@ -35,6 +35,8 @@ DTYPES = {
     torch.uint32: DType.U32,
     torch.int64: DType.I64,
     torch.uint64: DType.U64,
+    torch.float8_e4m3fn: DType.E4M3,
+    torch.float8_e5m2: DType.E5M2,
     torch.float16: DType.F16,
     torch.bfloat16: DType.BF16,
     torch.float32: DType.F32,
@@ -118,7 +120,7 @@ def assume(x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 def widen(x: Tensor) -> Tensor:
     """`x` in the type in which PyTorch computes with it."""
-    return s.to(x, DType.F32) if x.dtype in (DType.F16, DType.BF16) else x
+    return s.to(x, DType.F32) if x.dtype in (DType.E4M3, DType.E5M2, DType.F16, DType.BF16) else x
 
 
 def as_result(x: Tensor) -> Tensor:
