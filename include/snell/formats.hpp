@@ -98,4 +98,10 @@ std::filesystem::path fetch_model(
     std::string_view model, ModelFiles files,
     const std::function<void(const DownloadProgress&)>& on_progress = {});
 
+/// One file of a model, such as "preprocessor_config.json", from its folder or else as fetch_model
+/// would download it. It comes from the same commit as the files that are cached already.
+std::filesystem::path fetch_file(
+    std::string_view id_or_folder, const std::string& name,
+    const std::function<void(const DownloadProgress&)>& on_progress = {});
+
 }  // namespace snell

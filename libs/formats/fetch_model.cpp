@@ -235,4 +235,31 @@ fs::path fetch_model(std::string_view model, ModelFiles files,
   return model_on_hub(*id, tag, files, on_progress);
 }
 
+fs::path fetch_file(std::string_view id_or_folder, const std::string& name,
+                    const ProgressCallback& on_progress) {
+  if (!stays_inside(name)) throw file_error(name, "is not the name of a file inside a model");
+  std::error_code ignored;
+  if (fs::is_directory(id_or_folder, ignored)) {
+    fs::path path = fs::path(id_or_folder) / name;
+    if (!has_file(path)) throw file_error(path, "no such file");
+    return path;
+  }
+  const std::optional<ModelId> id = parse_id(id_or_folder);
+  if (!id) throw file_error(id_or_folder, "no such folder, and not an id of the form owner/name");
+  const HubSettings settings = HubSettings::from_environment();
+  const HubCache cache(settings.cache, id->repository);
+  const std::optional<std::string> commit = cache.commit_of(id->revision);
+  if (commit && has_file(cache.snapshot(*commit) / name)) return cache.snapshot(*commit) / name;
+
+  HubClient hub(settings, id->repository);
+  if (settings.offline)
+    throw hub.failure(name + " is not cached, and HF_HUB_OFFLINE forbids downloading it");
+  const std::optional<RemoteFile> remote = hub.find(commit.value_or(id->revision), name);
+  if (!remote) throw hub.failure("no such folder, and the Hub has no " + name + " for this model");
+  cache.add(remote->commit, name, remote->etag,
+            [&](const fs::path& partial) { hub.download(*remote, partial, on_progress); });
+  cache.note_commit(id->revision, remote->commit);
+  return cache.snapshot(remote->commit) / name;
+}
+
 }  // namespace snell

@@ -1,2 +1,4 @@
-snell_library(nn attention.cpp modules.cpp)
-target_link_libraries(snell_nn PUBLIC snell::core)
+snell_library(nn config.cpp layers.cpp parameters.cpp recurrent.cpp transformer.cpp)
+target_link_libraries(snell_nn
+  PUBLIC snell::core snell::formats
+  PRIVATE $<BUILD_INTERFACE:snell_json>)

@@ -65,6 +65,18 @@ TEST_F(FetchModel, FolderIsReturnedAsItIs) {
   EXPECT_THAT(hub_.take_requests(), IsEmpty());
 }
 
+TEST_F(FetchModel, OneFileIsFetchedOnce) {
+  hub_.files["pooling/config.json"] = "mean";
+  const fs::path file = fetch_file("acme/tiny", "pooling/config.json");
+  EXPECT_EQ(read_text_file(file), "mean");
+  EXPECT_EQ(file, fetch() / "pooling/config.json");
+  expect_error([] { fetch_file("acme/tiny", "absent.json"); }, {"acme/tiny", "no absent.json"});
+  expect_error([] { fetch_file("acme/tiny", "../x"); }, {"../x", "inside a model"});
+  hub_.stop();
+  EXPECT_EQ(fetch_file("acme/tiny", "pooling/config.json"), file);
+  EXPECT_EQ(fetch_file(file.parent_path().string(), "config.json"), file);
+}
+
 TEST_F(FetchModel, MistypedPathIsNotTakenForAnId) {
   for (const char* path : {"/absent/model", "./absent", "../absent", "~/absent", "a/b/c", "absent/",
                            "my models/x", "acme/tiny@../x"}) {
