@@ -53,7 +53,8 @@ Tensor resnet(const nn::Parameters& p, const nn::Config& config, Tensor x) {
 /// As transformers prepares an image for this model: f32 [1, 3, size, size].
 Buffer prepare(Image image, const nn::Config& settings) {
   settings.expect(
-      R"({"do_resize": true, "do_rescale": true, "do_normalize": true, "resample": 3})");
+      R"({"do_resize": true, "do_rescale": true, "do_normalize": true,
+                      "do_center_crop": false, "resample": 3})");
   // Older files give the size as a plain number.
   const nn::Config sizes = settings["size"];
   const int64_t size = (sizes.is_object() ? sizes["shortest_edge"] : sizes).size();
