@@ -75,6 +75,8 @@ CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::s
              "Of the weights and the KV cache (default: the checkpoint's)");
   add_choice(command, "--quantize", options.quantize, quantization_names(),
              "Quantise the weights while loading");
+  add_choice(command, "--activations", options.int8_activations, {{"int8", true}},
+             "Round what multiplies quantised weights to 8 bits");
   command.add_flag("--random-weights", options.random_weights,
                    "Make the weights up; needs only the model's settings");
   command

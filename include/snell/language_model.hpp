@@ -29,7 +29,7 @@ struct ModelOptions {
   std::optional<Device> device;  ///< "auto" by default.
   /// Of the weights and the KV cache: f32, f16 or bf16. By default, the checkpoint's.
   std::optional<DType> dtype;
-  /// For the matrices that are stored in floats. Those that are stored quantised stay as they are.
+  /// For the matrices that are stored in floats. A wholly quantised model is refused.
   Quantization quantize = Quantization::None;
   /// Makes the weights up, so that config.json is the only file needed.
   bool random_weights = false;
@@ -37,6 +37,8 @@ struct ModelOptions {
   std::optional<int64_t> context;
   std::function<void(const DownloadProgress&)> on_download;
   bool libraries = true;  ///< Whether a search may choose a vendor's kernels.
+  /// Whether what multiplies a matrix of integer codes may be rounded to 8 bits, as in llama.cpp.
+  bool int8_activations = false;
 };
 
 /// How the next token is chosen, with transformers' meanings. What is left open comes from

@@ -31,13 +31,11 @@ Buffer wrap(std::span<const int32_t> ids) {
 
 }  // namespace
 
-Engine::Engine(Config config, Weights weights, DType dtype, int64_t context, Device device,
-               bool libraries)
+Engine::Engine(Config config, Weights weights, DType dtype, int64_t context, CompileOptions options)
     : config_(std::move(config)),
       weights_(std::move(weights)),
       context_(context),
-      device_(std::move(device)),
-      libraries_(libraries),
+      options_(std::move(options)),
       memory_(config_, dtype, context_, device_) {
   prefills_[std::min(on_gpu_ ? long_chunk_on_gpu : long_chunk_on_cpu, context_)];
   if (on_gpu_) prefills_[std::min(short_chunk, context_)];
@@ -105,8 +103,7 @@ void Engine::compile() {
     for (auto& entry : programs) {
       if (entry.second) continue;
       threads.push_back(std::async(std::launch::async, [this, &entry, graph_of] {
-        entry.second = snell::compile((this->*graph_of)(entry.first),
-                                      {.device = device_, .libraries = libraries_});
+        entry.second = snell::compile((this->*graph_of)(entry.first), options_);
       }));
     }
   };
@@ -126,8 +123,8 @@ ModelReport Engine::search(const ModelSearch& search) {
   const auto options = [&](std::string_view name, double share, const Programs& programs,
                            bool is_main) {
     if (programs.size() > 1) share *= is_main ? main_share : 1 - main_share;
-    CompileOptions result{
-        .search = search.budget * share, .device = device_, .libraries = libraries_};
+    CompileOptions result = options_;
+    result.search = search.budget * share;
     result.on_progress = [&, name](const SearchProgress& progress) {
       wanted = wanted && (!search.on_progress || search.on_progress(name, progress));
       return wanted;
@@ -200,15 +197,13 @@ int32_t Engine::decode() {
 }
 
 std::vector<float> Engine::logits() {
-  if (!logits_)
-    logits_ = snell::compile(logits_graph(), {.device = device_, .libraries = libraries_});
+  if (!logits_) logits_ = snell::compile(logits_graph(), options_);
   return logits_.run().at("logits").values<float>();
 }
 
 std::vector<float> Engine::log_likelihoods(std::span<const int32_t> ids) {
   const int64_t chunk = prefills_.rbegin()->first;
-  if (!scoring_)
-    scoring_ = snell::compile(scoring_graph(chunk), {.device = device_, .libraries = libraries_});
+  if (!scoring_) scoring_ = snell::compile(scoring_graph(chunk), options_);
   cached_.clear();
   std::vector<float> scores;
   while (ids.size() > 1) {

@@ -17,8 +17,8 @@ namespace snell::models {
 
 class Engine {
  public:
-  Engine(Config config, Weights weights, DType dtype, int64_t context, Device device,
-         bool libraries);
+  /// `options` are for every program, and must name the device.
+  Engine(Config config, Weights weights, DType dtype, int64_t context, CompileOptions options);
 
   const Config& config() const { return config_; }
   const Weights& weights() const { return weights_; }
@@ -62,8 +62,8 @@ class Engine {
   Config config_;
   Weights weights_;
   int64_t context_;
-  Device device_;
-  bool libraries_;
+  CompileOptions options_;
+  Device device_ = options_.device.value();
 
   ContextMemory memory_;
   Buffer token_{DType::I32, {1}, device_};

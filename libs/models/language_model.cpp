@@ -42,8 +42,8 @@ class Origin {
     return gguf_ ? ChatTemplate::load(*gguf_) : ChatTemplate::load(path_);
   }
 
-  Error lacks(std::string_view what) const {
-    return Error(fmt::format("{}: has no {}", path_.string(), what));
+  Error error(std::string_view cause) const {
+    return Error(fmt::format("{}: {}", path_.string(), cause));
   }
 
  private:
@@ -91,7 +91,8 @@ struct LanguageModel::Parts {
   Engine engine;
 
   const Tokenizer& required_tokenizer() const {
-    if (!tokenizer) throw origin.lacks(origin.is_folder() ? "tokenizer.json" : "tokenizer");
+    if (!tokenizer)
+      throw origin.error(origin.is_folder() ? "has no tokenizer.json" : "has no tokenizer");
     return *tokenizer;
   }
 };
@@ -110,6 +111,10 @@ LanguageModel::LanguageModel(std::string_view model, const ModelOptions& options
   std::optional<Tokenizer> tokenizer = origin.tokenizer();
 
   const WeightSource source(config, checkpoint);
+  if (options.quantize != Quantization::None && checkpoint && !source.dtype()) {
+    throw origin.error(fmt::format("is quantised already, so it cannot be quantised to {}",
+                                   name_of(options.quantize)));
+  }
   const DType dtype = options.dtype.value_or(source.dtype().value_or(config.dtype));
   if (dtype != DType::F32 && dtype != DType::F16 && dtype != DType::BF16) {
     throw Error(fmt::format("a model runs in f32, f16 or bf16, not in {}", name_of(dtype)));
@@ -117,7 +122,10 @@ LanguageModel::LanguageModel(std::string_view model, const ModelOptions& options
   const WeightFormat format{dtype, options.quantize};
   const double weight_bytes = source.bytes_needed(format, device);
   const int64_t context = choose_context(options.context, config, dtype, weight_bytes, device);
-  Engine engine(config, source.load(format, device), dtype, context, device, options.libraries);
+  Engine engine(config, source.load(format, device), dtype, context,
+                {.device = device,
+                 .libraries = options.libraries,
+                 .int8_activations = options.int8_activations});
   parts_ = std::make_unique<Parts>(Parts{origin, std::move(tokenizer), dtype, std::move(engine)});
 }
 
@@ -132,7 +140,7 @@ std::vector<int32_t> LanguageModel::encode(std::string_view text) const {
 std::vector<int32_t> LanguageModel::encode_chat(const std::vector<Message>& messages) const {
   const Tokenizer& tokenizer = parts_->required_tokenizer();
   const std::optional<ChatTemplate> layout = parts_->origin.chat_template();
-  if (!layout) throw parts_->origin.lacks("chat template");
+  if (!layout) throw parts_->origin.error("has no chat template");
   return tokenizer.encode(layout->render(messages), /*add_special_tokens=*/false);
 }
 

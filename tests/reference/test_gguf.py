@@ -130,6 +130,11 @@ def test_the_file_gives_the_tokens_the_prompt_and_the_answer(mixed):
     assert result["output_ids"] == expected[0, len(prompt) :].tolist()
 
 
+def test_a_quantised_file_is_not_quantised_again(mixed):
+    with pytest.raises(AssertionError, match="00001-of-00002.gguf: is quantised already"):
+        in_f32("run", mixed[0], "--quantize", "q8_0")
+
+
 @torch.no_grad()
 def test_perplexity_is_of_the_second_halves_of_chunks_that_start_with_bos(mixed, tmp_path):
     folder, model, tokenizer = mixed
