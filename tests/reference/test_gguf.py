@@ -165,17 +165,17 @@ def wide(tmp_path_factory):
 @each_with_llama_cpp(
     "F32 F16 BF16 Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
 )
-def test_logits_agree_in_each_type(wide, tmp_path, check_deviation, name):
+@pytest.mark.parametrize(("dtype", "limit"), [("f32", 2e-5), ("f16", 1e-2)])
+def test_logits_agree_in_each_type(wide, tmp_path, check_deviation, name, dtype, limit):
     source, model = wide
     path = quantize(source, tmp_path / "model.gguf", name, pure=True)
     tensors = stored_tensors(path)
-    assert {tensor.tensor_type for tensor in tensors.values() if len(tensor.shape) == 2} == {
-        Type[name]
-    }
+    matrices = [tensor for tensor in tensors.values() if len(tensor.shape) == 2]
+    assert {matrix.tensor_type for matrix in matrices} == {Type[name]}
     load_dequantized(model, tensors)
     prompts = [[7], list(range(3, VOCABULARY, 7))]
-    logits = snell_logits(path, prompts, context=64)
-    check_deviation(deviation(logits, reference_logits(model, prompts)), 2e-5)
+    logits = snell_logits(path, prompts, context=64, dtype=dtype)
+    check_deviation(deviation(logits, reference_logits(model, prompts)), limit)
 
 
 @pytest.fixture(scope="module")
