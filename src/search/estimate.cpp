@@ -53,7 +53,7 @@ class Estimator {
         threaded_(target.lanes_are_threads) {
     count_trips();
     for (const auto& [span, cost] : nest.work)
-      instructions_ += cost * points(schedule, span.tile) * trips(span.spread);
+      instructions_ += cost * points(schedule, span.tile) * trips(span.spread) * share(span);
     for (const auto& [hash, fold] : nest.folds) add_fold(fold);
     for (const Nest::Access& access : nest.accesses) add_access(access);
     add_reused_registers();
@@ -61,10 +61,11 @@ class Estimator {
   }
 
   double seconds() const {
+    if (nest_.rows >= 0) return seconds_with_channels();
+    // The model has not been fitted to a GPU's dot instructions, so they have to win clearly.
+    const double doubt = threaded_ && nest_.has_dots ? 1.2 : 1;
     // Long code is slow to compile and to fetch.
-    return nest_.rows < 0
-               ? seconds_by_threads() * (1 + layout_.statements / (threaded_ ? 20000 : 5000))
-               : seconds_with_channels();
+    return seconds_by_threads() * doubt * (1 + layout_.statements / (threaded_ ? 20000 : 5000));
   }
 
  private:
@@ -125,7 +126,9 @@ class Estimator {
     const double spills = 1 + 4 * (registers_ / available - (threaded_ ? 0.8 : 1));
     const double instructions =
         instructions_ * std::max(1.0, threaded_ ? spills : std::min(spills, 1.6 + 0.1 * spills));
-    const double per_job = smooth_max(warps * instructions / target_.issue_rate, warps * requests_,
+    // A core unpacks, converts and takes dot products on different units.
+    const double issue_rate = target_.issue_rate * (!threaded_ && nest_.has_dots ? 2 : 1);
+    const double per_job = smooth_max(warps * instructions / issue_rate, warps * requests_,
                                       job_bytes_ / target_.cache_rate);
     const double throughput =
         std::ceil(jobs_ / target_.units) * per_job + unit_bytes_ / target_.cache_rate;
@@ -151,6 +154,19 @@ class Estimator {
     const double tail = threaded_ ? alone * target_.cycle_seconds : 0;
     const double busy = std::max(throughput * target_.cycle_seconds, jobs_ * target_.job_seconds);
     return smooth_max(memory, busy, latency * target_.cycle_seconds) + tail;
+  }
+
+  /// On a CPU, the shifts and masks of scalars beside dot instructions are constants once they are
+  /// unrolled, and otherwise run on other units.
+  double share(const Nest::Span& span) const {
+    const bool is_scalar = places(schedule_, span.tile, &Digits::lanes) == 1;
+    const bool on_fold = std::has_single_bit(span.tile) && nest_.axes[last_axis(span.tile)].folded;
+    return !threaded_ && nest_.has_dots && is_scalar && on_fold ? 0.1 : 1;
+  }
+
+  bool encloses_a_fold(int axis) const {
+    return std::ranges::any_of(
+        nest_.axes, [&](const Nest::Axis& inner) { return (inner.around & only(axis)) != 0; });
   }
 
   void count_trips() {
@@ -280,7 +296,9 @@ class Estimator {
     const double count = points(schedule_, access.span.tile) / width;
     const bool gathers =
         !threaded_ && places(schedule_, access.span.tile & ~access.contiguous, &Digits::lanes) > 1;
-    instructions_ += rounds * (1 + count * (gathers ? 3 * target_.lanes : threaded_ ? 1 : 0.5));
+    instructions_ += rounds * (1 + count * (gathers                       ? 3 * target_.lanes
+                                            : threaded_ || nest_.has_dots ? 1
+                                                                          : 0.5));
     for_each_axis(access.span.tile, [&](int axis) {
       instructions_ += is_ragged(axis) ? schedule_[axis].registers * trips(only(axis)) * 2 : 0;
     });
@@ -330,6 +348,8 @@ class Estimator {
       if (points(schedule_, users.tile) == points(schedule_, own.tile)) continue;
       // The innermost fold's elements pass one at a time.
       const int innermost = last_axis(own.tile);
+      // A block's scales are not needed until its dot instructions are done.
+      if (!threaded_ && nest_.has_dots && innermost >= 0 && encloses_a_fold(innermost)) continue;
       const bool passes =
           innermost >= 0 && nest_.axes[innermost].folded && last_axis(users.tile) == innermost;
       const double count = points(schedule_, passes ? own.tile & ~only(innermost) : own.tile);
