@@ -97,11 +97,12 @@ class Packer {
   Term stored(const Term& operand, DType type, const Expr& depth, int panel = 1) {
     // Whether to store what a fold makes is the planner's choice.
     if (operand->stateful || operand->height > 0) return operand;
-    // A large intermediate is never stored.
+    // A large intermediate is never stored. Constants may have as few as two bits an element.
     double read = 0;
     walk(operand, [&](const Term& t) {
       if (t->kind == Kind::Load)
-        read += std::min(typical_bytes(form_.params[t->id]), 8 * volume(t));
+        read += std::min(typical_bytes(form_.params[t->id]), 8 * volume(t)) *
+                (form_.params[t->id].constant && t->type == DType::U8 ? 2 : 1);
       return true;
     });
     if (volume(operand) > 2 * read) return operand;
