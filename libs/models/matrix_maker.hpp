@@ -20,10 +20,6 @@ namespace snell::models {
 /// A matrix on its device.
 class Weight {
  public:
-  Weight() = default;
-  /// Floats, of any shape.
-  explicit Weight(const Buffer& values) : parts_{{"values", values}} {}
-
   /// [rows, columns], dequantised in the graph. A half type for `compute` permits matrix
   /// instructions; nothing needs to round to it.
   Tensor matrix(Graph& graph, DType compute) const;

@@ -1,6 +1,6 @@
 // Shows a model's logits to the tests in tests/reference.
 //
-//   print_logits MODEL DEVICE|interpreter f32|f16|bf16 none|q8_0 CONTEXT
+//   print_logits MODEL DEVICE|interpreter f32|f16|bf16 none|FORMAT CONTEXT
 //
 // Each line of stdin is a prompt's ids. For each, the next token's logits go to stdout as raw f32.
 #include <iostream>
@@ -15,7 +15,8 @@ int main(int argc, char** argv) try {
   const std::vector<std::string> arguments(argv + 1, argv + argc);
   const std::map<std::string, DType> types = {
       {"f32", DType::F32}, {"f16", DType::F16}, {"bf16", DType::BF16}};
-  const Quantization quantize = arguments.at(3) == "q8_0" ? Quantization::Q8_0 : Quantization::None;
+  const Quantization quantize =
+      arguments.at(3) == "none" ? Quantization::None : quantization_names().at(arguments.at(3));
   ModelOptions options{.dtype = types.at(arguments.at(2)),
                        .quantize = quantize,
                        .context = std::stol(arguments.at(4))};

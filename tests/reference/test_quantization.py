@@ -1,21 +1,16 @@
 """Each weight format against the library that defines it."""
 
-import os
-
+import checkpoints
 import gguf
 import numpy as np
 import pytest
 import torch
-from harness import DEVICE, execute
+from harness import DEVICE, deviation, execute, reference_logits, snell_logits, whole
 from safetensors.torch import save_file
 
-slow = pytest.mark.skipif(
-    os.environ.get("SNELL_TEST_MODELS") != "whole",
-    reason="compiling every format is slow: set SNELL_TEST_MODELS=whole",
-)
 PLAIN = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "mxfp4"]
 GGML = [*PLAIN, "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
-DEVICES = ["interpret", pytest.param(DEVICE, marks=slow)]
+DEVICES = ["interpret", pytest.param(DEVICE, marks=whole)]
 FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
 
@@ -87,7 +82,7 @@ def test_random_blocks_have_the_values_that_gguf_gives(snell, name):
     assert_same_bits(snell({"weight": blocks}, "read", name), ggml_values(blocks, name))
 
 
-@slow
+@whole
 @pytest.mark.parametrize("name", GGML)
 def test_every_scale_loads_from_a_gguf_file(tmp_path, name):
     _, size = gguf.GGML_QUANT_SIZES[ggml_type(name)]
@@ -157,6 +152,15 @@ def test_fp8_rounding_is_pytorchs(snell, name, tile, device):
     assert_close(snell({"weight": matrix}, "round", name, *tile, device=device), expected, 0)
 
 
+PRESETS = {
+    "FP8": ((0, 0), "float-quantized"),
+    "FP8_DYNAMIC": ((1, 0), "float-quantized"),
+    "FP8_BLOCK": ((128, 128), "float-quantized"),
+    "MXFP4A16": ((1, 32), "mxfp4-pack-quantized"),
+    "NVFP4A16": ((1, 16), "nvfp4-pack-quantized"),
+}
+
+
 def compress(matrix, preset):
     """What compressed-tensors stores, and the values that it means by that, in f32."""
     from compressed_tensors.compressors import BaseCompressor
@@ -164,22 +168,16 @@ def compress(matrix, preset):
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     scheme = preset_name_to_scheme(preset, ["Linear"])
-    tile, layout = {
-        "FP8": ((0, 0), "float-quantized"),
-        "FP8_DYNAMIC": ((1, 0), "float-quantized"),
-        "FP8_BLOCK": ((128, 128), "float-quantized"),
-        "MXFP4A16": ((1, 32), "mxfp4-pack-quantized"),
-        "NVFP4A16": ((1, 16), "nvfp4-pack-quantized"),
-    }[preset]
+    tile, layout = PRESETS[preset]
     largest, _ = tile_scales(matrix, tile, 1)
-    whole = generate_gparam(matrix.min(), matrix.max()) if preset == "NVFP4A16" else None
-    scale, zero = calculate_qparams(-largest, largest, scheme.weights, whole)
+    overall = generate_gparam(matrix.min(), matrix.max()) if preset == "NVFP4A16" else None
+    scale, zero = calculate_qparams(-largest, largest, scheme.weights, overall)
     state = {"weight": matrix, "weight_scale": scale.flatten() if preset == "FP8" else scale}
-    if whole is not None:
-        state["weight_global_scale"] = whole
+    if overall is not None:
+        state["weight_global_scale"] = overall
     stored = BaseCompressor.get_value_from_registry(layout).compress(state, scheme)
     return stored, fake_quantize(
-        matrix, state["weight_scale"], zero, scheme.weights, global_scale=whole
+        matrix, state["weight_scale"], zero, scheme.weights, global_scale=overall
     )
 
 
@@ -245,12 +243,46 @@ def test_gpt_osss_experts_load_as_in_transformers(snell):
     )
 
 
-@slow
+@whole
 @pytest.mark.parametrize("name", ["q4_0", "nvfp4"])
 def test_a_large_matrix_is_quantised_at_load_as_if_whole(snell, name):
     matrix = weights(8200, 2048).bfloat16()
-    whole = snell({"weight": matrix}, "round", name, device=DEVICE)
-    assert_close(snell({"0.weight": matrix}, "load", name, 8200, 2048, device=DEVICE), whole, 0)
+    at_once = snell({"weight": matrix}, "round", name, device=DEVICE)
+    assert_close(snell({"0.weight": matrix}, "load", name, 8200, 2048, device=DEVICE), at_once, 0)
+
+
+@pytest.mark.parametrize(
+    ("preset", "quantize", "device"),
+    [
+        ("FP8_BLOCK", "none", "interpreter"),
+        pytest.param("FP8_BLOCK", "none", DEVICE, marks=whole),
+        pytest.param("MXFP4A16", "none", DEVICE, marks=whole),
+        pytest.param("NVFP4A16", "none", DEVICE, marks=whole),
+        pytest.param("NVFP4A16", "nvfp4", DEVICE, marks=whole),
+        pytest.param("FP8_DYNAMIC", "fp8", DEVICE, marks=whole),
+    ],
+)
+def test_a_quantised_models_logits_agree(tmp_path, check_deviation, preset, quantize, device):
+    """Without `quantize` the checkpoint is quantised, and with it Snell does the same at load."""
+    from compressed_tensors.quantization import QuantizationConfig
+
+    sizes = {"hidden_size": 32, "intermediate_size": 160, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    model = checkpoints.random_model("llama", vocab_size=64, **sizes, **heads)
+    model.save_pretrained(tmp_path)
+    tensors = model.state_dict()
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 2:
+            stored, parameter.data = compress(tensors.pop(name), preset)
+            tensors |= {name.removesuffix("weight") + key: x for key, x in stored.items()}
+    if quantize == "none":
+        save_file(tensors, tmp_path / "model.safetensors")
+        config = QuantizationConfig(config_groups={preset: ["Linear"]}, format=PRESETS[preset][1])
+        model.config.quantization_config = config.model_dump(mode="json")
+        model.config.save_pretrained(tmp_path)
+    prompts = checkpoints.random_prompts(64, 3)
+    logits = snell_logits(tmp_path, prompts, context=8, quantize=quantize, device=device)
+    check_deviation(deviation(logits, reference_logits(model, prompts)), 2e-5)
 
 
 CODES = torch.zeros(4, 64).to(torch.float8_e4m3fn)
