@@ -23,7 +23,8 @@ models::Weight load(const Checkpoint& file, Quantization format, const std::vect
     stacked.push_back(models::find_weight(file, name, shape));
   }
   if (stacked.empty()) throw Error("there is no 0.weight");
-  return models::MatrixMaker(DType::F32, device).load(stacked, format);
+  // Beside halves, a CPU holds whole panels of rows in an order of their own.
+  return models::MatrixMaker(DType::BF16, device).load(stacked, format);
 }
 
 }  // namespace

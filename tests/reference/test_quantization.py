@@ -89,7 +89,7 @@ def test_every_scale_loads_from_a_gguf_file(tmp_path, name):
     random = np.random.default_rng(0)
     pairs = np.stack([random.permutation(1 << 16) for _ in range(0, size, 2)], 1).astype(np.uint16)
     blocks = pairs.view(np.uint8)[:, :size].reshape(-1, 4 * size)
-    blocks = np.concatenate([blocks, blocks[:3]])  # More rows than are converted at once.
+    blocks = np.concatenate([blocks, blocks[:16]])  # More rows than are converted at once.
     write_gguf(tmp_path / "model.gguf", {"0.weight": blocks}, name)
     expected = ggml_values(blocks, name)
     values = values_of(tmp_path / "model.gguf", DEVICE, "load", "none", *expected.shape)
@@ -97,9 +97,9 @@ def test_every_scale_loads_from_a_gguf_file(tmp_path, name):
 
 
 def test_experts_load_from_a_gguf_file_one_after_another_in_their_own_format(tmp_path):
-    blocks = np.random.default_rng(0).integers(256, size=(2, 2, 3, 2 * 144), dtype=np.uint8)
+    blocks = np.random.default_rng(0).integers(256, size=(2, 2, 4, 2 * 144), dtype=np.uint8)
     write_gguf(tmp_path / "model.gguf", {"0.weight": blocks[0], "1.weight": blocks[1]}, "q4_k")
-    values = values_of(tmp_path / "model.gguf", "interpret", "load", "q4_0", 2, 3, 512)
+    values = values_of(tmp_path / "model.gguf", "interpret", "load", "q4_0", 2, 4, 512)
     assert_same_bits(values, ggml_values(blocks, "q4_k"))
 
 
