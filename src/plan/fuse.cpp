@@ -60,7 +60,7 @@ Term inlined(const Region& consumer, int param, const Region& producer,
     for (size_t axis = 0; axis < index.size(); axis++) {
       if (!axes[axis].constant()) renamed[id_of(axes[axis])] = index[axis];
     }
-    return substitute(value, renamed);
+    return cast(t->type, substitute(value, renamed));
   });
 }
 

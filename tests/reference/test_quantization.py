@@ -185,7 +185,7 @@ def named(*modules):
     return {f"{i}.{key}": x for i, tensors in enumerate(modules) for key, x in tensors.items()}
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["interpret", DEVICE])
 def test_nvfp4_rounding_is_that_of_compressed_tensors(snell, device):
     matrix = weights(8, 128)
     matrix[0, :16] = 0
