@@ -117,6 +117,9 @@ bool slides(const Settings& file, const std::vector<std::string>& types, int64_t
 void read_attention(const Settings& file, const Options& options, Config& config) {
   const bool has_window = file.has("sliding_window") && file.flag("use_sliding_window", true);
   if (has_window) options.require("sliding_window");
+  for (const char* name : {"sliding_window_pattern", "rope_local_base_freq"}) {
+    if (has_window && file.has(name)) options.require(name);
+  }
   const std::vector<std::string> types = file.texts("layer_types");
   if (!types.empty() && types.size() != config.layers.size()) {
     throw file.refusal("layer_types", fmt::format("but there are {} layers", config.layers.size()));

@@ -111,21 +111,22 @@ Family gemma2() {
   return family;
 }
 
-Family gemma3_text() {
-  Family family = with_head_norms(like_gemma("gemma3_text", "gemma3", R"(
+/// The language model inside the multimodal one.
+Family gemma3() {
+  Family family = with_head_norms(like_gemma("gemma3", "gemma3", R"(
       "vocab_size": 262208, "max_position_embeddings": 131072, "sliding_window_pattern": 6,
-      "final_logit_softcapping": null, "rope_theta": 1e6, "rope_local_base_freq": 1e4)"));
-  family.gguf_defaults += R"(, "sliding_window": null)";
-  family.gguf_layers_scaled_by_width = 62;
+      "rope_theta": 1e6, "rope_local_base_freq": 1e4)"));
+  family.prefixes = {
+      {"", "language_model."}, {"model.", "language_model."}, {"model.", "model.language_model."}};
   return family;
 }
 
-/// The language model inside the multimodal one.
-Family gemma3() {
-  Family family = gemma3_text();
-  family.model_type = "gemma3";
-  family.prefixes = {
-      {"", "language_model."}, {"model.", "language_model."}, {"model.", "model.language_model."}};
+Family gemma3_text() {
+  Family family = gemma3();
+  family.model_type = "gemma3_text";
+  family.defaults += R"(, "final_logit_softcapping": null)";
+  family.gguf_defaults += R"(, "sliding_window": null)";
+  family.gguf_layers_scaled_by_width = 62;
   return family;
 }
 

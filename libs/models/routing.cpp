@@ -24,20 +24,20 @@ void Routing::group(const Tensor& choices, int64_t count) {
   const auto height = std::clamp<int64_t>(static_cast<int64_t>(std::bit_floor(half_load)), 16, 64);
   const Dim blocks = min(length, length / height + count);
 
-  const Tensor hits = to(unsqueeze(arange(graph, count, I32), 1) == choices, I32);
-  const Tensor so_far = cumsum(hits, 1, I32);
-  const Tensor used = floor_divide(select(so_far, 1, length - 1) + (height - 1), height);
-  const Tensor ends = cumsum(used, 0, I32);
-  const Tensor places = index_select((ends - used) * height, 0, choices) +
-                        select(gather(so_far, 0, unsqueeze(choices, 0)), 0, 0) - 1;
+  // The tables are small, so each is made by counting, which needs no scan, sort or scatter.
+  const auto index = [&](const Dim& end) { return arange(graph, end, I32); };
+  const auto down = [](const Tensor& x) { return unsqueeze(x, 1); };
+  const auto total = [](const Tensor& x) { return to(sum(x, 1), I32); };
+  const Tensor used = floor_divide(total(down(index(count)) == choices) + (height - 1), height);
+  const Tensor starts = total(where(index(count) < down(index(count)), used, 0));
+  experts_ = total(starts <= down(index(blocks))) - 1;
 
-  // Padding repeats the first token, and spare blocks the last expert. Nothing reads their results.
-  const Tensor owners = floor_divide(arange(graph, length, I32), shares_.size(1));
-  tokens_ = unflatten(scatter(zeros(graph, {blocks * height}, I32), 0, places, owners), 0,
-                      {blocks, height});
+  const Tensor ranks = total((choices == down(choices)) & (index(length) < down(index(length))));
+  const Tensor places = index_select(starts, 0, choices) * height + ranks;
   places_ = reshape(places, shares_.shape());
-  const Tensor passed = ends <= unsqueeze(arange(graph, blocks, I32), 1);
-  experts_ = to(minimum(sum(passed, 1), count - 1), I32);
+  // Rows that no choice has take the first token, and nothing reads their results.
+  const Tensor owners = amax(where(places == down(index(blocks * height)), index(length), 0), 1);
+  tokens_ = unflatten(floor_divide(owners, shares_.size(1)), 0, {blocks, height});
 }
 
 Tensor Routing::dispatch(const Tensor& x) const {

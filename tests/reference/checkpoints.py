@@ -24,7 +24,9 @@ def random_model(model_type, **settings):
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for name, parameter in model.named_parameters():
         is_gain = parameter.dim() == 1 and name.endswith(".weight")
-        parameter.normal_(1 if is_gain else 0, 0.15)
+        parameter.normal_(
+            1 if is_gain else 0, 1.2 / math.sqrt(config.get_text_config().hidden_size)
+        )
     return model.eval()
 
 

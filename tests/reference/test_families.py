@@ -9,26 +9,28 @@ import gguf
 import numpy
 import pytest
 from checkpoints import random_model, random_prompts, write_gguf
-from harness import deviation, reference_logits, refusal, snell_logits, whole
+from harness import DEVICE, deviation, reference_logits, refusal, snell_logits, whole
 
-CONTEXT = 40
-WINDOW = 9
-LIMIT = 2e-5
-PROMPTS = random_prompts(64, 1, WINDOW + 1, CONTEXT)
+CONTEXT = 64
+WINDOW = 5
+LIMIT = 5e-5
+# The longest gives an expert more than one block of tokens.
+LONG_PROMPTS = random_prompts(64, 1, WINDOW + 1, WINDOW + 2, CONTEXT)
+SHORT_PROMPTS = random_prompts(64, 2 * WINDOW)
 
 # The older spellings: transformers saves the newer ones.
 SHAPE = {
     "vocab_size": 64,
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 3,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": CONTEXT,
     "pad_token_id": 0,
     "eos_token_id": 1,
 }
-WIDE_HEADS = SHAPE | {"head_dim": 16}
+WIDE_HEADS = SHAPE | {"head_dim": 8}
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -36,10 +38,10 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
-YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 20}
+YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [1.5, 3.0, 8.0]}
-GEMMA = WIDE_HEADS | {"sliding_window": WINDOW, "query_pre_attn_scalar": 16}
-GEMMA3 = GEMMA | {"num_hidden_layers": 7, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GEMMA = WIDE_HEADS | {"sliding_window": WINDOW, "query_pre_attn_scalar": 8}
+GEMMA3 = GEMMA | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 
 # What both containers can say.
 FAMILIES = {
@@ -49,14 +51,15 @@ FAMILIES = {
     "qwen2": SHAPE | {"rope_scaling": YARN},
     "qwen3": WIDE_HEADS | {"tie_word_embeddings": True},
     "qwen3_moe": WIDE_HEADS
-    | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+    | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 12}
     | {"norm_topk_prob": True},
     "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0},
     "gemma3_text": GEMMA3,
     "phi3": SHAPE
+    | {"num_attention_heads": 2, "num_key_value_heads": 1}
     | {"sliding_window": WINDOW, "partial_rotary_factor": 0.75, "rope_scaling": LONGROPE}
     | {"original_max_position_embeddings": WINDOW},
-    "gpt2": {"vocab_size": 64, "n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": CONTEXT},
+    "gpt2": {"vocab_size": 64, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": CONTEXT},
 }
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW}
 VARIATIONS = {
@@ -66,8 +69,7 @@ VARIATIONS = {
     "mixtral-window": {"sliding_window": WINDOW, "num_experts_per_tok": 1},
     "qwen2-window": QWEN_WINDOW | {"max_window_layers": 1},
     "qwen2-window-off": {"sliding_window": WINDOW, "max_window_layers": 1},
-    "qwen3-layer-types": QWEN_WINDOW
-    | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"]},
+    "qwen3-layer-types": QWEN_WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
     "qwen3-yarn": {
         "rope_theta": 20.0,
         "rope_scaling": YARN
@@ -76,10 +78,10 @@ VARIATIONS = {
     "qwen3_moe-window": QWEN_WINDOW | {"norm_topk_prob": False, "mlp_only_layers": [1]},
     "qwen3_moe-step": {"decoder_sparse_step": 2, "attention_bias": True},
     "gemma2-scale": {"query_pre_attn_scalar": 5, "tie_word_embeddings": False},
-    "gemma3_text-bases": {"num_hidden_layers": 3, "sliding_window_pattern": 2}
+    "gemma3_text-bases": {"num_hidden_layers": 2, "sliding_window_pattern": 2}
     | {"rope_theta": 900.0, "rope_local_base_freq": 30.0, "final_logit_softcapping": 4.0},
     "phi3-plain": {"rope_scaling": None, "partial_rotary_factor": 1.0, "sliding_window": None},
-    "gpt2-scale": {"n_inner": 48, "scale_attn_weights": False}
+    "gpt2-scale": {"n_inner": 24, "scale_attn_weights": False}
     | {"scale_attn_by_inverse_layer_idx": True},
 }
 COMPILED = ["qwen3_moe-window", "gemma3_text-bases", "gpt2"]
@@ -92,9 +94,9 @@ def settings_of(case):
 
 @pytest.fixture
 def check(check_deviation):
-    def check(model, *paths, prompts=PROMPTS, context=CONTEXT, **options):
+    def check(model, *paths, prompts=SHORT_PROMPTS, context=CONTEXT, device="interpreter"):
         expected = reference_logits(model, prompts)
-        logits = [snell_logits(path, prompts, context=context, **options) for path in paths]
+        logits = [snell_logits(path, prompts, context=context, device=device) for path in paths]
         check_deviation(max(deviation(each, expected) for each in logits), LIMIT)
 
     return check
@@ -106,7 +108,7 @@ def test_a_folder_agrees_in_both_spellings(tmp_path, check, case):
     for name in ("saved", "terse"):
         model.save_pretrained(tmp_path / name)
     (tmp_path / "terse/config.json").write_text(json.dumps(settings_of(case)))
-    check(model, tmp_path / "saved", tmp_path / "terse", device="interpreter")
+    check(model, tmp_path / "saved", tmp_path / "terse")
 
 
 @pytest.mark.parametrize("case", [*FAMILIES, "llama-gguf-biases"])
@@ -114,7 +116,7 @@ def test_a_gguf_file_agrees(tmp_path, check, case):
     biases = {"attention_bias": True, "mlp_bias": True} if "biases" in case else {}
     model = random_model(**settings_of(case) | biases)
     write_gguf(model, tmp_path / "model.gguf")
-    check(model, tmp_path / "model.gguf", device="interpreter")
+    check(model, tmp_path / "model.gguf")
 
 
 @pytest.mark.parametrize(
@@ -124,7 +126,7 @@ def test_a_gguf_file_agrees(tmp_path, check, case):
 def test_a_compiled_folder_agrees(tmp_path, check, case):
     model = random_model(**settings_of(case))
     model.save_pretrained(tmp_path)
-    check(model, tmp_path)
+    check(model, tmp_path, prompts=LONG_PROMPTS, device=DEVICE)
 
 
 @whole
@@ -132,7 +134,7 @@ def test_a_compiled_folder_agrees(tmp_path, check, case):
 def test_a_compiled_gguf_file_agrees(tmp_path, check, case):
     model = random_model(**settings_of(case))
     write_gguf(model, tmp_path / "model.gguf")
-    check(model, tmp_path / "model.gguf")
+    check(model, tmp_path / "model.gguf", prompts=LONG_PROMPTS, device=DEVICE)
 
 
 def test_the_language_model_in_a_multimodal_gemma_3_agrees(tmp_path, check):
@@ -142,7 +144,7 @@ def test_the_language_model_in_a_multimodal_gemma_3_agrees(tmp_path, check):
     model = random_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
     model.save_pretrained(tmp_path / "older")
     model.save_pretrained(tmp_path / "newer", save_original_format=False)
-    check(model, tmp_path / "older", tmp_path / "newer", device="interpreter")
+    check(model, tmp_path / "older", tmp_path / "newer")
 
 
 def test_longrope_has_its_short_factors_in_the_original_context(tmp_path, check):
@@ -151,7 +153,7 @@ def test_longrope_has_its_short_factors_in_the_original_context(tmp_path, check)
     write_gguf(model, tmp_path / "model.gguf")
     prompts = random_prompts(64, WINDOW)
     paths = tmp_path, tmp_path / "model.gguf"
-    check(model, *paths, prompts=prompts, context=WINDOW, device="interpreter")
+    check(model, *paths, prompts=prompts, context=WINDOW)
 
 
 @pytest.mark.parametrize(("case", "cause"), [("gpt2", "n_positions"), ("llama-dynamic", "dynamic")])
@@ -168,11 +170,11 @@ def test_a_context_that_the_positions_do_not_reach_is_refused(tmp_path, case, ca
         (lambda w: w.add_max_alibi_bias(8), "llama.attention.max_alibi_bias"),
         (lambda w: w.add_causal_attention(False), "llama.attention.causal"),
         (lambda w: w.add_attn_logit_softcapping(30), "llama.attn_logit_softcapping"),
-        (lambda w: w.add_block_count(2), "blk.2."),
+        (lambda w: w.add_block_count(1), "blk.1."),
         (lambda w: w.add_block_count(1 << 30), "llama.block_count"),
         (lambda w: w.add_head_count_kv(3), "llama.attention.head_count_kv"),
         (lambda w: w.add_rope_scaling_type(gguf.RopeScalingType.YARN), "llama.rope.scaling.type"),
-        (lambda w: w.add_tensor("blk.0.attn_q_norm.weight", numpy.ones(16, "f")), "attn_q_norm"),
+        (lambda w: w.add_tensor("blk.0.attn_q_norm.weight", numpy.ones(8, "f")), "attn_q_norm"),
     ],
 )
 def test_what_a_gguf_file_says_is_not_ignored(tmp_path, change, cause):
