@@ -102,14 +102,13 @@ class Decoder {
 
   Tensor experts(const Tensor& x) {
     const Routing routing(project(x, Router), config_.experts);
-    const auto through = [&](const Tensor& blocks, Part part, int64_t height) {
-      const Tensor rows = unsqueeze(routing.experts(), 1) * height + arange(graph_, height, I32);
-      return product(blocks, to(parameters(part).matrix->rows(rows), model_type()));
+    const auto through = [&](const Tensor& blocks, Part part) {
+      const Weight& all = *parameters(part).matrix;
+      return product(blocks, all.matrices(routing.experts(), config_.experts.count, model_type()));
     };
     const Tensor blocks = routing.dispatch(x);
-    const Tensor up = through(blocks, ExpertUp, config_.experts.width);
-    const Tensor hidden = activate(through(blocks, ExpertGate, config_.experts.width)) * up;
-    return routing.combine(through(hidden, ExpertDown, config_.width));
+    const Tensor up = through(blocks, ExpertUp);
+    return routing.combine(through(activate(through(blocks, ExpertGate)) * up, ExpertDown));
   }
 
   /// [tokens, heads * head_dim] to [heads, tokens, head_dim].

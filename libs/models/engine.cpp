@@ -97,7 +97,7 @@ Graph Engine::logits_graph() const {
   return graph;
 }
 
-void Engine::compile() {
+void Engine::compile(bool decoding) {
   std::vector<std::future<void>> threads;
   const auto start = [&](Programs& programs, Graph (Engine::*graph_of)(int64_t) const) {
     for (auto& entry : programs) {
@@ -107,7 +107,7 @@ void Engine::compile() {
       }));
     }
   };
-  start(decodes(), &Engine::decode_graph);
+  if (decoding) start(decodes(), &Engine::decode_graph);
   start(prefills_, &Engine::prefill_graph);
   for (std::future<void>& thread : threads) thread.get();
 }

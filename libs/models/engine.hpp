@@ -29,8 +29,8 @@ class Engine {
 
   /// Chooses the variant of decode, and sets the values that it reads.
   void set_sampling(const Sampling& sampling, uint64_t seed);
-  /// Compiles what is missing.
-  void compile();
+  /// Compiles what is missing of prefill and, if it is wanted, of decode.
+  void compile(bool decoding = true);
   /// On the longest prefill, and on the decode for `position`. They must have been compiled.
   ModelReport report(int64_t position);
   /// Compiles the programs anew, searching. Empties the KV cache.

@@ -210,7 +210,7 @@ Generation LanguageModel::generate(std::span<const int32_t> prompt, const Genera
 
 std::vector<float> LanguageModel::logits(std::span<const int32_t> ids) {
   check_prompt(ids);
-  parts_->engine.compile();
+  parts_->engine.compile(/*decoding=*/false);
   parts_->engine.prefill(ids);
   return parts_->engine.logits();
 }

@@ -90,6 +90,13 @@ Tensor Weight::rows(const Tensor& ids) const {
   return to(values(ids.graph(), pick), DType::F32);
 }
 
+Tensor Weight::matrices(const Tensor& ids, int64_t count, DType compute) const {
+  const auto pick = [&](const Tensor& part) {
+    return index_select(unflatten(part, 0, {count, part.size(0) / count}), 0, ids);
+  };
+  return to(values(ids.graph(), pick), compute);
+}
+
 double Weight::bytes() const {
   double total = 0;
   for (const auto& [name, part] : parts_) total += static_cast<double>(part.bytes());

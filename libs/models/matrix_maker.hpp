@@ -25,6 +25,8 @@ class Weight {
   Tensor matrix(Graph& graph, DType compute) const;
   /// f32 [ids..., columns]. It reads only those rows.
   Tensor rows(const Tensor& ids) const;
+  /// [ids, rows / count, columns]: some of `count` matrices that are stacked. It reads only those.
+  Tensor matrices(const Tensor& ids, int64_t count, DType compute) const;
   double bytes() const;
   Quantization format() const { return format_; }
 

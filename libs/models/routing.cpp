@@ -12,11 +12,11 @@ using enum DType;
 Routing::Routing(const Tensor& scores, const ExpertConfig& config) {
   const auto [best, choices] = topk(scores, config.chosen);
   shares_ = config.renormalised ? softmax(best, 1) : exp(best - logsumexp(scores, 1, true));
-  experts_ = flatten(to(choices, I32));
-  if (scores.size(0) != 1) group(experts_, config.count);
+  const Tensor list = flatten(to(choices, I32));
+  experts_ = scores.size(0) == 1 ? list : group(list, config.count);
 }
 
-void Routing::group(const Tensor& choices, int64_t count) {
+Tensor Routing::group(const Tensor& choices, int64_t count) {
   const Graph graph = choices.graph();
   const Dim length = choices.size(0);
   // Tall blocks read a matrix less often, and short ones waste less on padding.
@@ -30,14 +30,13 @@ void Routing::group(const Tensor& choices, int64_t count) {
   const auto total = [](const Tensor& x) { return to(sum(x, 1), I32); };
   const Tensor used = floor_divide(total(down(index(count)) == choices) + (height - 1), height);
   const Tensor starts = total(where(index(count) < down(index(count)), used, 0));
-  experts_ = total(starts <= down(index(blocks))) - 1;
-
   const Tensor ranks = total((choices == down(choices)) & (index(length) < down(index(length))));
   const Tensor places = index_select(starts, 0, choices) * height + ranks;
   places_ = reshape(places, shares_.shape());
   // Rows that no choice has take the first token, and nothing reads their results.
   const Tensor owners = amax(where(places == down(index(blocks * height)), index(length), 0), 1);
   tokens_ = unflatten(floor_divide(owners, shares_.size(1)), 0, {blocks, height});
+  return total(starts <= down(index(blocks))) - 1;
 }
 
 Tensor Routing::dispatch(const Tensor& x) const {

@@ -22,7 +22,8 @@ class Routing {
   Tensor combine(const Tensor& blocks) const;
 
  private:
-  void group(const Tensor& choices, int64_t count);
+  /// Makes the tables, and returns each block's expert.
+  Tensor group(const Tensor& choices, int64_t count);
 
   Tensor shares_;  // [tokens, chosen]
   Tensor experts_;

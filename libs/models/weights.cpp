@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cstring>
 
 namespace snell::models {
@@ -136,7 +137,11 @@ void WeightSource::find(const Checkpoint& checkpoint, Entry& entry) const {
 
 std::optional<DType> WeightSource::dtype() const {
   const std::vector<StoredWeight>& embedding = entries_.front().matrices;
-  return embedding.empty() ? std::nullopt : embedding[0].dtype();
+  const std::optional<DType> type = embedding.empty() ? std::nullopt : embedding[0].dtype();
+  const auto is_quantised = [](const Entry& entry) {
+    return !entry.matrices.empty() && !entry.matrices[0].dtype();
+  };
+  return type == DType::F32 && std::ranges::any_of(entries_, is_quantised) ? std::nullopt : type;
 }
 
 Quantization WeightSource::wanted(const Module& module, const WeightFormat& format) const {

@@ -46,7 +46,8 @@ class WeightSource {
   /// With no checkpoint the weights are random.
   WeightSource(const Config& config, const std::optional<Checkpoint>& checkpoint);
 
-  /// The type that the embedding is stored in; none if it is random or quantised.
+  /// The type that the embedding is stored in. None if it is random or quantised, or f32 beside
+  /// quantised matrices, which are faster with halves.
   std::optional<DType> dtype() const;
   /// The memory that the matrices will take. Those that are used straight from the file take none.
   double bytes_needed(const WeightFormat& format, const Device& device) const;

@@ -173,6 +173,15 @@ TEST_F(ModelFolder, TheDefaultContextIsTheModelsButAtMost8192) {
   EXPECT_EQ(load().context(), 8192);
 }
 
+TEST_F(ModelFolder, LongRopeKeepsToItsOriginalContextUnlessAsked) {
+  const std::string ones = "[1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1]";
+  tiny_.configure("original_max_position_embeddings", "24");
+  tiny_.configure("rope_scaling", R"({"type": "su", "short_factor": )" + ones +
+                                      R"(, "long_factor": )" + ones + "}");
+  EXPECT_EQ(load().context(), 24);
+  EXPECT_EQ(load({.context = 50}).context(), 50);
+}
+
 TEST_F(ModelFolder, AContextThatCannotFitGivesTheNeededAndTheFreeBytes) {
   EXPECT_THROW(load({.context = INT32_MAX}), OutOfMemory);
   expect_error([&] { load({.context = INT32_MAX}); }, {"2199023", "needed", "free"});

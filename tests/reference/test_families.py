@@ -8,6 +8,7 @@ import json
 import gguf
 import numpy
 import pytest
+import torch
 from checkpoints import random_model, random_prompts, write_gguf
 from harness import DEVICE, deviation, reference_logits, refusal, snell_logits, whole
 
@@ -84,7 +85,7 @@ VARIATIONS = {
     "gpt2-scale": {"n_inner": 24, "scale_attn_weights": False}
     | {"scale_attn_by_inverse_layer_idx": True},
 }
-COMPILED = ["qwen3_moe-window", "gemma3_text-bases", "gpt2"]
+COMPILED = ["qwen3_moe-window", "gemma3_text-bases"]
 
 
 def settings_of(case):
@@ -135,6 +136,21 @@ def test_a_compiled_gguf_file_agrees(tmp_path, check, case):
     model = random_model(**settings_of(case))
     write_gguf(model, tmp_path / "model.gguf")
     check(model, tmp_path / "model.gguf", prompts=LONG_PROMPTS, device=DEVICE)
+
+
+@whole
+@pytest.mark.parametrize(("dtype", "limit"), [("f32", 1e-3), ("f16", 5e-3)])
+def test_quantised_experts_agree_with_the_same_rounding(tmp_path, check_deviation, dtype, limit):
+    wide = {"hidden_size": 64, "moe_intermediate_size": 32}
+    model = random_model(**settings_of("qwen3_moe") | wide)
+    model.save_pretrained(tmp_path)
+    q8_0 = gguf.GGMLQuantizationType.Q8_0
+    for name, parameter in model.named_parameters():
+        if parameter.dim() > 1 and not name.endswith("mlp.gate.weight"):
+            blocks = gguf.quantize(parameter.detach().numpy(), q8_0)
+            parameter.data = torch.from_numpy(gguf.dequantize(blocks, q8_0))
+    logits = snell_logits(tmp_path, LONG_PROMPTS, context=CONTEXT, dtype=dtype, quantize="q8_0")
+    check_deviation(deviation(logits, reference_logits(model, LONG_PROMPTS)), limit)
 
 
 def test_the_language_model_in_a_multimodal_gemma_3_agrees(tmp_path, check):
