@@ -86,6 +86,23 @@ std::optional<DType> operand_type(const GraphData& graph, const std::vector<Axis
   return alike && (operands.size() == 2 || terms.type == type) ? type : DType::F32;
 }
 
+/// Elements that are ranked among themselves must have the same bits on both sides of the
+/// comparison, so the sums that they are made from are stored.
+void pin_ranked_sums(const GraphData& graph, const std::vector<bool>& live, Regions& regions) {
+  std::vector<bool> ranked(live.size());
+  for (size_t id = live.size(); id-- > 0;) {
+    const Node& node = graph.nodes[id];
+    const bool ranks = live[id] && is_op(node, Op::LessThan) &&
+                       source_of(graph, node.operands[0]) == source_of(graph, node.operands[1]);
+    if (!ranks && !ranked[id]) continue;
+    if (node.as<Reduce>() && node.as<Reduce>()->op == Op::Add && is_float(node.type)) {
+      regions.pinned[id] = true;
+    } else if (!regions.pinned[id] || ranks) {
+      for (const int operand : node.operands) ranked[operand] = true;
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<std::optional<DType>> operand_types(const GraphData& graph) {
@@ -99,6 +116,7 @@ std::vector<std::optional<DType>> operand_types(const GraphData& graph) {
 }
 
 void mark_maximised(const GraphData& graph, const std::vector<bool>& live, Regions& regions) {
+  pin_ranked_sums(graph, live, regions);
   std::vector<bool>& maximised = regions.maximised;
   maximised.resize(graph.nodes.size());
   for (size_t id = 0; id < live.size(); id++) {
