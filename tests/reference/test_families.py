@@ -122,7 +122,7 @@ def test_a_gguf_file_agrees(tmp_path, check, case):
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(c, marks=() if c in COMPILED else whole) for c in [*FAMILIES, *VARIATIONS]],
+    [*COMPILED, *(pytest.param(case, marks=whole) for case in [*FAMILIES, "mistral-window"])],
 )
 def test_a_compiled_folder_agrees(tmp_path, check, case):
     model = random_model(**settings_of(case))
