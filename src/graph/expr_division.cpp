@@ -18,7 +18,10 @@ Expr upper_bound(const Expr& e) {
                                                 [](const AtomPtr& atom) { return atom->min >= 0; });
     Expr product = monomial.coefficient;
     for (const AtomPtr& atom : monomial.atoms) {
-      if (grows && (atom->kind == Kind::Axis || atom->kind == Kind::Loaded)) {
+      // Past some length the atom is its own bound: multiplying out would take exponential time.
+      if (monomials(product).size() > 64) {
+        product = product * to_expr(atom);
+      } else if (grows && (atom->kind == Kind::Axis || atom->kind == Kind::Loaded)) {
         product = product * (atom->a - 1);
       } else {
         product = product * (grows && atom->kind == Kind::Mod ? atom->b - 1 : to_expr(atom));
@@ -106,8 +109,10 @@ Dim operator/(const Dim& a, const Dim& b) {
     return whole + digits->second.whole / (b / digits->first);
   const Atom* inner = as_atom(rest);
   if (inner && inner->kind == Kind::Div) return whole + inner->a / (inner->b * b);
-  const int64_t low = divide_bound(rest.min(), rest.min() < 0 ? divisor.min() : divisor.max());
-  const int64_t high = divide_bound(rest.max(), rest.max() < 0 ? divisor.max() : divisor.min());
+  // The divisor may have been proved positive by more than its bounds.
+  const int64_t least = std::max<int64_t>(divisor.min(), 1);
+  const int64_t low = divide_bound(rest.min(), rest.min() < 0 ? least : divisor.max());
+  const int64_t high = divide_bound(rest.max(), rest.max() < 0 ? divisor.max() : least);
   return whole + make_atom({.kind = Kind::Div, .a = rest, .b = divisor, .min = low, .max = high});
 }
 
