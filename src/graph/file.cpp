@@ -7,6 +7,7 @@
 #include <charconv>
 #include <cstring>
 #include <random>
+#include <set>
 
 #include "graph/node.hpp"
 
@@ -17,7 +18,12 @@ using namespace primitive;
 
 constexpr int version = 1;
 constexpr std::string_view magic = "snell graph ";
+// What a file may ask for. Multiplying sums out, and finding names, take more than linear time.
+constexpr size_t longest_description = 256 << 20;
 constexpr int deepest_expression = 200;
+constexpr size_t most_terms = 256;
+constexpr size_t most_factors = 16;
+constexpr size_t most_symbols = 4096;
 /// By Atom::Kind.
 constexpr std::string_view atom_names[] = {"symbol", "axis", "", "div", "mod", "min", "max"};
 
@@ -131,6 +137,11 @@ class Reader {
     fail("it has the {} '{}', which this version of Snell does not know", what, name.substr(0, 40));
   }
 
+  static size_t limit(size_t count, size_t most, std::string_view what) {
+    if (count > most) fail("it has {} {}; the limit is {}", count, what, most);
+    return count;
+  }
+
   void require(double bytes) const {
     if (bytes > static_cast<double>(unread_))
       fail("it is cut short: {:.0f} more bytes are needed, and {} are left", bytes, unread_);
@@ -156,6 +167,7 @@ class Reader {
       fail("its format is version {}, and this Snell reads up to {}: upgrade it", found, version);
     const size_t bytes = count(INT64_MAX);
     require(static_cast<double>(bytes));
+    limit(bytes, longest_description, "bytes of description");
     text_.resize(bytes);
     fill(text_.data(), bytes, word(), "the description");
     rest_ = text_;
@@ -189,24 +201,43 @@ class Reader {
   Tensor tensor() { return tensors_[count(tensors_.size())]; }
 
   template <class Read>
-  auto list(const Read& read) -> std::vector<decltype(read())> {
-    std::vector<decltype(read())> items(count(rest_.size()));
+  auto list(size_t most, std::string_view what, const Read& read) -> std::vector<decltype(read())> {
+    std::vector<decltype(read())> items(limit(count(rest_.size()), most, what));
     std::ranges::generate(items, read);
     return items;
   }
 
+  static size_t terms_of(const Expr& e) { return monomials(e).size() + (offset_of(e) != 0); }
+
+  Expr coefficient() {
+    const int64_t value = number();
+    if (value < -unbounded) fail("it is damaged: {} is out of range", value);
+    return value;
+  }
+
   Expr expression(int depth = 0) {
     if (depth > deepest_expression) fail("it is damaged: an index is nested too deeply");
-    Expr sum = number();
+    Expr sum = coefficient();
     for (size_t monomials = count(rest_.size()); monomials > 0; monomials--) {
-      Expr product = number();
-      for (const Expr& factor : list([&] { return atom(depth); })) product = product * factor;
+      Expr product = coefficient();
+      for (const Expr& factor :
+           list(most_factors, "factors in a term", [&] { return atom(depth); })) {
+        limit(terms_of(product) * terms_of(factor), most_terms, "terms in a product");
+        product = product * factor;
+      }
       sum = sum + product;
+      limit(terms_of(sum), most_terms, "terms in a sum");
     }
     return sum;
   }
-  std::vector<Expr> expressions() {
-    return list([&] { return expression(); });
+  std::vector<Expr> expressions(size_t most, std::string_view what) {
+    return list(most, what, [&] { return expression(); });
+  }
+
+  std::string new_name(std::string_view kind) {
+    std::string name = quoted();
+    if (!names_.emplace(kind, name).second) fail("it has the {} '{}' twice", kind, name);
+    return name;
   }
 
   Expr atom(int depth) {
@@ -252,6 +283,7 @@ class Reader {
   }
 
   void read_symbol() {
+    limit(symbols_.size() + 1, most_symbols, "symbols");
     const std::string name = quoted();
     const int64_t min = number();
     const int64_t max = number();
@@ -261,15 +293,16 @@ class Reader {
   /// A braced list's members are evaluated in order.
   Primitive primitive(DType type, const Shape& shape) {
     const std::string_view kind = word();
-    if (kind == "input") return Input{quoted()};
+    if (kind == "input") return Input{new_name(kind)};
     if (kind == "constant") return Constant{data(type, shape)};
-    if (kind == "state") return State{quoted(), data(type, shape)};
+    if (kind == "state") return State{new_name(kind), data(type, shape)};
     if (kind == "literal") return Literal{{number()}};
     if (kind == "iota") return Iota{expression()};
     if (kind == "map") return Map{op()};
     if (kind == "reduce") return Reduce{op(), axis()};
     if (kind == "scan") return Scan{op(), axis()};
-    if (kind == "view") return View{expressions(), expressions(), {number()}};
+    if (kind == "view")
+      return View{expressions(max_rank, "axes"), expressions(most_terms, "guards"), {number()}};
     if (kind == "gather") return Gather{axis()};
     if (kind == "detach") return Detach{};
     if (kind != "scatter") unknown("primitive", kind);
@@ -281,9 +314,9 @@ class Reader {
   void read_node() {
     const DType element = type();
     axes_.clear();
-    const Shape shape = expressions();
+    const Shape shape = expressions(max_rank, "axes");
     axes_ = make_axes(shape);
-    const std::vector<Tensor> operands = list([&] { return tensor(); });
+    const std::vector<Tensor> operands = list(3, "operands", [&] { return tensor(); });
     tensors_.push_back(add_node(graph_, primitive(element, shape), element, shape, operands));
   }
 
@@ -297,6 +330,7 @@ class Reader {
   std::vector<Dim> symbols_;
   std::vector<Expr> axes_;  ///< Of the node that is being read.
   std::vector<Tensor> tensors_;
+  std::set<std::pair<std::string_view, std::string>> names_;
 };
 
 bool write_all(const std::string& path, const Writer& content) {

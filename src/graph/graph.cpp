@@ -88,7 +88,10 @@ bool is_well_formed(const Node& node, const std::vector<const Node*>& x) {
             rest.erase(rest.begin() + p.axis);
             return rest == node.shape;
           },
-          [&](const Scan& p) { return has(1, p.axis) && x[0]->shape == node.shape; },
+          [&](const Scan& p) {
+            const bool folds = p.op == Op::Add || p.op == Op::Mul || p.op == Op::Max;
+            return folds && has(1, p.axis) && x[0]->shape == node.shape;
+          },
           [&](const View& p) {
             return x.size() == 1 && x[0]->type == node.type && p.index.size() == x[0]->shape.size();
           },

@@ -1,7 +1,7 @@
 #include <sstream>
 
 #include "expect_error.hpp"
-#include "graph/base.hpp"
+#include "graph/expr.hpp"
 #include "random_graph.hpp"
 #include "snell/snell.hpp"
 #include "surroundings.hpp"
@@ -97,6 +97,38 @@ TEST_F(GraphFile, ThatDescribesNoValidGraphIsRefused) {
   expect_refusal(with_header("output 1 y 0\n"), "0 is out of range");
   expect_refusal(with_header("node f32 0 0 input 1 x\nnode i8 0 1 0 map sin\n"), "cannot make i8");
   expect_refusal(with_header("node f32 1 1000000000000 0 0 constant 0\n"), "cut short");
+}
+
+TEST_F(GraphFile, ThatBreaksARuleOfTheBuilderIsRefused) {
+  const std::string x = "node f32 1 2 0 0 input 1 x\n";
+  expect_refusal(with_header(x + "node i8 0 0 input 1 x\n"), "the input 'x' twice");
+  expect_refusal(with_header(x + "node f32 1 2 0 1 0 scan select 0\n"), "scan select 0 cannot");
+  expect_refusal(with_header("node i64 0 0 iota -9223372036854775808 0\n"), "out of range");
+}
+
+TEST_F(GraphFile, CannotAskForExponentialWork) {
+  std::string symbols;
+  std::string sum = "0 100";
+  for (int id = 0; id < 100; id++) {
+    symbols += fmt::format("symbol 3 {} 1 4 0\n", 100 + id);
+    sum += fmt::format(" 1 1 symbol {}", id);
+  }
+  expect_refusal(with_header(fmt::format("{0}node i64 0 0 iota 0 1 1 2 div {1} 1 0 div {1} 1 0\n",
+                                         symbols, sum)),
+                 "10000 terms in a product; the limit is 256");
+
+  // min(i^6, 7) is bounded by the sixth power of the axis's extent.
+  std::ofstream(path) << with_header(
+      fmt::format("{0}node i64 1 {1} 0 iota 0 1 1 1 min 0 1 1 6 {2}{2}{2}{2}{2}{2}7 0\n", symbols,
+                  sum, "axis 0 "));
+  EXPECT_THAT(Graph::load(path).str(), testing::HasSubstr("min(i0*i0*i0*i0*i0*i0, 7)"));
+}
+
+TEST(GraphIndex, CanBeDividedByWhatIsPositiveOnlyThroughAnAxisExtent) {
+  const Expr n = make_symbol(0, "n", 1, 2, 1);
+  const Expr i = make_axis(0, n);
+  const Expr quotient = 100 / (n - i);
+  EXPECT_EQ(quotient.max(), 100);
 }
 
 TEST_F(GraphFile, ThatCannotBeOpenedIsNamedWithTheCause) {
