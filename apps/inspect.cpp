@@ -25,7 +25,7 @@ void tokenize(const std::string& model) {
   const Tokenizer tokenizer = std::filesystem::is_directory(path)
                                   ? Tokenizer(path / "tokenizer.json")
                                   : Tokenizer(Gguf(path));
-  Json(tokenizer.encode(read_stdin())).print();
+  Json(tokenizer.encode_fitted(read_stdin())).print();
 }
 
 void devices(bool json) {

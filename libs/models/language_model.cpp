@@ -170,7 +170,7 @@ Generation LanguageModel::generate(std::span<const int32_t> prompt, const Genera
   const Sampling sampling = resolve_sampling(options.sampling, engine.config());
   std::optional<TextStream> stream;
   if (parts_->tokenizer || !options.stop.empty()) {
-    stream.emplace(parts_->required_tokenizer(), options.stop);
+    stream.emplace(parts_->required_tokenizer(), options.stop, prompt);
   }
   engine.set_sampling(sampling, options.seed ? *options.seed : fresh_seed());
   // Compiled now, to keep that out of the timings.

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -35,8 +36,11 @@ def check_against(reference, file):
     expected = [reference.encode(text).ids for text in TEXTS]
     for text, ids, wanted in zip(TEXTS, snell(file, TEXTS), expected, strict=True):
         assert ids == wanted, text
+    # The reference's own skipping misses special tokens that its normalizer changes.
+    special = {id for id, token in reference.get_added_tokens_decoder().items() if token.special}
     for ids, texts in zip(expected, snell(file, expected), strict=True):
-        assert texts == [reference.decode(ids, skip_special_tokens=skip) for skip in (True, False)]
+        plain = [id for id in ids if id not in special]
+        assert texts == [reference.decode(some, skip_special_tokens=False) for some in (plain, ids)]
 
 
 def trained(model, trainer, pre_tokenizer):
@@ -267,7 +271,9 @@ def test_published_tokenizer(model):
 )
 def test_gguf_files_give_the_ids_of_llama_cpp(subtests, tmp_path):
     # One text for each file, since llama-tokenize loads the vocabulary on every call.
-    text = "".join(TEXTS).replace("\0", "")
+    # Left out is where llama.cpp departs from the models' own tokenizers, which Snell follows: it
+    # lacks Unicode 16, takes any </s> as special, and strips only ASCII spaces after a token.
+    text = re.sub("[\0\xa0\u3000\U000134e0\U000134e1]|</s>", "", "".join(TEXTS))
     prompt = tmp_path / "prompt.txt"
     prompt.write_bytes(text.encode())
     files = sorted(Path(os.environ["SNELL_TEST_VOCABULARIES"]).glob("*.gguf"))

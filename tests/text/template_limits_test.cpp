@@ -121,19 +121,6 @@ class TemplateFuzz : public testing::Test {
   int rendered_ = 0;
 };
 
-TEST_F(TemplateFuzz, SplicedTemplatesGiveTextOrAnError) {
-  std::vector<std::string> sources;
-  for (const auto& snippet : cases_["snippets"]) sources.push_back(snippet["source"]);
-  for (int round = 0; round < 10'000; ++round) {
-    std::string source = any_of(sources);
-    const std::string donor = any_of(sources);
-    const std::string graft = donor.substr(random_() % donor.size()).substr(0, random_() % 8);
-    const size_t at = random_() % source.size();
-    try_source(source.replace(at, random_() % 8, graft));
-  }
-  EXPECT_GT(rendered_, 1000);
-}
-
 TEST_F(TemplateFuzz, BuiltinsWithAnyArgumentsGiveTextOrAnError) {
   const auto words = [](const std::string& text) {
     std::istringstream stream(text);

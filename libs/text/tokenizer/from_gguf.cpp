@@ -50,7 +50,8 @@ std::vector<Style> styles() {
   const std::string three = R"(\p{N}{1,3})";
   return {
       {{"gpt-2", "phi-2", "mpt", "olmo", "jais", "exaone4"}, {gpt2}},
-      {{"smollm", "starcoder", "refact", "command-r", "codeshell", "exaone"}, {one, gpt2}},
+      {{"smollm", "starcoder", "refact", "command-r", "codeshell", "exaone"},
+       {std::string(any_digit), gpt2}},
       {{"llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "lfm2"}, {words(three)}, true},
       {{"dbrx", "smaug-bpe"}, {words(three)}},
       {{"qwen2", "deepseek-r1-qwen", "stablelm2", "hunyuan"}, {words(one)}},

@@ -143,11 +143,9 @@ void add_tokens(const std::vector<AddedEntry>& entries, Pipeline& pipeline) {
     token.id = pipeline.id_of(content).value_or(next_id);
     pipeline.added.add(content, token.id);
     if (is_special) pipeline.skipped.insert(token.id);
-    if (is_normalized) {
-      pipeline.added_normalized.add(pipeline.normalize(content), token);
-    } else {
-      pipeline.added_verbatim.add(content, token);
-    }
+    if (is_normalized) content = pipeline.normalize(content);
+    pipeline.added_as_found.add(content, token.id);
+    (is_normalized ? pipeline.added_normalized : pipeline.added_verbatim).add(content, token);
   }
 }
 

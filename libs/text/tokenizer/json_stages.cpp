@@ -143,9 +143,7 @@ PreTokenizer pre_tokenizer_stage(const json& entry) {
   }
   if (type == "Digits") {
     const bool individual = entry.at("individual_digits");
-    // Here the reference asks Rust, which knows the numbers of Unicode 17 too.
-    return split(Pattern::regex(R"([\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])"),
-                 individual ? Behavior::Isolated : Behavior::Contiguous);
+    return split(Pattern::regex(any_digit), individual ? Behavior::Isolated : Behavior::Contiguous);
   }
   if (type == "Whitespace") {
     return split(Pattern::regex(R"([\w\u200C\u200D]+|[^\w\u200C\u200D\s]+)"), Behavior::Removed,

@@ -53,6 +53,7 @@ struct Pipeline {
   std::string file_name;
   Vocabulary vocabulary;
   Vocabulary added;
+  Vocabulary added_as_found;            // normalized, where they are looked for so
   std::unordered_set<int32_t> skipped;  // special tokens, which decoding may leave out
 
   // The steps of encoding, in order.

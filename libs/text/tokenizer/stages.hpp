@@ -54,6 +54,8 @@ PreTokenizer cut_in_turn(std::vector<PreTokenizer> stages);
 enum class Behavior { Removed, Isolated, MergedWithPrevious, MergedWithNext, Contiguous };
 PreTokenizer split(Pattern pattern, Behavior behavior = Behavior::Isolated, bool invert = false);
 
+/// For digits the reference asks Rust, which knows the numbers of Unicode 17 too.
+inline constexpr std::string_view any_digit = R"([\p{N}\x{11DE0}-\x{11DE9}\x{16FF4}-\x{16FF6}])";
 inline constexpr std::string_view gpt2_words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 PreTokenizer byte_level(bool add_prefix_space, bool use_regex);

@@ -86,7 +86,7 @@ std::string Tokenizer::bytes_of(int32_t id, bool skip_special_tokens, bool& is_f
   const Pipeline& pipeline = *pipeline_;
   return naming(pipeline.file_name, [&] {
     if (!pipeline.decode_first) throw Error("it has no 'decoder' to turn ids into text");
-    const std::string* token = pipeline.added.token_of(id);
+    const std::string* token = pipeline.added_as_found.token_of(id);
     if (!token) token = pipeline.vocabulary.token_of(id);
     if (!token || (skip_special_tokens && pipeline.skipped.contains(id))) return std::string();
     return (std::exchange(is_first, false) ? pipeline.decode_first : pipeline.decode_later)(*token);
