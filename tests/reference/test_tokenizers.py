@@ -17,9 +17,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 TESTS = Path(__file__).parents[1]
 FIXED = json.loads((TESTS / "text/data/tokenizer_cases.json").read_text())["texts"]
 PROSE = (TESTS.parent / "LICENSE-APACHE").read_text()
+WORDS = "the License Work any you don't WE'LL unaffable 2024 7 ½ é é İ ß 中文 한 😀 ▁ ## . , ! ?"
+TAGS = "<s> </s> <unk> <|end|> <start_of_turn> [MASK] <|endoftext|> <0x41> x/y 'm"
 PARTS = [
-    *"the License Work any you don't WE'LL unaffable 2024 7 ½ é é İ ß 中文 한 😀 ▁ ## . , ! ?".split(),
-    *"<s> </s> <unk> <|end|> <start_of_turn> [MASK] <|endoftext|> <0x41> x/y 'm".split(),
+    *WORDS.split(),
+    *TAGS.split(),
     *[" "] * 12,
     *["  ", "     ", "\n", "\n\n", "\r\n", "\t", "\u00a0", "\u200b", "\u3000", "\ufffd", "\x01"],
 ]
@@ -273,7 +275,7 @@ def test_gguf_files_give_the_ids_of_llama_cpp(subtests, tmp_path):
     # One text for each file, since llama-tokenize loads the vocabulary on every call.
     # Left out is where llama.cpp departs from the models' own tokenizers, which Snell follows: it
     # lacks Unicode 16, takes any </s> as special, and strips only ASCII spaces after a token.
-    text = re.sub("[\0\xa0\u3000\U000134e0\U000134e1]|</s>", "", "".join(TEXTS))
+    text = re.sub("[\0\xa0\u3000\U00013460\U00013461]|</s>", "", "".join(TEXTS))
     prompt = tmp_path / "prompt.txt"
     prompt.write_bytes(text.encode())
     files = sorted(Path(os.environ["SNELL_TEST_VOCABULARIES"]).glob("*.gguf"))
