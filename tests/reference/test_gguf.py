@@ -181,8 +181,9 @@ def test_logits_agree_in_each_type(wide, tmp_path, check_deviation, name, dtype,
 @pytest.fixture(scope="module")
 def smollm2(tmp_path_factory):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    files = ["*config.json", "tokenizer.json", "model.safetensors"]
     try:
-        folder = snapshot_download(model, allow_patterns=["*.json", "model.safetensors"])
+        folder = snapshot_download(model, allow_patterns=files)
     except OSError as error:
         pytest.skip(f"{model} cannot be downloaded: {type(error).__name__}")
     path = tmp_path_factory.mktemp("smollm2") / "smollm2.gguf"
