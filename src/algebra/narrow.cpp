@@ -171,7 +171,7 @@ class Narrower {
 
     std::vector<Expr> axes = x->axes;
     std::erase_if(axes, [&](const Expr& axis) { return axis == within || axis == block; });
-    axes.push_back(block);
+    if (!block.constant()) axes.push_back(block);
     Shape shape;
     for (const Expr& axis : axes) shape.push_back(extent_of(axis));
     const Expr at = flatten(axes, shape);
