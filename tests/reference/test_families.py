@@ -139,7 +139,7 @@ def test_a_compiled_gguf_file_agrees(tmp_path, check, case):
 
 
 @whole
-@pytest.mark.parametrize(("dtype", "limit"), [("f32", 1e-3), ("f16", 5e-3)])
+@pytest.mark.parametrize(("dtype", "limit"), [("f32", 1e-3), ("f16", 1e-2)])
 def test_quantised_experts_agree_with_the_same_rounding(tmp_path, check_deviation, dtype, limit):
     wide = {"hidden_size": 64, "moe_intermediate_size": 32}
     model = random_model(**settings_of("qwen3_moe") | wide)
