@@ -11,6 +11,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 option(SNELL_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(SNELL_FUZZ "Build the fuzzers of tests/fuzz; the preset 'fuzz' has the flags for it" OFF)
+option(SNELL_UNITY "Compile the sources of a folder together" ON)
 option(SNELL_USE_CCACHE "Compile through ccache, if it is installed" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

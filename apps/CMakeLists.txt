@@ -9,7 +9,7 @@ add_executable(snell
   terminal.cpp
   tune.cpp)
 target_link_libraries(snell PRIVATE snell::models CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
-snell_warnings(snell)
+snell_settings(snell)
 # Optimising the argument parser would double the time that it takes to build.
 set_source_files_properties(main.cpp PROPERTIES
   COMPILE_OPTIONS -O0 COMPILE_DEFINITIONS SNELL_VERSION="${PROJECT_VERSION}")
@@ -18,6 +18,6 @@ install(TARGETS snell)
 add_executable(snell-worker worker.cpp)
 target_include_directories(snell-worker PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(snell-worker PRIVATE snell::core)
-snell_warnings(snell-worker)
+snell_settings(snell-worker)
 install(TARGETS snell-worker)
 add_dependencies(snell snell-worker)

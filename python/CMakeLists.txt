@@ -29,7 +29,7 @@ target_link_options(python_core PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_options(python_core PRIVATE -O1)
 set_source_files_properties(ext/module.cpp PROPERTIES
   COMPILE_DEFINITIONS SNELL_VERSION="${PROJECT_VERSION}")
-snell_warnings(python_core)
+snell_settings(python_core)
 
 nanobind_add_stub(python_stub MODULE _core OUTPUT ${package}/_core.pyi PYTHON_PATH ${package}
   DEPENDS python_core INCLUDE_PRIVATE)

@@ -19,9 +19,9 @@ namespace fs = std::filesystem;
 constexpr uint64_t max_keys = 1 << 16;
 constexpr uint64_t max_tensors = 1 << 18;
 constexpr uint64_t max_name_bytes = (1 << 16) - 1;
-constexpr uint64_t max_text_bytes = 1 << 26;
+constexpr uint64_t max_string_bytes = 1 << 26;
 constexpr uint64_t max_list_items = 1 << 22;
-constexpr uint64_t max_axes = 4;
+constexpr uint64_t max_tensor_axes = 4;
 
 /// One of ggml's tensor types. Those that Snell does not read have only a name.
 struct TensorType {
@@ -107,7 +107,7 @@ class Cursor {
   }
 
   std::string_view name() { return take(count("bytes in a name", max_name_bytes)); }
-  std::string_view text() { return take(count("bytes in a string", max_text_bytes)); }
+  std::string_view text() { return take(count("bytes in a string", max_string_bytes)); }
 
  private:
   const fs::path& path_;
@@ -174,17 +174,17 @@ GgufValue read_value(Cursor& cursor, std::string_view key) {
 }
 
 /// A row of the table of tensors. The offset counts from the start of the data.
-struct Record {
+struct TensorRecord {
   std::string_view name;
   TensorEntry entry;
   uint64_t offset = 0;
   uint64_t size = 0;
 };
 
-Record read_record(Cursor& cursor) {
-  Record record{.name = cursor.name()};
+TensorRecord read_record(Cursor& cursor) {
+  TensorRecord record{.name = cursor.name()};
   StoredTensor& tensor = record.entry.tensor;
-  tensor.shape.resize(cursor.count<uint32_t>("axes in a tensor", max_axes));
+  tensor.shape.resize(cursor.count<uint32_t>("axes in a tensor", max_tensor_axes));
   for (size_t axis = tensor.shape.size(); axis-- > 0;) {
     tensor.shape[axis] = cursor.number<int64_t>();
   }
@@ -225,12 +225,13 @@ Record read_record(Cursor& cursor) {
   return record;
 }
 
-void check_layout(const fs::path& path, std::vector<Record>& records, uint64_t alignment,
+void check_layout(const fs::path& path, std::vector<TensorRecord>& records, uint64_t alignment,
                   uint64_t data_start, uint64_t file_size) {
-  std::ranges::sort(records, {},
-                    [](const Record& record) { return std::pair(record.offset, record.size); });
+  std::ranges::sort(records, {}, [](const TensorRecord& record) {
+    return std::pair(record.offset, record.size);
+  });
   uint64_t end = 0;
-  for (const Record& record : records) {
+  for (const TensorRecord& record : records) {
     if (record.offset % alignment != 0) {
       throw file_error(
           path, fmt::format("tensor '{}' is not aligned to {} bytes", record.name, alignment));
@@ -288,7 +289,7 @@ GgufPart::GgufPart(const fs::path& file)
       throw file_error(path, fmt::format("has '{}' twice", key));
     }
   }
-  std::vector<Record> records;
+  std::vector<TensorRecord> records;
   while (records.size() < tensor_count) records.push_back(read_record(cursor));
 
   const auto alignment = static_cast<uint64_t>(integer_or("general.alignment", 32));
@@ -297,7 +298,7 @@ GgufPart::GgufPart(const fs::path& file)
   }
   const uint64_t data_start = (cursor.position() + alignment - 1) / alignment * alignment;
   check_layout(path, records, alignment, data_start, mapping_->bytes().size());
-  for (Record& record : records) {
+  for (TensorRecord& record : records) {
     StoredTensor& tensor = record.entry.tensor;
     tensor.bytes = mapping_->bytes().subspan(data_start + record.offset, record.size);
     tensor.owner = mapping_;

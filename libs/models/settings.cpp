@@ -12,10 +12,9 @@ namespace snell::models {
 namespace {
 
 using Json = nlohmann::json;
-using Value = Settings::Value;
 using enum Settings::Other;
 
-Value value_of(const Json& json) {
+Settings::Value value_of(const Json& json) {
   if (json.is_boolean()) return json.get<bool>();
   if (json.is_number()) return json.get<double>();
   if (json.is_string()) return json.get<std::string>();
@@ -27,7 +26,8 @@ Value value_of(const Json& json) {
   return MixedList;
 }
 
-void flatten(const Json& object, const std::string& prefix, std::map<std::string, Value>& values) {
+void flatten(const Json& object, const std::string& prefix,
+             std::map<std::string, Settings::Value>& values) {
   constexpr size_t longest_prefix = 128;  // No setting lies deeper, and this bounds the recursion.
   for (const auto& [key, member] : object.items()) {
     const std::string name = prefix + key;
@@ -36,8 +36,8 @@ void flatten(const Json& object, const std::string& prefix, std::map<std::string
   }
 }
 
-std::map<std::string, Value> flatten(const Json& object) {
-  std::map<std::string, Value> values;
+std::map<std::string, Settings::Value> flatten(const Json& object) {
+  std::map<std::string, Settings::Value> values;
   flatten(object, "", values);
   return values;
 }
@@ -60,7 +60,7 @@ Settings Settings::from_json(const std::filesystem::path& file) {
   return settings;
 }
 
-void Settings::set(const std::string& name, const std::string& key, Value value) {
+void Settings::set(const std::string& name, const std::string& key, Settings::Value value) {
   entries_[name] = {key, std::move(value)};
 }
 
@@ -85,7 +85,7 @@ void Settings::add_defaults(std::string_view members) {
 
 bool Settings::has(const std::string& name) const {
   const auto found = entries_.find(name);
-  return found != entries_.end() && found->second.value != Value(Null);
+  return found != entries_.end() && found->second.value != Settings::Value(Null);
 }
 
 std::string Settings::first_of(const std::vector<std::string>& names) const {

@@ -6,7 +6,7 @@ using namespace ops;
 namespace {
 
 /// The windows along one axis, in terms of the result's index along it.
-struct Sweep {
+struct Slide {
   Dim count, width;
   Expr first;
   int64_t dilation = 1;
@@ -20,10 +20,10 @@ int first_pooled_axis(Name op, const Tensor& x, size_t axes) {
   return x.dim() - static_cast<int>(axes);
 }
 
-std::vector<Sweep> sliding(Name op, const Tensor& x, const std::vector<int64_t>& window,
+std::vector<Slide> sliding(Name op, const Tensor& x, const std::vector<int64_t>& window,
                            const PoolOptions& options) {
   const int begin = first_pooled_axis(op, x, window.size());
-  std::vector<Sweep> sweeps;
+  std::vector<Slide> slides;
   for (size_t i = 0; i < window.size(); i++) {
     const auto entry = [&](Name role, const std::vector<int64_t>& list, int64_t usual,
                            int64_t least) {
@@ -56,41 +56,41 @@ std::vector<Sweep> sliding(Name op, const Tensor& x, const std::vector<int64_t>&
     const Expr reached = margin == padding && !options.ceil_mode
                              ? width
                              : min(ceil_div(size + margin - first, dilation), width);
-    sweeps.push_back({count, width, first, dilation, first + reach, reached - skipped});
+    slides.push_back({count, width, first, dilation, first + reach, reached - skipped});
   }
-  return sweeps;
+  return slides;
 }
 
-std::vector<Sweep> adaptive(Name op, const Tensor& x, const Shape& counts) {
+std::vector<Slide> adaptive(Name op, const Tensor& x, const Shape& counts) {
   require_sizes(op, counts);
   int axis = first_pooled_axis(op, x, counts.size());
-  std::vector<Sweep> sweeps;
+  std::vector<Slide> slides;
   for (const Dim& count : counts) {
     nonempty_axes(op, x, axis);
     const Dim size = x.size(axis), parts = max(count, 1);
     const Expr place = make_axis(axis++, count);
     const Expr first = place * size / parts, end = ceil_div((place + 1) * size, parts);
     const Dim width = size % parts == 0 ? size / parts : ceil_div(size, parts) + 1;
-    sweeps.push_back({count, width, first, 1, end, end - first});
+    slides.push_back({count, width, first, 1, end, end - first});
   }
-  return sweeps;
+  return slides;
 }
 
 /// The result's shape, and the window as one more axis. What is outside `x` is `fill`.
-Tensor windows(const Tensor& x, const std::vector<Sweep>& sweeps, Scalar fill) {
-  const size_t begin = x.dim() - sweeps.size();
+Tensor windows(const Tensor& x, const std::vector<Slide>& slides, Scalar fill) {
+  const size_t begin = x.dim() - slides.size();
   Shape shape = x.shape(), window;
-  for (size_t i = 0; i < sweeps.size(); i++) {
-    shape[begin + i] = sweeps[i].count;
-    window.push_back(sweeps[i].width);
+  for (size_t i = 0; i < slides.size(); i++) {
+    shape[begin + i] = slides[i].count;
+    window.push_back(slides[i].width);
   }
   shape.push_back(numel(window));
   std::vector<Expr> index = make_axes(shape), guards;
   const std::vector<Expr> taps = unflatten(index.back(), window);
   index.pop_back();
-  for (size_t i = 0; i < sweeps.size(); i++) {
-    index[begin + i] = sweeps[i].first + taps[i] * sweeps[i].dilation;
-    guards.push_back(sweeps[i].end - 1 - index[begin + i]);
+  for (size_t i = 0; i < slides.size(); i++) {
+    index[begin + i] = slides[i].first + taps[i] * slides[i].dilation;
+    guards.push_back(slides[i].end - 1 - index[begin + i]);
   }
   return guarded_view(x, shape, index, fill, guards);
 }
@@ -105,14 +105,14 @@ Tensor fold_window(Op op, const Tensor& x) {
   return result;
 }
 
-ValuesAndIndices greatest(const Tensor& x, const std::vector<Sweep>& sweeps) {
-  const Tensor seen = windows(x, sweeps, identity(Op::Max, x.dtype()));
+ValuesAndIndices greatest(const Tensor& x, const std::vector<Slide>& slides) {
+  const Tensor seen = windows(x, slides, identity(Op::Max, x.dtype()));
   const Tensor values = fold_window(Op::Max, seen);
-  const size_t begin = x.dim() - sweeps.size();
+  const size_t begin = x.dim() - slides.size();
   const Shape plane = splice(x.shape(), 0, begin, {});
   const Expr offset = flatten(splice(make_axes(x.shape()), 0, begin, {}), plane);
   const DType type = index_type(numel(plane));
-  const Tensor place = windows(iota(x.graph(), x.shape(), offset, type), sweeps, {-1});
+  const Tensor place = windows(iota(x.graph(), x.shape(), offset, type), slides, {-1});
   // Only what is compared with a fold of itself is sure to keep its bits.
   const Tensor wins = (seen == reduce(Op::Max, seen, {x.dim()}, true)) & (place >= 0);
   // The last NaN wins, else the first of the greatest values.
@@ -121,13 +121,13 @@ ValuesAndIndices greatest(const Tensor& x, const std::vector<Sweep>& sweeps) {
   return {values, to(where(best < 0, ~best, best), DType::I64)};
 }
 
-Tensor average(Name op, const Tensor& x, const std::vector<Sweep>& sweeps,
+Tensor average(Name op, const Tensor& x, const std::vector<Slide>& slides,
                std::optional<int64_t> divisor = {}) {
   require_float(op, x);
   if (divisor == 0) fail("{}: the divisor for {} is 0", op, to_string(x.shape()));
-  const Tensor total = fold_window(Op::Add, windows(widen(x), sweeps, {}));
+  const Tensor total = fold_window(Op::Add, windows(widen(x), slides, {}));
   Expr count = 1;
-  for (const Sweep& sweep : sweeps) count = count * sweep.divisor;
+  for (const Slide& slide : slides) count = count * slide.divisor;
   if (divisor) count = *divisor;
   return to(total / iota(x.graph(), total.shape(), count, total.dtype()), x.dtype());
 }

@@ -145,11 +145,11 @@ MemoryFile::MemoryFile(const std::string& content)
   if (descriptor_ >= 0 && write(descriptor_, content.data(), content.size()) == std::ssize(content))
     return;
   const std::string reason = std::strerror(errno);
-  close(descriptor_);
+  ::close(descriptor_);
   fail("cannot make a file in memory: {}", reason);
 }
 
-MemoryFile::~MemoryFile() { close(descriptor_); }
+MemoryFile::~MemoryFile() { ::close(descriptor_); }
 
 std::string MemoryFile::path() const {
   return fmt::format("/proc/{}/fd/{}", getpid(), descriptor_);
@@ -193,9 +193,9 @@ Process::Process(const std::vector<std::string>& command, Role role) {
     execv(program.c_str(), arguments.data());
     _exit(127);
   }
-  close(ends[1]);
+  ::close(ends[1]);
   if (pid < 0) {
-    close(ends[0]);
+    ::close(ends[0]);
     fail("cannot start {}: {}", program, std::strerror(errno));
   }
   pid_ = pid;
@@ -203,7 +203,7 @@ Process::Process(const std::vector<std::string>& command, Role role) {
 }
 
 Process::~Process() {
-  close(socket_);
+  ::close(socket_);
   if (pid_ <= 0) return;
   kill(-pid_, SIGTERM);  // A compiler then removes its temporary files.
   kill(pid_, SIGKILL);

@@ -11,7 +11,7 @@ namespace snell {
 namespace {
 
 using enum DType;
-using Build = std::function<void(GraphBuilder&)>;
+using Spelling = std::function<void(GraphBuilder&)>;
 
 constexpr int64_t rows = 48, blocks = 6, depth = 32 * blocks;
 
@@ -28,7 +28,7 @@ Tensor product(const Tensor& x, const Tensor& weights) {
   return linear(to(to(x, F16), F32), to(to(reshape(weights, {rows, -1}), F16), F32));
 }
 
-Build with_weights(const std::function<Tensor(GraphBuilder&)>& weights) {
+Spelling with_weights(const std::function<Tensor(GraphBuilder&)>& weights) {
   return [=](GraphBuilder& b) {
     const Tensor x = b.input({b.symbol(9), depth}, F16);
     b.output(product(x, weights(b)));
@@ -81,7 +81,7 @@ Tensor floats(GraphBuilder& b, const Shape& shape, DType type = E4M3) {
   return to(b.input(shape, type), F32);
 }
 
-Build byte_product(int64_t deep, DType type) {
+Spelling byte_product(int64_t deep, DType type) {
   return [=](GraphBuilder& b) {
     const Tensor x = floats(b, {b.symbol(70), deep}, type);
     b.output(matmul(x, transpose(floats(b, {40, deep}, type), 0, 1)));
@@ -106,7 +106,7 @@ void scaled_by_blocks(GraphBuilder& b) {
 
 struct Case {
   std::string rule;
-  Build build;
+  Spelling build;
 };
 
 const std::map<std::string, Case>& cases() {

@@ -52,10 +52,10 @@ TEST_P(RandomlyScheduled, AgreesWithTheInterpreter) {
   for (const Device& device : devices) expect_agreement(random_graph(seed, device), device, seed);
 }
 
-using Compiled = OnDevices;
-INSTANTIATE_TEST_SUITE_P(RandomGraph, Compiled, on_devices(16), device_and_seed);
+using FirstPlan = OnDevices;
+INSTANTIATE_TEST_SUITE_P(RandomGraph, FirstPlan, on_devices(16), device_and_seed);
 
-TEST_P(Compiled, AgreesWithTheInterpreter) {
+TEST_P(FirstPlan, AgreesWithTheInterpreter) {
   for (const Device& device : devices) {
     const RandomGraph random = random_graph(seed, device);
     const Program program = compile(random.graph, {.device = device});

@@ -8,7 +8,7 @@ target_compile_options(test_support PRIVATE -O0)
 # These run for every access and every shuffle of a kernel.
 set_source_files_properties(host_cuda.cpp host_matrix_unit.cpp thread_block.cpp
   PROPERTIES COMPILE_OPTIONS -O2)
-snell_warnings(test_support)
+snell_settings(test_support)
 
 snell_test(core
   expectations.cpp

@@ -4,7 +4,7 @@ target_include_directories(fuzz_readers PRIVATE
 target_compile_definitions(fuzz_readers PRIVATE SNELL_TESTS="${PROJECT_SOURCE_DIR}/tests")
 target_compile_options(fuzz_readers PRIVATE -O0)
 target_link_libraries(fuzz_readers PUBLIC snell::text snell::formats fmt::fmt PRIVATE snell_json)
-snell_warnings(fuzz_readers)
+snell_settings(fuzz_readers)
 
 if(NOT SNELL_FUZZ)
   snell_test(fuzz mutation_test.cpp)

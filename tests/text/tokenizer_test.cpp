@@ -12,7 +12,7 @@ using nlohmann::json;
 using testing::ElementsAre;
 using Ids = std::vector<int32_t>;
 
-const fs::path data = SNELL_TEST_DATA;
+const fs::path tokenizer_data = SNELL_TEST_DATA;
 
 class Tokenizing : public FolderTest {
  protected:
@@ -33,9 +33,9 @@ class Tokenizing : public FolderTest {
     throw Error("no such variant");
   }
 
-  const std::string source_ = read_text_file(data / "tokenizer.json");
-  const json cases_ = read_json_file(data / "tokenizer_cases.json");
-  const Tokenizer plain_{data / "tokenizer.json"};
+  const std::string source_ = read_text_file(tokenizer_data / "tokenizer.json");
+  const json cases_ = read_json_file(tokenizer_data / "tokenizer_cases.json");
+  const Tokenizer plain_{tokenizer_data / "tokenizer.json"};
 };
 
 TEST_F(Tokenizing, IdsAreThoseOfTheReference) {

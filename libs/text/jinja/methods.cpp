@@ -12,7 +12,6 @@ namespace {
 
 using std::string_view;
 using Args = const Arguments&;
-constexpr size_t npos = string_view::npos;
 
 /// Python counts the four ASCII separators as white space too.
 bool is_space(char32_t character) {
@@ -45,8 +44,8 @@ void add_part(List& parts, string_view part) {
 List split_at(string_view self, string_view separator, int64_t limit) {
   if (separator.empty()) fail("the separator is empty");
   List parts;
-  for (size_t end;
-       std::ssize(parts) != limit && (end = text::find_text(self, separator)) != npos;) {
+  for (size_t end; std::ssize(parts) != limit &&
+                   (end = text::find_text(self, separator)) != std::string::npos;) {
     add_part(parts, self.substr(0, end));
     self.remove_prefix(end + separator.size());
   }
@@ -88,7 +87,7 @@ Value splitlines(string_view self, Args args) {
   size_t start = 0;
   for (size_t next = 0; next < self.size();) {
     const size_t end = next;
-    if (breaks.find(text::next_character(self, next)) == npos) continue;
+    if (breaks.find(text::next_character(self, next)) == std::string::npos) continue;
     if (self.substr(end).starts_with("\r\n")) ++next;
     add_part(lines, self.substr(start, (keepends.truth() ? next : end) - start));
     start = next;
@@ -115,7 +114,7 @@ Value replace(string_view self, Args args) {
   size_t from = 0;
   for (int64_t made = 0; made != count.or_else(-1).integer(); ++made) {
     const size_t found = text::find_text(self, pattern, from);
-    if (found == npos) break;
+    if (found == std::string::npos) break;
     result.append(self.substr(done, found - done)).append(replacement.string());
     check_size(result.size());
     from = done = found + pattern.size();

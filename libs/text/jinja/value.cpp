@@ -7,7 +7,7 @@ namespace snell::jinja {
 namespace {
 
 constexpr size_t max_bytes = 64 << 20;
-constexpr int max_depth = 200;
+constexpr int max_value_depth = 200;
 
 using Clock = std::chrono::steady_clock;
 thread_local Clock::time_point deadline = Clock::time_point::max();
@@ -64,14 +64,14 @@ Value::Value(Dict entries) {
 
 Value::Value(Function function, const Value& captured)
     : data_(std::make_shared<const Function>(std::move(function))), depth_(captured.depth_ + 1) {
-  if (depth_ > max_depth) fail("a value is nested more than {} deep", max_depth);
+  if (depth_ > max_value_depth) fail("a value is nested more than {} deep", max_value_depth);
 }
 
 void Value::add_part(const Value& part) {
   weight_ += sizeof(Value) + part.weight_;
   check_size(weight_);
   depth_ = std::max<int>(depth_, part.depth_ + 1);
-  if (depth_ > max_depth) fail("a value is nested more than {} deep", max_depth);
+  if (depth_ > max_value_depth) fail("a value is nested more than {} deep", max_value_depth);
 }
 
 size_t Value::own_bytes() const {
