@@ -71,6 +71,12 @@ Tensor interleaved(GraphBuilder& b) {
   return to(reshape(values, {rows, blocks, 32}), F32) * reshape(scales, {rows, blocks, 1});
 }
 
+void one_block(GraphBuilder& b) {
+  const Tensor x = b.input({3, 32}, F16);
+  const Tensor values = to(b.constant({rows, 32}, I8), F32);
+  b.output(product(x, values * b.constant({rows, 1}, F32)));
+}
+
 void normed_and_gated(GraphBuilder& b) {
   const Tensor x = rms_norm(b.input({1, depth}), {depth});
   const Tensor gate = product(x, nibbles_with_minimum(b));
@@ -117,6 +123,7 @@ const std::map<std::string, Case>& cases() {
       {"looked_up", {"narrow", with_weights(looked_up)}},
       {"zero_points", {"narrow", with_weights(zero_points)}},
       {"interleaved", {"narrow", with_weights(interleaved)}},
+      {"one_block", {"narrow", one_block}},
       {"normed_and_gated", {"narrow", normed_and_gated}},
       {"short_e5m2", {"matrix-8", byte_product(200, E5M2)}},
       {"long_e4m3", {"matrix-8", byte_product(768, E4M3)}},

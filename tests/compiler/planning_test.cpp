@@ -45,6 +45,21 @@ TEST_P(Planning, AValueNeverExceedsItsOwnMaximum) {
   EXPECT_NEAR(std::accumulate(shares.begin(), shares.end(), 0.0), 40, 1e-3);
 }
 
+TEST_P(Planning, AProductIsRankedOnlyAgainstTheSameBits) {
+  const Tensor x = graph_.input("x", {1, 16});
+  graph_.output("y", topk(linear(x, graph_.input("w", {6, 16})), 3).indices);
+  const Program program = compiled();
+  for (int phase = 0; phase < 20; phase++)
+    ASSERT_TRUE(agrees(graph_, program, {{"x", waves({1, 16}, phase)}, {"w", waves({6, 16}, 1)}}));
+}
+
+TEST_P(Planning, AnEightBitFloatIsRoundedThoughItIsNotStored) {
+  const Tensor small = to(graph_.input("x", {40}) * 3, DType::E4M3);
+  graph_.output("bits", bitcast(small, DType::U8) + 1);
+  graph_.output("same", to(small, DType::F32) * 64 == round(to(small, DType::F32) * 64));
+  EXPECT_TRUE(agrees(graph_, compiled(), {{"x", waves({40})}}));
+}
+
 /// The kernels' forms for a GPU, whether or not there is one.
 std::string plan_for_gpu(const Graph& graph) {
   const Target target = describe_cuda(h200());
