@@ -9,12 +9,14 @@
 namespace snell {
 namespace {
 
-/// A fair way to run `graph`: every float is kept in f64 until it leaves.
+/// A fair way to run `graph`: every float of over 8 bits is kept in f64 until it leaves.
 Graph without_roundings(const Graph& graph) {
   const GraphData& source = GraphAccess::data(graph);
   Graph wide;
   GraphAccess::data(wide).symbols = source.symbols;
-  const auto widened = [](DType type) { return is_float(type) ? DType::F64 : type; };
+  const auto widened = [](DType type) {
+    return is_float(type) && !is_byte_float(type) ? DType::F64 : type;
+  };
   std::vector<Tensor> stored, values;
   for (const Node& node : source.nodes) {
     const auto* map = node.as<primitive::Map>();

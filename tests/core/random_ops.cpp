@@ -142,8 +142,16 @@ Result joined(Builder& b, const Value& x) {
 
 // Elementwise ops.
 
+/// Rounds to 8 bits, and takes the greater of that and an input of the same type.
+Result through_bytes(Builder& b, const Value& x) {
+  const DType type = b.dice.pick({DType::E4M3, DType::E5M2});
+  const Tensor other = b.fresh(x.tensor.shape(), type).tensor;
+  return Value{to(maximum(to(tamed(x).tensor, type), other), x.type()), 4};
+}
+
 Result cast(Builder& b, const Value& x) {
   const DType type = b.any_type();
+  if (type == x.type() && is_float(type) && tamed(x).exact()) return through_bytes(b, x);
   if (type == x.type() || (!x.exact() && !is_float(type))) return {};
   return converted(x, type);
 }
