@@ -4,11 +4,12 @@ add_executable(snell
   json.cpp
   main.cpp
   model.cpp
+  page.cpp
   perplexity.cpp
   run.cpp
   terminal.cpp
   tune.cpp)
-target_link_libraries(snell PRIVATE snell::models CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
+target_link_libraries(snell PRIVATE snell::models CLI11::CLI11 fmt::fmt snell_json)
 snell_settings(snell)
 # Optimising the argument parser would double the time that it takes to build.
 set_source_files_properties(main.cpp PROPERTIES

@@ -33,13 +33,14 @@ BenchArguments fit_to_context(BenchArguments sizes, int64_t context) {
   return sizes;
 }
 
-/// Tokens per second.
-struct Speed {
-  double prefill;
-  double decode;
+/// Tokens per second, in each run.
+struct Samples {
+  std::vector<double> prefill;
+  std::vector<double> decode;
 };
 
-Speed measure(LanguageModel& model, const SamplingOptions& sampling, const BenchArguments& sizes) {
+Samples measure(LanguageModel& model, const SamplingOptions& sampling,
+                const BenchArguments& sizes) {
   constexpr int64_t warm_up_tokens = 8;
   std::mt19937 random(0);
   // One more than is prefilled: the first decode step takes the last.
@@ -47,8 +48,7 @@ Speed measure(LanguageModel& model, const SamplingOptions& sampling, const Bench
   for (int32_t& id : prompt) id = static_cast<int32_t>(random() % model.vocabulary_size());
 
   StatusLine status;
-  std::vector<double> prefill;
-  std::vector<double> decode;
+  Samples samples;
   for (int round = 0; round <= sizes.repeats; round++) {
     const bool warming = round == 0;
     status.label(warming ? "warming up" : fmt::format("measuring {} of {}", round, sizes.repeats));
@@ -58,10 +58,10 @@ Speed measure(LanguageModel& model, const SamplingOptions& sampling, const Bench
     const Generation result = model.generate(
         prompt, {.max_tokens = tokens, .sampling = sampling, .seed = round, .ignore_eos = true});
     if (warming) continue;
-    prefill.push_back(result.prefill_tokens / result.prefill_seconds);
-    decode.push_back(result.ids.size() / result.decode_seconds);
+    samples.prefill.push_back(result.prefill_tokens / result.prefill_seconds);
+    samples.decode.push_back(result.ids.size() / result.decode_seconds);
   }
-  return {median(prefill), median(decode)};
+  return samples;
 }
 
 }  // namespace
@@ -78,14 +78,18 @@ void bench(const ModelArguments& arguments, const BenchArguments& wanted, bool j
   const double compile_seconds = seconds_since(start);
   hint_if_untuned(report, arguments);
 
-  const Speed speed = measure(model, arguments.sampling, sizes);
+  const Samples samples = measure(model, arguments.sampling, sizes);
+  const double prefill = median(samples.prefill);
+  const double decode = median(samples.decode);
   const Device device = model.device();
   const double bytes = model.bytes_per_token(mean_cached);
   const double bandwidth = device.bandwidth();
-  const double fraction = bytes * speed.decode / bandwidth;
+  const double fraction = bytes * decode / bandwidth;
   if (json) {
-    return Json::object({{"prefill_tokens_per_second", speed.prefill},
-                         {"decode_tokens_per_second", speed.decode},
+    return Json::object({{"prefill_tokens_per_second", prefill},
+                         {"decode_tokens_per_second", decode},
+                         {"prefill_samples", samples.prefill},
+                         {"decode_samples", samples.decode},
                          {"bytes_per_token", bytes},
                          {"bandwidth_fraction", fraction},
                          {"bandwidth_bytes_per_second", bandwidth},
@@ -104,9 +108,9 @@ void bench(const ModelArguments& arguments, const BenchArguments& wanted, bool j
   print_result(fmt::format("start    {} to load, {} to compile\n", format_seconds(load_seconds),
                            format_seconds(compile_seconds)));
   print_result(
-      fmt::format("prefill  {:.1f} tokens/s over {} tokens\n", speed.prefill, sizes.prompt_tokens));
+      fmt::format("prefill  {:.1f} tokens/s over {} tokens\n", prefill, sizes.prompt_tokens));
   print_result(fmt::format("decode   {:.1f} tokens/s over {} tokens, {:.1f}% of the limit\n",
-                           speed.decode, sizes.decode_tokens, 100 * fraction));
+                           decode, sizes.decode_tokens, 100 * fraction));
   print_result(fmt::format("limit    {:.1f} tokens/s: {:.1f} MB a token at {:.1f} GB/s\n",
                            bandwidth / bytes, bytes / 1e6, bandwidth / 1e9));
 }

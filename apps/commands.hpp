@@ -44,11 +44,16 @@ struct PerplexityArguments {
   int64_t chunks = INT64_MAX;  ///< At most.
 };
 
+struct ExplainArguments {
+  bool source = false;
+  std::optional<std::string> html;  ///< The file for a page.
+};
+
 void run(const ModelArguments& model, const RunArguments& arguments, bool json);
 void bench(const ModelArguments& model, const BenchArguments& arguments, bool json);
 void perplexity(const ModelArguments& model, const PerplexityArguments& arguments, bool json);
 void tune(const ModelArguments& model, bool json);
-void explain(const ModelArguments& model, bool with_source, bool json);
+void explain(const ModelArguments& model, const ExplainArguments& arguments, bool json);
 
 void tokenize(const std::string& model);
 void devices(bool json);

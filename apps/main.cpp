@@ -17,8 +17,8 @@ struct Arguments {
   RunArguments run;
   BenchArguments bench;
   PerplexityArguments perplexity;
+  ExplainArguments explain;
   bool json = false;
-  bool source = false;
   std::string file;
   double days = 30;
 };
@@ -171,8 +171,13 @@ void add_explain(CLI::App& app, Arguments& arguments) {
       app, "explain", "Show each kernel's rules, schedule and time", arguments);
   command.get_option("MODEL")->description(
       "A Hugging Face id, a folder, a GGUF file or a graph file");
-  command.add_flag("--source", arguments.source, "Show the generated code too");
-  command.callback([&] { explain(arguments.model, arguments.source, arguments.json); });
+  command.add_flag("--source", arguments.explain.source, "Show the generated code too");
+  command
+      .add_option_function<std::string>(
+          "--html", [&](const std::string& file) { arguments.explain.html = file; },
+          "Write a page with the kernels' graph, roofline and code")
+      ->type_name("FILE");
+  command.callback([&] { explain(arguments.model, arguments.explain, arguments.json); });
 }
 
 void add_tokenize(CLI::App& app, Arguments& arguments) {

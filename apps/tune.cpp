@@ -3,6 +3,7 @@
 
 #include "json.hpp"
 #include "model.hpp"
+#include "page.hpp"
 
 namespace snell::cli {
 namespace {
@@ -34,11 +35,26 @@ Json report_json(const Report& report, bool with_source) {
                              {"estimated_seconds", kernel.estimated_seconds},
                              {"measured_seconds", kernel.measured_seconds},
                              {"limit_seconds", kernel.limit_seconds},
-                             {"deviation", kernel.deviation}};
+                             {"deviation", kernel.deviation},
+                             {"bytes", kernel.bytes},
+                             {"operations", kernel.operations},
+                             {"work_varies", kernel.work_varies},
+                             {"feeds", kernel.feeds},
+                             {"tensors", kernel.tensors}};
     if (with_source) members.emplace_back("source", kernel.source);
     kernels.push_back(Json::object(members));
   }
   return Json::object({{"kernels", kernels}, {"scratch_bytes", report.scratch_bytes}});
+}
+
+Explanation compile_to_explain(const ModelArguments& arguments) {
+  if (is_graph_file(arguments.name)) {
+    const Program program = compile_graph_file(arguments);
+    return {arguments.name, program.device(), {{"graph", program.report()}}};
+  }
+  LanguageModel model = load_model(arguments);
+  const auto [decode, prefill] = compile_model(model, arguments);
+  return {arguments.name, model.device(), {{"decode", decode}, {"prefill", prefill}}};
 }
 
 }  // namespace
@@ -55,24 +71,25 @@ void tune(const ModelArguments& arguments, bool json) {
   print_result(search_line("decode", decode.search) + search_line("prefill", prefill.search));
 }
 
-void explain(const ModelArguments& arguments, bool with_source, bool json) {
-  if (is_graph_file(arguments.name)) {
-    const Program program = compile_graph_file(arguments);
-    if (!json) return print_result(program.report().str(with_source));
-    return Json::object({{"graph", report_json(program.report(), with_source)},
-                         {"device", program.device().name()}})
-        .print();
-  }
-  LanguageModel model = load_model(arguments);
-  const auto [decode, prefill] = compile_model(model, arguments);
+void explain(const ModelArguments& model, const ExplainArguments& arguments, bool json) {
+  if (arguments.html) check_page_path(*arguments.html, model.name);
+  const Explanation explanation = compile_to_explain(model);
+  if (arguments.html) write_page(*arguments.html, explanation);
   if (json) {
-    return Json::object({{"decode", report_json(decode, with_source)},
-                         {"prefill", report_json(prefill, with_source)},
-                         {"device", model.device().name()}})
-        .print();
+    Json::Members members;
+    for (const auto& [name, report] : explanation.programs)
+      members.emplace_back(name, report_json(report, arguments.source));
+    members.emplace_back("device", explanation.device.name());
+    return Json::object(members).print();
   }
-  print_result(fmt::format("== decode ==\n{}\n== prefill ==\n{}", decode.str(with_source),
-                           prefill.str(with_source)));
+  if (arguments.html) return;
+  std::string text;
+  for (const auto& [name, report] : explanation.programs) {
+    if (explanation.programs.size() > 1)
+      text += fmt::format("{}== {} ==\n", text.empty() ? "" : "\n", name);
+    text += report.str(arguments.source);
+  }
+  print_result(text);
 }
 
 }  // namespace snell::cli

@@ -3,12 +3,13 @@
 import argparse
 import math
 import re
-import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import snell
 import torch
+from results import Measurement, save_measurements
 from torch import Tensor
 from workloads import PROGRAMS, WORKLOADS, Function, Workload
 
@@ -42,15 +43,16 @@ def replayed(function: Function, sets: list[list[Tensor]], rounds: int) -> Calla
     return seconds
 
 
-def medians(timers: list[Callable[[], float]]) -> list[float]:
-    samples: list[list[float]] = [[] for _ in timers]
+def in_turns(row: str, timers: dict[str, Callable[[], float]], unit: str) -> list[Measurement]:
+    samples: dict[str, list[float]] = {runner: [] for runner in timers}
     for _ in range(SAMPLES):
-        for timer, times in zip(timers, samples, strict=True):
-            times.append(timer())
-    return [statistics.median(times) for times in samples]
+        for runner, timer in timers.items():
+            samples[runner].append({"µs": 1e6, "ms": 1e3}[unit] * timer())
+    return [Measurement(row, runner, unit, times) for runner, times in samples.items()]
 
 
-def measure(workload: Workload, search_seconds: float, explain: bool) -> str:
+def measure(workload: Workload, search_seconds: float, explain: bool) -> list[Measurement]:
+    """Prints the table's row too."""
     torch.compiler.reset()
     program = PROGRAMS[workload.program]
     sets = [workload.make_inputs()]
@@ -64,18 +66,22 @@ def measure(workload: Workload, search_seconds: float, explain: bool) -> str:
 
     functions = [with_snell(0), with_snell(search_seconds), workload.make_peer()]
     errors = [float((each(*sets[0]).float() - exact).norm() / exact.norm()) for each in functions]
-    timers = []
-    for each in functions:
+    timers = {}
+    runners = ["Snell, first plan", "Snell, searched", workload.peer]
+    for runner, each in zip(runners, functions, strict=True):
         once = replayed(each, sets[:1], 1)()
         used = sets[: math.ceil(LONGEST_SAMPLE_SECONDS / once)]
-        timers.append(replayed(each, used, math.ceil(SAMPLE_SECONDS / (once * len(used)))))
-    first, searched, peer = (1e6 * each for each in medians(timers))
+        timers[runner] = replayed(each, used, math.ceil(SAMPLE_SECONDS / (once * len(used))))
+    measurements = in_turns(workload.name, timers, "µs")
+    first, searched, peer = (each.median for each in measurements)
     report = snell.reports()[-1]
-    return (
+    print(
         f"| {workload.name} | {first:.1f} | {searched:.1f} | {workload.peer} {peer:.1f} "
         f"| {peer / searched:.2f}× | {max(errors[:2]):.1e} / {errors[2]:.1e} "
-        f"| {report.scratch_bytes / 1e6:.1f} |" + (f"\n{report}" if explain else "")
+        f"| {report.scratch_bytes / 1e6:.1f} |" + (f"\n{report}" if explain else ""),
+        flush=True,
     )
+    return measurements if search_seconds > 0 else [measurements[0], measurements[2]]
 
 
 def main() -> None:
@@ -83,14 +89,18 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="", help="only workloads that match it")
     parser.add_argument("--search", type=float, default=15, help="seconds for each workload")
     parser.add_argument("--explain", action="store_true", help="print each program's report")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every sample there")
     arguments = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}\n")
     print("| workload | first plan, µs | searched | peer | speed | error, ours / peer's | MB |")
     print("|---|---|---|---|---|---|---|")
+    measurements = []
     for workload in WORKLOADS:
         if re.search(arguments.pattern, workload.name):
-            print(measure(workload, arguments.search, arguments.explain), flush=True)
+            measurements += measure(workload, arguments.search, arguments.explain)
             torch.cuda.empty_cache()
+    if arguments.json:
+        save_measurements(arguments.json, measurements)
 
 
 if __name__ == "__main__":

@@ -16,12 +16,14 @@ import timeit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import snell
 import torch
-from kernels import medians, replayed
+from kernels import in_turns, replayed
+from results import Measurement, save_measurements
 from torch import Tensor, nn
 
 # transformers imports a package called kernels, which the script beside this one would hide.
@@ -111,7 +113,9 @@ def first_result(results: Tensor | tuple[Tensor, ...]) -> Tensor:
     return (results if isinstance(results, Tensor) else results[0]).float()
 
 
-def measure(model: nn.Module, x: Tensor, arguments: argparse.Namespace) -> dict[str, str]:
+def measure(
+    name: str, model: nn.Module, x: Tensor, arguments: argparse.Namespace
+) -> tuple[dict[str, str], list[Measurement]]:
     model, x = model.to(arguments.device).eval(), x.to(arguments.device)
     if x.is_cuda:
         model, x = model.bfloat16(), x.bfloat16() if x.is_floating_point() else x
@@ -127,16 +131,16 @@ def measure(model: nn.Module, x: Tensor, arguments: argparse.Namespace) -> dict[
         row["first call, s"] = f"{seconds:.1f}"
         row["Snell's share"] = f"{own_seconds(reports):.1f}"
         torch.compiler.reset()
-        runners["first plan"] = with_snell(model)
-        _, reports = first_call(runners["first plan"], x)
+        runners["Snell, first plan"] = with_snell(model)
+        _, reports = first_call(runners["Snell, first plan"], x)
         row["from a warm cache"] = f"{own_seconds(reports):.2f}"
         peer = model
         if x.is_cuda and not arguments.no_peer:
             peer = torch.compile(model, dynamic=False)  # type: ignore[assignment]
             row["Inductor's first call"] = f"{seconds_of(peer, x):.1f}"
     if arguments.search > 0:
-        runners["searched"] = with_snell(model, arguments.search)
-        _, reports = first_call(runners["searched"], x)
+        runners["Snell, searched"] = with_snell(model, arguments.search)
+        _, reports = first_call(runners["Snell, searched"], x)
     if arguments.explain:
         print(*reports, sep="\n")
     ours = list(runners.values())[-1]
@@ -146,10 +150,9 @@ def measure(model: nn.Module, x: Tensor, arguments: argparse.Namespace) -> dict[
         function(x)
         return replayed(function, [[x]], 1) if x.is_cuda else partial(seconds_of, function, x)
 
-    timers = [timer(function) for function in runners.values()]
-    times = medians(timers)
-    row |= {f"{name}, ms": f"{1e3 * each:.3f}" for name, each in zip(runners, times, strict=True)}
-    row["speed"] = f"{times[-1] / times[-2]:.2f}"
+    times = in_turns(name, {runner: timer(each) for runner, each in runners.items()}, "ms")
+    row |= {f"{each.runner}, ms": f"{each.median:.3f}" for each in times}
+    row["speed"] = f"{times[-1].median / times[-2].median:.2f}"
     errors = [
         (first_result(function(x)) - first_result(exact)).norm() / first_result(exact).norm()
         for function in (ours, model)
@@ -158,7 +161,7 @@ def measure(model: nn.Module, x: Tensor, arguments: argparse.Namespace) -> dict[
     if x.is_cuda:
         peaks = [peak_megabytes(function, x) for function in (ours, model)]
         row["peak MB, ours / eager's"] = " / ".join(f"{peak:.0f}" for peak in peaks)
-    return row
+    return row, times
 
 
 def call_cost(device: str) -> str:
@@ -215,6 +218,7 @@ def main() -> None:
     parser.add_argument("--search", type=float, default=0, help="seconds for each model")
     parser.add_argument("--explain", action="store_true", help="print each model's report")
     parser.add_argument("--no-peer", action="store_true", help="compare with eager, not Inductor")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write every sample there")
     arguments = parser.parse_args()
     device = snell.Device(arguments.device, torch.get_num_threads())
     print(f"{device.description}, PyTorch {torch.__version__}\n")
@@ -222,15 +226,19 @@ def main() -> None:
     # Whichever compiled first would pay for loading Dynamo.
     torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1, device=arguments.device))
     speeds: list[float] = []
+    measurements = []
     for name, make in models(arguments.device != "cpu").items():
         if not re.search(arguments.pattern, name):
             continue
         torch.manual_seed(0)
-        row = measure(*make(), arguments)
+        row, times = measure(name, *make(), arguments)
+        measurements += times
         if not speeds:
             print(f"| model | {' | '.join(row)} |\n|{'---|' * (len(row) + 1)}")
         print(f"| {name} | {' | '.join(row.values())} |", flush=True)
         speeds.append(float(row["speed"]))
+    if arguments.json:
+        save_measurements(arguments.json, measurements)
     if len(speeds) > 1:
         print(f"\nGeometric mean: {statistics.geometric_mean(speeds):.2f}")
     for name, study in (("call", call_cost), ("layers", growth)):

@@ -50,11 +50,20 @@ struct KernelReport {
   std::optional<double> measured_seconds;  ///< Known once it has been searched.
   std::optional<double> deviation;  ///< Its relative error against the unoptimised terms in f64.
   double limit_seconds = 0;         ///< Its bytes over the device's bandwidth.
+  double bytes = 0;                 ///< That one launch reads and writes, each counted once.
+  double operations = 0;            ///< Of arithmetic in one launch; a multiply-add is two.
+  /// Whether its data decides how far a loop runs. All but a measured time then assume halfway.
+  bool work_varies = false;
+  std::vector<size_t> feeds;  ///< The kernels that read what it writes, by place in the list.
+  std::vector<std::string> tensors;  ///< The inputs, outputs and state that it uses, by name.
   std::string source;
 };
 
 struct Report {
-  std::vector<KernelReport> kernels;
+  std::vector<KernelReport> kernels;  ///< In the order of their first launches.
+  /// The device's limits as the cost model has them, each for a second: bytes from memory, plain
+  /// operations, and those of matrix or dot instructions (0 if it has none).
+  double bandwidth = 0, plain_rate = 0, product_rate = 0;
   size_t scratch_bytes = 0;  ///< The arena of intermediates, at the symbols' typical sizes.
   SearchProgress search;     ///< How this compilation's search ended.
   /// A readable account, with each kernel's source if asked.

@@ -1,11 +1,59 @@
 #include "compile/report.hpp"
 
+#include <algorithm>
 #include <set>
 
 #include "search/estimate.hpp"
 
 namespace snell {
 namespace {
+
+/// Without casts, and without repairs, which are made only once for a tile.
+double count_operations(const Nest& nest) {
+  const auto points = [&](const Term& term) {
+    double count = 1;
+    for (const Expr& axis : term->axes) count *= static_cast<double>(nest.axes[id_of(axis)].length);
+    return count;
+  };
+  double count = 0;
+  std::vector<Term> values = {nest.root};
+  for (const auto& [hash, fold] : nest.folds) {
+    for (const Term& member : fold.loop.members) {
+      values.push_back(member->operands[0]);
+      count += points(member->operands[0]);
+    }
+  }
+  walk(group(values), [&](const Term& term) {
+    // A dot product of four bytes has three additions.
+    if (term->kind == Kind::Map && term->op != Op::Cast && term->op != Op::Bitcast)
+      count += points(term) * (term->op == Op::Dot ? 7 : 1);
+    return term->kind != Kind::Fold;
+  });
+  return count;
+}
+
+bool has_bound_from_data(const Nest& nest) {
+  bool found = false;
+  for (const auto& [hash, fold] : nest.folds) {
+    walk(group({fold.loop.begin, fold.loop.end}),
+         [&](const Term& term) { return !(found |= term->kind == Kind::Load); });
+  }
+  return found;
+}
+
+template <class T>
+void add_once(std::vector<T>& list, const T& item) {
+  if (std::ranges::find(list, item) == list.end()) list.push_back(item);
+}
+
+void add_limits(Report& report, const Target& target) {
+  const double unit_cycles = target.units / target.cycle_seconds;
+  report.bandwidth = target.bandwidth;
+  report.plain_rate = 2 * target.lanes * target.issue_rate * unit_cycles;
+  report.product_rate = target.matrix.rate > 0 ? 2 * target.matrix.rate * unit_cycles
+                        : target.dots.exist    ? 4 * report.plain_rate
+                                               : 0;
+}
 
 KernelReport describe(const Step& step, const Selection& selection, Space& space,
                       const Target& target) {
@@ -22,9 +70,13 @@ KernelReport describe(const Step& step, const Selection& selection, Space& space
     kernel.terms += fmt::format("with p = {}:\n", join(form.params, ", ", declare));
     for (size_t stage = 0; stage < form.stages.size(); stage++) {
       kernel.terms += to_string(form.stages[stage]);
-      kernel.limit_seconds += touched_bytes(Nest(form, stage)) / target.bandwidth;
+      const Nest nest(form, stage);
+      kernel.bytes += touched_bytes(nest);
+      kernel.operations += count_operations(nest);
+      kernel.work_varies |= has_bound_from_data(nest);
     }
   }
+  kernel.limit_seconds = kernel.bytes / target.bandwidth;
   kernel.rules.assign(rules.begin(), rules.end());
   for (const Source& launch : selection.draft.launches) kernel.source += launch.text;
   if (selection.result) {
@@ -40,11 +92,21 @@ Report make_report(Executable& executable, Space& space, const Selections& selec
                    const Target& target) {
   Report report{.scratch_bytes =
                     executable.scratch_bytes(executable.plan().signature.typical_symbols())};
+  add_limits(report, target);
+  const Plan& plan = executable.plan();
   std::map<Hash, size_t> places;
-  for (const Step& step : executable.plan().steps) {
+  std::vector<std::vector<size_t>> writers(plan.slots.size());
+  for (const Step& step : plan.steps) {
     const auto [place, is_new] = places.try_emplace(step.hash, report.kernels.size());
     if (is_new) report.kernels.push_back(describe(step, selections.at(step.hash), space, target));
-    report.kernels[place->second].count++;
+    KernelReport& kernel = report.kernels[place->second];
+    kernel.count++;
+    for (const int slot : step.slots) {
+      for (const size_t writer : writers[slot])
+        add_once(report.kernels[writer].feeds, place->second);
+      if (!plan.slots[slot].name.empty()) add_once(kernel.tensors, plan.slots[slot].name);
+    }
+    for (const int slot : step.writes) add_once(writers[slot], place->second);
   }
   return report;
 }
