@@ -31,8 +31,9 @@ svg { width: 100%; font-size: 12px } text { fill: CanvasText }
 .edge { fill: none; stroke: #888 } .back { stroke: var(--back); stroke-dasharray: 4 3 }
 .node:hover .edge { stroke: var(--accent); stroke-width: 2 } .node:hover .box { stroke: var(--accent) }
 .roof { fill: none; stroke: CanvasText; stroke-width: 1.5 }
-circle { stroke: var(--accent); stroke-width: 1.5; fill: Canvas; fill-opacity: .85 }
-.measured circle { fill: var(--accent) } .measured text { fill: white } .point text { font-size: 10px }
+circle { stroke: var(--accent); stroke-width: 1.5; fill: Canvas }
+.measured circle { fill: var(--accent) }
+.point text { font-size: 11px; stroke: Canvas; stroke-width: 6; paint-order: stroke }
 </style>
 )";
 
@@ -91,6 +92,26 @@ class LogAxis {
   double from_, to_;
 };
 
+struct Spot {
+  double x, y;
+};
+
+/// A place for a label: the first on a spiral around `point` that is clear of all that are taken.
+Spot free_spot(const Spot& point, const std::vector<Spot>& taken) {
+  constexpr double clearance = 17;
+  constexpr int most_steps = 200;
+  Spot spot = point;
+  for (int step = 0; step < most_steps; step++) {
+    const double radius = clearance + 1 + 0.5 * step;
+    spot = {point.x + radius * std::cos(step + 1), point.y + radius * std::sin(step + 1)};
+    const auto is_near = [&](const Spot& other) {
+      return std::hypot(other.x - spot.x, other.y - spot.y) < clearance;
+    };
+    if (std::ranges::none_of(taken, is_near)) break;
+  }
+  return spot;
+}
+
 /// One program's part of the page. Kernels are numbered from 1, in the order of the report.
 class ProgramView {
  public:
@@ -108,8 +129,8 @@ class ProgramView {
     const auto measured = std::ranges::count_if(
         kernels_, [](const KernelReport& kernel) { return kernel.measured_seconds.has_value(); });
     text += fmt::format(
-        "<p>{} launches of {} kernels take {}, with {} of intermediates. Of the kernels' times, {} "
-        "are measured and {} are the cost model's estimates.</p>\n",
+        "<p>{} launches of {} kernels take {}, with {} of intermediates. Times measured: {}. "
+        "Estimated by the cost model: {}.</p>\n",
         launches_, kernels_.size(), format_seconds(seconds_),
         with_prefix(static_cast<double>(report_.scratch_bytes), "B"), measured,
         std::ssize(kernels_) - measured);
@@ -229,17 +250,21 @@ class ProgramView {
           left, y(least * report_.bandwidth), x(rate / report_.bandwidth), y(rate), right, name,
           with_prefix(rate, "op/s"));
     }
-    // The kernels that matter most are drawn last, on top.
-    std::ranges::stable_sort(shown, {}, [&](size_t k) { return share(k); });
-    for (const size_t k : shown) {
-      const KernelReport& kernel = kernels_[k];
-      const double rate = plotted_rate(kernel);
+    std::vector<Spot> spots;
+    spots.reserve(2 * shown.size());
+    for (const size_t k : shown)
+      spots.push_back(
+          {x(kernels_[k].operations / kernels_[k].bytes), y(plotted_rate(kernels_[k]))});
+    for (size_t i = 0; i < shown.size(); i++) {
+      const KernelReport& kernel = kernels_[shown[i]];
+      spots.push_back(free_spot(spots[i], spots));
       text += fmt::format(
-          "<a class='point {0}' href='#{1}'><title>{2}: {3}, {0}</title><circle cx='{4:.1f}' "
-          "cy='{5:.1f}' r='8'/><text class='middle' x='{4:.1f}' y='{5:.1f}' dy='3.5'>{2}</text>"
-          "</a>\n",
-          plots_measured(kernel) ? "measured" : "estimated", anchor(k), k + 1,
-          with_prefix(rate, "op/s"), x(kernel.operations / kernel.bytes), y(rate));
+          "<a class='point {0}' href='#{1}'><title>{2}: {3}, {0}</title><path class='edge' "
+          "d='M{4:.1f} {5:.1f}L{6:.1f} {7:.1f}'/><circle cx='{4:.1f}' cy='{5:.1f}' r='4'/><text "
+          "class='middle' x='{6:.1f}' y='{7:.1f}' dy='4'>{2}</text></a>\n",
+          plots_measured(kernel) ? "measured" : "estimated", anchor(shown[i]), shown[i] + 1,
+          with_prefix(plotted_rate(kernel), "op/s"), spots[i].x, spots[i].y, spots.back().x,
+          spots.back().y);
     }
     return text + "</svg>\n";
   }
