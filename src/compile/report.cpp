@@ -27,7 +27,7 @@ double count_operations(const Nest& nest) {
     // A dot product of four bytes has three additions.
     if (term->kind == Kind::Map && term->op != Op::Cast && term->op != Op::Bitcast)
       count += points(term) * (term->op == Op::Dot ? 7 : 1);
-    return term->kind != Kind::Fold && term->kind != Kind::Running && term->kind != Kind::Previous;
+    return term->kind != Kind::Fold;
   });
   return count;
 }
