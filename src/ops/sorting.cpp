@@ -141,7 +141,10 @@ ValuesAndIndices first_in_order(Name op, const Tensor& x, int axis, std::optiona
   }
   const Tensor rows = movedim(x, axis, -1), keys = ordered_keys(rows);
   const Tensor order = order_of(descending ? ~keys : keys, count.value_or(length));
-  return {movedim(at(rows, order), -1, axis), movedim(order, -1, axis)};
+  // A half might otherwise keep digits that its key lacks, and so be out of order.
+  const Tensor values =
+      is_half(x.dtype()) ? bitcast(at(bitcast(rows, I16), order), x.dtype()) : at(rows, order);
+  return {movedim(values, -1, axis), movedim(order, -1, axis)};
 }
 
 ValuesAndIndices at_rank(Name op, const Tensor& x, int axis, const Dim& rank, bool keepdim) {

@@ -53,6 +53,12 @@ TEST_P(Planning, AProductIsRankedOnlyAgainstTheSameBits) {
     ASSERT_TRUE(agrees(graph_, program, {{"x", waves({1, 16}, phase)}, {"w", waves({6, 16}, 1)}}));
 }
 
+TEST_P(Planning, SortedHalvesAreInOrderOnceTheyAreWidened) {
+  const Tensor x = to(graph_.input("x", {100}) * 0.01 + 1, DType::BF16);
+  graph_.output("y", to(sort(x, 0).values, DType::F32));
+  EXPECT_TRUE(std::ranges::is_sorted(compiled().run({{"x", waves({100})}}).at("y").to_doubles()));
+}
+
 TEST_P(Planning, AnEightBitFloatIsRoundedThoughItIsNotStored) {
   const Tensor small = to(graph_.input("x", {40}) * 3, DType::E4M3);
   graph_.output("bits", bitcast(small, DType::U8) + 1);
