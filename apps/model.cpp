@@ -82,7 +82,7 @@ Program compile_graph_file(const ModelArguments& arguments) {
     return compile(graph, {.search = std::chrono::duration<double>(arguments.search_seconds),
                            .device = device,
                            .libraries = arguments.options.libraries,
-                           .int8_activations = arguments.options.int8_activations,
+                           .activation_bits = arguments.options.int8_activations ? 8 : 0,
                            .on_progress = [&](const SearchProgress& progress) {
                              return show("the graph", progress);
                            }});

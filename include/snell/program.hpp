@@ -30,8 +30,9 @@ struct CompileOptions {
   bool libraries = true;
   /// Whether products of f32 matrices may round their operands to TF32's 11 significant bits.
   bool tf32 = false;
-  /// Whether what multiplies a matrix of small integers may be rounded to 8 bits, block by block.
-  bool int8_activations = false;
+  /// 16 or 8 allows what multiplies a matrix of small integers to be rounded to integers of that
+  /// width, block by block, for dot instructions. 0 does not.
+  int activation_bits = 0;
   /// Inputs like the real ones: the search takes sizes, indices and masks from them, and from the
   /// state as it stands. The search leaves the state as it found it.
   Buffers examples;

@@ -122,10 +122,10 @@ LanguageModel::LanguageModel(std::string_view model, const ModelOptions& options
   const WeightFormat format{dtype, options.quantize};
   const double weight_bytes = source.bytes_needed(format, device);
   const int64_t context = choose_context(options.context, config, dtype, weight_bytes, device);
-  Engine engine(config, source.load(format, device), dtype, context,
-                {.device = device,
-                 .libraries = options.libraries,
-                 .int8_activations = options.int8_activations});
+  const int activation_bits = options.int8_activations ? 8 : dtype == DType::F32 ? 0 : 16;
+  Engine engine(
+      config, source.load(format, device), dtype, context,
+      {.device = device, .libraries = options.libraries, .activation_bits = activation_bits});
   parts_ = std::make_unique<Parts>(Parts{origin, std::move(tokenizer), dtype, std::move(engine)});
 }
 

@@ -8,7 +8,7 @@ namespace {
 
 Program compile_graph(const Graph& graph, double search_seconds,
                       const std::optional<Device>& device, bool libraries, bool tf32,
-                      bool int8_activations, const std::optional<Arrays>& examples) {
+                      int activation_bits, const std::optional<Arrays>& examples) {
   const auto uninterrupted = [](const SearchProgress&) {
     const nb::gil_scoped_acquire acquire;
     return !PyErr_Occurred() && PyErr_CheckSignals() == 0;
@@ -17,7 +17,7 @@ Program compile_graph(const Graph& graph, double search_seconds,
                                .device = device,
                                .libraries = libraries,
                                .tf32 = tf32,
-                               .int8_activations = int8_activations,
+                               .activation_bits = activation_bits,
                                .examples = examples ? to_buffers(*examples) : Buffers(),
                                .on_progress = uninterrupted};
   Program program;
@@ -67,7 +67,7 @@ void bind_program(nb::module_& module) {
 
   module.def("compile", compile_graph, "graph"_a, nb::kw_only(), "search_seconds"_a = 0.0,
              "device"_a = nb::none(), "libraries"_a = true, "tf32"_a = false,
-             "int8_activations"_a = false, "examples"_a = nb::none());
+             "activation_bits"_a = 0, "examples"_a = nb::none());
 }
 
 }  // namespace snell::python

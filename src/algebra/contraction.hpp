@@ -24,12 +24,7 @@ inline int64_t length_of(const Expr& axis) { return typical(extent_of(axis)); }
 /// instructions on this type, or in panels for SIMD registers.
 std::vector<Form> packed_forms(const Form& form, DType type, const Target& target);
 
-/// How many bytes an operand beside small integers may be rounded to: 0 if it may not.
-inline int narrow_digits(const Kernel& kernel, const Target& target) {
-  if (!target.dots.exist || !kernel.operands) return 0;
-  return target.dots.rounds_to_bytes ? 1 : size_of(*kernel.operands) == 2 ? 2 : 0;
-}
 /// For a form of one stage whose folds are plain. Nothing if it has no contraction that suits.
-std::optional<Form> narrowed_form(const Form& form, int digits, const Target& target);
+std::optional<Form> narrowed_form(const Form& form, const Target& target);
 
 }  // namespace snell

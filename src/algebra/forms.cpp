@@ -192,8 +192,7 @@ std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
   const Form plain{kernel.params, {start.term}, start.rules};
   if (kernel.operands && target.matrix.takes(DType::E4M3))
     add_byte_products(plain, terms[0], target, all);
-  const int digits = narrow_digits(kernel, target);
-  if (const auto narrow = digits > 0 ? narrowed_form(plain, digits, target) : std::nullopt) {
+  if (const auto narrow = narrowed_form(plain, target)) {
     for (const Derived& last : saturated({narrow->stages.back(), {}}, 2))
       all.push_back(ending_with(*narrow, last));
   }

@@ -3,6 +3,7 @@
 //
 //   Σ (s·q + m)·x  →  Σ over blocks of  s·u·Σ q·round(x / u)  +  m·u·Σ round(x / u)
 #include <algorithm>
+#include <cmath>
 
 #include "algebra/contraction.hpp"
 
@@ -118,16 +119,16 @@ std::optional<Affine> as_affine(const Term& term, const Expr& within) {
   } else if (term->op != Op::Cast) {
     return std::nullopt;
   }
+  const bool is_whole = std::abs(result->shift) < 1024 && std::rint(result->shift) == result->shift;
   const bool is_exact =
-      term->type == F32 || (is_plain && std::abs(result->shift) < 1024 &&
-                            result->bytes.fits(term->type, static_cast<int64_t>(result->shift)));
+      term->type == F32 ||
+      (is_plain && is_whole && result->bytes.fits(term->type, static_cast<int64_t>(result->shift)));
   return is_exact ? result : std::nullopt;
 }
 
 class Narrower {
  public:
-  Narrower(Form& form, int digits, const Target& target)
-      : form_(form), digits_(digits), target_(target) {}
+  Narrower(Form& form, const DotUnit& dots) : form_(form), dots_(dots) {}
 
   /// Null if the sum is not of that kind.
   Term narrow(const Plain& sum) {
@@ -163,7 +164,7 @@ class Narrower {
   Term block_sum(Affine weight, const Term& x, const Expr& block, const Expr& within) {
     auto& [bytes, shift, scale, offset] = weight;
     // Flipping the top bit turns one kind of byte into the other.
-    const bool flips = target_.dots.takes_signed ? bytes.most > 127 : bytes.least < 0;
+    const bool flips = dots_.takes_signed ? bytes.most > 127 : bytes.least < 0;
     if (flips) bytes.word = map(Op::Xor, {bytes.word, number(U32, 0x80808080)});
     if (flips) shift += bytes.least < 0 ? -128 : 128;
     if ((bytes.least < 0) != flips) bytes.word = cast(I32, bytes.word, Op::Bitcast);
@@ -179,7 +180,7 @@ class Narrower {
 
     const Expr word = make_axis(word_id, extent_of(within) / 4);
     Term whole;
-    for (int digit = 0; digit < digits_; digit++) {
+    for (int digit = 0; digit < dots_.digits; digit++) {
       const Term own = load(first + 2 + digit, I32, {at * extent_of(word) + word});
       whole = plus(whole ? times(whole, number(I32, 1 << digit_bits)) : nullptr,
                    fold(Op::Add, word, map(Op::Dot, {own, bytes.word})));
@@ -197,7 +198,7 @@ class Narrower {
         hash_of(x->hash, hash(at), Scalar::from_real(weight).bits), form_.params.size());
     const int first = entry->second;
     if (!is_new) return first;
-    const double most = 127 << digit_bits * (digits_ - 1);
+    const double most = 127 << digit_bits * (dots_.digits - 1);
     const Term size = map(Op::Max, {x, times(x, number(F32, -1))});
     const Term peak = map(Op::Max, {fold(Op::Max, within, size), number(F32, 0x1p-100)});
     const Term unit = times(peak, number(F32, 1 / most));
@@ -217,23 +218,23 @@ class Narrower {
     add(weight == 0 ? number(F32, 0) : times(total, number(F32, weight)), F32, at, blocks);
     const Term high = map(Op::ShiftRight, {plus(whole, number(I32, 64)), number(I32, digit_bits)});
     const Term low = plus(whole, times(high, number(I32, -(1 << digit_bits))));
-    for (const Term& digit : digits_ == 1 ? std::vector{whole} : std::vector{high, low})
+    for (const Term& digit : dots_.digits == 1 ? std::vector{whole} : std::vector{high, low})
       add(digit, I8, at * extent_of(within) + within, blocks * extent_of(within));
     form_.stages.push_back(group(stores));
     return first;
   }
 
   Form& form_;
-  int digits_;
-  const Target& target_;
+  DotUnit dots_;
   std::map<Hash, int> staged_;
 };
 
 }  // namespace
 
-std::optional<Form> narrowed_form(const Form& form, int digits, const Target& target) {
+std::optional<Form> narrowed_form(const Form& form, const Target& target) {
+  if (!target.dots.exist || target.dots.digits == 0) return std::nullopt;
   Form result{form.params, {}, form.rules};
-  Narrower narrower(result, digits, target);
+  Narrower narrower(result, target.dots);
   int next_id = 500;
   const Term rest = rewrite(form.stages[0], [&](const Term& t, Rewriter& self) {
     if (t->height == 0) return t;

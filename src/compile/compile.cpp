@@ -35,7 +35,7 @@ std::string subject_of_notes(const Graph& graph, const Target& target) {
   std::error_code ignored;
   const auto built = std::filesystem::last_write_time(own_executable(), ignored);
   return fmt::format("{} {} {} {}\n{}", built.time_since_epoch().count(), target.kind,
-                     target.matrix.rounds_f32, target.dots.rounds_to_bytes, graph.str());
+                     target.matrix.rounds_f32, target.dots.digits, graph.str());
 }
 
 /// For each step, its stored winner if it has one, else the cost model's choice.
@@ -81,7 +81,9 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   const Device device = options.device ? *options.device : device_for(graph);
   Target target = device.backend()->target();
   target.matrix.rounds_f32 = options.tf32;
-  target.dots.rounds_to_bytes = options.int8_activations;
+  if (options.activation_bits != 0 && options.activation_bits != 8 && options.activation_bits != 16)
+    fail("activation_bits must be 0, 8 or 16, not {}", options.activation_bits);
+  target.dots.digits = options.activation_bits / 8;
   if (debug_level() >= 2) fmt::print(stderr, "{}", graph.str());
 
   Space space(target, options.libraries ? device.backend()->libraries() : Libraries());

@@ -7,15 +7,19 @@ namespace snell {
 using namespace ops;
 namespace {
 
-Tensor elementwise(Name op, Op function, const TensorLike& a, const TensorLike& b) {
+/// The two sides of a comparison. Beside an 8-bit float, a number might not keep its size.
+std::vector<Tensor> sides(Name op, const TensorLike& a, const TensorLike& b) {
   const Common common(op, {a, b});
-  return map(function, {common(a), common(b)});
+  const DType type = is_byte_float(common.type) ? DType::F32 : common.type;
+  return {common.as(a, type), common.as(b, type)};
 }
 
+std::vector<Tensor> swapped(const std::vector<Tensor>& pair) { return {pair[1], pair[0]}; }
+
 /// a <= b, which for floats is not the opposite of b < a: both are false for a NaN.
-Tensor no_greater(const Tensor& a, const Tensor& b) {
-  if (!is_float(a.dtype())) return ~map(Op::LessThan, {b, a});
-  return map(Op::LessThan, {a, b}) | map(Op::Equal, {a, b});
+Tensor no_greater(const std::vector<Tensor>& pair) {
+  if (!is_float(pair[0].dtype())) return ~map(Op::LessThan, swapped(pair));
+  return map(Op::LessThan, pair) | map(Op::Equal, pair);
 }
 
 Tensor bitwise(Name op, Op function, const TensorLike& a, const TensorLike& b) {
@@ -41,30 +45,27 @@ Tensor triangle(Name op, const Tensor& x, const Dim& limit, bool below) {
 }  // namespace
 
 Tensor operator==(const TensorLike& a, const TensorLike& b) {
-  return elementwise("eq", Op::Equal, a, b);
+  return map(Op::Equal, sides("eq", a, b));
 }
 
 Tensor operator!=(const TensorLike& a, const TensorLike& b) {
-  return ~elementwise("ne", Op::Equal, a, b);
+  return ~map(Op::Equal, sides("ne", a, b));
 }
 
 Tensor operator<(const TensorLike& a, const TensorLike& b) {
-  return elementwise("lt", Op::LessThan, a, b);
+  return map(Op::LessThan, sides("lt", a, b));
 }
 
 Tensor operator>(const TensorLike& a, const TensorLike& b) {
-  const Common common("gt", {a, b});
-  return map(Op::LessThan, {common(b), common(a)});
+  return map(Op::LessThan, swapped(sides("gt", a, b)));
 }
 
 Tensor operator<=(const TensorLike& a, const TensorLike& b) {
-  const Common common("le", {a, b});
-  return no_greater(common(a), common(b));
+  return no_greater(sides("le", a, b));
 }
 
 Tensor operator>=(const TensorLike& a, const TensorLike& b) {
-  const Common common("ge", {a, b});
-  return no_greater(common(b), common(a));
+  return no_greater(swapped(sides("ge", a, b)));
 }
 
 Tensor isnan(const Tensor& x) { return x != x; }

@@ -52,15 +52,6 @@ std::optional<DType> operand_type(const GraphData& graph, const std::vector<Axis
   constexpr size_t most_factors = 64;
   const int depth = sum.as<Reduce>()->axis;
   const Node& terms = graph.nodes[source_of(graph, sum.operands[0])];
-  // Beside one row, a matrix that was rounded is as large as the terms, and is an operand still.
-  for (int side = 0; is_op(terms, Op::Mul) && side < 2; side++) {
-    const int row = terms.operands[side], matrix = terms.operands[1 - side];
-    const Node& source = graph.nodes[source_of(graph, matrix)];
-    const bool is_half = is_float(source.type) && size_of(source.type) == 2;
-    if (is_half && is_op(source, Op::Cast) && repeats[row].any() && repeats[matrix].none() &&
-        graph.nodes[source_of(graph, row)].type == source.type)
-      return source.type;
-  }
   std::vector<int> factors = {sum.operands[0]};
   std::vector<DType> operands;
   for (size_t i = 0; i < std::min(factors.size(), most_factors); i++) {

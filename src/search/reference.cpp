@@ -226,9 +226,11 @@ double Reference::tolerance(const Target& target) const {
     // TF32 has the digits of an f16.
     if (operands && target.matrix.takes(*operands))
       allow(operands == DType::BF16 ? DType::BF16 : DType::F16);
-    for (const Param& param : operands ? sample.kernel->params : std::vector<Param>()) {
-      if (is_byte_float(param.type) && target.matrix.takes(param.type)) allow(DType::BF16);
-      const int digits = is_integer(param.type) ? narrow_digits(*sample.kernel, target) : 0;
+    for (const Param& param : sample.kernel->params) {
+      if (operands && is_byte_float(param.type) && target.matrix.takes(param.type))
+        allow(DType::BF16);
+      const int digits =
+          is_integer(param.type) && size_of(param.type) == 1 ? target.dots.digits : 0;
       if (digits > 0) loosest = std::max(loosest, digits == 1 ? 0x1p-4 : 0x1p-9);
     }
   }

@@ -48,7 +48,7 @@ Hash Space::key(const Step& step) {
     if (kernel->operands == DType::F32 && target_.matrix.takes(DType::F32)) key = mix(key, 1);
     const bool narrows = std::ranges::any_of(
         variants(*kernel), [](const Variant& each) { return each.form.rules.contains("narrow"); });
-    if (narrows && target_.dots.rounds_to_bytes) key = mix(key, 2);
+    if (narrows) key = mix(key, 1 + target_.dots.digits);
   }
   return key;
 }

@@ -41,7 +41,7 @@ struct DotUnit {
   bool exist = false;
   /// Whether the other's may be signed too. If so, unsigned ones must be under 128.
   bool takes_signed = false;
-  bool rounds_to_bytes = false;  ///< Whether the caller allows an operand to be cut to 8 bits.
+  int digits = 0;  ///< How many bytes the caller allows an operand to be cut to; 0 if it does not.
 };
 
 /// A matrix in memory, as the copy engine is told of it. A kernel's arguments start with

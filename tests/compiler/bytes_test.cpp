@@ -164,6 +164,30 @@ INSTANTIATE_TEST_SUITE_P(Spelled, Bytes, parameters(), [](const auto& info) {
                      std::get<2>(info.param));
 });
 
+/// The rules behind a product with these weights, and its error.
+std::pair<bool, double> narrowed(const std::function<Tensor(GraphBuilder&)>& weights, int bits) {
+  GraphBuilder builder(Device("cpu"));
+  with_weights(weights)(builder);
+  const Program program = compile(builder.result.graph, {.device = "cpu", .activation_bits = bits});
+  const Buffers inputs = builder.result.inputs(2);
+  const auto [name, expected] = *interpret(builder.result.graph, inputs).begin();
+  return {program.report().str().find("narrow") != std::string::npos,
+          error_of(program.run(inputs).at(name), expected)};
+}
+
+TEST(Narrowing, NeedsLeave) {
+  EXPECT_FALSE(narrowed(signed_bytes, 0).first);
+  EXPECT_THROW(narrowed(signed_bytes, 4), Error);
+}
+
+TEST(Narrowing, DoesNotCarryAFractionThroughACastToIntegers) {
+  const auto truncated = [](GraphBuilder& b) {
+    const Tensor values = to(to(to(fields(b, 4), F32) + 0.5, I32), F32);
+    return values * by_block(b);
+  };
+  EXPECT_LT(narrowed(truncated, 16).second, 0.005);
+}
+
 TEST_P(Bytes, AgreeWithTheInterpreter) {
   const auto& [name, kind, number] = GetParam();
   const auto& [rule, build] = cases().at(name);
@@ -174,7 +198,7 @@ TEST_P(Bytes, AgreeWithTheInterpreter) {
     Target target = device.backend()->target();
     if (rule == "narrow" ? !target.dots.exist : !target.matrix.takes(E4M3))
       GTEST_SKIP() << target.kind << " lacks the instructions";
-    target.dots.rounds_to_bytes = seed % 2 == 1;
+    target.dots.digits = seed % 2 == 1 ? 1 : 2;
     GraphBuilder builder(device);
     build(builder);
     RandomSchedules schedules(builder.result.graph, target, seed, rule);
@@ -184,7 +208,7 @@ TEST_P(Bytes, AgreeWithTheInterpreter) {
     for (const uint64_t draw : {2, 3}) {
       const Buffers inputs = builder.result.inputs(draw);
       for (const auto& [output, expected] : interpret(builder.result.graph, inputs)) {
-        const bool is_coarse = rule == "narrow" && target.dots.rounds_to_bytes;
+        const bool is_coarse = rule == "narrow" && target.dots.digits == 1;
         EXPECT_LT(error_of(runner(inputs).at(output), expected), is_coarse ? 0.06 : 0.005);
       }
     }

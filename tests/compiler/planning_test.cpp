@@ -59,6 +59,12 @@ TEST_P(Planning, SortedHalvesAreInOrderOnceTheyAreWidened) {
   EXPECT_TRUE(std::ranges::is_sorted(compiled().run({{"x", waves({100})}}).at("y").to_doubles()));
 }
 
+TEST_P(Planning, TheLargestEightBitFloatIsFinite) {
+  const Tensor largest = to(graph_.input("x", {3}) * 0 + 448, DType::E4M3);
+  graph_.output("y", to(isfinite(largest) & ~isinf(largest) & (largest < 500), DType::F32));
+  EXPECT_EQ(compiled().run({{"x", waves({3})}}).at("y").to_doubles(), std::vector(3, 1.0));
+}
+
 TEST_P(Planning, AnEightBitFloatIsRoundedThoughItIsNotStored) {
   const Tensor small = to(graph_.input("x", {40}) * 3, DType::E4M3);
   graph_.output("bits", bitcast(small, DType::U8) + 1);

@@ -85,7 +85,7 @@ TEST_P(Running, IsIssuedOnTheCallersMemory) {
   graph.output("a", x + 1);
   const Program program = compiled(graph);
   ASSERT_TRUE(program.checks_indices());
-  const Device device = GetParam();
+  const Device& device = GetParam();
   for (const int64_t n : lengths) {
     const Buffers inputs = {{"x", waves({n}).to(device)},
                             {"at", Buffer(std::vector<int64_t>{0, 4}, {2}).to(device)}};

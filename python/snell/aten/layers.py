@@ -57,7 +57,9 @@ def scaled_mm(
     a: Tensor, b: Tensor, of_a: Tensor, of_b: Tensor, bias: Maybe, of_result: Maybe, *_: object
 ) -> Tensor:
     by_blocks = any(x.dim() == 2 and x.size(axis) != 1 for x, axis in ((of_a, 1), (of_b, 0)))
-    if by_blocks or of_a.dtype != s.DType.F32 or of_result is not None:
+    if of_result is not None:
+        raise Unsupported("scale_result is not compiled")
+    if by_blocks or of_a.dtype != s.DType.F32:
         raise Unsupported("only an operand's scales by tensor or by row are compiled")
     scaled = _product(a, b) * of_a * of_b
     return scaled if bias is None else scaled + widen(bias)
