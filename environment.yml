@@ -10,6 +10,7 @@ dependencies:
   - ninja
   - pkg-config
   - cli11
+  - cpp-httplib
   - fmt
   - libcurl
   - libsqlite
@@ -18,7 +19,6 @@ dependencies:
   - pcre2
   - xxhash
   # For the tests.
-  - cpp-httplib
   - gmock
   - gtest
   - python>=3.11,<3.14

@@ -7,9 +7,10 @@ add_executable(snell
   page.cpp
   perplexity.cpp
   run.cpp
+  serve.cpp
   terminal.cpp
   tune.cpp)
-target_link_libraries(snell PRIVATE snell::models CLI11::CLI11 fmt::fmt snell_json)
+target_link_libraries(snell PRIVATE snell::models snell_serve CLI11::CLI11 fmt::fmt snell_json)
 snell_settings(snell)
 # Optimising the argument parser would double the time that it takes to build.
 set_source_files_properties(main.cpp PROPERTIES

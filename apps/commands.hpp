@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "serve/http/http.hpp"
 #include "snell/language_model.hpp"
 
 namespace snell::cli {
@@ -49,11 +50,16 @@ struct ExplainArguments {
   std::optional<std::string> html;  ///< The file for a page.
 };
 
+struct ServeArguments {
+  serve::HttpOptions http;
+};
+
 void run(const ModelArguments& model, const RunArguments& arguments, bool json);
 void bench(const ModelArguments& model, const BenchArguments& arguments, bool json);
 void perplexity(const ModelArguments& model, const PerplexityArguments& arguments, bool json);
 void tune(const ModelArguments& model, bool json);
 void explain(const ModelArguments& model, const ExplainArguments& arguments, bool json);
+void run_server(const ModelArguments& model, const ServeArguments& arguments, bool json);
 
 void tokenize(const std::string& model);
 void devices(bool json);

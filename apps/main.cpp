@@ -18,6 +18,7 @@ struct Arguments {
   BenchArguments bench;
   PerplexityArguments perplexity;
   ExplainArguments explain;
+  ServeArguments serve;
   bool json = false;
   std::string file;
   double days = 30;
@@ -180,6 +181,24 @@ void add_explain(CLI::App& app, Arguments& arguments) {
   command.callback([&] { explain(arguments.model, arguments.explain, arguments.json); });
 }
 
+void add_serve(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = add_generating_command(app, "serve", "Answer requests over HTTP", arguments);
+  command.get_option("MODEL")->required(false);
+  serve::HttpOptions& http = arguments.serve.http;
+  command.add_option("--host", http.host, "Default: 127.0.0.1; any but loopback needs a key");
+  command.add_option("--port", http.port, "Default: 8000; 0 takes a free one")
+      ->check(count_from(0, 65535));
+  command.add_option("--api-key", http.api_keys, "A key that clients must give; may be repeated")
+      ->envname("SNELL_API_KEY")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  command
+      .add_option("--max-requests", http.max_requests,
+                  "Running or waiting; one more is answered 429 (default: 256)")
+      ->check(count_from(1, 16384));
+  command.callback([&] { run_server(arguments.model, arguments.serve, arguments.json); });
+}
+
 void add_tokenize(CLI::App& app, Arguments& arguments) {
   CLI::App& command = *app.add_subcommand("tokenize", "Print the ids of stdin as a JSON array");
   add_model_name(command, arguments);
@@ -236,7 +255,7 @@ int main(int argc, char** argv) {
   app.set_version_flag("--version", "snell " SNELL_VERSION);
   app.require_subcommand(0, 1);
   Arguments arguments;
-  for (const auto add : {add_run, add_tune, add_bench, add_perplexity, add_explain, add_tokenize,
+  for (const auto add : {add_run, add_tune, add_bench, add_perplexity, add_explain, add_serve, add_tokenize,
                          add_devices, add_cache}) {
     add(app, arguments);
   }

@@ -36,19 +36,19 @@ snell_pkg_config_package(xxhash libxxhash libxxhash-dev xxhash)
 snell_pkg_config_package(pcre2 libpcre2-8 libpcre2-dev pcre2)
 snell_pkg_config_package(utf8proc libutf8proc libutf8proc-dev libutf8proc)
 
+# Upstream describes cpp-httplib to CMake, and Debian to pkg-config.
+find_package(httplib QUIET)
+if(NOT TARGET httplib::httplib)
+  snell_pkg_config_package(httplib cpp-httplib libcpp-httplib-dev cpp-httplib)
+  if(httplib_FOUND)
+    add_library(httplib::httplib ALIAS PkgConfig::httplib)
+  endif()
+endif()
+
 if(SNELL_BUILD_TESTS)
   find_package(GTest QUIET)
   snell_require("TARGET;GTest::gmock" "libgtest-dev libgmock-dev" "gtest gmock")
   include(GoogleTest)
-
-  # Upstream describes cpp-httplib to CMake, and Debian to pkg-config.
-  find_package(httplib QUIET)
-  if(NOT TARGET httplib::httplib)
-    snell_pkg_config_package(httplib cpp-httplib libcpp-httplib-dev cpp-httplib)
-    if(httplib_FOUND)
-      add_library(httplib::httplib ALIAS PkgConfig::httplib)
-    endif()
-  endif()
 endif()
 
 if(missing_from_apt)

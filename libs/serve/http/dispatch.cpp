@@ -1,0 +1,148 @@
+#include <fmt/core.h>
+#include <strings.h>
+#include <utf8proc.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "serve/http/state.hpp"
+
+namespace snell::serve {
+namespace {
+
+/// What the wildcards of `pattern` stand for, if it matches.
+std::optional<std::vector<std::string>> match_path(std::string_view pattern,
+                                                   std::string_view path) {
+  std::vector<std::string> captures;
+  for (size_t star; (star = pattern.find('*')) != pattern.npos;) {
+    if (!path.starts_with(pattern.substr(0, star))) return std::nullopt;
+    path.remove_prefix(star);
+    const bool takes_all = pattern.substr(star) == "**";
+    const size_t length = takes_all ? path.size() : std::min(path.find('/'), path.size());
+    if (length == 0) return std::nullopt;
+    captures.emplace_back(path.substr(0, length));
+    path.remove_prefix(length);
+    pattern.remove_prefix(star + (takes_all ? 2 : 1));
+  }
+  return path == pattern ? std::optional(captures) : std::nullopt;
+}
+
+/// Its time depends on the length of `given` alone. `key` is not empty.
+bool is_key(std::string_view given, std::string_view key) {
+  volatile size_t difference = given.size() ^ key.size();
+  for (size_t i = 0; i < given.size(); i++) {
+    difference = difference | static_cast<unsigned char>(given[i] ^ key[i % key.size()]);
+  }
+  return difference == 0;
+}
+
+}  // namespace
+
+std::string json_string(std::string_view text) {
+  std::string quoted = "\"";
+  while (!text.empty()) {
+    utf8proc_int32_t code = 0;
+    const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(text.data());
+    const utf8proc_ssize_t length = utf8proc_iterate(bytes, std::ssize(text), &code);
+    if (length < 0) {
+      quoted += "\uFFFD";
+    } else if (code < ' ') {
+      quoted += fmt::format("\\u{:04x}", code);
+    } else {
+      if (code == '"' || code == '\\') quoted += '\\';
+      quoted += text.substr(0, length);
+    }
+    text.remove_prefix(std::max<utf8proc_ssize_t>(length, 1));
+  }
+  return quoted + '"';
+}
+
+std::string openai_error(const HttpError& error) {
+  const char* type = error.status >= 500   ? "server_error"
+                     : error.status == 429 ? "rate_limit_error"
+                                           : "invalid_request_error";
+  return fmt::format(R"({{"error":{{"message":{},"type":"{}","param":{},"code":null}}}})",
+                     json_string(error.what()), type,
+                     error.parameter.empty() ? "null" : json_string(error.parameter));
+}
+
+std::string Request::body() {
+  std::string all;
+  read_body([&](std::string_view piece) { all += piece; });
+  return all;
+}
+
+void Dispatch::find_route(const std::string& method, const std::string& path, Request& request) {
+  bool has_path = false;
+  for (const Route& route : server_.routes) {
+    auto captures = match_path(route.path, path);
+    has_path |= captures.has_value();
+    if (!captures || route.method != (method == "HEAD" ? "GET" : method)) continue;
+    request.captures = std::move(*captures);
+    route_ = &route;
+    return;
+  }
+  throw has_path ? HttpError(405, fmt::format("{} does not take {}", path, method))
+                 : HttpError(404, fmt::format("there is nothing at {}", path));
+}
+
+void Dispatch::admit(Request& request) {
+  const HttpOptions& options = server_.options;
+  if (route_->access == Access::Open) return;
+  if (options.api_keys.empty()) {
+    // Any page that is open in a browser on this machine can post to loopback.
+    if (!request.header("Origin").empty()) {
+      throw HttpError(403, "a server with no API key takes no requests from web pages");
+    }
+  } else {
+    constexpr std::string_view scheme = "Bearer ";
+    const std::string given = request.header("Authorization");
+    if (strncasecmp(given.c_str(), scheme.data(), scheme.size()) != 0) {
+      throw HttpError(401, "an API key is needed, in the header 'Authorization: Bearer KEY'");
+    }
+    for (const std::string& key : options.api_keys) {
+      if (is_key(std::string_view(given).substr(scheme.size()), key)) request.key = key;
+    }
+    if (request.key.empty()) throw HttpError(401, "the API key is wrong");
+  }
+  if (route_->access != Access::Queued) return;
+  if (++server_.requests > options.max_requests) {
+    server_.requests--;
+    throw HttpError(429, fmt::format("the server is busy with its limit of {} requests",
+                                     options.max_requests));
+  }
+  queued_ = true;
+}
+
+Response Dispatch::refusal(const HttpError& error) const {
+  Response response{.status = error.status};
+  response.body = route_ && route_->describe ? route_->describe(error) : openai_error(error);
+  if (error.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  if (error.status == 429) response.headers.emplace_back("Retry-After", "1");
+  return response;
+}
+
+Response Dispatch::answer(const std::string& method, const std::string& path, Request& request) {
+  Response response;
+  try {
+    find_route(method, path, request);
+    admit(request);
+    response = route_->handler(request);
+  } catch (const HttpError& error) {
+    response = refusal(error);
+  } catch (const OutOfMemory& error) {
+    response = refusal({503, error.what()});
+  } catch (const InternalError& error) {
+    response = refusal({500, std::string("a fault in Snell itself: ") + error.what()});
+  } catch (const Error& error) {
+    response = refusal({400, error.what()});
+  } catch (const std::exception& error) {
+    response = refusal({500, error.what()});
+  }
+  server_.metrics.add(
+      "snell_http_responses_total", 1,
+      {{"route", route_ ? route_->path : "none"}, {"status", std::to_string(response.status)}});
+  return response;
+}
+
+}  // namespace snell::serve

@@ -1,0 +1,157 @@
+// The HTTP layer, spoken to over a bare socket on loopback.
+#include "serve/http/http.hpp"
+
+#include <arpa/inet.h>
+#include <gmock/gmock.h>
+
+#include <latch>
+#include <semaphore>
+#include <thread>
+
+#include "../core/expect_error.hpp"
+
+namespace snell::serve {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::Not;
+using testing::StartsWith;
+
+class Client {
+ public:
+  Client(const HttpServer& server, const std::string& bytes) {
+    const int port = std::stoi(server.url().substr(server.url().rfind(':') + 1));
+    const sockaddr_in address{AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
+    EXPECT_EQ(connect(socket_, reinterpret_cast<const sockaddr*>(&address), sizeof address), 0);
+    send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL);
+  }
+  ~Client() { close(socket_); }
+
+  /// Until the server closes the connection.
+  std::string rest() const {
+    std::string all;
+    char block[4096];
+    for (ssize_t count; (count = recv(socket_, block, sizeof block, 0)) > 0;) {
+      all.append(block, count);
+    }
+    return all;
+  }
+
+ private:
+  int socket_ = socket(AF_INET, SOCK_STREAM, 0);
+};
+
+std::string get(const std::string& path, const std::string& headers = "") {
+  return "GET " + path + " HTTP/1.1\r\nConnection: close\r\n" + headers + "\r\n";
+}
+
+std::string post(const std::string& path, const std::string& body) {
+  return "POST " + path + " HTTP/1.1\r\nContent-Length: " + std::to_string(body.size()) +
+         "\r\n\r\n" + body;
+}
+
+class Http : public testing::Test {
+ protected:
+  void start(HttpOptions options = {}) {
+    options.port = 0;
+    server_.emplace(options);
+    server_->add({"POST", "/echo/*", [](Request& in) { return text(in.captures[0] + in.body()); }, 8});
+    server_->add({"GET", "/key/**", [](Request& in) { return text(in.captures[0] + in.key); }});
+    server_->add({"GET", "/wait", [this](Request& in) {
+                    return Response{.stream = [this, &in](const Response::Write& write) {
+                      entered_.release();
+                      while (!in.is_abandoned() && !proceed_.try_acquire_for(1ms)) continue;
+                      write("finished");
+                      left_.release();
+                    }};
+                  }});
+    std::latch ready(1);
+    thread_ = std::thread([&] { server_->run([&] { ready.count_down(); }); });
+    ready.wait();
+  }
+  ~Http() override {
+    if (!server_) return;
+    server_->stop();
+    thread_.join();
+  }
+
+  static Response text(const std::string& body) { return {.body = "<" + body + ">"}; }
+  std::string ask(const std::string& bytes) { return Client(*server_, bytes).rest(); }
+
+  std::optional<HttpServer> server_;
+  std::thread thread_;
+  std::counting_semaphore<> entered_{0}, proceed_{0}, left_{0};
+};
+
+TEST_F(Http, RequestsShareAConnectionAndAreCounted) {
+  start();
+  EXPECT_THAT(ask(post("/echo/a%20", "b") + post("/echo/c", "") + post("/health", "") + get("/no")),
+              AllOf(HasSubstr("<a b>"), HasSubstr("<c>"), HasSubstr(" 405 "), HasSubstr(" 404 ")));
+  EXPECT_THAT(ask(get("/metrics")),
+              HasSubstr("snell_http_responses_total{route=\"/echo/*\",status=\"200\"} 2\n"));
+  EXPECT_THAT(ask(get("/%ff%22")), HasSubstr("nothing at /\uFFFD\\\"\""));
+}
+
+TEST_F(Http, AKeyIsNeededForAllButHealth) {
+  start({.api_keys = {"one", "two"}});
+  EXPECT_THAT(ask(get("/key/a/", "Authorization: bearer two\r\n")), HasSubstr("<a/two>"));
+  for (const std::string wrong : {"Bearer on", "Bearer oneone", "Bearer ", "one"}) {
+    EXPECT_THAT(ask(get("/metrics", "Authorization: " + wrong + "\r\n")), HasSubstr(" 401 "));
+  }
+  EXPECT_THAT(ask(get("/health")), HasSubstr(" 200 "));
+}
+
+TEST_F(Http, WithoutAKeyOnlyThisMachinesProgramsAreServed) {
+  expect_error([] { HttpServer({.host = "0.0.0.0", .port = 0}); }, {"0.0.0.0", "API key"});
+  start();
+  EXPECT_THAT(ask(get("/key/a", "Origin: http://localhost\r\n")), HasSubstr(" 403 "));
+}
+
+TEST_F(Http, WhatIsTooLargeOrTooSlowIsRefusedAndNothingInItRuns) {
+  start({.timeout = 200ms});
+  EXPECT_THAT(ask(post("/echo/a", get("/key/inner"))),
+              AllOf(StartsWith("HTTP/1.1 413 "), HasSubstr("8 bytes"), Not(HasSubstr("inner"))));
+  const std::string chunked = "POST /echo/a HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n";
+  EXPECT_THAT(ask(chunked + "4\r\n1234\r\n4\r\n5678\r\n0\r\n\r\n"), HasSubstr("<a12345678>"));
+  EXPECT_THAT(ask(chunked + "4\r\n1234\r\n5\r\n56789\r\n0\r\n\r\n"), HasSubstr(" 413 "));
+  EXPECT_THAT(ask("POST /echo/a HTTP/1.1\r\nContent-Length: 5\r\n\r\n12"), HasSubstr(" 400 "));
+  std::string many;
+  while (many.size() < 70000) many += "A: " + std::string(4000, 'a') + "\r\n";
+  EXPECT_THAT(ask(get("/health", many)), StartsWith("HTTP/1.1 4"));
+  EXPECT_THAT(ask("nonsense\r\n\r\n"), StartsWith("HTTP/1.1 400 "));
+}
+
+TEST_F(Http, AFullQueueAnswers429UntilAClientLeaves) {
+  start({.max_requests = 1});
+  std::optional<Client> first(std::in_place, *server_, get("/wait"));
+  entered_.acquire();
+  EXPECT_THAT(ask(get("/key/a")), AllOf(HasSubstr(" 429 "), HasSubstr("Retry-After")));
+  EXPECT_THAT(ask(get("/metrics")), HasSubstr("snell_http_requests 1\n"));
+  first.reset();
+  ASSERT_TRUE(left_.try_acquire_for(5s));
+  for (int i = 0; i < 1000 && ask(get("/key/a")).find("<a>") == std::string::npos; i++) continue;
+  EXPECT_THAT(ask(get("/key/a")), HasSubstr("<a>"));
+}
+
+TEST_F(Http, StoppingLetsARequestFinishAndStoppingAgainDoesNot) {
+  start();
+  const Client idle(*server_, "");
+  const Client first(*server_, get("/wait"));
+  const Client second(*server_, get("/wait"));
+  entered_.acquire();
+  entered_.acquire();
+  server_->stop();
+  EXPECT_EQ(idle.rest(), "");
+  proceed_.release();
+  left_.acquire();
+  server_->stop();
+  const auto has_finished = [](const Client& client) {
+    return client.rest().find("finished") != std::string::npos;
+  };
+  EXPECT_NE(has_finished(first), has_finished(second));
+}
+
+}  // namespace
+}  // namespace snell::serve
