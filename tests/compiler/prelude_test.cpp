@@ -58,7 +58,7 @@ Graph every_function(DType type) {
   for (int id = 0; id <= static_cast<int>(Op::Rsqrt); id++) {
     const auto op = static_cast<Op>(id);
     if (info(op).domain == excluded || op == Op::Cast || op == Op::Bitcast) continue;
-    std::vector<Tensor> operands = {b < a, a, b};
+    std::vector<Tensor> operands = {ops::map(Op::LessThan, {b, a}), a, b};
     operands.erase(operands.begin(), operands.end() - info(op).arity);
     graph.output(std::string(info(op).name), ops::map(op, operands));
   }
