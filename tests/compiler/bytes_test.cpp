@@ -150,9 +150,10 @@ using Bytes = ::testing::TestWithParam<std::tuple<std::string, std::string, uint
 auto parameters() {
   std::vector<Bytes::ParamType> all;
   for (const auto& [name, each] : cases()) {
-    for (const std::string kind : {"cpu", "host_cuda", "gpu"}) {
+    for (const std::string kind : {"cpu", "host_cuda", "gpu", "avx2", "neon", "neon_dotprod"}) {
       for (const uint64_t seed : test_seeds(kind == "gpu" ? 4 : 1)) {
-        if (kind != "cpu" || each.rule == "narrow") all.emplace_back(name, kind, seed);
+        if (kind == "host_cuda" || kind == "gpu" || each.rule == "narrow")
+          all.emplace_back(name, kind, seed);
       }
     }
   }
@@ -193,7 +194,7 @@ TEST_P(Bytes, AgreeWithTheInterpreter) {
   const auto& [rule, build] = cases().at(name);
   const uint64_t seed = hash_text(name + kind) % 1000 + number;
   const std::vector<Device> devices = devices_of_kind(kind);
-  if (devices.empty()) GTEST_SKIP() << missing_gpu();
+  if (devices.empty()) GTEST_SKIP() << why_missing(kind);
   for (const Device& device : devices) {
     Target target = device.backend()->target();
     if (rule == "narrow" ? !target.dots.exist : !target.matrix.takes(E4M3))

@@ -94,7 +94,7 @@ TEST_F(Cublas, IsNotOfferedForAnythingMore) {
 }
 
 TEST_F(Cublas, AgreesWithTheInterpreter_gpu) {
-  if (devices_of_kind("gpu").empty()) GTEST_SKIP() << missing_gpu();
+  if (devices_of_kind("gpu").empty()) GTEST_SKIP() << why_missing("gpu");
   const Device device = devices_of_kind("gpu")[0];
   for (const auto& [name, build] : products) {
     GraphBuilder builder(device);

@@ -51,7 +51,7 @@ INSTANTIATE_TEST_SUITE_P(Real, MatrixRun, cases({"gpu", "ampere_gpu"}, 3), case_
 
 TEST_P(MatrixRun, AgreesWithTheInterpreter) {
   const std::vector<Device> devices = matrix_devices(kind);
-  if (devices.empty()) GTEST_SKIP() << missing_gpu();
+  if (devices.empty()) GTEST_SKIP() << why_missing("gpu");
   for (const Device& device : devices) {
     const RandomGraph random = matrix_graph(name, type, device);
     const Target target = with_few_units(device.backend()->target());

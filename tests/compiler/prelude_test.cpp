@@ -114,7 +114,11 @@ TEST_P(Prelude, AgreesWithTheInterpreterOnEdgeValues) {
   const Graph graph = every_function(type);
   const Buffers inputs = inputs_of(type);
   const Buffers expected = interpret(graph, inputs);
-  for (const Device& device : test_devices()) {
+  std::vector<Device> devices = test_devices();
+  // Arm's own lines in the prelude are those that widen these.
+  if (type == F16 || type == I8 || type == U8 || type == I16)
+    std::ranges::copy(devices_of_kind("neon"), std::back_inserter(devices));
+  for (const Device& device : devices) {
     const Target& target = device.backend()->target();
     const Digits wide{.lanes = target.lanes, .vector = target.lanes_are_threads ? 4 : 1};
     for (const Digits& digits : {Digits{.serial = 64}, wide}) {

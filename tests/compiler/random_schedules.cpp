@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "dice.hpp"
+#include "emulated_cpu.hpp"
 #include "host_cuda.hpp"
 #include "runtime/binaries.hpp"
 #include "runtime/system.hpp"
@@ -24,15 +25,25 @@ std::vector<uint64_t> test_seeds(uint64_t count) {
 }
 
 std::vector<Device> devices_of_kind(const std::string& kind) {
-  if (kind != "gpu") return {kind == "cpu" ? Device("cpu") : host_cuda()};
+  if (kind == "cpu" || kind == "host_cuda") return {kind == "cpu" ? Device("cpu") : host_cuda()};
   std::vector<Device> devices;
+  if (kind != "gpu") {
+    std::string name = kind;
+    std::ranges::replace(name, '_', '-');
+    if (const auto device = emulated_cpu(name)) devices.push_back(*device);
+    return devices;
+  }
   for (const DeviceStatus& status : list_devices()) {
     if (status.usable && status.name != "cpu") devices.emplace_back(status.name);
   }
   return devices;
 }
 
-std::string missing_gpu() { return list_devices().back().description; }
+std::string why_missing(const std::string& kind) {
+  return kind == "gpu"              ? list_devices().back().description
+         : kind.starts_with("neon") ? "it needs aarch64-linux-gnu-g++ and qemu-aarch64"
+                                    : "this CPU lacks " + kind;
+}
 
 void expect_nvrtc_builds(const std::vector<std::string>& sources, const CudaHardware& hardware) {
   std::optional<Nvrtc> nvrtc;

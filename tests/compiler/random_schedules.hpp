@@ -10,10 +10,10 @@
 /// The seeds that $SNELL_TEST_SEEDS names as "first:count", or else the first `count`.
 std::vector<uint64_t> test_seeds(uint64_t count);
 
-/// "cpu", "host_cuda" or "gpu": the last stands for every real GPU, of which there may be none.
+/// "cpu", "host_cuda", "gpu" for every real GPU, or a CPU's instruction set with '_' for '-'. There
+/// may be none.
 std::vector<snell::Device> devices_of_kind(const std::string& kind);
-/// Why there is no GPU.
-std::string missing_gpu();
+std::string why_missing(const std::string& kind);
 
 /// Skips the test if there is no NVRTC.
 void expect_nvrtc_builds(const std::vector<std::string>& sources,

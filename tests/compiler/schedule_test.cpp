@@ -29,7 +29,7 @@ class OnDevices : public ::testing::TestWithParam<std::tuple<std::string, uint64
  protected:
   void SetUp() override {
     devices = devices_of_kind(std::get<0>(GetParam()));
-    if (devices.empty()) GTEST_SKIP() << missing_gpu();
+    if (devices.empty()) GTEST_SKIP() << why_missing(std::get<0>(GetParam()));
   }
 
   const uint64_t seed = std::get<1>(GetParam());
@@ -47,6 +47,10 @@ std::string device_and_seed(const ::testing::TestParamInfo<OnDevices::ParamType>
 
 using RandomlyScheduled = OnDevices;
 INSTANTIATE_TEST_SUITE_P(RandomGraph, RandomlyScheduled, on_devices(40), device_and_seed);
+INSTANTIATE_TEST_SUITE_P(OtherCpus, RandomlyScheduled,
+                         ::testing::Combine(::testing::Values("neon_dotprod", "avx2", "sse2"),
+                                            ::testing::ValuesIn(test_seeds(3))),
+                         device_and_seed);
 
 TEST_P(RandomlyScheduled, AgreesWithTheInterpreter) {
   for (const Device& device : devices) expect_agreement(random_graph(seed, device), device, seed);
@@ -86,7 +90,7 @@ TEST_P(Scheduling, KeepsItsMeaning) {
   const auto& [name, kind, seed] = GetParam();
   if (kind == "nvrtc") return expect_cuda_builds(realistic_graph(name, host_cuda()).graph, seed);
   const std::vector<Device> devices = devices_of_kind(kind);
-  if (devices.empty()) GTEST_SKIP() << missing_gpu();
+  if (devices.empty()) GTEST_SKIP() << why_missing(kind);
   for (const Device& device : devices) {
     const RandomGraph random = realistic_graph(name, device);
     if (seed > 0) {

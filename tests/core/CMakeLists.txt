@@ -1,7 +1,7 @@
 # What the tests of the core share. Whatever links it may include the headers of src/.
 add_library(test_support STATIC
-  comparison.cpp devices.cpp host_cuda.cpp host_matrix_unit.cpp random_graph.cpp random_ops.cpp
-  thread_block.cpp)
+  comparison.cpp devices.cpp emulated_cpu.cpp host_cuda.cpp host_matrix_unit.cpp random_graph.cpp
+  random_ops.cpp thread_block.cpp)
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_support PUBLIC snell::core fmt::fmt GTest::gtest)
 target_compile_options(test_support PRIVATE -O0)

@@ -1,50 +1,14 @@
 #include "backends/cpu/cpu.hpp"
 
 #include <cstring>
-#include <numeric>
 
+#include "backends/cpu/instruction_set.hpp"
 #include "backends/cpu/pool.hpp"
-#include "backends/prelude/preludes.hpp"
 #include "graph/base.hpp"
 #include "runtime/system.hpp"
 
 namespace snell {
 namespace {
-
-/// Contraction is off so that only the generator decides where a rounding is skipped.
-const std::vector<std::string> kernel_options = {"-O2",
-                                                 "-march=native",
-                                                 "-ffp-contract=off",
-                                                 "-fno-math-errno",
-                                                 "-fno-trapping-math",
-                                                 "-fno-tree-vectorize",
-                                                 "-nostdlib",
-                                                 "-lm"};
-
-Target describe_cpu(int threads) {
-  Target target{.units = threads, .lanes = 4, .registers = 32};
-#if defined(__x86_64__)
-  const bool wide = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
-  target.lanes = wide ? 16 : __builtin_cpu_supports("avx2") ? 8 : 4;
-  target.registers = wide ? 32 : 16;
-  target.dots = {.exist = wide ? __builtin_cpu_supports("avx512vnni") != 0 : target.lanes == 8,
-                 .takes_signed = !wide};
-#endif
-  target.kind = fmt::format("{}, {} lanes, {} threads", host_model(), target.lanes, threads);
-  std::vector<int> numbers(target.lanes);
-  std::iota(numbers.begin(), numbers.end(), 0);
-  target.prelude = fmt::format(
-      "#define FUNCTION inline __attribute__((always_inline))\n#define LANES {}\n#define "
-      "LANE_NUMBERS {{{}}}\n{}{}{}",
-      target.lanes, join(numbers, ", "), prelude::scalar, prelude::simd, prelude::bytes);
-  target.cycle_seconds = 1 / 3e9;
-  target.issue_rate = 2;
-  target.cache_rate = 24;
-  target.cache_bytes = 32 << 20;
-  target.bandwidth = std::min(15e9 * threads, 100e9);
-  target.launch_seconds = 0.5e-6;
-  return target;
-}
 
 struct CpuFunction : Function {
   std::shared_ptr<void> entry;
@@ -85,8 +49,10 @@ void read_memory(const void* start, int64_t first, int64_t end) {
 
 class Cpu : public Backend {
  public:
-  explicit Cpu(int threads)
-      : target_(describe_cpu(threads)), pool_(std::make_shared<Pool>(threads)) {}
+  Cpu(const InstructionSet& set, int threads)
+      : target_(describe_cpu(set, threads)),
+        options_(kernel_options(set)),
+        pool_(std::make_shared<Pool>(threads)) {}
 
   std::string name() const override { return "cpu"; }
   std::string description() const override { return target_.kind; }
@@ -112,11 +78,10 @@ class Cpu : public Backend {
   void copy(void* to, const void* from, size_t bytes) override { std::memmove(to, from, bytes); }
 
   std::string compiler() const override {
-    return fmt::format("{} {} {}", environment("SNELL_CXX"), join(kernel_options, " "),
-                       host_features());
+    return fmt::format("{} {}", environment("SNELL_CXX"), join(options_, " "));
   }
   std::string compile(const std::string& source) const override {
-    return compile_for_host(target_.prelude + source, kernel_options);
+    return compile_for_host(target_.prelude + source, options_);
   }
 
   std::shared_ptr<const Function> load(const std::string& binary) override {
@@ -131,12 +96,15 @@ class Cpu : public Backend {
 
  private:
   Target target_;
+  std::vector<std::string> options_;
   std::shared_ptr<Pool> pool_;
 };
 
 }  // namespace
 
-std::shared_ptr<Backend> open_cpu(int threads) { return std::make_shared<Cpu>(threads); }
+std::shared_ptr<Backend> open_cpu(int threads) {
+  return std::make_shared<Cpu>(host_instruction_set(), threads);
+}
 
 std::string find_host_compiler() {
   if (const std::string chosen = environment("SNELL_CXX"); !chosen.empty()) {

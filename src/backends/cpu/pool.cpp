@@ -11,6 +11,8 @@ void relax(int spins) {
   if (spins > 1000) return std::this_thread::yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
 #endif
 }
 

@@ -21,7 +21,7 @@ constexpr simd<i32> simd_lanes = LANE_NUMBERS;
 template <class T> FUNCTION simd<T> broadcast(T x) { return x - simd<T>{}; }
 template <> FUNCTION simd<bool> broadcast(bool x) { return i32(x) - simd<i32>{}; }
 template <class To, Lanes V> FUNCTION simd<To> convert(V x) {
-  // Compilers widen a register a half at a time, where x86 has one instruction.
+  // Compilers widen a register piece by piece, where the machine has an instruction.
   if constexpr (sizeof(V) < sizeof(simd<i32>) && sizeof(To) >= 4) {
     simd<i32> wide;
 #if defined(__AVX2__) && !defined(__clang__)
@@ -30,6 +30,12 @@ template <class To, Lanes V> FUNCTION simd<To> convert(V x) {
     if constexpr (sizeof(V) == LANES && !is_signed) asm("vpmovzxbd %1, %0" : "=v"(wide) : "vm"(x));
     if constexpr (sizeof(V) > LANES && is_signed) asm("vpmovsxwd %1, %0" : "=v"(wide) : "vm"(x));
     if constexpr (sizeof(V) > LANES && !is_signed) asm("vpmovzxwd %1, %0" : "=v"(wide) : "vm"(x));
+#elif defined(__aarch64__)
+    constexpr bool is_signed = element<V>(-1) < 0;
+    if constexpr (sizeof(V) == LANES && is_signed) asm("sxtl %0.8h, %1.8b; sxtl %0.4s, %0.4h" : "=w"(wide) : "w"(bitcast<f32>(x)));
+    if constexpr (sizeof(V) == LANES && !is_signed) asm("uxtl %0.8h, %1.8b; uxtl %0.4s, %0.4h" : "=w"(wide) : "w"(bitcast<f32>(x)));
+    if constexpr (sizeof(V) > LANES && is_signed) asm("sxtl %0.4s, %1.4h" : "=w"(wide) : "w"(x));
+    if constexpr (sizeof(V) > LANES && !is_signed) asm("uxtl %0.4s, %1.4h" : "=w"(wide) : "w"(x));
 #else
     wide = __builtin_convertvector(x, simd<i32>);
 #endif
@@ -43,6 +49,8 @@ template <class To, Lanes V> FUNCTION simd<To> convert(V x) {
 template <Lanes V> FUNCTION V opaque(V x) {
 #ifdef __AVX2__
   if constexpr (sizeof(V) == sizeof(simd<i32>)) asm("" : "+v"(x));
+#elif defined(__aarch64__)
+  if constexpr (sizeof(V) == sizeof(simd<i32>)) asm("" : "+w"(x));
 #endif
   return x;
 }
@@ -84,6 +92,11 @@ template <class X> FUNCTION auto from_f16(X x) {
     asm("vcvtph2ps %1, %0" : "=x"(result) : "x"(bitcast<f32>(u32(x))));
     return result[0];
   }
+#elif defined(__aarch64__)
+  F result;
+  if constexpr (Lanes<X>) asm("fcvtl %0.4s, %1.4h" : "=w"(result) : "w"(x));
+  if constexpr (!Lanes<X>) asm("fcvt %s0, %h1" : "=w"(result) : "w"(bitcast<f32>(u32(x))));
+  return result;
 #else
   const auto bits = convert<u32>(x);
   const auto size = (bits & 0x7fff) << 13;
@@ -120,6 +133,12 @@ template <class X> FUNCTION X multiply_add(X a, X b, X c) { return a * b + c; }
 FUNCTION f32 multiply_add(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
 FUNCTION simd<f32> multiply_add(simd<f32> a, simd<f32> b, simd<f32> c) {
   asm("vfmadd231ps %2, %1, %0" : "+v"(c) : "%v"(a), "vm"(b));
+  return c;
+}
+#elif defined(__aarch64__)
+FUNCTION f32 multiply_add(f32 a, f32 b, f32 c) { return __builtin_fmaf(a, b, c); }
+FUNCTION simd<f32> multiply_add(simd<f32> a, simd<f32> b, simd<f32> c) {
+  asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
   return c;
 }
 #endif
@@ -209,6 +228,24 @@ template <Lanes V> FUNCTION simd<i32> dot_add(simd<i32> a, V b, simd<i32> sum) {
 #else
   asm("vpmaddubsw %0, %1, %0; vpmaddwd %2, %0, %0" : "+&x"(a) : "x"(b), "xm"(broadcast<i32>(0x10001)));
   sum += a;
+#endif
+  return sum;
+}
+#elif defined(__aarch64__)
+FUNCTION simd<u32> op_lookup(u64 low, u64 high, simd<u32> entries) {
+  const simd<u32> table = {u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
+  asm("tbl %0.16b, {%1.16b}, %0.16b" : "+w"(entries) : "w"(table));
+  return entries;
+}
+
+// An unsigned byte of `b` is under 128, so both are taken as signed.
+template <Lanes V> FUNCTION simd<i32> dot_add(simd<i32> a, V b, simd<i32> sum) {
+#ifdef __ARM_FEATURE_DOTPROD
+  asm("sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+#else
+  simd<i32> low, high;
+  asm("smull %1.8h, %3.8b, %4.8b; smull2 %2.8h, %3.16b, %4.16b; addp %1.8h, %1.8h, %2.8h; sadalp %0.4s, %1.8h"
+      : "+w"(sum), "=&w"(low), "=&w"(high) : "w"(a), "w"(b));
 #endif
   return sum;
 }
