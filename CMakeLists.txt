@@ -35,6 +35,7 @@ foreach(part src libs/formats libs/text libs/nn libs/quant libs/models libs/serv
   add_subdirectory(${part})
 endforeach()
 if(SNELL_BUILD_TESTS)
+  add_subdirectory(bench)
   foreach(part core compiler graph_file formats text quant models serve cli install)
     add_subdirectory(tests/${part})
   endforeach()

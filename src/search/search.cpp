@@ -1,6 +1,6 @@
-// The search takes the step with the most to gain for the candidates that it has had, mutates its
-// fastest ones, and keeps the mutants that the cost model likes. They are built on all cores and
-// timed one by one. At the end, the leaders compete inside the whole program.
+// The search takes the step with the most to gain for the candidates that it has had, and asks
+// its explorer for more. They are built on all cores and timed one by one. At the end, the leaders
+// compete inside the whole program.
 #include "search/search.hpp"
 
 #include <algorithm>
@@ -11,6 +11,7 @@
 #include <unordered_set>
 
 #include "runtime/binaries.hpp"
+#include "search/explorer.hpp"
 #include "search/reference.hpp"
 #include "search/rehearsal.hpp"
 #include "search/workshop.hpp"
@@ -18,7 +19,7 @@
 namespace snell {
 namespace {
 
-constexpr size_t leaders_kept = 8;
+constexpr size_t leaders_kept = Explorer::leaders_kept;
 constexpr double confirming_share = 0.2;
 /// A longer run could not be confirmed often enough, nor be stopped in time.
 constexpr double longest_confirmed_run = 0.05;
@@ -35,7 +36,7 @@ struct Subject {
   int stack_bytes = 64;
   std::optional<Selection> start;
   std::vector<Selection> leaders;  ///< The fastest first.
-  std::unordered_set<std::string> proposed;
+  std::unique_ptr<Explorer> explorer;
   std::unordered_set<Hash> tried;
   double first_seconds = 0;  ///< Estimated until it is measured.
 
@@ -115,6 +116,7 @@ class Search {
           Subject& subject = subjects_[step.hash];
           if (subject.count++ > 0) return;
           subject.step = &step;
+          subject.explorer = std::make_unique<Explorer>(space_, step, random_());
           subject.setup = make_setup(executable_.plan(), step, symbols, backend_, addresses);
           const Selection& start = selections_.at(step.hash);
           subject.first_seconds =
@@ -127,7 +129,7 @@ class Search {
       const Subject& subject = entry.second;
       return subject.finished ? 0
                               : subject.count * subject.seconds() /
-                                    static_cast<double>(subject.proposed.size() + 1);
+                                    static_cast<double>(subject.explorer->proposed() + 1);
     };
     // The host's cores cannot build while they are being timed.
     const bool overlaps = !backend_.shares_host_memory();
@@ -148,28 +150,16 @@ class Search {
   /// Measures the current selection, which sets the pace, and the other forms.
   void begin(Subject& subject) {
     const Step& step = *subject.step;
-    std::multimap<double, Candidate> ranked;
-    for (Candidate& other : space_.alternatives(step))
-      ranked.emplace(space_.estimate(step, other), std::move(other));
     try {
       subject.reference.emplace(step, subject.setup, [this] { tick(); });
-      set_pace(subject, selections_.at(step.hash), ranked);
+      set_pace(subject, selections_.at(step.hash), subject.explorer->alternatives());
     } catch (const Error& error) {
       warn(fmt::format("kernel {} is not searched: {}", hex(step.hash), error.what()));
       subject.finished = true;
       return;
     }
     for (const Hash source : results_.tried(space_.key(step))) subject.tried.insert(source);
-    std::vector<Candidate> chosen;
-    for (auto& [estimate, other] : ranked) {
-      const bool is_promising = estimate < 2 * ranked.begin()->first && chosen.size() < burst();
-      const bool has_library =
-          std::ranges::any_of(other, [](const Choice& x) { return x.stages.empty(); });
-      if ((is_promising || has_library) &&
-          subject.proposed.insert(space_.print(step, other)).second)
-        chosen.push_back(std::move(other));
-    }
-    offer(subject, chosen);
+    offer(subject, subject.explorer->open(burst()));
   }
 
   /// If the current selection is wrong, the best few of the others stand in for it.
@@ -200,6 +190,7 @@ class Search {
                    subject.reference ? subject.reference->tolerance(space_.target()) : 0, 0.05);
     subject.first_seconds = Subject::seconds_of(start);
     subject.leaders = {start};
+    subject.explorer->record(start.candidate, subject.first_seconds);
     subject.start = start;
     log(step, start.candidate, fmt::format("{:.2f} us at the start", 1e6 * subject.first_seconds));
     choose(step, start, {start.result.value_or(Result())});
@@ -231,26 +222,10 @@ class Search {
 
   /// Several at a time, since setting the runner up for a step takes a while.
   void propose(Subject& subject) {
-    const Step& step = *subject.step;
     std::vector<Candidate> mutants;
     for (size_t tries = 0; mutants.size() < burst() && tries < 40 * burst(); tries++) {
       tick();
-      const size_t rank = draw(random_, 1 + draw(random_, subject.leaders.size()));
-      const Candidate& parent = subject.leaders[rank].candidate;
-      const auto moves = static_cast<int>(1 + draw(random_, 1 + draw(random_, 4)));
-      // The more mutants compete, the more the cost model has to say.
-      double least = 2 * space_.estimate(step, parent);
-      Candidate chosen;
-      for (size_t rivals = size_t{1} << draw(random_, 4); rivals > 0; rivals--) {
-        Candidate mutant = space_.mutate(step, parent, moves, random_);
-        const double estimate = space_.estimate(step, mutant);
-        if (estimate >= least || subject.proposed.contains(space_.print(step, mutant))) continue;
-        least = estimate;
-        chosen = std::move(mutant);
-      }
-      if (chosen.empty()) continue;
-      subject.proposed.insert(space_.print(step, chosen));
-      mutants.push_back(std::move(chosen));
+      if (auto mutant = subject.explorer->grow()) mutants.push_back(std::move(*mutant));
     }
     subject.finished = mutants.empty();
     offer(subject, mutants);
@@ -307,6 +282,7 @@ class Search {
               (selection.draft.calls_library ? 20 : 1) + 50 * subject.first_seconds);
       result = selection.result.value_or(result);
       log(step, selection.candidate, fmt::format("{:.2f} us", 1e6 * result.seconds));
+      subject.explorer->record(selection.candidate, result.seconds);
       subject.leaders.insert(
           std::ranges::upper_bound(subject.leaders, result.seconds, {}, Subject::seconds_of),
           selection);

@@ -1,0 +1,51 @@
+#include "search/explorer.hpp"
+
+#include <algorithm>
+
+namespace snell {
+
+std::multimap<double, Candidate> Explorer::alternatives() const {
+  std::multimap<double, Candidate> ranked;
+  for (Candidate& other : space_.alternatives(step_))
+    ranked.emplace(space_.estimate(step_, other), std::move(other));
+  return ranked;
+}
+
+std::vector<Candidate> Explorer::open(size_t count) {
+  std::vector<Candidate> chosen;
+  const std::multimap<double, Candidate> ranked = alternatives();
+  for (const auto& [estimate, other] : ranked) {
+    const bool is_promising = estimate < 2 * ranked.begin()->first && chosen.size() < count;
+    const bool has_library =
+        std::ranges::any_of(other, [](const Choice& x) { return x.stages.empty(); });
+    if ((is_promising || has_library) && proposed_.insert(space_.print(step_, other)).second)
+      chosen.push_back(other);
+  }
+  return chosen;
+}
+
+std::optional<Candidate> Explorer::grow() {
+  const auto rank = static_cast<ptrdiff_t>(draw(random_, 1 + draw(random_, leaders_.size())));
+  const Candidate& parent = std::next(leaders_.begin(), rank)->second;
+  const auto moves = static_cast<int>(1 + draw(random_, 1 + draw(random_, 4)));
+  // The more mutants compete, the more the cost model has to say.
+  double least = 2 * space_.estimate(step_, parent);
+  std::optional<Candidate> chosen;
+  for (size_t rivals = size_t{1} << draw(random_, 4); rivals > 0; rivals--) {
+    Candidate mutant = space_.mutate(step_, parent, moves, random_);
+    const double estimate = space_.estimate(step_, mutant);
+    if (estimate >= least || proposed_.contains(space_.print(step_, mutant))) continue;
+    least = estimate;
+    chosen = std::move(mutant);
+  }
+  if (chosen) proposed_.insert(space_.print(step_, *chosen));
+  return chosen;
+}
+
+void Explorer::record(const Candidate& candidate, double seconds) {
+  proposed_.insert(space_.print(step_, candidate));
+  leaders_.emplace(seconds, candidate);
+  if (leaders_.size() > leaders_kept) leaders_.erase(std::prev(leaders_.end()));
+}
+
+}  // namespace snell
