@@ -5,7 +5,7 @@ if(NOT TARGET snell::snell)
   find_package(snell 0.1 REQUIRED)
 endif()
 
-set(names attention embed generate lstm matmul whisper)
+set(names attention embed generate lora lstm matmul ppo train_gpt whisper)
 add_library(example_media STATIC media/wav.cpp)
 target_link_libraries(example_media PUBLIC snell::core)
 

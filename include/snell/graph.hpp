@@ -39,6 +39,7 @@ class Tensor {
 class Graph {
  public:
   Graph();
+  bool operator==(const Graph&) const = default;
 
   /// A size that is known only when the program runs, where it is read off the inputs' shapes.
   /// Schedules are tuned for `typical`; 0 picks a value within the bounds.

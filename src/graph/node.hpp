@@ -90,6 +90,13 @@ struct GraphData {
   std::map<std::string, int> outputs;
   std::map<int, int> updates;           ///< From a state's node to its next value.
   std::unordered_map<Hash, int> known;  ///< So that equal nodes are one node.
+  /// What `named_op_of` tells libraries. Nothing below the tensor API reads it.
+  struct OpName {
+    std::string_view op;
+    std::vector<int> operands;
+    int axis;
+  };
+  std::map<int, OpName> names;
 
   /// Verifies the node, and returns its number or that of an equal one.
   int add(Node node);

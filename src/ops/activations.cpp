@@ -26,12 +26,14 @@ Tensor normal_tail(const Tensor& size, DType result) {
   return exp2(polynomial(size, is_half(result) ? coarse : fine));
 }
 
-Tensor ramp(const Tensor& x) { return clamp(x + 3, 0, 6) / 6; }
+Tensor ramp(const Tensor& x) {
+  return same_as(where(x <= -3, 0, where(x < 3, (x + 3) / 6, 1)), clamp(x + 3, 0, 6) / 6);
+}
 
 }  // namespace
 
 Tensor sigmoid(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) { return reciprocal(1 + exp(-real)); });
+  return on_reals("sigmoid", x, [](const Tensor& real) { return reciprocal(1 + exp(-real)); });
 }
 
 Tensor silu(const Tensor& x) {
@@ -45,11 +47,11 @@ Tensor gelu(const Tensor& x, std::string_view approximate) {
     if (approximate == "tanh")
       return real * 0.5 * (1 + tanh((real + pow(real, 3) * 0.044715) * (sqrt2 * inv_sqrtpi)));
     const Tensor tail = normal_tail(magnitude(real), x.dtype());
-    return real * where(real < 0, tail, 1 - tail);
+    return real * named("normal_cdf", {real}, where(real < 0, tail, 1 - tail));
   });
 }
 
-Tensor relu(const Tensor& x) { return map(Op::Max, {x, zeros_like(x)}); }
+Tensor relu(const Tensor& x) { return named("relu", {x}, map(Op::Max, {x, zeros_like(x)})); }
 
 Tensor leaky_relu(const Tensor& x, double negative_slope) {
   return on_reals(x,
@@ -57,13 +59,19 @@ Tensor leaky_relu(const Tensor& x, double negative_slope) {
 }
 
 Tensor elu(const Tensor& x, double alpha) {
-  return on_reals(x,
-                  [&](const Tensor& real) { return where(real > 0, real, expm1(real) * alpha); });
+  return on_reals(x, [&](const Tensor& real) {
+    const auto piecewise = [&](const Tensor& low) {
+      return where(real > 0, real, expm1(low) * alpha);
+    };
+    return same_as(piecewise(where(real > 0, 0, real)), piecewise(real));
+  });
 }
 
 Tensor softplus(const Tensor& x, double beta, double threshold) {
   return on_reals(x, [&](const Tensor& real) {
-    return where(real * beta > threshold, real, log1p(exp(real * beta)) / beta);
+    const Tensor scaled = real * beta;
+    const Tensor soft = log1p(exp(scaled)) / beta;
+    return where(scaled > threshold, real, same_as(logaddexp(scaled, 0) / beta, soft));
   });
 }
 

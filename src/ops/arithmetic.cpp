@@ -75,7 +75,8 @@ Tensor power(const Tensor& base, const Tensor& exponent, std::optional<double> k
   }
   if (known == 0.5) return sqrt(base);
   if (known == -0.5) return rsqrt(base);
-  return real ? real_power(base, exponent) : integer_power(base, exponent);
+  return real ? named("pow", {base, exponent}, real_power(base, exponent))
+              : integer_power(base, exponent);
 }
 
 Tensor greater_of(const Tensor& a, const Tensor& b) { return map(Op::Max, {a, b}); }
@@ -140,7 +141,8 @@ Tensor copysign(const TensorLike& size, const TensorLike& sign) {
   const Operands x = prepare("copysign", size, sign, true);
   const Tensor bits = bits_of(x.a);
   const int64_t sign_bit = identity(Op::Max, bits.dtype()).bits;
-  return to(bitcast((bits & ~sign_bit) | (bits_of(x.b) & sign_bit), x.a.dtype()), x.result);
+  const Tensor result = bitcast((bits & ~sign_bit) | (bits_of(x.b) & sign_bit), x.a.dtype());
+  return to(same_as(abs(x.a) * where(bits_of(x.b) < 0, -1, ones_like(x.a)), result), x.result);
 }
 
 Tensor square(const Tensor& x) { return pow(x, 2); }
@@ -186,20 +188,23 @@ Tensor minimum(const TensorLike& a, const TensorLike& b) {
 
 Tensor fmax(const TensorLike& a, const TensorLike& b) {
   const Common common("fmax", {a, b});
-  return passing_over_nan(common(a), common(b), maximum(a, b));
+  return same_as(where((common(a) >= b) | isnan(common(b)), a, b),
+                 passing_over_nan(common(a), common(b), maximum(a, b)));
 }
 
 Tensor fmin(const TensorLike& a, const TensorLike& b) {
   const Common common("fmin", {a, b});
-  return passing_over_nan(common(a), common(b), minimum(a, b));
+  return same_as(where((common(a) <= b) | isnan(common(b)), a, b),
+                 passing_over_nan(common(a), common(b), minimum(a, b)));
 }
 
 Tensor clamp(const Tensor& x, const std::optional<TensorLike>& min,
              const std::optional<TensorLike>& max) {
   if (!min && !max) fail("clamp: needs a least or a greatest value for {}", describe(x));
   const Common common("clamp", {x, min.value_or(x), max.value_or(x)});
-  const Tensor raised = min ? greater_of(common(x), common(*min)) : common(x);
-  return max ? lesser_of(raised, common(*max)) : raised;
+  Tensor result = common(x);
+  if (min) result = named("clamp_min", {result, common(*min)}, greater_of(result, common(*min)));
+  return max ? named("clamp_max", {result, common(*max)}, lesser_of(result, common(*max))) : result;
 }
 
 Tensor floor(const Tensor& x) { return is_float(x.dtype()) ? map(Op::Floor, {x}) : x; }

@@ -44,7 +44,7 @@ Tensor exp(const Tensor& x) {
 }
 
 Tensor expm1(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) {
+  return on_reals("expm1", x, [](const Tensor& real) {
     const Tensor ratio =
         approximate(real, -1, 1, {8, 14}, [](long double t) { return std::expm1(t) / t; });
     return where(magnitude(real) < 1, real * ratio, exp(real) - 1);
@@ -60,7 +60,7 @@ Tensor log10(const Tensor& x) {
 }
 
 Tensor log1p(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) {
+  return on_reals("log1p", x, [](const Tensor& real) {
     // The quotient makes up for the rounding of the sum.
     const Tensor sum = 1 + real;
     return where(sum == 1, real, log(sum) * where(sum < huge, real / (sum - 1), 1));
@@ -71,7 +71,7 @@ Tensor logaddexp(const TensorLike& a, const TensorLike& b) {
   const Operands x = prepare("logaddexp", a, b, true);
   // Equal infinities have no difference.
   const Tensor gap = where(x.a == x.b, 0, magnitude(x.a - x.b));
-  return to(maximum(x.a, x.b) + log1p(exp(-gap)), x.result);
+  return to(named("logaddexp", {x.a, x.b}, maximum(x.a, x.b) + log1p(exp(-gap))), x.result);
 }
 
 Tensor xlogy(const TensorLike& x, const TensorLike& y) {
@@ -83,7 +83,8 @@ Tensor hypot(const TensorLike& a, const TensorLike& b) {
   const Operands x = prepare("hypot", a, b, true);
   const Tensor longer = maximum(abs(x.a), abs(x.b));
   const Tensor ratio = where(longer == 0, 0, minimum(abs(x.a), abs(x.b)) / longer);
-  return to(where(isinf(x.a) | isinf(x.b), infinity, longer * sqrt(1 + ratio * ratio)), x.result);
+  const Tensor length = where(isinf(x.a) | isinf(x.b), infinity, longer * sqrt(1 + ratio * ratio));
+  return to(named("hypot", {x.a, x.b}, length), x.result);
 }
 
 Tensor tan(const Tensor& x) {
@@ -96,7 +97,8 @@ Tensor atan2(const TensorLike& y, const TensorLike& x) {
   const Tensor slope = where(rise == run, sign(rise), minimum(rise, run) / maximum(rise, run));
   const Tensor eighth = small_atan(slope);
   const Tensor quarter = where(rise > run, pi / 2 - eighth, eighth);
-  return to(copysign(where(signbit(point.b), pi - quarter, quarter), point.a), point.result);
+  const Tensor angle = copysign(where(signbit(point.b), pi - quarter, quarter), point.a);
+  return to(named("atan2", {point.a, point.b}, angle), point.result);
 }
 
 Tensor atan(const Tensor& x) {
@@ -112,7 +114,7 @@ Tensor acos(const Tensor& x) {
 }
 
 Tensor sinh(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) {
+  return on_reals("sinh", x, [](const Tensor& real) {
     const Tensor size = magnitude(real), half = half_exp(size);
     const Tensor ratio = approximate(real * real, 0, 1, {4, 8}, [](long double z) {
       return std::sinh(std::sqrt(z)) / std::sqrt(z);
@@ -122,14 +124,14 @@ Tensor sinh(const Tensor& x) {
 }
 
 Tensor cosh(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) {
+  return on_reals("cosh", x, [](const Tensor& real) {
     const Tensor half = half_exp(magnitude(real));
     return half + 0.25 / half;
   });
 }
 
 Tensor asinh(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) {
+  return on_reals("asinh", x, [](const Tensor& real) {
     const Tensor size = magnitude(real), squared = real * real;
     const Tensor near = log1p(size + squared / (1 + sqrt(1 + squared)));
     return copysign(where(size < huge, near, log(size) + ln2), real);
@@ -137,13 +139,13 @@ Tensor asinh(const Tensor& x) {
 }
 
 Tensor acosh(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) {
+  return on_reals("acosh", x, [](const Tensor& real) {
     return where(real < huge, log1p(real - 1 + sqrt(real - 1) * sqrt(real + 1)), log(real) + ln2);
   });
 }
 
 Tensor atanh(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) {
+  return on_reals("atanh", x, [](const Tensor& real) {
     const Tensor size = magnitude(real);
     return copysign(log1p(2 * size / (1 - size)) * 0.5, real);
   });

@@ -131,11 +131,16 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
                                              : rsqrt(full(query.graph(), {}, size, keys.dtype()));
   const Tensor scores = apply_masks(op, products * scale, options);
   // Rounding the weights as a half-precision softmax would lets matrix instructions multiply them.
-  const Tensor weights = widen(to(softmax(scores, -1), query.dtype()));
-  const Tensor mixed = dot_rows(weights, transpose(values, -1, -2));
+  const auto mix = [&](const Tensor& by) {
+    const Tensor weights = widen(to(softmax(by, -1), query.dtype()));
+    return dot_rows(weights, transpose(values, -1, -2));
+  };
+  const Tensor mixed = mix(scores);
   if (!options.mask.defined()) return to(mixed, query.dtype());
   const Tensor sees_nothing = reduce(Op::Max, scores, {scores.dim() - 1}, true) == -infinity;
-  return to(where(sees_nothing, 0, mixed), query.dtype());
+  const Tensor result = where(sees_nothing, 0, mixed);
+  return to(same_as(where(sees_nothing, 0, mix(where(sees_nothing, 0, scores))), result),
+            query.dtype());
 }
 
 }  // namespace snell

@@ -99,9 +99,10 @@ Tensor take(const Tensor& x, int axis, const Tensor& index) {
   const Shape shape = splice(x.shape(), axis, axis + 1, index.shape());
   const Shape repeated = splice(shape, axis, axis + 1, {x.size(axis)});
   const std::vector<Expr> axes = make_axes(shape);
-  return add_node(x.graph(), primitive::Gather{axis}, x.dtype(), shape,
-                  {view(x, repeated, splice(make_axes(repeated), axis + 1, end, {})),
-                   view(index, shape, {axes.begin() + axis, axes.begin() + end})});
+  const Tensor result = add_node(x.graph(), primitive::Gather{axis}, x.dtype(), shape,
+                                 {view(x, repeated, splice(make_axes(repeated), axis + 1, end, {})),
+                                  view(index, shape, {axes.begin() + axis, axes.begin() + end})});
+  return index.dim() == 1 ? result : same_as(reshape(take(x, axis, flatten(index)), shape), result);
 }
 
 Shape splice(const Shape& shape, size_t begin, size_t end, const Shape& middle) {

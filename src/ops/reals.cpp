@@ -10,6 +10,10 @@ Tensor on_reals(const Tensor& x, const std::function<Tensor(const Tensor&)>& fun
   return to(function(to(x, working_type(result))), result);
 }
 
+Tensor on_reals(Name op, const Tensor& x, const std::function<Tensor(const Tensor&)>& function) {
+  return on_reals(x, [&](const Tensor& real) { return named(op, {real}, function(real)); });
+}
+
 Tensor polynomial(const Tensor& x, const std::vector<double>& coefficients) {
   Tensor result = literal_like(x, coefficients.back());
   for (auto next = coefficients.rbegin() + 1; next != coefficients.rend(); ++next)

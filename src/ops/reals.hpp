@@ -8,6 +8,9 @@ namespace snell::ops {
 /// Applies `function` in f32 or f64. The result has the type of `x`, or is f32 for integers.
 Tensor on_reals(const Tensor& x, const std::function<Tensor(const Tensor&)>& function);
 
+/// The same, and leaves the op's name on the result.
+Tensor on_reals(Name op, const Tensor& x, const std::function<Tensor(const Tensor&)>& function);
+
 /// The coefficients start with the constant.
 Tensor polynomial(const Tensor& x, const std::vector<double>& coefficients);
 

@@ -42,6 +42,17 @@ struct Exponentials {
   Tensor greatest, shifted, terms, total;
 };
 
+/// A power under 1 of what is never negative. It counts as flat at 0.
+Tensor root(const Tensor& x, double exponent) {
+  return same_as(where(x == 0, 0, pow(where(x == 0, 1, x), exponent)), pow(x, exponent));
+}
+
+ValuesAndIndices picked(const Tensor& x, int axis, const Tensor& values, const Tensor& indices) {
+  if (x.dim() == 0) return {values, indices};
+  const Tensor places = values.dim() == x.dim() ? indices : unsqueeze(indices, axis);
+  return {same_as(reshape(gather(x, axis, places), values.shape()), values), indices};
+}
+
 /// In the working type.
 Tensor variance(Name op, const Tensor& x, const AxisList& axes, double correction, bool keepdim) {
   require_float(op, x);
@@ -82,7 +93,7 @@ Tensor var(const Tensor& x, const AxisList& axes, double correction, bool keepdi
 }
 
 Tensor stddev(const Tensor& x, const AxisList& axes, double correction, bool keepdim) {
-  return to(sqrt(variance("stddev", x, axes, correction, keepdim)), x.dtype());
+  return to(root(variance("stddev", x, axes, correction, keepdim), 0.5), x.dtype());
 }
 
 Tensor vector_norm(const Tensor& x, double order, const AxisList& axes, bool keepdim) {
@@ -96,7 +107,10 @@ Tensor vector_norm(const Tensor& x, double order, const AxisList& axes, bool kee
   const Tensor terms =
       order == 0 ? to(wide != 0, wide.dtype()) : pow(order == 2 ? wide : abs(wide), order);
   const Tensor total = reduce(Op::Add, terms, checked_axes(op, x, axes), keepdim);
-  return to(order == 0 ? total : pow(total, 1 / order), x.dtype());
+  return to(order > 1    ? root(total, 1 / order)
+            : order == 0 ? total
+                         : pow(total, 1 / order),
+            x.dtype());
 }
 
 Tensor amax(const Tensor& x, const AxisList& axes, bool keepdim) {
@@ -117,12 +131,12 @@ Tensor argmin(const Tensor& x, std::optional<int> axis, bool keepdim) {
 
 ValuesAndIndices max(const Tensor& x, int axis, bool keepdim) {
   const Tensor indices = first_greatest("max", x, axis, keepdim);
-  return {amax(x, axis, keepdim), indices};
+  return picked(x, axis, amax(x, axis, keepdim), indices);
 }
 
 ValuesAndIndices min(const Tensor& x, int axis, bool keepdim) {
   const Tensor indices = first_greatest("min", reverse_order(x), axis, keepdim);
-  return {amin(x, axis, keepdim), indices};
+  return picked(x, axis, amin(x, axis, keepdim), indices);
 }
 
 Tensor any(const Tensor& x, const AxisList& axes, bool keepdim) {
@@ -146,7 +160,7 @@ Tensor logsumexp(const Tensor& x, const AxisList& axes, bool keepdim) {
 Tensor softmax(const Tensor& x, int axis) {
   require_float("softmax", x);
   const Exponentials parts(widen(x), checked_axes("softmax", x, axis));
-  return to(parts.terms / parts.total, x.dtype());
+  return to(named("softmax", {widen(x)}, parts.terms / parts.total, axis), x.dtype());
 }
 
 Tensor log_softmax(const Tensor& x, int axis) {

@@ -142,8 +142,9 @@ ValuesAndIndices first_in_order(Name op, const Tensor& x, int axis, std::optiona
   const Tensor rows = movedim(x, axis, -1), keys = ordered_keys(rows);
   const Tensor order = order_of(descending ? ~keys : keys, count.value_or(length));
   // A half might otherwise keep digits that its key lacks, and so be out of order.
-  const Tensor values =
-      is_half(x.dtype()) ? bitcast(at(bitcast(rows, I16), order), x.dtype()) : at(rows, order);
+  const Tensor values = same_as(
+      at(rows, order),
+      is_half(x.dtype()) ? bitcast(at(bitcast(rows, I16), order), x.dtype()) : at(rows, order));
   return {movedim(values, -1, axis), movedim(order, -1, axis)};
 }
 

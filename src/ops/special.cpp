@@ -60,7 +60,7 @@ Tensor positive_digamma(const Tensor& x) {
 }  // namespace
 
 Tensor erf(const Tensor& x) {
-  return on_reals(x, [&](const Tensor& real) {
+  return on_reals("erf", x, [&](const Tensor& real) {
     if (x.dtype() == DType::F64) {
       const Tensor ratio = approximate(real * real, 0, 1, {.f64 = 13}, [](long double z) {
         return std::erf(std::sqrt(z)) / std::sqrt(z);
@@ -78,14 +78,14 @@ Tensor erf(const Tensor& x) {
 }
 
 Tensor erfc(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) {
+  return on_reals("erfc", x, [](const Tensor& real) {
     const Tensor tail = upper_tail(magnitude(real));
     return where(real < 0, 2 - tail, tail);
   });
 }
 
 Tensor erfinv(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) {
+  return on_reals("erfinv", x, [](const Tensor& real) {
     const Tensor size = abs(real);
     // Winitzki's closed form is within 0.4%, and each of Halley's steps triples the digits.
     constexpr double shape = 0.147;
@@ -102,7 +102,7 @@ Tensor erfinv(const Tensor& x) {
 }
 
 Tensor lgamma(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) {
+  return on_reals("lgamma", x, [](const Tensor& real) {
     const Tensor size = abs(real), direct = positive_lgamma(size);
     const Tensor wave = abs(sin((real - round(real)) * pi)) * (1 / pi);
     const Tensor reflected = -(log(wave) + log(size) + direct);
@@ -113,7 +113,7 @@ Tensor lgamma(const Tensor& x) {
 Tensor digamma(const Tensor& x) {
   return on_reals(x, [](const Tensor& real) {
     const Tensor direct = positive_digamma(where(real < 0, 1 - real, real));
-    const Tensor rest = real - round(real);
+    const Tensor rest = where(real < 0, real - round(real), 0.25);
     return where(real < 0, where(rest == 0, NAN, direct - pi / tan(rest * pi)), direct);
   });
 }

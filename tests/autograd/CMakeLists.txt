@@ -1,0 +1,11 @@
+snell_test(autograd grad_test.cpp training_test.cpp)
+target_include_directories(autograd_test PRIVATE ${PROJECT_SOURCE_DIR}/tests/core)
+target_link_libraries(autograd_test PRIVATE snell::autograd)
+
+foreach(name cartpole_steps train_steps)
+  add_executable(${name} ${name}.cpp)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/examples)
+  target_link_libraries(${name} PRIVATE snell::autograd snell::nn)
+  target_compile_options(${name} PRIVATE -O0)
+  snell_settings(${name})
+endforeach()

@@ -1,0 +1,87 @@
+// Optimisers as state, and checkpoints. tests/reference compares their steps with PyTorch's.
+#include <unistd.h>
+
+#include "expect_error.hpp"
+#include "snell/formats.hpp"
+#include "snell/snell.hpp"
+#include "snell/training.hpp"
+
+namespace snell {
+namespace {
+
+class Training : public ::testing::Test {
+ protected:
+  /// A regression with dropout, in bf16 with f32 master weights.
+  static Program step_for(const TrainingState& state) {
+    Graph graph;
+    Trainer trainer(graph, state);
+    const Tensor w = trainer.parameter("w", Buffer(std::vector(8, 0.5F), {2, 4}));
+    const Tensor x = reshape(sin(arange(graph, 64, DType::F32)), {16, 4});
+    const Tensor kept = dropout(x, 0.1, full(graph, {}, 7), trainer.step());
+    const Tensor y = to(linear(to(kept, DType::BF16), to(w, DType::BF16)), DType::F32);
+    const Tensor loss = mean(square(y - narrow(x, 1, 0, 2)));
+    trainer.adamw(clip_grad_norm(grad(loss, trainer.parameters()), 1), 0.03);
+    graph.output("loss", loss);
+    return compile(graph, {.device = state.device()});
+  }
+
+  static std::vector<float> losses(const Program& step, int count) {
+    std::vector<float> all;
+    while (std::ssize(all) < count) all.push_back(step.run({}).at("loss").values<float>()[0]);
+    return all;
+  }
+
+  void TearDown() override { std::filesystem::remove(file); }
+
+  const std::filesystem::path file = std::filesystem::path(::testing::TempDir()) /
+                                     (std::to_string(getpid()) + " état.safetensors");
+};
+
+TEST_F(Training, ResumesBitForBit) {
+  const TrainingState state, resumed;
+  const Program step = step_for(state), other = step_for(resumed);
+  const std::vector<float> before = losses(step, 20);
+  state.save(file);
+  const std::vector<float> after = losses(step, 20);
+  EXPECT_LT(after.back(), before.front() / 3);
+  resumed.load(file);
+  EXPECT_EQ(losses(other, 20), after);
+  EXPECT_EQ(resumed.buffers().at("w").values<float>(), state.buffers().at("w").values<float>());
+}
+
+TEST_F(Training, LoadsACheckpointOfFormatOne) {
+  const TrainingState state;
+  step_for(state);
+  state.load(SNELL_TEST_DATA "/format-1.safetensors");
+  EXPECT_EQ(state.buffers().at("optimizer.step").values<int64_t>()[0], 20);
+}
+
+TEST_F(Training, AnUnsuitableCheckpointChangesNothing) {
+  const TrainingState state, other;
+  const Buffer one(std::vector{1.F}, {1});
+  for (const char* name : {"a", "z"}) state.buffer(name, one);
+  other.buffer("a", Buffer(DType::F32, {1}));
+  other.save(file);
+  expect_error([&] { state.load(file); }, {"'z'"});
+  other.buffer("z", Buffer(DType::I32, {1}));
+  other.save(file);
+  expect_error([&] { state.load(file); }, {"'z' is i32[1], not f32[1]"});
+  const int64_t version = 2;
+  write_safetensors(file,
+                    {{"snell.format", {DType::I64, {}, std::as_bytes(std::span(&version, 1))}}});
+  expect_error([&] { state.load(file); }, {"version 2", "newer"});
+  EXPECT_EQ(state.buffers().at("a").values<float>()[0], 1);
+}
+
+TEST_F(Training, NamesAMistake) {
+  Graph graph;
+  Trainer trainer(graph, TrainingState());
+  const Tensor w = trainer.parameter("w", Buffer(DType::F32, {2}));
+  expect_error([&] { trainer.parameter("w", Buffer(DType::F32, {3})); }, {"f32[2], not f32[3]"});
+  expect_error([&] { trainer.sgd({{"v", w}}, 0.1); }, {"no parameter 'v'"});
+  expect_error([&] { trainer.sgd({{"w", sum(w)}}, 0.1); }, {"'w' is [2]", "gradient []"});
+  expect_error([&] { trainer.adamw({{"w", w}}, 0.1, {.beta2 = 1}); }, {"beta2"});
+}
+
+}  // namespace
+}  // namespace snell
