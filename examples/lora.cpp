@@ -72,9 +72,14 @@ Tensor llama(const nn::Parameters& p, const nn::Config& config, const Tensor& id
 
 void save_adapter(const std::filesystem::path& folder, const TrainingState& state,
                   const Tensors& parameters) {
-  const TrainingState adapter(Device("cpu"));
-  for (const auto& [name, parameter] : parameters) adapter.buffer(name, state.buffers().at(name));
-  adapter.save(folder / "adapter_model.safetensors");
+  std::map<std::string, StoredTensor> adapter;
+  for (const auto& [name, parameter] : parameters) {
+    const auto values =
+        std::make_shared<std::vector<float>>(state.buffers().at(name).values<float>());
+    adapter[name] = {DType::F32, state.buffers().at(name).shape(),
+                     std::as_bytes(std::span(*values)), values};
+  }
+  write_safetensors(folder / "adapter_model.safetensors", adapter);
   std::ofstream config(folder / "adapter_config.json");
   config
       << R"({"peft_type": "LORA", "task_type": "CAUSAL_LM", "target_modules": ["q_proj", "v_proj"], "r": )"

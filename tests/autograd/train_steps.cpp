@@ -22,8 +22,8 @@ Tensor transformer(const nn::Parameters& p, const Tensor& ids) {
   return transpose(nn::Linear(p / "head", 16, 20)(x), 1, 2);
 }
 
-Tensor convnet(const nn::Parameters& p, Tensor x) {
-  x = nn::Conv(p / "0", 3, 8, {3, 3}, {.padding = {1}}, false)(x);
+Tensor convnet(const nn::Parameters& p, const Tensor& images) {
+  Tensor x = nn::Conv(p / "0", 3, 8, {3, 3}, {.padding = {1}}, false)(images);
   x = batch_norm(x, {}, {}, (p / "1").get("weight", {8}), (p / "1").get("bias", {8}));
   x = nn::Conv(p / "4", 8, 8, {3, 3}, {.stride = {2}, .padding = {1}})(max_pool(relu(x), {2, 2}));
   return nn::Linear(p / "8", 8, 5)(mean(relu(x), {2, 3}));

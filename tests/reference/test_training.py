@@ -138,4 +138,4 @@ def test_lora_writes_an_adapter_that_peft_loads(tmp_path):
     assert losses[0] == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-4)
     tuned = peft.PeftModel.from_pretrained(model, tmp_path / "adapter")
     assert losses[-1] == pytest.approx(tuned(ids, labels=ids).loss.item(), abs=1e-4)
-    assert losses[-1] < 0.9 * losses[0]
+    assert losses[-1] < losses[0] - 0.3
