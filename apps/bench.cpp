@@ -1,7 +1,8 @@
-// `snell bench`: the speed of the loop that `snell run` uses, beside the memory's.
+// `snell bench`: the speed of the loop that `snell run` uses, beside the memory's; or of a batch.
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <numeric>
 #include <random>
 
 #include "json.hpp"
@@ -31,6 +32,12 @@ BenchArguments fit_to_context(BenchArguments sizes, int64_t context) {
   note(fmt::format("snell: the context holds {} tokens, so {} are prefilled and {} decoded",
                    context, sizes.prompt_tokens, sizes.decode_tokens));
   return sizes;
+}
+
+void print_subject(const ModelArguments& arguments, const Device& device) {
+  print_result(fmt::format("model    {}{}\n", arguments.name,
+                           arguments.options.random_weights ? " (random weights)" : ""));
+  print_result(fmt::format("device   {} ({})\n", device.name(), device.description()));
 }
 
 /// Tokens per second, in each run.
@@ -64,9 +71,71 @@ Samples measure(LanguageModel& model, const SamplingOptions& sampling,
   return samples;
 }
 
+/// The seconds of each step in which the whole batch decodes and nothing is prefilled.
+std::vector<double> time_steps(BatchedModel& model, const SamplingOptions& sampling,
+                               const BenchArguments& sizes, std::mt19937& random) {
+  const auto batch = static_cast<size_t>(*sizes.batch);
+  std::vector<uint64_t> sequences;
+  while (sequences.size() < batch) {
+    std::vector<int32_t> prompt(sizes.prompt_tokens + 1);
+    for (int32_t& id : prompt) id = static_cast<int32_t>(random() % model.vocabulary_size());
+    sequences.push_back(model.add(prompt, {.sampling = sampling, .ignore_eos = true}));
+  }
+  while (!model.is_idle() && model.step().size() < batch) continue;
+  std::vector<double> seconds;
+  while (std::ssize(seconds) < sizes.decode_tokens) {
+    const Clock::time_point start = Clock::now();
+    if (model.step().size() < batch) break;
+    seconds.push_back(seconds_since(start));
+  }
+  for (const uint64_t sequence : sequences) model.cancel(sequence);
+  if (!seconds.empty()) return seconds;
+  throw Error(
+      fmt::format("{} sequences never ran together in a context of {} tokens and a KV cache of {}",
+                  batch, model.context(), model.status().cache_tokens));
+}
+
+void bench_batch(const ModelArguments& arguments, const BenchArguments& wanted, bool json) {
+  BatchedModel model = load_batched_model(arguments, {.max_batch = wanted.batch});
+  const BenchArguments sizes = fit_to_context(wanted, model.context());
+  const Clock::time_point start = Clock::now();
+  compile_model(model, arguments, sizes.prompt_tokens + sizes.decode_tokens / 2);
+  const double compile_seconds = seconds_since(start);
+
+  StatusLine status;
+  std::mt19937 random(0);
+  std::vector<double> samples;
+  for (int round = 1; round <= sizes.repeats; round++) {
+    status.label(fmt::format("measuring {} of {}", round, sizes.repeats));
+    const std::vector<double> steps = time_steps(model, arguments.sampling, sizes, random);
+    samples.push_back(std::reduce(steps.begin(), steps.end()) / static_cast<double>(steps.size()));
+  }
+  status.clear();
+  const double step = median(samples);
+  const double speed = static_cast<double>(*sizes.batch) / step;
+  const Device device = model.device();
+  if (json) {
+    return Json::object({{"batch", sizes.batch},
+                         {"step_seconds", step},
+                         {"step_samples", samples},
+                         {"decode_tokens_per_second", speed},
+                         {"compile_seconds", compile_seconds},
+                         {"prefill_tokens", sizes.prompt_tokens},
+                         {"decode_tokens", sizes.decode_tokens},
+                         {"random_weights", arguments.options.random_weights},
+                         {"device", device.name()},
+                         {"hardware", device.description()}})
+        .print();
+  }
+  print_subject(arguments, device);
+  print_result(fmt::format("decode   {} a step for {} sequences: {:.1f} tokens/s\n",
+                           format_seconds(step), *sizes.batch, speed));
+}
+
 }  // namespace
 
 void bench(const ModelArguments& arguments, const BenchArguments& wanted, bool json) {
+  if (wanted.batch) return bench_batch(arguments, wanted, json);
   Clock::time_point start = Clock::now();
   LanguageModel model = load_model(arguments);
   const double load_seconds = seconds_since(start);
@@ -102,9 +171,7 @@ void bench(const ModelArguments& arguments, const BenchArguments& wanted, bool j
                          {"hardware", device.description()}})
         .print();
   }
-  print_result(fmt::format("model    {}{}\n", arguments.name,
-                           arguments.options.random_weights ? " (random weights)" : ""));
-  print_result(fmt::format("device   {} ({})\n", device.name(), device.description()));
+  print_subject(arguments, device);
   print_result(fmt::format("start    {} to load, {} to compile\n", format_seconds(load_seconds),
                            format_seconds(compile_seconds)));
   print_result(

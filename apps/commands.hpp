@@ -7,7 +7,7 @@
 #include <string>
 
 #include "serve/http/http.hpp"
-#include "snell/language_model.hpp"
+#include "snell/batched_model.hpp"
 
 namespace snell::cli {
 
@@ -38,6 +38,7 @@ struct BenchArguments {
   int64_t prompt_tokens = 256;
   int64_t decode_tokens = 128;
   int repeats = 3;
+  std::optional<int64_t> batch;  ///< Measures the engine of `snell serve`.
 };
 
 struct PerplexityArguments {
@@ -52,6 +53,8 @@ struct ExplainArguments {
 
 struct ServeArguments {
   serve::HttpOptions http;
+  BatchOptions batch;
+  std::string name;  ///< What clients call the model, if not MODEL.
 };
 
 void run(const ModelArguments& model, const RunArguments& arguments, bool json);

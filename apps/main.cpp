@@ -140,13 +140,15 @@ void add_tune(CLI::App& app, Arguments& arguments) {
 void add_bench(CLI::App& app, Arguments& arguments) {
   CLI::App& command = add_generating_command(
       app, "bench", "Measure prefill and decode, beside the machine's limit", arguments);
-  auto& [prompt_tokens, decode_tokens, repeats] = arguments.bench;
+  auto& [prompt_tokens, decode_tokens, repeats, batch] = arguments.bench;
   command.add_option("--prompt-tokens", prompt_tokens, "Tokens to prefill (default: 256)")
       ->check(count_from(1));
   command.add_option("--max-tokens", decode_tokens, "Tokens to decode (default: 128)")
       ->check(count_from(1));
   command.add_option("--repeats", repeats, "Runs to take the median of (default: 3)")
       ->check(count_from(1));
+  command.add_option("--batch", batch, "Decode this many sequences at once, as `serve` does")
+      ->check(count_from(1, 1024));
   command.callback([&] { bench(arguments.model, arguments.bench, arguments.json); });
 }
 
@@ -196,6 +198,17 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       .add_option("--max-requests", http.max_requests,
                   "Running or waiting; one more is answered 429 (default: 256)")
       ->check(count_from(1, 16384));
+  command.add_option("--name", arguments.serve.name, "What clients call MODEL (default: MODEL)");
+  command
+      .add_option("--max-batch", arguments.serve.batch.max_batch,
+                  "Sequences in a step (default: 64 on a GPU, 16 on a CPU)")
+      ->check(count_from(1, 1024));
+  command
+      .add_option("--cache-tokens", arguments.serve.batch.cache_tokens,
+                  "In the KV cache (default: a context for each sequence, reduced to fit)")
+      ->check(count_from(1));
+  command.get_option("--context")
+      ->description("Tokens in a sequence (default: the model's, at most 8192)");
   command.callback([&] { run_server(arguments.model, arguments.serve, arguments.json); });
 }
 
@@ -255,8 +268,8 @@ int main(int argc, char** argv) {
   app.set_version_flag("--version", "snell " SNELL_VERSION);
   app.require_subcommand(0, 1);
   Arguments arguments;
-  for (const auto add : {add_run, add_tune, add_bench, add_perplexity, add_explain, add_serve, add_tokenize,
-                         add_devices, add_cache}) {
+  for (const auto add : {add_run, add_tune, add_bench, add_perplexity, add_explain, add_serve,
+                         add_tokenize, add_devices, add_cache}) {
     add(app, arguments);
   }
   try {

@@ -19,16 +19,17 @@ std::function<void(const DownloadProgress&)> show_downloads(StatusLine& status) 
   };
 }
 
-LanguageModel load_model(const ModelArguments& arguments) {
+namespace {
+
+template <class Model>
+Model load_with_progress(const ModelArguments& arguments, const auto&... more) {
   StatusLine status;
   ModelOptions options = arguments.options;
   options.device = Device(arguments.device, arguments.threads);
   options.on_download = show_downloads(status);
   status.label("loading");
-  return LanguageModel(arguments.name, options);
+  return Model(arguments.name, options, more...);
 }
-
-namespace {
 
 /// Calls `compile` with a function that shows a search's progress, and ends it at Ctrl-C.
 template <class Compile>
@@ -59,6 +60,19 @@ auto with_progress(const Compile& compile) {
 }
 
 }  // namespace
+
+LanguageModel load_model(const ModelArguments& arguments) {
+  return load_with_progress<LanguageModel>(arguments);
+}
+
+BatchedModel load_batched_model(const ModelArguments& arguments, const BatchOptions& batch) {
+  return load_with_progress<BatchedModel>(arguments, batch);
+}
+
+ModelReport compile_model(BatchedModel& model, const ModelArguments& arguments, int64_t position) {
+  const std::chrono::duration<double> budget(arguments.search_seconds);
+  return with_progress([&](const auto& show) { return model.compile({budget, position, show}); });
+}
 
 ModelReport compile_model(LanguageModel& model, const ModelArguments& arguments, int64_t position) {
   const std::chrono::duration<double> budget(arguments.search_seconds);

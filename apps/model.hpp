@@ -10,9 +10,12 @@ namespace snell::cli {
 std::function<void(const DownloadProgress&)> show_downloads(StatusLine& status);
 
 LanguageModel load_model(const ModelArguments& arguments);
+BatchedModel load_batched_model(const ModelArguments& arguments, const BatchOptions& batch);
 
 /// Searches if the arguments ask for it. Ctrl-C ends the search, and then the process.
 ModelReport compile_model(LanguageModel& model, const ModelArguments& arguments,
+                          int64_t position = ModelSearch().position);
+ModelReport compile_model(BatchedModel& model, const ModelArguments& arguments,
                           int64_t position = ModelSearch().position);
 
 /// Points to `snell tune`, unless a search was asked for or an earlier one has left results.

@@ -1,4 +1,5 @@
 // `snell serve`: the protocols on one HTTP server, until a signal ends it.
+#include <fmt/core.h>
 #include <sys/resource.h>
 
 #include <atomic>
@@ -6,6 +7,7 @@
 
 #include "json.hpp"
 #include "model.hpp"
+#include "serve/openai/openai.hpp"
 
 namespace snell::cli {
 namespace {
@@ -34,11 +36,24 @@ void allow_many_files() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+void add_language_model(serve::HttpServer& server, const ModelArguments& arguments,
+                        const ServeArguments& serving) {
+  BatchedModel model = load_batched_model(arguments, serving.batch);
+  compile_model(model, arguments);
+  note(fmt::format("snell: on {}, with a context of {} tokens and a KV cache of {}",
+                   model.device().name(), model.context(), model.status().cache_tokens));
+  serve::add_openai_routes(server, std::move(model),
+                           serving.name.empty() ? arguments.name : serving.name,
+                           arguments.sampling);
+}
+
 }  // namespace
 
-void run_server(const ModelArguments&, const ServeArguments& arguments, bool json) {
+void run_server(const ModelArguments& model, const ServeArguments& arguments, bool json) {
+  if (model.name.empty()) throw UsageError("there is nothing to serve: give a MODEL");
   allow_many_files();
   serve::HttpServer server(arguments.http);
+  if (!model.name.empty()) add_language_model(server, model, arguments);
 
   const StopOnSignal guard(server);
   server.run([&] {

@@ -35,6 +35,9 @@ class Tokenizer {
   /// Always valid UTF-8: stray bytes become U+FFFD. Ids outside the vocabulary give nothing.
   std::string decode(std::span<const int32_t> ids, bool skip_special_tokens = true) const;
 
+  /// What a token stands for inside a text, which may be only a part of a character.
+  std::string token_bytes(int32_t id) const;
+
   /// The id of a token, spelled as in the file.
   std::optional<int32_t> id_of(std::string_view token) const;
 

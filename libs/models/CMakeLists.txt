@@ -1,16 +1,22 @@
 snell_library(models
+  batch_engine.cpp
+  batch_sampler.cpp
+  batched_model.cpp
   config.cpp
   decoder.cpp
   engine.cpp
   families.cpp
   gguf_config.cpp
   language_model.cpp
+  loaded_model.cpp
   matrix_maker.cpp
+  page_pool.cpp
   panels.cpp
   quantization_config.cpp
   rotary.cpp
   routing.cpp
   sampling.cpp
+  scheduler.cpp
   settings.cpp
   stored_weight.cpp
   weights.cpp)

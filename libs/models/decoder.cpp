@@ -27,23 +27,24 @@ Tensor soft_cap(const Tensor& x, std::optional<double> cap) {
 class Decoder {
  public:
   Decoder(const Config& config, const Weights& weights, const ContextMemory& memory,
-          const Tensor& positions, int64_t reach)
+          const Tensor& positions, const Dim& reach, std::optional<Paging> paging = {})
       : config_(config),
         weights_(weights),
         memory_(memory),
         graph_(positions.graph()),
         positions_(positions),
-        reach_(reach) {
+        reach_(reach),
+        paging_(std::move(paging)) {
     for (const auto& [cosines, sines] : memory.angles) {
-      angles_.push_back({index_select(graph_.constant(cosines), 0, positions),
-                         index_select(graph_.constant(sines), 0, positions)});
+      angles_.push_back({index_select(graph_.constant(cosines), 0, in_context()),
+                         index_select(graph_.constant(sines), 0, in_context())});
     }
   }
 
   Tensor logits(const Tensor& tokens) {
     Tensor x = parameters(Embedding).matrix->rows(tokens);
     if (config_.embedding_scale) x = x * *config_.embedding_scale;
-    if (has(Positions)) x = x + parameters(Positions).matrix->rows(positions_);
+    if (has(Positions)) x = x + parameters(Positions).matrix->rows(in_context());
     for (; layer_ < std::ssize(config_.layers); layer_++) {
       x = x + norm(attention(norm(x, AttentionNorm)), AfterAttentionNorm);
       const Tensor normed = norm(x, MlpNorm);
@@ -65,6 +66,14 @@ class Decoder {
   const Parameters& parameters(Part part) const { return weights_.at({layer_, part}); }
   const LayerConfig& layer() const { return config_.layers[layer_]; }
   DType model_type() const { return memory_.cache[0].keys.dtype(); }
+
+  bool is_batch() const { return paging_ && paging_->tables.size(0) != 1; }
+
+  /// The padding of a last page may lie past the context.
+  Tensor in_context() const {
+    const bool overhangs = paging_ && memory_.length % paging_->page_size != 0;
+    return overhangs ? minimum(positions_, memory_.length - 1) : positions_;
+  }
 
   Tensor with_bias(const Tensor& x, Part part) {
     const std::optional<Buffer>& bias = parameters(part).bias;
@@ -133,18 +142,43 @@ class Decoder {
 
   /// Writes `rows` at the tokens' positions, and returns the cache within reach.
   Tensor append(const char* name, const Buffer& cache, const Tensor& rows) {
-    const Tensor before = graph_.state(fmt::format("layer.{}.{}", layer_, name), cache);
+    const std::string state = fmt::format("layer.{}.{}", layer_, name);
+    if (paging_) return append_to_pages(state, cache, rows);
+    const Tensor before = graph_.state(state, cache);
     const Tensor after = index_copy(before, 1, positions_, to(rows, cache.dtype()));
     graph_.update(before, after);
     return narrow(after, 1, 0, reach_);
+  }
+
+  /// Returns each sequence's own pages, one sequence after another.
+  Tensor append_to_pages(const std::string& name, const Buffer& cache, const Tensor& rows) {
+    const auto& [page, tables, targets] = *paging_;
+    const int64_t heads = config_.kv_heads;
+    const int64_t size = config_.head_dim;
+    // A scatter takes its indices in turn, so a prompt is written by pages and not by tokens.
+    const int64_t run = targets.size(0) == rows.size(1) ? 1 : page;
+    const std::vector<int64_t> shape = {heads, cache.shape()[1] / run, run, size};
+    const std::optional<Device> gpu = cache.device();
+    const Tensor before =
+        graph_.state(name, gpu ? Buffer::wrap(cache.dtype(), shape, cache.data(), *gpu)
+                               : Buffer::wrap(cache.dtype(), shape, cache.data()));
+    // A masked NaN may still count, and would reach whichever sequence has its page next.
+    const Tensor finite = nan_to_num(to(rows, cache.dtype()));
+    const Tensor after =
+        index_copy(before, 1, targets, unflatten(finite, 1, {targets.size(0), run}));
+    graph_.update(before, after);
+    const Tensor pages = reshape(after, {heads, -1, page, size});
+    // An index that is clamped is not checked on every run.
+    const Tensor own = minimum(to(tables, U32), pages.size(1) - 1);
+    return flatten(index_select(pages, 1, flatten(own)), 1, 2);
   }
 
   /// [tokens, reach]
   Tensor seen() const {
     const Tensor queries = unsqueeze(positions_, 1);
     const Tensor keys = arange(graph_, reach_, I32);
-    const int64_t window = layer().window.value_or(reach_);
-    return window < reach_ ? (keys <= queries) & (keys > queries - window) : keys <= queries;
+    const int64_t window = layer().window.value_or(reach_.max());
+    return window < reach_.max() ? (keys <= queries) & (keys > queries - window) : keys <= queries;
   }
 
   Tensor attention(const Tensor& x) {
@@ -164,10 +198,16 @@ class Decoder {
     const Shape groups = {config_.kv_heads, config_.heads / config_.kv_heads};
     const Tensor queries = unflatten(rotate(norm(heads(Query), QueryNorm)), 0, groups);
 
+    // In a batch, the rows that share their keys are a sequence's heads, and not a head's tokens.
+    const auto rows = [&](const Tensor& y) { return is_batch() ? transpose(y, 1, 2) : y; };
+    const auto shared = [&](const Tensor& y) {
+      return is_batch() ? unflatten(y, 1, {positions_.size(0), reach_}) : unsqueeze(y, 1);
+    };
     const Tensor scores =
-        soft_cap(product(queries, unsqueeze(keys, 1)) * layer().score_scale, config_.score_cap);
-    const Tensor shares = softmax(where(seen(), scores, -INFINITY), -1);
-    const Tensor mixed = product(shares, transpose(unsqueeze(values, 1), -2, -1));
+        soft_cap(product(rows(queries), shared(keys)) * layer().score_scale, config_.score_cap);
+    const Tensor shares =
+        softmax(where(is_batch() ? unsqueeze(seen(), 1) : seen(), scores, -INFINITY), -1);
+    const Tensor mixed = rows(product(shares, transpose(shared(values), -2, -1)));
     return project(flatten(permute(mixed, {2, 0, 1, 3}), 1), AttentionOutput);
   }
 
@@ -176,7 +216,8 @@ class Decoder {
   const ContextMemory& memory_;
   Graph graph_;
   Tensor positions_;
-  int64_t reach_;
+  Dim reach_;
+  std::optional<Paging> paging_;
   std::vector<Angles> angles_;
   int64_t layer_ = 0;  // the one being built
 };
@@ -204,11 +245,12 @@ ContextMemory::Angles tabulate(const Rotary& rotary, int64_t length, const Devic
 }  // namespace
 
 ContextMemory::ContextMemory(const Config& config, DType dtype, int64_t length,
-                             const Device& device) {
+                             const Device& device, std::optional<int64_t> places)
+    : length(length) {
   if (length > config.max_positions && !config.why_no_longer.empty()) {
     throw Error(fmt::format("the context cannot be {}: {}", length, config.why_no_longer));
   }
-  const std::vector<int64_t> shape = {config.kv_heads, length, config.head_dim};
+  const std::vector<int64_t> shape = {config.kv_heads, places.value_or(length), config.head_dim};
   while (cache.size() < config.layers.size()) {
     cache.push_back({Buffer(dtype, shape, device), Buffer(dtype, shape, device)});
   }
@@ -231,6 +273,12 @@ Tensor decoder(const Config& config, const Weights& weights, const ContextMemory
                const Tensor& tokens, const Tensor& position, int64_t reach) {
   const Tensor positions = position + arange(tokens.graph(), tokens.size(0), I32);
   return Decoder(config, weights, memory, positions, reach).logits(tokens);
+}
+
+Tensor decoder(const Config& config, const Weights& weights, const ContextMemory& memory,
+               const Tensor& tokens, const Tensor& positions, const Paging& paging) {
+  const Dim reach = paging.tables.size(1) * paging.page_size;
+  return Decoder(config, weights, memory, positions, reach, paging).logits(tokens);
 }
 
 }  // namespace snell::models

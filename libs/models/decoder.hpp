@@ -14,10 +14,13 @@ namespace snell::models {
 
 /// The buffers that grow with the context.
 struct ContextMemory {
-  /// Refuses a length that the model cannot have.
-  ContextMemory(const Config& config, DType dtype, int64_t length, const Device& device);
+  /// Refuses a length that the model cannot have. A cache for several sequences has more `places`.
+  ContextMemory(const Config& config, DType dtype, int64_t length, const Device& device,
+                std::optional<int64_t> places = {});
 
-  /// Each [kv_heads, length, head_dim].
+  int64_t length;  ///< Of the longest sequence.
+
+  /// Each [kv_heads, places, head_dim].
   struct Layer {
     Buffer keys;
     Buffer values;
@@ -44,5 +47,17 @@ double cache_bytes_read(const Config& config, DType dtype, double cached);
 /// the first `reach` places of the cache are looked at, and the tokens must lie within them.
 Tensor decoder(const Config& config, const Weights& weights, const ContextMemory& memory,
                const Tensor& tokens, const Tensor& position, int64_t reach);
+
+/// Where sequences lie in a cache that is cut into pages.
+struct Paging {
+  int64_t page_size = 0;
+  Tensor tables;  ///< i32 [sequences, pages]. Any page will do past a sequence's end.
+  /// Where the tokens go, in i32: a place in the cache for each, or a page for each pageful.
+  Tensor targets;
+};
+
+/// The same for tokens at `positions`, i32 [n]: those of one sequence, or one of each of n.
+Tensor decoder(const Config& config, const Weights& weights, const ContextMemory& memory,
+               const Tensor& tokens, const Tensor& positions, const Paging& paging);
 
 }  // namespace snell::models

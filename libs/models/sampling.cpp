@@ -4,11 +4,17 @@
 
 #include <algorithm>
 #include <cmath>
+#include <random>
 
 #include "snell/ops.hpp"
 
 namespace snell::models {
 namespace {
+
+/// What each row has one of, with an axis at `axis` to broadcast along. A lone row needs none.
+Tensor per_row(const Tensor& x, int axis = -1, int lone_dim = 0) {
+  return x.dim() == lone_dim ? x : unsqueeze(x, axis);
+}
 
 /// Integers in the order of the floats that they come from.
 Tensor sort_keys(const Tensor& logits) {
@@ -27,11 +33,12 @@ Tensor threshold(const Tensor& keys, const Tensor& weights, const Tensor& target
   for (int shift = 32 - bits_per_round; shift >= 0; shift -= bits_per_round) {
     std::vector<int32_t> digits;
     for (uint32_t way = 0; way < ways; way++) digits.push_back(static_cast<int32_t>(way << shift));
-    const Tensor tried = found ^ graph.constant(Buffer(digits, {ways}));
-    const Tensor reached = sum(where(keys >= unsqueeze(tried, 1), weights, 0), 1);
-    found = amax(where(reached >= target, tried, found));
+    const Tensor tried = per_row(found) ^ graph.constant(Buffer(digits, {ways}));
+    const Tensor reached =
+        sum(where(per_row(keys, 1, 1) >= unsqueeze(tried, -1), per_row(weights, 1, 1), 0), -1);
+    found = amax(where(reached >= per_row(target), tried, per_row(found)), -1);
   }
-  return found;
+  return per_row(found);
 }
 
 }  // namespace
@@ -58,13 +65,19 @@ Sampling resolve_sampling(const SamplingOptions& options, const Config& config) 
           .top_p = bounded(top_p)};
 }
 
+uint64_t fresh_seed() {
+  std::random_device source;
+  return std::uniform_int_distribution<uint64_t>()(source);
+}
+
 Tensor kept_tokens(const Tensor& logits, const Filters& filters, const SamplingTensors& values) {
   const Tensor keys = sort_keys(logits);
   Tensor kept = full(logits.graph(), logits.shape(), true);
   if (filters.top_k) kept = keys >= threshold(keys, ones_like(logits), values.top_k);
   if (filters.top_p) {
-    const Tensor weights = where(kept, exp((logits - amax(logits)) / values.temperature), 0);
-    kept = logical_and(kept, keys >= threshold(keys, weights, values.top_p * sum(weights)));
+    const Tensor weights =
+        where(kept, exp((logits - per_row(amax(logits, -1))) / per_row(values.temperature)), 0);
+    kept = logical_and(kept, keys >= threshold(keys, weights, values.top_p * sum(weights, -1)));
   }
   return kept;
 }
@@ -72,11 +85,12 @@ Tensor kept_tokens(const Tensor& logits, const Filters& filters, const SamplingT
 Tensor sample(const Tensor& logits, const Filters& filters, const SamplingTensors& values) {
   Tensor scores = logits;
   // The largest logit after adding Gumbel noise is a draw from their softmax.
-  if (filters.temperature) scores = scores - values.temperature * log(-log(values.uniform));
+  if (filters.temperature)
+    scores = scores - per_row(values.temperature) * log(-log(values.uniform));
   if (filters.top_k || filters.top_p) {
     scores = where(kept_tokens(logits, filters, values), scores, -INFINITY);
   }
-  return to(argmax(scores), DType::I32);
+  return to(argmax(scores, -1), DType::I32);
 }
 
 }  // namespace snell::models

@@ -31,7 +31,9 @@ struct Sampling {
 /// Throws Error if a value is out of range.
 Sampling resolve_sampling(const SamplingOptions& options, const Config& config);
 
-/// The values of a Sampling as f32 scalars, and what makes it random.
+uint64_t fresh_seed();
+
+/// The values of a Sampling in f32, one for each row of logits, and what makes it random.
 struct SamplingTensors {
   Tensor temperature;
   Tensor top_k;
@@ -39,11 +41,11 @@ struct SamplingTensors {
   Tensor uniform;  ///< Strictly between 0 and 1, one for each logit.
 };
 
-/// Which of the f32 logits [vocabulary] pass top-k and then top-p. Equal logits stay or go
-/// together.
+/// Which of the f32 logits, [vocabulary] or [rows, vocabulary], pass top-k and then top-p. Equal
+/// logits stay or go together.
 Tensor kept_tokens(const Tensor& logits, const Filters& filters, const SamplingTensors& values);
 
-/// The chosen id, an i32 scalar.
+/// The chosen id of each row, in i32.
 Tensor sample(const Tensor& logits, const Filters& filters, const SamplingTensors& values);
 
 }  // namespace snell::models

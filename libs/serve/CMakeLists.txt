@@ -3,7 +3,13 @@ add_library(snell_serve STATIC
   http/connection.cpp
   http/dispatch.cpp
   http/metrics.cpp
-  http/server.cpp)
+  http/server.cpp
+  openai/choice.cpp
+  openai/generator.cpp
+  openai/openai.cpp
+  openai/parameters.cpp
+  openai/request.cpp
+  openai/tool_calls.cpp)
 target_include_directories(snell_serve PUBLIC ${PROJECT_SOURCE_DIR}/libs)
 target_link_libraries(snell_serve
   PUBLIC snell::models

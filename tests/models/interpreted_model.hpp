@@ -6,13 +6,41 @@
 #include "models/decoder.hpp"
 #include "snell/gguf.hpp"
 #include "snell/language_model.hpp"
+#include "snell/ops.hpp"
 
 namespace snell::models {
+
+/// The same as below, from pages in reverse order. The last step is the second row of a batch.
+inline std::vector<float> paged_logits(const Config& config, const Weights& weights, DType dtype,
+                                       int64_t context, std::span<const int32_t> ids) {
+  constexpr int page = 3;
+  const int last = static_cast<int>(ids.size()) - 1;
+  const int pages = last / page + 1;
+  const ContextMemory memory(config, dtype, context, Device("cpu", 1), (pages + 1) * page);
+  std::vector<int32_t> table, positions, padded(ids.begin(), ids.end() - 1);
+  for (int i = pages; i > 0; i--) table.push_back(i);
+  for (int i = 0; i < pages * page; i++) positions.push_back(i);
+  padded.resize(positions.size());
+
+  using List = const std::vector<int32_t>&;
+  const auto step = [&](List tokens, List at, List tables, List targets) {
+    Graph graph;
+    const auto list = [&](List x) { return graph.constant(Buffer(x, {std::ssize(x)})); };
+    const Paging paging{page, reshape(list(tables), {-1, pages}), list(targets)};
+    const Tensor logits = decoder(config, weights, memory, list(tokens), list(at), paging);
+    graph.output("logits", select(logits, 0, -1));
+    return interpret(graph, {}).at("logits").values<float>();
+  };
+  step(padded, positions, table, table);
+  table.insert(table.begin(), pages, 0);
+  return step({0, ids.back()}, {0, last}, table, {0, page + last % page});
+}
 
 /// The logits that follow `ids`, of which the last takes a step of its own, as in decoding.
 inline std::vector<float> interpreted_logits(const std::filesystem::path& model,
                                              std::span<const int32_t> ids,
-                                             const ModelOptions& options = {}) {
+                                             const ModelOptions& options = {},
+                                             bool is_paged = false) {
   std::optional<Gguf> gguf;
   if (model.extension() == ".gguf") gguf.emplace(model);
   const Config config = gguf ? read_config(*gguf) : read_config(model);
@@ -21,7 +49,9 @@ inline std::vector<float> interpreted_logits(const std::filesystem::path& model,
   const Device device("cpu", 1);
   const DType dtype = options.dtype.value_or(DType::F32);
   const Weights weights = WeightSource(config, checkpoint).load({dtype, options.quantize}, device);
-  const ContextMemory memory(config, dtype, options.context.value_or(std::ssize(ids)), device);
+  const int64_t context = options.context.value_or(std::ssize(ids));
+  if (is_paged) return paged_logits(config, weights, dtype, context, ids);
+  const ContextMemory memory(config, dtype, context, device);
 
   const auto step = [&](size_t position, size_t count) {
     const std::span<const int32_t> run = ids.subspan(position, count);

@@ -1,6 +1,6 @@
 // Shows a model's logits to the tests in tests/reference.
 //
-//   print_logits MODEL DEVICE|interpreter f32|f16|bf16 none|FORMAT CONTEXT
+//   print_logits MODEL DEVICE|interpreter|paged f32|f16|bf16 none|FORMAT CONTEXT
 //
 // Each line of stdin is a prompt's ids. For each, the next token's logits go to stdout as raw f32.
 #include <iostream>
@@ -21,7 +21,8 @@ int main(int argc, char** argv) try {
                        .quantize = quantize,
                        .context = std::stol(arguments.at(4))};
   std::optional<LanguageModel> model;
-  if (arguments.at(1) != "interpreter") {
+  const bool is_paged = arguments.at(1) == "paged";
+  if (arguments.at(1) != "interpreter" && !is_paged) {
     options.device = Device(arguments.at(1));
     model.emplace(arguments.at(0), options);
   }
@@ -29,7 +30,8 @@ int main(int argc, char** argv) try {
     std::istringstream words(line);
     const std::vector<int32_t> ids(std::istream_iterator<int32_t>(words), {});
     const std::vector<float> logits =
-        model ? model->logits(ids) : models::interpreted_logits(arguments.at(0), ids, options);
+        model ? model->logits(ids)
+              : models::interpreted_logits(arguments.at(0), ids, options, is_paged);
     std::cout.write(reinterpret_cast<const char*>(logits.data()),
                     std::ssize(logits) * sizeof(float));
   }

@@ -110,6 +110,7 @@ def test_a_folder_agrees_in_both_spellings(tmp_path, check, case):
         model.save_pretrained(tmp_path / name)
     (tmp_path / "terse/config.json").write_text(json.dumps(settings_of(case)))
     check(model, tmp_path / "saved", tmp_path / "terse")
+    check(model, tmp_path / "saved", device="paged")
 
 
 @pytest.mark.parametrize("case", [*FAMILIES, "llama-gguf-biases"])

@@ -100,6 +100,11 @@ std::string Tokenizer::decode(std::span<const int32_t> ids, bool skip_special_to
   return text::take_text(bytes, /*at_end=*/true);
 }
 
+std::string Tokenizer::token_bytes(int32_t id) const {
+  bool is_first = false;
+  return bytes_of(id, /*skip_special_tokens=*/false, is_first);
+}
+
 std::optional<int32_t> Tokenizer::id_of(std::string_view token) const {
   return pipeline_->id_of(token);
 }

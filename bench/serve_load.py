@@ -1,0 +1,85 @@
+"""The speed of `snell serve` with one stream and with many, and what a repeated prefix saves.
+
+    python3 bench/serve_load.py bench/llama-3-8b --random-weights --device cuda
+
+Whatever it does not know goes to the server, which it starts. The prompts are random token ids.
+"""
+
+import argparse
+import json
+import random
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from serve_client import SNELL, Server
+
+
+def random_ids(count: int) -> list[int]:
+    return [random.randrange(256) for _ in range(count)]
+
+
+def throughput(server: Server, streams: int, prompt: int, tokens: int) -> dict[str, float]:
+    prompts = [random_ids(prompt) for _ in range(streams)]
+    with ThreadPoolExecutor(streams) as pool:
+        answers = list(pool.map(lambda ids: server.complete(ids, tokens), prompts))
+    seconds = max(a.last_token for a in answers) - min(a.sent for a in answers)
+    return {
+        "output_tokens_per_second": streams * tokens / seconds,
+        "decode_tokens_per_second_each": statistics.median(
+            (tokens - 1) / (a.last_token - a.first_token) for a in answers
+        ),
+        "first_token_seconds": statistics.median(a.first_token - a.sent for a in answers),
+    }
+
+
+def prefix_reuse(server: Server, length: int) -> dict[str, float]:
+    prefix = random_ids(length)
+    fresh, again = (server.complete(prefix + random_ids(16), 1) for _ in range(2))
+    return {
+        "fresh_first_token_seconds": fresh.first_token - fresh.sent,
+        "repeated_first_token_seconds": again.first_token - again.sent,
+        "reused_tokens": again.reused_tokens,
+    }
+
+
+def medians(runs: list[dict[str, float]]) -> dict[str, float]:
+    return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--snell", type=Path, default=SNELL)
+    parser.add_argument("--streams", type=int, default=64)
+    parser.add_argument("--prompt-tokens", type=int, default=256)
+    parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--prefix-tokens", type=int, default=2000)
+    parser.add_argument("--repeats", type=int, default=3, help="each figure is their median")
+    options, rest = parser.parse_known_args()
+    sizes = options.prompt_tokens, options.max_tokens
+    repeats = range(options.repeats)
+
+    random.seed(0)
+    server = Server(rest, options.snell)
+    try:
+        throughput(server, min(options.streams, 8), options.prompt_tokens // 4 + 1, 16)
+        one = medians([throughput(server, 1, *sizes) for _ in repeats])
+        many = medians([throughput(server, options.streams, *sizes) for _ in repeats])
+        prefix = medians([prefix_reuse(server, options.prefix_tokens) for _ in repeats])
+    finally:
+        server.stop()
+    result = {
+        "one_stream": one,
+        "streams": options.streams,
+        "many_streams": many,
+        "scaling": many["output_tokens_per_second"] / one["output_tokens_per_second"],
+        "prefix": prefix,
+        "prefix_gain": prefix["fresh_first_token_seconds"] / prefix["repeated_first_token_seconds"],
+    }
+    print(json.dumps(result, indent=2))
+
+
+if __name__ == "__main__":
+    main()

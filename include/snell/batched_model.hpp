@@ -1,0 +1,101 @@
+// A language model that continues many sequences at once. docs/serving.md says how.
+//
+//   snell::BatchedModel model("HuggingFaceTB/SmolLM2-135M-Instruct");
+//   for (const char* text : {"Light is", "Water is"}) {
+//     model.add(model.tokenizer()->encode(text), {.max_tokens = 20});
+//   }
+//   while (!model.is_idle()) {
+//     for (const snell::NextToken& next : model.step()) use(next.sequence, next.id);
+//   }
+#pragma once
+
+#include <map>
+
+#include "snell/language_model.hpp"
+#include "snell/tokenizer.hpp"
+
+namespace snell {
+
+struct BatchOptions {
+  /// The most sequences in one step; others wait. By default 64 on a GPU and 16 on a CPU.
+  std::optional<int64_t> max_batch;
+  /// What the KV cache holds for all sequences together, and so no less than the context. By
+  /// default a whole context for each, halved until it fits.
+  std::optional<int64_t> cache_tokens;
+};
+
+struct SequenceOptions {
+  static constexpr int max_alternatives = 20;
+
+  std::optional<int64_t> max_tokens;  ///< At least 1. By default, until the context is full.
+  SamplingOptions sampling;
+  std::optional<uint64_t> seed;
+  bool ignore_eos = false;
+  /// Taken from the logit of a token that has been generated: once, and once for each time.
+  double presence_penalty = 0;
+  double frequency_penalty = 0;
+  std::map<int32_t, double> logit_bias;
+  /// Asks for each token's log-probability, and for this many of the likeliest tokens.
+  std::optional<int> logprobs;
+  /// A sequence reuses only what those of its own tenant have left in the KV cache.
+  uint32_t tenant = 0;
+};
+
+struct NextToken {
+  uint64_t sequence = 0;
+  int32_t id = 0;
+  /// Set on a sequence's last token. Stop means that this one is an EOS.
+  std::optional<FinishReason> finish_reason;
+  int64_t reused_tokens = 0;  ///< Of the prompt: those that the KV cache held already.
+  /// If they were asked for. They are the model's own, before penalties and sampling.
+  float logprob = 0;
+  std::vector<std::pair<int32_t, float>> alternatives;
+};
+
+struct BatchStatus {
+  int64_t running = 0;  ///< Sequences that have room in the KV cache.
+  int64_t waiting = 0;
+  int64_t used_tokens = 0;   ///< Of the KV cache, in whole pages, by those that run.
+  int64_t cache_tokens = 0;  ///< All that it holds.
+  int64_t preemptions = 0;   ///< How often one has given up its room, to be computed again later.
+};
+
+/// Use it from one thread at a time. What is const may be called beside that thread, but for
+/// `is_idle` and `status`.
+class BatchedModel {
+ public:
+  /// `options.context` is the most tokens in one sequence.
+  explicit BatchedModel(std::string_view model, const ModelOptions& options = {},
+                        const BatchOptions& batch = {});
+  BatchedModel(BatchedModel&&) noexcept;
+  BatchedModel& operator=(BatchedModel&&) noexcept;
+  ~BatchedModel();
+
+  /// Compiles now what `step` would compile on first use, and searches if given a budget. No
+  /// sequence may have been added. It reports on the largest batch.
+  ModelReport compile(const ModelSearch& search = {});
+
+  /// Throws the Error that `add` would.
+  void check(std::span<const int32_t> prompt, const SequenceOptions& options) const;
+  /// Queues a sequence, and returns its number.
+  uint64_t add(std::vector<int32_t> prompt, const SequenceOptions& options = {});
+  /// Frees its room. One that has ended is ignored.
+  void cancel(uint64_t sequence);
+  /// Reads a chunk of the waiting prompts, then gives the next token of each sequence whose prompt
+  /// has been read. If it throws, every sequence has been cancelled.
+  std::vector<NextToken> step();
+  bool is_idle() const;
+  BatchStatus status() const;
+
+  const std::optional<Tokenizer>& tokenizer() const;
+  std::optional<ChatTemplate> chat_template() const;
+  Device device() const;
+  int64_t context() const;
+  int64_t vocabulary_size() const;
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace snell

@@ -1,0 +1,67 @@
+// A model's programs over a paged KV cache.
+//
+// Prefill takes whole pages of one sequence. Decode takes one token of each of several, padded to
+// one of a few sizes of batch, so that a GPU replays a recording. What changes from step to step
+// goes in as one input, and the logits stay on the device.
+#pragma once
+
+#include <map>
+#include <span>
+
+#include "decoder.hpp"
+#include "loaded_model.hpp"
+
+namespace snell::models {
+
+/// Where a sequence stands.
+struct Cursor {
+  std::span<const int32_t> tokens;  ///< Those to be computed.
+  int64_t position = 0;             ///< Of the first.
+  std::span<const int32_t> pages;   ///< Of the whole sequence.
+};
+
+class BatchEngine {
+ public:
+  static int64_t page_size_on(const Device& device);
+
+  /// `model` must outlive it. Page 0 comes on top of `pages`.
+  BatchEngine(const LoadedModel& model, int64_t max_batch, int64_t pages);
+
+  int64_t page_size() const { return page_size_; }
+  /// The most tokens in a prefill, in whole pages.
+  int64_t chunk() const { return prefills_.rbegin()->first; }
+  /// A search spoils nothing in the KV cache.
+  ModelReport compile(const ModelSearch& search);
+
+  /// The position is at the start of a page. The rest of the last page is overwritten too.
+  void prefill(const Cursor& cursor);
+  /// Takes one token of each, and returns their logits on the device, until the next call.
+  Buffer decode(std::span<const Cursor> cursors);
+
+ private:
+  /// The batch, and the most tokens in any of its sequences.
+  using DecodeSize = std::pair<int64_t, int64_t>;
+
+  int64_t pages_for(int64_t tokens) const { return (tokens + page_size_ - 1) / page_size_; }
+  /// Prefill's table grows by this many pages. Each new length makes a GPU record again.
+  int64_t table_step() const { return on_gpu_ ? 32 : 16; }
+  Graph prefill_graph(int64_t chunk) const;
+  Graph decode_graph(DecodeSize size) const;
+  Buffers prefill_inputs(const Cursor& cursor) const;
+  Buffers decode_inputs(std::span<const Cursor> cursors, DecodeSize size) const;
+  ModelReport search(const ModelSearch& search);
+
+  const LoadedModel& model_;
+  Device device_ = model_.options.device.value();
+  bool on_gpu_ = !Buffer().is_on(device_);
+  int64_t page_size_ = page_size_on(device_);
+  ContextMemory memory_;
+  Buffer logits_;
+  std::map<int64_t, Program> prefills_;
+  std::map<DecodeSize, Program> decodes_;
+};
+
+/// The first `count` rows of a matrix on `device`, in the same memory.
+Buffer first_rows(const Buffer& matrix, int64_t count, const Device& device);
+
+}  // namespace snell::models

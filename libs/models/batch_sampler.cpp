@@ -1,0 +1,167 @@
+#include "batch_sampler.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <future>
+
+#include "batch_engine.hpp"
+#include "snell/ops.hpp"
+
+namespace snell::models {
+namespace {
+
+/// A row of the input "settings", which is i32 whatever these are.
+struct RowSettings {
+  float temperature, top_k, top_p, change;
+  int32_t biases, changed;
+  uint64_t key;
+};
+constexpr int64_t settings_width = sizeof(RowSettings) / 4;
+
+Tensor settings_input(const Tensor& logits) {
+  return logits.graph().input("settings", {logits.size(0), settings_width}, DType::I32);
+}
+
+Tensor setting(const Tensor& settings, size_t offset, DType type = DType::F32) {
+  return bitcast(select(settings, 1, offset / 4), type);
+}
+
+/// SplitMix64's output for this place in the seed's sequence.
+uint64_t noise_key(uint64_t seed, int64_t position) {
+  const auto scramble = [](uint64_t x) {
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+    return x ^ (x >> 31);
+  };
+  return scramble(scramble(seed) + (position + 1) * 0x9e3779b97f4a7c15);
+}
+
+/// Strictly between 0 and 1. `rand` has one seed for all rows, and here each has its own key.
+Tensor row_noise(const Tensor& settings, int64_t width) {
+  Tensor x = arange(settings.graph(), width, DType::U32);
+  // MurmurHash3's finaliser, once for each half of the key.
+  for (const size_t half : {0, 4}) {
+    x = x + unsqueeze(setting(settings, offsetof(RowSettings, key) + half, DType::U32), 1);
+    x = (x ^ (x >> 16)) * 0x85ebca6b;
+    x = (x ^ (x >> 13)) * 0xc2b2ae35;
+    x = x ^ (x >> 16);
+  }
+  return (to(to(x >> 9, DType::I32), DType::F32) + 0.5) * 0x1p-23;
+}
+
+}  // namespace
+
+BatchSampler::BatchSampler(int64_t max_batch, int64_t vocabulary, CompileOptions options)
+    : max_batch_(max_batch), vocabulary_(vocabulary), options_(std::move(options)) {}
+
+/// Schedules that fill the device with one row suit any number.
+Tensor BatchSampler::logits_input(Graph& graph) const {
+  return graph.input("logits", {graph.symbol("rows", 1, largest_batch, 1), vocabulary_});
+}
+
+Graph BatchSampler::biasing_graph() const {
+  Graph graph;
+  const Tensor logits = logits_input(graph);
+  const Tensor settings = settings_input(logits);
+  const Tensor rows = setting(settings, offsetof(RowSettings, biases), DType::I32);
+  const Tensor changed = setting(settings, offsetof(RowSettings, changed), DType::I32);
+  const Tensor before = graph.state("biases", biases_);
+  const Tensor after = index_add(before, 0, rows * vocabulary_ + changed,
+                                 setting(settings, offsetof(RowSettings, change)));
+  graph.update(before, after);
+  graph.output("logits", logits + embedding(rows, reshape(after, {-1, vocabulary_})));
+  return graph;
+}
+
+Graph BatchSampler::choosing_graph(const Filters& filters) const {
+  Graph graph;
+  const Tensor logits = logits_input(graph);
+  const Tensor settings = settings_input(logits);
+  const SamplingTensors values{setting(settings, offsetof(RowSettings, temperature)),
+                               setting(settings, offsetof(RowSettings, top_k)),
+                               setting(settings, offsetof(RowSettings, top_p)),
+                               row_noise(settings, vocabulary_)};
+  graph.output("ids", models::sample(logits, filters, values));
+  return graph;
+}
+
+Graph BatchSampler::scoring_graph() const {
+  Graph graph;
+  const Tensor logits = logits_input(graph);
+  const Tensor ids = graph.input("ids", {logits.size(0)}, DType::I32);
+  const Tensor total = logsumexp(logits, 1, true);
+  const auto [best, which] =
+      topk(logits, std::min<int64_t>(SequenceOptions::max_alternatives, vocabulary_));
+  graph.output("chosen", gather(logits, 1, unsqueeze(ids, 1)) - total);
+  graph.output("best", best - total);
+  graph.output("which", to(which, DType::I32));
+  return graph;
+}
+
+void BatchSampler::compile() {
+  std::vector<std::future<void>> threads;
+  const auto start = [&](Program& program, const Graph& graph) {
+    threads.push_back(std::async(std::launch::async, [this, &program, graph] {
+      program = snell::compile(graph, options_);
+    }));
+  };
+  start(biasing_, biasing_graph());
+  start(choosing_, choosing_graph({.temperature = true}));
+  start(filtering_, choosing_graph({true, true, true}));
+  start(scoring_, scoring_graph());
+  for (std::future<void>& thread : threads) thread.get();
+}
+
+void BatchSampler::set_biases(int32_t row, const std::map<int32_t, double>& biases) {
+  std::vector<float> values(vocabulary_);
+  for (const auto& [id, bias] : biases) values[id] = static_cast<float>(bias);
+  const float* start = static_cast<const float*>(biases_.data()) + row * vocabulary_;
+  Buffer::wrap(DType::F32, {vocabulary_}, start, device_).write(values.data(), 4 * values.size());
+}
+
+Buffer BatchSampler::settings_of(std::span<const Draw> draws) const {
+  // A filter that is off asks for more than there is, and so keeps everything.
+  constexpr float unreachable = 1e30f;
+  std::vector<RowSettings> rows;
+  for (const Draw& draw : draws) {
+    const auto& [filters, temperature, top_k, top_p] = draw.sampling;
+    rows.push_back({filters.temperature ? temperature : 0, filters.top_k ? top_k : unreachable,
+                    filters.top_p ? top_p : 2, draw.change, draw.biases, draw.changed,
+                    noise_key(draw.seed, draw.position)});
+  }
+  const Buffer settings(DType::I32, {std::ssize(draws), settings_width});
+  settings.write(rows.data(), settings.bytes());
+  return settings;
+}
+
+std::vector<NextToken> BatchSampler::sample(const Buffer& logits, std::span<const Draw> draws) {
+  const auto any = [&](const auto& wants) { return std::ranges::any_of(draws, wants); };
+  Buffers inputs = {{"logits", logits}, {"settings", settings_of(draws)}};
+  if (any([](const Draw& draw) { return draw.biases != 0; })) {
+    const Buffer biased = first_rows(biased_, std::ssize(draws), device_);
+    biasing_.run(inputs, {{"logits", biased}});
+    inputs["logits"] = biased;
+  }
+  const bool filters = any(
+      [](const Draw& draw) { return draw.sampling.filters.top_k || draw.sampling.filters.top_p; });
+  const Buffer ids = (filters ? filtering_ : choosing_).run(inputs).at("ids");
+  std::vector<NextToken> tokens;
+  for (const int32_t id : ids.values<int32_t>()) tokens.push_back({.id = id});
+  if (!any([](const Draw& draw) { return draw.logprobs.has_value(); })) return tokens;
+
+  const Buffers scores = scoring_.run({{"logits", logits}, {"ids", ids}});
+  const std::vector<float> chosen = scores.at("chosen").values<float>();
+  const std::vector<float> best = scores.at("best").values<float>();
+  const std::vector<int32_t> which = scores.at("which").values<int32_t>();
+  const size_t width = best.size() / draws.size();
+  for (size_t row = 0; row < draws.size(); row++) {
+    if (!draws[row].logprobs) continue;
+    tokens[row].logprob = chosen[row];
+    for (size_t i = 0; i < std::min<size_t>(*draws[row].logprobs, width); i++) {
+      tokens[row].alternatives.emplace_back(which[row * width + i], best[row * width + i]);
+    }
+  }
+  return tokens;
+}
+
+}  // namespace snell::models

@@ -1,0 +1,125 @@
+// Sizing a batch's KV cache, and checking what is asked of it.
+#include "snell/batched_model.hpp"
+
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "scheduler.hpp"
+
+namespace snell {
+namespace {
+
+using namespace models;
+
+int64_t choose_batch(std::optional<int64_t> wanted, const Device& device) {
+  const int64_t batch = wanted.value_or(Buffer().is_on(device) ? 16 : 64);
+  if (batch < 1 || batch > largest_batch) {
+    throw Error(fmt::format("max_batch is {}, but must be from 1 to {}", batch, largest_batch));
+  }
+  return batch;
+}
+
+LoadedModel load_for_cache(std::string_view name, const ModelOptions& options,
+                           std::optional<int64_t> cache_tokens) {
+  const int64_t least = options.context.value_or(1);
+  if (cache_tokens && *cache_tokens < least) {
+    throw Error(
+        fmt::format("a KV cache of {} tokens cannot hold a context of {}", *cache_tokens, least));
+  }
+  LoadedModel model = load(name, options);
+  model.context = std::min(model.context, cache_tokens.value_or(model.context));
+  return model;
+}
+
+int64_t choose_pages(std::optional<int64_t> wanted, int64_t batch, const LoadedModel& model) {
+  constexpr int64_t most_tokens = 1 << 30;
+  const Device& device = *model.options.device;
+  const int64_t page = BatchEngine::page_size_on(device);
+  const int64_t context = (model.context + page - 1) / page * page;
+  const double token_bytes = cache_bytes_per_token(model.config, model.dtype);
+  const auto free = static_cast<double>(device.free_bytes());
+  // What prompts leave behind fills the cache in the end, and a host's memory has other uses.
+  const double usable = (Buffer().is_on(device) ? 0.25 : 0.85) * free;
+  int64_t tokens = wanted.value_or(std::min(batch * context, most_tokens));
+  while (!wanted && tokens > context && tokens * token_bytes > usable) {
+    tokens = std::max(tokens / 2, context);
+  }
+  if (tokens > most_tokens || tokens * token_bytes > free) {
+    throw OutOfMemory(fmt::format(
+        "out of memory on {}: {:.0f} bytes are needed for a KV cache of {} tokens, and {:.0f} are "
+        "free",
+        device.name(), tokens * token_bytes, tokens, free));
+  }
+  return (tokens + page - 1) / page;
+}
+
+}  // namespace
+
+struct BatchedModel::Parts {
+  Parts(LoadedModel loaded, const BatchOptions& batch)
+      : model(std::move(loaded)),
+        max_batch(choose_batch(batch.max_batch, *model.options.device)),
+        scheduler(model, max_batch, choose_pages(batch.cache_tokens, max_batch, model)) {}
+
+  LoadedModel model;
+  int64_t max_batch;
+  Scheduler scheduler;
+};
+
+BatchedModel::BatchedModel(std::string_view model, const ModelOptions& options,
+                           const BatchOptions& batch)
+    : parts_(std::make_unique<Parts>(load_for_cache(model, options, batch.cache_tokens), batch)) {}
+
+BatchedModel::BatchedModel(BatchedModel&&) noexcept = default;
+BatchedModel& BatchedModel::operator=(BatchedModel&&) noexcept = default;
+BatchedModel::~BatchedModel() = default;
+
+ModelReport BatchedModel::compile(const ModelSearch& search) {
+  return parts_->scheduler.compile(search);
+}
+
+void BatchedModel::check(std::span<const int32_t> prompt, const SequenceOptions& options) const {
+  check_prompt(prompt, context(), vocabulary_size());
+  resolve_sampling(options.sampling, parts_->model.config);
+  if (options.max_tokens.value_or(1) < 1) {
+    throw Error(fmt::format("max_tokens is {}, but must be at least 1", *options.max_tokens));
+  }
+  if (const int count = options.logprobs.value_or(0);
+      count < 0 || count > SequenceOptions::max_alternatives) {
+    throw Error(fmt::format("logprobs is {}, but must be from 0 to {}", count,
+                            SequenceOptions::max_alternatives));
+  }
+  const auto check_shift = [](const char* name, double value) {
+    if (std::abs(value) <= 1e6) return;
+    throw Error(fmt::format("{} is {}, but must be from -1e6 to 1e6", name, value));
+  };
+  check_shift("presence_penalty", options.presence_penalty);
+  check_shift("frequency_penalty", options.frequency_penalty);
+  for (const auto& [id, bias] : options.logit_bias) {
+    check_shift("a logit_bias", bias);
+    if (id >= 0 && id < vocabulary_size()) continue;
+    throw Error(fmt::format("logit_bias has the token {}, but the model's vocabulary has only {}",
+                            id, vocabulary_size()));
+  }
+}
+
+uint64_t BatchedModel::add(std::vector<int32_t> prompt, const SequenceOptions& options) {
+  check(prompt, options);
+  return parts_->scheduler.add(std::move(prompt), options);
+}
+
+void BatchedModel::cancel(uint64_t sequence) { parts_->scheduler.cancel(sequence); }
+std::vector<NextToken> BatchedModel::step() { return parts_->scheduler.step(); }
+bool BatchedModel::is_idle() const { return status().running + status().waiting == 0; }
+BatchStatus BatchedModel::status() const { return parts_->scheduler.status(); }
+
+const std::optional<Tokenizer>& BatchedModel::tokenizer() const { return parts_->model.tokenizer; }
+std::optional<ChatTemplate> BatchedModel::chat_template() const {
+  return parts_->model.origin.chat_template();
+}
+Device BatchedModel::device() const { return *parts_->model.options.device; }
+int64_t BatchedModel::context() const { return parts_->model.context; }
+int64_t BatchedModel::vocabulary_size() const { return parts_->model.config.vocabulary; }
+
+}  // namespace snell

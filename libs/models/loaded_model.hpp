@@ -1,0 +1,43 @@
+// A model's files, read and put on a device: what the engines start from.
+#pragma once
+
+#include "snell/gguf.hpp"
+#include "snell/language_model.hpp"
+#include "snell/tokenizer.hpp"
+#include "weights.hpp"
+
+namespace snell::models {
+
+/// What a model is read from: a folder, or a GGUF file.
+class Origin {
+ public:
+  explicit Origin(std::filesystem::path path);
+
+  bool is_folder() const { return !gguf_; }
+  Config config() const { return gguf_ ? read_config(*gguf_) : read_config(path_); }
+  Checkpoint checkpoint() const { return gguf_ ? gguf_->tensors() : Checkpoint(path_); }
+  std::optional<Tokenizer> tokenizer() const;
+  std::optional<ChatTemplate> chat_template() const;
+  Error error(std::string_view cause) const;
+
+ private:
+  std::filesystem::path path_;
+  std::optional<Gguf> gguf_;
+};
+
+struct LoadedModel {
+  Origin origin;
+  std::optional<Tokenizer> tokenizer;
+  Config config;
+  Weights weights;
+  DType dtype;
+  int64_t context;         ///< A KV cache of this length fits beside the weights.
+  CompileOptions options;  ///< For every program; they name the device.
+};
+
+LoadedModel load(std::string_view model, const ModelOptions& options);
+
+/// Throws Error for a prompt that is empty, too long or not of this vocabulary.
+void check_prompt(std::span<const int32_t> prompt, int64_t context, int64_t vocabulary);
+
+}  // namespace snell::models

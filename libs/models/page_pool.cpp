@@ -1,0 +1,71 @@
+#include "page_pool.hpp"
+
+#include <utility>
+
+namespace snell::models {
+
+PagePool::PagePool(int64_t pages, int64_t page_size) : page_size_(page_size), pages_(pages + 1) {
+  for (auto page = static_cast<int32_t>(pages); page > 0; page--) blank_.push_back(page);
+}
+
+PagePool::Content PagePool::next_content(const PageTable& table,
+                                         std::span<const int32_t> tokens) const {
+  const std::span<const int32_t> own = tokens.subspan(table.known * page_size_, page_size_);
+  return {table.known > 0 ? pages_[table.pages[table.known - 1]].serial : table.tenant,
+          {own.begin(), own.end()}};
+}
+
+void PagePool::hold(int32_t page) {
+  if (pages_[page].holders++ == 0) idle_.erase(pages_[page].place_in_idle);
+}
+
+void PagePool::let_go(int32_t page) {
+  if (--pages_[page].holders > 0) return;
+  if (!pages_[page].content) return blank_.push_back(page);
+  pages_[page].place_in_idle = idle_.insert(idle_.end(), page);
+}
+
+void PagePool::reuse(PageTable& table, std::span<const int32_t> tokens) {
+  for (; table.known < tokens.size() / page_size_; table.known++) {
+    const auto found = known_.find(next_content(table, tokens));
+    if (found == known_.end()) return;
+    hold(table.pages.emplace_back(found->second));
+  }
+}
+
+bool PagePool::grow(PageTable& table, int64_t tokens, int64_t spare) {
+  const size_t wanted = (tokens + page_size_ - 1) / page_size_;
+  if (static_cast<int64_t>(wanted) - std::ssize(table.pages) + spare > available()) return false;
+  while (table.pages.size() < wanted) {
+    if (blank_.empty()) {
+      known_.erase(*pages_[idle_.front()].content);
+      blank_.push_back(idle_.front());
+      idle_.pop_front();
+    }
+    pages_[table.pages.emplace_back(blank_.back())] = {.holders = 1};
+    blank_.pop_back();
+  }
+  return true;
+}
+
+void PagePool::publish(PageTable& table, std::span<const int32_t> tokens) {
+  for (; table.known < tokens.size() / page_size_; table.known++) {
+    int32_t& own = table.pages[table.known];
+    const auto [entry, is_new] = known_.try_emplace(next_content(table, tokens), own);
+    if (is_new) {
+      pages_[own].content = entry;
+      pages_[own].serial = ++last_serial_;
+    } else {
+      hold(entry->second);
+      let_go(std::exchange(own, entry->second));
+    }
+  }
+}
+
+void PagePool::release(PageTable& table) {
+  // From the end, so that a start is forgotten after all that follows it.
+  for (; !table.pages.empty(); table.pages.pop_back()) let_go(table.pages.back());
+  table.known = 0;
+}
+
+}  // namespace snell::models

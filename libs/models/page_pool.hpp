@@ -1,0 +1,62 @@
+// Which sequences hold which pages of the KV cache, and what the full pages contain.
+//
+// A full page is known by its tokens and by the page before it, so sequences with the same start
+// share their first pages. It stays known after its last holder has gone, until its room is needed.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace snell::models {
+
+/// One sequence's pages, in order.
+struct PageTable {
+  uint32_t tenant = 0;
+  std::vector<int32_t> pages;
+  size_t known = 0;  ///< How many of them others can find.
+};
+
+class PagePool {
+ public:
+  /// The pages are numbered from 1. Page 0 takes what the padding of a batch writes.
+  PagePool(int64_t pages, int64_t page_size);
+
+  /// The pages that no table holds.
+  int64_t available() const { return std::ssize(blank_) + std::ssize(idle_); }
+  /// Gives an empty table the known pages that `tokens` start with.
+  void reuse(PageTable& table, std::span<const int32_t> tokens);
+  /// Makes room for `tokens` in all, if that leaves `spare` pages available.
+  bool grow(PageTable& table, int64_t tokens, int64_t spare = 0);
+  /// Makes the full pages of `tokens`, which have been computed, known. One that is known already
+  /// takes the place of the table's own.
+  void publish(PageTable& table, std::span<const int32_t> tokens);
+  void release(PageTable& table);
+
+ private:
+  /// The serial of the page before, or for a first page the tenant; and the tokens.
+  using Content = std::pair<uint64_t, std::vector<int32_t>>;
+  using Known = std::map<Content, int32_t>;
+  struct Page {
+    int holders = 0;
+    std::optional<Known::iterator> content;
+    uint64_t serial = 0;  ///< Never used again, so nothing is found behind a page that has changed.
+    std::list<int32_t>::iterator place_in_idle;
+  };
+
+  Content next_content(const PageTable& table, std::span<const int32_t> tokens) const;
+  void hold(int32_t page);
+  void let_go(int32_t page);
+
+  size_t page_size_;
+  std::vector<Page> pages_;
+  std::vector<int32_t> blank_;
+  std::list<int32_t> idle_;  ///< Known but not held, the longest unused first.
+  Known known_;
+  uint64_t last_serial_ = UINT32_MAX;
+};
+
+}  // namespace snell::models

@@ -1,0 +1,122 @@
+#include "serve/openai/parameters.hpp"
+
+#include <fmt/core.h>
+
+namespace snell::serve {
+
+OrderedJson parse_bounded(std::string_view text) {
+  constexpr size_t max_depth = 48;
+  constexpr int max_members = 1024;  // Each is looked for among all before it.
+  std::vector<int> members;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); at++) {
+    const char c = text[at];
+    if (c == '"') in_string = !in_string;
+    if (in_string && c == '\\') at++;
+    if (in_string) continue;
+    if (c == '[' || c == '{') members.push_back(0);
+    if ((c == ']' || c == '}') && !members.empty()) members.pop_back();
+    if (members.size() > max_depth) {
+      throw HttpError(400, fmt::format("the JSON is nested deeper than {}", max_depth));
+    }
+    if (c == ':' && !members.empty() && ++members.back() > max_members) {
+      throw HttpError(400, fmt::format("a JSON object has more than {} members", max_members));
+    }
+  }
+  try {
+    return OrderedJson::parse(text);
+  } catch (const OrderedJson::exception& error) {
+    const std::string_view message = error.what();  // "[json.exception.NAME] CAUSE"
+    throw HttpError(400, fmt::format("not valid JSON:{:.300}", message.substr(message.find(' '))));
+  }
+}
+
+Parameters::Parameters(const OrderedJson& object, std::string path)
+    : object_(object), path_(std::move(path)) {
+  if (object.is_object()) return;
+  throw HttpError(400, (path_.empty() ? "the body" : "'" + path_ + "'") + " must be an object",
+                  path_);
+}
+
+std::string Parameters::path_of(const std::string& name) const {
+  return path_.empty() ? name : path_ + "." + name;
+}
+
+HttpError Parameters::error(const std::string& name, const std::string& complaint) const {
+  return {400, fmt::format("'{}' {}", path_of(name), complaint), path_of(name)};
+}
+
+const OrderedJson* Parameters::find(const std::string& name) {
+  asked_.insert(name);
+  const auto found = object_.find(name);
+  return found == object_.end() || found->is_null() ? nullptr : &*found;
+}
+
+const OrderedJson& Parameters::required(const std::string& name) {
+  if (const OrderedJson* value = find(name)) return *value;
+  throw error(name, "is missing");
+}
+
+std::optional<bool> Parameters::flag(const std::string& name) {
+  const OrderedJson* value = find(name);
+  if (value && !value->is_boolean()) throw error(name, "must be true or false");
+  return value ? std::optional(value->get<bool>()) : std::nullopt;
+}
+
+std::optional<std::string> Parameters::text(const std::string& name) {
+  const OrderedJson* value = find(name);
+  if (value && !value->is_string()) throw error(name, "must be a string");
+  return value ? std::optional(value->get<std::string>()) : std::nullopt;
+}
+
+std::string Parameters::required_text(const std::string& name) {
+  required(name);
+  return *text(name);
+}
+
+std::optional<int64_t> Parameters::integer(const std::string& name, int64_t least, int64_t most) {
+  const OrderedJson* value = find(name);
+  if (!value) return std::nullopt;
+  const bool fits = value->is_number_integer() &&
+                    !(value->is_number_unsigned() && value->get<uint64_t>() > INT64_MAX);
+  if (fits && value->get<int64_t>() >= least && value->get<int64_t>() <= most) {
+    return value->get<int64_t>();
+  }
+  throw error(name, fmt::format("must be a whole number from {} to {}", least, most));
+}
+
+std::optional<double> Parameters::number(const std::string& name, double least, double most) {
+  const OrderedJson* value = find(name);
+  if (!value) return std::nullopt;
+  if (value->is_number() && value->get<double>() >= least && value->get<double>() <= most) {
+    return value->get<double>();
+  }
+  throw error(name, fmt::format("must be a number from {} to {}", least, most));
+}
+
+std::vector<Parameters> Parameters::objects(const std::string& name) {
+  const OrderedJson* list = find(name);
+  if (list && !list->is_array()) throw error(name, "must be a list");
+  std::vector<Parameters> all;
+  for (size_t i = 0; list && i < list->size(); i++) {
+    all.emplace_back((*list)[i], fmt::format("{}[{}]", path_of(name), i));
+  }
+  return all;
+}
+
+Parameters Parameters::object(const std::string& name) { return {required(name), path_of(name)}; }
+
+void Parameters::only(const std::string& name, std::string_view neutral) {
+  const OrderedJson* value = find(name);
+  if (value && *value != OrderedJson::parse(neutral)) {
+    throw error(name, fmt::format("is supported only as {}", neutral));
+  }
+}
+
+void Parameters::refuse_the_rest() const {
+  for (const auto& [name, value] : object_.items()) {
+    if (!value.is_null() && !asked_.contains(name)) throw error(name, "is not supported");
+  }
+}
+
+}  // namespace snell::serve
