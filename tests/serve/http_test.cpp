@@ -57,7 +57,8 @@ class Http : public testing::Test {
   void start(HttpOptions options = {}) {
     options.port = 0;
     server_.emplace(options);
-    server_->add({"POST", "/echo/*", [](Request& in) { return text(in.captures[0] + in.body()); }, 8});
+    server_->add(
+        {"POST", "/echo/*", [](Request& in) { return text(in.captures[0] + in.body()); }, 8});
     server_->add({"GET", "/key/**", [](Request& in) { return text(in.captures[0] + in.key); }});
     server_->add({"GET", "/wait", [this](Request& in) {
                     return Response{.stream = [this, &in](const Response::Write& write) {

@@ -223,7 +223,9 @@ class Connection final : httplib::Server {
 
   /// Later releases take the two ends' addresses as well.
   bool process(auto& self, bool& closed) {
-    const auto start = [this](httplib::Request& head) { exchange_.emplace(server_, stream_, head); };
+    const auto start = [this](httplib::Request& head) {
+      exchange_.emplace(server_, stream_, head);
+    };
     if constexpr (requires { self.process_request(stream_, false, closed, nullptr); }) {
       return self.process_request(stream_, false, closed, start);
     } else {

@@ -108,8 +108,8 @@ void Dispatch::admit(Request& request) {
   if (route_->access != Access::Queued) return;
   if (++server_.requests > options.max_requests) {
     server_.requests--;
-    throw HttpError(429, fmt::format("the server is busy with its limit of {} requests",
-                                     options.max_requests));
+    throw HttpError(
+        429, fmt::format("the server is busy with its limit of {} requests", options.max_requests));
   }
   queued_ = true;
 }
