@@ -1,5 +1,7 @@
 add_executable(snell
   bench.cpp
+  compile.cpp
+  deploy.cpp
   inspect.cpp
   json.cpp
   main.cpp
@@ -10,7 +12,8 @@ add_executable(snell
   serve.cpp
   terminal.cpp
   tune.cpp)
-target_link_libraries(snell PRIVATE snell::models snell_serve CLI11::CLI11 fmt::fmt snell_json)
+target_link_libraries(snell PRIVATE snell::models snell_serve snell_store CURL::libcurl
+  CLI11::CLI11 fmt::fmt snell_json)
 snell_settings(snell)
 # Optimising the argument parser would double the time that it takes to build.
 set_source_files_properties(main.cpp PROPERTIES

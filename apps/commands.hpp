@@ -7,6 +7,7 @@
 #include <string>
 
 #include "serve/http/http.hpp"
+#include "serve/store/store.hpp"
 #include "snell/batched_model.hpp"
 
 namespace snell::cli {
@@ -52,18 +53,30 @@ struct ExplainArguments {
 };
 
 struct ServeArguments {
+  serve::StoreOptions store;
   serve::HttpOptions http;
   BatchOptions batch;
   std::string name;  ///< What clients call the model, if not MODEL.
+};
+
+struct DeployArguments {
+  std::string graph, url, name, batch, api_key;
+};
+
+struct CompileArguments {
+  std::string output;
+  std::string target;  ///< Another machine's instruction set.
 };
 
 void run(const ModelArguments& model, const RunArguments& arguments, bool json);
 void bench(const ModelArguments& model, const BenchArguments& arguments, bool json);
 void perplexity(const ModelArguments& model, const PerplexityArguments& arguments, bool json);
 void tune(const ModelArguments& model, bool json);
+void compile_to_file(const ModelArguments& model, const CompileArguments& arguments, bool json);
 void explain(const ModelArguments& model, const ExplainArguments& arguments, bool json);
 void run_server(const ModelArguments& model, const ServeArguments& arguments, bool json);
 
+void deploy(const DeployArguments& arguments, bool json);
 void tokenize(const std::string& model);
 void devices(bool json);
 void cache_list(bool json);

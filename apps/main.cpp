@@ -16,9 +16,11 @@ struct Arguments {
   ModelArguments model;
   RunArguments run;
   BenchArguments bench;
+  CompileArguments compile;
   PerplexityArguments perplexity;
   ExplainArguments explain;
   ServeArguments serve;
+  DeployArguments deploy;
   bool json = false;
   std::string file;
   double days = 30;
@@ -169,11 +171,24 @@ void add_perplexity(CLI::App& app, Arguments& arguments) {
   });
 }
 
+void add_compile(CLI::App& app, Arguments& arguments) {
+  CLI::App& command =
+      add_model_command(app, "compile", "Write one file that runs with no compiler", arguments);
+  command.get_option("MODEL")->description(
+      "A Hugging Face id, a folder, a GGUF file or a graph file");
+  command.add_option("-o,--output", arguments.compile.output, "The compiled file")->required();
+  command
+      .add_option("--target", arguments.compile.target,
+                  "Another machine's instruction set, such as avx2 or sm_90")
+      ->excludes("--device");
+  command.callback([&] { compile_to_file(arguments.model, arguments.compile, arguments.json); });
+}
+
 void add_explain(CLI::App& app, Arguments& arguments) {
   CLI::App& command = add_generating_command(
       app, "explain", "Show each kernel's rules, schedule and time", arguments);
   command.get_option("MODEL")->description(
-      "A Hugging Face id, a folder, a GGUF file or a graph file");
+      "A Hugging Face id, a folder, a GGUF file, a graph file or a compiled file");
   command.add_flag("--source", arguments.explain.source, "Show the generated code too");
   command
       .add_option_function<std::string>(
@@ -181,6 +196,40 @@ void add_explain(CLI::App& app, Arguments& arguments) {
           "Write a page with the kernels' graph, roofline and code")
       ->type_name("FILE");
   command.callback([&] { explain(arguments.model, arguments.explain, arguments.json); });
+}
+
+void add_store_options(CLI::App& command, serve::StoreOptions& store) {
+  command
+      .add_option("--store", store.folder, "Serve uploaded graphs, and keep them in this folder")
+      ->type_name("DIR");
+  const auto add = [&](const char* name, auto& value, const char* help,
+                       const CLI::Validator& check) {
+    command.add_option(name, value, help)->check(check)->capture_default_str()->needs("--store");
+  };
+  const CLI::Validator count = count_from(1),
+                       time = between(0.001, 1e9, "a number from 0.001 to 1e9");
+  add("--idle-seconds", store.idle_seconds, "A graph is unloaded after so long", time);
+  add("--max-loaded", store.max_loaded, "Graphs that are loaded at once", count);
+  add("--max-upload", store.max_upload, "MiB in a graph file", count);
+  add("--max-store", store.max_store, "MiB in all the graph files", count);
+  add("--max-tensors", store.max_tensors, "MiB in an inference's body, and in its outputs", count);
+  add("--max-memory", store.max_memory, "MiB for each process that works on a graph", count);
+  add("--max-compile-seconds", store.max_compile_seconds, "To compile or load a graph", time);
+  add("--max-run-seconds", store.max_run_seconds, "To run a graph", time);
+}
+
+void add_deploy(CLI::App& app, Arguments& arguments) {
+  CLI::App& command = *app.add_subcommand("deploy", "Upload a graph to `snell serve --store`");
+  auto& [graph, url, name, batch, api_key] = arguments.deploy;
+  command.add_option("GRAPH", graph, "A graph file")->required();
+  command.add_option("--url", url, "The server, such as http://127.0.0.1:8000")->required();
+  command.add_option("--name", name,
+                     "What clients call it (default: the file's, less its extension)");
+  command.add_option("--batch", batch, "The symbol along which requests may be joined")
+      ->type_name("SYMBOL");
+  command.add_option("--api-key", api_key, "The server's key")->envname("SNELL_API_KEY");
+  add_json(command, arguments);
+  command.callback([&] { deploy(arguments.deploy, arguments.json); });
 }
 
 void add_serve(CLI::App& app, Arguments& arguments) {
@@ -209,7 +258,13 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       ->check(count_from(1));
   command.get_option("--context")
       ->description("Tokens in a sequence (default: the model's, at most 8192)");
-  command.callback([&] { run_server(arguments.model, arguments.serve, arguments.json); });
+  add_store_options(command, arguments.serve.store);
+  command.callback([&] {
+    if (command.count("--search") > 0)
+      arguments.serve.store.search_seconds = arguments.model.search_seconds;
+    run_server(arguments.model, arguments.serve, arguments.json);
+  });
+  app.add_subcommand(serve::store_worker_command)->group("")->callback(serve::work_for_store);
 }
 
 void add_tokenize(CLI::App& app, Arguments& arguments) {
@@ -268,8 +323,8 @@ int main(int argc, char** argv) {
   app.set_version_flag("--version", "snell " SNELL_VERSION);
   app.require_subcommand(0, 1);
   Arguments arguments;
-  for (const auto add : {add_run, add_tune, add_bench, add_perplexity, add_explain, add_serve,
-                         add_tokenize, add_devices, add_cache}) {
+  for (const auto add : {add_run, add_tune, add_bench, add_perplexity, add_compile, add_explain,
+                         add_serve, add_deploy, add_tokenize, add_devices, add_cache}) {
     add(app, arguments);
   }
   try {

@@ -81,26 +81,30 @@ ModelReport compile_model(LanguageModel& model, const ModelArguments& arguments,
   });
 }
 
-bool is_graph_file(const std::string& name) {
+bool is_snell_file(const std::string& name, std::string_view kind) {
   std::error_code ignored;
   if (!std::filesystem::is_regular_file(name, ignored)) return false;
   std::string first, second;
-  std::ifstream(name) >> std::setw(8) >> first >> std::setw(8) >> second;
-  return first == "snell" && second == "graph";
+  std::ifstream(name) >> std::setw(8) >> first >> std::setw(16) >> second;
+  return first == "snell" && second == kind;
+}
+
+Program compile_showing_progress(std::string_view name, const Graph& graph,
+                                 CompileOptions options) {
+  return with_progress([&](const auto& show) {
+    options.on_progress = [&](const SearchProgress& progress) { return show(name, progress); };
+    return compile(graph, options);
+  });
 }
 
 Program compile_graph_file(const ModelArguments& arguments) {
   const Device device(arguments.device, arguments.threads);
-  const Graph graph = Graph::load(arguments.name, device);
-  return with_progress([&](const auto& show) {
-    return compile(graph, {.search = std::chrono::duration<double>(arguments.search_seconds),
-                           .device = device,
-                           .libraries = arguments.options.libraries,
-                           .activation_bits = arguments.options.int8_activations ? 8 : 0,
-                           .on_progress = [&](const SearchProgress& progress) {
-                             return show("the graph", progress);
-                           }});
-  });
+  return compile_showing_progress(
+      "the graph", Graph::load(arguments.name, device),
+      {.search = std::chrono::duration<double>(arguments.search_seconds),
+       .device = device,
+       .libraries = arguments.options.libraries,
+       .activation_bits = arguments.options.int8_activations ? 8 : 0});
 }
 
 void hint_if_untuned(const ModelReport& report, const ModelArguments& arguments) {

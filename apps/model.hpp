@@ -21,7 +21,9 @@ ModelReport compile_model(BatchedModel& model, const ModelArguments& arguments,
 /// Points to `snell tune`, unless a search was asked for or an earlier one has left results.
 void hint_if_untuned(const ModelReport& report, const ModelArguments& arguments);
 
-bool is_graph_file(const std::string& name);
+/// `kind` is "graph" or "compiled".
+bool is_snell_file(const std::string& name, std::string_view kind);
+Program compile_showing_progress(std::string_view name, const Graph& graph, CompileOptions options);
 /// For arguments that name a graph file in place of a model.
 Program compile_graph_file(const ModelArguments& arguments);
 

@@ -313,24 +313,23 @@ class ProgramView {
 
 }  // namespace
 
-void check_page_path(const std::filesystem::path& path, const std::filesystem::path& subject) {
+void check_output_path(const std::filesystem::path& path, const std::filesystem::path& subject) {
   namespace fs = std::filesystem;
   std::error_code ignored;
-  if (path.empty()) throw Error("--html needs the name of a file");
+  if (path.empty()) throw Error("the output needs the name of a file");
   // Renaming over a link or a device would replace it.
   const fs::file_status status = fs::symlink_status(path, ignored);
   if (fs::exists(status) && !fs::is_regular_file(status))
     throw file_error(path, "is not a plain file");
-  if (fs::equivalent(path, subject, ignored)) throw file_error(path, "is the file to be explained");
+  if (fs::equivalent(path, subject, ignored)) throw file_error(path, "is the input itself");
   if (!fs::is_directory(fs::absolute(path).parent_path(), ignored))
     throw file_error(path, "its folder does not exist");
 }
 
 void write_page(const std::filesystem::path& path, const Explanation& explanation) {
-  std::string text =
-      fmt::format("{0}<title>{1}: Snell's kernels</title>\n<h1>{1}</h1>\n<p>On {2} ({3})",
-                  page_head, escaped(explanation.subject), escaped(explanation.device.name()),
-                  escaped(explanation.device.description()));
+  std::string text = fmt::format(
+      "{0}<title>{1}: Snell's kernels</title>\n<h1>{1}</h1>\n<p>On {2} ({3})", page_head,
+      escaped(explanation.subject), escaped(explanation.device), escaped(explanation.hardware));
   for (const auto& [name, report] : explanation.programs)
     text += fmt::format(" · <a href='#{0}'>{0}</a>", name);
   text += "</p>\n";

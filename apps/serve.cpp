@@ -47,13 +47,23 @@ void add_language_model(serve::HttpServer& server, const ModelArguments& argumen
                            arguments.sampling);
 }
 
+std::shared_ptr<void> open_store(serve::HttpServer& server, const ModelArguments& model,
+                                 serve::StoreOptions options) {
+  options.device = model.device;
+  options.threads = model.threads;
+  options.libraries = model.options.libraries;
+  return options.folder.empty() ? nullptr : serve::serve_store(server, options);
+}
+
 }  // namespace
 
 void run_server(const ModelArguments& model, const ServeArguments& arguments, bool json) {
-  if (model.name.empty()) throw UsageError("there is nothing to serve: give a MODEL");
+  if (model.name.empty() && arguments.store.folder.empty())
+    throw UsageError("there is nothing to serve: give a MODEL, or --store");
   allow_many_files();
   serve::HttpServer server(arguments.http);
   if (!model.name.empty()) add_language_model(server, model, arguments);
+  const std::shared_ptr<void> store = open_store(server, model, arguments.store);
 
   const StopOnSignal guard(server);
   server.run([&] {

@@ -48,13 +48,27 @@ Json report_json(const Report& report, bool with_source) {
 }
 
 Explanation compile_to_explain(const ModelArguments& arguments) {
-  if (is_graph_file(arguments.name)) {
+  if (is_snell_file(arguments.name, "compiled")) {
+    if (arguments.search_seconds > 0) throw UsageError("a compiled file cannot be searched");
+    const CompiledFile file = CompiledFile::inspect(arguments.name);
+    return {arguments.name,
+            file.instruction_set,
+            file.hardware,
+            {file.reports.begin(), file.reports.end()}};
+  }
+  if (is_snell_file(arguments.name, "graph")) {
     const Program program = compile_graph_file(arguments);
-    return {arguments.name, program.device(), {{"graph", program.report()}}};
+    return {arguments.name,
+            program.device().name(),
+            program.device().description(),
+            {{"graph", program.report()}}};
   }
   LanguageModel model = load_model(arguments);
   const auto [decode, prefill] = compile_model(model, arguments);
-  return {arguments.name, model.device(), {{"decode", decode}, {"prefill", prefill}}};
+  return {arguments.name,
+          model.device().name(),
+          model.device().description(),
+          {{"decode", decode}, {"prefill", prefill}}};
 }
 
 }  // namespace
@@ -72,14 +86,14 @@ void tune(const ModelArguments& arguments, bool json) {
 }
 
 void explain(const ModelArguments& model, const ExplainArguments& arguments, bool json) {
-  if (arguments.html) check_page_path(*arguments.html, model.name);
+  if (arguments.html) check_output_path(*arguments.html, model.name);
   const Explanation explanation = compile_to_explain(model);
   if (arguments.html) write_page(*arguments.html, explanation);
   if (json) {
     Json::Members members;
     for (const auto& [name, report] : explanation.programs)
       members.emplace_back(name, report_json(report, arguments.source));
-    members.emplace_back("device", explanation.device.name());
+    members.emplace_back("device", explanation.device);
     return Json::object(members).print();
   }
   if (arguments.html) return;

@@ -16,6 +16,8 @@ class Device {
  public:
   /// `name` is "auto" (a GPU if one works, else the CPU), "cpu", "cuda" or "cuda:N". `threads` is
   /// the size of the CPU's pool; 0 takes one for each core that the process may use.
+  /// "cpu:SET" and "cuda:SET", such as "cpu:avx2" and "cuda:sm_90", compile for another machine's
+  /// instruction set. Their programs can be saved, and run only if this CPU has that set.
   Device(std::string_view name = "auto", int threads = 0);
   Device(const char* name) : Device(std::string_view(name)) {}
   /// For backends and their tests; not a stable interface.

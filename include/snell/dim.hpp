@@ -27,6 +27,8 @@ class Dim {
   int64_t min() const;
   int64_t max() const;
   std::string str() const;
+  /// The names of the symbols in it.
+  std::vector<std::string> symbols() const;
 
  private:
   friend struct DimAccess;

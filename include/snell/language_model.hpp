@@ -86,6 +86,12 @@ struct ModelReport {
   Report prefill;  ///< A run of prompt tokens. Empty if the search was ended before its turn.
 };
 
+struct ModelGraph {
+  std::string name;
+  Graph graph;
+  CompileOptions options;
+};
+
 /// Owns one KV cache: use it from one thread at a time.
 class LanguageModel {
  public:
@@ -118,6 +124,10 @@ class LanguageModel {
 
   /// Compiles now what `generate` would compile on first use, and searches if given a budget.
   ModelReport compile(const SamplingOptions& sampling = {}, const ModelSearch& search = {});
+
+  /// For a caller with a loop of its own. "prefill" and "decode" take `tokens`, and the `position`
+  /// of the first, and put them into this model's KV cache. "decode" takes one, and gives `logits`.
+  std::vector<ModelGraph> graphs() const;
 
   Device device() const;
   int64_t context() const;

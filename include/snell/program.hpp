@@ -84,6 +84,17 @@ struct Invocation {
   void* stream = nullptr;  ///< A CUDA stream, which may be capturing.
 };
 
+struct Port {
+  std::string name;
+  DType type = DType::F32;
+  Shape shape;
+};
+
+struct Ports {
+  std::vector<Port> inputs, outputs;  ///< In the orders of an Invocation.
+  std::vector<Port> updates;          ///< The state and the inputs that a run overwrites.
+};
+
 /// A shared handle to a compiled graph. Runs from several threads take turns.
 class Program {
  public:
@@ -92,6 +103,10 @@ class Program {
   Buffers run(const Buffers& inputs = {}, const Buffers& outputs = {}) const;
   /// On a GPU it returns once the launches are in the stream, and waits for nothing.
   void issue(const Invocation& invocation) const;
+  Ports ports() const;
+  /// Checks the inputs' types and shapes, and gives the symbols' values. It reads no data.
+  std::vector<int64_t> symbols(const Buffers& inputs) const;
+  std::vector<std::vector<int64_t>> output_shapes(const std::vector<int64_t>& symbols) const;
   size_t scratch_bytes(const std::vector<int64_t>& symbols) const;
   /// Whether the graph has a gather or a scatter whose indices may be out of range.
   bool checks_indices() const;
@@ -100,16 +115,45 @@ class Program {
   double time(const std::vector<Buffers>& inputs) const;
   const Report& report() const;
   Device device() const;
-  /// False for one that compile() did not make.
+  /// False for one that was neither compiled nor loaded.
   explicit operator bool() const { return data_ != nullptr; }
+
+  /// A CompiledFile of this program alone.
+  void save(const std::filesystem::path& path) const;
+  static Program load(const std::filesystem::path& path, std::string_view device = "auto",
+                      int threads = 0);
 
  private:
   friend Program compile(const Graph& graph, const CompileOptions& options);
+  friend struct CompiledFile;
   struct Data;
   Data& data() const;
   std::shared_ptr<Data> data_;
 };
 
 Program compile(const Graph& graph, const CompileOptions& options = {});
+
+using Programs = std::map<std::string, Program>;
+
+/// Programs in one file, with their graphs, weights, plans and machine code. Loading one runs that
+/// code, so trust it as you would a shared library.
+struct CompiledFile {
+  /// State is saved as it stands. What the programs share is saved once, and is shared again when
+  /// they are loaded. A file that is there already is replaced all at once.
+  static void save(const std::filesystem::path& path, const Programs& programs);
+  /// Needs no compiler, unless the device cannot run the code: the graphs are then compiled again.
+  /// `device` and `threads` are as for Device, but "auto" prefers the kind that the code is for.
+  static Programs load(const std::filesystem::path& path, std::string_view device = "auto",
+                       int threads = 0);
+  /// Reads no weights, and needs no device.
+  static CompiledFile inspect(const std::filesystem::path& path);
+
+  std::string instruction_set;  ///< Such as "avx2" or "sm_90".
+  std::string hardware;
+  std::map<std::string, Report> reports;
+
+ private:
+  struct Parts;
+};
 
 }  // namespace snell

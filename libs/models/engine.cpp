@@ -97,6 +97,23 @@ Graph Engine::logits_graph() const {
   return graph;
 }
 
+std::vector<ModelGraph> Engine::graphs() const {
+  std::vector<ModelGraph> list = {{"decode", {}, options_}, {"prefill", {}, options_}};
+  const int64_t chunk = prefills_.rbegin()->first;
+  for (auto& [name, graph, options] : list) {
+    const bool decodes = name == "decode";
+    const Dim count = decodes ? 1 : graph.symbol("tokens", 1, chunk, typical_tokens(chunk));
+    const Tensor tokens = graph.input("tokens", {count}, DType::I32);
+    const Tensor position = graph.input("position", {}, DType::I32);
+    const Tensor logits = decoder(config_, weights_, memory_, tokens, position, context_);
+    if (!decodes) continue;
+    graph.output("logits", select(logits, 0, 0));
+    const auto typical = static_cast<int32_t>(std::min(ModelSearch().position, context_ - 1));
+    options.examples = {{"position", Buffer(std::vector{typical}, {})}};
+  }
+  return list;
+}
+
 void Engine::compile(bool decoding) {
   std::vector<std::future<void>> threads;
   const auto start = [&](Programs& programs, Graph (Engine::*graph_of)(int64_t) const) {

@@ -36,6 +36,8 @@ class Engine {
   /// Compiles the programs anew, searching. Empties the KV cache.
   ModelReport search(const ModelSearch& search);
 
+  std::vector<ModelGraph> graphs() const;
+
   /// Puts all of `prompt` but its last token into the KV cache, and makes that one pending. Returns
   /// how many tokens were not there already. The prompt must fit, and must not be empty.
   int64_t prefill(std::span<const int32_t> prompt);

@@ -127,6 +127,8 @@ ModelReport LanguageModel::compile(const SamplingOptions& sampling, const ModelS
   return engine.report(search.position);
 }
 
+std::vector<ModelGraph> LanguageModel::graphs() const { return parts_->engine.graphs(); }
+
 Device LanguageModel::device() const { return parts_->engine.device(); }
 int64_t LanguageModel::context() const { return parts_->engine.context(); }
 int64_t LanguageModel::vocabulary_size() const { return parts_->engine.config().vocabulary; }

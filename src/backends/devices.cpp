@@ -1,6 +1,9 @@
 // From a device's name to its backend.
+#include "backends/devices.hpp"
+
 #include <atomic>
 #include <charconv>
+#include <functional>
 #include <map>
 #include <mutex>
 
@@ -8,7 +11,6 @@
 #include "backends/cuda/cuda.hpp"
 #include "graph/base.hpp"
 #include "runtime/system.hpp"
-#include "snell/device.hpp"
 
 namespace snell {
 namespace {
@@ -16,44 +18,59 @@ namespace {
 constexpr int max_threads = 4096;
 
 /// Backends are never closed: buffers and programs may outlive any other owner.
-std::shared_ptr<Backend> open_once(std::shared_ptr<Backend> (*open)(int), int number) {
+std::shared_ptr<Backend> open_once(std::string_view name, int number,
+                                   const std::function<std::shared_ptr<Backend>()>& open) {
   static std::mutex mutex;
-  static auto& opened = *new std::map<std::pair<decltype(open), int>, std::shared_ptr<Backend>>;
+  static auto& opened = *new std::map<std::pair<std::string, int>, std::shared_ptr<Backend>>;
   const std::scoped_lock lock(mutex);
-  std::shared_ptr<Backend>& backend = opened[{open, number}];
-  if (!backend) backend = open(number);
+  std::shared_ptr<Backend>& backend = opened[{std::string(name), number}];
+  if (!backend) backend = open();
   return backend;
 }
 
-std::shared_ptr<Backend> open_best(int threads) {
-  try {
-    return open_once(open_cuda, 0);
-  } catch (const Error& error) {
-    // With no driver at all, nobody expects a GPU.
-    static std::atomic_flag warned;
-    if (open_library("libcuda.so.1") && !warned.test_and_set())
-      warn(fmt::format("using the CPU, since {}", error.what()));
-    return open_once(open_cpu, threads);
-  }
+std::shared_ptr<Backend> open_gpu(int ordinal, bool to_compile) {
+  auto backend = open_once("cuda", ordinal, [&] { return open_cuda(ordinal); });
+  if (to_compile) backend->compiler();  // Throws if there is none.
+  return backend;
 }
 
-std::shared_ptr<Backend> open_named(std::string_view name, int threads) {
+std::shared_ptr<Backend> open_named(std::string_view name, int threads, bool to_compile) {
   if (threads < 0 || threads > max_threads)
     fail("the number of threads must be from 0 to {}, not {}", max_threads, threads);
   if (threads == 0) threads = host_cores();
-  if (name == "auto") return open_best(threads);
-  if (name == "cpu") return open_once(open_cpu, threads);
-  if (name == "cuda") return open_once(open_cuda, 0);
+  if (name == "auto") {
+    try {
+      return open_gpu(0, to_compile);
+    } catch (const Error& error) {
+      // With no driver at all, nobody expects a GPU.
+      static std::atomic_flag warned;
+      if (open_library("libcuda.so.1") && !warned.test_and_set())
+        warn(fmt::format("using the CPU, since {}", error.what()));
+      name = "cpu";
+    }
+  }
+  if (name == "cpu") return open_once(name, threads, [&] { return open_cpu(threads); });
+  if (name.starts_with("cpu:"))
+    return open_once(name, threads, [&] { return open_cpu(threads, name.substr(4)); });
+  if (name.starts_with("cuda:sm_"))
+    return open_once(name, 0, [&] { return open_absent_gpu(name.substr(5)); });
+  if (name == "cuda") return open_gpu(0, to_compile);
   int ordinal = -1;
   const bool numbered = name.starts_with("cuda:") &&
                         std::from_chars(name.begin() + 5, name.end(), ordinal).ptr == name.end();
   if (!numbered || ordinal < 0) fail("'{}' is not a device: use auto, cpu, cuda or cuda:N", name);
-  return open_once(open_cuda, ordinal);
+  return open_gpu(ordinal, to_compile);
 }
 
 }  // namespace
 
-Device::Device(std::string_view name, int threads) : backend_(open_named(name, threads)) {}
+Device open_for_code(std::string_view name, int threads, std::string_view instruction_set) {
+  if (name == "auto" && !instruction_set.starts_with("sm_")) name = "cpu";
+  return Device(open_named(name, threads, /*to_compile=*/false));
+}
+
+Device::Device(std::string_view name, int threads)
+    : backend_(open_named(name, threads, /*to_compile=*/true)) {}
 std::string Device::name() const { return backend_->name(); }
 std::string Device::description() const { return backend_->description(); }
 size_t Device::free_bytes() const { return backend_->free_bytes(); }

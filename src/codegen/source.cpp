@@ -62,14 +62,13 @@ std::pair<std::string, std::string> write_part(size_t number, const Scheduled& p
 void add_channels(Source& source, const Scheduled& part, const Emitter& emitter,
                   const Target& target) {
   const Nest& nest = *part.nest;
-  for (size_t i = 0; i < nest.channels.size(); i++) {
-    const Window& window = nest.channels[i].window;
-    source.maps.push_back(
-        {part.arguments[window.access->id], emitter.layout().rings[i].rows, window, nest.operands});
-  }
-  if (nest.outlet)
-    source.maps.push_back({part.arguments[nest.outlet->access->id], 2 * MatrixUnit::row_lanes,
-                           *nest.outlet, nest.operands});
+  const auto add = [&](const Window& window, int box_rows) {
+    source.maps.push_back({part.arguments[window.access->id], box_rows, extent_of(window.along),
+                           extent_of(window.across), window.stride, nest.operands});
+  };
+  for (size_t i = 0; i < nest.channels.size(); i++)
+    add(nest.channels[i].window, emitter.layout().rings[i].rows);
+  if (nest.outlet) add(*nest.outlet, 2 * MatrixUnit::row_lanes);
   source.shared_bytes = static_cast<int>(emitter.layout().shared_bytes);
   source.threads = emitter.threads() + MatrixUnit::warps * target.lanes;
 }
@@ -78,11 +77,10 @@ void add_channels(Source& source, const Scheduled& part, const Emitter& emitter,
 
 Grid Source::grid(std::span<const int64_t> symbols) const {
   Grid grid{evaluate(jobs, symbols), threads, shared_bytes};
-  for (const auto& [argument, box_rows, window, type] : maps) {
+  for (const auto& [argument, box_rows, columns, rows, stride, type] : maps) {
     const auto size = [&](const Expr& e) { return std::max<int64_t>(evaluate(e, symbols), 1); };
-    grid.maps.push_back({argument, box_rows, size(extent_of(window.along)),
-                         size(extent_of(window.across)),
-                         std::max<int64_t>(size(window.stride), unit_of(type)),
+    grid.maps.push_back({argument, box_rows, size(columns), size(rows),
+                         std::max<int64_t>(size(stride), unit_of(type)),
                          static_cast<int64_t>(size_of(type))});
   }
   grid.sizes = evaluate(sizes, symbols);

@@ -14,7 +14,7 @@ struct Scheduled {
 struct Source {
   struct Map {
     int argument, box_rows;
-    Window window;
+    Expr columns, rows, stride;
     DType type;
   };
   std::string text;  ///< To follow the target's prelude. It holds no text of a user's.

@@ -1,20 +1,12 @@
 // From a graph to a program, stage by stage.
 #include <algorithm>
 
+#include "compile/program.hpp"
 #include "compile/report.hpp"
 #include "runtime/binaries.hpp"
 #include "runtime/system.hpp"
 
 namespace snell {
-
-struct Program::Data {
-  Data(Plan plan, const Device& device, std::map<Hash, Routine> routines)
-      : device(device), executable(std::move(plan), device, std::move(routines)) {}
-
-  Device device;
-  Executable executable;
-  Report report;
-};
 
 namespace {
 
@@ -28,6 +20,18 @@ Device device_for(const Graph& graph) {
       return *held;
   }
   return {"auto"};
+}
+
+/// A copy that later changes do not reach, and that holds no constant but those on the device.
+Graph placed_on(const Device& device, const Graph& graph) {
+  Graph copy;
+  GraphData& data = GraphAccess::data(copy) = GraphAccess::data(graph);
+  const std::vector<bool> live = data.live();
+  for (size_t id = 0; id < live.size(); id++) {
+    if (auto* constant = std::get_if<primitive::Constant>(&data.nodes[id].primitive))
+      constant->data = live[id] ? constant->data.to(device) : Buffer();
+  }
+  return copy;
 }
 
 /// The cost model's answers hold for one build of it.
@@ -84,13 +88,16 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   if (options.activation_bits != 0 && options.activation_bits != 8 && options.activation_bits != 16)
     fail("activation_bits must be 0, 8 or 16, not {}", options.activation_bits);
   target.dots.digits = options.activation_bits / 8;
+  const std::string obstacle = device.backend()->obstacle(device.backend()->instruction_set());
+  if (options.search.count() > 0 && !obstacle.empty()) fail("cannot search, since {}", obstacle);
   if (debug_level() >= 2) fmt::print(stderr, "{}", graph.str());
 
   Space space(target, options.libraries ? device.backend()->libraries() : Libraries());
   const std::string subject = subject_of_notes(graph, target);
   const std::string notes = find_binary(*device.backend(), subject).value_or("");
   space.recall(notes);
-  Plan plan = make_plan(graph, [&](const Kernel& kernel) { return space.cost(kernel); });
+  const Graph placed = placed_on(device, graph);
+  Plan plan = make_plan(placed, [&](const Kernel& kernel) { return space.cost(kernel); });
   done("planned");
   Results results(target.kind);
   Selections selections = select(plan, space, results);
@@ -99,7 +106,9 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   std::map<Hash, Routine> routines = build(selections, *device.backend());
   done("built");
   Program program;
-  program.data_ = std::make_shared<Program::Data>(std::move(plan), device, std::move(routines));
+  program.data_ = std::make_shared<Program::Data>(
+      placed, Permissions{options.libraries, options.tf32, options.activation_bits},
+      std::move(plan), device, std::move(routines));
   Executable& executable = program.data_->executable;
   done("loaded");
   const SearchProgress searched =
@@ -113,32 +122,6 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   if (debug_level() >= 2)
     fmt::print(stderr, "{}{}", executable.plan().str(), program.report().str());
   return program;
-}
-
-Buffers Program::run(const Buffers& inputs, const Buffers& outputs) const {
-  return data().executable.run(inputs, outputs);
-}
-void Program::issue(const Invocation& invocation) const { data().executable.issue(invocation); }
-
-size_t Program::scratch_bytes(const std::vector<int64_t>& symbols) const {
-  return data().executable.scratch_bytes(symbols);
-}
-
-bool Program::checks_indices() const {
-  return std::ranges::any_of(data().executable.plan().slots, [](const Slot& slot) {
-    return slot.kind == Slot::Kind::Output && slot.port < 0;
-  });
-}
-
-double Program::time(const std::vector<Buffers>& inputs) const {
-  return data().executable.time(inputs);
-}
-const Report& Program::report() const { return data().report; }
-Device Program::device() const { return data().device; }
-
-Program::Data& Program::data() const {
-  if (!data_) fail("this Program is empty: compile() makes one");
-  return *data_;
 }
 
 }  // namespace snell

@@ -66,6 +66,7 @@ bool is_clamped(const GraphData& graph, const Node& index, const Expr& last) {
 }  // namespace
 
 Signature::Signature(const GraphData& graph) : symbols(graph.symbols) {
+  if (graph.from_file) accesses = accesses_of(graph);
   for (int id = 0; id < std::ssize(graph.nodes); id++) {
     const Node& node = graph.nodes[id];
     if (const auto* input = node.as<Input>())

@@ -353,6 +353,15 @@ std::string Dim::str() const {
   });
 }
 
+std::vector<std::string> Dim::symbols() const {
+  std::vector<std::string> names;
+  for_each_atom(*this, [&](const AtomPtr& atom) {
+    if (atom->kind == Atom::Kind::Symbol && std::ranges::count(names, atom->name) == 0)
+      names.push_back(atom->name);
+  });
+  return names;
+}
+
 std::string to_string(const Shape& shape) {
   return "[" + join(shape, ", ", [](const Dim& extent) { return extent.str(); }) + "]";
 }

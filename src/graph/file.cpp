@@ -1,25 +1,19 @@
-// The graph file. Its first line is `snell graph VERSION BYTES CHECKSUM`. Then come that many bytes
-// of text, which describe the graph in words apart by white space, and then the data of each
-// constant and state in turn. docs/pytorch.md has the grammar.
-#include <unistd.h>
+// The graph file: a container whose description is words apart by white space, and whose data is
+// that of each constant and state in turn. docs/pytorch.md has the grammar.
+#include "graph/file.hpp"
 
 #include <algorithm>
-#include <charconv>
-#include <cstring>
-#include <random>
 #include <set>
 
-#include "graph/node.hpp"
+#include "graph/container.hpp"
 
 namespace snell {
 namespace {
 
 using namespace primitive;
 
-constexpr int version = 1;
-constexpr std::string_view magic = "snell graph ";
 // What a file may ask for. Multiplying sums out, and finding names, take more than linear time.
-constexpr size_t longest_description = 256 << 20;
+constexpr FileFormat graph_format{"graph", 1, 256 << 20};
 constexpr int deepest_expression = 200;
 constexpr size_t most_terms = 256;
 constexpr size_t most_factors = 16;
@@ -27,16 +21,9 @@ constexpr size_t most_symbols = 4096;
 /// By Atom::Kind.
 constexpr std::string_view atom_names[] = {"symbol", "axis", "", "div", "mod", "min", "max"};
 
-using File = std::unique_ptr<std::FILE, decltype([](std::FILE* file) { std::fclose(file); })>;
-
-std::string checksum(std::string_view bytes) { return hex(hash_text(bytes)); }
-std::string_view bytes_of(const Buffer& host) {
-  return {static_cast<const char*>(host.data()), host.bytes()};
-}
-
 class Writer {
  public:
-  explicit Writer(const GraphData& graph) {
+  Writer(const GraphData& graph, const StoreData& store) : store_(store) {
     for (const Atom& symbol : graph.symbols)
       line("symbol", quoted(symbol.name), symbol.min, symbol.max, offset_of(symbol.a));
     const std::vector<bool> live = graph.live();
@@ -55,7 +42,6 @@ class Writer {
   }
 
   std::string text;
-  std::vector<Buffer> data;
 
  private:
   static std::string words(const auto&... each) {
@@ -78,17 +64,12 @@ class Writer {
     return words(offset_of(e), list(monomials(e), monomial));
   }
 
-  std::string store(const Buffer& buffer) {
-    data.push_back(buffer.to_host());
-    return checksum(bytes_of(data.back()));
-  }
-
   std::string describe(const Primitive& primitive) {
     return std::visit(
         Overloaded{
             [](const Input& p) { return words("input", quoted(p.name)); },
-            [&](const Constant& p) { return words("constant", store(p.data)); },
-            [&](const State& p) { return words("state", quoted(p.name), store(p.data)); },
+            [&](const Constant& p) { return words("constant", store_(p.data)); },
+            [&](const State& p) { return words("state", quoted(p.name), store_(p.data)); },
             [](const Literal& p) { return words("literal", p.value.bits); },
             [](const Iota& p) { return words("iota", spell(p.value)); },
             [](const Map& p) { return words("map", info(p.op).name); },
@@ -103,16 +84,16 @@ class Writer {
         },
         primitive);
   }
+
+  const StoreData& store_;
 };
 
-class Reader {
+class Reader : WordReader {
  public:
-  Reader(std::FILE* file, uintmax_t size, std::optional<Device> device)
-      : file_(file), unread_(size), device_(std::move(device)) {}
+  Reader(std::string_view text, const FetchData& fetch) : WordReader{text}, fetch_(fetch) {}
 
   Graph read() {
-    read_text();
-    while (!rest_.empty()) {
+    while (!rest.empty()) {
       const std::string_view kind = word();
       if (kind == "symbol") {
         read_symbol();
@@ -128,7 +109,6 @@ class Reader {
         unknown("entry", kind);
       }
     }
-    if (unread_ > 0) fail("it is damaged: {} bytes follow its end", unread_);
     return graph_;
   }
 
@@ -142,67 +122,14 @@ class Reader {
     return count;
   }
 
-  void require(double bytes) const {
-    if (bytes > static_cast<double>(unread_))
-      fail("it is cut short: {:.0f} more bytes are needed, and {} are left", bytes, unread_);
-  }
-
-  void fill(void* to, size_t bytes, std::string_view expected, std::string_view what) {
-    if (std::fread(to, 1, bytes, file_) != bytes) fail("reading it failed");
-    unread_ -= bytes;
-    if (checksum({static_cast<char*>(to), bytes}) != expected)
-      fail("it is damaged: {} does not match its checksum", what);
-  }
-
-  void read_text() {
-    char first[80] = {};
-    if (!std::fgets(first, sizeof(first), file_) || !std::string_view(first).starts_with(magic))
-      fail("it is not a graph file");
-    rest_ = first + magic.size();
-    unread_ -= std::strlen(first);
-    if (unread_ == 0 && !rest_.ends_with('\n')) fail("it is cut short in its first line");
-    const int64_t found = number();
-    if (found < 1) fail("it is damaged: there is no version {}", found);
-    if (found > version)
-      fail("its format is version {}, and this Snell reads up to {}: upgrade it", found, version);
-    const size_t bytes = count(INT64_MAX);
-    require(static_cast<double>(bytes));
-    limit(bytes, longest_description, "bytes of description");
-    text_.resize(bytes);
-    fill(text_.data(), bytes, word(), "the description");
-    rest_ = text_;
-  }
-
-  /// The next `length` bytes, which one byte of white space follows.
-  std::string_view take(size_t length) {
-    if (length >= rest_.size()) fail("it is damaged: an entry is incomplete");
-    const std::string_view taken = rest_.substr(0, length);
-    rest_.remove_prefix(length + 1);
-    return taken;
-  }
-  std::string_view word() { return take(rest_.find_first_of(" \n")); }
   std::string quoted() { return std::string(take(count(INT64_MAX))); }
 
-  int64_t number() {
-    const std::string_view digits = word();
-    int64_t value = 0;
-    const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-    if (error != std::errc() || end != digits.data() + digits.size())
-      fail("it is damaged: a number is not one");
-    return value;
-  }
-
-  size_t count(size_t limit) {
-    const int64_t value = number();
-    if (static_cast<size_t>(value) >= limit) fail("it is damaged: {} is out of range", value);
-    return value;
-  }
   int axis() { return static_cast<int>(count(max_rank)); }
   Tensor tensor() { return tensors_[count(tensors_.size())]; }
 
   template <class Read>
   auto list(size_t most, std::string_view what, const Read& read) -> std::vector<decltype(read())> {
-    std::vector<decltype(read())> items(limit(count(rest_.size()), most, what));
+    std::vector<decltype(read())> items(limit(count(rest.size()), most, what));
     std::ranges::generate(items, read);
     return items;
   }
@@ -218,7 +145,7 @@ class Reader {
   Expr expression(int depth = 0) {
     if (depth > deepest_expression) fail("it is damaged: an index is nested too deeply");
     Expr sum = coefficient();
-    for (size_t monomials = count(rest_.size()); monomials > 0; monomials--) {
+    for (size_t monomials = count(rest.size()); monomials > 0; monomials--) {
       Expr product = coefficient();
       for (const Expr& factor :
            list(most_factors, "factors in a term", [&] { return atom(depth); })) {
@@ -270,16 +197,9 @@ class Reader {
   }
 
   Buffer data(DType type, const Shape& shape) {
-    auto bytes = static_cast<double>(size_of(type));
     std::vector<int64_t> sizes;
-    for (const Dim& size : shape) {
-      sizes.push_back(size.constant().value_or(-1));
-      bytes *= static_cast<double>(sizes.back());
-    }
-    require(bytes);
-    const Buffer host(type, sizes);
-    fill(host.data(), host.bytes(), word(), "the data of a tensor");
-    return device_ ? host.to(*device_) : host;
+    for (const Dim& size : shape) sizes.push_back(size.constant().value_or(-1));
+    return fetch_(type, sizes, word());
   }
 
   void read_symbol() {
@@ -320,12 +240,7 @@ class Reader {
     tensors_.push_back(add_node(graph_, primitive(element, shape), element, shape, operands));
   }
 
-  std::FILE* file_;
-  uintmax_t unread_;
-  std::optional<Device> device_;
-  std::string text_;
-  std::string_view rest_;
-
+  const FetchData& fetch_;
   Graph graph_;
   std::vector<Dim> symbols_;
   std::vector<Expr> axes_;  ///< Of the node that is being read.
@@ -333,41 +248,40 @@ class Reader {
   std::set<std::pair<std::string_view, std::string>> names_;
 };
 
-bool write_all(const std::string& path, const Writer& content) {
-  const File file(std::fopen(path.c_str(), "wbx"));
-  const auto put = [&](std::string_view bytes) {
-    return std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size();
-  };
-  const std::string& text = content.text;
-  return file && put(fmt::format("{}{} {} {}\n", magic, version, text.size(), checksum(text))) &&
-         put(text) &&
-         std::ranges::all_of(content.data, [&](const Buffer& x) { return put(bytes_of(x)); }) &&
-         std::fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0;
-}
-
 }  // namespace
 
+std::string write_graph(const GraphData& graph, const StoreData& store) {
+  return Writer(graph, store).text;
+}
+
+Graph read_graph(std::string_view text, const FetchData& fetch) {
+  const Graph graph = Reader(text, fetch).read();
+  GraphData& data = GraphAccess::data(graph);
+  data.from_file = true;
+  std::vector<int64_t> least;
+  for (const Atom& symbol : data.symbols) least.push_back(symbol.min);
+  for (const Access& access : accesses_of(data)) access.check(least);
+  return graph;
+}
+
 void Graph::save(const std::filesystem::path& path) const {
-  const std::string partial = fmt::format("{}.{:x}.partial", path.string(), std::random_device()());
-  if (write_all(partial, Writer(*data_)) && std::rename(partial.c_str(), path.c_str()) == 0) return;
-  const int cause = errno;
-  std::remove(partial.c_str());
-  fail("cannot write {}: {}", path.string(), std::strerror(cause));
+  std::vector<Buffer> data;
+  const std::string text = write_graph(*data_, [&](const Buffer& buffer) {
+    return checksum(raw_bytes(data.emplace_back(buffer.to_host())));
+  });
+  write_container(path, graph_format, text, data);
 }
 
 Graph Graph::load(const std::filesystem::path& path, const std::optional<Device>& device) {
-  try {
-    std::error_code error;
-    const uintmax_t size = std::filesystem::file_size(path, error);
-    if (error) fail("{}", error.message());
-    const File file(std::fopen(path.c_str(), "rb"));
-    if (!file) fail("{}", std::strerror(errno));
-    return Reader(file.get(), size, device).read();
-  } catch (const OutOfMemory&) {
-    throw;
-  } catch (const Error& error) {
-    fail("cannot load {}: {}", path.string(), error.what());
-  }
+  Graph graph;
+  Container::open(path, graph_format, [&](Container& file) {
+    graph = read_graph(file.description(), [&](DType type, auto& shape, std::string_view word) {
+      const Buffer host = file.read(type, shape, word);
+      return device ? host.to(*device) : host;
+    });
+    file.expect_end();
+  });
+  return graph;
 }
 
 }  // namespace snell

@@ -41,6 +41,7 @@ class Interpreter {
         inputs_(inputs),
         symbols_(Signature(graph).bind(inputs)),
         values_(graph.nodes.size()) {
+    for (const Access& access : Signature(graph).accesses) access.check(symbols_);
     const std::vector<bool> live = graph.live();
     for (size_t id = 0; id < graph.nodes.size(); id++) {
       if (live[id]) run(graph.nodes[id], values_[id]);

@@ -97,6 +97,7 @@ struct GraphData {
     int axis;
   };
   std::map<int, OpName> names;
+  bool from_file = false;  ///< Then nobody vouches for its index maps, as the ops do for theirs.
 
   /// Verifies the node, and returns its number or that of an equal one.
   int add(Node node);
@@ -117,6 +118,18 @@ struct GraphAccess {
 Tensor add_node(const Graph& graph, Primitive primitive, DType type, Shape shape,
                 const std::vector<Tensor>& operands = {});
 
+/// What a node computes for each element of `shape`: integers that must fit in 64 bits, of which
+/// the first ones must also lie within `extents`.
+struct Access {
+  Shape shape;
+  std::vector<Expr> index;
+  Shape extents;
+
+  /// Throws unless that is proved for these values of the symbols.
+  void check(std::span<const int64_t> symbols) const;
+};
+std::vector<Access> accesses_of(const GraphData& graph);
+
 /// What a graph takes, and how its symbols follow from the inputs' shapes.
 struct Signature {
   struct Port {
@@ -127,7 +140,9 @@ struct Signature {
   };
   std::vector<Port> inputs;
   std::vector<Atom> symbols;
+  std::vector<Access> accesses;  ///< To be checked before a run, if the graph is from a file.
 
+  Signature() = default;
   explicit Signature(const GraphData& graph);
   /// Checks the inputs, and returns the symbols' values by id.
   std::vector<int64_t> bind(const Buffers& given) const;

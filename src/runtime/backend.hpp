@@ -44,6 +44,13 @@ class Backend {
   /// Those that are installed. `compile` and `load` take their offers too.
   virtual Libraries libraries() const { return {}; }
 
+  /// What `compile` makes code for, such as "avx2" or "sm_90".
+  virtual std::string instruction_set() const { return name(); }
+  /// Why code for an instruction set cannot run here. Empty if it can.
+  virtual std::string obstacle(const std::string& set) const {
+    return set == instruction_set() ? "" : "its code is for " + set + ", not " + instruction_set();
+  }
+
   /// Whether kernels work on the host's own memory.
   virtual bool shares_host_memory() const = 0;
   virtual size_t free_bytes() = 0;

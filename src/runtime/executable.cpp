@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 namespace snell {
 namespace {
@@ -57,16 +58,30 @@ void Executable::run_steps_at_load() {
   std::vector<Step> steps = plan_.steps;
   std::erase_if(plan_.steps, [](const Step& step) { return !step.at_load; });
   bind(binding, {});
+  // A program for another machine can only be saved.
+  const bool runs_here = backend_.obstacle(backend_.instruction_set()).empty();
   // One at a time, since a kernel reads constants before it waits for the one before it.
-  for (size_t step = 0; step < plan_.steps.size(); step++) {
+  for (size_t step = 0; runs_here && step < plan_.steps.size(); step++) {
     for (Call& call : calls_of(step, 1)) backend_.record({std::move(call)})->run();
   }
   std::erase_if(steps, [](const Step& step) { return step.at_load; });
-  plan_.steps = std::move(steps);
+  steps_at_load_ = std::exchange(plan_.steps, std::move(steps));
   bound_.reset();
   std::set<int> needed;
   for (const Step& step : plan_.steps) needed.insert(step.slots.begin(), step.slots.end());
   std::erase_if(kept_, [&](const auto& entry) { return !needed.contains(entry.first); });
+}
+
+Plan Executable::whole_plan() const {
+  Plan whole = plan_;
+  whole.steps.insert(whole.steps.begin(), steps_at_load_.begin(), steps_at_load_.end());
+  return whole;
+}
+
+void Executable::check_accesses(const std::vector<int64_t>& symbols) {
+  if (admitted_ == symbols) return;
+  for (const Access& access : plan_.signature.accesses) access.check(symbols);
+  admitted_ = symbols;
 }
 
 Executable::Binding Executable::binding_for(std::vector<int64_t> symbols, const Buffers& inputs,
@@ -118,6 +133,7 @@ bool Executable::is_updated(const Slot& slot) const {
 void Executable::lay_out_scratch(const std::vector<int64_t>& symbols) {
   if (scratch_.symbols == symbols) return;
   plan_.signature.check(symbols);
+  check_accesses(symbols);
   Binding binding{symbols};
   for (const Slot& slot : plan_.slots) {
     // A clamped index into an empty tensor needs something to read.
@@ -158,6 +174,7 @@ void Executable::issue(const Invocation& given) {
 
 void Executable::bind(Binding binding, const Buffers& inputs) {
   if (binding != bound_) {
+    check_accesses(binding.symbols);
     bound_.reset();
     batch_.reset();
     std::vector<Lease> list = leases(binding);

@@ -16,6 +16,7 @@ struct Routine {
   struct Launch {
     std::shared_ptr<const Function> function;
     Source source;
+    std::string binary;
   };
   std::vector<Launch> launches;
   std::vector<Param> temporaries;
@@ -28,7 +29,11 @@ class Executable {
 
   Buffers run(const Buffers& inputs, const Buffers& outputs);
   void issue(const Invocation& invocation);
+  /// With only the steps of a run.
   const Plan& plan() const { return plan_; }
+  /// With those that ran at load too.
+  Plan whole_plan() const;
+  const std::map<Hash, Routine>& routines() const { return routines_; }
   /// The arena's size for the intermediates alone.
   size_t scratch_bytes(const std::vector<int64_t>& symbols);
 
@@ -50,6 +55,7 @@ class Executable {
   };
 
   void run_steps_at_load();
+  void check_accesses(const std::vector<int64_t>& symbols);
   Binding binding_for(std::vector<int64_t> symbols, const Buffers& inputs,
                       const Buffers& outputs) const;
   Binding binding_for(const Buffers& inputs) const {
@@ -69,12 +75,14 @@ class Executable {
   Batch* batch();
 
   Plan plan_;
+  std::vector<Step> steps_at_load_;
   Device device_;
   Backend& backend_;
   std::map<Hash, Routine> routines_;
   std::map<int, Buffer> kept_;  ///< By slot: constants and state, on the device.
 
   std::mutex turn_;
+  std::optional<std::vector<int64_t>> admitted_;
   std::shared_ptr<void> arena_;
   size_t arena_bytes_ = 0;
   std::optional<Binding> bound_;

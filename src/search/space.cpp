@@ -13,7 +13,7 @@ namespace snell {
 Routine Draft::load(Backend& backend, std::span<const std::string> binaries) const {
   Routine routine{.temporaries = temporaries};
   for (size_t i = 0; i < launches.size(); i++)
-    routine.launches.push_back({backend.load(binaries[i]), launches[i]});
+    routine.launches.push_back({backend.load(binaries[i]), launches[i], binaries[i]});
   return routine;
 }
 

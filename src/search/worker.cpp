@@ -6,7 +6,7 @@
 #include <iostream>
 #include <utility>
 
-#include "graph/base.hpp"
+#include "runtime/codec.hpp"
 
 namespace snell {
 namespace {
@@ -17,42 +17,6 @@ enum class Request : uint8_t { Compile = 3, Run };
 constexpr double compile_time_limit = 30;
 constexpr double setup_time_limit = 5;
 constexpr double setup_bytes_per_second = 2e8;
-
-/// Moves fields to or from `bytes`.
-template <bool Reads>
-struct Codec {
-  std::string bytes;
-  size_t at = 0;
-
-  void operator()(auto&... fields) { (move(fields), ...); }
-
-  void raw(void* data, size_t count) {
-    if (!Reads) return void(bytes.append(static_cast<const char*>(data), count));
-    if (count > bytes.size() - at) fail("a message between Snell and its worker is cut short");
-    std::memcpy(data, bytes.data() + std::exchange(at, at + count), count);
-  }
-
-  template <class T>
-  void move(T& field) {
-    if constexpr (std::is_trivially_copyable_v<T>) {
-      raw(&field, sizeof(field));
-    } else if constexpr (requires { field.fields(*this); }) {
-      field.fields(*this);
-    } else {
-      size_t size = field.size();
-      move(size);
-      field.resize(size);
-      if constexpr (std::is_same_v<T, std::string>) return raw(field.data(), size);
-      for (auto& item : field) move(item);
-    }
-  }
-};
-
-std::string encode(auto&&... fields) {
-  Codec<false> writer;
-  writer(fields...);
-  return std::move(writer.bytes);
-}
 
 std::string answer(Backend& backend, std::optional<Bench>& bench, std::string message) {
   Codec<true> reader{std::move(message)};

@@ -77,7 +77,7 @@ TEST_F(CliPage, APathThatCannotTakeThePageIsRefused) {
            {tiny_.folder / "none" / "page.html", "its folder does not exist"},
            {tiny_.folder, "not a plain file"},
            {page_, "not a plain file"},
-           {graph_, "the file to be explained"}}) {
+           {graph_, "the input itself"}}) {
     const Outcome outcome = explain(path);
     EXPECT_EQ(outcome.status, 1) << path;
     EXPECT_THAT(outcome.err, testing::HasSubstr(cause));

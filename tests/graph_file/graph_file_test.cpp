@@ -1,7 +1,7 @@
 #include <sstream>
 
 #include "expect_error.hpp"
-#include "graph/expr.hpp"
+#include "graph/node.hpp"
 #include "random_graph.hpp"
 #include "snell/snell.hpp"
 #include "surroundings.hpp"
@@ -104,6 +104,68 @@ TEST_F(GraphFile, ThatBreaksARuleOfTheBuilderIsRefused) {
   expect_refusal(with_header(x + "node i8 0 0 input 1 x\n"), "the input 'x' twice");
   expect_refusal(with_header(x + "node f32 1 2 0 1 0 scan select 0\n"), "scan select 0 cannot");
   expect_refusal(with_header("node i64 0 0 iota -9223372036854775808 0\n"), "out of range");
+}
+
+TEST_F(GraphFile, WhoseIndexLeavesItsOperandIsRefused) {
+  const auto expect_outside = [&](const std::string& nodes) {
+    SCOPED_TRACE(nodes);
+    const auto last = std::ranges::count(nodes, '\n');
+    expect_refusal(
+        with_header(fmt::format("node f32 2 4 0 4 0 0 input 1 x\n{}output 1 y {}\n", nodes, last)),
+        "may lie outside");
+  };
+  // x[i, 0] for five i; x[i - 1, 0]; x[(3 i) % 5, 0]; x[4, 0]
+  expect_outside("node f32 1 5 0 1 0 view 2 0 1 1 1 axis 0 0 0 0 0\n");
+  expect_outside("node f32 1 4 0 1 0 view 2 -1 1 1 1 axis 0 0 0 0 0\n");
+  expect_outside("node f32 1 4 0 1 0 view 2 0 1 1 1 mod 0 1 3 1 axis 0 5 0 0 0 0 0\n");
+  expect_outside("node f32 0 1 0 view 2 4 0 0 0 0 0\n");
+  // Indices that are wider than x along the other axis.
+  const std::string wide = "node i32 2 4 0 5 0 0 literal 0\n";
+  expect_outside(wide + "node f32 2 4 0 5 0 2 0 1 gather 0\n");
+  expect_outside(wide +
+                 "node f32 2 4 0 5 0 0 literal 0\nnode f32 2 4 0 4 0 3 0 1 2 scatter set 0\n");
+  // min(2^62 i, 3) would wrap, and be negative.
+  expect_refusal(
+      with_header("node f32 1 4 0 0 input 1 x\nnode f32 1 4 0 1 0 view 1 0 1 1 1 min 0 1 "
+                  "4611686018427387904 1 axis 0 3 0 0 0\noutput 1 y 1\n"),
+      "does not fit in 64 bits");
+}
+
+TEST_F(GraphFile, RunsOnlyWithSizesThatKeepItsIndicesInside) {
+  // y[i] = table[i], for as many i as x has.
+  std::ofstream(path) << with_header(
+      "symbol 1 n 1 100 2\nnode f32 1 0 1 1 1 symbol 0 0 input 1 x\nnode f32 1 4 0 0 input 5 "
+      "table\n"
+      "node f32 1 0 1 1 1 symbol 0 1 1 view 1 0 1 1 1 axis 0 0 0\noutput 1 y 2\n");
+  const Graph graph = Graph::load(path);
+  compile(graph, {.device = "cpu"}).save(path);
+  const Program program = Program::load(path);
+  const auto inputs = [](int64_t n) {
+    return Buffers{{"x", Buffer(DType::F32, {n})},
+                   {"table", Buffer(std::vector<float>{1, 2, 3, 4}, {4})}};
+  };
+  EXPECT_THAT(program.run(inputs(4)).at("y").values<float>(), ElementsAre(1, 2, 3, 4));
+  expect_error([&] { program.run(inputs(5)); }, {"i0 over [5] may lie outside an axis of 4"});
+  expect_error([&] { program.issue({.symbols = {5}}); }, {"may lie outside"});
+  expect_error([&] { interpret(graph, inputs(5)); }, {"may lie outside"});
+}
+
+TEST(GraphIndex, OfEveryOpIsProvedToLieInside) {
+  for (uint64_t seed = 0; seed < 300; seed++) {
+    const RandomGraph random = random_graph(seed);
+    for (const Access& access : accesses_of(GraphAccess::data(random.graph))) {
+      for (uint64_t draw = 0; draw < 4; draw++)
+        EXPECT_NO_THROW(access.check(random.symbols(draw))) << seed;
+    }
+  }
+  // Their intervals are too coarse until the boxes have been cut.
+  Graph graph;
+  const Tensor x = graph.input("x", {3, graph.symbol("n", 9, 1 << 24)});
+  graph.output("sorted", sort(x, -1).values);
+  graph.output("reflected", pad(x, {8, 8}, PadMode::Reflect));
+  for (const Access& access : accesses_of(GraphAccess::data(graph))) {
+    for (const int64_t n : {9, 1000, 999'983, 1 << 24}) EXPECT_NO_THROW(access.check({&n, 1}));
+  }
 }
 
 TEST_F(GraphFile, CannotAskForExponentialWork) {

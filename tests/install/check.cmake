@@ -19,4 +19,17 @@ run(${CMAKE_COMMAND} --build build)
 set(ENV{PATH} "${SCRATCH}/a prefix/bin:$ENV{PATH}")
 run(snell --version)
 run(${SCRATCH}/build/consumer)
+
+# The consumer has left y = x + 1 in a graph file.
+run(snell compile add.snell --device cpu -o add.compiled)
+run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR}/../../examples/deploy -B deploy -G ${GENERATOR}
+  -D CMAKE_CXX_COMPILER=${COMPILER} -D CMAKE_CXX_FLAGS=${FLAGS})
+run(${CMAKE_COMMAND} --build deploy)
+file(REMOVE_RECURSE "${SCRATCH}/a prefix" ${SCRATCH}/cache)
+set(ENV{PATH} ${SCRATCH}/nothing)
+execute_process(COMMAND ${SCRATCH}/deploy/run_compiled ${SCRATCH}/add.compiled
+  OUTPUT_VARIABLE printed COMMAND_ERROR_IS_FATAL ANY)
+if(NOT printed STREQUAL "y: 1 2\n")
+  message(FATAL_ERROR "the compiled file gave: ${printed}")
+endif()
 file(REMOVE_RECURSE ${SCRATCH})

@@ -103,6 +103,8 @@ class HttpServer {
   void add(Route route);
   Metrics& metrics();
   std::string url() const;
+  /// Those of Access::Queued that are running or waiting.
+  int requests() const;
 
   /// Serves until `stop`. `on_ready` is called once clients can connect.
   void run(const std::function<void()>& on_ready = {});

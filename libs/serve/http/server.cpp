@@ -99,6 +99,7 @@ HttpServer::~HttpServer() = default;
 
 void HttpServer::add(Route route) { state_->routes.push_back(std::move(route)); }
 Metrics& HttpServer::metrics() { return state_->metrics; }
+int HttpServer::requests() const { return state_->requests; }
 
 std::string HttpServer::url() const {
   sockaddr_storage storage{};

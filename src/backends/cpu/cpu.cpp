@@ -1,5 +1,6 @@
 #include "backends/cpu/cpu.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include "backends/cpu/instruction_set.hpp"
@@ -47,16 +48,30 @@ void read_memory(const void* start, int64_t first, int64_t end) {
   static_cast<void>(found);
 }
 
+const InstructionSet* find_instruction_set(std::string_view name) {
+  const auto found = std::ranges::find(instruction_sets(), name, &InstructionSet::name);
+  return found == instruction_sets().end() ? nullptr : &*found;
+}
+
 class Cpu : public Backend {
  public:
   Cpu(const InstructionSet& set, int threads)
-      : target_(describe_cpu(set, threads)),
+      : set_(set),
+        name_(&set == &host_instruction_set() ? "cpu" : fmt::format("cpu:{}", set.name)),
+        target_(describe_cpu(set, threads)),
         options_(kernel_options(set)),
         pool_(std::make_shared<Pool>(threads)) {}
 
-  std::string name() const override { return "cpu"; }
+  std::string name() const override { return name_; }
   std::string description() const override { return target_.kind; }
   const Target& target() const override { return target_; }
+
+  std::string instruction_set() const override { return std::string(set_.name); }
+  std::string obstacle(const std::string& name) const override {
+    const InstructionSet* set = runs_here_ ? find_instruction_set(name) : &set_;
+    if (set && (set == &set_ ? runs_here_ : set->runs_here())) return "";
+    return fmt::format("this CPU cannot run code for {}", set ? set->name : name);
+  }
 
   double bandwidth() override {
     const size_t bytes = std::min(size_t{1} << 30, host_free_bytes() / 4);
@@ -81,20 +96,28 @@ class Cpu : public Backend {
     return fmt::format("{} {}", environment("SNELL_CXX"), join(options_, " "));
   }
   std::string compile(const std::string& source) const override {
-    return compile_for_host(target_.prelude + source, options_);
+    const bool crosses = !runs_here_ && set_.architecture != host_instruction_set().architecture;
+    return compile_for_host(
+        target_.prelude + source, options_,
+        crosses ? fmt::format("{}-linux-gnu-g++", set_.architecture) : find_host_compiler());
   }
 
   std::shared_ptr<const Function> load(const std::string& binary) override {
+    if (!runs_here_) return nullptr;
     auto function = std::make_shared<CpuFunction>();
     function->entry = load_code(binary, "snell_kernel");
     return function;
   }
 
   std::unique_ptr<Batch> record(std::vector<Call> calls) override {
+    if (!runs_here_) fail("cannot run, since {}", obstacle(instruction_set()));
     return std::make_unique<CpuBatch>(pool_, std::move(calls));
   }
 
  private:
+  const InstructionSet& set_;
+  const bool runs_here_ = set_.runs_here();
+  std::string name_;
   Target target_;
   std::vector<std::string> options_;
   std::shared_ptr<Pool> pool_;
@@ -102,8 +125,14 @@ class Cpu : public Backend {
 
 }  // namespace
 
-std::shared_ptr<Backend> open_cpu(int threads) {
-  return std::make_shared<Cpu>(host_instruction_set(), threads);
+std::shared_ptr<Backend> open_cpu(int threads, std::optional<std::string_view> instruction_set) {
+  const InstructionSet* set =
+      instruction_set ? find_instruction_set(*instruction_set) : &host_instruction_set();
+  if (!set) {
+    fail("'{}' is not one of the CPUs' instruction sets: {}", *instruction_set,
+         join(instruction_sets(), ", ", [](const InstructionSet& x) { return x.name; }));
+  }
+  return std::make_shared<Cpu>(*set, threads);
 }
 
 std::string find_host_compiler() {
@@ -120,12 +149,13 @@ std::string find_host_compiler() {
       "set SNELL_CXX");
 }
 
-std::string compile_for_host(const std::string& source, const std::vector<std::string>& options) {
+std::string compile_for_host(const std::string& source, const std::vector<std::string>& options,
+                             const std::string& compiler) {
   const MemoryFile input(source);
   const MemoryFile output;
-  std::vector<std::string> command = {
-      find_host_compiler(), "-std=c++20", "-pipe",      "-shared", "-fPIC",      "-w",
-      "-fno-exceptions",    "-xc++",      input.path(), "-o",      output.path()};
+  std::vector<std::string> command = {compiler,     "-std=c++20", "-pipe",           "-shared",
+                                      "-fPIC",      "-w",         "-fno-exceptions", "-xc++",
+                                      input.path(), "-o",         output.path()};
   command.insert(command.end(), options.begin(), options.end());
   std::string message;
   const int status = Process(command, Process::Role::Tool).finish(message);

@@ -169,7 +169,6 @@ class Cuda : public Backend {
       : ordinal_(ordinal),
         hardware_(query(ordinal, as_ampere)),
         target_(describe_cuda(hardware_)),
-        nvrtc_(driver_version() / 1000),
         context_(ordinal) {
     if (hardware_.capability < oldest_capability)
       fail("{} is sm_{}, and Snell needs sm_{} or newer", hardware_.name, hardware_.capability,
@@ -182,6 +181,7 @@ class Cuda : public Backend {
   const Target& target() const override { return target_; }
   double bandwidth() override { return hardware_.bandwidth; }
   Libraries libraries() const override { return libraries_; }
+  std::string instruction_set() const override { return hardware_.instruction_set(); }
   bool shares_host_memory() const override { return false; }
 
   size_t free_bytes() override {
@@ -213,10 +213,10 @@ class Cuda : public Backend {
     call("cuStreamSynchronize", context_.stream);
   }
 
-  std::string compiler() const override { return nvrtc_.description(hardware_.capability); }
+  std::string compiler() const override { return nvrtc().description(hardware_.capability); }
   std::string compile(const std::string& source) const override {
     return library_of(source) ? source
-                              : nvrtc_.compile(target_.prelude + source, hardware_.capability);
+                              : nvrtc().compile(target_.prelude + source, hardware_.capability);
   }
 
   std::shared_ptr<const Function> load(const std::string& binary) override {
@@ -241,6 +241,12 @@ class Cuda : public Backend {
   }
 
  private:
+  /// Code that is compiled already runs without it.
+  const Nvrtc& nvrtc() const {
+    const std::scoped_lock lock(nvrtc_mutex_);
+    return nvrtc_ ? *nvrtc_ : nvrtc_.emplace(driver_version() / 1000);
+  }
+
   const Library* library_of(const std::string& text) const {
     for (const auto& library : libraries_) {
       if (text.starts_with(library->name())) return library.get();
@@ -251,7 +257,8 @@ class Cuda : public Backend {
   int ordinal_;
   CudaHardware hardware_;
   Target target_;
-  Nvrtc nvrtc_;
+  mutable std::mutex nvrtc_mutex_;
+  mutable std::optional<Nvrtc> nvrtc_;
   Libraries libraries_;
   Context context_;
 };

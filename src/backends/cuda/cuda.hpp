@@ -12,6 +12,8 @@ int count_cuda_devices();
 std::shared_ptr<Backend> open_cuda(int ordinal);
 /// The same GPU with the prelude of the other generations, so that one machine can test both.
 std::shared_ptr<Backend> open_cuda_as_ampere(int ordinal);
+/// For compiling only. `instruction_set` is such as "sm_90".
+std::shared_ptr<Backend> open_absent_gpu(std::string_view instruction_set);
 /// A kernel's arguments: its maps, and then the call's own.
 std::vector<uint64_t> arguments_of(const Call& launch, bool for_copy_engine);
 
@@ -26,6 +28,7 @@ struct CudaHardware {
   int shared_bytes = 0;  ///< The most that a job can ask for.
   bool as_ampere = false;
 
+  std::string instruction_set() const { return "sm_" + std::to_string(capability); }
   /// And the warpgroup instructions, which no other generation has.
   bool has_copy_engine() const { return capability == 90 && !as_ampere; }
 };

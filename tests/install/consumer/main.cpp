@@ -11,6 +11,7 @@ bool searches() {
   const auto until_one = [](const snell::SearchProgress& now) { return now.measured == 0; };
   snell::Graph graph;
   graph.output("y", graph.input("x", {2}) + 1);
+  graph.save("add.snell");
   const snell::Program program =
       snell::compile(graph, {.search = std::chrono::seconds(60), .on_progress = until_one});
   const snell::Buffer y = program.run({{"x", {std::vector{1.0f, 2.0f}, {2}}}}).at("y");

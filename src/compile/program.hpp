@@ -1,0 +1,32 @@
+// What is behind a Program.
+#pragma once
+
+#include "runtime/executable.hpp"
+
+namespace snell {
+
+/// What the caller has allowed the compiler. It holds too when a file's graph is compiled again.
+struct Permissions {
+  bool libraries = true;
+  bool tf32 = false;
+  int activation_bits = 0;
+};
+
+struct Program::Data {
+  Data(Graph graph, Permissions permissions, Plan plan, const Device& device,
+       std::map<Hash, Routine> routines)
+      : graph(std::move(graph)),
+        permissions(permissions),
+        device(device),
+        instruction_set(device.backend()->instruction_set()),
+        executable(std::move(plan), device, std::move(routines)) {}
+
+  Graph graph;  ///< Its own copy, which shares its constants with the plan.
+  Permissions permissions;
+  Device device;
+  std::string instruction_set;  ///< Of its machine code.
+  Executable executable;
+  Report report;
+};
+
+}  // namespace snell

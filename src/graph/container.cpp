@@ -1,0 +1,140 @@
+#include "graph/container.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+#include <random>
+
+namespace snell {
+namespace {
+
+using File = std::unique_ptr<std::FILE, decltype([](std::FILE* file) { std::fclose(file); })>;
+
+bool write_all(const std::string& path, std::string_view first_line, std::string_view description,
+               const std::vector<Buffer>& data) {
+  const File file(std::fopen(path.c_str(), "wbxe"));
+  const auto put = [&](std::string_view bytes) {
+    return std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size();
+  };
+  return file && put(first_line) && put(description) &&
+         std::ranges::all_of(data, [&](const Buffer& x) { return put(raw_bytes(x.to_host())); }) &&
+         std::fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0;
+}
+
+}  // namespace
+
+std::string_view raw_bytes(const Buffer& host) {
+  return {static_cast<const char*>(host.data()), host.bytes()};
+}
+
+void write_container(const std::filesystem::path& path, const FileFormat& format,
+                     std::string_view description, const std::vector<Buffer>& data) {
+  const std::string partial = fmt::format("{}.{:x}.partial", path.string(), std::random_device()());
+  const std::string first_line = fmt::format("snell {} {} {} {}\n", format.kind, format.version,
+                                             description.size(), checksum(description));
+  try {
+    if (!write_all(partial, first_line, description, data) ||
+        std::rename(partial.c_str(), path.c_str()) != 0)
+      fail("cannot write {}: {}", path.string(), std::strerror(errno));
+  } catch (const Error&) {
+    std::remove(partial.c_str());
+    throw;
+  }
+  const int folder =
+      ::open(std::filesystem::absolute(path).parent_path().c_str(), O_RDONLY | O_CLOEXEC);
+  fsync(folder);
+  close(folder);
+}
+
+void Container::open(const std::filesystem::path& path, const FileFormat& format,
+                     const std::function<void(Container&)>& use) {
+  try {
+    std::error_code error;
+    const uintmax_t size = std::filesystem::file_size(path, error);
+    if (error) fail("{}", error.message());
+    const File file(std::fopen(path.c_str(), "rbe"));
+    if (!file) fail("{}", std::strerror(errno));
+    Container container(file.get(), size, format);
+    use(container);
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Error& error) {
+    fail("cannot load {}: {}", path.string(), error.what());
+  }
+}
+
+Container::Container(std::FILE* file, uintmax_t size, const FileFormat& format)
+    : file_(file), unread_(size) {
+  const std::string magic = fmt::format("snell {} ", format.kind);
+  char first[80] = {};
+  if (!std::fgets(first, sizeof(first), file_) || !std::string_view(first).starts_with(magic))
+    fail("it is not a {} file", format.kind);
+  WordReader line{first + magic.size()};
+  unread_ -= std::strlen(first);
+  if (unread_ == 0 && !line.rest.ends_with('\n')) fail("it is cut short in its first line");
+  const int64_t found = line.number();
+  if (found < 1) fail("it is damaged: there is no version {}", found);
+  if (found > format.version) {
+    fail("its format is version {}, and this Snell reads up to {}: upgrade it", found,
+         format.version);
+  }
+  const size_t bytes = line.count(INT64_MAX);
+  require(static_cast<double>(bytes));
+  if (bytes > format.longest_description)
+    fail("it has {} bytes of description; the limit is {}", bytes, format.longest_description);
+  description_.resize(bytes);
+  fill(description_.data(), bytes, line.word(), "the description");
+}
+
+void Container::require(double bytes) const {
+  if (bytes > static_cast<double>(unread_))
+    fail("it is cut short: {:.0f} more bytes are needed, and {} are left", bytes, unread_);
+}
+
+void Container::fill(void* to, size_t bytes, std::string_view expected, std::string_view what) {
+  if (std::fread(to, 1, bytes, file_) != bytes) fail("reading it failed");
+  unread_ -= bytes;
+  if (checksum({static_cast<char*>(to), bytes}) != expected)
+    fail("it is damaged: {} does not match its checksum", what);
+}
+
+Buffer Container::read(DType type, const std::vector<int64_t>& shape,
+                       std::string_view expected_checksum) {
+  auto bytes = static_cast<double>(size_of(type));
+  for (const int64_t size : shape) bytes *= static_cast<double>(size);
+  require(bytes);
+  Buffer host(type, shape);
+  fill(host.data(), host.bytes(), expected_checksum, "the data of a tensor");
+  return host;
+}
+
+void Container::expect_end() const {
+  if (unread_ > 0) fail("it is damaged: {} bytes follow its end", unread_);
+}
+
+std::string_view WordReader::take(size_t length) {
+  if (length >= rest.size()) fail("it is damaged: an entry is incomplete");
+  const std::string_view taken = rest.substr(0, length);
+  rest.remove_prefix(length + 1);
+  return taken;
+}
+
+int64_t WordReader::number() {
+  const std::string_view digits = word();
+  int64_t value = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+  if (error != std::errc() || end != digits.data() + digits.size())
+    fail("it is damaged: a number is not one");
+  return value;
+}
+
+size_t WordReader::count(size_t limit) {
+  const int64_t value = number();
+  if (static_cast<size_t>(value) >= limit) fail("it is damaged: {} is out of range", value);
+  return value;
+}
+
+}  // namespace snell

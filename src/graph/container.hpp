@@ -1,0 +1,60 @@
+// What graph files and compiled files share. The first line is `snell KIND VERSION BYTES CHECKSUM`.
+// That many bytes of description follow, and then the data of the tensors that it describes.
+#pragma once
+
+#include <cstdio>
+#include <filesystem>
+#include <functional>
+
+#include "graph/base.hpp"
+#include "snell/buffer.hpp"
+
+namespace snell {
+
+struct FileFormat {
+  std::string_view kind;
+  int version;
+  size_t longest_description;
+};
+
+/// Of a buffer on the host.
+std::string_view raw_bytes(const Buffer& host);
+inline std::string checksum(std::string_view bytes) { return hex(hash_text(bytes)); }
+
+/// Replaces what is there all at once, and returns when the file would survive a power cut.
+void write_container(const std::filesystem::path& path, const FileFormat& format,
+                     std::string_view description, const std::vector<Buffer>& data);
+
+class Container {
+ public:
+  /// Lets `use` read the file. An error in there then names it.
+  static void open(const std::filesystem::path& path, const FileFormat& format,
+                   const std::function<void(Container&)>& use);
+
+  const std::string& description() const { return description_; }
+  /// The next tensor, on the host.
+  Buffer read(DType type, const std::vector<int64_t>& shape, std::string_view expected_checksum);
+  void expect_end() const;
+
+ private:
+  Container(std::FILE* file, uintmax_t size, const FileFormat& format);
+  void require(double bytes) const;
+  void fill(void* to, size_t bytes, std::string_view expected, std::string_view what);
+
+  std::FILE* file_;
+  uintmax_t unread_;
+  std::string description_;
+};
+
+/// The words of a text, which one byte of white space follows each.
+struct WordReader {
+  std::string_view rest;
+
+  std::string_view take(size_t length);
+  std::string_view word() { return take(rest.find_first_of(" \n")); }
+  int64_t number();
+  /// A number from 0 up to, and without, `limit`.
+  size_t count(size_t limit);
+};
+
+}  // namespace snell
