@@ -60,18 +60,20 @@ class Server:
         return http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=600)
 
     @contextlib.contextmanager
-    def ask(self, path: str, body: Any = None) -> Iterator[http.client.HTTPResponse]:
-        """A GET, or a POST of bytes or JSON. Leaving the block closes the connection."""
+    def ask(
+        self, path: str, body: Any = None, method: str = "POST"
+    ) -> Iterator[http.client.HTTPResponse]:
+        """A GET, unless there are bytes or JSON to send. Leaving the block hangs up."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         with contextlib.closing(self.connect()) as connection:
-            connection.request("GET" if data is None else "POST", path, data, self.headers)
+            connection.request("GET" if data is None else method, path, data, self.headers)
             with connection.getresponse() as response:
                 if response.status != 200:
                     raise Refused(response.status, response.read())
                 yield response
 
-    def json(self, path: str, body: Any = None) -> Any:
-        with self.ask(path, body) as response:
+    def json(self, path: str, body: Any = None, method: str = "POST") -> Any:
+        with self.ask(path, body, method) as response:
             return json.load(response)
 
     def metrics(self) -> dict[str, float]:

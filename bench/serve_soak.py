@@ -3,7 +3,9 @@
     python3 bench/serve_soak.py HuggingFaceTB/SmolLM2-135M-Instruct [--seconds 600]
 
 Whatever it does not know goes to the server. The model runs in f32, with a KV cache that is far too
-small for the clients, and every answer is compared with the one that its prompt got alone.
+small for the clients, and every answer is compared with the one that its prompt got alone. Graphs
+are uploaded and called meanwhile. At the end the server is killed in the middle of uploads, and
+must still have each one that it acknowledged.
 
 A kind of load is a function of a `Soak` and a source of random numbers, listed in `ACTIONS`. It
 raises if the server does wrong.
@@ -11,11 +13,13 @@ raises if the server does wrong.
 
 import argparse
 import contextlib
+import http.client
 import json
 import random
 import socket
 import statistics
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -31,6 +35,12 @@ CLIENTS = 12
 TOKENS = 40
 NEAR_TIE = 1e-3  # Between the log-probabilities of two tokens.
 GROWTH = 0.05  # Of the server's own memory, from the second quarter of the run to the last.
+# It gives the rows `ids` of the 4 × 3 table of the numbers from 0 to 11.
+SAMPLES = Path(__file__).resolve().parents[1] / "tests/python/data/store-version-1/graphs"
+GRAPH = next(SAMPLES.glob("*/graph")).read_bytes()
+UPLOAD = (
+    b"PUT /v2/repository/models/cut HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(GRAPH) + GRAPH
+)
 
 
 @dataclass
@@ -48,6 +58,19 @@ class Soak:
             self.alone(starts[i % 3] + [dice.randrange(256) for _ in range(3 + i)])
             for i in range(12)
         ]
+        self.acknowledged: list[tuple[str, int]] = []  # Names and versions.
+        self.upload("first")
+
+    def upload(self, name: str) -> None:
+        reply = self.server.json(f"/v2/repository/models/{name}?batch=batch", GRAPH, "PUT")
+        self.acknowledged.append((name, int(reply["versions"][0])))
+
+    def look_up(self, name: str, ids: list[int]) -> None:
+        tensor = {"name": "ids", "datatype": "INT32", "shape": [len(ids)], "data": ids}
+        body = {"inputs": [tensor], "outputs": [{"name": "rows"}]}
+        rows = self.server.json(f"/v2/models/{name}/infer", body)["outputs"][0]["data"]
+        if rows != [3 * i + column for i in ids for column in range(3)]:
+            raise RuntimeError(f"{name} gave {rows} for {ids}")
 
     def alone(self, prompt: list[int]) -> Case:
         body = {"prompt": prompt, "max_tokens": TOKENS, "temperature": 0, "logprobs": 2}
@@ -67,9 +90,9 @@ class Soak:
         if ids[: len(case.ids)] != case.ids[: len(ids)]:
             raise RuntimeError(f"{case.prompt} got {ids}, but alone {case.ids}")
 
-    def expect_refusal(self, status: int, path: str, body: Any) -> None:
+    def expect_refusal(self, status: int, path: str, body: Any, method: str = "POST") -> None:
         try:
-            self.server.json(path, body)
+            self.server.json(path, body, method)
         except Refused as refusal:
             if refusal.status != status:
                 raise
@@ -116,6 +139,16 @@ def oversized(soak: Soak, dice: random.Random) -> None:
     soak.expect_refusal(413, "/v1/completions", bytes(dice.randrange(2 << 20, 8 << 20)))
 
 
+def upload(soak: Soak, dice: random.Random) -> None:
+    soak.send_and_leave(UPLOAD[: dice.randrange(len(UPLOAD))], 0)
+    soak.expect_refusal(422, "/v2/repository/models/first", dice.randbytes(100), "PUT")
+    soak.upload(f"model-{dice.randrange(12)}")
+
+
+def look_up(soak: Soak, dice: random.Random) -> None:
+    soak.look_up(dice.choice(soak.acknowledged)[0], dice.choices(range(4), k=dice.randrange(1, 9)))
+
+
 # With their weights.
 ACTIONS: dict[Callable[[Soak, random.Random], None], int] = {
     answer: 4,
@@ -124,6 +157,8 @@ ACTIONS: dict[Callable[[Soak, random.Random], None], int] = {
     leave_a_request: 2,
     malformed: 2,
     oversized: 1,
+    upload: 1,
+    look_up: 3,
 }
 
 
@@ -149,6 +184,28 @@ def own_megabytes(server: Server) -> float:
     return int(status.split("RssAnon:")[1].split()[0]) / 1024
 
 
+def lost_by_a_kill(soak: Soak) -> list[str]:
+    """One upload is half sent, and whole ones follow each other."""
+
+    def keep_uploading() -> None:
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            while True:
+                soak.upload("last")
+
+    with ThreadPoolExecutor(2) as pool:
+        uploads = [pool.submit(keep_uploading), pool.submit(soak.send_and_leave, UPLOAD[:-9], 2)]
+        time.sleep(1)
+        soak.server.process.kill()
+        soak.server.process.wait()
+        for each in uploads:
+            each.result()
+    soak.server.start()
+    kept = {m["name"]: int(m["version"]) for m in soak.server.json("/v2/repository/index", {})}
+    for name in kept:
+        soak.look_up(name, [3, 1])
+    return [f"{name} {v} was lost" for name, v in soak.acknowledged if kept.get(name, 0) < v]
+
+
 def run(server: Server, seconds: float) -> dict[str, Any]:
     soak = Soak(server)
     end = time.monotonic() + seconds
@@ -172,8 +229,10 @@ def run(server: Server, seconds: float) -> dict[str, Any]:
         faults.append("the memory grew")
     if not metrics["snell_preemptions_total"]:
         faults.append("the KV cache was never full")
+    faults += lost_by_a_kill(soak)
     return {
         "done": done,
+        "acknowledged_uploads": len(soak.acknowledged),
         "compared_tokens_of_each_prompt": [len(case.ids) for case in soak.cases],
         "preemptions": metrics["snell_preemptions_total"],
         "megabytes": [early, late],
@@ -188,11 +247,12 @@ def main() -> None:
     parser.add_argument("--snell", type=Path, default=SNELL)
     parser.add_argument("--seconds", type=float, default=600)
     options, rest = parser.parse_known_args()
-    server = Server([*rest, *LIMITS], options.snell)
-    try:
-        report = run(server, options.seconds)
-    finally:
-        status = server.stop()
+    with tempfile.TemporaryDirectory() as store:
+        server = Server([*rest, *LIMITS, "--store", store], options.snell)
+        try:
+            report = run(server, options.seconds)
+        finally:
+            status = server.stop()
     if status != 0:
         report["faults"].append(f"the server's exit status is {status}")
     print(json.dumps(report, indent=2))
