@@ -61,6 +61,27 @@ void add_model_name(CLI::App& command, Arguments& arguments) {
       ->required();
 }
 
+void add_steering(CLI::App& command, Steering& steering) {
+  command
+      .add_option_function<std::string>(
+          "--rule-off", [&](const std::string& name) { steering.rules_off.insert(name); },
+          "Compile without this rewrite rule; may be repeated")
+      ->type_name("RULE")
+      ->trigger_on_parse();
+  const auto pin = [&](const std::string& text) {
+    steering.pins[text.substr(0, text.find('='))] = text.substr(text.find('=') + 1);
+  };
+  command
+      .add_option_function<std::string>("--pin", pin,
+                                        "Fix a schedule, as `explain` shows it; may be repeated")
+      ->type_name("KERNEL=SCHEDULE")
+      ->trigger_on_parse()
+      ->check([](const std::string& text) {
+        const bool named = text.find('=') == 16 && text.find_first_not_of("0123456789abcdef") == 16;
+        return named ? "" : "'" + text + "' does not start with a kernel's name and '='";
+      });
+}
+
 CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::string& help,
                             Arguments& arguments) {
   CLI::App& command = *app.add_subcommand(name, help);
@@ -89,6 +110,7 @@ CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::s
   command.add_option("--search", search_seconds, "Seconds to search for faster kernels")
       ->check(not_negative());
   command.add_flag("!--no-libraries", options.libraries, "Keep vendors' kernels out of the search");
+  add_steering(command, options.steering);
   add_json(command, arguments);
   return command;
 }

@@ -104,7 +104,8 @@ Program compile_graph_file(const ModelArguments& arguments) {
       {.search = std::chrono::duration<double>(arguments.search_seconds),
        .device = device,
        .libraries = arguments.options.libraries,
-       .activation_bits = arguments.options.int8_activations ? 8 : 0});
+       .activation_bits = arguments.options.int8_activations ? 8 : 0,
+       .steering = arguments.options.steering});
 }
 
 void hint_if_untuned(const ModelReport& report, const ModelArguments& arguments) {

@@ -39,6 +39,7 @@ struct ModelOptions {
   bool libraries = true;  ///< Whether a search may choose a vendor's kernels.
   /// Whether what multiplies a matrix of integer codes may be rounded to 8 bits, as in llama.cpp.
   bool int8_activations = false;
+  Steering steering;
 };
 
 /// How the next token is chosen, with transformers' meanings. What is left open comes from

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,13 @@ struct SearchProgress {
   int dropped = 0;           ///< Candidates that failed to build, faulted, hung or were wrong.
   double first_seconds = 0;  ///< The kernels' total time for one run, when the search began.
   double best_seconds = 0;   ///< The same with the winners so far.
+};
+
+/// Overrules the compiler, to study it. The names and the schedules' notation are not stable.
+struct Steering {
+  std::set<std::string> rules_off;
+  /// Schedules by their kernels' names, as a report has both. These kernels are not searched.
+  std::map<std::string, std::string> pins;
 };
 
 struct CompileOptions {
@@ -38,6 +46,7 @@ struct CompileOptions {
   Buffers examples;
   /// Called at least five times a second during a search. Returning false ends the search.
   std::function<bool(const SearchProgress&)> on_progress;
+  Steering steering;
 };
 
 /// One launch: a kernel, or several independent ones that start together.

@@ -87,7 +87,10 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
           source.load(format, device),
           dtype,
           context,
-          {.device = device, .libraries = options.libraries, .activation_bits = activation_bits}};
+          {.device = device,
+           .libraries = options.libraries,
+           .activation_bits = activation_bits,
+           .steering = options.steering}};
 }
 
 void check_prompt(std::span<const int32_t> prompt, int64_t context, int64_t vocabulary) {

@@ -12,7 +12,13 @@ namespace {
 
 constexpr size_t terms_kept = 3;
 
-void apply(Derived& derived, std::string_view name, Term (*rule)(const Term&)) {
+bool is_off(std::string_view rule, const Target& target) {
+  return std::ranges::find(target.rules_off, rule) != target.rules_off.end();
+}
+
+void apply(Derived& derived, std::string_view name, Term (*rule)(const Term&),
+           const Target& target) {
+  if (is_off(name, target)) return;
   const Term before = std::exchange(derived.term, rule(derived.term));
   if (!same(before, derived.term)) derived.rules.insert(name);
 }
@@ -86,12 +92,14 @@ void add_splits(const Form& whole, std::vector<Form>& forms) {
 }
 
 /// The cheapest terms that the rules for one fold lead to.
-std::vector<Derived> saturated(const Derived& start, size_t count) {
+std::vector<Derived> saturated(const Derived& start, size_t count, const Target& target) {
   std::vector<Derived> terms;
   if (start.term->height > 0) {
     EGraph egraph;
     const Term root = egraph.add(start.term);
-    const std::string_view stop = egraph.saturate(fold_rules());
+    std::vector<Rule> rules(fold_rules().begin(), fold_rules().end());
+    std::erase_if(rules, [&](const Rule& rule) { return is_off(rule.name, target); });
+    const std::string_view stop = egraph.saturate(rules);
     if (debug_level() >= 3) fmt::print(stderr, "rewriting ended with {}\n", stop);
     terms = egraph.extract(root, count);
   }
@@ -100,9 +108,9 @@ std::vector<Derived> saturated(const Derived& start, size_t count) {
 }
 
 /// The form with this as its last stage, once its folds share loops and skip what they can.
-Form ending_with(Form form, Derived last) {
-  apply(last, "tuple", merge_folds);
-  apply(last, "shrink", shrink_folds);
+Form ending_with(Form form, Derived last, const Target& target) {
+  apply(last, "tuple", merge_folds, target);
+  apply(last, "shrink", shrink_folds, target);
   form.stages.back() = last.term;
   form.rules.merge(last.rules);
   return form;
@@ -125,17 +133,25 @@ void add_byte_products(const Form& start, Derived derived, const Target& target,
   });
   derived.rules.insert("matrix-8");
   if (type)
-    std::ranges::move(packed_forms(ending_with(start, derived), *type, target),
+    std::ranges::move(packed_forms(ending_with(start, derived, target), *type, target),
                       std::back_inserter(forms));
 }
 
 }  // namespace
 
+std::vector<std::string_view> rule_names() {
+  std::vector<std::string_view> names;
+  for (const Rule& rule : fold_rules()) names.push_back(rule.name);
+  names.insert(names.end(), {"split-axes", "merge-axes", "tuple", "shrink", "split", "stage",
+                             "narrow", "matrix", "matrix-8", "pack"});
+  return names;
+}
+
 std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
   Derived start{flatten_indices(kernel.params, relax_order(kernel.root)), {}};
-  apply(start, "split-axes", split_free_axes);
-  apply(start, "merge-axes", merge_free_axes);
-  const std::vector<Derived> terms = saturated(start, terms_kept);
+  apply(start, "split-axes", split_free_axes, target);
+  apply(start, "merge-axes", merge_free_axes, target);
+  const std::vector<Derived> terms = saturated(start, terms_kept, target);
 
   double elements = 0;
   for (const Param& param : kernel.params)
@@ -143,7 +159,7 @@ std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
   std::vector<Form> forms;
   std::unordered_set<Hash> seen;
   const auto add = [&](Derived derived) {
-    apply(derived, "shrink", shrink_folds);
+    apply(derived, "shrink", shrink_folds, target);
     derived.rules.insert(start.rules.begin(), start.rules.end());
     if (!seen.insert(derived.term->hash).second) return;
     const Form form{kernel.params, {derived.term}, derived.rules};
@@ -169,7 +185,7 @@ std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
     if (auto hoisted = staged(form, is_repeated)) forms.push_back(std::move(*hoisted));
   };
   for (Derived derived : terms) {
-    apply(derived, "tuple", merge_folds);
+    apply(derived, "tuple", merge_folds, target);
     add(derived);
   }
   add(terms[0]);
@@ -181,7 +197,7 @@ std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
   };
   if (packs && std::ranges::none_of(forms, is_whole)) {
     Derived whole = start;
-    apply(whole, "tuple", merge_folds);
+    apply(whole, "tuple", merge_folds, target);
     add(whole);
   }
   std::vector<Form> all = forms;
@@ -193,9 +209,12 @@ std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
   if (kernel.operands && target.matrix.takes(DType::E4M3))
     add_byte_products(plain, terms[0], target, all);
   if (const auto narrow = narrowed_form(plain, target)) {
-    for (const Derived& last : saturated({narrow->stages.back(), {}}, 2))
-      all.push_back(ending_with(*narrow, last));
+    for (const Derived& last : saturated({narrow->stages.back(), {}}, 2, target))
+      all.push_back(ending_with(*narrow, last, target));
   }
+  std::erase_if(all, [&](const Form& form) {
+    return std::ranges::any_of(form.rules, [&](auto rule) { return is_off(rule, target); });
+  });
   return all;
 }
 

@@ -9,6 +9,8 @@
 namespace snell {
 
 std::span<const Rule> fold_rules();
+/// Of these, and of the rules for whole kernels.
+std::vector<std::string_view> rule_names();
 
 /// tuple: independent folds over equal ranges become one fold of a tuple.
 Term merge_folds(const Term& root);

@@ -10,7 +10,7 @@ Expr Emitter::clamp(const Value& index, const Expr& extent) {
   const Value last = code_.convert(DType::I64, code_.index(extent - 1));
   const Value below = code_.call("op_min", DType::I64, {index, last}, Phase::Fetch);
   return code_.variable(
-      code_.call("op_max", DType::I64, {below, Code::integer(DType::I64, 0)}, Phase::Fetch),
+      code_.call("op_max", DType::I64, {below, code_.integer(DType::I64, 0)}, Phase::Fetch),
       extent);
 }
 
@@ -22,13 +22,14 @@ Expr Emitter::uniform(const Expr& e, const Positions& at) {
 }
 
 Value Emitter::uniform(const Term& term, const Positions& at) {
-  if (term->kind == Kind::Literal) return Code::literal(term->type, term->value);
+  if (term->kind == Kind::Literal) return code_.literal(term->type, term->value);
   if (term->kind == Kind::Index)
     return code_.convert(DType::I64, code_.index(uniform(term->index[0], at)));
   if (term->kind == Kind::Load) {
-    const Value address = code_.address(fmt::format("p{}", term->id), uniform(term->index[0], at));
-    return code_.define(term->type, false, fmt::format("*({})", address.text), {address},
-                        Phase::Fetch);
+    const Value address =
+        code_.address(term->type, fmt::format("p{}", term->id), uniform(term->index[0], at));
+    return code_.define(term->type, false, code_.syntax().load(name_of(term->type), address.text),
+                        {address}, Phase::Fetch);
   }
   ensure(term->kind == Kind::Map, "a bound holds a fold");
   Values operands;
@@ -60,8 +61,7 @@ Expr Emitter::extreme(const Term& bound, bool greatest, const Expr& extent) {
     result = first == 0 ? one : better(result, one);
   }
   for (int distance = lanes / 2; distance > 0; distance /= 2)
-    result =
-        better(result, code_.call(fmt::format("swap_lanes<{}>", distance), DType::I64, {result}));
+    result = better(result, code_.swap_lanes(result, distance));
   return clamp(result, extent + 1);
 }
 

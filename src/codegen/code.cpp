@@ -31,20 +31,21 @@ std::string Code::type_name(DType type, bool simd) {
   return simd ? fmt::format("simd<{}>", name_of(type)) : std::string(name_of(type));
 }
 
-Value Code::literal(DType type, Scalar value) {
+Value Code::literal(DType type, Scalar value) const {
   const auto text = [&]() -> std::string {
     if (type == DType::I32 && value.bits >= 0) return std::to_string(value.bits);
     if (!is_float(type)) {
       const bool small = value.bits > INT32_MIN && value.bits <= INT32_MAX;
       return small ? fmt::format("{}({})", name_of(type), value.bits)
-                   : fmt::format("{}({:#x}ull)", name_of(type), static_cast<uint64_t>(value.bits));
+                   : fmt::format("{}({:#x}ul)", name_of(type), static_cast<uint64_t>(value.bits));
     }
     if (size_of(type) <= 2)
       return fmt::format("to_{}({})", name_of(type), literal(DType::F32, value).text);
-    if (std::isfinite(value.real())) return fmt::format("{}({:#})", name_of(type), value.real());
+    if (std::isfinite(value.real())) return syntax_.real(name_of(type), value.real());
+    const std::string bitcast = syntax_.instance("bitcast", name_of(type));
     if (type == DType::F64)
-      return fmt::format("bitcast<f64>(u64({:#x}ull))", static_cast<uint64_t>(value.bits));
-    return fmt::format("bitcast<f32>({:#x}u)",
+      return fmt::format("{}(u64({:#x}ul))", bitcast, static_cast<uint64_t>(value.bits));
+    return fmt::format("{}({:#x}u)", bitcast,
                        std::bit_cast<uint32_t>(static_cast<float>(value.real())));
   };
   return {text(), type};
@@ -67,8 +68,8 @@ Value Code::name(const std::string& type, Value result, const std::string& text,
   for (const Value& operand : operands) {
     if (operand.scope == result.scope) result.phase = std::max(result.phase, operand.phase);
   }
-  result.scope->statements.push_back({fmt::format("const {} {} = {};", type, result.text, text),
-                                      result.phase, nullptr, result.text});
+  result.scope->statements.push_back(
+      {syntax_.constant(type, result.text, text), result.phase, nullptr, result.text});
   return entry->second = result;
 }
 
@@ -92,7 +93,12 @@ Value Code::call(const std::string& function, DType type, Values operands, Phase
 Value Code::infix(const Value& a, std::string_view symbol, const Value& b, Phase phase) {
   const bool simd = a.simd || b.simd;
   const Values x = simd ? Values{broadcast(a), broadcast(b)} : Values{a, b};
-  return define(a.type, simd, fmt::format("{} {} {}", x[0].text, symbol, x[1].text), x, phase);
+  const Spelling spelling = a.type == DType::Bool ? syntax_.logical : Spelling{"{} {} {}"};
+  return define(a.type, simd, spelling(x[0].text, symbol, x[1].text), x, phase);
+}
+
+Value Code::swap_lanes(const Value& x, int distance) {
+  return call(syntax_.instance("swap_lanes", distance), x.type, {x});
 }
 
 Value Code::convert(DType type, const Value& x, Phase phase) {
@@ -107,13 +113,13 @@ Value Code::convert(DType type, const Value& x, Phase phase) {
     return call(fmt::format("to_{}", name_of(type)), type, {convert(DType::F32, x)});
   if (type == DType::Bool) return call("nonzero", type, {x});
   if (!x.scope && !x.simd) return {fmt::format("{}({})", name_of(type), x.text), type};
-  return call(fmt::format("convert<{}>", name_of(type)), type, {x}, phase);
+  return call(syntax_.instance("convert", name_of(type)), type, {x}, phase);
 }
 
 Value Code::apply(Op op, DType type, const Values& x) {
   if (op == Op::Cast) return convert(type, x[0]);
   if (op == Op::Bitcast)
-    return call(fmt::format("bitcast<{}>", type_name(type, x[0].simd)), type, x);
+    return call(syntax_.instance("bitcast", type_name(type, x[0].simd)), type, x);
   if (op == Op::Lookup) return define(type, x[2].simd, fmt::format("op_lookup({})", list(x)), x);
   if (is_float(type) && (op == Op::Add || op == Op::Mul || op == Op::Div))
     return infix(x[0], op == Op::Add ? "+" : op == Op::Mul ? "*" : "/", x[1]);
@@ -150,7 +156,7 @@ Value Code::open_loop(Scope* parent, DType type) {
 
 void Code::close_loop(const Value& counter, const Value& begin, const Value& end) {
   Scope& parent = *counter.scope->parent;
-  const std::string head = fmt::format("for ({0} {1} = {2}; {1} < {3}; {1}++) {{",
+  const std::string head = fmt::format("for ({0} {1} = {0}({2}); {1} < {3}; {1}++) {{",
                                        name_of(counter.type), counter.text, begin.text, end.text);
   parent.statements.push_back({head, Phase::Compute, counter.scope});
   if (counter.scope->last_barrier > 0) parent.last_barrier = parent.statements.size();

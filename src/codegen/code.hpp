@@ -7,6 +7,7 @@
 
 #include "graph/expr.hpp"
 #include "graph/scalar.hpp"
+#include "target/syntax.hpp"
 
 namespace snell {
 
@@ -45,10 +46,13 @@ inline std::string list(const Values& values) {
 
 class Code {
  public:
-  explicit Code(bool in_phases) : in_phases_(in_phases) {}
+  /// `syntax` is a target's.
+  Code(const Syntax* syntax, bool in_phases)
+      : syntax_(syntax ? *syntax : Syntax()), in_phases_(in_phases) {}
+  const Syntax& syntax() const { return syntax_; }
 
-  static Value literal(DType type, Scalar value);
-  static Value integer(DType type, int64_t value) { return literal(type, {value}); }
+  Value literal(DType type, Scalar value) const;
+  Value integer(DType type, int64_t value) const { return literal(type, {value}); }
   static std::string type_name(DType type, bool simd);
 
   /// Names `text`, which is computed from the operands and has no effect.
@@ -65,6 +69,8 @@ class Code {
   Value convert(DType type, const Value& x, Phase phase = Phase::Compute);
   Value apply(Op op, DType type, const Values& x);
   Value broadcast(const Value& x);
+  /// `x` in the lane whose number differs by these bits.
+  Value swap_lanes(const Value& x, int distance);
 
   /// The value of `text` at this point of `scope`, for what reads memory or variables that change.
   Value snapshot(Scope* scope, DType type, bool simd, const std::string& text,
@@ -84,8 +90,8 @@ class Code {
   Expr variable(const Value& value, const Expr& extent);
   Value index(const Expr& e);
   bool is_simd(const Expr& e) const;
-  /// `pointer` + `offset`, as an expression.
-  Value address(const std::string& pointer, const Expr& offset);
+  /// `offset` elements past `pointer`, as an expression.
+  Value address(DType type, const std::string& pointer, const Expr& offset);
 
   std::string text() const;
   /// The statements that produce, with the loops around them and the values that they need.
@@ -97,6 +103,7 @@ class Code {
   Values addends(const Expr& e, DType type);
   void print(const Scope& scope, std::string& text) const;
 
+  Syntax syntax_;
   bool in_phases_;
   std::deque<Scope> scopes_{1};
   std::unordered_map<std::string, Value> known_;

@@ -11,7 +11,7 @@ Emitter::Emitter(const Nest& nest, const Schedule& schedule, const Target& targe
       schedule_(schedule),
       target_(target),
       layout_(lay_out(nest, schedule, target)),
-      code_(target.lanes_are_threads && nest.rows < 0),
+      code_(target.syntax, target.lanes_are_threads && nest.rows < 0),
       axes_(nest.axes.size()) {
   if (layout_.problem)
     fail("the schedule '{}' is not legal: {}", to_string(nest, schedule), layout_.problem);
@@ -202,7 +202,7 @@ Value Emitter::compute(const Term& term, const Point& point) {
   };
   switch (term->kind) {
     case Kind::Literal:
-      return Code::literal(term->type, term->value);
+      return code_.literal(term->type, term->value);
     case Kind::Index:
       return code_.convert(DType::I64, code_.index(resolve(term->index[0], point, false)));
     case Kind::Load:
@@ -222,7 +222,7 @@ Value Emitter::compute(const Term& term, const Point& point) {
   }
   if (const auto mask = nest_.masks.find(term->hash);
       mask != nest_.masks.end() && axes_[mask->second.axis].interior) {
-    return Code::integer(DType::Bool, mask->second.inside);
+    return code_.integer(DType::Bool, mask->second.inside);
   }
   // An index need not pass through i64 on its way to another type.
   const Term& first = term->operands[0];

@@ -34,7 +34,7 @@ void Emitter::fold(const Term& closed, const Point& point) {
     const auto& [span, over, deferred, product] = fold.members[k];
     uses_threads |= !product || product->left;
     if (product) declare_sums(fold, k, parent, loops);
-    Value start = Code::literal(member->type, identity(member->op, member->type));
+    Value start = code_.literal(member->type, identity(member->op, member->type));
     if (is_simd(span.spread)) start = code_.broadcast(start);
     if (product) continue;
     for_each_point(span.tile, point, [&](const Point& at) {
@@ -178,8 +178,7 @@ void Emitter::combine(const std::vector<Partial*>& partials) {
       if (is_simd(only(axis))) total = code_.broadcast(total);
       for (int distance = schedule_[axis].lanes / 2; distance > 0; distance /= 2) {
         total = code_.apply(partial->op, total.type,
-                            {total, code_.call(fmt::format("swap_lanes<{}>", distance * stride),
-                                               total.type, {total})});
+                            {total, code_.swap_lanes(total, distance * stride)});
       }
       if (is_simd(only(axis))) total = code_.define(total.type, false, total.text + "[0]", {total});
     });
@@ -194,7 +193,7 @@ void Emitter::exchange(const std::vector<Partial*>& partials) {
   Scope* scope = code_.scope_of(all);
   // In a loop, the last round's reads must be over.
   if (scope->parent) code_.barrier(scope);
-  std::vector<std::pair<std::string, Expr>> places_read;
+  std::vector<std::pair<int64_t, Expr>> places_read;
   for (const Partial* partial : partials) {
     const Axes kept = partial->spread & ~partial->over;
     Expr row;
@@ -209,11 +208,10 @@ void Emitter::exchange(const std::vector<Partial*>& partials) {
         places(schedule_, kept, &Digits::warps) * places(schedule_, kept, &Digits::lanes);
     const int columns = places(schedule_, partial->over, &Digits::warps);
     const Value& part = partial->value;
-    const std::string table =
-        fmt::format("(({}*)(shared + {}))", name_of(part.type), shared_bytes_);
+    const int64_t table = shared_bytes_;
     shared_bytes_ += (static_cast<int64_t>(size_of(part.type)) * rows * columns + 15) / 16 * 16;
-    const std::string write =
-        fmt::format("{}[{}] = {};", table, code_.index(column * rows + row).text, part.text);
+    const std::string write = code_.syntax().write_shared(
+        name_of(part.type), table, code_.index(column * rows + row).text, part.text);
     const auto leader = leads(kept, partial->spread);
     code_.statement(scope, leader ? fmt::format("if ({}) {}", leader->text, write) : write);
     places_read.emplace_back(table, row);
@@ -227,8 +225,9 @@ void Emitter::exchange(const std::vector<Partial*>& partials) {
     const DType type = partial.value.type;
     const std::string row = code_.index(places_read[i].second).text;
     for (int column = 0; column < places(schedule_, partial.over, &Digits::warps); column++) {
+      const std::string at = fmt::format("{} + {}", row, column * rows);
       const Value part = code_.snapshot(
-          scope, type, false, fmt::format("{}[{} + {}]", places_read[i].first, row, column * rows));
+          scope, type, false, code_.syntax().read_shared(name_of(type), places_read[i].first, at));
       partial.value = column == 0 ? part : code_.apply(partial.op, type, {partial.value, part});
     }
   }

@@ -76,17 +76,19 @@ Value Code::index(const Expr& e) {
   return indices_[hash(e)] = sum;
 }
 
-Value Code::address(const std::string& pointer, const Expr& offset) {
+Value Code::address(DType type, const std::string& pointer, const Expr& offset) {
   const Expr varying = offset - offset_of(offset);
   const auto [entry, is_new] =
-      indices_.try_emplace(mix(hash_text(pointer), hash(varying)), Value{pointer});
+      indices_.try_emplace(hash_of(hash_text(pointer), type, hash(varying)), Value{pointer});
   Value& base = entry->second;
   if (is_new) {
     for (const Value& addend : addends(varying, index_type(varying)))
-      base = name("auto", {}, base.text + " + " + addend.text, {base, addend});
+      base = name(syntax_.address_type(), {},
+                  syntax_.advanced(base.text, addend.text, size_of(type)), {base, addend});
   }
   Value result = base;
-  if (offset_of(offset) != 0) result.text += " + " + index(offset_of(offset)).text;
+  if (offset_of(offset) != 0)
+    result.text = syntax_.advanced(result.text, index(offset_of(offset)).text, size_of(type));
   return result;
 }
 

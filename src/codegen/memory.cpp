@@ -64,9 +64,9 @@ void Emitter::fetch_ahead(const Term& access, const Value& address, int64_t offs
 Value Emitter::load(const Term& access, const Point& point, Scope* now) {
   const Param& param = nest_.params[access->id];
   const DType type = nest_.element_of(access);
-  const std::string pointer = type == param.type
-                                  ? fmt::format("p{}", access->id)
-                                  : fmt::format("({}*)p{}", name_of(type), access->id);
+  const Syntax& syntax = code_.syntax();
+  std::string pointer = fmt::format("p{}", access->id);
+  if (type != param.type) pointer = syntax.retyped(name_of(type), pointer);
   const Phase phase = param.constant ? Phase::Independent : Phase::Fetch;
   const auto read = [&](bool simd, const std::string& text, const Values& operands) {
     return now ? code_.snapshot(now, type, simd, text)
@@ -82,7 +82,7 @@ Value Emitter::load(const Term& access, const Point& point, Scope* now) {
     return read(true, fmt::format("gather({}, {})", pointer, offsets.text), {offsets});
   }
   const int element = target_.lanes_are_threads && run.width > 1 ? point[run.axis] % run.width : 0;
-  const Value address = code_.address(pointer, run.offset + (now ? element : 0));
+  const Value address = code_.address(type, pointer, run.offset + (now ? element : 0));
   if (run.width > 1 && !target_.lanes_are_threads) {
     if (streams) fetch_ahead(access, address, offset_of(run.offset));
     // Lanes past the extent may hold anything that is in the tensor.
@@ -93,11 +93,13 @@ Value Emitter::load(const Term& access, const Point& point, Scope* now) {
     return read(true, fmt::format("load_lanes({}, {})", address.text, count.text),
                 {address, count});
   }
-  if (run.width == 1 || now) return read(false, fmt::format("*({})", address.text), {address});
-  const std::string text = fmt::format("load_pack<{}, {}>({})", run.width, streams, address.text);
-  Value result = code_.name("auto", {.type = type, .phase = phase}, text, {address});
+  if (run.width == 1 || now)
+    return read(false, syntax.load(name_of(type), address.text), {address});
+  const std::string text =
+      syntax.load_pack(run.width, streams, address.text, run.width * size_of(type));
+  Value result = code_.name(syntax.pack_type(), {.type = type, .phase = phase}, text, {address});
   result.part = fmt::format("{}, {}", result.text, element);
-  result.text = fmt::format("part({})", result.part);
+  result.text = syntax.part(name_of(type), result.part);
   return result;
 }
 
@@ -108,7 +110,7 @@ Value Emitter::stored_value(const Term& access, const Point& point, Scope* scope
     result = code_.apply(access->op, result.type,
                          {code_.convert(result.type, load(access, point, scope)), result});
   } else if (access->write == Write::Scan && !access->index.back().constant()) {
-    Value start = Code::literal(result.type, identity(access->op, result.type));
+    Value start = code_.literal(result.type, identity(access->op, result.type));
     if (result.simd) start = code_.broadcast(start);
     const Value total = code_.snapshot(scope->parent, result.type, result.simd, start.text, true);
     result = code_.apply(access->op, result.type,
@@ -165,16 +167,18 @@ void Emitter::store(const Term& access, const Point& point, Scope* scope) {
   const std::string pointer = fmt::format("p{}", access->id);
   const std::string list = snell::list(values);
   if (values[0].simd && !in_lanes) {
-    const Value mask = code_.broadcast(guard.value_or(Code::integer(DType::Bool, 1)));
+    const Value mask = code_.broadcast(guard.value_or(code_.integer(DType::Bool, 1)));
     return code_.statement(
         scope, fmt::format("scatter({}, {}, {}, {});", pointer,
                            code_.broadcast(code_.index(run.offset)).text, list, mask.text));
   }
-  const std::string address = code_.address(pointer, run.offset).text;
-  const std::string text = in_lanes ? fmt::format("store_lanes({}, {}, {});", address, list,
-                                                  lanes_in_range(run.axis, point).text)
-                           : packs  ? fmt::format("store_pack({}, {});", address, list)
-                                    : fmt::format("*({}) = {};", address, list);
+  const DType type = nest_.params[access->id].type;
+  const std::string address = code_.address(type, pointer, run.offset).text;
+  const std::string text =
+      in_lanes ? fmt::format("store_lanes({}, {}, {});", address, list,
+                             lanes_in_range(run.axis, point).text)
+      : packs  ? code_.syntax().store_pack(name_of(type), run.width * size_of(type), address, list)
+               : code_.syntax().store(name_of(type), address, list);
   code_.statement(scope, guard ? fmt::format("if ({}) {}", guard->text, text) : text);
 }
 

@@ -97,7 +97,7 @@ void Emitter::gather(int channel, Scope* scope) {
   code_.produce(scope, fmt::format("c{}.open();", channel));
   for (int panel = 0; panel < ring.panels; panel++) {
     for (int row = 0; row < ring.rows; row += producers / units) {
-      Value wanted = Code::integer(DType::Bool, 1);
+      Value wanted = code_.integer(DType::Bool, 1);
       std::map<int, Expr> at;
       // Past a free axis's end anything will do, but a sum needs zeros.
       const auto place = [&](const Expr& axis, const Expr& offset, int step) {
@@ -115,7 +115,7 @@ void Emitter::gather(int channel, Scope* scope) {
         return at.contains(axis) ? at[axis] : axes_[axis].tile_start;
       };
       if (window.condition) wanted = code_.infix(wanted, "&", uniform(window.condition, position));
-      const Value from = code_.address(fmt::format("p{}", window.access->id),
+      const Value from = code_.address(window.access->type, fmt::format("p{}", window.access->id),
                                        uniform(window.access->index[0], position));
       code_.produce(scope, fmt::format("c{}.put({}, {}, {}, {});", channel, panel, row, from.text,
                                        wanted.text));
@@ -199,7 +199,7 @@ Values Emitter::pairs(const Term& term, Point point, int axis, int first, int co
         const Value element = value(term, point);
         const auto exists = nest_.axes[axis].folded ? in_range(axis, point) : std::nullopt;
         both.push_back(exists ? code_.apply(Op::Select, DType::F32,
-                                            {*exists, element, Code::literal(DType::F32, {})})
+                                            {*exists, element, code_.literal(DType::F32, {})})
                               : element);
       }
       const bool is_wide = nest_.operands == DType::F32;

@@ -29,11 +29,12 @@ int symbol_count(const Nest& nest) {
 /// The function for one nest, and the call of it.
 std::pair<std::string, std::string> write_part(size_t number, const Scheduled& part,
                                                const Emitter& emitter, const std::string& job,
-                                               int first_address, int symbols) {
+                                               int first_address, int symbols,
+                                               const Syntax& syntax) {
   const Nest& nest = *part.nest;
   const std::string_view job_type = name_of(index_type(2 * emitter.jobs()));
-  std::string declared = fmt::format("{} job, i32 thread, char* shared", job_type);
-  std::string passed = job + ", thread, shared";
+  std::string declared = fmt::format("{} job, i32 thread{}", job_type, syntax.shared_parameter());
+  std::string passed = fmt::format("{}({}), thread{}", job_type, job, syntax.shared_argument());
   if (nest.rows >= 0) {
     declared += fmt::format(", {} jobs, const CopyMap* maps", job_type);
     passed += ", jobs, reinterpret_cast<const CopyMap*>(arguments.at)";
@@ -45,9 +46,9 @@ std::pair<std::string, std::string> write_part(size_t number, const Scheduled& p
   });
   for (const int param : used) {
     const std::string_view type = name_of(nest.params[param].type);
-    declared += fmt::format(", {}* p{}", type, param);
+    declared += fmt::format(", {} p{}", syntax.parameter_type(type), param);
     passed +=
-        fmt::format(", pointer<{}>(arguments.at[{}])", type, first_address + part.arguments[param]);
+        ", " + syntax.as_pointer(type, syntax.argument(first_address + part.arguments[param]));
   }
   for (int symbol = 0; symbol < symbols; symbol++) {
     declared += fmt::format(", i64 n{}", symbol);
@@ -87,13 +88,26 @@ Grid Source::grid(std::span<const int64_t> symbols) const {
   return grid;
 }
 
+bool can_share_launch(const std::vector<Scheduled>& parts, const Target& target) {
+  if (!target.whole_barriers) return true;
+  int most_warps = 0;
+  int least_at_a_barrier = INT32_MAX;
+  for (const Scheduled& part : parts) {
+    const Layout layout = lay_out(*part.nest, part.schedule, target);
+    most_warps = std::max(most_warps, layout.warps);
+    if (layout.shared_bytes > 0) least_at_a_barrier = std::min(least_at_a_barrier, layout.warps);
+  }
+  return most_warps <= least_at_a_barrier;
+}
+
 Source generate(const std::vector<Scheduled>& parts, int addresses, const Target& target) {
   int symbols = 0;
   for (const Scheduled& part : parts) symbols = std::max(symbols, symbol_count(*part.nest));
   Source source;
   int first_address = 0;
   int64_t shared_bytes = 16;
-  Code entry(false);
+  Code entry(target.syntax, false);
+  const Syntax& syntax = entry.syntax();
   for (size_t i = 0; i < parts.size(); i++) {
     const Emitter emitter(*parts[i].nest, parts[i].schedule, target);
     if (parts[i].nest->rows >= 0) {
@@ -102,8 +116,9 @@ Source generate(const std::vector<Scheduled>& parts, int addresses, const Target
       entry.statement(entry.root(),
                       fmt::format("const i64 jobs = {};", entry.index(emitter.jobs()).text));
     }
-    const auto [function, call] = write_part(
-        i, parts[i], emitter, "job - " + entry.index(source.jobs).text, first_address, symbols);
+    const auto [function, call] =
+        write_part(i, parts[i], emitter, "job - " + entry.index(source.jobs).text, first_address,
+                   symbols, syntax);
     source.text += function;
     source.jobs = source.jobs +
                   (emitter.is_persistent() ? min(emitter.jobs(), target.units) : emitter.jobs());
@@ -112,17 +127,14 @@ Source generate(const std::vector<Scheduled>& parts, int addresses, const Target
     entry.statement(entry.root(),
                     parts.size() == 1
                         ? call + ";"
-                        : fmt::format("if (job < {}) return thread < {} ? {} : void();",
+                        : fmt::format("if (job < {}) {{ if (thread < {}) {}; return; }}",
                                       entry.index(source.jobs).text, emitter.threads(), call));
   }
   const int first_symbol = first_address + addresses;
-  source.text += fmt::format(
-      "using Arguments = Words<{}{}>;\nFUNCTION void run_job(i64 job, i32 thread, char* shared, "
-      "const Arguments& arguments) {{\n",
-      first_symbol + symbols, source.maps.empty() ? "" : ", 64");
+  source.text += syntax.entry(first_symbol + symbols, source.maps.empty() ? 8 : 64) + " {\n";
   for (int symbol = 0; symbol < symbols; symbol++)
     source.text +=
-        fmt::format("  const i64 n{} = arguments.at[{}];\n", symbol, first_symbol + symbol);
+        fmt::format("  const i64 n{} = i64({});\n", symbol, syntax.argument(first_symbol + symbol));
   source.text += entry.text() + "}\n\n";
   source.text += source.maps.empty() ? fmt::format("ENTRY({}, {})\n", source.threads, shared_bytes)
                                      : fmt::format("ENTRY_WITH_CHANNELS({})\n", source.threads);

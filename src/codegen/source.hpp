@@ -27,6 +27,9 @@ struct Source {
   Grid grid(std::span<const int64_t> symbols) const;
 };
 
+/// A launch has the threads of its widest part, and in the others the surplus ones leave at once.
+bool can_share_launch(const std::vector<Scheduled>& parts, const Target& target);
+
 /// The launch takes `addresses` addresses, and then the symbols' values. A nest with matrix
 /// instructions must be the only part.
 Source generate(const std::vector<Scheduled>& parts, int addresses, const Target& target);

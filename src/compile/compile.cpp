@@ -34,22 +34,49 @@ Graph placed_on(const Device& device, const Graph& graph) {
   return copy;
 }
 
+void check_types(const Graph& graph, const Device& device) {
+  const GraphData& data = GraphAccess::data(graph);
+  const std::vector<bool> live = data.live();
+  for (const DType missing : device.backend()->target().missing_types) {
+    for (size_t id = 0; id < live.size(); id++) {
+      if (live[id] && data.nodes[id].type == missing)
+        fail("compile: {} ({}) has no {}", device.name(), device.description(), name_of(missing));
+    }
+  }
+}
+
+std::vector<std::string> checked_rules(const std::set<std::string>& names) {
+  const std::vector<std::string_view> known = rule_names();
+  for (const std::string& name : names) {
+    if (std::ranges::find(known, name) == known.end())
+      fail("'{}' is not one of the rules: {}", name, join(known, ", "));
+  }
+  return {names.begin(), names.end()};
+}
+
 /// The cost model's answers hold for one build of it.
 std::string subject_of_notes(const Graph& graph, const Target& target) {
   std::error_code ignored;
   const auto built = std::filesystem::last_write_time(own_executable(), ignored);
-  return fmt::format("{} {} {} {}\n{}", built.time_since_epoch().count(), target.kind,
-                     target.matrix.rounds_f32, target.dots.digits, graph.str());
+  return fmt::format("{} {} {} {} {}\n{}", built.time_since_epoch().count(), target.kind,
+                     target.matrix.rounds_f32, target.dots.digits, join(target.rules_off, " "),
+                     graph.str());
 }
 
-/// For each step, its stored winner if it has one, else the cost model's choice.
-Selections select(const Plan& plan, Space& space, Results& results) {
+/// For each step, its pin or its stored winner if it has one, else the cost model's choice.
+Selections select(const Plan& plan, Space& space, Results& results, const Steering& steering) {
   Selections selections;
   for (const Step& step : plan.steps) {
     if (selections.contains(step.hash)) continue;
     const std::optional<Result> stored = results.winner(space.key(step));
-    const std::optional<Candidate> winner =
-        stored ? space.parse(step, stored->candidate) : std::nullopt;
+    std::optional<Candidate> winner = stored ? space.parse(step, stored->candidate) : std::nullopt;
+    if (const auto pin = steering.pins.find(hex(step.hash)); pin != steering.pins.end()) {
+      winner = space.parse(step, pin->second);
+      if (!winner) {
+        fail("'{}' is not a legal schedule for the kernel {}; one is '{}'", pin->second, pin->first,
+             space.print(step, space.first(step)));
+      }
+    }
     Selection& selection = selections[step.hash] = {winner ? *winner : space.first(step)};
     selection.draft = space.draft(step, selection.candidate);
     // If this release writes other code for it, it counts as unmeasured until the next search.
@@ -88,6 +115,8 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   if (options.activation_bits != 0 && options.activation_bits != 8 && options.activation_bits != 16)
     fail("activation_bits must be 0, 8 or 16, not {}", options.activation_bits);
   target.dots.digits = options.activation_bits / 8;
+  target.rules_off = checked_rules(options.steering.rules_off);
+  check_types(graph, device);
   const std::string obstacle = device.backend()->obstacle(device.backend()->instruction_set());
   if (options.search.count() > 0 && !obstacle.empty()) fail("cannot search, since {}", obstacle);
   if (debug_level() >= 2) fmt::print(stderr, "{}", graph.str());
@@ -100,7 +129,7 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   Plan plan = make_plan(placed, [&](const Kernel& kernel) { return space.cost(kernel); });
   done("planned");
   Results results(target.kind);
-  Selections selections = select(plan, space, results);
+  Selections selections = select(plan, space, results, options.steering);
   if (space.notes() != notes) keep_binary(*device.backend(), subject, space.notes());
   done("scheduled");
   std::map<Hash, Routine> routines = build(selections, *device.backend());

@@ -116,6 +116,7 @@ class Search {
           Subject& subject = subjects_[step.hash];
           if (subject.count++ > 0) return;
           subject.step = &step;
+          subject.finished = options_.steering.pins.contains(hex(step.hash));
           subject.explorer = std::make_unique<Explorer>(space_, step, random_());
           subject.setup = make_setup(executable_.plan(), step, symbols, backend_, addresses);
           const Selection& start = selections_.at(step.hash);

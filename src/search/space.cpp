@@ -42,6 +42,7 @@ std::vector<Space::Variant>& Space::variants(const Kernel& kernel) {
 
 Hash Space::key(const Step& step) {
   Hash key = step.hash;
+  for (const std::string& rule : target_.rules_off) key = mix(key, hash_text(rule));
   for (const auto& kernel : step.kernels) {
     for (const Variant& variant : variants(*kernel))
       key = variant.offer ? mix(key, hash_text(variant.offer->text)) : key;
@@ -222,6 +223,10 @@ Draft Space::draft(const Step& step, const Candidate& candidate) {
       auto& launch =
           variant.nests[stage].rows < 0 ? stages[stage][0] : stages[stage].emplace_back();
       launch.push_back({&variant.nests[stage], candidate[k].stages[stage], arguments});
+      if (can_share_launch(launch, target_)) continue;
+      Scheduled apart = std::move(launch.back());
+      launch.pop_back();
+      stages[stage].push_back({std::move(apart)});
     }
   }
   for (const std::vector<Scheduled>& parts : stages | std::views::join) {

@@ -11,6 +11,8 @@
 
 namespace snell {
 
+struct Syntax;
+
 /// Matrix instructions. Each warp holds 16 rows of the sums: lane l has rows l / 4 and l / 4 + 8,
 /// and of every 8 columns the two from 2 * (l % 4). A left operand in registers is laid out alike,
 /// 32 bytes deep. Other operands arrive in shared memory, in panels that are 128 bytes wide.
@@ -69,6 +71,7 @@ struct Target {
   std::string kind;
   /// The source that defines the functions that generated code calls.
   std::string prelude;
+  const Syntax* syntax = nullptr;  ///< Null for C++.
 
   // Places.
   int units = 1;
@@ -82,9 +85,13 @@ struct Target {
   int resident_warps = 1;  ///< On a unit at once.
   int shared_bytes = 0;    ///< For a job.
   int access_bytes = 0;    ///< The most that one thread loads at once.
+  /// Whether every thread of a launch must reach a barrier, and not just those that are left.
+  bool whole_barriers = false;
+  std::vector<DType> missing_types;
 
   MatrixUnit matrix;
   DotUnit dots;
+  std::vector<std::string> rules_off;  ///< By the caller.
 
   // Speeds, for the cost model.
   double cycle_seconds = 0;
