@@ -5,6 +5,7 @@
 #include "compile/report.hpp"
 #include "runtime/binaries.hpp"
 #include "runtime/system.hpp"
+#include "snell/estimate.hpp"
 
 namespace snell {
 
@@ -52,6 +53,16 @@ std::vector<std::string> checked_rules(const std::set<std::string>& names) {
       fail("'{}' is not one of the rules: {}", name, join(known, ", "));
   }
   return {names.begin(), names.end()};
+}
+
+Target target_for(const Device& device, const CompileOptions& options) {
+  Target target = device.backend()->target();
+  target.matrix.rounds_f32 = options.tf32;
+  if (options.activation_bits != 0 && options.activation_bits != 8 && options.activation_bits != 16)
+    fail("activation_bits must be 0, 8 or 16, not {}", options.activation_bits);
+  target.dots.digits = options.activation_bits / 8;
+  target.rules_off = checked_rules(options.steering.rules_off);
+  return target;
 }
 
 /// The cost model's answers hold for one build of it.
@@ -110,12 +121,7 @@ Program compile(const Graph& graph, const CompileOptions& options) {
     if (debug_level() >= 1) fmt::print(stderr, "{:7.3f} s: {}\n", watch.seconds(), stage);
   };
   const Device device = options.device ? *options.device : device_for(graph);
-  Target target = device.backend()->target();
-  target.matrix.rounds_f32 = options.tf32;
-  if (options.activation_bits != 0 && options.activation_bits != 8 && options.activation_bits != 16)
-    fail("activation_bits must be 0, 8 or 16, not {}", options.activation_bits);
-  target.dots.digits = options.activation_bits / 8;
-  target.rules_off = checked_rules(options.steering.rules_off);
+  const Target target = target_for(device, options);
   check_types(graph, device);
   const std::string obstacle = device.backend()->obstacle(device.backend()->instruction_set());
   if (options.search.count() > 0 && !obstacle.empty()) fail("cannot search, since {}", obstacle);
@@ -151,6 +157,20 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   if (debug_level() >= 2)
     fmt::print(stderr, "{}{}", executable.plan().str(), program.report().str());
   return program;
+}
+
+double estimate_seconds(const Graph& graph, const CompileOptions& options) {
+  const Target target = target_for(options.device ? *options.device : device_for(graph), options);
+  Space space(target, {});
+  const Plan plan = make_plan(graph, [&](const Kernel& kernel) { return space.cost(kernel); });
+  std::map<Hash, double> known;
+  double seconds = 0;
+  for (const Step& step : plan.steps) {
+    if (step.at_load) continue;
+    if (!known.contains(step.hash)) known[step.hash] = space.estimate(step, space.first(step));
+    seconds += known[step.hash];
+  }
+  return seconds;
 }
 
 }  // namespace snell

@@ -81,6 +81,9 @@ class Writer {
             [](const Gather& p) { return words("gather", p.axis); },
             [](const Scatter& p) { return words("scatter", p.add ? "add" : "set", p.axis); },
             [](const Detach&) { return words("detach"); },
+            [](const External&) -> std::string {
+              fail("a graph with an external call cannot be saved");
+            },
         },
         primitive);
   }

@@ -31,6 +31,7 @@ std::string describe(const Node& node) {
             return fmt::format("scatter {} {}", p.add ? "add" : "set", p.axis);
           },
           [](const Detach&) { return std::string("detach"); },
+          [](const External&) { return std::string("external"); },
       },
       node.primitive);
 }
@@ -50,6 +51,7 @@ Hash hash_node(const Node& node) {
           [](const Gather& p) { return hash_of(p.axis); },
           [](const Scatter& p) { return hash_of(p.axis, p.add); },
           [](const Detach&) { return Hash{0}; },
+          [](const External& p) { return hash_of(reinterpret_cast<uintptr_t>(p.call.get())); },
       },
       node.primitive);
   for (const int operand : node.operands) result = mix(result, operand);
@@ -76,6 +78,9 @@ bool is_well_formed(const Node& node, const std::vector<const Node*>& x) {
     return x.size() == count && x[0]->type == node.type && axis >= 0 &&
            axis < std::ssize(x[0]->shape);
   };
+  const auto copies = [&] {
+    return x.size() == 1 && x[0]->type == node.type && x[0]->shape == node.shape;
+  };
   const auto indexes = [&] {
     return is_integer(x[1]->type) && x[1]->shape.size() == x[0]->shape.size();
   };
@@ -100,9 +105,8 @@ bool is_well_formed(const Node& node, const std::vector<const Node*>& x) {
             return has(3, p.axis) && indexes() && x[0]->shape == node.shape &&
                    x[1]->shape == x[2]->shape && x[2]->type == node.type;
           },
-          [&](const Detach&) {
-            return x.size() == 1 && x[0]->type == node.type && x[0]->shape == node.shape;
-          },
+          [&](const Detach&) { return copies(); },
+          [&](const External&) { return copies(); },
           [&](const auto&) { return x.empty(); },
       },
       node.primitive);
@@ -160,6 +164,7 @@ std::vector<bool> GraphData::live() const {
   for (const auto& [name, node] : outputs) needed[node] = true;
   for (const auto& [state, node] : updates) needed[state] = needed[node] = true;
   for (size_t node = nodes.size(); node-- > 0;) {
+    if (nodes[node].as<External>()) needed[node] = true;
     if (!needed[node]) continue;
     for (const int operand : nodes[node].operands) needed[operand] = true;
   }

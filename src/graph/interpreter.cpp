@@ -151,6 +151,8 @@ class Interpreter {
     value.data = Buffer(node.type, value.sizes);
     for (int64_t offset = 0; offset < std::ssize(out); offset++)
       write_element(node.type, value.data->data(), offset, out[offset]);
+    if (const auto* p = node.as<External>(); p && numel(node.shape) != 0)
+      (*p->call)(value.data->data(), value.data->bytes(), nullptr);
   }
 
   const GraphData& graph_;

@@ -6,7 +6,7 @@
 
 #include "graph/expr.hpp"
 #include "graph/scalar.hpp"
-#include "snell/graph.hpp"
+#include "snell/external.hpp"
 
 namespace snell {
 
@@ -64,13 +64,18 @@ struct Scatter {
 };
 /// An identity that differentiation stops at.
 struct Detach {};
+/// A copy of its operand, which the call then changes.
+struct External {
+  std::shared_ptr<const ExternalCall> call;
+};
 
 }  // namespace primitive
 
 using Primitive =
     std::variant<primitive::Input, primitive::Constant, primitive::State, primitive::Literal,
                  primitive::Iota, primitive::Map, primitive::Reduce, primitive::Scan,
-                 primitive::View, primitive::Gather, primitive::Scatter, primitive::Detach>;
+                 primitive::View, primitive::Gather, primitive::Scatter, primitive::Detach,
+                 primitive::External>;
 
 struct Node {
   Primitive primitive;
@@ -101,7 +106,7 @@ struct GraphData {
 
   /// Verifies the node, and returns its number or that of an equal one.
   int add(Node node);
-  /// Which nodes the outputs and updates need.
+  /// Which nodes the outputs, updates and external calls need.
   std::vector<bool> live() const;
 };
 

@@ -37,9 +37,79 @@ Origin primitive_of(const Tensor& x) {
           [](const Gather& p) { return Named("gather", p.axis); },
           [](const Scatter& p) { return Named(p.add ? "scatter add" : "scatter set", p.axis); },
           [](const Detach&) { return Named("detach", 0); },
+          [](const External&) { return Named("external", 0); },
       },
       node.primitive);
-  return origin_from(graph, op, node.operands, axis);
+  Origin origin = origin_from(graph, op, node.operands, axis);
+  if (const auto* p = node.as<Input>()) origin.name = p->name;
+  if (const auto* p = node.as<Constant>()) origin.data = p->data;
+  if (const auto* p = node.as<State>())
+    std::tie(origin.name, origin.data) = std::tie(p->name, p->data);
+  return origin;
+}
+
+Contents contents_of(const Graph& graph) {
+  const GraphData& data = GraphAccess::data(graph);
+  Contents all;
+  for (int id = 0; id < std::ssize(data.nodes); id++)
+    all.tensors.push_back(GraphAccess::tensor(graph, id));
+  for (const auto& [name, id] : data.outputs) all.outputs[name] = all.tensors[id];
+  for (const auto& [state, id] : data.updates)
+    all.updates.emplace_back(all.tensors[state], all.tensors[id]);
+  return all;
+}
+
+int64_t typical_size(const Dim& size) { return typical(size); }
+std::vector<Dim> axes_of(const Shape& shape) { return make_axes(shape); }
+
+IndexMap index_map_of(const Tensor& x, const std::vector<Dim>& at) {
+  const Node& node = GraphAccess::data(x.graph()).nodes[number_of(x)];
+  const auto* view = node.as<primitive::View>();
+  const auto* iota = node.as<primitive::Iota>();
+  if ((!view && !iota) || at.size() != node.shape.size())
+    fail("index_map_of: {} is not a view or an iota of {} axes", ops::describe(x), at.size());
+  IndexMap map = view ? IndexMap{view->index, view->guards} : IndexMap{{iota->value}};
+  if (at == make_axes(node.shape)) return map;
+  for (std::vector<Dim>* list : {&map.index, &map.guards}) {
+    for (Dim& e : *list) {
+      e = substitute(e, [&](const Atom& atom) {
+        return atom.kind == Atom::Kind::Axis ? std::optional(at[atom.id]) : std::nullopt;
+      });
+    }
+  }
+  return map;
+}
+
+Graph with_symbols_of(const Graph& graph) {
+  Graph blank;
+  GraphAccess::data(blank).symbols = GraphAccess::data(graph).symbols;
+  GraphAccess::data(blank).from_file = GraphAccess::data(graph).from_file;
+  return blank;
+}
+
+Tensor remake(const Graph& graph, const Tensor& x, const Shape& shape,
+              const std::vector<Tensor>& operands, const IndexMap& map) {
+  using namespace primitive;
+  Primitive made = GraphAccess::data(x.graph()).nodes[number_of(x)].primitive;
+  if (std::holds_alternative<Constant>(made) || std::holds_alternative<State>(made))
+    fail("remake: a constant or a state is made by its graph, from a buffer");
+  if (std::holds_alternative<Iota>(made)) {
+    if (map.index.size() != 1) fail("remake: an iota has one index, not {}", map.index.size());
+    return ops::iota(graph, shape, map.index[0], x.dtype());
+  }
+  if (auto* view = std::get_if<View>(&made)) *view = {map.index, map.guards, view->fill};
+  return add_node(graph, std::move(made), x.dtype(), shape, operands);
+}
+
+Tensor view_of(const Tensor& x, const Shape& shape, const IndexMap& map) {
+  if (map.guards.empty()) return ops::view(x, shape, map.index);
+  return add_node(x.graph(), primitive::View{map.index, map.guards, {}}, x.dtype(), shape, {x});
+}
+
+Tensor external(const Tensor& x, ExternalCall call) {
+  if (!call) fail("external: there is nothing to call");
+  return add_node(x.graph(), primitive::External{std::make_shared<ExternalCall>(std::move(call))},
+                  x.dtype(), x.shape(), {x});
 }
 
 std::optional<Origin> named_op_of(const Tensor& x) {

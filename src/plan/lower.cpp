@@ -164,6 +164,9 @@ Regions lower(const GraphData& graph) {
   regions.pinned.resize(graph.nodes.size());
   for (const auto& [name, id] : graph.outputs) regions.pinned[id] = true;
   for (const auto& [state, id] : graph.updates) regions.pinned[id] = true;
+  for (size_t id = 0; id < graph.nodes.size(); id++) {
+    if (graph.nodes[id].as<External>()) regions.pinned[id] = true;
+  }
   const std::vector<bool> live = graph.live();
   std::vector<bool> fixed = regions.pinned;
   for (size_t id = 0; id < fixed.size(); id++)

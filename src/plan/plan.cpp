@@ -14,7 +14,8 @@ void separate_results(GraphData& graph) {
   std::set<int> taken;
   const auto separate = [&](int& id) {
     const Node node = graph.nodes[id];
-    if (node.as<Input>() || node.as<Constant>() || node.as<State>() || taken.contains(id)) {
+    if (node.as<Input>() || node.as<Constant>() || node.as<State>() || node.as<External>() ||
+        taken.contains(id)) {
       graph.nodes.push_back({Detach{}, node.type, node.shape, {id}});
       id = static_cast<int>(graph.nodes.size()) - 1;
     }
@@ -134,7 +135,9 @@ class Placement {
     const int to = order[at].tensors[0];
     const int from = order[at].tensors[1];
     const int home = home_[from];
-    if (last_read_[home] > at || is_result(from) || regions_.tensors[from].constant) return false;
+    if (last_read_[home] > at || is_result(from) || regions_.tensors[from].constant ||
+        graph_.nodes[to].as<External>())
+      return false;
     if (!graph_.nodes[home].as<State>() && !graph_.nodes[home].as<Input>()) return true;
     return graph_.updates.contains(home) && (!is_result(to) || graph_.updates.at(home) == to);
   }
@@ -169,9 +172,10 @@ bool overlap(const std::vector<int>& a, const std::vector<int>& b) {
   return std::ranges::find_first_of(a, b) != a.end();
 }
 
-/// Puts a kernel in the earliest of the last few steps that it is independent of.
+/// Puts a kernel in the earliest of the last few steps that it is independent of. External calls
+/// keep their order.
 void add_kernel(std::vector<Step>& steps, const std::shared_ptr<const Kernel>& kernel,
-                const std::vector<int>& slots) {
+                const std::vector<int>& slots, const External* external) {
   constexpr size_t reach = 3;
   constexpr size_t max_kernels = 4;
   const bool at_load = kernel->params[0].constant;
@@ -179,12 +183,14 @@ void add_kernel(std::vector<Step>& steps, const std::shared_ptr<const Kernel>& k
   for (size_t i = steps.size(); i-- > 0 && i + reach >= steps.size();) {
     if (overlap(steps[i].writes, slots) || overlap(steps[i].slots, {slots[0]})) break;
     if (steps[i].kernels.size() < max_kernels && steps[i].at_load == at_load) place = i;
+    if (external && !steps[i].afterwards.empty()) break;
   }
   if (place == steps.size()) steps.push_back({.at_load = at_load});
   Step& step = steps[place];
   step.kernels.push_back(kernel);
   step.slots.insert(step.slots.end(), slots.begin(), slots.end());
   step.writes.push_back(slots[0]);
+  if (external) step.afterwards.emplace_back(slots[0], external->call);
   step.hash = mix(step.hash, kernel->hash);
 }
 
@@ -200,7 +206,7 @@ Plan make_plan(const Graph& graph, const CostModel& cost) {
   for (const Region& region : placement.order) {
     std::vector<int> slots;
     for (const int tensor : region.tensors) slots.push_back(placement.slot_of(tensor));
-    add_kernel(plan.steps, region.kernel, slots);
+    add_kernel(plan.steps, region.kernel, slots, checked.nodes[region.tensors[0]].as<External>());
   }
   plan.slots = std::move(placement.slots);
   return plan;

@@ -29,6 +29,8 @@ struct Step {
   std::vector<int> writes;  ///< The slots that are written.
   Hash hash = 0;
   bool at_load = false;
+  /// The external calls that follow the launch, each on a slot that it wrote.
+  std::vector<std::pair<int, std::shared_ptr<const ExternalCall>>> afterwards;
 };
 
 struct Plan {

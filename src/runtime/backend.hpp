@@ -44,6 +44,9 @@ class Backend {
   /// Those that are installed. `compile` and `load` take their offers too.
   virtual Libraries libraries() const { return {}; }
 
+  /// Whether a call's function may be a `Library::Function` that works in this device's memory.
+  virtual bool takes_external_calls() const { return false; }
+
   /// What `compile` makes code for, such as "avx2" or "sm_90".
   virtual std::string instruction_set() const { return name(); }
   /// Why code for an instruction set cannot run here. Empty if it can.

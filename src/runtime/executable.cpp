@@ -4,6 +4,8 @@
 #include <set>
 #include <utility>
 
+#include "runtime/library.hpp"
+
 namespace snell {
 namespace {
 
@@ -18,6 +20,26 @@ bool overlap(const Buffer& a, const Buffer& b) {
   const auto start = [](const Buffer& x) { return reinterpret_cast<uintptr_t>(x.data()); };
   return a.on_host() == b.on_host() && start(a) < start(b) + b.bytes() &&
          start(b) < start(a) + a.bytes();
+}
+
+/// Its arguments are an address and a number of bytes.
+struct ExternalFunction : Library::Function {
+  explicit ExternalFunction(std::shared_ptr<const ExternalCall> body) : body(std::move(body)) {}
+  void launch(const Call& call, void* queue) const override {
+    (*body)(reinterpret_cast<void*>(call.arguments[0]), call.arguments[1], queue);
+  }
+  std::shared_ptr<const ExternalCall> body;
+};
+
+bool has_external_calls(const Plan& plan) {
+  return std::ranges::any_of(plan.steps, [](const Step& step) { return !step.afterwards.empty(); });
+}
+
+std::vector<Call> without_external(std::vector<Call> calls) {
+  std::erase_if(calls, [](const Call& call) {
+    return dynamic_cast<const ExternalFunction*>(call.function.get());
+  });
+  return calls;
 }
 
 }  // namespace
@@ -38,6 +60,8 @@ Executable::Executable(Plan plan, const Device& device, std::map<Hash, Routine> 
       device_(device),
       backend_(*device.backend()),
       routines_(std::move(routines)) {
+  if (has_external_calls(plan_) && !backend_.takes_external_calls())
+    fail("compile: {} cannot make external calls", device.name());
   for (int id = 0; id < std::ssize(plan_.slots); id++) {
     Slot& slot = plan_.slots[id];
     if (slot.kind == SlotKind::State && !slot.data.is_on(device)) {
@@ -219,6 +243,13 @@ std::vector<Call> Executable::calls_of(size_t first, size_t count,
       Grid grid = launch.source.grid(symbols);
       if (grid.jobs > 0) calls.push_back({launch.function, std::move(grid), arguments});
     }
+    for (const auto& [id, body] : plan_.steps[step].afterwards) {
+      const Param& param = plan_.slots[id].param;
+      const size_t bytes = evaluate(numel(param.shape), symbols) * size_of(param.type);
+      calls.push_back({std::make_shared<ExternalFunction>(body),
+                       {},
+                       {reinterpret_cast<uintptr_t>(addresses[id]), bytes}});
+    }
   }
   return calls;
 }
@@ -276,14 +307,14 @@ void Executable::trace(const Buffers& inputs,
   bind(binding_for(inputs), inputs);
   for (size_t step = 0; step < plan_.steps.size(); step++) {
     visit(plan_.steps[step], addresses_);
-    if (std::vector<Call> calls = calls_of(step, 1); !calls.empty())
+    if (std::vector<Call> calls = without_external(calls_of(step, 1)); !calls.empty())
       backend_.record(std::move(calls))->run();
   }
 }
 
 double Executable::time(std::span<const Buffers> inputs) {
   const std::scoped_lock lock(turn_);
-  if (inputs.size() == 1) {
+  if (inputs.size() == 1 && !has_external_calls(plan_)) {
     bind(binding_for(inputs[0]), inputs[0]);
     return batch() ? batch()->run(true) : 0;
   }
@@ -299,7 +330,7 @@ double Executable::time(std::span<const Buffers> inputs) {
     }
     bind(std::move(binding), one);
     arenas.push_back(arena_);
-    std::ranges::move(calls_of(0, plan_.steps.size()), std::back_inserter(calls));
+    std::ranges::move(without_external(calls_of(0, plan_.steps.size())), std::back_inserter(calls));
   }
   return calls.empty() ? 0 : backend_.record(std::move(calls))->run(true);
 }

@@ -90,7 +90,7 @@ TEST(RandomGraph, ReachesEveryPrimitiveFunctionAndType) {
       if (const auto* map = graph.nodes[id].as<primitive::Map>()) functions.insert(map->op);
     }
   }
-  EXPECT_EQ(primitives.size(), std::variant_size_v<Primitive>);
+  EXPECT_EQ(primitives.size(), std::variant_size_v<Primitive> - 1);  // All but External.
   EXPECT_EQ(functions.size(), static_cast<size_t>(Op::Rsqrt) + 1);
   EXPECT_EQ(types.size(), static_cast<size_t>(DType::F64) + 1);
 }

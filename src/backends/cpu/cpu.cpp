@@ -6,6 +6,7 @@
 #include "backends/cpu/instruction_set.hpp"
 #include "backends/cpu/pool.hpp"
 #include "graph/base.hpp"
+#include "runtime/library.hpp"
 #include "runtime/system.hpp"
 
 namespace snell {
@@ -20,6 +21,7 @@ class CpuBatch : public Batch {
   CpuBatch(std::shared_ptr<Pool> pool, std::vector<Call> calls)
       : pool_(std::move(pool)), calls_(std::move(calls)), tasks_(calls_.size()) {
     for (size_t i = 0; i < calls_.size(); i++) {
+      if (dynamic_cast<const Library::Function*>(calls_[i].function.get())) continue;
       void* entry = static_cast<const CpuFunction&>(*calls_[i].function).entry.get();
       tasks_[i].entry = reinterpret_cast<decltype(Pool::Task::entry)>(entry);
       tasks_[i].arguments = calls_[i].arguments.data();
@@ -29,7 +31,14 @@ class CpuBatch : public Batch {
 
   double run(bool) override {
     const Stopwatch watch;
-    pool_->run(tasks_);
+    size_t first = 0;
+    for (size_t i = 0; i < tasks_.size(); i++) {
+      if (tasks_[i].entry) continue;
+      pool_->run(std::span(tasks_).subspan(first, i - first));
+      static_cast<const Library::Function&>(*calls_[i].function).launch(calls_[i], nullptr);
+      first = i + 1;
+    }
+    pool_->run(std::span(tasks_).subspan(first));
     return watch.seconds();
   }
 
@@ -65,6 +74,7 @@ class Cpu : public Backend {
   std::string name() const override { return name_; }
   std::string description() const override { return target_.kind; }
   const Target& target() const override { return target_; }
+  bool takes_external_calls() const override { return true; }
 
   std::string instruction_set() const override { return std::string(set_.name); }
   std::string obstacle(const std::string& name) const override {

@@ -181,6 +181,7 @@ class Cuda : public Backend {
   const Target& target() const override { return target_; }
   double bandwidth() override { return hardware_.bandwidth; }
   Libraries libraries() const override { return libraries_; }
+  bool takes_external_calls() const override { return true; }
   std::string instruction_set() const override { return hardware_.instruction_set(); }
   bool shares_host_memory() const override { return false; }
 

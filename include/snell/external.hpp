@@ -1,0 +1,20 @@
+// Somebody else's code as a step of a program: a collective, say.
+#pragma once
+
+#include <functional>
+
+#include "snell/graph.hpp"
+
+namespace snell {
+
+/// Changes a dense row-major tensor in place, in its device's memory. On a CPU it is called in
+/// every run, on the run's thread, and `stream` is null. On a CUDA GPU it must only put work in
+/// `stream`, which is usually being captured: that work is then replayed without another call.
+using ExternalCall = std::function<void(void* data, size_t bytes, void* stream)>;
+
+/// What `call` makes of a copy of `x`. A run makes all of its graph's calls, in the order in which
+/// they were added, even if nothing uses their results, but none for a shape that is always empty.
+/// A search and Program::time leave them out. Such a graph cannot be saved.
+Tensor external(const Tensor& x, ExternalCall call);
+
+}  // namespace snell
