@@ -25,7 +25,8 @@ a { color: var(--accent) } summary { cursor: pointer } h4 { margin: 0 }
 section { border-top: 1px solid #8886; padding: .8em .5em } :target { outline: 2px solid var(--faint) }
 dl { display: grid; grid-template-columns: 6em 1fr; margin: .5em 0 } dt { opacity: .7 } dd { margin: 0 }
 pre { font-size: 12px; background: var(--faint); padding: .7em; overflow: auto; max-height: 36em }
-svg { width: 100%; font-size: 12px } text { fill: CanvasText }
+figure { margin: 0; overflow-x: auto } svg { width: 100%; min-width: 720px; font-size: 12px }
+text { fill: CanvasText }
 .middle { text-anchor: middle } .end { text-anchor: end }
 .box { fill: var(--faint); stroke: #888 } .bar { fill: var(--accent) } .grid { stroke: var(--faint) }
 .edge { fill: none; stroke: #888 } .back { stroke: var(--back); stroke-dasharray: 4 3 }
@@ -56,6 +57,15 @@ std::string with_prefix(double value, std::string_view unit) {
 
 double launch_seconds(const KernelReport& kernel) {
   return kernel.measured_seconds.value_or(kernel.estimated_seconds);
+}
+
+/// The type of its first result, with which its terms start, if that is short enough for a box.
+std::string caption(const KernelReport& kernel) {
+  constexpr std::string_view start = "with p = ";
+  constexpr size_t longest = 25;
+  const size_t end = kernel.terms.find(']');
+  if (!kernel.terms.starts_with(start) || end >= start.size() + longest) return kernel.name;
+  return kernel.terms.substr(start.size(), end + 1 - start.size());
 }
 
 const char* time_basis(const KernelReport& kernel) {
@@ -112,11 +122,14 @@ Spot free_spot(const Spot& point, const std::vector<Spot>& taken) {
   return spot;
 }
 
+/// A compiled file's programs may have any names, so the anchors are made of their places.
+std::string id_of_program(size_t place) { return fmt::format("p{}", place + 1); }
+
 /// One program's part of the page. Kernels are numbered from 1, in the order of the report.
 class ProgramView {
  public:
-  ProgramView(const std::string& name, const Report& report)
-      : name_(name), report_(report), kernels_(report.kernels) {
+  ProgramView(size_t place, const std::string& name, const Report& report)
+      : id_(id_of_program(place)), name_(name), report_(report), kernels_(report.kernels) {
     for (const KernelReport& kernel : kernels_) {
       launches_ += kernel.count;
       seconds_ += kernel.count * launch_seconds(kernel);
@@ -124,7 +137,7 @@ class ProgramView {
   }
 
   std::string html() const {
-    std::string text = fmt::format("<h2 id='{0}'>{0}</h2>\n", name_);
+    std::string text = fmt::format("<h2 id='{}'>{}</h2>\n", id_, escaped(name_));
     if (kernels_.empty()) return text + "<p>It launches nothing.</p>\n";
     const auto measured = std::ranges::count_if(
         kernels_, [](const KernelReport& kernel) { return kernel.measured_seconds.has_value(); });
@@ -142,7 +155,7 @@ class ProgramView {
  private:
   static constexpr double row_height = 40, box_height = 24, box_left = 160, box_right = 390;
 
-  std::string anchor(size_t k) const { return fmt::format("{}-{}", name_, k + 1); }
+  std::string anchor(size_t k) const { return fmt::format("{}-{}", id_, k + 1); }
   double share(size_t k) const {
     return seconds_ > 0 ? kernels_[k].count * launch_seconds(kernels_[k]) / seconds_ : 0;
   }
@@ -163,19 +176,21 @@ class ProgramView {
                                  : fmt::format("M{0} {1}C{2:.0f} {1} {2:.0f} {3} {0} {3}", side,
                                                start + 5, bend, end - 5);
     return fmt::format("<path class='edge{}' d='{}' marker-end='url(#{}-arrow)'/>",
-                       back ? " back" : "", path, name_);
+                       back ? " back" : "", path, id_);
   }
 
   /// A row for each kernel, however often it is launched, so that repeated layers become a loop.
   std::string graph() const {
     constexpr double bars_left = 540, longest_bar = 220;
     std::string text = fmt::format(
-        "<h3>Graph</h3><p>Each kernel is drawn once. An arrow leads to a kernel that reads its "
+        "<h3>Graph</h3><p>Each kernel is drawn once, with the type of its first result. An arrow "
+        "leads to a kernel that reads its "
         "result, and a dashed one leads back, as into the next layer. Bars are shares of the "
-        "time.</p>\n<svg viewBox='0 0 900 {}'><marker id='{}-arrow' viewBox='0 0 8 8' refX='8' "
+        "time.</p>\n<figure><svg viewBox='0 0 900 {}'><marker id='{}-arrow' viewBox='0 0 8 8' "
+        "refX='8' "
         "refY='4' markerWidth='7' markerHeight='7' markerUnits='userSpaceOnUse' orient='auto'>"
         "<path d='M0 0L8 4L0 8z' fill='#888'/></marker>\n",
-        static_cast<double>(kernels_.size()) * row_height, name_);
+        static_cast<double>(kernels_.size()) * row_height, id_);
     double largest = 1e-9;
     for (size_t k = 0; k < kernels_.size(); k++) largest = std::max(largest, share(k));
     for (size_t k = 0; k < kernels_.size(); k++) {
@@ -189,13 +204,13 @@ class ProgramView {
                           box_left, y - box_height / 2, box_right - box_left, box_height);
       text += fmt::format(
           "<text x='{0}' y='{2}'>{3} · {4}</text><text class='end' x='{1}' y='{2}'>× {5}</text>",
-          box_left + 8, box_right - 8, y + 4, k + 1, escaped(kernel.name), kernel.count);
+          box_left + 8, box_right - 8, y + 4, k + 1, escaped(caption(kernel)), kernel.count);
       text += fmt::format("<rect class='bar' x='{}' y='{}' width='{:.1f}' height='12'/>", bars_left,
                           y - 6, bar);
       text += fmt::format("<text x='{:.1f}' y='{}'>{:.1f}% {}</text></a>\n", bars_left + bar + 6,
                           y + 4, 100 * share(k), time_basis(kernel));
     }
-    return text + "</svg>\n";
+    return text + "</svg></figure>\n";
   }
 
   std::string roofline() const {
@@ -228,7 +243,8 @@ class ProgramView {
         "<h3>Roofline</h3><p>Filled points are measured, and hollow ones estimated. The roofs are "
         "the cost model's figures for this device; the slope is memory, at {}. A kernel can pass "
         "it if the memory is faster, or its data is in a cache. Those with no arithmetic are left "
-        "out.</p>\n<svg viewBox='0 0 900 445'><text class='middle' x='{}' y='438'>operations for "
+        "out.</p>\n<figure><svg viewBox='0 0 900 445'><text class='middle' x='{}' "
+        "y='438'>operations for "
         "each byte</text>\n",
         with_prefix(report_.bandwidth, "B/s"), (left + right) / 2);
     for (int power = x.first; power <= x.last; power++) {
@@ -241,14 +257,14 @@ class ProgramView {
       text += fmt::format(
           "<path class='grid' d='M{1} {0:.1f}H{2}'/><text class='end' x='{1}' y='{0:.1f}' dx='-6' "
           "dy='4'>{3}</text>\n",
-          y(std::pow(10, power)), left, right, with_prefix(std::pow(10, power), "op/s"));
+          y(std::pow(10, power)), left, right, with_prefix(std::pow(10, power), "OP/s"));
     }
     for (const auto& [name, rate] : roofs) {
       text += fmt::format(
           "<path class='roof' d='M{0} {1:.1f}L{2:.1f} {3:.1f}H{4}'/><text class='end' x='{4}' "
           "y='{3:.1f}' dx='-4' dy='-5'>{5} instructions, {6}</text>\n",
           left, y(least * report_.bandwidth), x(rate / report_.bandwidth), y(rate), right, name,
-          with_prefix(rate, "op/s"));
+          with_prefix(rate, "OP/s"));
     }
     std::vector<Spot> spots;
     spots.reserve(2 * shown.size());
@@ -263,10 +279,10 @@ class ProgramView {
           "d='M{4:.1f} {5:.1f}L{6:.1f} {7:.1f}'/><circle cx='{4:.1f}' cy='{5:.1f}' r='4'/><text "
           "class='middle' x='{6:.1f}' y='{7:.1f}' dy='4'>{2}</text></a>\n",
           plots_measured(kernel) ? "measured" : "estimated", anchor(shown[i]), shown[i] + 1,
-          with_prefix(plotted_rate(kernel), "op/s"), spots[i].x, spots[i].y, spots.back().x,
+          with_prefix(plotted_rate(kernel), "OP/s"), spots[i].x, spots[i].y, spots.back().x,
           spots.back().y);
     }
-    return text + "</svg>\n";
+    return text + "</svg></figure>\n";
   }
 
   std::string entry(size_t k) const {
@@ -279,7 +295,7 @@ class ProgramView {
     fact("time", fmt::format("{} {}, against {} for its bytes alone",
                              format_seconds(launch_seconds(kernel)), time_basis(kernel),
                              format_seconds(kernel.limit_seconds)));
-    fact("work", with_prefix(kernel.operations, "op") + " on " + with_prefix(kernel.bytes, "B") +
+    fact("work", with_prefix(kernel.operations, "OP") + " on " + with_prefix(kernel.bytes, "B") +
                      (kernel.work_varies ? ", if the loop that its data ends runs halfway; the "
                                            "roofline has the estimate for that"
                                          : ""));
@@ -304,6 +320,7 @@ class ProgramView {
         escaped(kernel.source));
   }
 
+  std::string id_;
   const std::string& name_;
   const Report& report_;
   const std::vector<KernelReport>& kernels_;
@@ -330,11 +347,12 @@ void write_page(const std::filesystem::path& path, const Explanation& explanatio
   std::string text = fmt::format(
       "{0}<title>{1}: Snell's kernels</title>\n<h1>{1}</h1>\n<p>On {2} ({3})", page_head,
       escaped(explanation.subject), escaped(explanation.device), escaped(explanation.hardware));
-  for (const auto& [name, report] : explanation.programs)
-    text += fmt::format(" · <a href='#{0}'>{0}</a>", name);
-  text += "</p>\n";
-  for (const auto& [name, report] : explanation.programs) text += ProgramView(name, report).html();
-  text += "</html>\n";
+  std::string parts;
+  for (size_t place = 0; const auto& [name, report] : explanation.programs) {
+    text += fmt::format(" · <a href='#{}'>{}</a>", id_of_program(place), escaped(name));
+    parts += ProgramView(place++, name, report).html();
+  }
+  text += "</p>\n" + parts + "</html>\n";
   write_atomically(path, {std::as_bytes(std::span(text))});
 }
 

@@ -14,9 +14,9 @@ body { font: 15px/1.5 system-ui, sans-serif; max-width: 900px; margin: 2em auto;
   overflow-wrap: anywhere }
 h1 { font-size: 1.5em } h2 { font-size: 1em; margin: 1.2em 0 .2em }
 small, dt { font-weight: normal; opacity: .7 } summary { cursor: pointer; margin-top: 2em }
-dl { display: grid; grid-template-columns: fit-content(16em) 1fr; gap: 0 1.5em } dd { margin: 0 }
+dl { display: grid; grid-template-columns: fit-content(35%) 1fr; gap: 0 1.5em } dd { margin: 0 }
 pre { font-size: 12px; background: #8882; padding: .7em; white-space: pre-wrap }
-.line { display: grid; grid-template-columns: 28% 1fr 19%; gap: 1em; align-items: center;
+.line { display: grid; grid-template-columns: 28% 1fr 13em; gap: 1em; align-items: center;
   font-size: 13px; font-variant-numeric: tabular-nums }
 svg { width: 100%; height: 20px } rect { fill: #999 } .ours { fill: #2f7bd0 }
 line { stroke: CanvasText; stroke-width: 1.5 }

@@ -51,8 +51,9 @@ TEST_F(CliPage, NamesStayTextAndRepeatedLayersAreDrawnOnce) {
   EXPECT_THAT(page, testing::Not(HasSubstr("<script")));
   EXPECT_THAT(page, HasSubstr("&#60;script&#62;alert(&#34;x&#34; &#38; &#39;y&#39;)"));
   EXPECT_THAT(page, HasSubstr("&#60;script&#62;&#38;.snell</h1>"));
+  EXPECT_THAT(page, HasSubstr("1 · f32[32, 32]</text>"));
   EXPECT_THAT(page, HasSubstr("class='edge back'"));
-  EXPECT_THAT(page, HasSubstr("class='point estimated' href='#graph-1'"));
+  EXPECT_THAT(page, HasSubstr("class='point estimated' href='#p1-1'"));
 
   const nlohmann::json kernels = nlohmann::json::parse(outcome.out).at("graph").at("kernels");
   EXPECT_LT(kernels.size(), 2u * layers);
@@ -63,6 +64,14 @@ TEST_F(CliPage, NamesStayTextAndRepeatedLayersAreDrawnOnce) {
   }
   EXPECT_EQ(operations, 2 * layers * 2.0 * width * width * width);
   EXPECT_EQ(kernels.at(0).at("feeds"), nlohmann::json({1}));
+}
+
+TEST_F(CliPage, TheNamesOfACompiledFilesProgramsStayText) {
+  const fs::path file = tiny_.folder / "compiled";
+  CompiledFile::save(file, {{"'><script>", compile(Graph::load(graph_), {.device = "cpu"})}});
+  ASSERT_EQ(snell_command(tiny_, {"explain", file, "--html", page_}).status, 0);
+  EXPECT_THAT(page_text(), testing::Not(testing::HasSubstr("<script")));
+  EXPECT_THAT(page_text(), testing::HasSubstr("&#39;&#62;&#60;script&#62;</h2>"));
 }
 
 TEST_F(CliPage, ALoopOverTheCacheIsMarkedAsVarying) {
