@@ -341,14 +341,18 @@ def test_models_are_unloaded_and_come_back(files, tmp_path):
         assert server.index()["two"]["version"] == "2" and len(server.folders()) == 2
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(lambda name: server.check_lookup(name=name), ["one", "two"] * 4))
-        (runner,) = server.children()
-        os.kill(runner, 9)
-        eventually(lambda: not is_running(runner))
+        runner_and_spare = server.children()
+        assert len(runner_and_spare) == 2
+        for process in runner_and_spare:
+            os.kill(process, 9)
+        eventually(lambda: not any(map(is_running, runner_and_spare)))
         server.check_lookup(name="one")
         server.check_lookup(name="two")
-        eventually(lambda: not server.children())
+        eventually(lambda: len(server.children()) == 1)
         assert not server.index()["two"]["loaded"]
+        (spare,) = server.children()
         server.check_lookup(name="two")
+        eventually(lambda: not is_running(spare))  # It took the model, and ended with it.
 
 
 def test_the_search_gives_way_to_requests_and_its_plan_takes_over(files, tmp_path):
@@ -362,7 +366,7 @@ def test_the_search_gives_way_to_requests_and_its_plan_takes_over(files, tmp_pat
         assert server.index()["lookup"]["plan"] == "first"
         eventually(lambda: server.index()["lookup"]["plan"] == "searched")
         server.check_lookup()
-        eventually(lambda: len(server.children()) == 1)
+        eventually(lambda: len(server.children()) == len(first))
         assert server.children() != first
         assert server.metric("snell_store_load_seconds_count") == 0
 

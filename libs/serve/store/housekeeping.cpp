@@ -58,7 +58,7 @@ void StoredModels::search(Model& model, const std::stop_token& stop) {
   Upload::Plan plan = Upload::Plan::Searched;
   server_.metrics().add("snell_store_searching", 1);
   try {
-    runner = std::make_unique<Runner>(mebibytes(options_.max_tensors));
+    runner = std::make_unique<Runner>(options_);
     if (runner->call(order, patience).head.contains("searching")) {
       start = StoreClock::now();
       runner->await(patience);

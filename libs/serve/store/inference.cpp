@@ -35,6 +35,7 @@ void StoredModels::lead(Model& model, Lock& lock) {
   lock.unlock();
   run_batch(model, jobs);
   if (model.runner && !model.runner->is_alive()) model.runner.reset();
+  keep_a_spare();
   lock.lock();
   for (Job* job : jobs) job->is_done = true;
   model.is_busy = false;
@@ -65,7 +66,10 @@ std::vector<StoredModels::Job*> StoredModels::take_batch(Model& model) const {
 void StoredModels::load(Model& model, const std::function<bool()>& is_unwanted) {
   const StoreClock::time_point start = StoreClock::now();
   model.runner.reset();
-  auto runner = std::make_unique<Runner>(mebibytes(options_.max_tensors));
+  Lock turn(spare_turn_);
+  std::unique_ptr<Runner> runner = std::move(spare_);
+  turn.unlock();
+  if (!runner || !runner->is_alive()) runner = std::make_unique<Runner>(options_);
   try {
     runner->call(order_for(model, model.interface.batch),
                  {"loading", options_.max_compile_seconds, is_unwanted});
@@ -74,6 +78,12 @@ void StoredModels::load(Model& model, const std::function<bool()>& is_unwanted) 
   }
   model.runner = std::move(runner);
   server_.metrics().add("snell_store_load_seconds", seconds_from(start));
+}
+
+void StoredModels::keep_a_spare() try {
+  const std::scoped_lock turn(spare_turn_);
+  if (!spare_) spare_ = std::make_unique<Runner>(options_);
+} catch (const HttpError&) {  // NOLINT(bugprone-empty-catch): a load tries again, and reports it
 }
 
 void StoredModels::run_batch(Model& model, std::span<Job* const> jobs) {

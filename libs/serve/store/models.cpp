@@ -68,6 +68,7 @@ StoredModels::StoredModels(HttpServer& server, const StoreOptions& options)
   metrics.declare("snell_store_loaded_models", Gauge, "Models that are loaded.", [this] {
     return std::ranges::count_if(all(), [&](const Handle& x) { return status(x).is_loaded; });
   });
+  keep_a_spare();
   housekeeper_ = std::jthread([this](const std::stop_token& stop) { keep_house(stop); });
 }
 
@@ -90,15 +91,9 @@ StoredModels::Status StoredModels::status(const Handle& model) {
   return {model->upload, model->interface, model->is_loaded};
 }
 
-TensorMessage StoredModels::order_for(const Model& model, const std::string& batch) const {
+TensorMessage StoredModels::order_for(const Model& model, const std::string& batch) {
   remove_partial_files(model.folder);
-  return {{{"folder", model.folder.string()},
-           {"batch", batch},
-           {"device", options_.device},
-           {"threads", options_.threads},
-           {"libraries", options_.libraries},
-           {"max_memory", options_.max_memory},
-           {"max_tensors", options_.max_tensors}}};
+  return {{{"folder", model.folder.string()}, {"batch", batch}}};
 }
 
 void StoredModels::receive(Model& model, Request& request) {
@@ -129,7 +124,7 @@ StoredModels::Handle StoredModels::upload(const std::string& name, const std::st
   std::unique_ptr<Runner> runner;
   try {
     const std::scoped_lock turn(upload_turn_);
-    runner = std::make_unique<Runner>(mebibytes(options_.max_tensors));
+    runner = std::make_unique<Runner>(options_);
     const nlohmann::json interface =
         runner
             ->call(order_for(*model, batch), {"compiling", options_.max_compile_seconds,

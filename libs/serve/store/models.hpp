@@ -43,7 +43,7 @@ class StoredModels {
   using Lock = std::unique_lock<std::mutex>;
 
   void receive(Model& model, Request& request);
-  TensorMessage order_for(const Model& model, const std::string& batch) const;
+  static TensorMessage order_for(const Model& model, const std::string& batch);
   /// Unloads the least recently used until one more fits. False if all are at work.
   bool make_room();
 
@@ -52,6 +52,8 @@ class StoredModels {
   std::vector<Job*> take_batch(Model& model) const;
   void run_batch(Model& model, std::span<Job* const> jobs);
   void load(Model& model, const std::function<bool()>& is_unwanted);
+  /// Opening a GPU takes longer than loading most models, so one process does it ahead of need.
+  void keep_a_spare();
 
   void keep_house(const std::stop_token& stop);
   void unload_the_idle();
@@ -66,7 +68,8 @@ class StoredModels {
   std::mutex mutex_;  ///< For `models_`, and what is in them.
   std::condition_variable changed_;
   std::map<std::string, Handle> models_;
-  std::mutex device_turn_, upload_turn_, commit_turn_;
+  std::mutex device_turn_, upload_turn_, commit_turn_, spare_turn_;
+  std::unique_ptr<Runner> spare_;
   std::atomic<StoreClock::time_point> last_request_ = StoreClock::now();
   std::jthread housekeeper_;
 };

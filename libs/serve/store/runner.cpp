@@ -11,7 +11,6 @@
 #include <cstring>
 
 #include "serve/http/http.hpp"
-#include "serve/store/store.hpp"
 
 namespace snell::serve {
 
@@ -54,7 +53,7 @@ bool Channel::receive(TensorMessage& message, size_t most_bytes) const {
   return message.head.is_object();
 }
 
-Runner::Runner(size_t most_bytes) : most_bytes_(most_bytes) {
+Runner::Runner(const StoreOptions& options) : most_bytes_(mebibytes(options.max_tensors)) {
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0)
     throw HttpError(503, fmt::format("cannot start a process: {}", std::strerror(errno)));
@@ -80,9 +79,15 @@ Runner::Runner(size_t most_bytes) : most_bytes_(most_bytes) {
   posix_spawn_file_actions_destroy(&actions);
   close(ends[1]);
   socket_ = ends[0];
-  if (error == 0) return;
-  close(socket_);
-  throw HttpError(503, fmt::format("cannot start a process: {}", std::strerror(error)));
+  if (error != 0) {
+    close(socket_);
+    throw HttpError(503, fmt::format("cannot start a process: {}", std::strerror(error)));
+  }
+  Channel{socket_}.send({{{"device", options.device},
+                          {"threads", options.threads},
+                          {"libraries", options.libraries},
+                          {"max_memory", options.max_memory},
+                          {"max_tensors", options.max_tensors}}});
 }
 
 int Runner::end() {

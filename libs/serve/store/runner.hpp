@@ -5,6 +5,7 @@
 #include <chrono>
 #include <functional>
 
+#include "serve/store/store.hpp"
 #include "serve/store/tensors.hpp"
 
 namespace snell::serve {
@@ -41,8 +42,8 @@ class Runner {
   /// Thrown for `is_unwanted`.
   struct Cancelled {};
 
-  /// `most_bytes` bounds the data of a reply.
-  explicit Runner(size_t most_bytes);
+  /// The process opens the device at once, and the caller does not wait for that.
+  explicit Runner(const StoreOptions& options);
   Runner(const Runner&) = delete;
   ~Runner() { end(); }
 
@@ -57,7 +58,7 @@ class Runner {
   /// Returns its status, as from waitpid.
   int end();
 
-  size_t most_bytes_;
+  size_t most_bytes_;  ///< Of a reply's data.
   int socket_ = -1;
   int process_ = -1;
 };

@@ -1,5 +1,6 @@
-// The other side of a Runner. Its first message names a model's folder and the limits, and is
-// answered with the interface. Each later one holds the inputs of a run.
+// The other side of a Runner. Its first message names the device and the limits, and has no
+// answer. The second names a model's folder, and is answered with the interface. Each later one
+// holds the inputs of a run.
 #include <fmt/core.h>
 #include <poll.h>
 #include <sys/resource.h>
@@ -44,11 +45,26 @@ void limit_this_process(size_t bytes) {
 class GraphWorker {
  public:
   void serve() {
-    for (TensorMessage request; channel_.receive(request, SIZE_MAX);)
-      channel_.send(answer(request));
+    TensorMessage request;
+    if (channel_.receive(request, 0)) prepare(request.head);
+    while (channel_.receive(request, SIZE_MAX)) channel_.send(answer(request));
   }
 
  private:
+  void prepare(const nlohmann::json& settings) {
+    options_ = {.device = settings.at("device"),
+                .threads = settings.at("threads"),
+                .libraries = settings.at("libraries"),
+                .max_tensors = settings.at("max_tensors"),
+                .max_memory = settings.at("max_memory")};
+    limit_this_process(mebibytes(options_.max_memory));
+    try {
+      // A GPU's context is made at its first use.
+      Device(options_.device, options_.threads).free_bytes();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): loading meets it again
+    }
+  }
+
   TensorMessage answer(const TensorMessage& request) {
     const auto refusal = [&](int status, std::string reason) {
       // Where the store lies is not the client's business.
@@ -75,21 +91,17 @@ class GraphWorker {
 
   std::string out_of_memory() const {
     return fmt::format("the graph needs more memory than the limit of {} MiB, or than is free",
-                       max_memory_);
+                       options_.max_memory);
   }
 
   TensorMessage load(const nlohmann::json& order) {
     folder_ = order.at("folder").get<std::string>() + "/";
-    max_memory_ = order.at("max_memory");
-    max_tensors_ = order.at("max_tensors");
-    limit_this_process(mebibytes(max_memory_));
-    const int threads = order.at("threads");
-    const Device device(order.at("device").get<std::string>(), threads);
+    const Device device(options_.device, options_.threads);
     const std::string compiled = folder_ + "compiled";
     const bool searches = order.contains("search_seconds");
     try {
       if (!searches && CompiledFile::inspect(compiled).hardware == device.description()) {
-        program_ = Program::load(compiled, device.name(), threads);
+        program_ = Program::load(compiled, device.name(), options_.threads);
         return {};
       }
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it is only made from the graph
@@ -103,7 +115,7 @@ class GraphWorker {
         compile(Graph::load(folder_ + "graph", device),
                 {.search = std::chrono::duration<double>(order.value("search_seconds", 0.0)),
                  .device = device,
-                 .libraries = order.at("libraries"),
+                 .libraries = options_.libraries,
                  .on_progress = announce});
     const Interface interface(program.ports(), order.at("batch"));
     try {
@@ -125,19 +137,19 @@ class GraphWorker {
       for (const int64_t extent : shape) size *= static_cast<double>(extent);
       bytes += size;
     }
-    if (bytes > static_cast<double>(mebibytes(max_tensors_))) {
+    if (bytes > static_cast<double>(mebibytes(options_.max_tensors))) {
       throw HttpError(413, fmt::format("the outputs would take {:.0f} bytes; the limit is {} MiB",
-                                       bytes, max_tensors_));
+                                       bytes, options_.max_tensors));
     }
     // A GPU's memory is beyond the process's own limit.
-    if (program_.scratch_bytes(symbols) > mebibytes(max_memory_))
+    if (program_.scratch_bytes(symbols) > mebibytes(options_.max_memory))
       throw HttpError(413, out_of_memory());
     return binary_message(program_.run(inputs));
   }
 
   Channel channel_{STDIN_FILENO};
   std::string folder_;
-  int max_memory_ = 0, max_tensors_ = 0;
+  StoreOptions options_;
   Program program_;
 };
 
