@@ -35,7 +35,8 @@ class BatchEngine {
 
   /// The position is at the start of a page. The rest of the last page is overwritten too.
   void prefill(const Cursor& cursor);
-  /// Takes one token of each, and returns their logits on the device, until the next call.
+  /// Takes one token of each, and returns their logits on the device, until the next call. Several
+  /// may be of one sequence, and each then sees the earlier ones.
   Buffer decode(std::span<const Cursor> cursors);
 
  private:

@@ -92,6 +92,10 @@ void Scheduler::make_room() {
   }
 }
 
+bool Scheduler::fits_in_decode(const Sequence& sequence) const {
+  return std::ssize(running_) + sequence.unread() <= max_batch_;
+}
+
 void Scheduler::prefill() {
   const int64_t page = engine_.page_size();
   for (int64_t budget = engine_.chunk(); budget > 0;) {
@@ -100,6 +104,7 @@ void Scheduler::prefill() {
       continue;
     }
     Sequence& sequence = running_.back();
+    if (fits_in_decode(sequence)) return;
     const int64_t count = std::min(sequence.unread(), budget);
     engine_.prefill({std::span(sequence.tokens).subspan(sequence.computed, count),
                      sequence.computed, sequence.table.pages});
@@ -110,7 +115,7 @@ void Scheduler::prefill() {
 
 void Scheduler::append(Sequence& sequence, NextToken& token) {
   const SequenceOptions& options = sequence.options;
-  advance(sequence, 1);
+  advance(sequence, sequence.unread() + 1);
   sequence.tokens.push_back(token.id);
   if (sequence.is_penalised()) {
     const bool is_new = sequence.counts[token.id]++ == 0;
@@ -133,13 +138,18 @@ std::vector<NextToken> Scheduler::decode() {
   std::vector<Cursor> cursors;
   std::vector<Draw> draws;
   for (const Sequence& sequence : running_) {
-    if (sequence.unread() > 0) break;
-    cursors.push_back(
-        {std::span(sequence.tokens).last(1), sequence.computed, sequence.table.pages});
-    draws.emplace_back(sequence.draw).position = sequence.computed;
+    if (!fits_in_decode(sequence)) break;
+    const int64_t last = sequence.computed + sequence.unread();
+    draws.emplace_back(sequence.draw).position = last;
+    // Only the last sequence has more than one row, so those that are sampled come first.
+    for (int64_t at = last; at >= sequence.computed; at--) {
+      cursors.push_back({std::span(sequence.tokens).subspan(at, 1), at, sequence.table.pages});
+    }
   }
   if (cursors.empty()) return {};
-  std::vector<NextToken> tokens = sampler_.sample(engine_.decode(cursors), draws);
+  const Buffer logits =
+      first_rows(engine_.decode(cursors), std::ssize(draws), *model_.options.device);
+  std::vector<NextToken> tokens = sampler_.sample(logits, draws);
   auto sequence = running_.begin();
   for (NextToken& token : tokens) {
     append(*sequence, token);

@@ -49,6 +49,8 @@ class Scheduler {
   void vacate(Sequence& sequence);
   void advance(Sequence& sequence, int64_t tokens);
   void make_room();
+  /// Whether decode has spare rows for the rest of its prompt, which saves a pass over the weights.
+  bool fits_in_decode(const Sequence& sequence) const;
   void prefill();
   std::vector<NextToken> decode();
   void append(Sequence& sequence, NextToken& token);

@@ -102,6 +102,8 @@ class HttpServer {
   /// Before `run`. The first route that matches is taken.
   void add(Route route);
   Metrics& metrics();
+  /// While it is not healthy, /health answers 503.
+  void set_healthy(bool is_healthy);
   std::string url() const;
   /// Those of Access::Queued that are running or waiting.
   int requests() const;

@@ -87,7 +87,10 @@ HttpServer::HttpServer(HttpOptions options)
   metrics().declare("snell_http_responses_total", Counter, "Responses, by route and status.");
   metrics().declare("snell_http_requests", Gauge, "Requests that are running or waiting.",
                     [this] { return state_->requests.load(); });
-  const auto health = [](Request&) { return Response{.body = R"({"status":"ok"})"}; };
+  const auto health = [this](Request&) {
+    if (!state_->is_healthy) throw HttpError(503, "the model has failed, and has not run since");
+    return Response{.body = R"({"status":"ok"})"};
+  };
   const auto scrape = [this](Request&) {
     return Response{.content_type = "text/plain; version=0.0.4", .body = metrics().text()};
   };
@@ -99,6 +102,7 @@ HttpServer::~HttpServer() = default;
 
 void HttpServer::add(Route route) { state_->routes.push_back(std::move(route)); }
 Metrics& HttpServer::metrics() { return state_->metrics; }
+void HttpServer::set_healthy(bool is_healthy) { state_->is_healthy = is_healthy; }
 int HttpServer::requests() const { return state_->requests; }
 
 std::string HttpServer::url() const {

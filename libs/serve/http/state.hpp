@@ -28,6 +28,7 @@ struct HttpServer::State {
   Descriptor stopping;  ///< An event that is readable from the first `stop` on.
   std::atomic<int> stops = 0;
   std::atomic<int> requests = 0;  ///< Those that count towards the limit.
+  std::atomic<bool> is_healthy = true;
   std::vector<Route> routes;
   Metrics metrics;
 };

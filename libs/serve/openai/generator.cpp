@@ -1,8 +1,8 @@
 #include "serve/openai/generator.hpp"
 
-#include <utility>
+#include <fmt/core.h>
 
-#include "serve/http/http.hpp"
+#include <utility>
 
 namespace snell::serve {
 
@@ -36,10 +36,11 @@ std::vector<NextToken> Generator::Job::take() {
   return std::exchange(mailbox_->tokens, {});
 }
 
-Generator::Generator(BatchedModel model, Metrics& metrics) : model_(std::move(model)) {
+Generator::Generator(BatchedModel model, HttpServer& server)
+    : model_(std::move(model)), server_(server) {
   using enum Metrics::Kind;
   const auto show = [&](const char* name, Metrics::Kind kind, const char* help, auto field) {
-    metrics.declare(name, kind, help, [this, field] {
+    server.metrics().declare(name, kind, help, [this, field] {
       const std::scoped_lock lock(mutex_);
       return static_cast<double>(status_.*field);
     });
@@ -81,6 +82,7 @@ void Generator::work() {
 }
 
 void Generator::deliver(std::vector<NextToken> tokens) {
+  server_.set_healthy(true);
   std::vector<std::shared_ptr<Mailbox>> filled;
   std::unique_lock lock(mutex_);
   status_ = model_.status();
@@ -96,6 +98,9 @@ void Generator::deliver(std::vector<NextToken> tokens) {
 }
 
 void Generator::fail(const std::string& cause) {
+  // A GPU that has faulted stays so until its process ends.
+  server_.set_healthy(false);
+  fmt::print(stderr, "snell: warning: the model has failed: {}\n", cause);
   const std::scoped_lock lock(mutex_);
   for (const auto& [sequence, address] : std::exchange(addresses_, {})) {
     address.mailbox->failure = cause;

@@ -7,7 +7,7 @@
 #include <thread>
 #include <unordered_map>
 
-#include "serve/http/metrics.hpp"
+#include "serve/http/http.hpp"
 #include "snell/batched_model.hpp"
 
 namespace snell::serve {
@@ -40,7 +40,8 @@ class Generator {
     std::shared_ptr<Mailbox> mailbox_;
   };
 
-  Generator(BatchedModel model, Metrics& metrics);
+  /// It keeps the server's metrics and health up to date.
+  Generator(BatchedModel model, HttpServer& server);
   ~Generator();
 
   const BatchedModel& model() const { return model_; }
@@ -64,6 +65,7 @@ class Generator {
   void fail(const std::string& cause);
 
   BatchedModel model_;
+  HttpServer& server_;
   // For the model's thread alone.
   std::unordered_map<uint64_t, Address> addresses_;
   bool closing_ = false;

@@ -13,9 +13,9 @@ using Clock = std::chrono::steady_clock;
 
 struct Service {
   Service(BatchedModel model, const std::string& name, const SamplingOptions& defaults,
-          Metrics& metrics)
-      : metrics(metrics),
-        generator(std::move(model), metrics),
+          HttpServer& server)
+      : metrics(server.metrics()),
+        generator(std::move(model), server),
         served{name, generator.model(), defaults} {}
 
   /// How soon an answer starts shows what the cache held, so keys do not share prompts.
@@ -165,7 +165,7 @@ void add_openai_routes(HttpServer& server, BatchedModel model, const std::string
   metrics.declare("snell_time_to_first_token_seconds", Histogram, "From a request's arrival.");
 
   const size_t max_body = (1 << 20) + 32 * model.context();
-  const auto service = std::make_shared<Service>(std::move(model), name, defaults, metrics);
+  const auto service = std::make_shared<Service>(std::move(model), name, defaults, server);
   const auto list = [service](Request&) {
     return Response{.body = R"({"object":"list","data":[)" + service->description() + "]}"};
   };
