@@ -15,8 +15,10 @@ dependencies:
   - libcurl
   - libsqlite
   - libutf8proc
+  - libvulkan-headers
   - nlohmann_json
   - pcre2
+  - shaderc
   - xxhash
   # For the tests.
   - gmock

@@ -49,6 +49,7 @@ struct PerplexityArguments {
 
 struct ExplainArguments {
   bool source = false;
+  bool metal = false;               ///< The source, translated.
   std::optional<std::string> html;  ///< The file for a page.
 };
 

@@ -34,7 +34,7 @@ void devices(bool json) {
   for (const auto& [name, usable, description] : list_devices()) {
     list.push_back(
         Json::object({{"name", name}, {"usable", usable}, {"description", description}}));
-    text += fmt::format("{:8}{}{}\n", name, usable ? "" : "unavailable: ", description);
+    text += fmt::format("{:10}{}{}\n", name, usable ? "" : "unavailable: ", description);
   }
   json ? Json(list).print() : print_result(text);
 }

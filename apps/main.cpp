@@ -87,10 +87,11 @@ CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::s
   CLI::App& command = *app.add_subcommand(name, help);
   auto& [model, device, threads, options, sampling, search_seconds] = arguments.model;
   add_model_name(command, arguments);
-  command.add_option("--device", device, "auto (the default), cpu, cuda or cuda:N")
+  command.add_option("--device", device, "auto (the default), cpu, cuda[:N] or vulkan[:N]")
       ->check([](const std::string& text) {
-        const bool known = std::regex_match(text, std::regex("auto|cpu|cuda(:[0-9]{1,4})?"));
-        return known ? "" : "'" + text + "' is not auto, cpu, cuda or cuda:N";
+        const bool known =
+            std::regex_match(text, std::regex("auto|cpu|(cuda|vulkan)(:[0-9]{1,4})?"));
+        return known ? "" : "'" + text + "' is not auto, cpu, cuda[:N] or vulkan[:N]";
       });
   command.add_option("--threads", threads, "CPU threads (default: one for each core)")
       ->check(count_from(1, 1024));
@@ -212,6 +213,7 @@ void add_explain(CLI::App& app, Arguments& arguments) {
   command.get_option("MODEL")->description(
       "A Hugging Face id, a folder, a GGUF file, a graph file or a compiled file");
   command.add_flag("--source", arguments.explain.source, "Show the generated code too");
+  command.add_flag("--metal", arguments.explain.metal, "Show Vulkan's kernels as Metal source");
   command
       .add_option_function<std::string>(
           "--html", [&](const std::string& file) { arguments.explain.html = file; },

@@ -4,6 +4,7 @@
 #include "json.hpp"
 #include "model.hpp"
 #include "page.hpp"
+#include "snell/metal.hpp"
 
 namespace snell::cli {
 namespace {
@@ -71,6 +72,12 @@ Explanation compile_to_explain(const ModelArguments& arguments) {
           {{"decode", decode}, {"prefill", prefill}}};
 }
 
+void translate_to_metal(Explanation& explanation, const Device& device) {
+  for (auto& [name, report] : explanation.programs) {
+    for (KernelReport& kernel : report.kernels) kernel.source = metal_source(device, kernel.source);
+  }
+}
+
 }  // namespace
 
 void tune(const ModelArguments& arguments, bool json) {
@@ -87,12 +94,16 @@ void tune(const ModelArguments& arguments, bool json) {
 
 void explain(const ModelArguments& model, const ExplainArguments& arguments, bool json) {
   if (arguments.html) check_output_path(*arguments.html, model.name);
-  const Explanation explanation = compile_to_explain(model);
+  if (arguments.metal && !model.device.starts_with("vulkan"))
+    throw UsageError("--metal needs --device vulkan");
+  Explanation explanation = compile_to_explain(model);
+  if (arguments.metal) translate_to_metal(explanation, Device(model.device));
+  const bool with_source = arguments.source || arguments.metal;
   if (arguments.html) write_page(*arguments.html, explanation);
   if (json) {
     Json::Members members;
     for (const auto& [name, report] : explanation.programs)
-      members.emplace_back(name, report_json(report, arguments.source));
+      members.emplace_back(name, report_json(report, with_source));
     members.emplace_back("device", explanation.device);
     return Json::object(members).print();
   }
@@ -101,7 +112,7 @@ void explain(const ModelArguments& model, const ExplainArguments& arguments, boo
   for (const auto& [name, report] : explanation.programs) {
     if (explanation.programs.size() > 1)
       text += fmt::format("{}== {} ==\n", text.empty() ? "" : "\n", name);
-    text += report.str(arguments.source);
+    text += report.str(with_source);
   }
   print_result(text);
 }

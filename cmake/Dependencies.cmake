@@ -45,6 +45,18 @@ if(NOT TARGET httplib::httplib)
   endif()
 endif()
 
+# Optional. Only the headers are used: the loader is opened at run time.
+function(snell_check_vulkan result folder)
+  file(STRINGS ${folder}/vulkan/vulkan_core.h recent REGEX "define VK_KHR_portability_enumeration")
+  if(NOT recent)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+find_path(SNELL_VULKAN_HEADERS vulkan/vulkan_core.h VALIDATOR snell_check_vulkan)
+if(NOT SNELL_VULKAN_HEADERS)
+  message(STATUS "No Vulkan backend: it needs the headers of Vulkan 1.3.208 (libvulkan-dev)")
+endif()
+
 if(SNELL_BUILD_TESTS)
   find_package(GTest QUIET)
   snell_require("TARGET;GTest::gmock" "libgtest-dev libgmock-dev" "gtest gmock")

@@ -32,6 +32,8 @@ DType from_dlpack(nb::dlpack::dtype given) {
 }
 
 int ordinal_of(const Buffer& buffer) {
+  if (!buffer.on_host() && !buffer.device()->name().starts_with("cuda:"))
+    fail("a buffer on {} cannot be shared; copy it to the host", buffer.device()->name());
   return buffer.on_host() ? 0 : std::stoi(buffer.device()->name().substr(sizeof("cuda")));
 }
 

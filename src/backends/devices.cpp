@@ -1,6 +1,7 @@
 // From a device's name to its backend.
 #include "backends/devices.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <charconv>
 #include <functional>
@@ -9,6 +10,7 @@
 
 #include "backends/cpu/cpu.hpp"
 #include "backends/cuda/cuda.hpp"
+#include "backends/vulkan/vulkan.hpp"
 #include "graph/base.hpp"
 #include "runtime/system.hpp"
 
@@ -28,8 +30,32 @@ std::shared_ptr<Backend> open_once(std::string_view name, int number,
   return backend;
 }
 
-std::shared_ptr<Backend> open_gpu(int ordinal, bool to_compile) {
-  auto backend = open_once("cuda", ordinal, [&] { return open_cuda(ordinal); });
+/// The bandwidth that NVIDIA's driver rates a card of this name at, or 0.
+double rating_from_cuda(const std::string& card) {
+  try {
+    for (int ordinal = 0; ordinal < count_cuda_devices(); ordinal++) {
+      if (const auto twin = open_cuda(ordinal); twin->description() == card)
+        return twin->bandwidth();
+    }
+  } catch (const Error&) {
+    return 0;
+  }
+  return 0;
+}
+
+/// Devices that are called NAME or NAME:N.
+struct Family {
+  std::string_view name;
+  int (*count)();
+  std::shared_ptr<Backend> (*open)(int ordinal);
+};
+constexpr Family families[] = {{"cuda", count_cuda_devices, open_cuda},
+                               {"vulkan", count_vulkan_devices, [](int ordinal) {
+                                  return open_vulkan(ordinal, {.rating = rating_from_cuda});
+                                }}};
+
+std::shared_ptr<Backend> open_gpu(const Family& family, int ordinal, bool to_compile) {
+  auto backend = open_once(family.name, ordinal, [&] { return family.open(ordinal); });
   if (to_compile) backend->compiler();  // Throws if there is none.
   return backend;
 }
@@ -40,7 +66,7 @@ std::shared_ptr<Backend> open_named(std::string_view name, int threads, bool to_
   if (threads == 0) threads = host_cores();
   if (name == "auto") {
     try {
-      return open_gpu(0, to_compile);
+      return open_gpu(families[0], 0, to_compile);
     } catch (const Error& error) {
       // With no driver at all, nobody expects a GPU.
       static std::atomic_flag warned;
@@ -54,17 +80,20 @@ std::shared_ptr<Backend> open_named(std::string_view name, int threads, bool to_
     return open_once(name, threads, [&] { return open_cpu(threads, name.substr(4)); });
   if (name.starts_with("cuda:sm_"))
     return open_once(name, 0, [&] { return open_absent_gpu(name.substr(5)); });
-  if (name == "cuda") return open_gpu(0, to_compile);
+  const size_t colon = name.find(':');
+  const std::string_view number = colon == std::string_view::npos ? "0" : name.substr(colon + 1);
+  const Family* family = std::ranges::find(families, name.substr(0, colon), &Family::name);
   int ordinal = -1;
-  const bool numbered = name.starts_with("cuda:") &&
-                        std::from_chars(name.begin() + 5, name.end(), ordinal).ptr == name.end();
-  if (!numbered || ordinal < 0) fail("'{}' is not a device: use auto, cpu, cuda or cuda:N", name);
-  return open_gpu(ordinal, to_compile);
+  if (std::from_chars(number.begin(), number.end(), ordinal).ptr != number.end() || ordinal < 0 ||
+      family == std::end(families))
+    fail("'{}' is not a device: use auto, cpu, cuda[:N] or vulkan[:N]", name);
+  return open_gpu(*family, ordinal, to_compile);
 }
 
 }  // namespace
 
 Device open_for_code(std::string_view name, int threads, std::string_view instruction_set) {
+  if (name == "auto" && instruction_set.starts_with("spirv")) name = "vulkan";
   if (name == "auto" && !instruction_set.starts_with("sm_")) name = "cpu";
   return Device(open_named(name, threads, /*to_compile=*/false));
 }
@@ -87,11 +116,13 @@ std::vector<DeviceStatus> list_devices() {
     }
   };
   add("cpu");
-  try {
-    for (int ordinal = 0; ordinal < count_cuda_devices(); ordinal++)
-      add(fmt::format("cuda:{}", ordinal));
-  } catch (const Error& error) {
-    devices.push_back({"cuda", false, error.what()});
+  for (const Family& family : families) {
+    try {
+      for (int ordinal = 0; ordinal < family.count(); ordinal++)
+        add(fmt::format("{}:{}", family.name, ordinal));
+    } catch (const Error& error) {
+      devices.push_back({std::string(family.name), false, error.what()});
+    }
   }
   return devices;
 }

@@ -19,14 +19,18 @@ class CliDevices : public testing::Test {
         tiny_, {"run", tiny_.folder, "--device", device, "--max-tokens", "1", "--json"}, "a");
   }
 
-  json last_listed() const {
-    return json::parse(snell_command(tiny_, {"devices", "--json"}).out).back();
+  json last_of_cuda() const {
+    json last;
+    for (const json& device : json::parse(snell_command(tiny_, {"devices", "--json"}).out)) {
+      if (device.at("name").get<std::string>().starts_with("cuda")) last = device;
+    }
+    return last;
   }
 
   /// Returns what `auto` printed on stderr.
   std::string expect_unusable(const std::string& reason) const {
-    EXPECT_EQ(last_listed().at("usable"), false);
-    EXPECT_THAT(last_listed().at("description").get<std::string>(), HasSubstr(reason));
+    EXPECT_EQ(last_of_cuda().at("usable"), false);
+    EXPECT_THAT(last_of_cuda().at("description").get<std::string>(), HasSubstr(reason));
     const Outcome insisting = run_on("cuda");
     EXPECT_EQ(insisting.status, 1);
     EXPECT_THAT(insisting.err, HasSubstr(reason));
@@ -57,7 +61,7 @@ class CliMockDriver : public CliDevices {
 
 TEST_F(CliMockDriver, AWholeMachineListsItsGpusAndNoOthers) {
   const ScopedVariable described("MOCK_NVIDIA", "12040 2 90 12");
-  EXPECT_EQ(last_listed(),
+  EXPECT_EQ(last_of_cuda(),
             json({{"name", "cuda:1"}, {"usable", true}, {"description", "Mock GPU"}}));
   EXPECT_THAT(run_on("cuda:2").err, HasSubstr("has 2 GPU"));
 }

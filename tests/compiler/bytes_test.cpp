@@ -2,6 +2,7 @@
 // are spelled, and keep their meaning under any schedule.
 #include <cmath>
 
+#include "devices.hpp"
 #include "graph_builder.hpp"
 #include "host_cuda.hpp"
 #include "random_schedules.hpp"
@@ -195,7 +196,10 @@ TEST_P(Bytes, AgreeWithTheInterpreter) {
   const uint64_t seed = hash_text(name + kind) % 1000 + number;
   const std::vector<Device> devices = devices_of_kind(kind);
   if (devices.empty()) GTEST_SKIP() << why_missing(kind);
-  for (const Device& device : devices) {
+  for (Device device : devices) {
+    // Vulkan has the instructions everywhere, and they are otherwise used only where they are fast.
+    if (device.name().starts_with("vulkan"))
+      device = altered_vulkan(device, [](VulkanHardware& own) { own.has_dots = true; });
     Target target = device.backend()->target();
     if (rule == "narrow" ? !target.dots.exist : !target.matrix.takes(E4M3))
       GTEST_SKIP() << target.kind << " lacks the instructions";

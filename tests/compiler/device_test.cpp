@@ -9,7 +9,8 @@ namespace {
 using namespace runtime_support;
 
 TEST(Devices, AWrongNameOrNumberOfThreadsIsRefused) {
-  for (const char* name : {"", "tpu", "CPU", "cuda:", "cuda:-1", "cuda:0x", "cuda:99999999999"})
+  for (const char* name :
+       {"", "tpu", "CPU", "cuda:", "cuda:-1", "cuda:0x", "cuda:99999999999", "vulkan:", "vulkan0"})
     EXPECT_THAT([&] { return Device(name); }, throws("is not a device")) << name;
   EXPECT_THAT([] { return Device("cpu", -1); }, throws("threads", "-1"));
 }

@@ -116,7 +116,7 @@ TEST_P(Prelude, AgreesWithTheInterpreterOnEdgeValues) {
   const Buffers expected = interpret(graph, inputs);
   std::vector<Device> devices = test_devices();
   // Arm's own lines in the prelude are those that widen these.
-  if (type == F16 || type == I8 || type == U8 || type == I16)
+  if (devices.size() > 1 && (type == F16 || type == I8 || type == U8 || type == I16))
     std::ranges::copy(devices_of_kind("neon"), std::back_inserter(devices));
   for (const Device& device : devices) {
     const Target& target = device.backend()->target();

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <sstream>
 
+#include "devices.hpp"
 #include "dice.hpp"
 #include "emulated_cpu.hpp"
 #include "host_cuda.hpp"
@@ -26,21 +27,17 @@ std::vector<uint64_t> test_seeds(uint64_t count) {
 
 std::vector<Device> devices_of_kind(const std::string& kind) {
   if (kind == "cpu" || kind == "host_cuda") return {kind == "cpu" ? Device("cpu") : host_cuda()};
-  std::vector<Device> devices;
-  if (kind != "gpu") {
-    std::string name = kind;
-    std::ranges::replace(name, '_', '-');
-    if (const auto device = emulated_cpu(name)) devices.push_back(*device);
-    return devices;
-  }
-  for (const DeviceStatus& status : list_devices()) {
-    if (status.usable && status.name != "cpu") devices.emplace_back(status.name);
-  }
-  return devices;
+  if (kind == "gpu") return test_gpus();
+  std::string name = kind;
+  std::ranges::replace(name, '_', '-');
+  const std::optional<Device> device = emulated_cpu(name);
+  return device ? std::vector{*device} : std::vector<Device>();
 }
 
 std::string why_missing(const std::string& kind) {
-  return kind == "gpu"              ? list_devices().back().description
+  std::string reason;
+  if (kind == "gpu") test_gpus(&reason);
+  return kind == "gpu"              ? reason
          : kind.starts_with("neon") ? "it needs aarch64-linux-gnu-g++ and qemu-aarch64"
                                     : "this CPU lacks " + kind;
 }

@@ -1,6 +1,8 @@
 // The search: what it keeps, what it survives and what it leaves alone.
 #include <fmt/core.h>
 
+#include "devices.hpp"
+#include "host_cuda.hpp"
 #include "runtime/system.hpp"
 #include "runtime_support.hpp"
 #include "snell/cache.hpp"
@@ -13,10 +15,8 @@ using testing::HasSubstr;
 
 /// A worker opens its device by name, so a model of a GPU cannot be searched.
 std::vector<Device> searchable_devices() {
-  std::vector<Device> devices;
-  for (const DeviceStatus& status : list_devices()) {
-    if (status.usable) devices.emplace_back(status.name);
-  }
+  std::vector<Device> devices = test_devices();
+  std::erase_if(devices, [](const Device& x) { return x.name() == host_cuda().name(); });
   return devices;
 }
 

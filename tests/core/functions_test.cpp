@@ -6,6 +6,7 @@
 
 #include "devices.hpp"
 #include "dice.hpp"
+#include "host_cuda.hpp"
 #include "snell/snell.hpp"
 
 using namespace snell;
@@ -138,7 +139,7 @@ TEST_P(Functions, AreAccurateWhenInterpreted) { expect_accurate(interpret(graph,
 
 TEST_P(Functions, AreAccurateWhenCompiled) {
   for (const Device& device : test_devices()) {
-    if (device.name() == test_devices().back().name()) continue;  // Its library is the host's.
+    if (device.name() == host_cuda().name()) continue;  // Its library is the host's.
     expect_accurate(compile(graph, {.device = device}).run({{"x", given}}));
   }
 }

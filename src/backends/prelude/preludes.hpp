@@ -11,5 +11,7 @@ extern const char* const bytes;
 extern const char* const hopper;
 extern const char* const ampere;
 extern const char* const channels;
+extern const char* const glsl;
+extern const char* const glsl_floats;
 
 }  // namespace snell::prelude
