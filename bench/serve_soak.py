@@ -236,6 +236,7 @@ def run(server: Server, seconds: float) -> dict[str, Any]:
         "compared_tokens_of_each_prompt": [len(case.ids) for case in soak.cases],
         "preemptions": metrics["snell_preemptions_total"],
         "megabytes": [early, late],
+        "megabytes_over_time": [round(each, 1) for each in memory[:: len(memory) // 10 + 1]],
         "faults": faults,
     }
 
