@@ -74,7 +74,9 @@ void deploy(const DeployArguments& arguments, bool json) {
 
   StatusLine progress;
   progress.label("uploading and compiling");
-  const auto [status, text] = put(url, arguments.api_key, file.text());
+  // SNELL_API_KEY may hold all of the server's keys.
+  const std::string key = arguments.api_key.substr(0, arguments.api_key.find(','));
+  const auto [status, text] = put(url, key, file.text());
   progress.clear();
   const auto reply = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
   const auto text_at = [&](const char* path) {

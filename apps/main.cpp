@@ -282,6 +282,10 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       ->check(count_from(1));
   command.get_option("--context")
       ->description("Tokens in a sequence (default: the model's, at most 8192)");
+  for (const char* name :
+       {"--dtype", "--quantize", "--activations", "--random-weights", "--context", "--rule-off",
+        "--pin", "--temperature", "--top-k", "--top-p", "--name", "--max-batch", "--cache-tokens"})
+    command.get_option(name)->needs("MODEL");
   add_store_options(command, arguments.serve.store);
   command.callback([&] {
     if (command.count("--search") > 0)

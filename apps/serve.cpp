@@ -60,6 +60,11 @@ std::shared_ptr<void> open_store(serve::HttpServer& server, const ModelArguments
 void run_server(const ModelArguments& model, const ServeArguments& arguments, bool json) {
   if (model.name.empty() && arguments.store.folder.empty())
     throw UsageError("there is nothing to serve: give a MODEL, or --store");
+  if (is_snell_file(model.name, "graph") || is_snell_file(model.name, "compiled")) {
+    throw UsageError(fmt::format(
+        "{} is no language model: start `snell serve --store DIR`, and `snell deploy` a graph file",
+        model.name));
+  }
   allow_many_files();
   serve::HttpServer server(arguments.http);
   if (!model.name.empty()) add_language_model(server, model, arguments);

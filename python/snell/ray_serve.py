@@ -41,10 +41,8 @@ class Replica:
         if not (self.process.stdout and (line := self.process.stdout.readline())):
             raise RuntimeError(f"{shlex.join(command)} failed: the replica's log has the reason")
         self.url = URL(json.loads(line)["url"])
-        key = os.environ["SNELL_API_KEY"].split(",")[0]
         for graph in graphs:
-            command = [snell, "deploy", *graph, "--url", str(self.url)]
-            subprocess.run(command, env=os.environ | {"SNELL_API_KEY": key}, check=True)
+            subprocess.run([snell, "deploy", *graph, "--url", str(self.url)], check=True)
 
     async def __call__(self, request: Request) -> Response:
         if request.method in ("PUT", "DELETE"):

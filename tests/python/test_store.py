@@ -65,7 +65,7 @@ class Server:
         return response.status, text if path == "/metrics" else json.loads(text)
 
     def start_deploying(self, graph, *flags):
-        command = [BUILD / "snell", "deploy", graph, "--url", self.url, "--api-key", "a", *flags]
+        command = [BUILD / "snell", "deploy", graph, "--url", self.url, "--api-key", "a,b", *flags]
         return subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         )
@@ -192,6 +192,8 @@ def test_tritonclient_runs_an_exported_model(server, tmp_path):
     )
     with pytest.raises(InferenceServerException, match="'sequence_"):
         client.infer("net", [given], sequence_id=5, **key())
+    with pytest.raises(InferenceServerException, match="nothing at /v2/models/net/stats"):
+        client.get_inference_statistics("net", **key())
     with pytest.raises(InferenceServerException, match="API key"):
         client.infer("net", [given])
 
@@ -408,6 +410,16 @@ def test_what_was_acknowledged_survives_a_kill_and_nothing_else_does(files, tmp_
     with Server(folder) as server:
         assert list(server.index()) == ["lookup"] and len(server.folders()) == 1
         server.check_lookup()
+
+
+def test_a_wrong_way_to_serve_a_graph_is_refused(files, tmp_path):
+    for words, reason in [
+        ([files / "lookup.snell"], "`snell deploy` a graph file"),
+        (["--store", tmp_path, "--quantize", "q8_0"], "--quantize requires MODEL"),
+    ]:
+        command = [BUILD / "snell", "serve", *words, "--port", "0"]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=10)
+        assert (done.returncode, reason in done.stderr) == (2, True), done.stderr
 
 
 def test_a_store_of_version_1_still_serves_and_others_are_refused(tmp_path):

@@ -102,6 +102,15 @@ TEST_F(Http, AKeyIsNeededForAllButHealth) {
     EXPECT_THAT(ask(get("/metrics", "Authorization: " + wrong + "\r\n")), HasSubstr(" 401 "));
   }
   EXPECT_THAT(ask(get("/health")), HasSubstr(" 200 "));
+  server_->set_healthy(false);
+  EXPECT_THAT(ask(get("/health")), HasSubstr(" 503 "));
+}
+
+TEST_F(Http, AStreamInHttp10HasNoChunksAndEndsWithItsConnection) {
+  start();
+  proceed_.release();
+  EXPECT_THAT(ask("GET /wait HTTP/1.0\r\nConnection: Keep-Alive\r\n\r\n"),
+              AllOf(HasSubstr("Connection: close"), testing::EndsWith("\r\n\r\nfinished")));
 }
 
 TEST_F(Http, WithoutAKeyOnlyThisMachinesProgramsAreServed) {
@@ -118,6 +127,8 @@ TEST_F(Http, WhatIsTooLargeOrTooSlowIsRefusedAndNothingInItRuns) {
   EXPECT_THAT(ask(chunked + "4\r\n1234\r\n4\r\n5678\r\n0\r\n\r\n"), HasSubstr("<a12345678>"));
   EXPECT_THAT(ask(chunked + "4\r\n1234\r\n5\r\n56789\r\n0\r\n\r\n"), HasSubstr(" 413 "));
   EXPECT_THAT(ask("POST /echo/a HTTP/1.1\r\nContent-Length: 5\r\n\r\n12"), HasSubstr(" 400 "));
+  EXPECT_THAT(ask("POST /echo/a HTTP/1.1\r\nContent-Length: 2x\r\n\r\n12"),
+              StartsWith("HTTP/1.1 4"));
   std::string many;
   while (many.size() < 70000) many += "A: " + std::string(4000, 'a') + "\r\n";
   EXPECT_THAT(ask(get("/health", many)), StartsWith("HTTP/1.1 4"));

@@ -66,7 +66,7 @@ def proxy(tmp_path, monkeypatch):
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0,  # On any system, this means loopback alone.
         "PATH": f"{BUILD}:{os.environ['PATH']}",
         "PYTHONPATH": ROOT / "python",
-        "SNELL_API_KEY": "key",
+        "SNELL_API_KEY": "other,key",
         "SNELL_CACHE_DIR": BUILD / "test-cache",
     }.items():
         monkeypatch.setenv(name, str(value))

@@ -120,9 +120,9 @@ class Exchange final : public Request {
     head.ranges.clear();
     for (const char* name : {"Accept-Encoding", "Content-Type"}) head.headers.erase(name);
     const std::string length = header("Content-Length");
-    if (std::from_chars(length.data(), length.data() + length.size(), length_).ec != std::errc()) {
-      length_ = length.empty() ? 0 : SIZE_MAX;
-    }
+    const auto [end, error] =
+        std::from_chars(length.data(), length.data() + length.size(), length_);
+    if (!length.empty() && (error != std::errc() || *end != '\0')) length_ = SIZE_MAX;
     body_is_pending_ = length_ > 0 || head.has_header("Transfer-Encoding");
     stream_.allow(0);
   }
@@ -132,6 +132,8 @@ class Exchange final : public Request {
   }
   std::string query(const std::string& name) const override { return head_.get_param_value(name); }
   bool is_abandoned() const override { return stream_.is_closed(); }
+  /// Some proxies speak it. It has no chunks, so a stream ends with its connection.
+  bool is_http_1_0() const { return head_.version == "HTTP/1.0"; }
   bool body_is_pending() const { return body_is_pending_; }
 
   void read_body(const std::function<void(std::string_view)>& take) override {
@@ -160,15 +162,16 @@ class Exchange final : public Request {
       out.body = std::move(response.body);
       return out.set_header("Content-Type", response.content_type);
     }
-    out.set_chunked_content_provider(
-        response.content_type, [this, send = response.stream](size_t, httplib::DataSink& sink) {
-          send([&](std::string_view piece) {
-            return !is_abandoned() && (piece.empty() || sink.write(piece.data(), piece.size()));
-          });
-          if (is_abandoned()) return false;
-          sink.done();
-          return true;
-        });
+    const auto provide = [this, send = response.stream](size_t, httplib::DataSink& sink) {
+      send([&](std::string_view piece) {
+        return !is_abandoned() && (piece.empty() || sink.write(piece.data(), piece.size()));
+      });
+      if (is_abandoned()) return false;
+      sink.done();
+      return true;
+    };
+    if (is_http_1_0()) return out.set_content_provider(response.content_type, provide);
+    out.set_chunked_content_provider(response.content_type, provide);
   }
 
  private:
@@ -217,8 +220,8 @@ class Connection final : httplib::Server {
  private:
   /// After a malformed head or an unread body, where the next request starts is not known.
   bool can_go_on() const {
-    return exchange_ && !exchange_->body_is_pending() && !stream_.has_failed() &&
-           server_.stops == 0;
+    return exchange_ && !exchange_->body_is_pending() && !exchange_->is_http_1_0() &&
+           !stream_.has_failed() && server_.stops == 0;
   }
 
   /// Later releases take the two ends' addresses as well.

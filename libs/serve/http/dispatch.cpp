@@ -27,6 +27,8 @@ std::optional<std::vector<std::string>> match_path(std::string_view pattern,
   return path == pattern ? std::optional(captures) : std::nullopt;
 }
 
+std::string_view first_segment(std::string_view path) { return path.substr(0, path.find('/', 1)); }
+
 /// Its time depends on the length of `given` alone. `key` is not empty.
 bool is_key(std::string_view given, std::string_view key) {
   volatile size_t difference = given.size() ^ key.size();
@@ -77,6 +79,7 @@ void Dispatch::find_route(const std::string& method, const std::string& path, Re
   for (const Route& route : server_.routes) {
     auto captures = match_path(route.path, path);
     has_path |= captures.has_value();
+    if (route.describe && first_segment(route.path) == first_segment(path)) kin_ = &route;
     if (!captures || route.method != (method == "HEAD" ? "GET" : method)) continue;
     request.captures = std::move(*captures);
     route_ = &route;
@@ -116,7 +119,8 @@ void Dispatch::admit(Request& request) {
 
 Response Dispatch::refusal(const HttpError& error) const {
   Response response{.status = error.status};
-  response.body = route_ && route_->describe ? route_->describe(error) : openai_error(error);
+  const Route* route = route_ ? route_ : kin_;
+  response.body = route && route->describe ? route->describe(error) : openai_error(error);
   if (error.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
   if (error.status == 429) response.headers.emplace_back("Retry-After", "1");
   return response;

@@ -74,7 +74,8 @@ struct Route {
   std::function<Response(Request&)> handler;
   size_t max_body = 0;  ///< In bytes, after decompression.
   Access access = Access::Queued;
-  /// The JSON body of an error. By default, OpenAI's.
+  /// The JSON body of an error. By default, OpenAI's. It serves for unknown paths that have the
+  /// same first segment too.
   std::function<std::string(const HttpError&)> describe;
 };
 

@@ -53,6 +53,7 @@ class Dispatch {
 
   HttpServer::State& server_;
   const Route* route_ = nullptr;
+  const Route* kin_ = nullptr;  ///< Of the same protocol, for a path that has no route.
   bool queued_ = false;
 };
 

@@ -46,7 +46,8 @@ size_t json_length(const std::string& stated, size_t body) {
 Inference parse_inference(std::string_view text, std::string_view data, const Interface& model) {
   check_json_limits("the request", text);
   const json head = json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (head.is_discarded()) throw Error("the request is not valid JSON");
+  if (head.is_discarded())
+    throw Error("the request is not valid JSON; a NaN or an infinity needs a binary tensor");
   const json& inputs = need_member(head, "inputs", json::array());
   if (inputs.size() > model.inputs.size())
     throw Error(fmt::format("the model has {} inputs, not {}", model.inputs.size(), inputs.size()));
