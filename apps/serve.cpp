@@ -1,5 +1,6 @@
 // `snell serve`: the protocols on one HTTP server, until a signal ends it.
 #include <fmt/core.h>
+#include <malloc.h>
 #include <sys/resource.h>
 
 #include <atomic>
@@ -40,6 +41,9 @@ void add_language_model(serve::HttpServer& server, const ModelArguments& argumen
                         const ServeArguments& serving) {
   BatchedModel model = load_batched_model(arguments, serving.batch);
   compile_model(model, arguments);
+#ifdef __GLIBC__
+  malloc_trim(0);  // The heaps would keep the hundreds of megabytes that compiling took.
+#endif
   note(fmt::format("snell: on {}, with a context of {} tokens and a KV cache of {}",
                    model.device().name(), model.context(), model.status().cache_tokens));
   serve::add_openai_routes(server, std::move(model),
