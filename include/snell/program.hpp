@@ -41,6 +41,9 @@ struct CompileOptions {
   /// 16 or 8 allows what multiplies a matrix of small integers to be rounded to integers of that
   /// width, block by block, for dot instructions. 0 does not.
   int activation_bits = 0;
+  /// The most bytes that intermediates may take, at the symbols' typical sizes. To keep to it, a
+  /// result is dropped and made again later. If that is not enough, compile throws OutOfMemory.
+  std::optional<size_t> memory_limit;
   /// Inputs like the real ones: the search takes sizes, indices and masks from them, and from the
   /// state as it stands. The search leaves the state as it found it.
   Buffers examples;
@@ -71,6 +74,8 @@ struct KernelReport {
 
 struct Report {
   std::vector<KernelReport> kernels;  ///< In the order of their first launches.
+  /// For each launch of a run in turn, its kernel's place in that list. A file does not keep it.
+  std::vector<size_t> launches;
   /// The device's limits as the cost model has them, each for a second: bytes from memory, plain
   /// operations, and those of matrix or dot instructions (0 if it has none).
   double bandwidth = 0, plain_rate = 0, product_rate = 0;

@@ -52,6 +52,50 @@ std::vector<Link> links_to(const Tensor& y, std::unordered_set<int64_t>& reached
   return ordered;
 }
 
+/// The links that use each tensor.
+class Users {
+ public:
+  explicit Users(const std::vector<Link>& links) {
+    for (const Link& link : links) {
+      for (const Tensor& operand : link.origin.operands)
+        users_[number_of(operand)].push_back(&link);
+    }
+  }
+
+  /// The matrix product whose rows are linear in those of `x`, if `x` goes into nothing else.
+  std::optional<Tensor> product_of_rows(Tensor x) const {
+    while (follow(x, "cast") || follow(x, "mul")) continue;
+    const Tensor matrix = x;
+    if (!follow(x, "view")) return std::nullopt;
+    const Tensor lifted = x;
+    if (!follow(x, "view")) return std::nullopt;
+    const Tensor spread = x;
+    if (!follow(x, "mul") || !follow(x, "reduce add") || x.dim() != matrix.dim())
+      return std::nullopt;
+    // The terms end in the depth and the columns, in either order.
+    const int columns = 2 * x.dim() - 1 - primitive_of(x).axis;
+    if (columns > x.dim() || number_of(lifted) != number_of(unsqueeze(matrix, columns)))
+      return std::nullopt;
+    Shape shape = lifted.shape();
+    shape[columns] = x.size(-1);
+    if (number_of(spread) != number_of(expand(lifted, shape))) return std::nullopt;
+    follow(x, "cast");
+    return x;
+  }
+
+ private:
+  /// Moves on to its only user, if that is this op.
+  bool follow(Tensor& x, std::string_view op) const {
+    const auto found = users_.find(number_of(x));
+    if (found == users_.end() || found->second.size() > 1 || found->second[0]->origin.op != op)
+      return false;
+    x = found->second[0]->result;
+    return true;
+  }
+
+  std::unordered_map<int64_t, std::vector<const Link*>> users_;
+};
+
 }  // namespace
 
 std::vector<Tensor> grad(const Tensor& y, const std::vector<Tensor>& xs, const Tensor& weights) {
@@ -69,12 +113,20 @@ std::vector<Tensor> grad(const Tensor& y, const std::vector<Tensor>& xs, const T
   std::unordered_map<int64_t, Tensor> totals;
   totals[number_of(y)] = weights.defined() ? to(weights, y.dtype()) : ones_like(y);
   const std::vector<Link> links = links_to(y, reached);
+  const Users users(links);
   for (auto link = links.rbegin(); link != links.rend(); ++link) {
     const Tensor g = totals.at(number_of(link->result));
+    // A linear map keeps that sum, and a product's rows may be far shorter than its operand's.
+    const auto sum_of_g_times_y = [&](int axis) {
+      const Tensor& own = link->result;
+      const bool is_last = axis == -1 || axis == own.dim() - 1;
+      const Tensor x = is_last ? users.product_of_rows(own).value_or(own) : own;
+      return sum(to(totals.at(number_of(x)), g.dtype()) * to(x, g.dtype()), axis, true);
+    };
     for (size_t i = 0; i < link->origin.operands.size(); i++) {
       const Tensor& operand = link->origin.operands[i];
       if (!reached.contains(number_of(operand))) continue;
-      const Tensor share = (*link->rule)({link->origin, link->result, g, i});
+      const Tensor share = (*link->rule)({link->origin, link->result, g, i, sum_of_g_times_y});
       Tensor& total = totals[number_of(operand)];
       total = total.defined() ? total + share : share;
     }

@@ -138,7 +138,7 @@ const std::map<std::string, Rule>& rules() {
       {"lgamma",    RULE(u.g * digamma(u.x()))},
       {"sigmoid",   RULE(u.g * (u.y * (1 - u.y)))},
       {"normal_cdf", RULE(u.g * (bell(u.x() / sqrt2) / sqrt2))},
-      {"softmax",   RULE(u.y * (u.g - sum(u.g * u.y, u.origin.axis, true)))},
+      {"softmax",   RULE(u.y * (u.g - u.sum_of_g_times_y(u.origin.axis)))},
   };
   return all;
 }

@@ -11,6 +11,8 @@ struct Use {
   const Origin& origin;
   Tensor y, g;   ///< The result, and the gradient that has reached it.
   size_t which;  ///< The operand that is asked about.
+  /// sum(g * y, axis, true), by the shortest way.
+  std::function<Tensor(int axis)> sum_of_g_times_y;
 
   const Tensor& x() const { return origin.operands[which]; }
   const Tensor& operand(size_t i) const { return origin.operands[i]; }

@@ -143,7 +143,7 @@ std::vector<std::string_view> rule_names() {
   std::vector<std::string_view> names;
   for (const Rule& rule : fold_rules()) names.push_back(rule.name);
   names.insert(names.end(), {"split-axes", "merge-axes", "tuple", "shrink", "split", "stage",
-                             "narrow", "matrix", "matrix-8", "pack"});
+                             "rank", "narrow", "matrix", "matrix-8", "pack"});
   return names;
 }
 
@@ -206,6 +206,8 @@ std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
       std::ranges::move(packed_forms(form, *kernel.operands, target), std::back_inserter(all));
   }
   const Form plain{kernel.params, {start.term}, start.rules};
+  if (auto ranked = target.lanes_are_threads ? ranked_form(plain) : std::nullopt)
+    all.push_back(std::move(*ranked));
   if (kernel.operands && target.matrix.takes(DType::E4M3))
     add_byte_products(plain, terms[0], target, all);
   if (const auto narrow = narrowed_form(plain, target)) {

@@ -36,7 +36,11 @@ struct Form {
   /// For the first stages: the free axis that matrix instructions take as their rows, or -1.
   std::vector<int> matrix_rows;
   DType operands = DType::F32;  ///< Of those instructions, which take an f32 as TF32.
+  int64_t bounded_length = 0;   ///< How much of a fold with bounds usually runs, if that is known.
 };
+
+/// For a form of one stage. Nothing unless it adds at loaded places, in order.
+std::optional<Form> ranked_form(Form form);
 
 /// Equal ways to compute a kernel. There is always at least one.
 std::vector<Form> derive_forms(const Kernel& kernel, const Target& target = {});

@@ -290,6 +290,10 @@ void Emitter::multiply(const Nest::Fold& fold, std::span<const size_t> members, 
 
 /// Each warp sends its rows out a panel at a time.
 void Emitter::send(const Term& access, const Window& window, Scope* scope) {
+  if (access->id != window.access->id) {
+    return for_each_point(nest_.span(access).tile, Point(axes_.size()),
+                          [&](const Point& point) { store(access, point, scope); });
+  }
   const int per_panel = nest_.panel() / MatrixUnit::column_lanes;
   for (int first = 0; first < schedule_[nest_.columns].points(); first += per_panel) {
     const Values words =

@@ -74,6 +74,27 @@ std::string subject_of_notes(const Graph& graph, const Target& target) {
                      graph.str());
 }
 
+/// Gives a space the answers that the cache has for a graph.
+class Notes {
+ public:
+  Notes(const Graph& graph, Backend& backend, Space& space)
+      : backend_(backend),
+        space_(space),
+        subject_(subject_of_notes(graph, space.target())),
+        recalled_(find_binary(backend, subject_).value_or("")) {
+    space.recall(recalled_);
+  }
+
+  void keep() const {
+    if (space_.notes() != recalled_) keep_binary(backend_, subject_, space_.notes());
+  }
+
+ private:
+  Backend& backend_;
+  Space& space_;
+  std::string subject_, recalled_;
+};
+
 /// For each step, its pin or its stored winner if it has one, else the cost model's choice.
 Selections select(const Plan& plan, Space& space, Results& results, const Steering& steering) {
   Selections selections;
@@ -113,6 +134,45 @@ std::map<Hash, Routine> build(Selections& selections, Backend& backend) {
   return routines;
 }
 
+/// The arena's size at the symbols' typical values.
+size_t arena_bytes(const Plan& plan, const Selections& selections) {
+  const std::vector<int64_t> symbols = plan.signature.typical_symbols();
+  std::vector<Lease> leases(plan.slots.size());
+  for (int at = 0; at < std::ssize(plan.steps); at++) {
+    for (const int id : plan.steps[at].slots) {
+      const Slot& slot = plan.slots[id];
+      if (slot.kind == Slot::Kind::Scratch || (slot.kind == Slot::Kind::Output && slot.port < 0))
+        leases[id] = {bytes_of(slot.param, symbols), leases[id].bytes ? leases[id].first : at, at};
+    }
+    for (const Param& param : selections.at(plan.steps[at].hash).draft.temporaries)
+      leases.push_back({bytes_of(param, symbols), at, at});
+  }
+  return place(leases);
+}
+
+/// The planner knows nothing of the arena's gaps or of a kernel's own temporaries, so it aims lower
+/// until they fit too.
+std::pair<Plan, Selections> plan_within_limit(const Graph& graph, const CompileOptions& options,
+                                              Space& space, Results& results) {
+  constexpr int most_tries = 8;
+  const CostModel cost = [&](const Kernel& kernel) { return space.cost(kernel); };
+  const std::optional<size_t> limit = options.memory_limit;
+  std::optional<size_t> aim;
+  size_t least = SIZE_MAX;
+  for (int tries = 0; tries < most_tries; tries++) {
+    Plan plan = make_plan(graph, cost, aim);
+    Selections selections = select(plan, space, results, options.steering);
+    const size_t bytes = limit ? arena_bytes(plan, selections) : 0;
+    if (!limit || bytes <= *limit) return {std::move(plan), std::move(selections)};
+    least = std::min(least, bytes);
+    if (aim == 0) break;
+    aim = aim ? *aim - std::min(*aim, bytes - *limit + *limit / 64 * tries) : limit;
+  }
+  throw OutOfMemory(
+      fmt::format("the memory limit is {} bytes, and the smallest plan that was found needs {}",
+                  *limit, least));
+}
+
 }  // namespace
 
 Program compile(const Graph& graph, const CompileOptions& options) {
@@ -128,16 +188,12 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   if (debug_level() >= 2) fmt::print(stderr, "{}", graph.str());
 
   Space space(target, options.libraries ? device.backend()->libraries() : Libraries());
-  const std::string subject = subject_of_notes(graph, target);
-  const std::string notes = find_binary(*device.backend(), subject).value_or("");
-  space.recall(notes);
+  const Notes notes(graph, *device.backend(), space);
   const Graph placed = placed_on(device, graph);
-  Plan plan = make_plan(placed, [&](const Kernel& kernel) { return space.cost(kernel); });
-  done("planned");
   Results results(target.kind);
-  Selections selections = select(plan, space, results, options.steering);
-  if (space.notes() != notes) keep_binary(*device.backend(), subject, space.notes());
-  done("scheduled");
+  auto [plan, selections] = plan_within_limit(placed, options, space, results);
+  notes.keep();
+  done("planned and scheduled");
   std::map<Hash, Routine> routines = build(selections, *device.backend());
   done("built");
   Program program;
@@ -157,6 +213,25 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   if (debug_level() >= 2)
     fmt::print(stderr, "{}{}", executable.plan().str(), program.report().str());
   return program;
+}
+
+std::vector<bool> stored_nodes(const Graph& graph, const std::set<std::string>& weights,
+                               const CompileOptions& options) {
+  const Device device = options.device ? *options.device : device_for(graph);
+  const Target target = target_for(device, options);
+  Space space(target);
+  const Notes notes(graph, *device.backend(), space);
+  const GraphData& data = GraphAccess::data(graph);
+  Regions regions = lower(data);
+  for (size_t id = 0; id < data.nodes.size(); id++) {
+    const auto* input = data.nodes[id].as<primitive::Input>();
+    if (input && weights.contains(input->name)) regions.is_state[id] = true;
+  }
+  fuse(regions, [&](const Kernel& kernel) { return space.cost(kernel); });
+  notes.keep();
+  std::vector<bool> stored(data.nodes.size());
+  for (const auto& [id, region] : regions.list) stored[id / 2] = true;
+  return stored;
 }
 
 double estimate_seconds(const Graph& graph, const CompileOptions& options) {

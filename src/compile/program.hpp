@@ -12,6 +12,11 @@ struct Permissions {
   int activation_bits = 0;
 };
 
+/// By node: whether a plan for the whole graph would keep it in memory. The inputs that are named
+/// as `weights` are taken for state.
+std::vector<bool> stored_nodes(const Graph& graph, const std::set<std::string>& weights,
+                               const CompileOptions& options);
+
 struct Program::Data {
   Data(Graph graph, Permissions permissions, Plan plan, const Device& device,
        std::map<Hash, Routine> routines)

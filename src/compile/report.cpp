@@ -101,6 +101,8 @@ Report make_report(Executable& executable, Space& space, const Selections& selec
     if (is_new) report.kernels.push_back(describe(step, selections.at(step.hash), space, target));
     KernelReport& kernel = report.kernels[place->second];
     kernel.count++;
+    report.launches.insert(report.launches.end(), selections.at(step.hash).draft.launches.size(),
+                           place->second);
     for (const int slot : step.slots) {
       for (const size_t writer : writers[slot])
         add_once(report.kernels[writer].feeds, place->second);

@@ -1,5 +1,6 @@
 // Reading and writing at computed indices.
 #include "ops/promotion.hpp"
+#include "snell/origin.hpp"
 
 namespace snell {
 using namespace ops;
@@ -45,6 +46,14 @@ Tensor write_at(Name op, const Tensor& x, int axis, const Tensor& index, const T
   const auto* tensor = std::get_if<Tensor>(&source.value);
   const Tensor values = tensor ? corner(*tensor, index.shape())
                                : filled(op, x.graph(), index.shape(), source, x.dtype());
+  // One element for each row of a tensor that holds no data: the result need not be stored.
+  Shape one_each = x.shape();
+  one_each[axis] = 1;
+  if (primitive_of(x).op == "literal" && index.shape() == one_each && numel(x.shape()).min() > 0) {
+    const Tensor places = iota(x.graph(), x.shape(), make_axis(axis, x.size(axis)), DType::I64);
+    // Looking the places up has the run check them.
+    return where(places == gather(places, axis, index), add ? x + values : values, x);
+  }
   return add_node(x.graph(), primitive::Scatter{axis, add}, x.dtype(), x.shape(),
                   {x, index, values});
 }

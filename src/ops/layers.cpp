@@ -20,6 +20,18 @@ Tensor dot_rows(const Tensor& a, const Tensor& b) {
   return dot(unsqueeze(a, -2), unsqueeze(b, -3));
 }
 
+/// [..., m, k] and [..., k, n] give [..., m, n]. The terms' axes are in the order that `b` has in
+/// memory, so that its gradient is laid out as it is.
+Tensor dot_matrices(const Tensor& a, const Tensor& b) {
+  const Node& node = GraphAccess::data(b.graph()).nodes[GraphAccess::node(b.graph(), b)];
+  const auto* view = node.as<primitive::View>();
+  const bool transposed =
+      view && !view->index.empty() && view->index.back() == make_axis(b.dim() - 2, b.size(-2));
+  if (transposed) return dot_rows(widen(a), transpose(widen(b), -1, -2));
+  const Tensor products = unsqueeze(widen(a), -1) * unsqueeze(widen(b), -3);
+  return reduce(Op::Add, products, {products.dim() - 2}, false);
+}
+
 Shape batch_of(const Tensor& x) {
   Shape shape = x.shape();
   shape.resize(std::max(x.dim() - 2, 0));
@@ -73,8 +85,8 @@ Tensor apply_masks(Name op, Tensor scores, const AttentionOptions& options) {
 Tensor matmul(const Tensor& a, const Tensor& b) {
   require_contractible("matmul", a, b, b.dim() > 1 ? -2 : -1);
   if (b.dim() == 1) return to(dot(widen(a), widen(b)), a.dtype());
-  const Tensor columns = transpose(widen(b), -1, -2);
-  return to(a.dim() == 1 ? dot(widen(a), columns) : dot_rows(widen(a), columns), a.dtype());
+  if (a.dim() == 1) return to(dot(widen(a), transpose(widen(b), -1, -2)), a.dtype());
+  return to(dot_matrices(a, b), a.dtype());
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
@@ -104,7 +116,9 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target, std::string_vie
   }
   const Tensor ignored = to(target, DType::I64) == ignore_index;
   const Tensor classes = unsqueeze(where(ignored, 0, target), axis);
-  const Tensor picked = gather(log_softmax(widen(logits), axis), axis, classes);
+  // Only the one element of log_softmax, whose gradient then needs no sum along the classes.
+  const Tensor shifted = widen(logits) - detach(reduce(Op::Max, widen(logits), {axis}, true));
+  const Tensor picked = gather(shifted, axis, classes) - log(sum(exp(shifted), axis, true));
   const Tensor losses = where(ignored, 0, -squeeze(picked, axis));
   if (reduction == "none") return to(losses, logits.dtype());
   return to(reduction == "sum" ? sum(losses) : sum(losses) / sum(~ignored), logits.dtype());
@@ -133,7 +147,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   // Rounding the weights as a half-precision softmax would lets matrix instructions multiply them.
   const auto mix = [&](const Tensor& by) {
     const Tensor weights = widen(to(softmax(by, -1), query.dtype()));
-    return dot_rows(weights, transpose(values, -1, -2));
+    return dot_matrices(weights, values);
   };
   const Tensor mixed = mix(scores);
   if (!options.mask.defined()) return to(mixed, query.dtype());

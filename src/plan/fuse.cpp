@@ -1,5 +1,6 @@
 // Store or recompute: which tensors are inlined into the regions that use them.
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "plan/region.hpp"
@@ -64,10 +65,6 @@ Term inlined(const Region& consumer, int param, const Region& producer,
   });
 }
 
-std::optional<DType> stricter(std::optional<DType> a, std::optional<DType> b) {
-  return !a ? b : !b || a == b ? a : DType::F32;
-}
-
 class Fuser {
  public:
   Fuser(Regions& regions, const CostModel& cost)
@@ -116,16 +113,23 @@ class Fuser {
   }
 
   /// Memory counts too. Making a tensor is dearer the more it outgrows all that it is made from,
-  /// so that a program's memory does not grow with the square of its inputs.
+  /// so that a program's memory does not grow with the square of its inputs. A product with
+  /// weights that are state only grows in step with them.
   void set_prices() {
     constexpr double dearest = 8;
     std::vector<double> origins;
-    for (const Param& tensor : regions_.tensors) {
+    std::vector<bool> is_weight = regions_.is_state;
+    for (int t = 0; t < std::ssize(regions_.tensors); t++) {
+      const Param& tensor = regions_.tensors[t];
       const double elements = typical_bytes(tensor) / static_cast<double>(size_of(tensor.type));
-      const auto region = regions_.list.find(2 * static_cast<int>(origins.size()));
-      double origin = region == regions_.list.end() ? elements : 1;
-      for (size_t i = 1; region != regions_.list.end() && i < region->second.tensors.size(); i++)
-        origin += origins[region->second.tensors[i]];
+      double origin = elements;
+      if (const auto region = regions_.list.find(2 * t); region != regions_.list.end()) {
+        const std::vector<int> reads = region->second.reads();
+        const auto weights = std::ranges::count_if(reads, [&](int x) { return is_weight[x]; });
+        is_weight[t] = weights > 0 && weights == std::ssize(reads) && !regions_.pinned[t];
+        if (weights == 0 || !region->second.kernel->operands) origin = 1;
+        for (const int x : reads) origin += origins[x];
+      }
       origins.push_back(std::min(origin, elements));
       price_.push_back(std::clamp(elements / (origin + 1) - 1, 1.0, dearest));
     }
@@ -219,36 +223,65 @@ class Fuser {
     return exponential && loads > 1;
   }
 
+  /// A fold would cost an update its work in place.
+  bool feeds_an_update(int t) {
+    return summary(regions_.list.at(2 * t)).folds > 0 &&
+           std::ranges::any_of(users_[t], [&](int id) {
+             const Region& user = regions_.list.at(id);
+             const int state = user.param_of(regions_.replaced[user.tensors[0]]);
+             return state != 0 && reads_own_element(user, user.store(), state);
+           });
+  }
+
+  struct Costs {
+    double before = 0, after = 0;
+  };
+
+  /// Inlines it, unless that is ruled out, and gives the seconds of the regions that changed.
+  std::optional<Costs> try_inlining(int t, Undo& undo) {
+    const size_t mark = undo.size();
+    if (users_[t].size() > max_users || (price_[t] == 1 && is_hopeless(t)) ||
+        meets_its_maximum(t) || feeds_an_update(t) || !inline_everywhere(t, &undo))
+      return std::nullopt;
+    Costs costs;
+    for (const auto& [id, old] : std::span(undo).subspan(mark)) {
+      costs.before += cost_(*old.kernel) * (id == 2 * t ? price_[t] : 1);
+      if (id != 2 * t) costs.after += cost_(*regions_.list.at(id).kernel);
+    }
+    if (debug_level() >= 3) {
+      fmt::print(stderr, "inlining %{} {} into {}: {:.1f} us against {:.1f}\n", t,
+                 to_string(regions_.tensors[t].shape), undo.size() - mark - 1, 1e6 * costs.after,
+                 1e6 * costs.before);
+    }
+    return costs;
+  }
+
   /// Inlining one tensor may pay only once those that it needs are inlined too.
   void inline_if_faster(int first, int most, double slack) {
     Undo undo;
     std::set<int> frontier = {first};
+    std::vector<int> chosen;
     double change = 0;
     double at_stake = 0;
     for (int tries = 0; tries < most && !frontier.empty(); tries++) {
       const int t = frontier.extract(std::prev(frontier.end())).value();
-      if (users_[t].size() > max_users || (price_[t] == 1 && is_hopeless(t)) ||
-          meets_its_maximum(t))
-        continue;
       const size_t mark = undo.size();
       const Region producer = regions_.list.at(2 * t);
-      if (!inline_everywhere(t, &undo)) continue;
-      double before = 0;
-      double after = 0;
-      for (size_t i = mark; i < undo.size(); i++) {
-        before += cost_(*undo[i].second.kernel) * (undo[i].first == 2 * t ? price_[t] : 1);
-        if (undo[i].first != 2 * t) after += cost_(*regions_.list.at(undo[i].first).kernel);
-      }
-      if (debug_level() >= 3) {
-        fmt::print(stderr, "inlining %{} {} into {}: {:.1f} us against {:.1f}\n", t,
-                   to_string(regions_.tensors[t].shape), undo.size() - mark - 1,
-                   1e6 * (change + after), 1e6 * before);
-      }
-      if (change + after < slack * before) return;
+      const std::optional<Costs> costs = try_inlining(t, undo);
+      if (!costs) continue;
+      const auto [before, after] = *costs;
       at_stake = std::max(at_stake, before - change);
       if (!(change + after - before < 4 * at_stake)) {
         restore(undo, mark);
         continue;
+      }
+      chosen.push_back(t);
+      if (change + after < slack * before) {
+        if (chosen.size() == 1) return;
+        restore(undo, 0);
+        inline_those_that_pay(chosen, change + after - before);
+        if (movable(first)) inline_if_faster(first, most, slack);
+        return;
       }
       change += after - before;
       for (const int needed : producer.tensors) {
@@ -256,6 +289,23 @@ class Fuser {
       }
     }
     restore(undo, 0);
+  }
+
+  /// Together they change the estimate by `change`. But one's gain may only hide another's loss.
+  void inline_those_that_pay(std::vector<int> chosen, double change) {
+    Undo undo;
+    for (const int spared : std::vector(chosen.begin(), chosen.end() - 1)) {
+      double without = 0;
+      for (const int t : chosen) {
+        const std::optional<Costs> costs = t == spared ? Costs() : try_inlining(t, undo);
+        without += costs ? costs->after - costs->before : INFINITY;
+      }
+      restore(undo, 0);
+      if (!(without < change)) continue;
+      change = without;
+      std::erase(chosen, spared);
+    }
+    for (const int t : chosen) inline_everywhere(t);
   }
 
   /// Changes nothing, and returns false, if a region would grow past the limits.

@@ -154,16 +154,15 @@ bool uses_symbols(const Node& node) {
 
 }  // namespace
 
-int Region::param_of(int tensor) const {
-  const auto found = std::find(tensors.begin() + 1, tensors.end(), tensor);
-  return found == tensors.end() ? 0 : static_cast<int>(found - tensors.begin());
-}
-
 Regions lower(const GraphData& graph) {
   Regions regions;
   regions.pinned.resize(graph.nodes.size());
   for (const auto& [name, id] : graph.outputs) regions.pinned[id] = true;
-  for (const auto& [state, id] : graph.updates) regions.pinned[id] = true;
+  regions.replaced.resize(graph.nodes.size(), -1);
+  for (const auto& [state, id] : graph.updates) {
+    regions.pinned[id] = true;
+    regions.replaced[id] = state;
+  }
   for (size_t id = 0; id < graph.nodes.size(); id++) {
     if (graph.nodes[id].as<External>()) regions.pinned[id] = true;
   }
@@ -189,6 +188,8 @@ Regions lower(const GraphData& graph) {
   }
   for (int id = 0; id < std::ssize(graph.nodes); id++) {
     const Node& node = graph.nodes[id];
+    regions.scattered.push_back(node.as<Scatter>());
+    regions.is_state.push_back(node.as<State>());
     if (node.as<Scatter>() || node.as<Scan>()) regions.pinned[id] = true;
     // A clamped index into an empty tensor is safe only in a buffer, which is never quite empty.
     const bool clamps = node.as<Gather>() || (node.as<View>() && !node.as<View>()->guards.empty());

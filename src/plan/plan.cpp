@@ -25,27 +25,6 @@ void separate_results(GraphData& graph) {
   for (auto& [name, id] : graph.outputs) separate(id);
 }
 
-/// Whether each element is made from the element of `param` at its own index, and from no other.
-bool reads_own_element(const Region& region, int param) {
-  const std::vector<Expr>& index = region.store()->index;
-  bool own = region.kernel->root->height == 0 &&
-             region.kernel->params[param].shape == region.kernel->params[0].shape;
-  walk(region.store(), [&](const Term& t) {
-    if (t->kind == Kind::Load && t->id == param)
-      own = own && std::equal(t->index.begin(), t->index.end(), index.begin());
-    return own;
-  });
-  return own;
-}
-
-bool is_copy(const Region& region) {
-  const std::vector<Param>& params = region.kernel->params;
-  const Term& value = region.store()->operands[0];
-  const bool is_load = (is_map(value, Op::Cast) ? value->operands[0] : value)->kind == Kind::Load;
-  return is_load && region.store()->write == Write::Set && params.size() == 2 &&
-         params[0].type == params[1].type && reads_own_element(region, 1);
-}
-
 Region copy_region(const Param& param, int to, int from) {
   const std::vector<Expr> axes = make_axes(param.shape);
   Region region;
@@ -72,13 +51,18 @@ class Placement {
     for (const auto& [name, t] : graph.outputs) outputs_[t] = name;
     put_in_order();
     for (int at = 0; at < std::ssize(order); at++) {
-      const bool is_scatter = order[at].kernel != regions.list.at(2 * order[at].tensors[0]).kernel;
-      if (is_scatter) continue;
+      const int first = order[at].tensors[0];
+      if (regions.scattered[first] && order[at].kernel != regions.list.at(2 * first).kernel)
+        continue;
       if (is_copy(order[at]) && can_take_over(at)) {
-        share(order[at].tensors[0], order[at].tensors[1]);
+        share(first, order[at].tensors[1]);
         order[at] = {};
-      } else if (can_overwrite_state(at)) {
-        share(order[at].tensors[0], updated_.at(order[at].tensors[0]));
+        continue;
+      }
+      for (const Term& store : order[at].kernel->root->operands) {
+        const int t = order[at].tensors[store->id];
+        if (can_overwrite_state(at, store)) share(t, updated_.at(t));
+        if (const auto dead = operand_to_overwrite(at, store)) share(t, *dead);
       }
     }
     for (const auto& [t, state] : updated_) {
@@ -117,14 +101,16 @@ class Placement {
     std::set<int> read;
     for (const auto& [id, region] : regions_.list) {
       order.push_back(region);
-      read.insert(region.tensors.begin() + 1, region.tensors.end());
+      for (const int t : region.reads()) read.insert(t);
+      if (is_copy(region)) copied_.insert(region.tensors[1]);
     }
     std::ranges::stable_partition(order, [&](const Region& region) {
-      const int t = region.tensors[0];
-      return !updated_.contains(t) || read.contains(t) || graph_.nodes[t].as<Scatter>();
+      return std::ranges::any_of(region.writes(), [&](int t) {
+        return !updated_.contains(t) || read.contains(t) || regions_.scattered[t];
+      });
     });
     for (int at = 0; at < std::ssize(order); at++) {
-      for (const int t : std::span(order[at].tensors).subspan(1)) last_read_[t] = at;
+      for (const int t : order[at].reads()) last_read_[t] = at;
     }
   }
 
@@ -142,15 +128,37 @@ class Placement {
     return graph_.updates.contains(home) && (!is_result(to) || graph_.updates.at(home) == to);
   }
 
-  bool can_overwrite_state(int at) const {
+  bool can_overwrite(int home, int at, const Term& store) const {
     const Region& region = order[at];
-    const int t = region.tensors[0];
-    if (!updated_.contains(t) || last_read_[updated_.at(t)] > at) return false;
-    for (int param = 1; param < std::ssize(region.tensors); param++) {
-      if (home_[region.tensors[param]] == updated_.at(t) && !reads_own_element(region, param))
-        return false;
+    return last_read_[home] <= at && std::ranges::all_of(region.reads(), [&](int read) {
+             return home_[read] != home || reads_own_element(region, store, region.param_of(read));
+           });
+  }
+
+  bool can_overwrite_state(int at, const Term& store) const {
+    const int t = order[at].tensors[store->id];
+    return updated_.contains(t) && can_overwrite(updated_.at(t), at, store);
+  }
+
+  /// A large intermediate takes the place of one like it that it is the last to read.
+  std::optional<int> operand_to_overwrite(int at, const Term& store) const {
+    constexpr double large = 1 << 20;
+    const auto is_scratch = [&](int t) {
+      const Node& node = graph_.nodes[home_[t]];
+      return !is_result(t) && !regions_.tensors[t].constant && !node.as<Input>() &&
+             !node.as<State>();
+    };
+    const int t = order[at].tensors[store->id];
+    const Param& own = regions_.tensors[t];
+    if (!is_scratch(t) || order[at].external || store->write != Write::Set ||
+        regions_.scattered[t] || copied_.contains(t) || typical_bytes(own) < large)
+      return std::nullopt;
+    for (const int read : order[at].reads()) {
+      if (is_scratch(read) && regions_.tensors[read].type == own.type &&
+          can_overwrite(home_[read], at, store))
+        return read;
     }
-    return true;
+    return std::nullopt;
   }
 
   void share(int tensor, int with) {
@@ -164,6 +172,7 @@ class Placement {
   std::vector<int> last_read_;  ///< Of a home: by any tensor that lives there.
   std::map<int, int> updated_;  ///< From a next value to its state.
   std::map<int, std::string> outputs_;
+  std::set<int> copied_;
   std::map<int, int> ports_;    ///< From an input to its number.
   std::map<int, int> numbers_;  ///< From a home to its slot.
 };
@@ -174,14 +183,14 @@ bool overlap(const std::vector<int>& a, const std::vector<int>& b) {
 
 /// Puts a kernel in the earliest of the last few steps that it is independent of. External calls
 /// keep their order.
-void add_kernel(std::vector<Step>& steps, const std::shared_ptr<const Kernel>& kernel,
-                const std::vector<int>& slots, const External* external) {
-  constexpr size_t reach = 3;
+void add_kernel(std::vector<Step>& steps, const Region& on_slots, size_t reach) {
   constexpr size_t max_kernels = 4;
+  const auto& [kernel, slots, external] = on_slots;
+  const std::vector<int> writes = on_slots.writes();
   const bool at_load = kernel->params[0].constant;
   size_t place = steps.size();
   for (size_t i = steps.size(); i-- > 0 && i + reach >= steps.size();) {
-    if (overlap(steps[i].writes, slots) || overlap(steps[i].slots, {slots[0]})) break;
+    if (overlap(steps[i].writes, slots) || overlap(steps[i].slots, writes)) break;
     if (steps[i].kernels.size() < max_kernels && steps[i].at_load == at_load) place = i;
     if (external && !steps[i].afterwards.empty()) break;
   }
@@ -189,26 +198,43 @@ void add_kernel(std::vector<Step>& steps, const std::shared_ptr<const Kernel>& k
   Step& step = steps[place];
   step.kernels.push_back(kernel);
   step.slots.insert(step.slots.end(), slots.begin(), slots.end());
-  step.writes.push_back(slots[0]);
+  step.writes.insert(step.writes.end(), writes.begin(), writes.end());
   if (external) step.afterwards.emplace_back(slots[0], external->call);
   step.hash = mix(step.hash, kernel->hash);
 }
 
 }  // namespace
 
-Plan make_plan(const Graph& graph, const CostModel& cost) {
+Plan make_plan(const Graph& graph, const CostModel& cost, std::optional<size_t> memory_limit) {
   GraphData checked = with_index_checks(GraphAccess::data(graph));
   separate_results(checked);
   Regions regions = lower(checked);
   fuse(regions, cost);
+  for (auto& [id, region] : regions.list) region.external = checked.nodes[id / 2].as<External>();
+  join_regions(regions, cost);
   Placement placement(checked, regions);
-  Plan plan{Signature(checked)};
-  for (const Region& region : placement.order) {
-    std::vector<int> slots;
-    for (const int tensor : region.tensors) slots.push_back(placement.slot_of(tensor));
-    add_kernel(plan.steps, region.kernel, slots, checked.nodes[region.tensors[0]].as<External>());
+  std::set<int> exact;
+  for (Region& region : placement.order) {
+    for (int& tensor : region.tensors) {
+      const bool is_exact = regions.pinned[tensor] || regions.maximised[tensor];
+      tensor = placement.slot_of(tensor);
+      if (is_exact) exact.insert(tensor);
+    }
   }
-  plan.slots = std::move(placement.slots);
+  Plan plan{Signature(checked), std::move(placement.slots)};
+  if (memory_limit) {
+    std::vector<Room> rooms;
+    for (const Slot& slot : plan.slots) {
+      const bool is_scratch = slot.kind == Slot::Kind::Scratch;
+      rooms.push_back({slot.param, is_scratch ? typical_bytes(slot.param) : 0,
+                       is_scratch && !exact.contains(static_cast<int>(rooms.size()))});
+    }
+    keep_within(static_cast<double>(*memory_limit), placement.order, rooms, cost);
+    for (size_t id = plan.slots.size(); id < rooms.size(); id++)
+      plan.slots.push_back({Slot::Kind::Scratch, rooms[id].param});
+  }
+  // Kernels that share a launch need their memory together.
+  for (const Region& region : placement.order) add_kernel(plan.steps, region, memory_limit ? 0 : 3);
   return plan;
 }
 

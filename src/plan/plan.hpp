@@ -41,6 +41,8 @@ struct Plan {
   std::string str() const;
 };
 
-Plan make_plan(const Graph& graph, const CostModel& cost);
+/// The limit is on the scratch slots that are alive at once. A plan may fail to keep to it.
+Plan make_plan(const Graph& graph, const CostModel& cost,
+               std::optional<size_t> memory_limit = std::nullopt);
 
 }  // namespace snell

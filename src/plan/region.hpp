@@ -9,20 +9,35 @@ namespace snell {
 
 struct Region {
   std::shared_ptr<const Kernel> kernel;
-  std::vector<int> tensors;  ///< By parameter; the first is the one that it writes.
+  std::vector<int> tensors;  ///< By parameter; the first is one that it writes.
+  const primitive::External* external = nullptr;  ///< The call that then works on that one.
 
   const Term& store() const { return kernel->root->operands[0]; }
   /// The parameter through which it reads the tensor, or 0.
   int param_of(int tensor) const;
+  std::vector<int> writes() const;
+  std::vector<int> reads() const;
 };
+
+/// Whether the store may overwrite `param`: the kernel reads only the element that it replaces.
+bool reads_own_element(const Region& region, const Term& store, int param);
+bool is_copy(const Region& region);
+
+/// The operands' type for a kernel that is made of two.
+inline std::optional<DType> stricter(std::optional<DType> a, std::optional<DType> b) {
+  return !a ? b : !b || a == b ? a : DType::F32;
+}
 
 /// A program as regions. Tensors are numbered as the graph's nodes are.
 struct Regions {
   std::vector<Param> tensors;
   std::vector<bool> pinned;     ///< Must be stored.
   std::vector<bool> maximised;  ///< Goes into a maximum, element by element.
-  /// In an order in which they can run. Tensor t is made by region 2t. If it is a scatter's, that
-  /// copies the base, and region 2t + 1 writes into the copy.
+  std::vector<bool> scattered;  ///< Is a scatter's result.
+  std::vector<bool> is_state;
+  std::vector<int> replaced;  ///< The state or the input whose next value it is, or -1.
+  /// In an order in which they can run. Until regions are joined, tensor t is made by region 2t. If
+  /// it is a scatter's, that copies the base, and region 2t + 1 writes into the copy.
   std::map<int, Region> list;
 };
 
@@ -50,5 +65,17 @@ void mark_maximised(const GraphData& graph, const std::vector<bool>& live, Regio
 /// stored or where a rounding decides something.
 Regions lower(const GraphData& graph);
 void fuse(Regions& regions, const CostModel& cost);
+void join_regions(Regions& regions, const CostModel& cost);
+
+/// A place in memory.
+struct Room {
+  Param param;
+  double bytes = 0;         ///< That it takes in the arena.
+  bool repeatable = false;  ///< Whether a second making may stand in for the first.
+};
+/// For regions whose tensors are rooms: repeats some, into new rooms, to bring the bytes that are
+/// alive at once under the limit, or as near as it can.
+void keep_within(double limit, std::vector<Region>& order, std::vector<Room>& rooms,
+                 const CostModel& cost);
 
 }  // namespace snell

@@ -13,7 +13,7 @@ using Role = Nest::Role;
 
 class Analysis {
  public:
-  explicit Analysis(Nest& nest) : nest_(nest) {
+  Analysis(Nest& nest, int64_t bounded_length) : nest_(nest), bounded_length_(bounded_length) {
     for (const Expr& axis : nest.root->axes) add_axis(extent_of(axis));
     if (nest.rows >= 0) nest.axes[nest.rows].role = Role::Rows;
     for (const Term& store : nest.root->operands) {
@@ -187,19 +187,22 @@ class Analysis {
     });
 
     const Term& store = nest_.root->operands[0];
-    const bool is_plain = nest_.root->operands.size() == 1 && store->write == Write::Set &&
-                          is_number(store->operands[1], 1);
+    const bool is_plain = store->write == Write::Set && is_number(store->operands[1], 1);
     const DType type = nest_.params[store->id].type;
     if (nest_.columns < 0 || !is_plain || type != nest_.operands || size_of(type) != 2) return;
+    // Other results leave directly, so they have to be small.
+    for (const Term& other : std::span(nest_.root->operands).subspan(1)) {
+      if (depends_on(other, variable(nest_.columns))) return;
+    }
     const auto window = as_window(store, type, variable(nest_.columns), variable(nest_.rows));
     if (window && id_of(window->along) == nest_.columns) nest_.outlet = window;
   }
 
-  static void describe_axis(Nest::Axis& axis, const Term& closed, const Loop& loop) {
+  void describe_axis(Nest::Axis& axis, const Term& closed, const Loop& loop) const {
     axis.folded = true;
     for (const Expr& outer : closed->axes) axis.around |= only(id_of(outer));
     // Half, for a triangle and for a buffer that fills up alike. The search measures the real one.
-    if (loop.bounded()) axis.length = (axis.length + 1) / 2;
+    if (loop.bounded()) axis.length = bounded_length_ > 0 ? bounded_length_ : (axis.length + 1) / 2;
   }
 
   /// For each member, the inner sum that can be left in parts, if there is one.
@@ -297,6 +300,7 @@ class Analysis {
   }
 
   Nest& nest_;
+  int64_t bounded_length_;
   std::map<Span, double> work_;
   std::map<Hash, Span> users_;
   std::map<Hash, int> channels_;
@@ -311,7 +315,7 @@ Nest::Nest(const Form& form, size_t stage)
       root(renumber(form.stages[stage])),
       rows(stage < form.matrix_rows.size() ? form.matrix_rows[stage] : -1),
       operands(form.operands) {
-  const Analysis analysis(*this);
+  const Analysis analysis(*this, form.bounded_length);
 }
 
 }  // namespace snell

@@ -31,8 +31,7 @@ void randomise(Operand& operand, uint64_t seed, double least) {
   }
 }
 
-Operand::Use use_of_output(const Kernel& kernel, int64_t count, std::span<const int64_t> symbols) {
-  const Term& store = kernel.root->operands[0];
+Operand::Use use_of_output(const Term& store, int64_t count, std::span<const int64_t> symbols) {
   const bool once_each = store->write == Write::Scan ||
                          (store->write == Write::Set && store->loaded.empty() &&
                           store->index.back().constant() && is_number(store->operands[1], 1));
@@ -41,13 +40,13 @@ Operand::Use use_of_output(const Kernel& kernel, int64_t count, std::span<const 
   return once_each && stores >= count ? Operand::Use::Filled : Operand::Use::Updated;
 }
 
-/// Evaluates some of what one kernel writes.
+/// Evaluates some of what one store of a kernel writes.
 class Sampler {
  public:
-  Sampler(const Kernel& kernel, std::span<const Operand> operands,
+  Sampler(const Kernel& kernel, const Term& store, std::span<const Operand> operands,
           const std::vector<int64_t>& symbols, const Tick& tick)
-      : store_(kernel.root->operands[0]),
-        output_(operands[0]),
+      : store_(store),
+        output_(operands[store->id]),
         random_(kernel.hash),
         evaluator_(symbols,
                    [this, operands, &tick](const Term& load, std::span<const int64_t> index) {
@@ -94,7 +93,7 @@ class Sampler {
     std::vector<int64_t> index;
     for (const Expr& e : std::span(store_->index).first(store_->index.size() - 1))
       index.push_back(evaluator_.value(e));
-    return offset(0, index);
+    return offset(store_->id, index);
   }
 
   /// Only stores along the ordered axis can bear on the same element.
@@ -149,8 +148,10 @@ Setup make_setup(const Plan& plan, const Step& step, std::vector<int64_t> symbol
       if (lasts(plan.slots[id]) && lasting_bytes > backend.target().cache_bytes &&
           operand.bytes() > 64)
         operand.use = Operand::Use::ReadCold;
-      if (param == 0) operand.use = use_of_output(*kernel, operand.count, setup.symbols);
-      if (is_float(type) || param == 0 ||
+      const auto store = std::ranges::find(kernel->root->operands, param, &TermNode::id);
+      const bool is_output = store != kernel->root->operands.end();
+      if (is_output) operand.use = use_of_output(*store, operand.count, setup.symbols);
+      if (is_float(type) || is_output ||
           operand.bytes() > (size_of(type) == 1 && type != DType::Bool ? period : most_copied)) {
         randomise(operand, setup.operands.size(), -1);
       } else {
@@ -167,21 +168,32 @@ Reference::Reference(const Step& step, Setup& setup, const Tick& tick) {
   for (const auto& kernel : step.kernels) {
     const std::span<Operand> operands =
         std::span(setup.operands).subspan(first, kernel->params.size());
-    const DType type = operands[0].type;
-    std::map<int64_t, Scalar> values = Sampler(*kernel, operands, setup.symbols, tick).values;
+    const std::vector<Term>& stores = kernel->root->operands;
+    std::vector<std::map<int64_t, Scalar>> values;
+    const auto has_nan = [&] {
+      bool found = false;
+      values.clear();
+      for (const Term& store : stores) {
+        values.push_back(Sampler(*kernel, store, operands, setup.symbols, tick).values);
+        for (const auto& [offset, value] : values.back())
+          found |= is_float(operands[store->id].type) && std::isnan(value.real());
+      }
+      return found;
+    };
     // A logarithm or a root of negative data would leave nothing to compare.
-    if (is_float(type) && std::ranges::any_of(values, [](const auto& entry) {
-          return std::isnan(entry.second.real());
-        })) {
+    if (has_nan()) {
       for (size_t i = 0; i < operands.size(); i++) {
         if (is_float(operands[i].type)) randomise(operands[i], first + i, 0.1);
       }
-      values = Sampler(*kernel, operands, setup.symbols, tick).values;
+      has_nan();
     }
-    Sample& sample = samples_.emplace_back(Sample{type, kernel});
-    for (const auto& [offset, value] : values) {
-      operands[0].probes.push_back(offset);
-      sample.values.push_back(value);
+    for (size_t k = 0; k < stores.size(); k++) {
+      Operand& output = operands[stores[k]->id];
+      Sample& sample = samples_.emplace_back(Sample{output.type, kernel});
+      for (const auto& [offset, value] : values[k]) {
+        output.probes.push_back(offset);
+        sample.values.push_back(value);
+      }
     }
     first += operands.size();
   }

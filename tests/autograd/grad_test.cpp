@@ -83,6 +83,8 @@ std::vector<Spelled> layer_ops() {
       OP(batch_norm(a, {}, {}, x.part({4}), x.part({4}))), OP(batch_norm(a, x.part({4}), x.part({4}) + 2)), OP(group_norm(a, 2, x.part({4}))),
       OP(instance_norm(a)), OP(normalize(a)), OP(cross_entropy(a, x.ids({2, 6}), "mean", 2)),
       OP(scaled_dot_product_attention(a, b, a * b, {.is_causal = true})),
+      OP(matmul(softmax(a, -1) * b, transpose(a, 1, 2))), OP(matmul(softmax(a, 1), transpose(b, 1, 2))),
+      OP(matmul(softmax(narrow(a, 0, 0, 1), 2), transpose(b, 1, 2))), OP(matmul(transpose(b, 1, 2), softmax(a, 2))),
       OP(scaled_dot_product_attention(a, narrow(b, 0, 0, 1), narrow(b, 0, 1, 1), {.mask = x.ids({4, 1}) + x.ids({4}) < 3})),
       OP(conv1d(a, x.part({2, 4, 3}), x.part({2}), {.stride = {2}, .padding = {1}})),
       OP(conv2d(a, x.part({4, 1, 2, 3}), {}, {.stride = {1, 2}, .padding = {1}, .dilation = {2, 1}, .groups = 2})),

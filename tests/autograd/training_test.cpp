@@ -1,6 +1,8 @@
 // Optimisers as state, and checkpoints. tests/reference compares their steps with PyTorch's.
 #include <unistd.h>
 
+#include <cmath>
+
 #include "expect_error.hpp"
 #include "snell/formats.hpp"
 #include "snell/snell.hpp"
@@ -47,6 +49,28 @@ TEST_F(Training, ResumesBitForBit) {
   resumed.load(file);
   EXPECT_EQ(losses(other, 20), after);
   EXPECT_EQ(resumed.buffers().at("w").values<float>(), state.buffers().at("w").values<float>());
+}
+
+TEST(MemoryLimit, TradesLaunchesForMemoryAndKeepsTheBits) {
+  Graph graph;
+  const Tensor w = graph.input("w", {32, 32}), start = graph.input("x", {256, 32});
+  Tensor x = start;
+  for (int layer = 0; layer < 16; layer++) x = tanh(linear(x, w));
+  graph.output("slope", grad(x, start, start));
+  std::vector<double> values(size_t{256} * 32);
+  for (size_t i = 0; i < values.size(); i++) values[i] = std::sin(i * i) / 4;
+  Buffers inputs = {{"x", Buffer::from_doubles(DType::F32, {256, 32}, values)}};
+  values.resize(size_t{32} * 32);
+  inputs["w"] = Buffer::from_doubles(DType::F32, {32, 32}, values);
+
+  const Program free = compile(graph, {.device = "cpu"});
+  const size_t limit = free.report().scratch_bytes / 2;
+  const Program limited = compile(graph, {.device = "cpu", .memory_limit = limit});
+  EXPECT_LE(limited.report().scratch_bytes, limit);
+  EXPECT_GT(limited.report().launches.size(), free.report().launches.size());
+  EXPECT_EQ(limited.run(inputs).at("slope").values<float>(),
+            free.run(inputs).at("slope").values<float>());
+  EXPECT_THROW(compile(graph, {.device = "cpu", .memory_limit = 1000}), OutOfMemory);
 }
 
 TEST_F(Training, LoadsACheckpointOfFormatOne) {

@@ -200,6 +200,18 @@ void attention_gradients(MatrixBuilder& b, bool of_keys, bool of_values) {
   b.output(matmul(turned(b.rounded(weights * (by_weight - b.input({2, 72, 1})))), queries));
 }
 
+/// Results that lack the first one's last axis.
+void attention_with_statistics(MatrixBuilder& b) {
+  const Shape shape = {2, 72, 64};
+  const Tensor queries = b.half(shape);
+  const Tensor scores = wide_product(queries, turned(b.half(shape))) / 8;
+  const Tensor greatest = amax(scores, -1, true), terms = exp(scores - greatest);
+  const Tensor total = sum(terms, -1, true);
+  b.output(greatest);
+  b.output(total);
+  b.output(matmul(b.rounded(terms / total), b.half(shape)));
+}
+
 void gram_matrix(MatrixBuilder& b) {
   const Tensor x = b.half({72, 72});
   b.output(matmul(x, turned(x)) + matmul(x, x));
@@ -363,6 +375,7 @@ const std::map<std::string, void (*)(MatrixBuilder&)>& matrix_builders() {
       {"value_gradient", [](MatrixBuilder& b) { attention_gradients(b, false, true); }},
       {"key_gradient", [](MatrixBuilder& b) { attention_gradients(b, true, false); }},
       {"both_gradients", [](MatrixBuilder& b) { attention_gradients(b, true, true); }},
+      {"attention_with_statistics", attention_with_statistics},
       {"gram_matrix", gram_matrix},
       {"softmax",
        [](MatrixBuilder& b) { of_scores(b, [](const Tensor& x) { return softmax(x, 1); }); }},

@@ -142,6 +142,7 @@ class Cublas : public Library {
   std::string_view name() const override { return library_name; }
 
   std::optional<Offer> offer(const Form& form, const Target& target) const override {
+    if (form.stages[0]->operands.size() > 1) return std::nullopt;
     const Term& store = form.stages[0]->operands[0];
     const DType type = form.params[0].type;
     const auto sum = as_plain(store->operands[0], fresh_id(store));

@@ -1,0 +1,265 @@
+// Two regions that read the same data, or of which one reads the other's result, become one kernel
+// with the results of both.
+#include <algorithm>
+#include <set>
+
+#include "plan/region.hpp"
+
+namespace snell {
+namespace {
+
+using Renaming = std::map<int, Expr>;
+
+/// From the store's axes to an index at which it is read.
+Renaming renaming(const Term& store, const std::vector<Expr>& index) {
+  Renaming renamed;
+  for (size_t axis = 0; axis + 1 < store->index.size(); axis++) {
+    if (!store->index[axis].constant()) renamed[id_of(store->index[axis])] = index[axis];
+  }
+  return renamed;
+}
+
+/// Whether, over a kernel's free axes, the load reads each element once.
+bool reads_each_once(const Term& load, const Shape& shape) {
+  if (!load->loaded.empty() || (!load->axes.empty() && id_of(load->axes[0]) < 0)) return false;
+  Expr rest = flatten(load->index, shape);
+  Expr stride = 1;
+  for (std::vector<Expr> axes = load->axes; !axes.empty();) {
+    const auto next = std::ranges::find_if(
+        axes, [&](const Expr& axis) { return !mentions(rest - stride * axis, axis); });
+    if (next == axes.end()) return false;
+    rest = rest - stride * *next;
+    stride = stride * extent_of(*next);
+    axes.erase(next);
+  }
+  return rest == 0 && stride == numel(shape);
+}
+
+/// Each axis of `guest` as one of `host` with its extent, so that the two share the most loads.
+std::optional<Renaming> sharing_loads(const Term& guest, const Term& host) {
+  constexpr size_t most_axes = 5;
+  if (guest->axes.size() > host->axes.size() || host->axes.size() > most_axes) return std::nullopt;
+  std::set<Hash> loads;
+  walk(host, [&](const Term& t) {
+    if (t->kind == Kind::Load) loads.insert(t->hash);
+    return true;
+  });
+  std::optional<Renaming> best;
+  double most = 0;
+  std::vector<Expr> order = host->axes;
+  do {
+    if (!std::ranges::equal(guest->axes, std::span(order).first(guest->axes.size()), {}, extent_of,
+                            extent_of))
+      continue;
+    Renaming renamed;
+    for (const Expr& axis : guest->axes) renamed.emplace(id_of(axis), order[renamed.size()]);
+    double shared = 0;
+    walk(substitute(guest, renamed), [&](const Term& t) {
+      shared += loads.contains(t->hash) ? volume(t) : 0;
+      return true;
+    });
+    if (shared > most) std::tie(most, best) = std::pair(shared, renamed);
+  } while (std::ranges::next_permutation(order, {}, id_of).found);
+  return best;
+}
+
+/// The stores of `host` and then those of `guest`, on the axes of `host`, or null. The two number
+/// their parameters alike, and each one's first store has all of its axes.
+Term on_common_axes(const Term& guest, const Term& host, const std::vector<Param>& params) {
+  constexpr int most_terms = 400;
+  const Term& first = guest->operands[0];
+  std::optional<Renaming> axes;
+  walk(host, [&](const Term& t) {
+    if (t->kind == Kind::Load && t->id == first->id && reads_each_once(t, params[t->id].shape))
+      axes = renaming(first, t->index);
+    return true;
+  });
+  if (!axes) axes = sharing_loads(guest, host);
+  if (!axes) return nullptr;
+  const Term moved = substitute(guest, *axes);
+  // With no element along one of the other axes, no job would run.
+  bool possible = std::ranges::all_of(host->axes, [&](const Expr& axis) {
+    return depends_on(moved, axis) || extent_of(axis).min() > 0;
+  });
+  int terms = 0;
+  const Term reading = rewrite(host, [&](const Term& t, Rewriter& self) {
+    terms++;
+    const auto made = std::ranges::find(moved->operands, t->id, &TermNode::id);
+    if (t->kind != Kind::Load || made == moved->operands.end()) return self.descend(t);
+    // Any other element is another job's.
+    possible &= std::equal(t->index.begin(), t->index.end(), (*made)->index.begin());
+    return cast(t->type, (*made)->operands[0]);
+  });
+  walk(moved, [&](const Term&) { return ++terms <= most_terms; });
+  std::vector<Term> stores = reading->operands;
+  stores.insert(stores.end(), moved->operands.begin(), moved->operands.end());
+  return possible && terms <= most_terms ? group(stores) : nullptr;
+}
+
+class Joiner {
+ public:
+  Joiner(Regions& regions, const CostModel& cost)
+      : regions_(regions), cost_(cost), readers_(regions.tensors.size()) {
+    writers_.resize(regions.tensors.size(), -1);
+    for (const auto& [id, region] : regions.list) enter(id, region);
+  }
+
+  void run() {
+    for (auto next = regions_.list.begin(); next != regions_.list.end();) {
+      for (std::optional<int> id = (next++)->first; id;) id = join_with_best(*id);
+    }
+  }
+
+ private:
+  struct Joined {
+    std::shared_ptr<const Kernel> kernel;
+    std::vector<int> used;
+  };
+
+  double elements(int t) const {
+    return typical_bytes(regions_.tensors[t]) /
+           static_cast<double>(size_of(regions_.tensors[t].type));
+  }
+
+  bool is_plain(const Region& region) const {
+    const int t = region.tensors[0];
+    return !regions_.tensors[t].constant && !regions_.scattered[t] && !region.external &&
+           !is_copy(region) && region.store()->write == Write::Set;
+  }
+
+  bool replaces_state(const Region& region) const {
+    return std::ranges::any_of(region.writes(), [&](int t) { return regions_.replaced[t] >= 0; });
+  }
+
+  /// The nearest regions before it that make or read one of its large operands.
+  std::set<int> neighbours(int id) const {
+    constexpr int nearest = 3;
+    const Region& region = regions_.list.at(id);
+    std::set<int> found;
+    for (const int t : region.reads()) {
+      if (elements(t) < elements(region.tensors[0])) continue;
+      if (writers_[t] >= 0) found.insert(writers_[t]);
+      auto reader = readers_[t].find(id);
+      for (int count = 0; count < nearest && reader != readers_[t].begin(); count++)
+        found.insert(*--reader);
+    }
+    return found;
+  }
+
+  /// Which of the two's places both can run at, without costing another region its work in place.
+  std::optional<int> common_place(int early, int late) const {
+    const Region &first = regions_.list.at(early), &second = regions_.list.at(late);
+    const auto between = [&](int t, const auto& matters) {
+      return std::any_of(readers_[t].upper_bound(early), readers_[t].lower_bound(late), matters);
+    };
+    const auto is_needed = [&](int t) { return between(t, [](int) { return true; }); };
+    const auto is_overwritten = [&](int t) {
+      return between(t, [&](int id) {
+        return std::ranges::any_of(regions_.list.at(id).writes(), [&](int next) {
+          return regions_.replaced[next] == t || regions_.scattered[next];
+        });
+      });
+    };
+    if (std::ranges::none_of(first.writes(), is_needed) &&
+        std::ranges::none_of(first.reads(), is_overwritten))
+      return late;
+    const bool is_ready =
+        std::ranges::all_of(second.reads(), [&](int t) { return writers_[t] <= early; });
+    return is_ready && !replaces_state(second) ? std::optional(early) : std::nullopt;
+  }
+
+  /// Returns where the joined region is, if there is one.
+  std::optional<int> join_with_best(int late) {
+    // Short folds gain little but a launch, which independent kernels share anyway.
+    constexpr double short_seconds = 8e-6, least_gain = 0.05;
+    const Region second = regions_.list.at(late);
+    if (!is_plain(second)) return std::nullopt;
+    struct {
+      double gain = 0;
+      int early = 0, place = 0;
+      Region region;
+    } best;
+    for (const int early : neighbours(late)) {
+      const Region& first = regions_.list.at(early);
+      const std::optional<int> place = is_plain(first) ? common_place(early, late) : std::nullopt;
+      const bool has_folds = first.kernel->root->height + second.kernel->root->height > 0;
+      // State is overwritten in place only by a kernel without folds.
+      if (!place || (has_folds && (replaces_state(first) || replaces_state(second)))) continue;
+      // Unless it reads the other's results, the one with the larger result lends its axes.
+      const bool hosts =
+          elements(first.tensors[0]) > elements(second.tensors[0]) &&
+          std::ranges::none_of(second.reads(), [&](int t) { return writers_[t] == early; });
+      const Region both = hosts ? joined(late, early) : joined(early, late);
+      if (!both.kernel) continue;
+      const double apart = cost_(*first.kernel) + cost_(*second.kernel);
+      if (has_folds && apart < 2 * short_seconds) continue;
+      const double gain = apart - cost_(*both.kernel);
+      if (gain > std::max({best.gain, least_gain * apart, has_folds ? short_seconds / 2 : 0}))
+        best = {gain, early, *place, both};
+    }
+    if (!best.region.kernel) return std::nullopt;
+    remove(best.early);
+    remove(late);
+    enter(best.place, regions_.list[best.place] = best.region);
+    return best.place;
+  }
+
+  /// Memoised by structure. It has no kernel if the two do not fit together.
+  Region joined(int guest, int host) {
+    constexpr size_t most_stores = 4, most_params = 32;
+    const Region &first = regions_.list.at(guest), &second = regions_.list.at(host);
+    std::vector<int> tensors = second.tensors;
+    std::vector<int> numbers;
+    std::set<int> unneeded;
+    Hash key = hash_of(first.kernel->hash, second.kernel->hash);
+    for (const int t : first.tensors) {
+      const auto number = static_cast<int>(std::ranges::find(tensors, t) - tensors.begin());
+      if (number == std::ssize(tensors)) tensors.push_back(t);
+      if (writers_[t] == guest && !regions_.pinned[t] && readers_[t] == std::set{host})
+        unneeded.insert(number);
+      key = hash_of(key, numbers.emplace_back(number), unneeded.size());
+    }
+    const auto [entry, is_new] = joined_.try_emplace(key);
+    Joined& known = entry->second;
+    const size_t kept = first.writes().size() - unneeded.size();
+    // Whether to store a region's only result has been decided already.
+    if (is_new && kept > 0 && kept + second.writes().size() <= most_stores &&
+        tensors.size() <= most_params) {
+      std::vector<Param> params;
+      for (const int t : tensors) params.push_back(regions_.tensors[t]);
+      const Term own = renumber_params(first.kernel->root, numbers);
+      if (const Term both = on_common_axes(own, second.kernel->root, params)) {
+        std::vector<Term> stores = both->operands;
+        std::erase_if(stores, [&](const Term& store) { return unneeded.contains(store->id); });
+        known.kernel = std::make_shared<const Kernel>(
+            make_kernel(params, group(stores), known.used,
+                        stricter(first.kernel->operands, second.kernel->operands)));
+      }
+    }
+    Region result{known.kernel, known.used};
+    for (int& t : result.tensors) t = tensors[t];
+    return result;
+  }
+
+  void enter(int id, const Region& region) {
+    for (const int t : region.reads()) readers_[t].insert(id);
+    for (const int t : region.writes()) writers_[t] = id;
+  }
+
+  void remove(int id) {
+    for (const int t : regions_.list.at(id).reads()) readers_[t].erase(id);
+    regions_.list.erase(id);
+  }
+
+  Regions& regions_;
+  const CostModel& cost_;
+  std::vector<std::set<int>> readers_;  ///< By tensor.
+  std::vector<int> writers_;            ///< By tensor: the last one, or -1.
+  std::unordered_map<Hash, Joined> joined_;
+};
+
+}  // namespace
+
+void join_regions(Regions& regions, const CostModel& cost) { Joiner(regions, cost).run(); }
+
+}  // namespace snell
