@@ -24,7 +24,7 @@ file(GLOB sources CONFIGURE_DEPENDS ext/*.cpp)
 nanobind_add_module(python_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 set_target_properties(python_core PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package})
 target_include_directories(python_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(python_core PRIVATE snell::core fmt::fmt)
+target_link_libraries(python_core PRIVATE snell::autograd fmt::fmt)
 target_link_options(python_core PRIVATE LINKER:--exclude-libs,ALL)
 target_compile_options(python_core PRIVATE -O1)
 set_source_files_properties(ext/module.cpp PROPERTIES

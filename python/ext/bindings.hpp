@@ -23,6 +23,7 @@ struct Symbolic {
 void bind_graph(nb::module_& module);
 void bind_buffer(nb::module_& module);
 void bind_program(nb::module_& module);
+void bind_training(nb::module_& module);
 void bind_lowering(nb::module_& module);
 /// The tensor API: functions of the module, and the operators of `Tensor`.
 void bind_ops(nb::module_& module, nb::class_<Tensor>& tensor);

@@ -1,7 +1,11 @@
 // What the PyTorch backend needs beyond the public API. Nothing here is checked: PyTorch has
 // already proved the sizes, and its tensors vouch for the addresses.
+#include <nanobind/stl/map.h>
+
 #include "bindings.hpp"
+#include "compile/program.hpp"
 #include "ops/primitives.hpp"
+#include "snell/origin.hpp"
 
 namespace snell::python {
 namespace {
@@ -78,6 +82,18 @@ class Launch {
   bool on_host_, checks_indices_;
 };
 
+std::map<int, Shape> stored_shapes(const Graph& graph, const std::vector<std::string>& weights,
+                                   const Device& device, bool tf32) {
+  const nb::gil_scoped_release release;
+  const std::vector<bool> stored =
+      stored_nodes(graph, {weights.begin(), weights.end()}, {.device = device, .tf32 = tf32});
+  std::map<int, Shape> shapes;
+  for (int id = 0; id < std::ssize(stored); id++) {
+    if (stored[id]) shapes[id] = GraphAccess::data(graph).nodes[id].shape;
+  }
+  return shapes;
+}
+
 }  // namespace
 
 void bind_lowering(nb::module_& module) {
@@ -100,6 +116,11 @@ void bind_lowering(nb::module_& module) {
       .def(nb::init<Program, std::vector<int64_t>, std::vector<nb::tuple>, nb::callable,
                     const nb::callable&, nb::callable>())
       .def("issue", &Launch::issue);
+  module.def("_number_of", number_of);
+  module.def("_node_count",
+             [](const Graph& graph) { return GraphAccess::data(graph).nodes.size(); });
+  module.def("_stored_shapes", stored_shapes, "graph"_a, "weights"_a, "device"_a, "tf32"_a,
+             "By number, the shapes of the nodes that a plan would keep in memory.");
   module.attr("_GPU_ALIGNMENT") = Launch::gpu_alignment;
   module.def("_checks_indices", [](const Program& program) { return program.checks_indices(); });
 }

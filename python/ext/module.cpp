@@ -14,5 +14,6 @@ NB_MODULE(_core, module) {
   bind_buffer(module);
   bind_graph(module);
   bind_program(module);
+  bind_training(module);
   bind_lowering(module);
 }

@@ -8,7 +8,8 @@ namespace {
 
 Program compile_graph(const Graph& graph, double search_seconds,
                       const std::optional<Device>& device, bool libraries, bool tf32,
-                      int activation_bits, const std::optional<Arrays>& examples) {
+                      int activation_bits, std::optional<size_t> memory_limit,
+                      const std::optional<Arrays>& examples) {
   const auto uninterrupted = [](const SearchProgress&) {
     const nb::gil_scoped_acquire acquire;
     return !PyErr_Occurred() && PyErr_CheckSignals() == 0;
@@ -18,6 +19,7 @@ Program compile_graph(const Graph& graph, double search_seconds,
                                .libraries = libraries,
                                .tf32 = tf32,
                                .activation_bits = activation_bits,
+                               .memory_limit = memory_limit,
                                .examples = examples ? to_buffers(*examples) : Buffers(),
                                .on_progress = uninterrupted};
   Program program;
@@ -57,6 +59,7 @@ void bind_program(nb::module_& module) {
 
   nb::class_<Report>(module, "ProgramReport", "A program's kernels. Printing it explains them.")
       .def_ro("kernels", &Report::kernels)
+      .def_ro("launches", &Report::launches)
       .def_ro("scratch_bytes", &Report::scratch_bytes)
       .def("__str__", [](const Report& self) { return self.str(); });
 
@@ -67,7 +70,7 @@ void bind_program(nb::module_& module) {
 
   module.def("compile", compile_graph, "graph"_a, nb::kw_only(), "search_seconds"_a = 0.0,
              "device"_a = nb::none(), "libraries"_a = true, "tf32"_a = false,
-             "activation_bits"_a = 0, "examples"_a = nb::none());
+             "activation_bits"_a = 0, "memory_limit"_a = nb::none(), "examples"_a = nb::none());
 }
 
 }  // namespace snell::python

@@ -254,6 +254,28 @@ def test_gradients_come_from_the_same_compiler(dynamic):
     assert forward.kernels and backward.kernels
 
 
+def saved_by(function, *inputs):
+    """The shapes of what the forward pass leaves for the backward one, and the gradients."""
+    shapes = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: shapes.append(x.shape) or x, lambda x: x
+    ):
+        loss = function(*inputs)
+    return shapes, torch.autograd.grad(loss, inputs)
+
+
+def test_the_planner_decides_what_is_saved_for_the_gradient():
+    def attention(q, k, v):
+        return ((q @ k.T).softmax(-1) @ v).square().sum()
+
+    inputs = [torch.randn(1024, 16, requires_grad=True) for _ in range(3)]
+    eager_shapes, expected = saved_by(attention, *inputs)
+    shapes, gradients = saved_by(torch.compile(attention, backend="snell"), *inputs)
+    assert (1024, 1024) in eager_shapes
+    assert shapes and (1024, 1024) not in shapes
+    torch.testing.assert_close(gradients, expected, rtol=1e-3, atol=1e-3)
+
+
 def test_training_moves_the_statistics_of_a_batch_norm():
     ours, theirs = (nn.BatchNorm1d(4).to(DEVICE) for _ in range(2))
     x = randn(16, 4)

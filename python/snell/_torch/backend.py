@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
@@ -22,6 +21,7 @@ from snell._torch.lowering import Lowering
 from snell._torch.options import Options, parse_options
 from snell._torch.overlap import guard_overlaps
 from snell._torch.partition import Partition
+from snell._torch.saving import split_joint_graph
 from snell._torch.sizes import equate_lookalikes
 from snell.aten import decompositions
 
@@ -88,7 +88,7 @@ def compile_captured(module: GraphModule, inputs: Sequence[Any], options: Option
 
     trace_and_compile = aot_autograd(
         fw_compiler=compile_boxed,
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=split_joint_graph,
         decompositions=decompositions(),  # type: ignore[arg-type]
         keep_inference_input_mutations=True,
     )

@@ -38,6 +38,14 @@ def allocator(device: torch.device) -> Callable[[Ints, Ints, torch.dtype], torch
     return lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype, device=device)
 
 
+def snell_device(device: torch.device) -> s.Device:
+    return s.Device(str(device), torch.get_num_threads())
+
+
+def allows_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def bytes_(count: int) -> Allocation:
     return (count,), (1,), torch.uint8
 
@@ -103,18 +111,15 @@ class Call:
         program = s.compile(
             self.graph,
             search_seconds=self._options.search_seconds,
-            device=self._snell_device(),
+            device=snell_device(self._device),
             libraries=self._options.libraries,
-            tf32=self._gpu is not None and torch.backends.cuda.matmul.fp32_precision == "tf32",
+            tf32=allows_tf32(self._device),
             examples=self._examples(symbols, inputs),
         )
         self._report._programs.append(program.report())
         self._report._seconds += time.perf_counter() - start
         self._checks_indices = s._checks_indices(program)
         return program
-
-    def _snell_device(self) -> s.Device:
-        return s.Device(str(self._device), torch.get_num_threads())
 
     def _examples(self, symbols: Ints, inputs: Tensors) -> dict[str, Any] | None:
         if self._options.search_seconds == 0:
@@ -128,7 +133,7 @@ class Call:
         return buffers
 
     def _buffers(self, symbols: Ints, inputs: Tensors) -> dict[str, Any]:
-        device = self._snell_device()
+        device = snell_device(self._device)
         buffers = {
             name: s._wrap(s.DType.U8, [value, 0], 0, device)
             for name, value in zip(self._sizes, symbols, strict=True)

@@ -64,8 +64,7 @@ class Attention:
     def _scores(self) -> Tensor:
         scores = _product(self.query, _flip(self._shared(self.key))) * self._scale()
         if self.is_causal:
-            everything = s.full(scores.graph, scores.shape[-2:], True)
-            scores = s.where(s.tril(everything), scores, -math.inf)
+            scores = s.where(_is_earlier(scores), scores, -math.inf)
         if self.bias is None:
             return scores
         if self.bias.dtype == DType.BOOL:
@@ -79,6 +78,15 @@ class Attention:
     def _gathered(self, grad: Tensor, x: Tensor) -> Tensor:
         """The gradient of `x`, from that of `_shared(x)`."""
         return s.sum(s.unflatten(grad, 1, [x.size(1), -1]), 2)
+
+
+def _is_earlier(scores: Tensor) -> Tensor:
+    """As `scaled_dot_product_attention` spells its mask, so that the two share their maximum."""
+    queries, keys = scores.shape[-2:]
+    longest = max(size if isinstance(size, int) else size.max for size in (queries, keys))
+    dtype = DType.I32 if longest < 2**31 else DType.I64
+    limits = s.arange(scores.graph, 1, queries + 1, 1, dtype)
+    return s.arange(scores.graph, 0, keys, 1, dtype) < s.unsqueeze(limits, 1)
 
 
 def _flip(x: Tensor) -> Tensor:
