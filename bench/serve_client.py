@@ -16,8 +16,11 @@ SNELL = Path(__file__).resolve().parents[1] / "build" / "snell"
 
 class Refused(Exception):
     def __init__(self, status: int, body: bytes) -> None:
-        super().__init__(f"{status}: {body.decode(errors='replace')}")
-        self.status = status
+        super().__init__(status, body)  # So that it can pass between processes.
+        self.status, self.body = status, body
+
+    def __str__(self) -> str:
+        return f"{self.status}: {self.body.decode(errors='replace')}"
 
 
 @dataclass
@@ -31,30 +34,10 @@ class Answer:
     reused_tokens: int = 0
 
 
-class Server:
-    """A process of our own. It may be killed and started again, on another port."""
-
-    def __init__(self, arguments: Sequence[str | Path], snell: Path = SNELL) -> None:
-        self.command = [str(word) for word in (snell, "serve", *arguments, "--port", "0", "--json")]
+class Client:
+    def __init__(self, url: str) -> None:
+        self.url = url
         self.headers: dict[str, str] = {}
-        self.start()
-
-    def start(self) -> None:
-        self.process = subprocess.Popen(self.command, stdout=subprocess.PIPE)
-        assert self.process.stdout
-        with self.process.stdout as output:
-            line = output.readline()
-        if not line:
-            raise RuntimeError(f"the server did not start: its status is {self.process.wait()}")
-        self.url: str = json.loads(line)["url"]
-
-    def stop(self) -> int:
-        """Returns the exit status."""
-        self.process.terminate()
-        try:
-            return self.process.wait(60)
-        finally:
-            self.process.kill()
 
     def connect(self) -> http.client.HTTPConnection:
         return http.client.HTTPConnection(urlsplit(self.url).netloc, timeout=600)
@@ -113,3 +96,29 @@ class Server:
         if len(answer.ids) != tokens:
             raise RuntimeError(f"{tokens} tokens were asked for, and {len(answer.ids)} came")
         return answer
+
+
+class Server(Client):
+    """A process of our own. It may be killed and started again, on another port."""
+
+    def __init__(self, arguments: Sequence[str | Path], snell: Path = SNELL) -> None:
+        self.command = [str(word) for word in (snell, "serve", *arguments, "--port", "0", "--json")]
+        super().__init__("")
+        self.start()
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(self.command, stdout=subprocess.PIPE)
+        assert self.process.stdout
+        with self.process.stdout as output:
+            line = output.readline()
+        if not line:
+            raise RuntimeError(f"the server did not start: its status is {self.process.wait()}")
+        self.url = json.loads(line)["url"]
+
+    def stop(self) -> int:
+        """Returns the exit status."""
+        self.process.terminate()
+        try:
+            return self.process.wait(60)
+        finally:
+            self.process.kill()

@@ -7,12 +7,14 @@ Whatever it does not know goes to the server, which it starts. The prompts are r
 
 import argparse
 import json
+import math
+import multiprocessing
 import random
 import statistics
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from serve_client import SNELL, Server
+from serve_client import SNELL, Client, Server
 
 
 def random_ids(count: int) -> list[int]:
@@ -21,14 +23,14 @@ def random_ids(count: int) -> list[int]:
 
 def throughput(server: Server, streams: int, prompt: int, tokens: int) -> dict[str, float]:
     prompts = [random_ids(prompt) for _ in range(streams)]
-    with ThreadPoolExecutor(streams) as pool:
-        answers = list(pool.map(lambda ids: server.complete(ids, tokens), prompts))
+    # One interpreter could not read as fast as a GPU writes.
+    with multiprocessing.get_context("fork").Pool(streams) as pool:
+        answers = pool.map(partial(Client(server.url).complete, tokens=tokens), prompts, 1)
     seconds = max(a.last_token for a in answers) - min(a.sent for a in answers)
+    decoding = statistics.median(a.last_token - a.first_token for a in answers)
     return {
         "output_tokens_per_second": streams * tokens / seconds,
-        "decode_tokens_per_second_each": statistics.median(
-            (tokens - 1) / (a.last_token - a.first_token) for a in answers
-        ),
+        "decode_tokens_per_second_each": (tokens - 1) / decoding if decoding else math.inf,
         "first_token_seconds": statistics.median(a.first_token - a.sent for a in answers),
     }
 

@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("SNELL_BUILD_DIR", ROOT / "build")).resolve()
 sys.path.append(str(ROOT / "bench"))
 
-from serve_client import Refused, Server  # noqa: E402
+from serve_client import Client, Refused  # noqa: E402
 
 pytestmark = pytest.mark.skipif(
     not find_spec("ray"), reason="needs `pip install 'ray[serve]'`, which takes a minute and 400 MB"
@@ -29,14 +29,6 @@ pytestmark = pytest.mark.skipif(
 LOOKUP = next((ROOT / "tests/python/data/store-version-1/graphs").glob("*/graph"))
 SIZES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 256}
 HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
-
-
-class Proxy(Server):
-    """Ray's, in place of a process of our own."""
-
-    def __init__(self, port):
-        self.url = f"http://127.0.0.1:{port}"
-        self.headers = {"Authorization": "Bearer key"}
 
 
 def eventually(holds, seconds=120):
@@ -81,7 +73,9 @@ def proxy(tmp_path, monkeypatch):
         ray.init("local", include_dashboard=False, _temp_dir=short_path, **resources)
         try:
             serve.start(http_options={"host": "127.0.0.1", "port": port})
-            yield Proxy(port)
+            client = Client(f"http://127.0.0.1:{port}")
+            client.headers = {"Authorization": "Bearer key"}
+            yield client
         finally:
             ray.shutdown()
 
@@ -114,10 +108,8 @@ def test_replicas_scale_from_zero_and_back(proxy, tmp_path):
         proxy.json("/v1/completions", {"prompt": [1], "n": 0})
     with pytest.raises(Refused, match="405.*one replica"):
         proxy.json("/v2/repository/models/lookup", LOOKUP.read_bytes(), "PUT")
-    stranger = Proxy(proxy.url.rpartition(":")[2])
-    stranger.headers = {}
     with pytest.raises(Refused, match="401"):
-        stranger.json("/v1/models")
+        Client(proxy.url).json("/v1/models")
 
     # A client that leaves ends its work, and so it was streamed to.
     proxy.complete([1], 8000, leave_after=1, n=64)
