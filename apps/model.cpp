@@ -59,6 +59,22 @@ auto with_progress(const Compile& compile) {
   exit_interrupted();
 }
 
+/// A model has several programs, so no one of them can refuse a pin that is not its own.
+void note_stray_pins(const ModelArguments& arguments,
+                     std::initializer_list<const Report*> reports) {
+  std::map<std::string, std::string> stray = arguments.options.steering.pins;
+  for (const Report* report : reports) {
+    for (const KernelReport& kernel : report->kernels) stray.erase(kernel.name);
+  }
+  for (const auto& [name, schedule] : stray)
+    note(fmt::format("snell: the pinned kernel {} is not one that `snell explain` lists", name));
+}
+
+ModelReport noting_stray_pins(const ModelArguments& arguments, ModelReport report) {
+  note_stray_pins(arguments, {&report.decode, &report.prefill});
+  return report;
+}
+
 }  // namespace
 
 LanguageModel load_model(const ModelArguments& arguments) {
@@ -71,14 +87,17 @@ BatchedModel load_batched_model(const ModelArguments& arguments, const BatchOpti
 
 ModelReport compile_model(BatchedModel& model, const ModelArguments& arguments, int64_t position) {
   const std::chrono::duration<double> budget(arguments.search_seconds);
-  return with_progress([&](const auto& show) { return model.compile({budget, position, show}); });
+  return noting_stray_pins(arguments, with_progress([&](const auto& show) {
+                             return model.compile({budget, position, show});
+                           }));
 }
 
 ModelReport compile_model(LanguageModel& model, const ModelArguments& arguments, int64_t position) {
   const std::chrono::duration<double> budget(arguments.search_seconds);
-  return with_progress([&](const auto& show) {
+  const auto compile = [&](const auto& show) {
     return model.compile(arguments.sampling, {budget, position, show});
-  });
+  };
+  return noting_stray_pins(arguments, with_progress(compile));
 }
 
 bool is_snell_file(const std::string& name, std::string_view kind) {
@@ -99,13 +118,15 @@ Program compile_showing_progress(std::string_view name, const Graph& graph,
 
 Program compile_graph_file(const ModelArguments& arguments) {
   const Device device(arguments.device, arguments.threads);
-  return compile_showing_progress(
-      "the graph", Graph::load(arguments.name, device),
-      {.search = std::chrono::duration<double>(arguments.search_seconds),
-       .device = device,
-       .libraries = arguments.options.libraries,
-       .activation_bits = arguments.options.int8_activations ? 8 : 0,
-       .steering = arguments.options.steering});
+  const Program program =
+      compile_showing_progress("the graph", Graph::load(arguments.name, device),
+                               {.search = std::chrono::duration<double>(arguments.search_seconds),
+                                .device = device,
+                                .libraries = arguments.options.libraries,
+                                .activation_bits = arguments.options.int8_activations ? 8 : 0,
+                                .steering = arguments.options.steering});
+  note_stray_pins(arguments, {&program.report()});
+  return program;
 }
 
 void hint_if_untuned(const ModelReport& report, const ModelArguments& arguments) {

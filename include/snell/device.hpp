@@ -14,8 +14,8 @@ class Backend;
 /// A shared handle. Opening a GPU twice gives the same device.
 class Device {
  public:
-  /// `name` is "auto" (a GPU if one works, else the CPU), "cpu", "cuda" or "cuda:N". `threads` is
-  /// the size of the CPU's pool; 0 takes one for each core that the process may use.
+  /// `name` is "auto" (CUDA, or else the CPU), "cpu", "cuda[:N]" or "vulkan[:N]". `threads`
+  /// is the size of the CPU's pool; 0 takes one for each core that the process may use.
   /// "cpu:SET" and "cuda:SET", such as "cpu:avx2" and "cuda:sm_90", compile for another machine's
   /// instruction set. Their programs can be saved, and run only if this CPU has that set.
   Device(std::string_view name = "auto", int threads = 0);
@@ -24,7 +24,7 @@ class Device {
   explicit Device(std::shared_ptr<Backend> backend) : backend_(std::move(backend)) {}
   const std::shared_ptr<Backend>& backend() const { return backend_; }
 
-  /// "cpu" or "cuda:N".
+  /// "cpu", "cuda:N" or "vulkan:N".
   std::string name() const;
   /// The hardware, such as "NVIDIA H200".
   std::string description() const;

@@ -48,11 +48,11 @@ typedef struct snell_tensor {
 /// The reason for this thread's last failure.
 const char* snell_error(void);
 
-/// `device` is "cpu", "cuda" or "cuda:N", or NULL for the kind that the file was compiled for.
+/// `device` is "cpu", "cuda[:N]" or "vulkan[:N]", or NULL for the kind that the file is for.
 /// `threads` is the size of the CPU's pool; 0 takes one for each core.
 snell_file* snell_open(const char* path, const char* device, int threads);
 void snell_close(snell_file* file);
-/// "cpu" or "cuda:N".
+/// "cpu", "cuda:N" or "vulkan:N".
 const char* snell_device(const snell_file* file);
 /// `name` may be NULL if the file holds one program.
 const snell_program* snell_find(const snell_file* file, const char* name);

@@ -2,7 +2,8 @@ add_library(mock_full_disk MODULE mocks/full_disk.cpp)
 add_library(mock_nvidia MODULE mocks/nvidia.cpp)
 set_target_properties(mock_nvidia PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1)
 
-snell_test(cli command.cpp command_test.cpp compile_test.cpp devices_test.cpp page_test.cpp search_test.cpp)
+snell_test(cli command.cpp command_test.cpp compile_test.cpp devices_test.cpp page_test.cpp search_test.cpp
+  steering_test.cpp)
 target_include_directories(cli_test PRIVATE ../core)
 target_link_libraries(cli_test PRIVATE
   tiny_model snell::models nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

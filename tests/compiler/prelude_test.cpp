@@ -87,11 +87,15 @@ Buffers run_scheduled(const Graph& graph, const Device& device, const Digits& di
   return Executable(std::move(plan), device, {{all.hash, routine}}).run(inputs, {});
 }
 
-/// A few units in the last place for what a library computes, and none for the rest.
-std::vector<double> tolerances(const std::string& name, const Buffer& expected) {
+/// A few units in the last place for what a library computes, and none for the rest. Vulkan
+/// leaves as much to quotients and roots, and lets subnormals become 0.
+std::vector<double> tolerances(const std::string& name, const Buffer& expected,
+                               const Device& device) {
+  const bool is_loose = device.name().starts_with("vulkan") && is_float(expected.dtype());
   const bool is_close = name == "log2" || name == "exp2" || name == "sin" || name == "cos" ||
-                        name == "tanh" || name == "rsqrt";
-  if (!is_close) return {};
+                        name == "tanh" || name == "rsqrt" ||
+                        (is_loose && (name == "div" || name == "recip" || name == "sqrt"));
+  if (!is_close && !is_loose) return {};
   const DType type = expected.dtype();
   const double unit = type == F64           ? 0x1p-50
                       : type == F32         ? 0x1p-21
@@ -99,7 +103,10 @@ std::vector<double> tolerances(const std::string& name, const Buffer& expected) 
                       : is_byte_float(type) ? 0x1p-2
                                             : 0x1p-7;
   std::vector<double> list = expected.to_doubles();
-  for (double& x : list) x = std::isfinite(x) ? std::abs(x) * unit : 0;
+  for (double& x : list)
+    x = is_loose && x != 0 && std::abs(x) < FLT_MIN ? std::abs(x)
+        : is_close && std::isfinite(x)              ? std::abs(x) * unit
+                                                    : 0;
   return list;
 }
 
@@ -123,7 +130,7 @@ TEST_P(Prelude, AgreesWithTheInterpreterOnEdgeValues) {
     const Digits wide{.lanes = target.lanes, .vector = target.lanes_are_threads ? 4 : 1};
     for (const Digits& digits : {Digits{.serial = 64}, wide}) {
       for (const auto& [name, actual] : run_scheduled(graph, device, digits, inputs)) {
-        EXPECT_TRUE(matches(actual, expected.at(name), tolerances(name, expected.at(name))))
+        EXPECT_TRUE(matches(actual, expected.at(name), tolerances(name, expected.at(name), device)))
             << name << " on " << device.name() << " with " << digits.lanes << " lane(s)";
       }
     }

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import DEVICE, deviation, reference_logits, snell_json, snell_logits
+from harness import DEVICE, deviation, reference_logits, snell_json, snell_logits, whole
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -69,3 +69,18 @@ def test_the_prompt_and_the_greedy_tokens_are_the_same(folder, model, prompt):
     assert result["prompt_ids"] == prompt
     assert result["output_ids"] == answer
     assert result["text"] == Tokenizer.from_file(f"{folder}/tokenizer.json").decode(answer)
+
+
+@whole
+def test_vulkan_gives_the_cpus_greedy_tokens(folder):
+    vulkan = next(each for each in snell_json("devices") if each["name"].startswith("vulkan"))
+    if not vulkan["usable"]:
+        pytest.skip(vulkan["description"])
+    flags = ("--dtype", "f32", "--context", CONTEXT, "--temperature", 0, "--max-tokens", 6)
+    cpu, other = (
+        snell_json("run", MODEL, "--device", device, "--raw", "--prompt", "Light bends", *flags)
+        for device in ("cpu", "vulkan")
+    )
+    assert other["device"] == vulkan["name"]
+    assert len(cpu["output_ids"]) == 6
+    assert other["output_ids"] == cpu["output_ids"]

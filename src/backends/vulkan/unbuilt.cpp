@@ -10,7 +10,6 @@ namespace snell {
 }
 
 int count_vulkan_devices() { refuse(); }
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the real one keeps them
 std::shared_ptr<Backend> open_vulkan(int, VulkanOptions) { refuse(); }
 std::string metal_source(const Device&, const std::string&) { refuse(); }
 
