@@ -47,4 +47,4 @@ class Rollout:
         seen, odds, right, reached, ages = map(torch.stack, zip(*steps, strict=True))
         pushes = right * 2.0 - 1
         self.record = seen, reached, pushes, nn.functional.logsigmoid(odds * pushes), ages
-        return self.returns.mean().item()
+        return float(self.returns.mean())

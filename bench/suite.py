@@ -132,6 +132,7 @@ def gpu_jobs(options: argparse.Namespace, obstacle: str) -> Iterator[Job]:
     yield Job(name, partial(snell_bench, name, model, options, 8064), obstacle)
     for name, pattern, packages in (
         ("kernels", "", ["torch", "snell"]),
+        ("training", "gpt2|attention", ["torch", "snell"]),
         ("models", "vit|resnet|bert", ["torch", "snell", "timm", "transformers"]),
     ):
         missing = ", ".join(package for package in packages if not find_spec(package))

@@ -25,6 +25,7 @@ from gpt2 import Config, Gpt2, graph_loss
 from kernels import LONGEST_REST, REST, in_turns
 from results import Measurement, save_measurements
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 RATE = 3e-4
 Step = Callable[[], Any]
@@ -108,10 +109,10 @@ class OneProgram:
         self.compile_seconds = time.perf_counter() - start
 
     def __call__(self) -> Tensor:
-        return torch.from_dlpack(self.program.run(self.inputs)["loss"])
+        return from_dlpack(self.program.run(self.inputs)["loss"])
 
     def peak_bytes(self) -> int:
-        held = sum(torch.from_dlpack(buffer).nbytes for buffer in self.state.buffers().values())
+        held = sum(from_dlpack(buffer).nbytes for buffer in self.state.buffers().values())
         return held + self.program.report().scratch_bytes
 
 

@@ -200,3 +200,20 @@ def test_what_cannot_be_exported_is_named_and_nothing_is_written(tmp_path):
         shapes = [{0: Dim.AUTO}]
         snell.export(lambda x: x.view(-1, 3) + 1, [randn(6)], tmp_path / "b", dynamic_shapes=shapes)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_trainer_follows_pytorchs_adamw():
+    x, w = randn(32, 4), randn(3, 4).requires_grad_()
+    graph, state = snell.Graph(), snell.TrainingState(snell.Device(DEVICE))
+    trainer = snell.Trainer(graph, state)
+    y = snell.linear(graph.input("x", [32, 4]), trainer.parameter("w", w.detach()))
+    trainer.adamw(snell.grad(snell.sum(y * y), trainer.parameters()), 0.1, beta1=0.5)
+    step = snell.compile(graph, device=state.device)
+    optimizer = torch.optim.AdamW([w], 0.1, (0.5, 0.999))
+    for _ in range(5):
+        step.run({"x": x})
+        (w.grad,) = torch.autograd.grad((x @ w.T).square().sum(), w)
+        optimizer.step()
+    torch.testing.assert_close(torch.from_dlpack(state.buffers()["w"]), w.detach())
+    with pytest.raises(snell.OutOfMemory, match="limit is 1 bytes"):
+        snell.compile(graph, device=state.device, memory_limit=1)
