@@ -23,4 +23,5 @@ dependencies:
   # For the tests.
   - gmock
   - gtest
+  - openmpi
   - python>=3.11,<3.14

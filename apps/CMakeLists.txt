@@ -1,5 +1,6 @@
 add_executable(snell
   bench.cpp
+  cluster.cpp
   compile.cpp
   deploy.cpp
   inspect.cpp

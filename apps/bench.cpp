@@ -7,6 +7,7 @@
 
 #include "json.hpp"
 #include "model.hpp"
+#include "snell/distributed.hpp"
 
 namespace snell::cli {
 namespace {
@@ -152,7 +153,7 @@ void bench(const ModelArguments& arguments, const BenchArguments& wanted, bool j
   const double decode = median(samples.decode);
   const Device device = model.device();
   const double bytes = model.bytes_per_token(mean_cached);
-  const double bandwidth = device.bandwidth();
+  const double bandwidth = device.bandwidth() * distributed::World().size();
   const double fraction = bytes * decode / bandwidth;
   if (json) {
     return Json::object({{"prefill_tokens_per_second", prefill},

@@ -26,6 +26,7 @@ struct ModelArguments {
   ModelOptions options;
   SamplingOptions sampling;
   double search_seconds = 0;
+  std::optional<double> memory;  ///< The bytes that each rank may use.
 };
 
 struct RunArguments {
@@ -49,8 +50,9 @@ struct PerplexityArguments {
 
 struct ExplainArguments {
   bool source = false;
-  bool metal = false;               ///< The source, translated.
-  std::optional<std::string> html;  ///< The file for a page.
+  bool metal = false;                  ///< The source, translated.
+  std::optional<std::string> html;     ///< The file for a page.
+  std::optional<std::string> cluster;  ///< The file that describes one.
 };
 
 struct ServeArguments {

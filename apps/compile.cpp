@@ -1,6 +1,7 @@
 // `snell compile`: a model's programs, or a graph's, in one compiled file.
 #include <fmt/core.h>
 
+#include "cluster.hpp"
 #include "json.hpp"
 #include "model.hpp"
 #include "page.hpp"
@@ -34,6 +35,7 @@ Json ports_json(const std::vector<Port>& ports) {
 }  // namespace
 
 void compile_to_file(const ModelArguments& given, const CompileArguments& arguments, bool json) {
+  require_one_rank(given, "a compiled file");
   check_output_path(arguments.output, given.name);
   ModelArguments source = given;
   if (!arguments.target.empty())

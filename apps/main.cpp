@@ -4,7 +4,7 @@
 #include <iostream>
 #include <regex>
 
-#include "commands.hpp"
+#include "cluster.hpp"
 
 namespace snell::cli {
 namespace {
@@ -85,7 +85,7 @@ void add_steering(CLI::App& command, Steering& steering) {
 CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::string& help,
                             Arguments& arguments) {
   CLI::App& command = *app.add_subcommand(name, help);
-  auto& [model, device, threads, options, sampling, search_seconds] = arguments.model;
+  auto& [model, device, threads, options, sampling, search_seconds, memory] = arguments.model;
   add_model_name(command, arguments);
   command.add_option("--device", device, "auto (the default), cpu, cuda[:N] or vulkan[:N]")
       ->check([](const std::string& text) {
@@ -111,6 +111,10 @@ CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::s
   command.add_option("--search", search_seconds, "Seconds to search for faster kernels")
       ->check(not_negative());
   command.add_flag("!--no-libraries", options.libraries, "Keep vendors' kernels out of the search");
+  command
+      .add_option("--memory", memory,
+                  "Bytes that each rank may use (default: its share of the free)")
+      ->check(between(1.0, 1e18, "a number of bytes, such as 8e9"));
   add_steering(command, options.steering);
   add_json(command, arguments);
   return command;
@@ -219,6 +223,12 @@ void add_explain(CLI::App& app, Arguments& arguments) {
           "--html", [&](const std::string& file) { arguments.explain.html = file; },
           "Write a page with the kernels' graph, roofline and code")
       ->type_name("FILE");
+  command
+      .add_option_function<std::string>(
+          "--cluster", [&](const std::string& file) { arguments.explain.cluster = file; },
+          "Only plan the split, for the devices that this JSON file describes")
+      ->type_name("FILE")
+      ->excludes("--device", "--html", "--memory", "--search");
   command.callback([&] { explain(arguments.model, arguments.explain, arguments.json); });
 }
 
@@ -336,7 +346,7 @@ void add_cache(CLI::App& app, Arguments& arguments) {
 }
 
 int report(std::string_view message, int status) {
-  std::cerr << "snell: " << message << '\n';
+  std::cerr << "snell: " + std::string(message) + '\n';  // At once: other ranks write too.
   if (status == exit_usage) std::cerr << "Run with --help for the usage.\n";
   return status;
 }
@@ -356,6 +366,7 @@ int main(int argc, char** argv) {
     add(app, arguments);
   }
   try {
+    join_ranks();
     app.parse(argc, argv);
     if (!app.get_subcommands().empty()) return 0;
     std::cerr << app.help();

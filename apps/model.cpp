@@ -6,6 +6,8 @@
 #include <fstream>
 #include <iomanip>
 
+#include "cluster.hpp"
+
 namespace snell::cli {
 
 std::function<void(const DownloadProgress&)> show_downloads(StatusLine& status) {
@@ -25,7 +27,8 @@ template <class Model>
 Model load_with_progress(const ModelArguments& arguments, const auto&... more) {
   StatusLine status;
   ModelOptions options = arguments.options;
-  options.device = Device(arguments.device, arguments.threads);
+  if (!options.shards) options.shards = shards_for(arguments);
+  if (!options.shards) options.device = Device(arguments.device, arguments.threads);
   options.on_download = show_downloads(status);
   status.label("loading");
   return Model(arguments.name, options, more...);
@@ -82,6 +85,7 @@ LanguageModel load_model(const ModelArguments& arguments) {
 }
 
 BatchedModel load_batched_model(const ModelArguments& arguments, const BatchOptions& batch) {
+  require_one_rank(arguments, "a batch of sequences");
   return load_with_progress<BatchedModel>(arguments, batch);
 }
 
@@ -108,23 +112,25 @@ bool is_snell_file(const std::string& name, std::string_view kind) {
   return first == "snell" && second == kind;
 }
 
-Program compile_showing_progress(std::string_view name, const Graph& graph,
-                                 CompileOptions options) {
+Program compile_showing_progress(std::string_view name, const Graph& graph, CompileOptions options,
+                                 distributed::Shards* shards) {
   return with_progress([&](const auto& show) {
     options.on_progress = [&](const SearchProgress& progress) { return show(name, progress); };
-    return compile(graph, options);
+    return shards ? shards->compile(graph, options) : compile(graph, options);
   });
 }
 
 Program compile_graph_file(const ModelArguments& arguments) {
-  const Device device(arguments.device, arguments.threads);
-  const Program program =
-      compile_showing_progress("the graph", Graph::load(arguments.name, device),
-                               {.search = std::chrono::duration<double>(arguments.search_seconds),
-                                .device = device,
-                                .libraries = arguments.options.libraries,
-                                .activation_bits = arguments.options.int8_activations ? 8 : 0,
-                                .steering = arguments.options.steering});
+  distributed::Shards* const shards = arguments.options.shards.get();
+  const Device device = shards ? shards->device() : Device(arguments.device, arguments.threads);
+  const Program program = compile_showing_progress(
+      "the graph", Graph::load(arguments.name, shards ? std::nullopt : std::optional(device)),
+      {.search = std::chrono::duration<double>(arguments.search_seconds),
+       .device = device,
+       .libraries = arguments.options.libraries,
+       .activation_bits = arguments.options.int8_activations ? 8 : 0,
+       .steering = arguments.options.steering},
+      shards);
   note_stray_pins(arguments, {&program.report()});
   return program;
 }

@@ -23,7 +23,8 @@ void hint_if_untuned(const ModelReport& report, const ModelArguments& arguments)
 
 /// `kind` is "graph" or "compiled".
 bool is_snell_file(const std::string& name, std::string_view kind);
-Program compile_showing_progress(std::string_view name, const Graph& graph, CompileOptions options);
+Program compile_showing_progress(std::string_view name, const Graph& graph, CompileOptions options,
+                                 distributed::Shards* shards = nullptr);
 /// For arguments that name a graph file in place of a model.
 Program compile_graph_file(const ModelArguments& arguments);
 

@@ -6,6 +6,7 @@
 #include <atomic>
 #include <csignal>
 
+#include "cluster.hpp"
 #include "json.hpp"
 #include "model.hpp"
 #include "serve/openai/openai.hpp"
@@ -62,6 +63,7 @@ std::shared_ptr<void> open_store(serve::HttpServer& server, const ModelArguments
 }  // namespace
 
 void run_server(const ModelArguments& model, const ServeArguments& arguments, bool json) {
+  require_one_rank(model, "a server");
   if (model.name.empty() && arguments.store.folder.empty())
     throw UsageError("there is nothing to serve: give a MODEL, or --store");
   if (is_snell_file(model.name, "graph") || is_snell_file(model.name, "compiled")) {

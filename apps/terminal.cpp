@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "snell/distributed.hpp"
 #include "snell/error.hpp"
 
 namespace snell::cli {
@@ -28,7 +29,12 @@ void on_interrupt_with_deadline(int) {
   alarm(1);
 }
 
-void write_stderr(std::string_view text) { std::fwrite(text.data(), 1, text.size(), stderr); }
+/// Of several ranks, the first speaks for all.
+bool speaks() { return distributed::World().rank() == 0; }
+
+void write_stderr(std::string_view text) {
+  if (speaks()) std::fwrite(text.data(), 1, text.size(), stderr);
+}
 
 size_t terminal_columns() {
   winsize size{};
@@ -38,6 +44,7 @@ size_t terminal_columns() {
 }  // namespace
 
 void print_result(std::string_view text) {
+  if (!speaks()) return;
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
     throw Error(fmt::format("cannot write the result: {}", std::strerror(errno)));
   }
@@ -45,14 +52,15 @@ void print_result(std::string_view text) {
 
 void note(std::string_view text) { write_stderr(fmt::format("{}\n", text)); }
 
-bool stdin_is_terminal() { return isatty(STDIN_FILENO); }
+bool stdin_is_terminal() { return distributed::World().size() == 1 && isatty(STDIN_FILENO); }
 
 std::string read_stdin() {
   std::string text;
   char block[1 << 16];
-  while (const size_t count = std::fread(block, 1, sizeof block, stdin)) text.append(block, count);
+  while (const size_t count = speaks() ? std::fread(block, 1, sizeof block, stdin) : 0)
+    text.append(block, count);
   if (std::ferror(stdin)) throw Error(fmt::format("cannot read stdin: {}", std::strerror(errno)));
-  return text;
+  return distributed::World().gather(text)[0];
 }
 
 std::string format_seconds(double seconds) {

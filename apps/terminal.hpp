@@ -1,4 +1,4 @@
-// The standard streams and Ctrl-C.
+// The standard streams and Ctrl-C. Under mpirun they are the first rank's.
 #pragma once
 
 #include <chrono>

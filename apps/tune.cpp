@@ -1,6 +1,7 @@
 // `snell tune` and `snell explain`: what compiling a model came to.
 #include <fmt/core.h>
 
+#include "cluster.hpp"
 #include "json.hpp"
 #include "model.hpp"
 #include "page.hpp"
@@ -50,6 +51,7 @@ Json report_json(const Report& report, bool with_source) {
 
 Explanation compile_to_explain(const ModelArguments& arguments) {
   if (is_snell_file(arguments.name, "compiled")) {
+    require_one_rank(arguments, "a compiled file");
     if (arguments.search_seconds > 0) throw UsageError("a compiled file cannot be searched");
     const CompiledFile file = CompiledFile::inspect(arguments.name);
     return {arguments.name,
@@ -92,19 +94,23 @@ void tune(const ModelArguments& arguments, bool json) {
   print_result(search_line("decode", decode.search) + search_line("prefill", prefill.search));
 }
 
-void explain(const ModelArguments& model, const ExplainArguments& arguments, bool json) {
+void explain(const ModelArguments& given, const ExplainArguments& arguments, bool json) {
+  if (arguments.cluster) return plan_for_cluster(given, *arguments.cluster, json);
+  ModelArguments model = given;
+  const auto shards = model.options.shards = shards_for(model);
   if (arguments.html) check_output_path(*arguments.html, model.name);
   if (arguments.metal && !model.device.starts_with("vulkan"))
     throw UsageError("--metal needs --device vulkan");
   Explanation explanation = compile_to_explain(model);
   if (arguments.metal) translate_to_metal(explanation, Device(model.device));
   const bool with_source = arguments.source || arguments.metal;
-  if (arguments.html) write_page(*arguments.html, explanation);
+  if (arguments.html && distributed::World().rank() == 0) write_page(*arguments.html, explanation);
   if (json) {
     Json::Members members;
     for (const auto& [name, report] : explanation.programs)
       members.emplace_back(name, report_json(report, with_source));
     members.emplace_back("device", explanation.device);
+    if (shards) members.emplace_back("splits", splits_json(*shards));
     return Json::object(members).print();
   }
   if (arguments.html) return;
@@ -114,7 +120,7 @@ void explain(const ModelArguments& model, const ExplainArguments& arguments, boo
       text += fmt::format("{}== {} ==\n", text.empty() ? "" : "\n", name);
     text += report.str(with_source);
   }
-  print_result(text);
+  print_result(shards ? text + "\n" + splits_text(*shards) : text);
 }
 
 }  // namespace snell::cli

@@ -25,6 +25,10 @@
 
 namespace snell {
 
+namespace distributed {
+class Shards;
+}
+
 struct ModelOptions {
   std::optional<Device> device;  ///< "auto" by default.
   /// Of the weights and the KV cache: f32, f16 or bf16. By default, the checkpoint's.
@@ -40,6 +44,9 @@ struct ModelOptions {
   /// Whether what multiplies a matrix of integer codes may be rounded to 8 bits, as in llama.cpp.
   bool int8_activations = false;
   Steering steering;
+  /// Splits a LanguageModel among ranks, on the shards' device. Each rank must then make the same
+  /// calls on it. See snell/distributed.hpp.
+  std::shared_ptr<distributed::Shards> shards;
 };
 
 /// How the next token is chosen, with transformers' meanings. What is left open comes from
@@ -125,6 +132,9 @@ class LanguageModel {
 
   /// Compiles now what `generate` would compile on first use, and searches if given a budget.
   ModelReport compile(const SamplingOptions& sampling = {}, const ModelSearch& search = {});
+
+  /// Chooses now the split that compiling would choose. Its shards have the plans.
+  void choose_split();
 
   /// For a caller with a loop of its own. "prefill" and "decode" take `tokens`, and the `position`
   /// of the first, and put them into this model's KV cache. "decode" takes one, and gives `logits`.

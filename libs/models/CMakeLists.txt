@@ -21,5 +21,5 @@ snell_library(models
   stored_weight.cpp
   weights.cpp)
 target_link_libraries(snell_models
-  PUBLIC snell::core snell::formats snell::quant snell::text
+  PUBLIC snell::core snell::distributed snell::formats snell::quant snell::text
   PRIVATE fmt::fmt Threads::Threads $<BUILD_INTERFACE:snell_json>)

@@ -22,6 +22,7 @@ int64_t choose_batch(std::optional<int64_t> wanted, const Device& device) {
 
 LoadedModel load_for_cache(std::string_view name, const ModelOptions& options,
                            std::optional<int64_t> cache_tokens) {
+  if (options.shards) throw Error("a BatchedModel cannot be split among ranks");
   const int64_t least = options.context.value_or(1);
   if (cache_tokens && *cache_tokens < least) {
     throw Error(

@@ -1,9 +1,12 @@
 #include "engine.hpp"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <future>
 #include <numeric>
 
+#include "snell/distributed.hpp"
 #include "snell/ops.hpp"
 
 namespace snell::models {
@@ -31,12 +34,15 @@ Buffer wrap(std::span<const int32_t> ids) {
 
 }  // namespace
 
-Engine::Engine(Config config, Weights weights, DType dtype, int64_t context, CompileOptions options)
+Engine::Engine(Config config, Weights weights, DType dtype, int64_t context, CompileOptions options,
+               std::shared_ptr<distributed::Shards> shards)
     : config_(std::move(config)),
       weights_(std::move(weights)),
       context_(context),
       options_(std::move(options)),
-      memory_(config_, dtype, context_, device_) {
+      shards_(std::move(shards)),
+      // A whole cache that is only cut from is never touched, and on the host takes no memory.
+      memory_(config_, dtype, context_, shards_ ? Device("cpu", 1) : device_) {
   prefills_[std::min(on_gpu_ ? long_chunk_on_gpu : long_chunk_on_cpu, context_)];
   if (on_gpu_) prefills_[std::min(short_chunk, context_)];
 }
@@ -114,13 +120,35 @@ std::vector<ModelGraph> Engine::graphs() const {
   return list;
 }
 
+void Engine::choose_split(std::chrono::duration<double> search) {
+  if (!shards_ || !shards_->plans().empty()) return;
+  CompileOptions options = options_;
+  options.search = search;
+  // The estimate does not know how much of a long cache the masks hide.
+  const int64_t chunk = prefills_.rbegin()->first, reach = std::min(short_reach, context_);
+  Graph prefill;
+  decoder(config_, weights_, memory_, prefill.input("tokens", {chunk}, DType::I32),
+          zeros(prefill, {}, DType::I32), std::max(chunk, reach));
+  constexpr double prompt_per_answer = 2;
+  shards_->choose({{decode_graph(reach), 1, "decode"},
+                   {prefill, prompt_per_answer / chunk, fmt::format("prefill of {}", chunk)}},
+                  options);
+}
+
+Program Engine::build(const Graph& graph, const CompileOptions& options) {
+  choose_split(options.search);
+  return shards_ ? shards_->compile(graph, options) : snell::compile(graph, options);
+}
+
 void Engine::compile(bool decoding) {
   std::vector<std::future<void>> threads;
+  // Ranks must take the graphs in one order.
+  const std::launch policy = shards_ ? std::launch::deferred : std::launch::async;
   const auto start = [&](Programs& programs, Graph (Engine::*graph_of)(int64_t) const) {
     for (auto& entry : programs) {
       if (entry.second) continue;
-      threads.push_back(std::async(std::launch::async, [this, &entry, graph_of] {
-        entry.second = snell::compile((this->*graph_of)(entry.first), options_);
+      threads.push_back(std::async(policy, [this, &entry, graph_of] {
+        entry.second = build((this->*graph_of)(entry.first), options_);
       }));
     }
   };
@@ -158,8 +186,7 @@ ModelReport Engine::search(const ModelSearch& search) {
       store(position_,
             static_cast<int32_t>(is_main ? std::clamp<int64_t>(search.position, 0, reach - 1)
                                          : reach / 2));
-      program =
-          snell::compile(decode_graph(reach), options("decode", decode_share, decodes(), is_main));
+      program = build(decode_graph(reach), options("decode", decode_share, decodes(), is_main));
       if (is_main) report.decode = program.report();
     }
   }
@@ -172,7 +199,7 @@ ModelReport Engine::search(const ModelSearch& search) {
     CompileOptions for_prefill =
         options("prefill", 1 - decode_share, prefills_, chunk == prefills_.rbegin()->first);
     for_prefill.examples = {{"tokens", wrap(tokens)}};
-    program = snell::compile(prefill_graph(chunk), for_prefill);
+    program = build(prefill_graph(chunk), for_prefill);
     report.prefill = program.report();
   }
   return report;
@@ -214,13 +241,13 @@ int32_t Engine::decode() {
 }
 
 std::vector<float> Engine::logits() {
-  if (!logits_) logits_ = snell::compile(logits_graph(), options_);
+  if (!logits_) logits_ = build(logits_graph(), options_);
   return logits_.run().at("logits").values<float>();
 }
 
 std::vector<float> Engine::log_likelihoods(std::span<const int32_t> ids) {
   const int64_t chunk = prefills_.rbegin()->first;
-  if (!scoring_) scoring_ = snell::compile(scoring_graph(chunk), options_);
+  if (!scoring_) scoring_ = build(scoring_graph(chunk), options_);
   cached_.clear();
   std::vector<float> scores;
   while (ids.size() > 1) {

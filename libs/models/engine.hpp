@@ -18,7 +18,12 @@ namespace snell::models {
 class Engine {
  public:
   /// `options` are for every program, and must name the device.
-  Engine(Config config, Weights weights, DType dtype, int64_t context, CompileOptions options);
+  Engine(Config config, Weights weights, DType dtype, int64_t context, CompileOptions options,
+         std::shared_ptr<distributed::Shards> shards = {});
+
+  const distributed::Shards* shards() const { return shards_.get(); }
+  /// For all the programs, if there are shards and they have no split yet.
+  void choose_split(std::chrono::duration<double> search = {});
 
   const Config& config() const { return config_; }
   const Weights& weights() const { return weights_; }
@@ -53,6 +58,7 @@ class Engine {
   using Programs = std::map<int64_t, Program>;
 
   Programs& decodes();
+  Program build(const Graph& graph, const CompileOptions& options);
   /// Adds an input of up to `chunk` tokens and the model to `graph`, and returns the logits.
   Tensor prefill_logits(Graph& graph, int64_t chunk) const;
   Graph prefill_graph(int64_t chunk) const;
@@ -66,6 +72,7 @@ class Engine {
   int64_t context_;
   CompileOptions options_;
   Device device_ = options_.device.value();
+  std::shared_ptr<distributed::Shards> shards_;
 
   ContextMemory memory_;
   Buffer token_{DType::I32, {1}, device_};

@@ -7,6 +7,7 @@
 
 #include "engine.hpp"
 #include "loaded_model.hpp"
+#include "snell/distributed.hpp"
 
 namespace snell {
 namespace {
@@ -35,7 +36,8 @@ struct LanguageModel::Parts {
 
 LanguageModel::LanguageModel(std::string_view model, const ModelOptions& options) {
   auto [origin, tokenizer, config, weights, dtype, context, compiling] = load(model, options);
-  Engine engine(std::move(config), std::move(weights), dtype, context, std::move(compiling));
+  Engine engine(std::move(config), std::move(weights), dtype, context, std::move(compiling),
+                options.shards);
   parts_ = std::make_unique<Parts>(Parts{origin, std::move(tokenizer), dtype, std::move(engine)});
 }
 
@@ -71,7 +73,9 @@ Generation LanguageModel::generate(std::span<const int32_t> prompt, const Genera
   if (parts_->tokenizer || !options.stop.empty()) {
     stream.emplace(parts_->required_tokenizer(), options.stop, prompt);
   }
-  engine.set_sampling(sampling, options.seed ? *options.seed : fresh_seed());
+  uint64_t seed = options.seed ? *options.seed : fresh_seed();
+  if (engine.shards()) seed = std::stoull(distributed::World().gather(std::to_string(seed))[0]);
+  engine.set_sampling(sampling, seed);
   // Compiled now, to keep that out of the timings.
   engine.compile();
 
@@ -127,7 +131,12 @@ ModelReport LanguageModel::compile(const SamplingOptions& sampling, const ModelS
   return engine.report(search.position);
 }
 
-std::vector<ModelGraph> LanguageModel::graphs() const { return parts_->engine.graphs(); }
+void LanguageModel::choose_split() { parts_->engine.choose_split(); }
+
+std::vector<ModelGraph> LanguageModel::graphs() const {
+  if (parts_->engine.shards()) throw Error("a model that is split has no whole graphs to give");
+  return parts_->engine.graphs();
+}
 
 Device LanguageModel::device() const { return parts_->engine.device(); }
 int64_t LanguageModel::context() const { return parts_->engine.context(); }

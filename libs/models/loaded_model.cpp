@@ -5,16 +5,19 @@
 #include <algorithm>
 
 #include "decoder.hpp"
+#include "snell/distributed.hpp"
 
 namespace snell::models {
 namespace {
 
 int64_t choose_context(std::optional<int64_t> wanted, const Config& config, DType dtype,
-                       double weight_bytes, const Device& device) {
+                       double weight_bytes, const Device& device,
+                       const distributed::Shards* shards) {
   constexpr int64_t longest_default = 8192;
   constexpr int64_t shortest_default = 256;
   constexpr double usable_share = 0.9;  // the rest is for intermediates and kernels
-  const auto free = static_cast<double>(device.free_bytes());
+  const auto free =
+      shards ? shards->devices() * shards->memory() : static_cast<double>(device.free_bytes());
   const auto needed = [&](int64_t context) {
     return weight_bytes + context * cache_bytes_per_token(config, dtype);
   };
@@ -26,7 +29,8 @@ int64_t choose_context(std::optional<int64_t> wanted, const Config& config, DTyp
   while (!wanted && context / 2 >= shortest_default && needed(context) > usable_share * free) {
     context /= 2;
   }
-  if (needed(context) > free) {
+  // What each of several devices needs depends on the split, whose search says so.
+  if (needed(context) > free && !shards) {
     throw OutOfMemory(fmt::format(
         "out of memory on {}: {:.0f} bytes are needed ({:.0f} for the weights, the rest for a "
         "context of {} tokens), and {:.0f} are free",
@@ -56,7 +60,8 @@ Error Origin::error(std::string_view cause) const {
 }
 
 LoadedModel load(std::string_view model, const ModelOptions& options) {
-  const Device device = options.device ? *options.device : Device();
+  distributed::Shards* const shards = options.shards.get();
+  const Device device = shards ? shards->device() : options.device ? *options.device : Device();
   // The configuration comes first, so that a model that is refused is not downloaded.
   Origin origin(fetch_model(model, ModelFiles::Config, options.on_download));
   if (!options.random_weights && origin.is_folder()) {
@@ -79,12 +84,13 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
   }
   const WeightFormat format{dtype, options.quantize};
   const double weight_bytes = source.bytes_needed(format, device);
-  const int64_t context = choose_context(options.context, config, dtype, weight_bytes, device);
+  const int64_t context =
+      choose_context(options.context, config, dtype, weight_bytes, device, shards);
   const int activation_bits = options.int8_activations ? 8 : dtype == DType::F32 ? 0 : 16;
   return {origin,
           std::move(tokenizer),
           config,
-          source.load(format, device),
+          source.load(format, device, shards),
           dtype,
           context,
           {.device = device,

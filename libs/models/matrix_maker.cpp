@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <utility>
 
 #include "panels.hpp"
 #include "snell/ops.hpp"
@@ -66,7 +68,25 @@ Buffer window(const Buffer& matrix, int64_t first, int64_t count, const Device& 
   const int64_t width = matrix.shape()[1];
   const auto* start =
       static_cast<std::byte*>(matrix.data()) + first * width * size_of(matrix.dtype());
-  return Buffer::wrap(matrix.dtype(), {count, width}, start, device);
+  return Buffer::wrap(matrix.dtype(), {count, width}, start, device,
+                      std::make_shared<Buffer>(matrix));
+}
+
+StoredWeight transposed(StoredWeight weight) {
+  const size_t size = size_of(weight.values.dtype);
+  const std::span<const std::byte> from = weight.values.bytes;
+  const auto to = std::make_shared<std::vector<std::byte>>(from.size());
+  for (int64_t row = 0; row < weight.rows; row++) {
+    for (int64_t column = 0; column < weight.columns; column++) {
+      std::memcpy(&(*to)[(column * weight.rows + row) * size],
+                  &from[(row * weight.columns + column) * size], size);
+    }
+  }
+  std::swap(weight.rows, weight.columns);
+  weight.values.shape = {weight.rows, weight.columns};
+  weight.values.bytes = *to;
+  weight.values.owner = to;
+  return weight;
 }
 
 }  // namespace
@@ -180,6 +200,7 @@ Weight MatrixMaker::allocate(const Outline& outline) const {
   Weight weight;
   weight.format_ = outline.format;
   weight.block_ = outline.block;
+  weight.in_panels_ = takes_panels(outline);
   for (const auto& [name, part] : outline.own_parts(dtype_)) {
     weight.parts_[name] = Buffer(part.dtype, {outline.rows, part.width.max()}, device_);
   }
@@ -189,31 +210,72 @@ Weight MatrixMaker::allocate(const Outline& outline) const {
   return weight;
 }
 
-Weight MatrixMaker::load(std::span<const StoredWeight> stacked, Quantization wanted) {
-  Weight weight = allocate(outline(stacked, wanted));
-  int64_t first_row = 0;
-  for (const StoredWeight& stored : stacked) {
-    fill(stored, weight, first_row);
-    first_row += stored.rows;
+Weight MatrixMaker::make(const Outline& outline, const Recipe& recipe) const {
+  if (!shards_ || outline.shared) return recipe(*this, {0, outline.rows});
+  Weight weight;
+  weight.format_ = outline.format;
+  weight.block_ = outline.block;
+  weight.in_panels_ = takes_panels(outline);
+  // The parts are made together, and each waits here until it is asked for.
+  const auto waiting = std::make_shared<std::pair<Rows, Buffers>>();
+  for (const auto& [name, part] : outline.own_parts(dtype_)) {
+    const auto load = [maker = *this, recipe, waiting, name = name](int64_t first, int64_t count) {
+      const Rows rows{first, first + count};
+      if (waiting->first != rows || !waiting->second.contains(name))
+        *waiting = {rows, recipe(maker, rows).parts_};
+      return window(waiting->second.extract(name).mapped(), first, count, maker.device_);
+    };
+    weight.parts_[name] = shards_->defer(part.dtype, {outline.rows, part.width.max()}, load);
   }
-  return arranged(std::move(weight));
-}
-
-/// Panels suit a CPU's dot instructions, which take integer codes beside halves.
-Weight MatrixMaker::arranged(Weight weight) const {
-  weight.in_panels_ = Buffer().is_on(device_) && size_of(dtype_) == 2 && weight.format_ != None &&
-                      !is_fp8(weight.format_) &&
-                      weight.parts_.at("codes").shape()[0] % panel_rows == 0;
-  for (const auto& [name, part] : weight.in_panels_ ? weight.parts_ : Buffers())
-    arrange_in_panels(part, run_of(name));
   return weight;
 }
 
-void MatrixMaker::fill(const StoredWeight& stored, const Weight& weight, int64_t first_row) {
+Weight MatrixMaker::load(std::span<const StoredWeight> stacked, Quantization wanted) {
+  return make(outline(stacked, wanted),
+              [kept = std::vector(stacked.begin(), stacked.end()), wanted](
+                  MatrixMaker maker, Rows rows) { return maker.load_rows(kept, wanted, rows); });
+}
+
+Weight MatrixMaker::load_transposed(const StoredWeight& stored, Quantization wanted) {
+  return make(outline({stored.columns, stored.rows}, wanted), [=](MatrixMaker maker, Rows rows) {
+    return maker.load_rows(std::vector{transposed(stored)}, wanted, rows);
+  });
+}
+
+Weight MatrixMaker::load_rows(std::span<const StoredWeight> stacked, Quantization wanted,
+                              Rows rows) {
+  Weight weight = allocate(outline(stacked, wanted));
+  int64_t first_row = 0;
+  for (const StoredWeight& stored : stacked) {
+    const Rows own{std::max<int64_t>(rows.first - first_row, 0),
+                   std::min(rows.end - first_row, stored.rows)};
+    if (own.first < own.end) fill(stored, weight, first_row, own);
+    first_row += stored.rows;
+  }
+  return arranged(std::move(weight), rows);
+}
+
+/// Panels suit a CPU's dot instructions, which take integer codes beside halves.
+bool MatrixMaker::takes_panels(const Outline& outline) const {
+  return Buffer().is_on(device_) && size_of(dtype_) == 2 && outline.format != None &&
+         !is_fp8(outline.format) && outline.rows % panel_rows == 0;
+}
+
+Weight MatrixMaker::arranged(Weight weight, Rows rows) const {
+  for (const auto& [name, part] : weight.in_panels_ ? weight.parts_ : Buffers())
+    arrange_in_panels(window(part, rows.first, rows.end - rows.first, device_), run_of(name));
+  return weight;
+}
+
+void MatrixMaker::fill(const StoredWeight& stored, const Weight& weight, int64_t first_row,
+                       Rows wanted) {
   const std::vector<float> scales = stored.scales_by_row();
   if (const auto part = verbatim_part(stored, weight.format_, dtype_)) {
     const auto copy = [&](const std::string& name, std::span<const std::byte> bytes) {
-      const Buffer rows = window(weight.parts_.at(name), first_row, stored.rows, device_);
+      const int64_t count = wanted.end - wanted.first;
+      const size_t row_bytes = bytes.size() / stored.rows;
+      bytes = bytes.subspan(wanted.first * row_bytes, count * row_bytes);
+      const Buffer rows = window(weight.parts_.at(name), first_row + wanted.first, count, device_);
       if (rows.data() != bytes.data()) rows.write(bytes.data(), bytes.size());
     };
     copy(*part, stored.values.bytes);
@@ -231,8 +293,9 @@ void MatrixMaker::fill(const StoredWeight& stored, const Weight& weight, int64_t
   // NVFP4's scale comes from all the rows.
   const bool at_once = source == Floats && weight.format_ == NVFP4;
   const int64_t step = at_once ? stored.rows : rows_at_once(stored.columns);
-  for (int64_t row = 0; row < stored.rows; row += step) {
-    const int64_t count = std::min(step, stored.rows - row);
+  if (at_once) wanted = {0, stored.rows};
+  for (int64_t row = wanted.first; row < wanted.end; row += step) {
+    const int64_t count = std::min(step, wanted.end - row);
     Buffers inputs = {{"values", stored_rows(stored.values, stored.rows, row, count)}};
     if (stored.block_scales) {
       inputs["block_scales"] = stored_rows(*stored.block_scales, stored.rows, row, count);
@@ -244,18 +307,21 @@ void MatrixMaker::fill(const StoredWeight& stored, const Weight& weight, int64_t
 
 Weight MatrixMaker::random(const std::vector<int64_t>& shape, Quantization wanted) {
   const Outline all = outline(shape, wanted);
-  Weight weight = allocate(all);
   const auto range = static_cast<float>(std::sqrt(12.0 / all.columns));
   const int64_t step = rows_at_once(all.columns);
-  for (int64_t row = 0; row < all.rows; row += step) {
-    const int64_t count = std::min(step, all.rows - row);
-    run({Job::Source::Random, all.format},
-        {{"seed", Buffer(std::vector{next_seed_++}, {})},
-         {"range", Buffer(std::vector{range}, {})},
-         {"sizes", Buffer(DType::U8, {count, all.columns, 0})}},
-        weight, row, count);
-  }
-  return arranged(std::move(weight));
+  const int64_t seed = std::exchange(next_seed_, next_seed_ + (all.rows + step - 1) / step);
+  return make(all, [=](MatrixMaker maker, Rows rows) {
+    Weight weight = maker.allocate(all);
+    for (int64_t row = rows.first / step * step; row < rows.end; row += step) {
+      const int64_t count = std::min(step, all.rows - row);
+      maker.run({Job::Source::Random, all.format},
+                {{"seed", Buffer(std::vector{seed + row / step}, {})},
+                 {"range", Buffer(std::vector{range}, {})},
+                 {"sizes", Buffer(DType::U8, {count, all.columns, 0})}},
+                weight, row, count);
+    }
+    return maker.arranged(std::move(weight), rows);
+  });
 }
 
 Graph MatrixMaker::build(const Job& job) const {
@@ -296,11 +362,11 @@ Graph MatrixMaker::build(const Job& job) const {
 
 void MatrixMaker::run(const Job& job, const Buffers& inputs, const Weight& weight,
                       int64_t first_row, int64_t rows) {
-  if (!programs_.contains(job)) programs_.emplace(job, compile(build(job), {.device = device_}));
+  if (!programs_->contains(job)) programs_->emplace(job, compile(build(job), {.device = device_}));
   Buffers outputs;
   for (const auto& [name, part] : weight.parts_)
     outputs[name] = window(part, first_row, rows, device_);
-  programs_.at(job).run(inputs, outputs);
+  programs_->at(job).run(inputs, outputs);
 }
 
 }  // namespace snell::models

@@ -11,7 +11,7 @@
 #include <span>
 #include <vector>
 
-#include "snell/program.hpp"
+#include "snell/distributed.hpp"
 #include "snell/quantize.hpp"
 #include "stored_weight.hpp"
 
@@ -57,11 +57,14 @@ Quantization format_for(Quantization asked, Role role, int64_t layer, int64_t la
 /// with smaller blocks, and failing that stay floats. What is stored quantised stays in its format.
 class MatrixMaker {
  public:
-  /// `dtype` is for the matrices that are held as floats.
-  MatrixMaker(DType dtype, Device device) : dtype_(dtype), device_(std::move(device)) {}
+  /// `dtype` is for the matrices that are held as floats. With `shards`, a matrix that cannot stay
+  /// in its file is deferred, so that only the rows that a rank wants are ever made.
+  MatrixMaker(DType dtype, Device device, distributed::Shards* shards = nullptr)
+      : dtype_(dtype), device_(std::move(device)), shards_(shards) {}
 
   /// The rows of several, one after another. A single one is used in place if it can be.
   Weight load(std::span<const StoredWeight> stacked, Quantization wanted = Quantization::None);
+  Weight load_transposed(const StoredWeight& stored, Quantization wanted);
   /// Uniform values, scaled so that a product keeps the size of its input. Each call gives others.
   /// `shape` is as for find_weight().
   Weight random(const std::vector<int64_t>& shape, Quantization wanted);
@@ -73,6 +76,12 @@ class MatrixMaker {
 
  private:
   struct Outline;
+  struct Rows {
+    int64_t first, end;
+    bool operator==(const Rows&) const = default;
+  };
+  /// Makes a matrix, of which at least those rows are right.
+  using Recipe = std::function<Weight(MatrixMaker, Rows)>;
   struct Job {
     enum class Source : uint8_t { Random, Floats, Blocks, Pairs } source;
     Quantization format;
@@ -86,15 +95,21 @@ class MatrixMaker {
   Outline outline(std::span<const StoredWeight> stacked, Quantization wanted) const;
   /// Zeros, but for the part that can stay in its file.
   Weight allocate(const Outline& outline) const;
-  void fill(const StoredWeight& stored, const Weight& weight, int64_t first_row);
-  Weight arranged(Weight weight) const;
+  /// Follows the recipe, now or when a rank asks.
+  Weight make(const Outline& outline, const Recipe& recipe) const;
+  Weight load_rows(std::span<const StoredWeight> stacked, Quantization wanted, Rows rows);
+  /// `wanted` counts in the stored rows, which go to `first_row` and on.
+  void fill(const StoredWeight& stored, const Weight& weight, int64_t first_row, Rows wanted);
+  bool takes_panels(const Outline& outline) const;
+  Weight arranged(Weight weight, Rows rows) const;
   Graph build(const Job& job) const;
   void run(const Job& job, const Buffers& inputs, const Weight& weight, int64_t first_row,
            int64_t rows);
 
   DType dtype_;
   Device device_;
-  std::map<Job, Program> programs_;
+  distributed::Shards* shards_;
+  std::shared_ptr<std::map<Job, Program>> programs_ = std::make_shared<std::map<Job, Program>>();
   int64_t next_seed_ = 0;
 };
 

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstring>
 
 namespace snell::models {
 namespace {
@@ -56,23 +55,6 @@ const StoredTensor& require_floats(const StoredTensor& tensor, std::string_view 
   throw Error(fmt::format("{}: tensor '{}' has dtype {}, but must be floats of 16 bits or more",
                           tensor.file.string(), name,
                           has_blocks ? name_of(tensor.blocks) : name_of(tensor.dtype)));
-}
-
-StoredWeight transposed(StoredWeight weight) {
-  const size_t size = size_of(weight.values.dtype);
-  const std::span<const std::byte> from = weight.values.bytes;
-  const auto to = std::make_shared<std::vector<std::byte>>(from.size());
-  for (int64_t row = 0; row < weight.rows; row++) {
-    for (int64_t column = 0; column < weight.columns; column++) {
-      std::memcpy(&(*to)[(column * weight.rows + row) * size],
-                  &from[(row * weight.columns + column) * size], size);
-    }
-  }
-  std::swap(weight.rows, weight.columns);
-  weight.values.shape = {weight.rows, weight.columns};
-  weight.values.bytes = *to;
-  weight.values.owner = to;
-  return weight;
 }
 
 }  // namespace
@@ -169,8 +151,9 @@ double WeightSource::bytes_needed(const WeightFormat& format, const Device& devi
   return total;
 }
 
-Weights WeightSource::load(const WeightFormat& format, const Device& device) const {
-  MatrixMaker maker(format.dtype, device);
+Weights WeightSource::load(const WeightFormat& format, const Device& device,
+                           distributed::Shards* shards) const {
+  MatrixMaker maker(format.dtype, device, shards);
   Weights weights;
   for (const Entry& entry : entries_) {
     const Module& module = entry.module;
@@ -188,7 +171,7 @@ Weights WeightSource::load(const WeightFormat& format, const Device& device) con
     } else if (entry.matrices.empty()) {
       parameters.matrix = maker.random(module.shape, held);
     } else if (entry.is_transposed) {
-      parameters.matrix = maker.load(std::vector{transposed(entry.matrices[0])}, held);
+      parameters.matrix = maker.load_transposed(entry.matrices[0], held);
     } else {
       parameters.matrix = maker.load(entry.matrices, held);
     }

@@ -51,7 +51,9 @@ class WeightSource {
   std::optional<DType> dtype() const;
   /// The memory that the matrices will take. Those that are used straight from the file take none.
   double bytes_needed(const WeightFormat& format, const Device& device) const;
-  Weights load(const WeightFormat& format, const Device& device) const;
+  /// With `shards`, the matrices are deferred.
+  Weights load(const WeightFormat& format, const Device& device,
+               distributed::Shards* shards = nullptr) const;
 
  private:
   struct Entry {

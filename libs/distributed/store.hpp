@@ -1,0 +1,60 @@
+// One rank's shards of constants and state, by the addresses of the whole buffers.
+#pragma once
+
+#include "collectives.hpp"
+#include "placement.hpp"
+
+namespace snell::distributed {
+
+using Loaders = std::map<const void*, std::pair<Buffer, Shards::Loader>>;
+
+/// Readable zeros that take no memory, however many they are.
+Buffer stand_in(DType type, const std::vector<int64_t>& shape);
+
+class Store {
+ public:
+  enum class Use : uint8_t {
+    Runs,
+    Trial,     ///< All state is copied, so that runs leave the graph's own alone.
+    Estimate,  ///< Nothing is loaded.
+  };
+  Store(Device device, Collectives ranks, const Loaders& loaders, Use use)
+      : device_(std::move(device)), ranks_(std::move(ranks)), loaders_(loaders), use_(use) {}
+
+  /// Of those of the graph's buffers that an earlier graph had.
+  Homes homes_in(Analysis& analysis) const;
+  /// To the others. Nothing is loaded until a part needs it.
+  void give_homes(const Analysis& analysis, const std::vector<Place>& places);
+  Graph part(const Analysis& analysis, const std::vector<Place>& places);
+
+  /// Gives the shards of the state the values of the whole buffers, or the reverse.
+  void reset_state() const;
+  void collect_state() const;
+
+ private:
+  struct Entry {
+    Buffer whole;
+    bool is_state = false;
+    Layout layout;
+    std::vector<std::shared_ptr<Units>> units;  ///< What the layout points to.
+    int stage = 0;
+    std::optional<Buffer> shard;
+  };
+  /// A view of the same memory may have another shape.
+  using Key = std::tuple<const void*, DType, std::vector<int64_t>>;
+  static Key key_of(const Buffer& buffer) {
+    return {buffer.data(), buffer.dtype(), buffer.shape()};
+  }
+
+  Entry& entry_for(const Node& node, const Place& place);
+  Buffer load(const Entry& entry) const;
+
+  Device device_;
+  Collectives ranks_;
+  const Loaders& loaders_;
+  Use use_;
+  std::deque<Entry> entries_;  ///< In an order that every rank shares.
+  std::map<Key, Entry*> known_;
+};
+
+}  // namespace snell::distributed

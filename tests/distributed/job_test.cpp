@@ -1,0 +1,142 @@
+// Whole jobs, as mpirun starts them.
+#include <gmock/gmock.h>
+
+#include <iterator>
+
+#include "snell/error.hpp"
+#include "surroundings.hpp"
+#include "tiny_model.hpp"
+
+namespace snell {
+namespace {
+
+using testing::HasSubstr;
+
+std::string for_shell(const std::string& word) {
+  std::string text = "'";
+  for (const char c : word) text += c == '\'' ? std::string("'\\''") : std::string(1, c);
+  return text + "'";
+}
+
+class Job : public testing::Test {
+ protected:
+  struct Outcome {
+    int status;
+    std::string out, err;
+  };
+
+  /// In the model's folder.
+  Outcome shell(const std::string& command) const {
+    const int status = std::system(
+        ("cd " + for_shell(model.folder) + " && (" + command + ") </dev/null >stdout 2>stderr")
+            .c_str());
+    const auto contents = [&](const char* name) {
+      std::ifstream file(model.folder / name);
+      return std::string(std::istreambuf_iterator<char>(file), {});
+    };
+    return {WEXITSTATUS(status), contents("stdout"), contents("stderr")};
+  }
+
+  /// Other tests want the cores too, so a rank that waits gives way.
+  static std::string mpirun(int ranks) {
+    return "mpirun --allow-run-as-root --oversubscribe --bind-to none --timeout 600 --mca "
+           "mpi_yield_when_idle 1 "
+           "--mca pml ob1 --mca btl vader,self -n " +
+           std::to_string(ranks) + " ";
+  }
+
+  void expect_tests_pass(const std::string& launcher, const std::string& filter) const {
+    const Outcome outcome =
+        shell(launcher + ranks_test + " --gtest_color=no --gtest_filter=" + for_shell(filter));
+    EXPECT_EQ(outcome.status, 0) << outcome.out << outcome.err;
+    EXPECT_THAT(outcome.out, HasSubstr("[       OK ] Exchange."));
+  }
+
+  TinyModel model;
+  const std::string snell = for_shell(SNELL_COMMAND), ranks_test = for_shell(SNELL_RANKS_TEST);
+};
+
+class MpiJob : public Job {
+ protected:
+  void SetUp() override {
+    if (shell("mpirun --version | grep 'Open MPI'").status != 0)
+      GTEST_SKIP() << "Open MPI is not installed";
+  }
+};
+
+TEST_F(Job, OneRankNeedsNoMpi) {
+  expect_tests_pass("SNELL_MPI=absent ", "Ex*:Estimate.*:Search.*:Deferred.*");
+}
+
+TEST_F(Job, SeveralRanksSayWhatIsMissing) {
+  const Outcome outcome =
+      shell("OMPI_COMM_WORLD_SIZE=2 SNELL_MPI=absent " + snell + " run . --prompt x");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("Open MPI cannot be opened"));
+}
+
+TEST_F(Job, ExplainPlansForAClusterThatIsNotThere) {
+  const std::string explain = snell + " explain . --dtype f32 --cluster cluster.json";
+  model.write("cluster.json", R"({"device": "cpu", "devices": 4, "per_host": 2, "memory": 250000,
+    "near": {"latency": 1e-6, "bandwidth": 1e10}, "far": {"latency": 2e-5, "bandwidth": 1e9}})");
+  fs::remove(model.folder / "model.safetensors");
+  const Outcome outcome = shell(explain);
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_THAT(outcome.out,
+              testing::AllOf(HasSubstr("predicted"), HasSubstr(" parts, across dimension 0")));
+  model.write("cluster.json", R"({"device": "cpu", "devices": 4, "memroy": 1})");
+  EXPECT_THAT(shell(explain).err, HasSubstr("cluster.json: there is no setting 'memroy'"));
+}
+
+TEST_F(MpiJob, TwoRanksAgreeWithOneDevice) {
+  expect_tests_pass(mpirun(2), "-*CompiledMesh*:External*");
+}
+
+TEST_F(MpiJob, FourRanksAgreeWithOneDevice) {
+  expect_tests_pass(mpirun(4), "-*WhenCompiled:External*");
+}
+
+TEST_F(MpiJob, RanksInTwoNetworkNamespacesAgreeWithOneDevice) {
+  const Outcome outcome = shell(for_shell(SNELL_TWO_NETWORKS) + " " + ranks_test +
+                                " '--gtest_filter=*EveryKind*:Exchange.*'");
+  if (outcome.status == 77)
+    GTEST_SKIP() << "this machine cannot make network namespaces: " << outcome.err;
+  EXPECT_EQ(outcome.status, 0) << outcome.out << outcome.err;
+  EXPECT_THAT(outcome.out, testing::ContainsRegex("bytes over the cable: [0-9]{7}"));
+}
+
+TEST_F(MpiJob, ARankThatDiesEndsTheJobAndLeavesAWholeCheckpoint) {
+  const std::string training =
+      ranks_test + " --gtest_also_run_disabled_tests '--gtest_filter=*LastRankDies'";
+  for (const auto& [variable, message] :
+       {std::pair("", "process rank 1 "),
+        {"SNELL_TEST_EXITS=1 ", "rank 1 of 2 ended with status 3"}}) {
+    const fs::path file = model.folder / "checkpoint.safetensors";
+    const Outcome outcome = shell(variable + mpirun(2) + training);
+    EXPECT_LT(fs::file_time_type::clock::now() - fs::last_write_time(file),
+              std::chrono::seconds(10));
+    EXPECT_NE(outcome.status, 0);
+    EXPECT_THAT(outcome.out + outcome.err, HasSubstr(message));
+    const StoredTensor steps = Checkpoint(file).get("steps", {1001});
+    EXPECT_THAT(std::span(reinterpret_cast<const float*>(steps.bytes.data()), 1001),
+                testing::Each(3));
+    fs::remove(file);
+  }
+}
+
+TEST_F(MpiJob, AModelThatIsTooLargeForOneRankAnswersOnTwo) {
+  const std::string run = snell + " run . --device cpu --threads 1 --max-tokens 12 --json";
+  const Outcome alone = shell("echo Hello | " + run);
+  EXPECT_THAT(alone.out, HasSubstr("output_ids"));
+  const Outcome split = shell("echo Hello | " + mpirun(2) + run + " --memory 400000");
+  EXPECT_EQ(split.out, alone.out) << split.err;
+
+  EXPECT_THAT(shell(run + " --prompt x --memory 400000").err,
+              testing::ContainsRegex("over 1 device.* needs [56][0-9]{5} bytes"));
+  const Outcome refused = shell(mpirun(2) + run + " --prompt x --memory 100000");
+  EXPECT_EQ(refused.status, 1);
+  EXPECT_THAT(refused.err, testing::ContainsRegex("over 2 device.* needs [23][0-9]{5} bytes"));
+}
+
+}  // namespace
+}  // namespace snell
