@@ -41,6 +41,18 @@ TEST(Joining, StatesThatReadEachOtherAreUpdatedInOnePass) {
   EXPECT_TRUE(agrees(b.result, compile(b.result.graph, {.device = "cpu"}), 1));
 }
 
+TEST(Joining, ASearchChecksEveryResult) {
+  Graph graph;
+  const Tensor x = graph.input("x", {96, 256});
+  graph.output("inexact", exp(x));
+  graph.output("exact", x * 2);
+  const Report report = compile(graph, runtime_support::search_for(1)).report();
+  ASSERT_EQ(results_by_kernel(graph), std::vector<size_t>{2});
+  EXPECT_EQ(report.search.dropped, 0);
+  EXPECT_THAT(report.kernels[0].terms, testing::HasSubstr("p0[i0] = p1[i0] * 2"));
+  EXPECT_GT(report.kernels[0].deviation, 0);
+}
+
 TEST(Joining, SwappedStatesKeepTheirOldValues) {
   GraphBuilder b("cpu");
   const Tensor left = b.state({40}, DType::F32), right = b.state({40}, DType::F32);
