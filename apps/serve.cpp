@@ -4,7 +4,9 @@
 #include <sys/resource.h>
 
 #include <atomic>
+#include <condition_variable>
 #include <csignal>
+#include <thread>
 
 #include "cluster.hpp"
 #include "json.hpp"
@@ -38,13 +40,25 @@ void allow_many_files() {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+/// glibc's heaps would keep the hundreds of megabytes that compiling took, and each thread's heap
+/// would stay as large as it had ever been.
+void keep_giving_memory_back([[maybe_unused]] const std::stop_token& stop) {
+#ifdef __GLIBC__
+  mallopt(M_TRIM_THRESHOLD, 256 << 10);
+  mallopt(M_MMAP_THRESHOLD, 1 << 20);
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  for (std::condition_variable_any never; !stop.stop_requested();) {
+    malloc_trim(0);
+    never.wait_for(lock, stop, std::chrono::seconds(5), [] { return false; });
+  }
+#endif
+}
+
 void add_language_model(serve::HttpServer& server, const ModelArguments& arguments,
                         const ServeArguments& serving) {
   BatchedModel model = load_batched_model(arguments, serving.batch);
   compile_model(model, arguments);
-#ifdef __GLIBC__
-  malloc_trim(0);  // The heaps would keep the hundreds of megabytes that compiling took.
-#endif
   note(fmt::format("snell: on {}, with a context of {} tokens and a KV cache of {}",
                    model.device().name(), model.context(), model.status().cache_tokens));
   serve::add_openai_routes(server, std::move(model),
@@ -75,6 +89,7 @@ void run_server(const ModelArguments& model, const ServeArguments& arguments, bo
   serve::HttpServer server(arguments.http);
   if (!model.name.empty()) add_language_model(server, model, arguments);
   const std::shared_ptr<void> store = open_store(server, model, arguments.store);
+  const std::jthread trimmer(keep_giving_memory_back);
 
   const StopOnSignal guard(server);
   server.run([&] {
