@@ -154,7 +154,6 @@ class Descent {
   const std::vector<std::vector<int>>& families_;
   Mesh mesh_;
   std::set<int> barred_;
-
   std::map<std::pair<List, int>, Cost> costs_;
 };
 

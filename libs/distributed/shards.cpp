@@ -266,7 +266,16 @@ Graph Shards::part(const Graph& graph) {
 Program Shards::compile(const Graph& graph, CompileOptions options) {
   if (!data_->store) choose(graph, options);
   options.device = device();
-  return snell::compile(part(graph), options);
+  const Graph own = part(graph);
+  // The choice went by an estimate of the intermediates. The compiler holds them to what is left.
+  const auto left = static_cast<size_t>(std::clamp(memory() - data_->store->bytes(), 0.0, 1e18));
+  options.memory_limit = std::min(options.memory_limit.value_or(left), left);
+  try {
+    return snell::compile(own, options);
+  } catch (const OutOfMemory& error) {
+    throw OutOfMemory(
+        fmt::format("beside {:.0f} bytes of shards: {}", data_->store->bytes(), error.what()));
+  }
 }
 
 void Shards::collect() {

@@ -160,6 +160,13 @@ Graph Store::part(const Analysis& analysis, const std::vector<Place>& places) {
   });
 }
 
+double Store::bytes() const {
+  double total = 0;
+  for (const Entry& entry : entries_)
+    total += entry.shard ? static_cast<double>(entry.shard->bytes()) : 0;
+  return total;
+}
+
 void Store::reset_state() const {
   for (const Entry& entry : entries_) {
     if (!entry.is_state || !entry.shard) continue;

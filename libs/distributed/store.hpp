@@ -27,6 +27,9 @@ class Store {
   void give_homes(const Analysis& analysis, const std::vector<Place>& places);
   Graph part(const Analysis& analysis, const std::vector<Place>& places);
 
+  /// Of the shards that have been loaded.
+  double bytes() const;
+
   /// Gives the shards of the state the values of the whole buffers, or the reverse.
   void reset_state() const;
   void collect_state() const;

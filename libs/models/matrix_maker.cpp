@@ -91,13 +91,21 @@ StoredWeight transposed(StoredWeight weight) {
 
 }  // namespace
 
-Tensor Weight::values(Graph graph, const std::function<Tensor(const Tensor&)>& pick) const {
-  if (format_ == None) return pick(graph.constant(parts_.at("values")));
+Tensor Weight::values(Graph graph, const std::function<Tensor(const Tensor&)>& pick,
+                      std::optional<int64_t> stack) const {
+  const auto picked = [&](const std::string& name) {
+    const Buffer& part = parts_.at(name);
+    if (in_panels_) return pick(from_panels(graph, part, run_of(name), stack));
+    if (!stack) return pick(graph.constant(part));
+    const std::vector shape = {*stack, part.shape()[0] / *stack, part.shape()[1]};
+    const auto owner = std::make_shared<Buffer>(part);
+    const std::optional<Device> gpu = part.device();
+    return pick(graph.constant(gpu ? Buffer::wrap(part.dtype(), shape, part.data(), *gpu, owner)
+                                   : Buffer::wrap(part.dtype(), shape, part.data(), owner)));
+  };
+  if (format_ == None) return picked("values");
   QuantizedMatrix matrix{format_, {}, block_};
-  for (const auto& [name, part] : parts_) {
-    matrix.parts[name] =
-        pick(in_panels_ ? from_panels(graph, part, run_of(name)) : graph.constant(part));
-  }
+  for (const auto& [name, part] : parts_) matrix.parts[name] = picked(name);
   return dequantize(matrix);
 }
 
@@ -111,10 +119,8 @@ Tensor Weight::rows(const Tensor& ids) const {
 }
 
 Tensor Weight::matrices(const Tensor& ids, int64_t count, DType compute) const {
-  const auto pick = [&](const Tensor& part) {
-    return index_select(unflatten(part, 0, {count, part.size(0) / count}), 0, ids);
-  };
-  return to(values(ids.graph(), pick), compute);
+  const auto pick = [&](const Tensor& part) { return index_select(part, 0, ids); };
+  return to(values(ids.graph(), pick, count), compute);
 }
 
 double Weight::bytes() const {

@@ -32,8 +32,10 @@ class Weight {
 
  private:
   friend class MatrixMaker;
-  /// From the rows that `pick` takes of each part.
-  Tensor values(Graph graph, const std::function<Tensor(const Tensor&)>& pick) const;
+  /// From the rows that `pick` takes of each part. The constants of a `stack` of so many matrices
+  /// have an axis for it, so that each matrix's own rows can be split among ranks.
+  Tensor values(Graph graph, const std::function<Tensor(const Tensor&)>& pick,
+                std::optional<int64_t> stack = {}) const;
 
   Quantization format_ = Quantization::None;
   std::optional<int64_t> block_;

@@ -30,12 +30,17 @@ void arrange_in_panels(const Buffer& matrix, int64_t run) {
   (bytes == 4 ? interleave<4> : bytes == 2 ? interleave<2> : interleave<1>)(matrix);
 }
 
-Tensor from_panels(Graph& graph, const Buffer& matrix, int64_t run) {
+Tensor from_panels(Graph& graph, const Buffer& matrix, int64_t run, std::optional<int64_t> stack) {
   const int64_t rows = matrix.shape()[0], columns = matrix.shape()[1];
+  std::vector<int64_t> shape = {rows / panel_rows, columns / run, panel_rows, run};
+  if (stack && shape[0] % *stack == 0) {
+    shape[0] /= *stack;
+    shape.insert(shape.begin(), *stack);
+  }
   const Buffer panels =
-      Buffer::wrap(matrix.dtype(), {rows / panel_rows, columns / run, panel_rows, run},
-                   matrix.data(), std::make_shared<Buffer>(matrix));
-  return reshape(transpose(graph.constant(panels), 1, 2), {rows, columns});
+      Buffer::wrap(matrix.dtype(), shape, matrix.data(), std::make_shared<Buffer>(matrix));
+  return reshape(transpose(graph.constant(panels), -3, -2),
+                 stack ? Shape{*stack, rows / *stack, columns} : Shape{rows, columns});
 }
 
 }  // namespace snell::models

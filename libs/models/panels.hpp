@@ -13,7 +13,8 @@ inline constexpr int64_t panel_rows = 16;
 /// In place, on the host. The matrix keeps its shape, and must be whole panels and whole runs.
 /// A run is 1, 2 or 4 bytes.
 void arrange_in_panels(const Buffer& matrix, int64_t run);
-/// The matrix as it was, as a constant.
-Tensor from_panels(Graph& graph, const Buffer& matrix, int64_t run);
+/// The matrix as it was, as a constant; or as a `stack` of so many, along one more axis.
+Tensor from_panels(Graph& graph, const Buffer& matrix, int64_t run,
+                   std::optional<int64_t> stack = {});
 
 }  // namespace snell::models
