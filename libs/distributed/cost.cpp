@@ -141,6 +141,7 @@ class CostModel::Tally {
       std::partial_sum(changes.begin(), changes.end(), changes.begin());
       cost_.bytes = std::max(cost_.bytes, kept_[stage] + std::ranges::max(changes));
     }
+    cost_.kept_bytes = std::ranges::max(kept_);
     cost_.constant_bytes = std::ranges::max(constants_);
     return cost_;
   }

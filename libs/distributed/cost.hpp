@@ -10,8 +10,9 @@ namespace snell::distributed {
 struct Cost {
   double seconds = 0;
   std::vector<Plan::Run> runs;
-  double bytes = 0, constant_bytes = 0;  ///< The most of any stage.
-  std::vector<double> kernel_seconds;    ///< By stage.
+  /// The most of any stage: in all, of buffers and inputs, and of constants.
+  double bytes = 0, kept_bytes = 0, constant_bytes = 0;
+  std::vector<double> kernel_seconds;  ///< By stage.
 };
 
 /// How often a group's members hear from another in a collective, one time after another.

@@ -72,10 +72,12 @@ Cost total_cost(const Workload& workload, const std::function<Cost(const Subject
   for (const Subject& subject : workload) {
     const Cost own = cost_of(subject);
     total.seconds += subject.runs * own.seconds;
-    total.bytes = std::max(total.bytes, own.bytes);
+    total.bytes += own.bytes - own.kept_bytes;
+    total.kept_bytes = std::max(total.kept_bytes, own.kept_bytes);
     total.constant_bytes = std::max(total.constant_bytes, own.constant_bytes);
     total.runs.emplace_back(own.runs[0]).name = subject.name;
   }
+  total.bytes += total.kept_bytes;
   return total;
 }
 

@@ -33,7 +33,7 @@ class Subject {
 
 using Workload = std::deque<Subject>;
 
-/// The times add up by each graph's runs, and the memory is the greatest.
+/// The times add up by each graph's runs. They share buffers, and each has its own intermediates.
 Cost total_cost(const Workload& workload, const std::function<Cost(const Subject&)>& cost_of);
 Cost total_cost(const Workload& workload, const Choice& choice);
 

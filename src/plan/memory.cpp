@@ -100,7 +100,7 @@ class Remaker {
     std::vector<bool> read(rooms_.size());
     for (size_t at = order_.size(); at-- > 0;) {
       const auto matters = [&](int t) { return read[t] || rooms_[t].bytes == 0; };
-      if (std::ranges::none_of(order_[at].writes(), matters)) {
+      if (!order_[at].external && std::ranges::none_of(order_[at].writes(), matters)) {
         order_.erase(order_.begin() + static_cast<ptrdiff_t>(at));
         continue;
       }

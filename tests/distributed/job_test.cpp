@@ -77,7 +77,7 @@ TEST_F(Job, SeveralRanksSayWhatIsMissing) {
 
 TEST_F(Job, ExplainPlansForAClusterThatIsNotThere) {
   const std::string explain = snell + " explain . --dtype f32 --cluster cluster.json";
-  model.write("cluster.json", R"({"device": "cpu", "devices": 4, "per_host": 2, "memory": 250000,
+  model.write("cluster.json", R"({"device": "cpu", "devices": 4, "per_host": 2, "memory": 300000,
     "near": {"latency": 1e-6, "bandwidth": 1e10}, "far": {"latency": 2e-5, "bandwidth": 1e9}})");
   fs::remove(model.folder / "model.safetensors");
   const Outcome outcome = shell(explain);
@@ -124,18 +124,19 @@ TEST_F(MpiJob, ARankThatDiesEndsTheJobAndLeavesAWholeCheckpoint) {
   }
 }
 
+/// So little memory takes two stages, whose sends must outlive the dropping of unread results.
 TEST_F(MpiJob, AModelThatIsTooLargeForOneRankAnswersOnTwo) {
   const std::string run = snell + " run . --device cpu --threads 1 --max-tokens 12 --json";
   const Outcome alone = shell("echo Hello | " + run);
   EXPECT_THAT(alone.out, HasSubstr("output_ids"));
-  const Outcome split = shell("echo Hello | " + mpirun(2) + run + " --memory 400000");
+  const Outcome split = shell("echo Hello | " + mpirun(2) + run + " --memory 500000");
   EXPECT_EQ(split.out, alone.out) << split.err;
 
-  EXPECT_THAT(shell(run + " --prompt x --memory 400000").err,
-              testing::ContainsRegex("over 1 device.* needs [56][0-9]{5} bytes"));
+  EXPECT_THAT(shell(run + " --prompt x --memory 500000").err,
+              testing::ContainsRegex("over 1 device.* needs [6-9][0-9]{5} bytes"));
   const Outcome refused = shell(mpirun(2) + run + " --prompt x --memory 100000");
   EXPECT_EQ(refused.status, 1);
-  EXPECT_THAT(refused.err, testing::ContainsRegex("over 2 device.* needs [23][0-9]{5} bytes"));
+  EXPECT_THAT(refused.err, testing::ContainsRegex("over 2 device.* needs [34][0-9]{5} bytes"));
 }
 
 }  // namespace
