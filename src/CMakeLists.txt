@@ -1,5 +1,5 @@
 # The preludes of generated code are built in as strings.
-foreach(prelude scalar simd nvidia threads bytes hopper ampere channels glsl glsl_floats)
+foreach(prelude scalar simd nvidia threads bytes hopper ampere channels streams glsl glsl_floats)
   set(file ${CMAKE_CURRENT_SOURCE_DIR}/backends/prelude/${prelude}.inc)
   file(READ ${file} ${prelude}_text)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})

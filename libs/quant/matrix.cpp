@@ -143,9 +143,14 @@ Shape checked_shape(const Format& format, const QuantizedMatrix& matrix) {
 
 Tensor code_values(const Tensor& codes, const Coding& coding) {
   if (coding.table) {
-    const std::vector<int8_t> values(coding.table->begin(), coding.table->end());
+    // Entries that plainly have seven bits take fewer instructions to look up.
+    const bool is_short = coding.highest - coding.lowest <= INT8_MAX;
+    std::vector<int8_t> values;
+    for (const int8_t entry : *coding.table)
+      values.push_back(static_cast<int8_t>(is_short ? entry - coding.lowest : entry));
     const Tensor table = codes.graph().constant(Buffer(values, {std::ssize(values), 1}));
-    return to(squeeze(embedding(codes, table), -1), F32);
+    const Tensor found = squeeze(embedding(codes, table), -1);
+    return to(is_short ? to(to(found, U8) & INT8_MAX, I8) + coding.lowest : found, F32);
   }
   const bool has_offset = coding.is_packed() && coding.lowest != 0;
   return to(has_offset ? to(codes, I8) + coding.lowest : codes, F32);

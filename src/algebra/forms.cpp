@@ -39,6 +39,31 @@ Term relax_order(const Term& root) {
   return group({make(std::move(store))});
 }
 
+/// A scatter that overwrites can drop each write whose place a later one has, and then needs no
+/// order. For a short list of places, comparing every pair costs less than waiting for each in
+/// turn.
+Term keep_last_writes(const Term& root) {
+  constexpr int64_t longest_list = 1024;
+  TermNode store = *root->operands[0];
+  const Expr own = std::exchange(store.index.back(), 0);
+  if (store.write != Write::Set || own.constant() || extent_of(own).max() > longest_list)
+    return root;
+  const Expr other = make_axis(fresh_id(root), extent_of(own));
+  const auto of_other = [&](const Term& t) { return substitute(t, {{id_of(own), other}}); };
+  Term& guard = store.operands[1];
+  Term replaces =
+      map(Op::And, {map(Op::LessThan, {index_term(own), index_term(other)}), of_other(guard)});
+  for (const Expr& e : store.index) {
+    const Term place = index_term(e);
+    if (depends_on(place, own))
+      replaces = map(Op::And, {replaces, map(Op::Equal, {place, of_other(place)})});
+  }
+  if (replaces->axes.size() > 2 || replaces->height > 0) return root;
+  const Term is_last = map(Op::Xor, {fold(Op::Max, other, replaces), number(DType::Bool, 1)});
+  guard = map(Op::And, {guard, is_last});
+  return group({make(std::move(store))});
+}
+
 /// Moves the first nested fold that `wanted` accepts into a stage of its own.
 std::optional<Form> staged(Form form, const std::function<bool(const Term& fold)>& wanted) {
   Term chosen;
@@ -137,18 +162,44 @@ void add_byte_products(const Form& start, Derived derived, const Target& target,
                       std::back_inserter(forms));
 }
 
+/// Whether the folds read a constant of which no two outputs need the same part.
+bool reads_constants_once(const Form& form) {
+  const Term& stage = form.stages.back();
+  bool found = false;
+  walk(group(outer_folds(stage)), [&](const Term& t) {
+    found |=
+        t->kind == Kind::Load && form.params[t->id].constant && !stage->axes.empty() &&
+        std::ranges::all_of(stage->axes, [&](const Expr& axis) { return depends_on(t, axis); });
+    return !found;
+  });
+  return found;
+}
+
+/// stream: for the plainest form, and for those on dot instructions.
+void add_streams(const Kernel& kernel, std::vector<Form>& forms) {
+  for (size_t i = 0, count = forms.size(); i < count; i++) {
+    if ((i > 0 && !forms[i].rules.contains("narrow")) || !reads_constants_once(forms[i])) continue;
+    Form form = forms[i];
+    form.first_local = kernel.params.size();
+    form.rules.insert("stream");
+    forms.push_back(std::move(form));
+  }
+}
+
 }  // namespace
 
 std::vector<std::string_view> rule_names() {
   std::vector<std::string_view> names;
   for (const Rule& rule : fold_rules()) names.push_back(rule.name);
-  names.insert(names.end(), {"split-axes", "merge-axes", "tuple", "shrink", "split", "stage",
-                             "rank", "narrow", "matrix", "matrix-8", "pack"});
+  names.insert(names.end(), {"last-write", "split-axes", "merge-axes", "tuple", "shrink", "split",
+                             "stage", "rank", "narrow", "matrix", "matrix-8", "pack", "stream"});
   return names;
 }
 
 std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
-  Derived start{flatten_indices(kernel.params, relax_order(kernel.root)), {}};
+  Derived start{relax_order(kernel.root), {}};
+  if (target.lanes_are_threads) apply(start, "last-write", keep_last_writes, target);
+  start.term = flatten_indices(kernel.params, start.term);
   apply(start, "split-axes", split_free_axes, target);
   apply(start, "merge-axes", merge_free_axes, target);
   const std::vector<Derived> terms = saturated(start, terms_kept, target);
@@ -214,6 +265,7 @@ std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
     for (const Derived& last : saturated({narrow->stages.back(), {}}, 2, target))
       all.push_back(ending_with(*narrow, last, target));
   }
+  if (target.stream.shared_bytes > 0) add_streams(kernel, all);
   std::erase_if(all, [&](const Form& form) {
     return std::ranges::any_of(form.rules, [&](auto rule) { return is_off(rule, target); });
   });

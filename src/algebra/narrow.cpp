@@ -126,6 +126,54 @@ std::optional<Affine> as_affine(const Term& term, const Expr& within) {
   return is_exact ? result : std::nullopt;
 }
 
+/// Numbers that are the low halves of a run of words' bytes, then the high halves, and so on.
+struct Halves {
+  Term word, shift;
+  int64_t run = 1;
+};
+
+std::optional<Halves> as_halves(const Term& numbers) {
+  if (!is_map(numbers, Op::And) || !is_number(numbers->operands[1], 0x0f0f0f0f))
+    return std::nullopt;
+  const Term& masked = numbers->operands[0];
+  if (!is_map(masked, Op::And) || !is_map(masked->operands[0], Op::ShiftRight)) return std::nullopt;
+  Halves halves{masked->operands[0]->operands[0], masked->operands[0]->operands[1]};
+  const std::vector<Expr>& axes = halves.shift->axes;
+  const Term all_ones = repeated(map(Op::ShiftRight, {number(U32, 255), halves.shift}));
+  if (axes.size() != 1 || id_of(axes[0]) != word_id || !same(masked->operands[1], all_ones))
+    return std::nullopt;
+  const int64_t count = extent_of(axes[0]).max();
+  const auto at = [](const Term& x, int64_t word) { return substitute(x, {{word_id, word}}); };
+  while (halves.run < count && is_number(at(halves.shift, halves.run), 0)) halves.run++;
+  bool regular = count % (2 * halves.run) == 0;
+  for (int64_t word = 0; regular && word < count; word++) {
+    const int64_t high = word / halves.run % 2;
+    regular = is_number(at(halves.shift, word), high == 1 ? 4 : 0) &&
+              same(at(halves.word, word), at(halves.word, word - high * halves.run));
+  }
+  return regular ? std::optional(halves) : std::nullopt;
+}
+
+/// Looks entries of seven bits up for all the halves of a word at once. They then come in the order
+/// of the halves, so this returns the place that each element of the block has moved to.
+Expr look_up_halves(Term& word, const Expr& within) {
+  if (!is_map(word, Op::And) || !is_map(word->operands[0], Op::Lookup) ||
+      !is_number(word->operands[1], 0x7f7f7f7f))
+    return within;
+  const std::vector<Term> x = word->operands[0]->operands;
+  const auto halves = as_halves(x[2]);
+  if (!halves) return within;
+  const auto masked = [](const Term& table) {
+    return map(Op::And, {table, literal(U64, {0x7f7f7f7f7f7f7f7f})});
+  };
+  const Term all = map(Op::LookupHalves, {masked(x[0]), masked(x[1]), halves->word});
+  word = cast(U32, map(Op::ShiftRight, {all, cast(U64, times(halves->shift, number(U32, 8)))}));
+  const int64_t bytes = 4 * halves->run;
+  const Expr high = within / bytes % 2;
+  const Expr byte = within % 4;
+  return within - high * bytes - byte + byte / 2 * bytes + byte % 2 * 2 + high;
+}
+
 class Narrower {
  public:
   Narrower(Form& form, const DotUnit& dots) : form_(form), dots_(dots) {}
@@ -161,13 +209,16 @@ class Narrower {
   }
 
  private:
+  bool in_shorts() const { return dots_.takes_shorts && dots_.digits == 2; }
+
   Term block_sum(Affine weight, const Term& x, const Expr& block, const Expr& within) {
     auto& [bytes, shift, scale, offset] = weight;
+    const Expr moved = dots_.looks_up_halves ? look_up_halves(bytes.word, within) : within;
     // Flipping the top bit turns one kind of byte into the other.
     const bool flips = dots_.takes_signed ? bytes.most > 127 : bytes.least < 0;
     if (flips) bytes.word = map(Op::Xor, {bytes.word, number(U32, 0x80808080)});
     if (flips) shift += bytes.least < 0 ? -128 : 128;
-    if ((bytes.least < 0) != flips) bytes.word = cast(I32, bytes.word, Op::Bitcast);
+    if ((bytes.least < 0) != flips || in_shorts()) bytes.word = cast(I32, bytes.word, Op::Bitcast);
     if (offset && shift != 0) offset = plus(offset, times(scale, number(F32, shift)));
 
     std::vector<Expr> axes = x->axes;
@@ -176,11 +227,14 @@ class Narrower {
     Shape shape;
     for (const Expr& axis : axes) shape.push_back(extent_of(axis));
     const Expr at = flatten(axes, shape);
-    const int first = stage(x, at, numel(shape), within, offset ? 1 : shift);
+    const int first = stage(x, at, numel(shape), within, moved, offset ? 1 : shift);
 
     const Expr word = make_axis(word_id, extent_of(within) / 4);
     Term whole;
-    for (int digit = 0; digit < dots_.digits; digit++) {
+    if (in_shorts())
+      whole = fold(Op::Add, word,
+                   map(Op::Dot, {bytes.word, load(first + 2, U64, {at * extent_of(word) + word})}));
+    for (int digit = 0; digit < dots_.digits && !in_shorts(); digit++) {
       const Term own = load(first + 2 + digit, I32, {at * extent_of(word) + word});
       whole = plus(whole ? times(whole, number(I32, 1 << digit_bits)) : nullptr,
                    fold(Op::Add, word, map(Op::Dot, {own, bytes.word})));
@@ -192,13 +246,15 @@ class Narrower {
   }
 
   /// Stores, in parameters from the one returned: each block's unit, `weight` times its sum, and
-  /// the digits of x in that unit. No digit is -128.
-  int stage(const Term& x, const Expr& at, const Expr& blocks, const Expr& within, double weight) {
-    const auto [entry, is_new] = staged_.try_emplace(
-        hash_of(x->hash, hash(at), Scalar::from_real(weight).bits), form_.params.size());
+  /// the digits of x in that unit, each where it has `moved`. No digit is -128.
+  int stage(const Term& x, const Expr& at, const Expr& blocks, const Expr& within,
+            const Expr& moved, double weight) {
+    const auto [entry, is_new] =
+        staged_.try_emplace(hash_of(x->hash, hash(at), hash(moved), Scalar::from_real(weight).bits),
+                            form_.params.size());
     const int first = entry->second;
     if (!is_new) return first;
-    const double most = 127 << digit_bits * (dots_.digits - 1);
+    const double most = in_shorts() ? INT16_MAX : 127 << digit_bits * (dots_.digits - 1);
     const Term size = map(Op::Max, {x, times(x, number(F32, -1))});
     const Term peak = map(Op::Max, {fold(Op::Max, within, size), number(F32, 0x1p-100)});
     const Term unit = times(peak, number(F32, 1 / most));
@@ -216,10 +272,16 @@ class Narrower {
     };
     add(unit, F32, at, blocks);
     add(weight == 0 ? number(F32, 0) : times(total, number(F32, weight)), F32, at, blocks);
+    const Expr place = at * extent_of(within) + moved;
+    const Expr count = blocks * extent_of(within);
     const Term high = map(Op::ShiftRight, {plus(whole, number(I32, 64)), number(I32, digit_bits)});
     const Term low = plus(whole, times(high, number(I32, -(1 << digit_bits))));
-    for (const Term& digit : dots_.digits == 1 ? std::vector{whole} : std::vector{high, low})
-      add(digit, I8, at * extent_of(within) + within, blocks * extent_of(within));
+    if (in_shorts()) {
+      add(cast(I32, anchored, Op::Bitcast), I16, place, count);
+    } else {
+      for (const Term& digit : dots_.digits == 1 ? std::vector{whole} : std::vector{high, low})
+        add(digit, I8, place, count);
+    }
     form_.stages.push_back(group(stores));
     return first;
   }

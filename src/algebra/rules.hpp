@@ -37,6 +37,9 @@ struct Form {
   std::vector<int> matrix_rows;
   DType operands = DType::F32;  ///< Of those instructions, which take an f32 as TF32.
   int64_t bounded_length = 0;   ///< How much of a fold with bounds usually runs, if that is known.
+  /// If it is streamed: the first parameter that lives in shared memory. All the stages are then
+  /// one launch, and each job of the last one first runs the others by itself.
+  std::optional<size_t> first_local;
 };
 
 /// For a form of one stage. Nothing unless it adds at loaded places, in order.

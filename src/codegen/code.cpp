@@ -162,17 +162,16 @@ void Code::close_loop(const Value& counter, const Value& begin, const Value& end
   if (counter.scope->last_barrier > 0) parent.last_barrier = parent.statements.size();
 }
 
-void Code::print(const Scope& scope, std::string& text) const {
+void Code::print(const Scope& scope, const std::string& waiting, std::string& text) const {
   const std::string indent(2 * static_cast<size_t>(scope.depth + 1), ' ');
   for (const Phase phase : {Phase::Independent, Phase::Fetch, Phase::Compute}) {
-    if (in_phases_ && phase == Phase::Fetch && !scope.parent)
-      text += indent + "wait_for_earlier_launches();\n";
+    if (in_phases_ && phase == Phase::Fetch && !scope.parent) text += waiting;
     for (const Scope::Statement& statement : scope.statements) {
       if ((in_phases_ ? statement.phase : Phase::Compute) != phase || statement.produces) continue;
       if (statement.body) text += indent + "ROLLED\n";
       text += indent + statement.text + "\n";
       if (!statement.body) continue;
-      print(*statement.body, text);
+      print(*statement.body, waiting, text);
       text += indent + "}\n";
     }
   }
@@ -183,9 +182,9 @@ std::string Code::producer_text() const {
   return slice(scopes_.front(), needed);
 }
 
-std::string Code::text() const {
+std::string Code::text(const std::string& waiting) const {
   std::string text;
-  print(scopes_.front(), text);
+  print(scopes_.front(), waiting, text);
   return text;
 }
 

@@ -93,7 +93,8 @@ class Code {
   /// `offset` elements past `pointer`, as an expression.
   Value address(DType type, const std::string& pointer, const Expr& offset);
 
-  std::string text() const;
+  /// `waiting` goes between the phases that need no earlier launch and those that do.
+  std::string text(const std::string& waiting = "  wait_for_earlier_launches();\n") const;
   /// The statements that produce, with the loops around them and the values that they need.
   std::string producer_text() const;
 
@@ -101,7 +102,7 @@ class Code {
   Value atom(const Atom& atom);
   /// The monomials' values, those of outer loops first.
   Values addends(const Expr& e, DType type);
-  void print(const Scope& scope, std::string& text) const;
+  void print(const Scope& scope, const std::string& waiting, std::string& text) const;
 
   Syntax syntax_;
   bool in_phases_;

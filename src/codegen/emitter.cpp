@@ -6,17 +6,18 @@
 
 namespace snell {
 
-Emitter::Emitter(const Nest& nest, const Schedule& schedule, const Target& target)
+Emitter::Emitter(const Nest& nest, Schedule schedule, const Target& target, int units)
     : nest_(nest),
-      schedule_(schedule),
+      schedule_(std::move(schedule)),
       target_(target),
-      layout_(lay_out(nest, schedule, target)),
+      layout_(lay_out(nest, schedule_, target)),
       code_(target.syntax, target.lanes_are_threads && nest.rows < 0),
-      axes_(nest.axes.size()) {
+      axes_(nest.axes.size()),
+      shared_bytes_(nest.local_bytes) {
   if (layout_.problem)
-    fail("the schedule '{}' is not legal: {}", to_string(nest, schedule), layout_.problem);
+    fail("the schedule '{}' is not legal: {}", to_string(nest, schedule_), layout_.problem);
   place_threads();
-  run_jobs();
+  nest.pace == Nest::Pace::Streamed ? run_stream(units) : run_jobs();
 }
 
 void Emitter::place_threads() {
@@ -68,12 +69,15 @@ std::vector<Expr> Emitter::locate_job(const Shape& counts) {
 }
 
 void Emitter::run_jobs() {
+  const auto in_one_job = [&](int id) {
+    return nest_.axes[id].ordered || nest_.pace == Nest::Pace::Alone;
+  };
   std::vector<Expr> tiles;
   Shape counts;
   for (const int id : nest_.job_order) {
     tiles.push_back(ceil_div(nest_.axes[id].extent, schedule_[id].tile()));
-    counts.push_back(nest_.axes[id].ordered ? min(tiles.back(), 1)
-                                            : ceil_div(tiles.back(), schedule_[id].serial));
+    counts.push_back(in_one_job(id) ? min(tiles.back(), 1)
+                                    : ceil_div(tiles.back(), schedule_[id].serial));
   }
   jobs_ = numel(counts);
   const std::vector<Expr> digits = locate_job(counts);
@@ -81,8 +85,8 @@ void Emitter::run_jobs() {
   std::vector<std::pair<Value, Value>> loops;
   for (size_t i = 0; i < counts.size(); i++) {
     const int id = nest_.job_order[i];
-    const Expr serial = nest_.axes[id].ordered ? tiles[i] : schedule_[id].serial;
-    Expr tile = nest_.axes[id].ordered ? 0 : digits[i] * serial;
+    const Expr serial = in_one_job(id) ? tiles[i] : schedule_[id].serial;
+    Expr tile = in_one_job(id) ? 0 : digits[i] * serial;
     if (serial != 1) {
       const Value end = code_.index(min(serial, tiles[i] - tile));
       const Value& counter =
@@ -172,7 +176,7 @@ std::optional<Value> Emitter::less(const Expr& at, const Expr& extent) {
 }
 
 std::optional<Value> Emitter::leads(Axes lanes, Axes warps) {
-  if (!target_.lanes_are_threads) return std::nullopt;
+  if (!target_.lanes_are_threads || owns_element_) return owns_element_;
   const Expr thread = code_.variable({"thread"}, threads());
   const bool any_lane = lanes == ~Axes{0};
   const int count = (any_lane ? target_.lanes : places(schedule_, lanes, &Digits::lanes)) *
@@ -240,12 +244,17 @@ Value Emitter::compute(const Term& term, const Point& point) {
         "multiply_add", term->type,
         {value(x[0], point), value(x[1], point), value(term->operands[1 - side], point)});
   }
+  if (nest_.pace == Nest::Pace::Alone && term->op == Op::Max && term->type == DType::F32 &&
+      same(term->operands[1], map(Op::Mul, {first, number(term->type, -1)})))
+    return code_.call("fabsf", term->type, {value(first, point)});
   Values operands;
   for (const Term& operand : term->operands) operands.push_back(value(operand, point));
   const bool rounded = std::ranges::any_of(term->axes, [&](const Expr& axis) {
     return nest_.axes[id_of(axis)].role == Nest::Role::Depth;
   });
-  if (inexact && nest_.rows >= 0 &&
+  const bool is_quick =
+      (inexact && nest_.rows >= 0) || (nest_.pace == Nest::Pace::Alone && term->type == DType::F32);
+  if (is_quick &&
       (term->op == Op::Div || term->op == Op::Recip || (term->op == Op::Tanh && rounded))) {
     return code_.call(fmt::format("quick_{}", info(term->op).name), term->type, operands);
   }

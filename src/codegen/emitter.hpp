@@ -12,11 +12,13 @@ namespace snell {
 
 class Emitter {
  public:
-  Emitter(const Nest& nest, const Schedule& schedule, const Target& target);
+  /// A streamed nest runs on `units` of the target's.
+  Emitter(const Nest& nest, Schedule schedule, const Target& target, int units = 1);
 
   /// The body of a function of `job`, `thread`, `shared`, the parameters p0... and the symbols
   /// n0...
   std::string body() const { return nest_.rows < 0 ? code_.text() : body_with_channels(); }
+  std::string body_with_stream(const std::string& earlier_stages) const;
   /// The matrix instructions that the body needs defined.
   std::string instructions() const;
   const Layout& layout() const { return layout_; }
@@ -103,8 +105,10 @@ class Emitter {
   void step(const Nest::Fold& fold, const Point& point, Scope* scope);
   void repair(const Nest::Fold& fold, size_t member, const Point& point);
   void merge(const Nest::Fold& fold, const Point& point);
-  void combine(const std::vector<Partial*>& partials);
+  void combine(const std::vector<Partial*>& partials, bool only_lanes = false);
   void exchange(const std::vector<Partial*>& partials);
+  /// Returns where in shared memory.
+  int64_t reserve(DType type, int64_t count);
   Partial& state(const Nest::Fold& fold, size_t member, const Point& point);
 
   // products.cpp
@@ -125,8 +129,18 @@ class Emitter {
                 Scope* scope);
   void send(const Term& access, const Window& window, Scope* scope);
 
+  // streams.cpp
+  using Tables = std::vector<std::tuple<const Nest::Fold*, size_t, int64_t>>;
+  void run_stream(int units);
+  std::vector<Expr> tile_starts(const Expr& tile);
+  void fill_slot(Scope* scope);
+  Expr into_slot(const Nest::Rows& whole, const Point& point);
+  Expr parked_row(const Nest::Member& member, const Expr& trip, const Positions& offset) const;
+  int64_t park(const Nest::Fold& fold, size_t member, const Expr& trip);
+  void finish_round(const Tables& tables, const Expr& first_tile, const Expr& trips, Scope* scope);
+
   const Nest& nest_;
-  const Schedule& schedule_;
+  Schedule schedule_;
   const Target& target_;
   Layout layout_;
   Code code_;
@@ -134,6 +148,8 @@ class Emitter {
   Expr jobs_ = 1;
   Expr simd_lane_;
   int64_t shared_bytes_ = 0;
+  Expr slot_;                                  ///< Of the stream, in units of 16 bytes.
+  std::optional<Value> owns_element_;          ///< Once a round of a stream is being finished.
   std::unordered_map<Hash, Value> values_;     ///< By term and point.
   std::unordered_map<Hash, Value> stateful_;   ///< The same, until a fold's state moves on.
   std::unordered_map<Hash, Partial> running_;  ///< By member, axis and point.

@@ -165,11 +165,11 @@ void Emitter::merge(const Nest::Fold& fold, const Point& point) {
     for_each_point(fold.members[k].span.tile, point,
                    [&](const Point& at) { waiting.push_back(&state(fold, k, at)); });
   }
-  combine(waiting);
+  combine(waiting, fold.parked);
 }
 
 /// Leaves the whole result in every thread that had a part of it.
-void Emitter::combine(const std::vector<Partial*>& partials) {
+void Emitter::combine(const std::vector<Partial*>& partials, bool only_lanes) {
   std::vector<Partial*> across_warps;
   for (Partial* partial : partials) {
     Value& total = partial->value;
@@ -184,7 +184,12 @@ void Emitter::combine(const std::vector<Partial*>& partials) {
     });
     if (places(schedule_, partial->over, &Digits::warps) > 1) across_warps.push_back(partial);
   }
-  if (!across_warps.empty()) exchange(across_warps);
+  if (!across_warps.empty() && !only_lanes) exchange(across_warps);
+}
+
+int64_t Emitter::reserve(DType type, int64_t count) {
+  const int64_t bytes = (static_cast<int64_t>(size_of(type)) * count + 15) / 16 * 16;
+  return std::exchange(shared_bytes_, shared_bytes_ + bytes);
 }
 
 void Emitter::exchange(const std::vector<Partial*>& partials) {
@@ -208,8 +213,7 @@ void Emitter::exchange(const std::vector<Partial*>& partials) {
         places(schedule_, kept, &Digits::warps) * places(schedule_, kept, &Digits::lanes);
     const int columns = places(schedule_, partial->over, &Digits::warps);
     const Value& part = partial->value;
-    const int64_t table = shared_bytes_;
-    shared_bytes_ += (static_cast<int64_t>(size_of(part.type)) * rows * columns + 15) / 16 * 16;
+    const int64_t table = reserve(part.type, int64_t{rows} * columns);
     const std::string write = code_.syntax().write_shared(
         name_of(part.type), table, code_.index(column * rows + row).text, part.text);
     const auto leader = leads(kept, partial->spread);

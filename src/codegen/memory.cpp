@@ -75,8 +75,12 @@ Value Emitter::load(const Term& access, const Point& point, Scope* now) {
   // A constant that no other job reads comes straight from memory, and is not worth caching.
   Axes unused = 0;
   for (const int axis : nest_.job_order) unused |= only(axis) & ~nest_.span(access).tile;
-  const bool streams = param.constant && unused == 0;
-  const Run run = find_run(access, point);
+  const bool streams = param.constant && unused == 0 && nest_.pace == Nest::Pace::Jobs;
+  Run run = find_run(access, point);
+  if (const auto rows = nest_.streamed.find(access->hash); rows != nest_.streamed.end()) {
+    pointer = syntax.retyped(name_of(type), "shared");
+    run.offset = run.offset + into_slot(rows->second, point);
+  }
   if (code_.is_simd(run.offset)) {
     const Value offsets = code_.index(run.offset);
     return read(true, fmt::format("gather({}, {})", pointer, offsets.text), {offsets});

@@ -26,11 +26,46 @@ int symbol_count(const Nest& nest) {
   return count;
 }
 
+/// The nests of a part's stages.
+std::vector<const Nest*> nests_of(const Scheduled& part) {
+  std::vector<const Nest*> nests = {part.nest};
+  for (const Scheduled& stage : part.earlier) nests.push_back(stage.nest);
+  return nests;
+}
+
+std::string body_of(const Scheduled& part, const Emitter& emitter, const Target& target) {
+  if (part.nest->pace == Nest::Pace::Jobs) return emitter.body();
+  std::string earlier;
+  for (const Scheduled& stage : part.earlier) {
+    earlier += fmt::format("  // {}\n  [&] {{\n{}  }}();\n  barrier();\n",
+                           to_string(*stage.nest, stage.schedule),
+                           Emitter(*stage.nest, stage.schedule, target).body());
+  }
+  return emitter.body_with_stream(earlier);
+}
+
+/// Streamed parts divide the units by the bytes that they read.
+std::vector<int> share_units(const std::vector<Scheduled>& parts, const Target& target) {
+  std::vector<double> bytes;
+  for (const Scheduled& part : parts) {
+    const Layout layout = lay_out(*part.nest, part.schedule, target);
+    bytes.push_back(static_cast<double>(layout.tiles * layout.slot_bytes));
+  }
+  std::vector<int> units(parts.size(), 1);
+  for (auto given = std::ssize(parts); given < target.units; given++) {
+    size_t neediest = 0;
+    for (size_t i = 0; i < parts.size(); i++)
+      neediest = bytes[i] * units[neediest] > bytes[neediest] * units[i] ? i : neediest;
+    units[neediest]++;
+  }
+  return units;
+}
+
 /// The function for one nest, and the call of it.
 std::pair<std::string, std::string> write_part(size_t number, const Scheduled& part,
                                                const Emitter& emitter, const std::string& job,
-                                               int first_address, int symbols,
-                                               const Syntax& syntax) {
+                                               int first_address, int symbols, const Syntax& syntax,
+                                               const Target& target) {
   const Nest& nest = *part.nest;
   const std::string_view job_type = name_of(index_type(2 * emitter.jobs()));
   std::string declared = fmt::format("{} job, i32 thread{}", job_type, syntax.shared_parameter());
@@ -40,10 +75,13 @@ std::pair<std::string, std::string> write_part(size_t number, const Scheduled& p
     passed += ", jobs, reinterpret_cast<const CopyMap*>(arguments.at)";
   }
   std::set<int> used;
-  walk(nest.root, [&](const Term& t) {
-    if (t->kind == Kind::Load || t->kind == Kind::Store) used.insert(t->id);
-    return true;
-  });
+  for (const Nest* stage : nests_of(part)) {
+    walk(stage->root, [&](const Term& t) {
+      if ((t->kind == Kind::Load || t->kind == Kind::Store) && !nest.locals.contains(t->id))
+        used.insert(t->id);
+      return true;
+    });
+  }
   for (const int param : used) {
     const std::string_view type = name_of(nest.params[param].type);
     declared += fmt::format(", {} p{}", syntax.parameter_type(type), param);
@@ -56,7 +94,7 @@ std::pair<std::string, std::string> write_part(size_t number, const Scheduled& p
   }
   return {
       fmt::format("// {}\n{}FUNCTION void part{}({}) {{\n{}}}\n\n", to_string(nest, part.schedule),
-                  emitter.instructions(), number, declared, emitter.body()),
+                  emitter.instructions(), number, declared, body_of(part, emitter, target)),
       fmt::format("part{}({})", number, passed)};
 }
 
@@ -102,14 +140,26 @@ bool can_share_launch(const std::vector<Scheduled>& parts, const Target& target)
 
 Source generate(const std::vector<Scheduled>& parts, int addresses, const Target& target) {
   int symbols = 0;
-  for (const Scheduled& part : parts) symbols = std::max(symbols, symbol_count(*part.nest));
+  for (const Scheduled& part : parts) {
+    for (const Nest* nest : nests_of(part)) symbols = std::max(symbols, symbol_count(*nest));
+  }
+  const bool streams = parts[0].nest->pace == Nest::Pace::Streamed;
+  const std::vector<int> units =
+      streams ? share_units(parts, target) : std::vector(parts.size(), 1);
+  // A launch beside a stream may be given idle jobs, to take the same room on every unit.
+  const bool may_idle = target.stream.shared_bytes > 0 && parts[0].nest->rows < 0;
   Source source;
+  if (streams) {
+    source.threads = (StreamUnit::warps + 1) * target.lanes;
+    source.shared_bytes = target.stream.shared_bytes;
+    source.text = fmt::format("#define barrier barrier_among<{}>\n", source.threads - target.lanes);
+  }
   int first_address = 0;
   int64_t shared_bytes = 16;
   Code entry(target.syntax, false);
   const Syntax& syntax = entry.syntax();
   for (size_t i = 0; i < parts.size(); i++) {
-    const Emitter emitter(*parts[i].nest, parts[i].schedule, target);
+    const Emitter emitter(*parts[i].nest, parts[i].schedule, target, units[i]);
     if (parts[i].nest->rows >= 0) {
       add_channels(source, parts[i], emitter, target);
       first_address = 16 * static_cast<int>(source.maps.size());
@@ -118,26 +168,31 @@ Source generate(const std::vector<Scheduled>& parts, int addresses, const Target
     }
     const auto [function, call] =
         write_part(i, parts[i], emitter, "job - " + entry.index(source.jobs).text, first_address,
-                   symbols, syntax);
+                   symbols, syntax, target);
     source.text += function;
     source.jobs = source.jobs +
                   (emitter.is_persistent() ? min(emitter.jobs(), target.units) : emitter.jobs());
     source.threads = std::max(source.threads, emitter.threads());
     shared_bytes = std::max(shared_bytes, emitter.shared_bytes());
     entry.statement(entry.root(),
-                    parts.size() == 1
+                    parts.size() == 1 && !may_idle
                         ? call + ";"
                         : fmt::format("if (job < {}) {{ if (thread < {}) {}; return; }}",
-                                      entry.index(source.jobs).text, emitter.threads(), call));
+                                      entry.index(source.jobs).text,
+                                      streams ? source.threads : emitter.threads(), call));
   }
+  if (may_idle) entry.statement(entry.root(), "wait_for_earlier_launches();");
   const int first_symbol = first_address + addresses;
   source.text += syntax.entry(first_symbol + symbols, source.maps.empty() ? 8 : 64) + " {\n";
   for (int symbol = 0; symbol < symbols; symbol++)
     source.text +=
         fmt::format("  const i64 n{} = i64({});\n", symbol, syntax.argument(first_symbol + symbol));
   source.text += entry.text() + "}\n\n";
-  source.text += source.maps.empty() ? fmt::format("ENTRY({}, {})\n", source.threads, shared_bytes)
-                                     : fmt::format("ENTRY_WITH_CHANNELS({})\n", source.threads);
+  const bool is_alone = may_idle && source.jobs.max() <= target.units;
+  source.text += streams               ? fmt::format("ENTRY_WITH_STREAM({})\n", source.threads)
+                 : source.maps.empty() ? fmt::format("ENTRY{}({}, {})\n", is_alone ? "_ALONE" : "",
+                                                     source.threads, shared_bytes)
+                                       : fmt::format("ENTRY_WITH_CHANNELS({})\n", source.threads);
   return source;
 }
 

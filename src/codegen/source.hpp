@@ -8,7 +8,8 @@ namespace snell {
 struct Scheduled {
   const Nest* nest;
   Schedule schedule;
-  std::vector<int> arguments;  ///< For each parameter, which of the launch's addresses it is.
+  std::vector<int> arguments;      ///< For each parameter, which of the launch's addresses it is.
+  std::vector<Scheduled> earlier;  ///< The other stages, if it is streamed.
 };
 
 struct Source {
@@ -31,7 +32,7 @@ struct Source {
 bool can_share_launch(const std::vector<Scheduled>& parts, const Target& target);
 
 /// The launch takes `addresses` addresses, and then the symbols' values. A nest with matrix
-/// instructions must be the only part.
+/// instructions must be the only part, and streamed ones go only with each other.
 Source generate(const std::vector<Scheduled>& parts, int addresses, const Target& target);
 
 }  // namespace snell

@@ -134,7 +134,10 @@ uint64_t apply_integer(Op op, Integer a, Integer b, int bits) {
 Scalar apply_to_bytes(Op op, DType last, std::span<const Scalar> x) {
   int64_t result = 0;
   for (int at = 0; at < 32; at += 8) {
-    const int64_t byte = fit(is_signed(last) ? DType::I8 : DType::U8, {x.back().bits >> at}).bits;
+    const int64_t byte =
+        last == DType::U64
+            ? fit(DType::I16, {x.back().bits >> 2 * at}).bits
+            : fit(is_signed(last) ? DType::I8 : DType::U8, {x.back().bits >> at}).bits;
     result += op == Op::Dot ? byte * fit(DType::I8, {x[0].bits >> at}).bits
                             : (x[byte / 8 % 2].bits >> byte % 8 * 8 & 255) << at;
   }
@@ -173,8 +176,9 @@ const OpInfo& info(Op op) {
       {"rsqrt", 1, Float, true, 8},
       {"dot", 2, Integer, true, 1},
       {"lookup", 3, Integer, true, 2},
+      {"lookup_halves", 3, Integer, true, 4},
   };
-  static_assert(std::size(table) == static_cast<size_t>(Op::Lookup) + 1);
+  static_assert(std::size(table) == static_cast<size_t>(Op::LookupHalves) + 1);
   return table[static_cast<size_t>(op)];
 }
 
@@ -225,6 +229,14 @@ Scalar apply(Op op, DType result, DType operand, std::span<const Scalar> x) {
   const auto unsigned_a = static_cast<uint64_t>(a.bits);
   const auto unsigned_b = static_cast<uint64_t>(b.bits);
   if (op == Op::Select) return a.bits ? x[1] : x[2];
+  if (op == Op::LookupHalves) {
+    int64_t entries = 0;
+    for (int half = 0; half < 8; half++) {
+      const int64_t entry = x[2].bits >> 4 * half & 15;
+      entries |= (x[entry / 8].bits >> entry % 8 * 8 & 127) << 8 * half;
+    }
+    return {entries};
+  }
   if (op == Op::Dot || op == Op::Lookup) return apply_to_bytes(op, operand, x);
   if (op == Op::Cast) return cast(result, operand, a);
   if (op == Op::Bitcast) return decode(result, encode(operand, fit(operand, a)));

@@ -39,8 +39,10 @@ enum class Op : uint8_t {
   Tanh,   ///< 1 - 2 * Recip(Exp2(2 * log2(e) * x) + 1)
   Rsqrt,  ///< Recip(Sqrt(x))
   // On words of four bytes. Only the rules make these.
-  Dot,     ///< The sum of the bytes' products. They are signed in an i32.
+  Dot,     ///< The sum of the bytes' products. They are signed in an i32; a u64 has four i16.
   Lookup,  ///< (two u64 that hold 16 bytes, a word of numbers under 16): those bytes.
+  /// The same for the eight half bytes of a word, lowest first, if no entry is over 127: a u64.
+  LookupHalves,
 };
 
 struct OpInfo {

@@ -59,6 +59,8 @@ class Backend {
   virtual size_t free_bytes() = 0;
   /// Zeroed, and aligned to 64 bytes at least. Throws OutOfMemory.
   virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
+  /// The host's memory, which kernels can write to, slowly. Null if there is no such thing.
+  virtual std::shared_ptr<void> allocate_on_host(size_t /*bytes*/) { return nullptr; }
   /// Either side may be the host's memory or the device's.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
 

@@ -1,6 +1,7 @@
 #include "runtime/executable.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <set>
 #include <utility>
 
@@ -150,6 +151,21 @@ std::vector<Lease> Executable::leases(const Binding& binding) const {
   return list;
 }
 
+void Executable::use_mailbox(Binding& binding, const Buffers& results) {
+  constexpr size_t most_bytes = 1024;
+  for (int id = 0; id < std::ssize(plan_.slots); id++) {
+    const Slot& slot = plan_.slots[id];
+    if (slot.kind != SlotKind::Output) continue;
+    const Buffer& result = results.at(slot.name);
+    if (!result.on_host() || result.bytes() > most_bytes) continue;
+    const auto [entry, is_new] = mailbox_.try_emplace(id);
+    const auto uses = [&](const Step& step) { return std::ranges::count(step.slots, id) > 0; };
+    if (is_new && std::ranges::count_if(plan_.steps, uses) == 1 && !has_external_calls(plan_))
+      entry->second = backend_.allocate_on_host(most_bytes);
+    if (entry->second) binding.outside[id] = entry->second.get();
+  }
+}
+
 bool Executable::is_updated(const Slot& slot) const {
   return slot.kind == SlotKind::Input && plan_.signature.inputs[slot.port].updated;
 }
@@ -282,14 +298,21 @@ Buffers Executable::run(const Buffers& inputs, const Buffers& outputs) {
   }
 
   const std::scoped_lock lock(turn_);
-  bind(binding_for(symbols, inputs, results), inputs);
+  Binding binding = binding_for(symbols, inputs, results);
+  use_mailbox(binding, results);
+  bind(std::move(binding), inputs);
   if (Batch* all = batch()) all->run();
   for (size_t id = 0; id < plan_.slots.size(); id++) {
     const Slot& slot = plan_.slots[id];
-    if ((slot.kind != SlotKind::Output && !is_updated(slot)) || bound_->outside[id]) continue;
+    if (slot.kind != SlotKind::Output && !is_updated(slot)) continue;
     const Buffer& result = (is_updated(slot) ? inputs : results).at(slot.name);
+    if (result.bytes() == 0 || addresses_[id] == result.data()) continue;
     Backend& mover = result.on_host() ? backend_ : *result.device()->backend();
-    if (result.bytes() > 0) mover.copy(result.data(), addresses_[id], result.bytes());
+    if (bound_->outside[id]) {
+      std::memcpy(result.data(), addresses_[id], result.bytes());
+    } else {
+      mover.copy(result.data(), addresses_[id], result.bytes());
+    }
   }
   const auto in_range = results.extract(in_range_output);
   if (in_range && !*static_cast<const bool*>(in_range.mapped().data())) fail_index_out_of_range();

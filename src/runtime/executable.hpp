@@ -65,6 +65,7 @@ class Executable {
   std::vector<Lease> leases(const Binding& binding) const;
   void lay_out_scratch(const std::vector<int64_t>& symbols);
   void bind(Binding binding, const Buffers& inputs);
+  void use_mailbox(Binding& binding, const Buffers& results);
   bool is_updated(const Slot& slot) const;
   /// The calls of `count` steps. `addresses` are as the leases are numbered.
   std::vector<Call> calls_of(size_t first, size_t count, const std::vector<int64_t>& symbols,
@@ -85,6 +86,8 @@ class Executable {
   std::optional<std::vector<int64_t>> admitted_;
   std::shared_ptr<void> arena_;
   size_t arena_bytes_ = 0;
+  /// By slot. A small result goes straight to the host, since each copy would take some 10 us.
+  std::map<int, std::shared_ptr<void>> mailbox_;
   std::optional<Binding> bound_;
   std::vector<void*> addresses_;  ///< As the leases are numbered.
   /// The intermediates' places in the caller's scratch, for the latest symbols.

@@ -81,6 +81,7 @@ class Analysis {
     // Beside products, the costly functions have quick instructions.
     if (nest_.rows >= 0 && is_float(map->type) && map->op != Op::Cast)
       return std::min(info(map->op).cost, map->op == Op::Div ? 1 : 4);
+    if (is_map(map, Op::Dot) && map->operands[1]->type == DType::U64) return 2;
     const bool converts =
         map->op == Op::Cast && is_float(map->type) != is_float(map->operands[0]->type);
     return converts ? 2 : info(map->op).cost;
@@ -126,7 +127,7 @@ class Analysis {
     return nest_.folds.emplace(closed->hash, std::move(fold)).first->second;
   }
 
-  Expr variable(int axis) const { return make_axis(axis, nest_.axes[axis].extent); }
+  Expr variable(int axis) const { return nest_.variable(axis); }
 
   static Axes axes_of(const Term& term) {
     Axes axes = 0;
@@ -273,6 +274,7 @@ class Analysis {
         stride *= static_cast<double>(nest_.axes[panels.axis].length) / panels.width;
     }
     std::ranges::sort(access.strides);
+    access.term = term;
     access.stores = term->kind == Kind::Store;
     nest_.accesses.push_back(std::move(access));
   }
@@ -316,6 +318,9 @@ Nest::Nest(const Form& form, size_t stage)
       rows(stage < form.matrix_rows.size() ? form.matrix_rows[stage] : -1),
       operands(form.operands) {
   const Analysis analysis(*this, form.bounded_length);
+  if (!form.first_local) return;
+  pace = stage + 1 == form.stages.size() ? Pace::Streamed : Pace::Alone;
+  find_stream(*this, *form.first_local);
 }
 
 }  // namespace snell

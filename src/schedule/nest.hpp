@@ -37,6 +37,21 @@ struct Nest {
     Depth,  ///< As for columns, in whole instructions.
   };
 
+  /// Who takes the tiles of the free axes.
+  enum class Pace : uint8_t {
+    Jobs,
+    Streamed,  ///< A job on each unit takes its share in turn.
+    Alone,     ///< Each job of a later, streamed stage takes them all.
+  };
+
+  /// Rows of a constant, which follow each other along a free axis. Sizes are in elements.
+  struct Rows {
+    int param = 0, element_bytes = 0, axis = 0;
+    int64_t length = 0;
+    Expr start;
+    bool operator==(const Rows&) const = default;
+  };
+
   struct Axis {
     Expr extent;
     int64_t length = 0;  ///< How much of it is expected to run.
@@ -73,6 +88,7 @@ struct Nest {
     Loop loop;
     std::vector<Member> members;
     bool has_products = false;
+    bool parked = false;  ///< In a stream, the warps' parts are added up after several tiles.
   };
 
   /// A load or a store, as the cost model sees it.
@@ -86,11 +102,13 @@ struct Nest {
     Axes contiguous = 0;
     bool by_channel = false;
     bool stores = false;
+    Term term;
   };
 
   /// Throws Error if the stage has more than `max_axes` axes.
   Nest(const Form& form, size_t stage);
 
+  Expr variable(int axis) const { return make_axis(axis, axes[axis].extent); }
   const Span& span(const Term& term) const { return spans.at(term->hash); }
 
   /// What a load or a store moves.
@@ -126,10 +144,19 @@ struct Nest {
   std::map<Hash, Mask> masks;
   std::optional<Window> outlet;  ///< If the result can leave through shared memory.
 
+  // For streams.
+  Pace pace = Pace::Jobs;
+  std::map<Hash, Rows> streamed;  ///< By load.
+  std::map<int, int64_t> locals;  ///< By parameter: its place in shared memory.
+  int64_t local_bytes = 0;
+
   // Summaries, for limits and costs.
   std::vector<std::pair<Span, double>> work;  ///< Instructions for each point.
   std::vector<Access> accesses;
   std::vector<std::pair<Span, Span>> reused;  ///< A value, and its users where they have more axes.
 };
+
+/// Fills in what is for streams.
+void find_stream(Nest& nest, size_t first_local);
 
 }  // namespace snell

@@ -99,7 +99,8 @@ double shared_bytes(const Nest& nest, const Schedule& schedule) {
   for (const auto& [hash, fold] : nest.folds) {
     for (size_t k = 0; k < fold.members.size(); k++) {
       const Nest::Member& member = fold.members[k];
-      if (member.deferred || places(schedule, member.over, &Digits::warps) == 1) continue;
+      if (fold.parked || member.deferred || places(schedule, member.over, &Digits::warps) == 1)
+        continue;
       const double threads = places(schedule, member.span.spread, &Digits::warps) *
                              places(schedule, member.span.spread & ~member.over, &Digits::lanes);
       bytes += points(schedule, member.span.tile) *
@@ -166,6 +167,7 @@ Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target)
   } else if (layout.warps > 1) {
     layout.shared_bytes = shared_bytes(nest, schedule);
   }
+  if (nest.pace != Nest::Pace::Jobs) return refuse(lay_out_stream(nest, schedule, target, layout));
   if (layout.shared_bytes > (nest.rows >= 0 ? target.matrix.shared_bytes : target.shared_bytes))
     return refuse("it needs too much shared memory");
   return layout;

@@ -63,10 +63,25 @@ struct Layout {
   double shared_bytes = 0;
   /// For each thread that fills the channels, and for each of the others.
   int producer_registers = 0, consumer_registers = 0;
+  /// For a stream. In shared memory come the locals, the folds' tables, the ring and its barriers.
+  struct Copy {
+    Nest::Rows rows;  ///< Their start is in terms of the tile's.
+    int64_t offset;   ///< In a slot.
+  };
+  std::vector<Copy> copies;
+  int64_t tiles = 1, stream_offset = 0, slots = 0, slot_bytes = 0;
+  int round = 1;  ///< The tiles that are finished together.
   /// The limit that the schedule breaks, or null if it is legal.
   const char* problem = nullptr;
 };
 Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target);
+
+/// Its part for a streamed form. Returns the problem.
+const char* lay_out_stream(const Nest& nest, const Schedule& schedule, const Target& target,
+                           Layout& layout);
+/// Where the copy starts that a thread reads at this point of its registers.
+Expr first_of_rows(const Nest& nest, const Schedule& schedule, const Nest::Rows& rows,
+                   std::span<const int> point);
 
 /// The least schedule: it is legal if any is.
 Schedule least_schedule(const Nest& nest);
@@ -83,6 +98,13 @@ inline int places(const Schedule& schedule, Axes axes, int Digits::*place) {
   int count = 1;
   for_each_axis(axes, [&](int axis) { count *= schedule[axis].*place; });
   return count;
+}
+
+/// The results that a parked member has in a round of this many tiles.
+inline int64_t parked_rows(const Schedule& schedule, const Nest::Member& member, int round) {
+  int64_t rows = member.span.tile == 0 ? 1 : round;
+  for_each_axis(member.span.tile, [&](int axis) { rows *= schedule[axis].tile(); });
+  return rows;
 }
 
 }  // namespace snell

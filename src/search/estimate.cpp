@@ -53,19 +53,21 @@ class Estimator {
         threaded_(target.lanes_are_threads) {
     count_trips();
     for (const auto& [span, cost] : nest.work)
-      instructions_ += cost * points(schedule, span.tile) * trips(span.spread) * share(span);
+      instructions_ += is_finishing(span)
+                           ? 0
+                           : cost * points(schedule, span.tile) * trips(span.spread) * share(span);
     for (const auto& [hash, fold] : nest.folds) add_fold(fold);
     for (const Nest::Access& access : nest.accesses) add_access(access);
     add_reused_registers();
-    registers_ += nest.rows < 0 ? most_in_flight_ : std::min(most_in_flight_, 16.0);
+    const bool has_ring = nest.rows >= 0 || nest.pace == Nest::Pace::Streamed;
+    registers_ += has_ring ? std::min(most_in_flight_, 16.0) : most_in_flight_;
   }
 
   double seconds() const {
     if (nest_.rows >= 0) return seconds_with_channels();
-    // The model has not been fitted to a GPU's dot instructions, so they have to win clearly.
-    const double doubt = threaded_ && nest_.has_dots ? 1.2 : 1;
+    if (nest_.pace != Nest::Pace::Jobs) return seconds_in_stream();
     // Long code is slow to compile and to fetch.
-    return seconds_by_threads() * doubt * (1 + layout_.statements / (threaded_ ? 20000 : 5000));
+    return seconds_by_threads() * (1 + layout_.statements / (threaded_ ? 20000 : 5000));
   }
 
  private:
@@ -116,6 +118,28 @@ class Estimator {
     return smooth_max(memory_bytes_ / target_.bandwidth, cycles * target_.cycle_seconds);
   }
 
+  /// A job has its unit to itself, and too few warps to hide their waits. Its ring fills before it
+  /// starts, and memory then keeps pace only if it is emptied much faster.
+  double seconds_in_stream() const {
+    constexpr double tile_latency = 200;
+    const double spills = std::max(1.0, 1 + 8 * (registers_ / StreamUnit::registers - 0.9));
+    const double issuing = layout_.warps * instructions_ * spills / (0.75 * target_.issue_rate);
+    const double cycles =
+        smooth_max(issuing, layout_.warps * requests_) + stalls_ * target_.memory_latency + chain_;
+    if (nest_.pace == Nest::Pace::Alone)
+      return std::max(cycles - target_.memory_latency, cycles / 4) * target_.cycle_seconds;
+    const double computing =
+        (cycles + trips_[nest_.job_order[0]] * tile_latency) * target_.cycle_seconds;
+    const auto slot = static_cast<double>(layout_.slot_bytes);
+    const double bytes = slot * static_cast<double>(layout_.tiles) + memory_bytes_;
+    const double ahead = std::min(bytes, slot * static_cast<double>(layout_.slots) * jobs_) / 3;
+    // Large slots cannot keep just the right amount on its way, and small ones take many copies.
+    const double fit = 1 + 0.06 * std::abs(std::log2(3 * slot / target_.stream.flight_bytes));
+    const double memory =
+        (bytes - ahead) * fit / target_.bandwidth * std::max(1.0, 0.9 * target_.units / jobs_);
+    return std::max(memory, computing) + 0.25 * computing;
+  }
+
   double seconds_by_threads() const {
     const double warps = layout_.warps;
     const double available =
@@ -164,6 +188,11 @@ class Estimator {
     return !threaded_ && nest_.has_dots && is_scalar && on_fold ? 0.1 : 1;
   }
 
+  /// What follows a stream's folds is spread over all its threads, and takes next to no time.
+  bool is_finishing(const Nest::Span& span) const {
+    return nest_.pace == Nest::Pace::Streamed && span.spread >> nest_.job_order.size() == 0;
+  }
+
   bool encloses_a_fold(int axis) const {
     return std::ranges::any_of(
         nest_.axes, [&](const Nest::Axis& inner) { return (inner.around & only(axis)) != 0; });
@@ -175,8 +204,9 @@ class Estimator {
       const Nest::Axis& own = nest_.axes[axis];
       const double tiles =
           std::ceil(static_cast<double>(own.length) / static_cast<double>(schedule_[axis].tile()));
-      trips_[axis] =
-          own.folded || own.ordered ? tiles : std::min<double>(schedule_[axis].serial, tiles);
+      trips_[axis] = own.folded || own.ordered || nest_.pace == Nest::Pace::Alone
+                         ? tiles
+                         : std::min<double>(schedule_[axis].serial, tiles);
       jobs_ *= std::ceil(tiles / trips_[axis]);
       const bool loops =
           trips_[axis] > 1 || (own.folded && own.extent.max() > schedule_[axis].tile());
@@ -185,6 +215,12 @@ class Estimator {
     for (const int axis : nest_.job_order) {
       add(axis, serial);
       serial |= loops_[axis];
+    }
+    if (nest_.pace == Nest::Pace::Streamed) {
+      const int first = nest_.job_order[0];
+      trips_[first] = std::ceil(jobs_ / target_.units);
+      jobs_ = std::min<double>(jobs_, target_.units);
+      for (const int axis : nest_.job_order) loops_[axis] = only(first);
     }
     for (auto axis = static_cast<int>(nest_.job_order.size()); axis < std::ssize(nest_.axes);
          axis++)
@@ -214,6 +250,12 @@ class Estimator {
     const double starts = trips(nest_.axes[axis].around);
     if (loops_[axis] != 0) {
       instructions_ += 3 * rounds + (threaded_ ? 0 : 20 * starts);
+      // Inside a block, a loop keeps the unpacking's shifts and masks from being constants.
+      if (threaded_ && nest_.has_dots && nest_.axes[axis].around >> nest_.job_order.size() != 0)
+        instructions_ += 30 * rounds * points(schedule_, nest_.axes[axis].around);
+      // A stream has too few warps to hide the loads and the branch of each round.
+      if (nest_.pace != Nest::Pace::Jobs)
+        stalls_ += rounds * 2 * barrier_latency / target_.memory_latency;
       if (!fold.has_products)
         chain_ = std::max(chain_, rounds * schedule_[axis].points() * operation_latency);
     }
@@ -237,8 +279,9 @@ class Estimator {
       if (is_ragged(axis) && !fold.has_products)
         instructions_ += count * schedule_[axis].points() * rounds;
       if (member.deferred) continue;
-      const int warps = places(schedule_, member.over, &Digits::warps);
-      const double shuffles = std::log2(places(schedule_, member.over, &Digits::lanes));
+      const int warps = fold.parked ? 1 : places(schedule_, member.over, &Digits::warps);
+      const double shuffles =
+          std::log2(places(schedule_, member.over, &Digits::lanes)) + (fold.parked ? 1 : 0);
       instructions_ += starts * count * (3 * shuffles + (warps > 1 ? 4 + 2 * warps : 0));
       if (threaded_) requests_ += starts * count * (shuffles + (warps > 1 ? warps : 0));
       exchanges |= warps > 1;
@@ -286,6 +329,7 @@ class Estimator {
         from_memory(access, touched_bytes(nest_, access, 32));
       return;
     }
+    if (is_finishing(access.span)) return;
     const double rounds = trips(access.span.spread);
     double width = 1;
     for_each_axis(threaded_ ? access.contiguous : 0, [&](int axis) {
@@ -308,6 +352,8 @@ class Estimator {
     (access.stores && nest_.rows >= 0 ? storing_ : requests_) +=
         rounds * count *
         (threaded_ ? blocks(access, width * access.element_bytes, 128, of_warp) : 0.5);
+
+    if (nest_.locals.contains(access.param) || nest_.streamed.contains(access.term->hash)) return;
 
     const double sector = threaded_ ? 32 : 64;
     const auto of_job = [&](int axis) {
@@ -345,6 +391,13 @@ class Estimator {
   void add_reused_registers() {
     double most = 0;
     for (const auto& [own, users] : nest_.reused) {
+      // All that a stream's tiles share stays for as long as they last.
+      if (nest_.pace == Nest::Pace::Streamed && loops_of(own.spread) == 0 &&
+          loops_of(users.spread) != 0) {
+        registers_ += points(schedule_, own.tile) *
+                      (nest_.has_dots && target_.dots.takes_shorts ? target_.dots.digits : 1);
+        continue;
+      }
       if (points(schedule_, users.tile) == points(schedule_, own.tile)) continue;
       // The innermost fold's elements pass one at a time.
       const int innermost = last_axis(own.tile);

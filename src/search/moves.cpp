@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "search/estimate.hpp"
 
@@ -47,7 +48,8 @@ std::vector<Move> moves_from(const Nest& nest, const Target& target, const Sched
   for (int axis = 0; axis < std::ssize(schedule); axis++) {
     if (nest.axes[axis].ordered) continue;
     for (const auto place : Digits::places) {
-      if (place == &Digits::serial && nest.axes[axis].folded) continue;
+      if (place == &Digits::serial && (nest.axes[axis].folded || nest.pace != Nest::Pace::Jobs))
+        continue;
       if (!target.lanes_are_threads && (place == &Digits::warps || place == &Digits::vector))
         continue;
       if (!is_open(nest, schedule, axis, place)) continue;
@@ -156,6 +158,35 @@ Schedule start_with_rows(const Nest& nest, const Target& target) {
   return without_loops(nest, target, schedule);
 }
 
+/// No fold loops, and the warps that the rows leave go to the outer fold. An odd `kind` keeps each
+/// inner fold within a thread.
+Schedule start_streamed(const Nest& nest, const Target& target, size_t kind) {
+  Schedule schedule = start_along(nest, target, 0);
+  const int row_warps = 1 << kind / 2;
+  schedule[nest.streamed.begin()->second.axis] = {.warps = row_warps};
+  for (const auto& [hash, fold] : nest.folds) {
+    const int outer = id_of(fold.loop.axis);
+    Digits& digits = schedule[outer];
+    if (!fold.parked) continue;
+    digits.warps = StreamUnit::warps / row_warps;
+    for (size_t inner = 0; kind % 2 == 1 && inner < schedule.size(); inner++) {
+      if ((nest.axes[inner].around & only(outer)) != 0)
+        digits.lanes *= std::exchange(schedule[inner].lanes, 1);
+    }
+    // What a short fold cannot fill goes to the rows.
+    Digits& rows = schedule[nest.streamed.begin()->second.axis];
+    for (; digits.lanes > 1 && digits.tile() >= 2 * nest.axes[outer].length; rows.lanes *= 2)
+      digits.lanes /= 2;
+    const int64_t steps = (nest.axes[outer].length - 1) / (digits.tile() / digits.warps) + 1;
+    const int64_t each = (steps - 1) / digits.warps + 1;
+    digits.warps = static_cast<int>((steps - 1) / each + 1);
+  }
+  for (size_t axis = nest.job_order.size(); axis < schedule.size(); axis++)
+    schedule[axis].registers =
+        static_cast<int>((nest.axes[axis].length - 1) / schedule[axis].tile() + 1);
+  return schedule;
+}
+
 /// Tiles of middling size, and then of twice the rows or the columns, where they fit.
 Schedule start_with_products(const Nest& nest, const Target& target, size_t kind) {
   Schedule schedule = least_schedule(nest);
@@ -179,12 +210,18 @@ Schedule start_with_products(const Nest& nest, const Target& target, size_t kind
 
 std::vector<Schedule> starting_schedules(const Nest& nest, const Target& target, bool thorough) {
   std::vector<Schedule> starts;
+  for (size_t kind = 0; !nest.streamed.empty() && kind < (thorough ? 6 : 2); kind++) {
+    Schedule start = start_streamed(nest, target, kind);
+    if (!lay_out(nest, start, target).problem) starts.push_back(std::move(start));
+  }
+  if (!starts.empty()) return starts;
   for (size_t first = 0;
        first < std::min<size_t>(nest.rows < 0 ? nest.axes.size() : 4, thorough ? 4 : 2); first++) {
     starts.push_back(nest.rows < 0 ? start_along(nest, target, first)
                                    : start_with_products(nest, target, first));
   }
-  if (thorough && nest.rows < 0 && target.lanes_are_threads && !nest.axes.empty())
+  if ((thorough || nest.pace != Nest::Pace::Jobs) && nest.rows < 0 && target.lanes_are_threads &&
+      !nest.axes.empty())
     starts.push_back(start_with_rows(nest, target));
   return starts;
 }

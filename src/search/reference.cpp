@@ -151,12 +151,13 @@ Setup make_setup(const Plan& plan, const Step& step, std::vector<int64_t> symbol
       const auto store = std::ranges::find(kernel->root->operands, param, &TermNode::id);
       const bool is_output = store != kernel->root->operands.end();
       if (is_output) operand.use = use_of_output(*store, operand.count, setup.symbols);
-      if (is_float(type) || is_output ||
-          operand.bytes() > (size_of(type) == 1 && type != DType::Bool ? period : most_copied)) {
+      // Some bytes are exponents, which at random would overflow.
+      const bool are_codes = size_of(type) == 1 && type != DType::Bool;
+      if (is_float(type) || is_output || (!are_codes && operand.bytes() > most_copied)) {
         randomise(operand, setup.operands.size(), -1);
       } else {
-        operand.pattern.resize(operand.bytes());
-        backend.copy(operand.pattern.data(), addresses[id], operand.bytes());
+        operand.pattern.resize(std::min<size_t>(operand.bytes(), are_codes ? period : most_copied));
+        backend.copy(operand.pattern.data(), addresses[id], operand.pattern.size());
       }
     }
   }

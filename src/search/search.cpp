@@ -36,11 +36,33 @@ struct Subject {
   int stack_bytes = 64;
   std::optional<Selection> start;
   std::vector<Selection> leaders;  ///< The fastest first.
-  std::unique_ptr<Explorer> explorer;
+  /// Streams overlap only with each other, which no trial of one step shows. So the candidates with
+  /// and without one are explored apart, and the best of each kind is tried in place.
+  struct Kind {
+    std::unique_ptr<Explorer> explorer;
+    std::optional<Selection> best;
+  };
+  std::array<Kind, 2> kinds;
+  size_t turn = 0;
   std::unordered_set<Hash> tried;
   double first_seconds = 0;  ///< Estimated until it is measured.
 
   bool finished = false;
+
+  size_t proposed() const { return kinds[0].explorer->proposed() + kinds[1].explorer->proposed(); }
+  void record(const Selection& selection) {
+    Kind& kind = kinds[std::ranges::any_of(selection.draft.launches, [](const Source& launch) {
+      return launch.shared_bytes > 0 && launch.maps.empty();
+    })];
+    kind.explorer->record(selection.candidate, seconds_of(selection));
+    if (!kind.best || seconds_of(selection) < seconds_of(*kind.best)) kind.best = selection;
+  }
+  /// The kinds take turns, unless one is far behind.
+  Explorer& next_explorer() {
+    const Kind& kind = kinds[++turn % 2];
+    return *(kind.best && seconds_of(*kind.best) < 1.3 * seconds() ? kind : kinds[++turn % 2])
+                .explorer;
+  }
 
   double seconds() const { return leaders.empty() ? first_seconds : seconds_of(leaders[0]); }
   static double seconds_of(const Selection& selection) {
@@ -117,7 +139,8 @@ class Search {
           if (subject.count++ > 0) return;
           subject.step = &step;
           subject.finished = options_.steering.pins.contains(hex(step.hash));
-          subject.explorer = std::make_unique<Explorer>(space_, step, random_());
+          for (Subject::Kind& kind : subject.kinds)
+            kind.explorer = std::make_unique<Explorer>(space_, step, random_());
           subject.setup = make_setup(executable_.plan(), step, symbols, backend_, addresses);
           const Selection& start = selections_.at(step.hash);
           subject.first_seconds =
@@ -128,9 +151,9 @@ class Search {
   void explore(double until) {
     const auto promise = [](const auto& entry) {
       const Subject& subject = entry.second;
-      return subject.finished ? 0
-                              : subject.count * subject.seconds() /
-                                    static_cast<double>(subject.explorer->proposed() + 1);
+      return subject.finished
+                 ? 0
+                 : subject.count * subject.seconds() / static_cast<double>(subject.proposed() + 1);
     };
     // The host's cores cannot build while they are being timed.
     const bool overlaps = !backend_.shares_host_memory();
@@ -153,14 +176,14 @@ class Search {
     const Step& step = *subject.step;
     try {
       subject.reference.emplace(step, subject.setup, [this] { tick(); });
-      set_pace(subject, selections_.at(step.hash), subject.explorer->alternatives());
+      set_pace(subject, selections_.at(step.hash), subject.kinds[0].explorer->alternatives());
     } catch (const Error& error) {
       warn(fmt::format("kernel {} is not searched: {}", hex(step.hash), error.what()));
       subject.finished = true;
       return;
     }
     for (const Hash source : results_.tried(space_.key(step))) subject.tried.insert(source);
-    offer(subject, subject.explorer->open(burst()));
+    offer(subject, subject.kinds[0].explorer->open(2 * burst()));
   }
 
   /// If the current selection is wrong, the best few of the others stand in for it.
@@ -191,7 +214,7 @@ class Search {
                    subject.reference ? subject.reference->tolerance(space_.target()) : 0, 0.05);
     subject.first_seconds = Subject::seconds_of(start);
     subject.leaders = {start};
-    subject.explorer->record(start.candidate, subject.first_seconds);
+    subject.record(start);
     subject.start = start;
     log(step, start.candidate, fmt::format("{:.2f} us at the start", 1e6 * subject.first_seconds));
     choose(step, start, {start.result.value_or(Result())});
@@ -226,7 +249,7 @@ class Search {
     std::vector<Candidate> mutants;
     for (size_t tries = 0; mutants.size() < burst() && tries < 40 * burst(); tries++) {
       tick();
-      if (auto mutant = subject.explorer->grow()) mutants.push_back(std::move(*mutant));
+      if (auto mutant = subject.next_explorer().grow()) mutants.push_back(std::move(*mutant));
     }
     subject.finished = mutants.empty();
     offer(subject, mutants);
@@ -283,7 +306,7 @@ class Search {
               (selection.draft.calls_library ? 20 : 1) + 50 * subject.first_seconds);
       result = selection.result.value_or(result);
       log(step, selection.candidate, fmt::format("{:.2f} us", 1e6 * result.seconds));
-      subject.explorer->record(selection.candidate, result.seconds);
+      subject.record(selection);
       subject.leaders.insert(
           std::ranges::upper_bound(subject.leaders, result.seconds, {}, Subject::seconds_of),
           selection);
@@ -311,6 +334,26 @@ class Search {
     return {times[2], times[6]};
   }
 
+  void confirm_kinds(Rehearsal& rehearsal) {
+    if (std::ranges::none_of(
+            subjects_, [](const auto& entry) { return entry.second.kinds[1].best.has_value(); }))
+      return;
+    for (const size_t kind : {0, 1}) {
+      const double before = time_whole(rehearsal).first;
+      for (const auto& [hash, subject] : subjects_)
+        install(hash, subject.kinds[kind].best.value_or(selections_.at(hash)));
+      const double with = time_whole(rehearsal).second;
+      if (debug_level() >= 3)
+        fmt::print(stderr, "all of kind {} in place: {:.1f} us against {:.1f}\n", kind, 1e6 * with,
+                   1e6 * before);
+      for (const auto& [hash, subject] : subjects_) {
+        if (const auto& best = subject.kinds[kind].best; best && with < before)
+          choose(*subject.step, *best);
+        install(hash, selections_.at(hash));
+      }
+    }
+  }
+
   /// Neighbours overlap and share the cache, so the fastest alone may not be the fastest in place.
   void confirm(Rehearsal& rehearsal) {
     std::multimap<double, Subject*> by_share;
@@ -318,6 +361,7 @@ class Search {
       install(hash, selections_.at(hash));
       if (subject.start) by_share.emplace(-subject.count * subject.seconds(), &subject);
     }
+    confirm_kinds(rehearsal);
     for (size_t rank = 0; rank < leaders_kept; rank++) {
       for (const auto& [share, subject] : by_share) {
         if (rank >= subject->leaders.size()) continue;

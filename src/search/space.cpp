@@ -78,7 +78,8 @@ double Space::seconds(const Kernel& kernel, const Choice& choice) {
   double total = 0;
   const std::vector<Nest>& nests = variants(kernel)[choice.form].nests;
   for (size_t stage = 0; stage < nests.size(); stage++)
-    total += snell::estimate(nests[stage], choice.stages[stage], target_) + target_.launch_seconds;
+    total += snell::estimate(nests[stage], choice.stages[stage], target_) +
+             (nests[stage].pace == Nest::Pace::Alone ? 0 : target_.launch_seconds);
   return total;
 }
 
@@ -144,6 +145,26 @@ std::vector<Candidate> Space::alternatives(const Step& step) {
       }
     }
   }
+  // Kernels share a launch best when they are derived alike.
+  for (size_t form = 0; start.size() > 1 && form < variants(*step.kernels[0]).size(); form++) {
+    const auto kind = [](const Variant& variant) {
+      return std::tuple(variant.form.stages.size(), variant.form.matrix_rows.empty(),
+                        variant.form.first_local.has_value());
+    };
+    Candidate& alike = list.emplace_back(start);
+    alike[0] = best_of(*step.kernels[0], form);
+    for (size_t k = 1; k < start.size(); k++) {
+      double least = INFINITY;
+      const std::vector<Variant>& own = variants(*step.kernels[k]);
+      for (size_t other = 0; other < own.size(); other++) {
+        if (own[other].offer || kind(own[other]) != kind(variants(*step.kernels[0])[form]))
+          continue;
+        const Choice choice = best_of(*step.kernels[k], other);
+        if (const double time = seconds(*step.kernels[k], choice); time < least)
+          std::tie(least, alike[k]) = std::pair(time, choice);
+      }
+    }
+  }
   return list;
 }
 
@@ -199,11 +220,13 @@ double Space::estimate(const Step& step, const Candidate& candidate) {
 Draft Space::draft(const Step& step, const Candidate& candidate) {
   Draft draft;
   std::vector<std::vector<std::vector<Scheduled>>> stages;  // each one's launches
+  std::vector<Scheduled> streams;
   int next_slot = 0;
   for (size_t k = 0; k < candidate.size(); k++) {
     const Variant& variant = variants(*step.kernels[k])[candidate[k].form];
     std::vector<int> arguments;
-    for (size_t param = 0; param < variant.form.params.size(); param++) {
+    for (size_t param = 0; param < variant.form.first_local.value_or(variant.form.params.size());
+         param++) {
       const bool is_temporary = param >= step.kernels[k]->params.size();
       arguments.push_back(is_temporary
                               ? static_cast<int>(step.slots.size() + draft.temporaries.size())
@@ -215,6 +238,13 @@ Draft Space::draft(const Step& step, const Candidate& candidate) {
       call.sizes = variant.offer->sizes;
       call.sizes.insert(call.sizes.end(), arguments.begin(), arguments.end());
       draft.calls_library = true;
+    }
+    if (variant.form.first_local) {
+      Scheduled& last = streams.emplace_back(
+          Scheduled{&variant.nests.back(), candidate[k].stages.back(), arguments});
+      for (size_t stage = 0; stage + 1 < variant.nests.size(); stage++)
+        last.earlier.push_back({&variant.nests[stage], candidate[k].stages[stage]});
+      continue;
     }
     stages.resize(std::max(stages.size(), variant.nests.size()),
                   std::vector<std::vector<Scheduled>>(1));
@@ -229,6 +259,7 @@ Draft Space::draft(const Step& step, const Candidate& candidate) {
       stages[stage].push_back({std::move(apart)});
     }
   }
+  stages.push_back({std::move(streams)});
   for (const std::vector<Scheduled>& parts : stages | std::views::join) {
     if (parts.empty()) continue;
     draft.launches.push_back(

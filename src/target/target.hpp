@@ -43,7 +43,19 @@ struct DotUnit {
   bool exist = false;
   /// Whether the other's may be signed too. If so, unsigned ones must be under 128.
   bool takes_signed = false;
+  bool takes_shorts = false;     ///< Whether the other's may be four i16, in a u64.
+  bool looks_up_halves = false;  ///< Whether there is `Op::LookupHalves`.
   int digits = 0;  ///< How many bytes the caller allows an operand to be cut to; 0 if it does not.
+};
+
+/// Copies of plain ranges of memory into a ring, for a job that has half a unit to itself. The next
+/// launch has the other half, and fills its own ring meanwhile.
+struct StreamUnit {
+  static constexpr int warps = 8;  ///< That compute. One more fills the ring.
+  static constexpr int registers = 96;
+
+  int shared_bytes = 0;  ///< For a job; 0 if there are no such copies.
+  int flight_bytes = 0;  ///< How much a unit must have on its way to keep memory busy.
 };
 
 /// A matrix in memory, as the copy engine is told of it. A kernel's arguments start with
@@ -91,6 +103,7 @@ struct Target {
 
   MatrixUnit matrix;
   DotUnit dots;
+  StreamUnit stream;
   std::vector<std::string> rules_off;  ///< By the caller.
 
   // Speeds, for the cost model.

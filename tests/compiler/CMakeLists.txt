@@ -1,6 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 snell_test(compiler ${sources})
-target_link_libraries(compiler_test PRIVATE test_support snell::nn)
+target_link_libraries(compiler_test PRIVATE test_support snell::nn snell::quant)
 add_dependencies(compiler_test snell-worker)
 
 # The same tests on Vulkan, a few to a process, since opening a driver takes a while.

@@ -1,7 +1,5 @@
 // Contractions of bytes reach the dot instructions and the 8-bit matrix instructions, however they
 // are spelled, and keep their meaning under any schedule.
-#include <cmath>
-
 #include "devices.hpp"
 #include "graph_builder.hpp"
 #include "host_cuda.hpp"
@@ -56,6 +54,12 @@ Tensor two_planes(GraphBuilder& b) {
 Tensor looked_up(GraphBuilder& b) {
   const Tensor entries = fields(b, 4);
   const Tensor values = to(embedding(entries, b.constant({16, 1}, I8)), F32);
+  return squeeze(values, 3) * by_block(b);
+}
+
+Tensor short_entries(GraphBuilder& b) {
+  const Tensor entries = fields(b, 4);
+  const Tensor values = to(embedding(entries, b.constant({16, 1}, U8)) & 127, F32) - 60;
   return squeeze(values, 3) * by_block(b);
 }
 
@@ -122,6 +126,7 @@ const std::map<std::string, Case>& cases() {
       {"nibbles_with_minimum", {"narrow", with_weights(nibbles_with_minimum)}},
       {"two_planes", {"narrow", with_weights(two_planes)}},
       {"looked_up", {"narrow", with_weights(looked_up)}},
+      {"short_entries", {"narrow", with_weights(short_entries)}},
       {"zero_points", {"narrow", with_weights(zero_points)}},
       {"interleaved", {"narrow", with_weights(interleaved)}},
       {"one_block", {"narrow", one_block}},
@@ -131,18 +136,6 @@ const std::map<std::string, Case>& cases() {
       {"scaled_by_rows", {"matrix-8", scaled_by_rows}},
       {"scaled_by_blocks", {"matrix-8", scaled_by_blocks}}};
   return all;
-}
-
-/// The largest error, over the root mean square of what is expected.
-double error_of(const Buffer& actual, const Buffer& expected) {
-  const std::vector<double> got = actual.to_doubles(), wanted = expected.to_doubles();
-  double squares = 0, worst = 0;
-  for (size_t i = 0; i < wanted.size(); i++) {
-    squares += wanted[i] * wanted[i];
-    worst = std::abs(got[i] - wanted[i]) <= worst ? worst : std::abs(got[i] - wanted[i]);
-    if (std::isnan(worst)) return INFINITY;
-  }
-  return worst / std::sqrt(squares / static_cast<double>(wanted.size()));
 }
 
 /// The name of a case, a kind of device, and a seed.

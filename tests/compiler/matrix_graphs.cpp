@@ -258,11 +258,12 @@ void sliding_product(MatrixBuilder& b) {
   b.output(linear(frames, b.half({24, 48})));
 }
 
-void scattered(MatrixBuilder& b, bool adds) {
+void scattered(MatrixBuilder& b, bool repeats, bool adds) {
   const Tensor x = b.half({70, 32});
   const Tensor y = matmul(x, b.half({32, 40}));
   const Tensor cache = b.state({100, 40}, b.type);
-  const Tensor rows = adds ? b.indices({70}, 100) : b.indices({1}, 30) + arange(x.graph(), 70, I32);
+  const Tensor rows =
+      repeats ? b.indices({70}, 100) : b.indices({1}, 30) + arange(x.graph(), 70, I32);
   b.result.graph.update(cache, adds ? scatter_add(cache, 0, expand(unsqueeze(rows, 1), {70, 40}), y)
                                     : index_copy(cache, 0, rows, y));
 }
@@ -409,8 +410,9 @@ const std::map<std::string, void (*)(MatrixBuilder&)>& matrix_builders() {
          convolved(b, {1, 4, 5, 8}, {8, 3, 3, 16}, {{2}, {1}, {1}, true});
        }},
       {"sliding_product", sliding_product},
-      {"copied_rows", [](MatrixBuilder& b) { scattered(b, false); }},
-      {"added_rows", [](MatrixBuilder& b) { scattered(b, true); }},
+      {"copied_rows", [](MatrixBuilder& b) { scattered(b, false, false); }},
+      {"overwritten_rows", [](MatrixBuilder& b) { scattered(b, true, false); }},
+      {"added_rows", [](MatrixBuilder& b) { scattered(b, true, true); }},
       {"experts", experts},
       {"gathered_rows", gathered_rows},
       {"paged_attention", paged_attention}};

@@ -54,6 +54,17 @@ void expect_nvrtc_builds(const std::vector<std::string>& sources, const CudaHard
     EXPECT_NO_THROW(nvrtc->compile(prelude + source, hardware.capability)) << source;
 }
 
+double error_of(const Buffer& actual, const Buffer& expected) {
+  const std::vector<double> got = actual.to_doubles(), wanted = expected.to_doubles();
+  double squares = 0, worst = 0;
+  for (size_t i = 0; i < wanted.size(); i++) {
+    squares += wanted[i] * wanted[i];
+    worst = std::abs(got[i] - wanted[i]) <= worst ? worst : std::abs(got[i] - wanted[i]);
+    if (std::isnan(worst)) return INFINITY;
+  }
+  return worst / std::sqrt(squares / static_cast<double>(wanted.size()));
+}
+
 static double work_of(const Kernel& kernel) {
   double work = 0;
   walk(kernel.root, [&](const Term& term) {
@@ -139,7 +150,7 @@ static Candidate candidate_for(std::string_view rule, const Step& step, Space& s
                                const Target& target, Random& random) {
   Candidate candidate = space.random(step, random);
   // Most forms store an operand first, which leaves little for the product's kernel to get wrong.
-  const bool fuses = draw(random, 3) > 0;
+  const bool fuses = draw(random, 3) > 0 && rule != "stream";
   for (size_t k = 0; k < candidate.size(); k++) {
     const auto merit = [&](const Choice& choice) {
       const Form& form = space.form(*step.kernels[k], choice);
@@ -157,7 +168,8 @@ static Candidate candidate_for(std::string_view rule, const Step& step, Space& s
       Schedule& schedule = candidate[k].stages[stage];
       if (nest.rows < 0) {
         schedule = best_schedule(nest, target, false);
-        if (rule == "narrow") schedule = wander(nest, target, schedule, draw(random, 5), random);
+        if (rule == "narrow" || rule == "stream")
+          schedule = wander(nest, target, schedule, draw(random, 5), random);
       } else if (draw(random, 4) > 0) {
         vary_products(nest, target, schedule, Dice(random()));
       }

@@ -19,6 +19,9 @@ std::string why_missing(const std::string& kind);
 void expect_nvrtc_builds(const std::vector<std::string>& sources,
                          const snell::CudaHardware& hardware);
 
+/// The largest error, over the root mean square of what is expected.
+double error_of(const snell::Buffer& actual, const snell::Buffer& expected);
+
 class RandomSchedules {
  public:
   /// An even seed plans with the cost model, and an odd one with random costs.

@@ -52,7 +52,7 @@ HOOK(read_range, bytes, 1, false, long bytes) HOOK(write_range, bytes, 1, true, 
 UNCHECKED void __tsan_init() {}
 UNCHECKED void __tsan_func_entry(void*) {}
 UNCHECKED void __tsan_func_exit(void*) {}
-LIBM(sin) LIBM(cos) LIBM(tanh) LIBM(log2) LIBM(exp2) LIBM(sqrt) LIBM(floor) LIBM(rint)
+LIBM(sin) LIBM(cos) LIBM(tanh) LIBM(log2) LIBM(exp2) LIBM(sqrt) LIBM(floor) LIBM(rint) LIBM(fabs)
 f64 fmod(f64, f64), fma(f64, f64, f64);
 f32 fmodf(f32, f32), fmaf(f32, f32, f32);
 }
@@ -64,7 +64,10 @@ UNCHECKED FUNCTION void barrier() { hardware->barrier(__builtin_return_address(0
 UNCHECKED FUNCTION u32 shuffle_xor(u32 x, int distance) { return hardware->shuffle_xor(x, distance, __builtin_return_address(1)); }
 FUNCTION u32 permute_bytes(u32 a, u32 b, u32 selector) {
   u32 result = 0;
-  for (int i = 0; i < 4; i++) result |= u32((u64(b) << 32 | a) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  for (int i = 0; i < 4; i++) {
+    const u32 byte = (u64(b) << 32 | a) >> 8 * (selector >> 4 * i & 7) & 255;
+    result |= (selector >> 4 * i & 8 ? byte / 128 * 255 : byte) << 8 * i;
+  }
   return result;
 }
 UNCHECKED FUNCTION void wait_for_earlier_launches() { hardware->wait(); }
@@ -81,6 +84,7 @@ FUNCTION f32 quick_tanh(f32 x) { return tanhf(x); }
 FUNCTION f32 op_exp2(f32 x) { return x < -126 ? 0 : exp2f(x); }
 
 #define ENTRY(threads, shared_bytes) ENTRY_WITH(hardware->shared_memory(shared_bytes, threads))
+#define ENTRY_ALONE ENTRY
 #define ENTRY_WITH(shared)                                                                 \
   extern "C" UNCHECKED __attribute__((visibility("default"))) void snell_kernel(           \
       Hardware* given, const u64* launch, i64 job, i32 thread) {                           \
@@ -278,9 +282,9 @@ class HostCuda : public Backend {
  public:
   HostCuda() : target_(describe_cuda(h200())) {
     target_.kind += ", on the host";
-    target_.prelude = fmt::format("#define FUNCTION inline\n{}{}{}{}{}{}{}", prelude::scalar,
+    target_.prelude = fmt::format("#define FUNCTION inline\n{}{}{}{}{}{}{}{}", prelude::scalar,
                                   wrappers, prelude::bytes, prelude::threads, pack_checks,
-                                  host_matrix_prelude, prelude::channels);
+                                  host_matrix_prelude, prelude::channels, prelude::streams);
     target_.matrix.define = nullptr;
   }
 

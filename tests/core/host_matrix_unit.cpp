@@ -26,6 +26,8 @@ struct MatrixUnit {
   virtual void wait_for_products(int still_running, const void* site) = 0;
   virtual void copy_unit(u32 to, const void* from, int bytes) = 0;
   virtual void arrive_after_units(u32 barrier) = 0;
+  virtual void copy_once(u32 to, const void* from, int bytes, u32 barrier) = 0;
+  virtual void barrier_among(int threads, const void* site) = 0;
 };
 #define WRAPPER UNCHECKED FUNCTION
 #define UNIT hardware->matrix_unit()
@@ -73,6 +75,12 @@ WRAPPER void begin_products() { UNIT->begin_products(); }
 WRAPPER void commit_products() { UNIT->commit_products(); }
 template <int StillRunning> WRAPPER void wait_for_products() { UNIT->wait_for_products(StillRunning, SITE); }
 
+WRAPPER void copy_once(u32 to, const void* from, u32 bytes, u32 arrived) { UNIT->copy_once(to, from, bytes, arrived); }
+template <int Threads> WRAPPER void barrier_among() { UNIT->barrier_among(Threads, SITE); }
+FUNCTION void gather_lanes() { shuffle_xor(0, 1); }
+FUNCTION void let_next_launch_start() {}
+
+#define ENTRY_WITH_STREAM ENTRY_WITH_CHANNELS
 #define ENTRY_WITH_CHANNELS(threads) ENTRY_WITH(hardware->dynamic_shared_memory(threads))
 )";
 
@@ -229,6 +237,18 @@ void HostMatrixUnit::arrive_after_units(uint32_t barrier) {
       {barrier, block_.thread(), std::exchange(threads_[block_.thread()].units, {})});
 }
 
+void HostMatrixUnit::copy_once(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  if (bytes <= 0 || bytes % 16 != 0) block_.fault("a copy is misaligned");
+  copy_unit(to, from, bytes);
+  std::memset(at(to, bytes), 0xff, bytes);
+  arrive_after_units(barrier);
+}
+
+void HostMatrixUnit::barrier_among(int threads, const void* site) {
+  const int64_t all = (met_++ / threads + 1) * threads;
+  block_.wait_until(site, [&] { return met_ >= all; });
+}
+
 bool HostMatrixUnit::advance(bool must) {
   if (!gathers_.empty() && (copies_.empty() || dice_.chance(0.9))) {
     if (!must && !dice_.chance(haste_)) return false;
@@ -329,7 +349,7 @@ void HostMatrixUnit::multiply(const Product& product, int warp) {
 }
 
 void HostMatrixUnit::finish() {
-  if (!copies_.empty()) block_.fault("the job ends with a copy on its way");
+  if (!copies_.empty() || !gathers_.empty()) block_.fault("the job ends with a copy on its way");
   for (const auto& [number, warp] : warps_) {
     if (!warp.running.empty()) block_.fault("the job ends with a product running");
     const auto next = warps_.find(number - number % MatrixUnit::warps + (number + 1) % 4);

@@ -47,6 +47,8 @@ class HostMatrixUnit {
   virtual void wait_for_products(int still_running, const void* site);
   virtual void copy_unit(uint32_t to, const void* from, int bytes);
   virtual void arrive_after_units(uint32_t barrier);
+  virtual void copy_once(uint32_t to, const void* from, int bytes, uint32_t barrier);
+  virtual void barrier_among(int threads, const void* site);
 
   /// Perhaps completes a copy, and always does with `must`. Says whether it did.
   bool advance(bool must);
@@ -111,6 +113,7 @@ class HostMatrixUnit {
   std::span<char> shared_;
   Check check_;
   double haste_;
+  int64_t met_ = 0;  ///< Arrivals at the barrier that leaves the last warp out.
   std::map<uint32_t, Barrier> barriers_;
   std::vector<Copy> copies_;
   std::vector<Gather> gathers_;

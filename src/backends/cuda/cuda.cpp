@@ -86,29 +86,47 @@ class Context {
 struct CudaFunction : Function {
   Handle module;
   void* entry = nullptr;
+  int own_shared_bytes = 0;
   mutable int shared_limit = 0;  ///< Guarded by the context.
 };
 
+bool is_streamed(const Call& launch) {
+  return launch.grid.shared_bytes > 0 && launch.grid.maps.empty();
+}
+
+/// Jobs are placed wherever there is room, so two of a stream's could share a unit and leave
+/// another idle. That cannot happen while each launch before it has put one job on every unit. So
+/// short launches are given idle jobs, and after a long one a stream waits until the GPU is empty.
 void launch_all(const std::vector<Call>& calls, const CudaHardware& hardware, void* stream) {
   static const bool starts_early = driver_version() >= 12030;
+  static const int pad = getenv("PAD") ? atoi(getenv("PAD")) : 0;
   const driver::EarlyStart early;
+  const bool has_streams = std::ranges::any_of(calls, is_streamed);
+  bool is_even = false;
   for (const Call& launch : calls) {
     if (const auto* other = dynamic_cast<const Library::Function*>(launch.function.get())) {
       other->launch(launch, stream);
+      is_even = false;
       continue;
     }
     const auto& function = static_cast<const CudaFunction&>(*launch.function);
-    if (launch.grid.shared_bytes > function.shared_limit) {
+    int shared = launch.grid.shared_bytes;
+    if (pad && has_streams && shared == 0 && launch.grid.jobs <= 132)
+      shared = 115712 - (function.own_shared_bytes + 127) / 128 * 128;
+    if (shared > function.shared_limit) {
       call("cuFuncSetAttribute", function.entry, driver::dynamic_shared_limit,
-           function.shared_limit = launch.grid.shared_bytes);
+           function.shared_limit = shared);
     }
-    const driver::Launch config{
-        {static_cast<unsigned>(std::min<int64_t>(launch.grid.jobs, UINT32_MAX)), 1, 1},
-        {static_cast<unsigned>(launch.grid.threads), 1, 1},
-        static_cast<unsigned>(launch.grid.shared_bytes),
-        stream,
-        &early,
-        starts_early && hardware.capability >= 90};
+    const int64_t jobs = std::clamp<int64_t>(
+        launch.grid.jobs, has_streams ? hardware.multiprocessors : 0, UINT32_MAX);
+    const bool waits = is_streamed(launch) && !is_even;
+    is_even = waits || (is_even && jobs <= hardware.multiprocessors);
+    const driver::Launch config{{static_cast<unsigned>(jobs), 1, 1},
+                                {static_cast<unsigned>(launch.grid.threads), 1, 1},
+                                static_cast<unsigned>(shared),
+                                stream,
+                                &early,
+                                starts_early && hardware.capability >= 90 && !waits};
     std::vector<uint64_t> words = arguments_of(launch, hardware.has_copy_engine());
     void* arguments = words.data();
     call("cuLaunchKernelEx", &config, function.entry, &arguments, nullptr);
@@ -208,6 +226,13 @@ class Cuda : public Backend {
     return owner;
   }
 
+  Handle allocate_on_host(size_t bytes) override {
+    const Context::Use use(context_);
+    void* memory = nullptr;
+    const bool failed = driver::attempt("cuMemAllocHost_v2", &memory, bytes) != 0;
+    return failed ? nullptr : context_.own(memory, "cuMemFreeHost");
+  }
+
   void copy(void* to, const void* from, size_t bytes) override {
     const Context::Use use(context_);
     call("cuMemcpyAsync", to, from, bytes, context_.stream);
@@ -229,6 +254,8 @@ class Cuda : public Backend {
     function->module = context_.own(module, "cuModuleUnload");
     call("cuModuleGetFunction", &function->entry, module, "snell_kernel");
     call("cuFuncGetAttribute", &function->stack_bytes, driver::local_bytes, function->entry);
+    call("cuFuncGetAttribute", &function->own_shared_bytes, driver::static_shared_bytes,
+         function->entry);
     return function;
   }
 

@@ -26,5 +26,9 @@ template <class T> FUNCTION i32 dot_add(i32 a, T b, i32 sum) {
   for (int at = 0; at < 32; at += 8) sum += i8(a >> at) * (T(-1) < 0 ? i8(b >> at) : u8(b >> at));
   return sum;
 }
+FUNCTION i32 dot_add(i32 a, u64 b, i32 sum) {
+  for (int at = 0; at < 32; at += 8) sum += i8(a >> at) * i16(b >> 2 * at);
+  return sum;
+}
 #endif
 template <class A, class B> FUNCTION A op_dot(A a, B b) { return dot_add(a, b, A{}); }

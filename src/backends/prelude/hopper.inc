@@ -47,6 +47,21 @@ FUNCTION void copy_out(u32 panel, const CopyMap* map, i32 along, i32 across, i32
 // Shared memory has to outlive the copies that read it.
 FUNCTION void finish_copies() { asm volatile("cp.async.bulk.wait_group.read 0; cp.async.wait_all;" ::: "memory"); }
 
+// A range of aligned 16-byte units that is read once. It counts as one arrival.
+FUNCTION void copy_once(u32 to, const void* from, u32 bytes, u32 arrived) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(arrived), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               :: "r"(to), "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(arrived), "l"(read_once()) : "memory");
+}
+FUNCTION void gather_lanes() { __syncwarp(); }
+template <int Threads> FUNCTION void barrier_among() { asm volatile("bar.sync 1, %0;" :: "n"(Threads) : "memory"); }
+
+#define ENTRY_WITH_STREAM(threads)                                                                   \
+  extern "C" __global__ __launch_bounds__(threads, 2) void snell_kernel(const Arguments arguments) { \
+    extern __shared__ __align__(128) char shared[];                                                  \
+    run_job(blockIdx.x, threadIdx.x, shared, arguments);                                             \
+  }
+
 template <int Own, int Others> FUNCTION void keep_registers() {
   if constexpr (Own < Others) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(Own));
   else asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(Own));

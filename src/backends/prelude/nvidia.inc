@@ -5,10 +5,15 @@
 template <class T> FUNCTION T* pointer(u64 address) { return static_cast<T*>(__cvta_global_to_generic(address)); }
 FUNCTION void barrier() { __syncthreads(); }
 FUNCTION u32 shuffle_xor(u32 x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
-FUNCTION u32 permute_bytes(u32 a, u32 b, u32 selector) { return __byte_perm(a, b, selector); }
+// Each of the selector's four low digits picks a byte, or from 8 up gives eight copies of its sign.
+FUNCTION u32 permute_bytes(u32 a, u32 b, u32 selector) { u32 r; asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(selector)); return r; }
 #define HAS_DOTS
 FUNCTION i32 dot_add(i32 a, i32 b, i32 sum) { asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b)); return sum; }
 FUNCTION i32 dot_add(i32 a, u32 b, i32 sum) { asm("dp4a.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b)); return sum; }
+FUNCTION i32 dot_add(i32 a, u64 b, i32 sum) {
+  asm("dp2a.lo.s32.s32 %0, %1, %3, %0; dp2a.hi.s32.s32 %0, %2, %3, %0;" : "+r"(sum) : "r"(u32(b)), "r"(u32(b >> 32)), "r"(a));
+  return sum;
+}
 
 // A launch may start while the one before it ends. Until it has waited, it reads only constants.
 #if __CUDA_ARCH__ >= 900
@@ -19,10 +24,13 @@ FUNCTION void let_next_launch_start() {}
 FUNCTION void wait_for_earlier_launches() {}
 #endif
 
-// Sixteen aligned bytes that are read once. Not ld.global.nc, which ptxas moves below the wait.
+// What is read once is the first to leave the L2 cache. Otherwise it pushes out code and
+// activations, which then wait behind it for memory.
+FUNCTION u64 read_once() { u64 policy; asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy)); return policy; }
+// Sixteen aligned bytes. Not ld.global.nc, which ptxas moves below the wait.
 FUNCTION void load_streaming(u32* to, const void* from) {
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from));
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from), "l"(read_once()));
 }
 
 FUNCTION f32 from_f16(f16 x) { f32 r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
@@ -44,8 +52,12 @@ FUNCTION f32 quick_div(f32 a, f32 b) { return a * quick_recip(b); }
 // Within 2^-11 of its value.
 FUNCTION f32 quick_tanh(f32 x) { f32 r; asm("tanh.approx.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 
-#define ENTRY(threads, shared_bytes)                                                              \
-  extern "C" __global__ __launch_bounds__(threads) void snell_kernel(const Arguments arguments) { \
+// Unless it is told that a job has its unit to itself, ptxas saves registers by loading in turn.
+#define ENTRY(threads, shared_bytes) ENTRY_WITHIN(shared_bytes, threads)
+#define ENTRY_ALONE(threads, shared_bytes) ENTRY_WITHIN(shared_bytes, threads, 1)
+#define ENTRY_WITHIN(shared_bytes, ...)                                                           \
+  extern "C" __global__ __launch_bounds__(__VA_ARGS__) void snell_kernel(                         \
+      const Arguments arguments) {                                                                \
     __shared__ __align__(16) char shared[shared_bytes];                                           \
     let_next_launch_start();                                                                      \
     run_job(blockIdx.x, threadIdx.x, shared, arguments);                                          \

@@ -13,5 +13,6 @@ extern const char* const ampere;
 extern const char* const channels;
 extern const char* const glsl;
 extern const char* const glsl_floats;
+extern const char* const streams;
 
 }  // namespace snell::prelude

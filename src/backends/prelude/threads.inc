@@ -82,6 +82,14 @@ FUNCTION u32 op_lookup(u64 low, u64 high, u32 entries) {
   return permute_bytes(from(low), from(high), 0x3210 | (digits & 0x8888) >> 1);
 }
 
+// No entry has its sign set, so a digit of 8 or more picks a zero.
+FUNCTION u64 op_lookup_halves(u64 low, u64 high, u32 word) {
+  const auto four = [&](int shift) {
+    return permute_bytes(low, low >> 32, word >> shift) + permute_bytes(high, high >> 32, (word ^ 0x88888888) >> shift);
+  };
+  return four(0) | u64(four(16)) << 32;
+}
+
 // For TF32, whose instruction wants depths t and t + 4 in the lane that has 2t and 2t + 1. It
 // ignores the low 13 bits, so adding half of them rounds.
 FUNCTION u64 pair_f32(f32 low, f32 high, i32 thread) {
