@@ -51,9 +51,7 @@ struct Subject {
 
   size_t proposed() const { return kinds[0].explorer->proposed() + kinds[1].explorer->proposed(); }
   void record(const Selection& selection) {
-    Kind& kind = kinds[std::ranges::any_of(selection.draft.launches, [](const Source& launch) {
-      return launch.shared_bytes > 0 && launch.maps.empty();
-    })];
+    Kind& kind = kinds[selection.draft.has_stream];
     kind.explorer->record(selection.candidate, seconds_of(selection));
     if (!kind.best || seconds_of(selection) < seconds_of(*kind.best)) kind.best = selection;
   }

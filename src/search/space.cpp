@@ -259,6 +259,7 @@ Draft Space::draft(const Step& step, const Candidate& candidate) {
       stages[stage].push_back({std::move(apart)});
     }
   }
+  draft.has_stream = !streams.empty();
   stages.push_back({std::move(streams)});
   for (const std::vector<Scheduled>& parts : stages | std::views::join) {
     if (parts.empty()) continue;

@@ -22,7 +22,7 @@ struct Draft {
   std::vector<Source> launches;
   std::vector<Param> temporaries;
   Hash hash = 0;  ///< Of the text.
-  bool calls_library = false;
+  bool calls_library = false, has_stream = false;
 
   Routine load(Backend& backend, std::span<const std::string> binaries) const;
 };

@@ -75,6 +75,7 @@ struct Grid {
   std::vector<CopyMap> maps;
   std::vector<int64_t> sizes;  ///< For a library's kernel.
 
+  bool has_stream() const { return shared_bytes > 0 && maps.empty(); }
   void fields(auto& visit) { visit(jobs, threads, shared_bytes, maps, sizes); }
 };
 

@@ -86,22 +86,16 @@ class Context {
 struct CudaFunction : Function {
   Handle module;
   void* entry = nullptr;
-  int own_shared_bytes = 0;
   mutable int shared_limit = 0;  ///< Guarded by the context.
 };
-
-bool is_streamed(const Call& launch) {
-  return launch.grid.shared_bytes > 0 && launch.grid.maps.empty();
-}
 
 /// Jobs are placed wherever there is room, so two of a stream's could share a unit and leave
 /// another idle. That cannot happen while each launch before it has put one job on every unit. So
 /// short launches are given idle jobs, and after a long one a stream waits until the GPU is empty.
 void launch_all(const std::vector<Call>& calls, const CudaHardware& hardware, void* stream) {
   static const bool starts_early = driver_version() >= 12030;
-  static const int pad = getenv("PAD") ? atoi(getenv("PAD")) : 0;
   const driver::EarlyStart early;
-  const bool has_streams = std::ranges::any_of(calls, is_streamed);
+  const bool has_streams = std::ranges::any_of(calls, &Grid::has_stream, &Call::grid);
   bool is_even = false;
   for (const Call& launch : calls) {
     if (const auto* other = dynamic_cast<const Library::Function*>(launch.function.get())) {
@@ -110,16 +104,14 @@ void launch_all(const std::vector<Call>& calls, const CudaHardware& hardware, vo
       continue;
     }
     const auto& function = static_cast<const CudaFunction&>(*launch.function);
-    int shared = launch.grid.shared_bytes;
-    if (pad && has_streams && shared == 0 && launch.grid.jobs <= 132)
-      shared = 115712 - (function.own_shared_bytes + 127) / 128 * 128;
+    const int shared = launch.grid.shared_bytes;
     if (shared > function.shared_limit) {
       call("cuFuncSetAttribute", function.entry, driver::dynamic_shared_limit,
            function.shared_limit = shared);
     }
     const int64_t jobs = std::clamp<int64_t>(
         launch.grid.jobs, has_streams ? hardware.multiprocessors : 0, UINT32_MAX);
-    const bool waits = is_streamed(launch) && !is_even;
+    const bool waits = launch.grid.has_stream() && !is_even;
     is_even = waits || (is_even && jobs <= hardware.multiprocessors);
     const driver::Launch config{{static_cast<unsigned>(jobs), 1, 1},
                                 {static_cast<unsigned>(launch.grid.threads), 1, 1},
@@ -254,8 +246,6 @@ class Cuda : public Backend {
     function->module = context_.own(module, "cuModuleUnload");
     call("cuModuleGetFunction", &function->entry, module, "snell_kernel");
     call("cuFuncGetAttribute", &function->stack_bytes, driver::local_bytes, function->entry);
-    call("cuFuncGetAttribute", &function->own_shared_bytes, driver::static_shared_bytes,
-         function->entry);
     return function;
   }
 

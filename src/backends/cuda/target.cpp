@@ -68,7 +68,7 @@ Target describe_cuda(const CudaHardware& hardware) {
       .dots = {.exist = true, .takes_signed = true, .takes_shorts = true, .looks_up_halves = true},
       // Each job also takes 1 KB, which a lone job's limit has left out once.
       .stream = {.shared_bytes = hopper ? (hardware.shared_bytes - 1024) / 2 : 0,
-                 .flight_bytes = getenv("FLIGHT") ? atoi(getenv("FLIGHT")) : 52 << 10},
+                 .flight_bytes = 52 << 10},
       .cycle_seconds = 1 / hardware.clock_hertz,
       .issue_rate = 3.5,
       .cache_rate = 40,
