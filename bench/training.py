@@ -149,7 +149,9 @@ def gpt2(arguments: argparse.Namespace) -> list[Measurement]:
     steps: dict[str, Step] = {}
     peaks, losses, firsts, reports = {}, {}, {}, {}
     device = snell.Device(arguments.device)
-    make = partial(OneProgram, config, model, batch, device=device, search_seconds=arguments.search)
+    limit = arguments.memory_limit and int(arguments.memory_limit)
+    settings = {"device": device, "search_seconds": arguments.search, "memory_limit": limit}
+    make = partial(OneProgram, config, model, batch, **settings)
     with ThreadPoolExecutor(1) as pool:
         # Compiling overlaps the others', unless it has to measure.
         pending = pool.submit(make)
@@ -256,6 +258,9 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument(
         "--search", type=float, default=0, help="seconds for each of GPT-2's graphs"
+    )
+    parser.add_argument(
+        "--memory-limit", type=float, metavar="BYTES", help="for the one program's intermediates"
     )
     parser.add_argument(
         "--runners",

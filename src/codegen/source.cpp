@@ -33,6 +33,16 @@ std::vector<const Nest*> nests_of(const Scheduled& part) {
   return nests;
 }
 
+double typical_jobs(const Scheduled& part) {
+  double jobs = 1;
+  for (const int id : part.nest->job_order) {
+    const Nest::Axis& axis = part.nest->axes[id];
+    const int64_t each = part.schedule[id].tile() * part.schedule[id].serial;
+    jobs *= axis.ordered ? 1 : static_cast<double>((axis.length + each - 1) / each);
+  }
+  return jobs;
+}
+
 std::string body_of(const Scheduled& part, const Emitter& emitter, const Target& target) {
   if (part.nest->pace == Nest::Pace::Jobs) return emitter.body();
   std::string earlier;
@@ -127,15 +137,17 @@ Grid Source::grid(std::span<const int64_t> symbols) const {
 }
 
 bool can_share_launch(const std::vector<Scheduled>& parts, const Target& target) {
-  if (!target.whole_barriers) return true;
+  constexpr double most_waves = 2;
   int most_warps = 0;
-  int least_at_a_barrier = INT32_MAX;
-  for (const Scheduled& part : parts) {
+  for (const Scheduled& part : parts)
+    most_warps = std::max(most_warps, lay_out(*part.nest, part.schedule, target).warps);
+  return std::ranges::all_of(parts, [&](const Scheduled& part) {
     const Layout layout = lay_out(*part.nest, part.schedule, target);
-    most_warps = std::max(most_warps, layout.warps);
-    if (layout.shared_bytes > 0) least_at_a_barrier = std::min(least_at_a_barrier, layout.warps);
-  }
-  return most_warps <= least_at_a_barrier;
+    if (layout.warps < most_warps && target.whole_barriers && layout.shared_bytes > 0) return false;
+    // Idle warps take the room of other jobs.
+    const double waves = typical_jobs(part) * most_warps / (target.units * target.resident_warps);
+    return 2 * layout.warps > most_warps || waves <= most_waves;
+  });
 }
 
 Source generate(const std::vector<Scheduled>& parts, int addresses, const Target& target) {
