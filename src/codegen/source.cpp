@@ -38,7 +38,8 @@ double typical_jobs(const Scheduled& part) {
   for (const int id : part.nest->job_order) {
     const Nest::Axis& axis = part.nest->axes[id];
     const int64_t each = part.schedule[id].tile() * part.schedule[id].serial;
-    jobs *= axis.ordered ? 1 : static_cast<double>((axis.length + each - 1) / each);
+    const int64_t count = axis.ordered ? 1 : (axis.length + each - 1) / each;
+    jobs *= static_cast<double>(count);
   }
   return jobs;
 }
