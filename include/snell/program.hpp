@@ -115,6 +115,9 @@ class Program {
   /// Returns when the run is done. The results are new buffers on the host, except for those named
   /// in `outputs`, which are written there. Buffers on the program's device are used in place.
   Buffers run(const Buffers& inputs = {}, const Buffers& outputs = {}) const;
+  /// A run with no inputs, which may begin at once: it does on CUDA, if no result is over 1 KB.
+  /// Otherwise it waits until the function is called for its results. Call each once, in order.
+  [[nodiscard]] std::function<Buffers()> start() const;
   /// On a GPU it returns once the launches are in the stream, and waits for nothing.
   void issue(const Invocation& invocation) const;
   Ports ports() const;

@@ -206,6 +206,7 @@ ModelReport Engine::search(const ModelSearch& search) {
 }
 
 int64_t Engine::prefill(std::span<const int32_t> prompt) {
+  next_step_ = nullptr;
   const std::span<const int32_t> known = prompt.first(prompt.size() - 1);
   const auto differs = std::mismatch(cached_.begin(), cached_.end(), known.begin(), known.end());
   cached_.erase(differs.first, cached_.end());
@@ -233,10 +234,17 @@ void Engine::set_sampling(const Sampling& sampling, uint64_t seed) {
   store(top_p_, sampling.top_p);
 }
 
-int32_t Engine::decode() {
-  fitting(decodes(), std::ssize(cached_) + 1).second.run({}, sampled_);
+int32_t Engine::decode(bool may_go_on) {
+  const auto start = [&] { return fitting(decodes(), std::ssize(cached_) + 1).second.start(); };
+  const std::function<Buffers()> step = next_step_ ? std::move(next_step_) : start();
   cached_.push_back(pending_);
-  pending_ = *static_cast<const int32_t*>(sampled_.begin()->second.data());
+  next_step_ = may_go_on && !is_full() ? start() : nullptr;
+  try {
+    pending_ = step().at("token").values<int32_t>()[0];
+  } catch (...) {
+    cached_.pop_back();
+    throw;
+  }
   return pending_;
 }
 

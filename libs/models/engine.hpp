@@ -46,8 +46,9 @@ class Engine {
   /// Puts all of `prompt` but its last token into the KV cache, and makes that one pending. Returns
   /// how many tokens were not there already. The prompt must fit, and must not be empty.
   int64_t prefill(std::span<const int32_t> prompt);
-  /// Consumes the pending token, and returns the one that is pending now.
-  int32_t decode();
+  /// Consumes the pending token, and returns the one that is pending now. If `may_go_on`, the device
+  /// need not wait for the host before the step after, and only `decode` or `prefill` may follow.
+  int32_t decode(bool may_go_on);
   /// The logits that follow the pending token, which stays pending.
   std::vector<float> logits();
   /// Of each of `ids` but the first. They must fit, and replace what the KV cache holds.
@@ -85,7 +86,7 @@ class Engine {
   std::vector<int32_t> cached_;  // the tokens whose keys and values are in the cache
   int32_t pending_ = 0;
   Filters filters_;
-  Buffers sampled_{{"token", Buffer(DType::I32, {1})}};
+  std::function<Buffers()> next_step_;
 
   bool on_gpu_ = !Buffer().is_on(device_);
   Programs prefills_;

@@ -97,7 +97,7 @@ Generation LanguageModel::generate(std::span<const int32_t> prompt, const Genera
   bool stopped = false;
   bool wanted = true;
   while (wanted && !stopped && std::ssize(result.ids) < max_tokens && !engine.is_full()) {
-    const int32_t id = engine.decode();
+    const int32_t id = engine.decode(std::ssize(result.ids) + 1 < max_tokens);
     result.ids.push_back(id);
     wanted = deliver(stream && !is_eos(id) ? stream->push(id) : "");
     stopped = is_eos(id) || (stream && stream->stopped());

@@ -8,6 +8,13 @@ namespace snell {
 Buffers Program::run(const Buffers& inputs, const Buffers& outputs) const {
   return data().executable.run(inputs, outputs);
 }
+
+std::function<Buffers()> Program::start() const {
+  return [program = *this, wait = data().executable.start()] {
+    return wait ? wait() : program.run();
+  };
+}
+
 void Program::issue(const Invocation& invocation) const { data().executable.issue(invocation); }
 
 Ports Program::ports() const {

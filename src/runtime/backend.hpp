@@ -30,6 +30,9 @@ struct Batch {
   virtual ~Batch() = default;
   /// Returns when they are done, with the seconds that they took if `timed`.
   virtual double run(bool timed = false) = 0;
+  /// A run in two parts. The device's later work, copies too, follows it.
+  virtual void start() { run(); }
+  virtual void wait() {}
 };
 
 /// Every method may be called from any thread.

@@ -12,6 +12,8 @@ namespace {
 
 using SlotKind = Slot::Kind;
 
+constexpr size_t mailbox_bytes = 1024;
+
 /// Kernels move this many bytes at once on a GPU.
 bool is_aligned(const Buffer& buffer) {
   return buffer.on_host() || reinterpret_cast<uintptr_t>(buffer.data()) % 16 == 0;
@@ -41,6 +43,13 @@ std::vector<Call> without_external(std::vector<Call> calls) {
     return dynamic_cast<const ExternalFunction*>(call.function.get());
   });
   return calls;
+}
+
+/// Without the flag that says whether all indices were in range.
+Buffers checked(Buffers results) {
+  const auto in_range = results.extract(in_range_output);
+  if (in_range && !*static_cast<const bool*>(in_range.mapped().data())) fail_index_out_of_range();
+  return results;
 }
 
 }  // namespace
@@ -152,16 +161,15 @@ std::vector<Lease> Executable::leases(const Binding& binding) const {
 }
 
 void Executable::use_mailbox(Binding& binding, const Buffers& results) {
-  constexpr size_t most_bytes = 1024;
   for (int id = 0; id < std::ssize(plan_.slots); id++) {
     const Slot& slot = plan_.slots[id];
     if (slot.kind != SlotKind::Output) continue;
     const Buffer& result = results.at(slot.name);
-    if (!result.on_host() || result.bytes() > most_bytes) continue;
+    if (!result.on_host() || result.bytes() > mailbox_bytes) continue;
     const auto [entry, is_new] = mailbox_.try_emplace(id);
     const auto uses = [&](const Step& step) { return std::ranges::count(step.slots, id) > 0; };
     if (is_new && std::ranges::count_if(plan_.steps, uses) == 1 && !has_external_calls(plan_))
-      entry->second = backend_.allocate_on_host(most_bytes);
+      entry->second = backend_.allocate_on_host(mailbox_bytes);
     if (entry->second) binding.outside[id] = entry->second.get();
   }
 }
@@ -217,6 +225,7 @@ void Executable::bind(Binding binding, const Buffers& inputs) {
     check_accesses(binding.symbols);
     bound_.reset();
     batch_.reset();
+    flights_.clear();
     std::vector<Lease> list = leases(binding);
     if (const size_t bytes = place(list); bytes > arena_bytes_) {
       arena_bytes_ = 0;
@@ -278,8 +287,7 @@ Batch* Executable::batch() {
   return batch_.get();
 }
 
-Buffers Executable::run(const Buffers& inputs, const Buffers& outputs) {
-  const std::vector<int64_t> symbols = plan_.signature.bind(inputs);
+Buffers Executable::results_for(const std::vector<int64_t>& symbols, const Buffers& outputs) const {
   Buffers results;
   for (const Slot& slot : plan_.slots) {
     if (slot.kind != SlotKind::Output) continue;
@@ -296,7 +304,12 @@ Buffers Executable::run(const Buffers& inputs, const Buffers& outputs) {
   for (const auto& [name, buffer] : outputs) {
     if (!results.contains(name)) fail("run: there is no output '{}'", name);
   }
+  return results;
+}
 
+Buffers Executable::run(const Buffers& inputs, const Buffers& outputs) {
+  const std::vector<int64_t> symbols = plan_.signature.bind(inputs);
+  Buffers results = results_for(symbols, outputs);
   const std::scoped_lock lock(turn_);
   Binding binding = binding_for(symbols, inputs, results);
   use_mailbox(binding, results);
@@ -314,9 +327,39 @@ Buffers Executable::run(const Buffers& inputs, const Buffers& outputs) {
       mover.copy(result.data(), addresses_[id], result.bytes());
     }
   }
-  const auto in_range = results.extract(in_range_output);
-  if (in_range && !*static_cast<const bool*>(in_range.mapped().data())) fail_index_out_of_range();
-  return results;
+  return checked(std::move(results));
+}
+
+std::function<Buffers()> Executable::start() {
+  const std::vector<int64_t> symbols = plan_.signature.bind({});
+  const Buffers results = results_for(symbols, {});
+  const std::scoped_lock lock(turn_);
+  Binding binding = binding_for(symbols, {}, {});
+  use_mailbox(binding, results);
+  const auto is_open = [](const auto& entry) { return entry.second != nullptr; };
+  if (results.empty() || std::ranges::count_if(mailbox_, is_open) < std::ssize(results)) return {};
+  bind(std::move(binding), {});
+
+  auto idle = std::ranges::find(flights_, 1, &std::shared_ptr<Flight>::use_count);
+  if (idle == flights_.end()) {
+    Flight fresh{.arena = arena_};
+    std::vector<void*> addresses = addresses_;
+    for (const auto& [id, ignored] : mailbox_)
+      addresses[id] = (fresh.mailbox[id] = backend_.allocate_on_host(mailbox_bytes)).get();
+    if (!std::ranges::all_of(fresh.mailbox, is_open))
+      throw OutOfMemory("out of memory: there is no more that the device can reach on the host");
+    fresh.batch = backend_.record(calls_of(0, plan_.steps.size(), symbols, addresses));
+    idle = flights_.insert(idle, std::make_shared<Flight>(std::move(fresh)));
+  }
+  (*idle)->batch->start();
+  return [this, flight = *idle, results] {
+    flight->batch->wait();
+    for (const auto& [id, memory] : flight->mailbox) {
+      const Buffer& result = results.at(plan_.slots[id].name);
+      std::memcpy(result.data(), memory.get(), result.bytes());
+    }
+    return checked(results);
+  };
 }
 
 void Executable::replace(Hash step, Routine routine) {

@@ -28,6 +28,8 @@ class Executable {
   Executable(Plan plan, const Device& device, std::map<Hash, Routine> routines);
 
   Buffers run(const Buffers& inputs, const Buffers& outputs);
+  /// As Program::start, but empty where the run has to wait until its results are asked for.
+  std::function<Buffers()> start();
   void issue(const Invocation& invocation);
   /// With only the steps of a run.
   const Plan& plan() const { return plan_; }
@@ -54,7 +56,16 @@ class Executable {
     bool operator==(const Binding&) const = default;
   };
 
+  /// A recording with mailboxes of its own, which a later run leaves alone.
+  struct Flight {
+    std::map<int, std::shared_ptr<void>> mailbox;
+    std::shared_ptr<void> arena;
+    std::unique_ptr<Batch> batch;
+  };
+
   void run_steps_at_load();
+  /// Buffers for all the outputs: those that are given, and new ones.
+  Buffers results_for(const std::vector<int64_t>& symbols, const Buffers& outputs) const;
   void check_accesses(const std::vector<int64_t>& symbols);
   Binding binding_for(std::vector<int64_t> symbols, const Buffers& inputs,
                       const Buffers& outputs) const;
@@ -97,6 +108,7 @@ class Executable {
     size_t bytes = 0;
   } scratch_;
   std::unique_ptr<Batch> batch_;
+  std::vector<std::shared_ptr<Flight>> flights_;
 };
 
 /// The size of a tensor for these values of the symbols.

@@ -53,6 +53,23 @@ TEST(Joining, ASearchChecksEveryResult) {
   EXPECT_GT(report.kernels[0].deviation, 0);
 }
 
+TEST(Joining, ManySmallJobsDoNotShareALaunchWithLargeOnes) {
+  const auto copying = [](int64_t length) {
+    const Expr axis = make_axis(0, length);
+    const Term x = load(1, DType::F32, {axis});
+    return Nest(Form{{{DType::F32, {length}}, {DType::F32, {length}}},
+                     {group({store(0, {axis}, x, number(DType::Bool, 1))})}},
+                0);
+  };
+  const Nest few = copying(1 << 10), many = copying(1 << 24);
+  const auto shares = [](const Nest& narrow, const Nest& wide) {
+    return can_share_launch({{&narrow, {{.lanes = 32}}}, {&wide, {{.lanes = 32, .warps = 8}}}},
+                            describe_cuda(h200()));
+  };
+  EXPECT_TRUE(shares(few, many));
+  EXPECT_FALSE(shares(many, few));
+}
+
 TEST(Joining, SwappedStatesKeepTheirOldValues) {
   GraphBuilder b("cpu");
   const Tensor left = b.state({40}, DType::F32), right = b.state({40}, DType::F32);

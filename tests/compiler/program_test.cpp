@@ -58,6 +58,35 @@ TEST_P(Running, AResultIsNotOverwrittenByTheNextRun) {
   }
 }
 
+TEST_P(Running, RunsThatAreStartedTogetherKeepTheirOwnResults) {
+  for (const int64_t n : lengths) {
+    Graph graph;
+    const Tensor count = graph.state("count", Buffer(DType::I32, {n}, GetParam()));
+    graph.update(count, count + 1);
+    graph.output("seen", count + 1);
+    const Program program = compiled(graph);
+    std::function<Buffers()> earlier = program.start();
+    for (int32_t step = 1; step < 6; step++) {
+      const std::function<Buffers()> later = program.start();
+      EXPECT_EQ(earlier().at("seen").values<int32_t>(), std::vector(n, step));
+      earlier = later;
+    }
+    EXPECT_EQ(earlier().at("seen").values<int32_t>(), std::vector(n, 6));
+    EXPECT_EQ(program.run().at("seen").values<int32_t>(), std::vector(n, 7));
+  }
+}
+
+TEST_P(Running, AStartedRunReportsAnIndexOutOfRange) {
+  Graph graph;
+  const Tensor at = graph.state("at", Buffer(std::vector<int32_t>{2}, {1}).to(GetParam()));
+  graph.output("found", index_select(graph.constant(waves({3})), 0, at));
+  graph.update(at, at + 1);
+  const Program program = compiled(graph);
+  const auto inside = program.start(), outside = program.start();
+  EXPECT_EQ(inside().size(), 1U);
+  EXPECT_THAT(outside, throws("out of range"));
+}
+
 TEST_P(Running, AnUpdatedInputIsOverwritten) {
   Graph graph;
   const Tensor x = graph.input("x", {graph.symbol("n")});

@@ -296,6 +296,7 @@ class HostCuda : public Backend {
   bool shares_host_memory() const override { return false; }
   size_t free_bytes() override { return host_free_bytes(); }
   std::shared_ptr<void> allocate(size_t bytes) override { return machine_.allocate(bytes); }
+  std::shared_ptr<void> allocate_on_host(size_t bytes) override { return allocate(bytes); }
   void copy(void* to, const void* from, size_t bytes) override { std::memmove(to, from, bytes); }
 
   std::string compiler() const override { return join(kernel_options, " "); }

@@ -148,6 +148,10 @@ class CudaGraph : public Batch {
     call("cuGraphUpload", executable, context.stream);
   }
 
+  ~CudaGraph() override {
+    if (end_) driver::attempt("cuEventSynchronize", end_.get());
+  }
+
   double run(bool timed) override {
     const Context::Use use(context_);
     const Handle start = timed ? mark() : nullptr;
@@ -159,10 +163,21 @@ class CudaGraph : public Batch {
     return 1e-3 * milliseconds;
   }
 
+  void start() override {
+    const Context::Use use(context_);
+    call("cuGraphLaunch", executable_.get(), context_.stream);
+    end_ = mark(driver::untimed_event);
+  }
+
+  void wait() override {
+    const Context::Use use(context_);
+    call("cuEventSynchronize", end_.get());
+  }
+
  private:
-  Handle mark() {
+  Handle mark(unsigned flags = 0) {
     void* event = nullptr;
-    call("cuEventCreate", &event, 0U);
+    call("cuEventCreate", &event, flags);
     Handle owner = context_.own(event, "cuEventDestroy_v2");
     call("cuEventRecord", event, context_.stream);
     return owner;
@@ -170,7 +185,7 @@ class CudaGraph : public Batch {
 
   Context& context_;
   std::vector<Call> calls_;
-  Handle executable_;
+  Handle executable_, end_;
 };
 
 class Cuda : public Backend {

@@ -22,7 +22,7 @@ void call(const char* name, Args... args) {
 }
 
 inline constexpr int out_of_memory = 2;
-inline constexpr unsigned non_blocking_stream = 1;
+inline constexpr unsigned non_blocking_stream = 1, untimed_event = 2;
 inline constexpr int relaxed_capture = 2;
 inline constexpr int local_bytes = 3, dynamic_shared_limit = 8;
 // For cuTensorMapEncodeTiled.
