@@ -47,6 +47,7 @@ void compile_to_file(const ModelArguments& given, const CompileArguments& argume
   } else {
     // Loading a model runs programs, which another machine's device cannot.
     if (!arguments.target.empty()) source.device = "cpu";
+    source.options.target = target;
     programs = compile_model_graphs(source, target);
   }
   CompiledFile::save(arguments.output, programs);

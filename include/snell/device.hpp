@@ -28,6 +28,8 @@ class Device {
   std::string name() const;
   /// The hardware, such as "NVIDIA H200".
   std::string description() const;
+  /// Also true of another machine's CPU, and false of another machine's GPU.
+  bool is_cpu() const;
   size_t free_bytes() const;
   /// Bytes per second: a GPU's rating, or a CPU's read speed, measured now on its threads.
   double bandwidth() const;

@@ -47,6 +47,8 @@ struct ModelOptions {
   /// Splits a LanguageModel among ranks, on the shards' device. Each rank must then make the same
   /// calls on it. See snell/distributed.hpp.
   std::shared_ptr<distributed::Shards> shards;
+  /// What `graphs()` will be compiled for, if not `device`. The weights are laid out to suit it.
+  std::optional<Device> target;
 };
 
 /// How the next token is chosen, with transformers' meanings. What is left open comes from

@@ -38,7 +38,7 @@ double time_together(const std::function<void()>& call, const std::function<void
 
 Link measure_link(const Device& device, const std::vector<int>& groups) {
   constexpr int sums = 8;
-  const int64_t many = Buffer().is_on(device) ? 1 << 17 : 1 << 22;
+  const int64_t many = device.is_cpu() ? 1 << 17 : 1 << 22;
   Channel& channel = open_channel(device, groups);
   if (channel.link) return *channel.link;
   Graph graph;

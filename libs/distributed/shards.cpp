@@ -154,7 +154,7 @@ Shards::Shards(const Device& device, std::optional<double> memory) {
   const std::vector<int>& hosts = hosts_of_ranks();
   const auto here = static_cast<double>(std::ranges::count(hosts, hosts[World().rank()]));
   const double free =
-      usable_share * static_cast<double>(device.free_bytes()) / (Buffer().is_on(device) ? here : 1);
+      usable_share * static_cast<double>(device.free_bytes()) / (device.is_cpu() ? here : 1);
   const auto per_host =
       std::ranges::find_if(hosts, [](int host) { return host != 0; }) - hosts.begin();
   data_ = std::make_unique<Data>(Data{{device, World().size(), static_cast<int>(per_host),
@@ -164,7 +164,7 @@ Shards::Shards(const Device& device, std::optional<double> memory) {
   Report& limits = data_->limits = limits_of(device);
   for (double* rate : {&limits.bandwidth, &limits.plain_rate, &limits.product_rate})
     *rate = gather_numbers(*rate)[0];
-  const std::vector<double> on_host = gather_numbers(Buffer().is_on(device));
+  const std::vector<double> on_host = gather_numbers(device.is_cpu());
   if (std::ranges::min(on_host) != std::ranges::max(on_host))
     throw Error("some ranks have a GPU, and others do not");
 }

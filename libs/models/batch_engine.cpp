@@ -19,7 +19,7 @@ Buffer first_rows(const Buffer& matrix, int64_t count, const Device& device) {
 }
 
 /// A prompt's last page is computed in full, which costs a CPU more than a longer table does.
-int64_t BatchEngine::page_size_on(const Device& device) { return Buffer().is_on(device) ? 16 : 64; }
+int64_t BatchEngine::page_size_on(const Device& device) { return device.is_cpu() ? 16 : 64; }
 
 BatchEngine::BatchEngine(const LoadedModel& model, int64_t max_batch, int64_t pages)
     : model_(model),

@@ -54,7 +54,7 @@ class BatchEngine {
 
   const LoadedModel& model_;
   Device device_ = model_.options.device.value();
-  bool on_gpu_ = !Buffer().is_on(device_);
+  bool on_gpu_ = !device_.is_cpu();
   int64_t page_size_ = page_size_on(device_);
   ContextMemory memory_;
   Buffer logits_;

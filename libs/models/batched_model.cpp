@@ -13,7 +13,7 @@ namespace {
 using namespace models;
 
 int64_t choose_batch(std::optional<int64_t> wanted, const Device& device) {
-  const int64_t batch = wanted.value_or(Buffer().is_on(device) ? 16 : 64);
+  const int64_t batch = wanted.value_or(device.is_cpu() ? 16 : 64);
   if (batch < 1 || batch > largest_batch) {
     throw Error(fmt::format("max_batch is {}, but must be from 1 to {}", batch, largest_batch));
   }
@@ -41,7 +41,7 @@ int64_t choose_pages(std::optional<int64_t> wanted, int64_t batch, const LoadedM
   const double token_bytes = cache_bytes_per_token(model.config, model.dtype);
   const auto free = static_cast<double>(device.free_bytes());
   // What prompts leave behind fills the cache in the end, and a host's memory has other uses.
-  const double usable = (Buffer().is_on(device) ? 0.25 : 0.85) * free;
+  const double usable = (device.is_cpu() ? 0.25 : 0.85) * free;
   int64_t tokens = wanted.value_or(std::min(batch * context, most_tokens));
   while (!wanted && tokens > context && tokens * token_bytes > usable) {
     tokens = std::max(tokens / 2, context);

@@ -88,7 +88,7 @@ class Engine {
   Filters filters_;
   std::function<Buffers()> next_step_;
 
-  bool on_gpu_ = !Buffer().is_on(device_);
+  bool on_gpu_ = !device_.is_cpu();
   Programs prefills_;
   std::map<Filters, Programs> decodes_;
   Program logits_;

@@ -82,7 +82,7 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
   if (dtype != DType::F32 && dtype != DType::F16 && dtype != DType::BF16) {
     throw Error(fmt::format("a model runs in f32, f16 or bf16, not in {}", name_of(dtype)));
   }
-  const WeightFormat format{dtype, options.quantize};
+  const WeightFormat format{dtype, options.quantize, options.target.value_or(device).is_cpu()};
   const double weight_bytes = source.bytes_needed(format, device);
   const int64_t context =
       choose_context(options.context, config, dtype, weight_bytes, device, shards);

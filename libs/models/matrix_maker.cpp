@@ -263,8 +263,8 @@ Weight MatrixMaker::load_rows(std::span<const StoredWeight> stacked, Quantizatio
 
 /// Panels suit a CPU's dot instructions, which take integer codes beside halves.
 bool MatrixMaker::takes_panels(const Outline& outline) const {
-  return Buffer().is_on(device_) && size_of(dtype_) == 2 && outline.format != None &&
-         !is_fp8(outline.format) && outline.rows % panel_rows == 0;
+  return for_cpu_ && size_of(dtype_) == 2 && outline.format != None && !is_fp8(outline.format) &&
+         outline.rows % panel_rows == 0;
 }
 
 Weight MatrixMaker::arranged(Weight weight, Rows rows) const {

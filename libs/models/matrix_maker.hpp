@@ -61,8 +61,8 @@ class MatrixMaker {
  public:
   /// `dtype` is for the matrices that are held as floats. With `shards`, a matrix that cannot stay
   /// in its file is deferred, so that only the rows that a rank wants are ever made.
-  MatrixMaker(DType dtype, Device device, distributed::Shards* shards = nullptr)
-      : dtype_(dtype), device_(std::move(device)), shards_(shards) {}
+  MatrixMaker(DType dtype, bool for_cpu, Device device, distributed::Shards* shards = nullptr)
+      : dtype_(dtype), for_cpu_(for_cpu), device_(std::move(device)), shards_(shards) {}
 
   /// The rows of several, one after another. A single one is used in place if it can be.
   Weight load(std::span<const StoredWeight> stacked, Quantization wanted = Quantization::None);
@@ -109,6 +109,7 @@ class MatrixMaker {
            int64_t rows);
 
   DType dtype_;
+  bool for_cpu_;
   Device device_;
   distributed::Shards* shards_;
   std::shared_ptr<std::map<Job, Program>> programs_ = std::make_shared<std::map<Job, Program>>();

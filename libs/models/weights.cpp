@@ -139,7 +139,7 @@ Quantization WeightSource::wanted(const Module& module, const WeightFormat& form
 }
 
 double WeightSource::bytes_needed(const WeightFormat& format, const Device& device) const {
-  const MatrixMaker maker(format.dtype, device);
+  const MatrixMaker maker(format.dtype, format.for_cpu, device);
   double total = 0;
   for (const Entry& entry : entries_) {
     if (entry.module.shape.size() == 1) continue;
@@ -153,7 +153,7 @@ double WeightSource::bytes_needed(const WeightFormat& format, const Device& devi
 
 Weights WeightSource::load(const WeightFormat& format, const Device& device,
                            distributed::Shards* shards) const {
-  MatrixMaker maker(format.dtype, device, shards);
+  MatrixMaker maker(format.dtype, format.for_cpu, device, shards);
   Weights weights;
   for (const Entry& entry : entries_) {
     const Module& module = entry.module;

@@ -29,6 +29,7 @@ std::vector<Module> modules_of(const Config& config);
 struct WeightFormat {
   DType dtype = DType::F32;
   Quantization quantization = Quantization::None;
+  bool for_cpu = true;
 };
 
 struct Parameters {

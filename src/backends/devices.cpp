@@ -102,6 +102,7 @@ Device::Device(std::string_view name, int threads)
     : backend_(open_named(name, threads, /*to_compile=*/true)) {}
 std::string Device::name() const { return backend_->name(); }
 std::string Device::description() const { return backend_->description(); }
+bool Device::is_cpu() const { return !backend_->target().lanes_are_threads; }
 size_t Device::free_bytes() const { return backend_->free_bytes(); }
 double Device::bandwidth() const { return backend_->bandwidth(); }
 

@@ -4,9 +4,8 @@ set_target_properties(mock_nvidia PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1)
 
 snell_test(cli command.cpp command_test.cpp compile_test.cpp devices_test.cpp page_test.cpp search_test.cpp
   steering_test.cpp)
-target_include_directories(cli_test PRIVATE ../core)
 target_link_libraries(cli_test PRIVATE
-  tiny_model snell::models nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+  test_support tiny_model snell::models nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 target_compile_definitions(cli_test PRIVATE
   SNELL_COMMAND="$<TARGET_FILE:snell>"
   SNELL_WORKER_PROGRAM="$<TARGET_FILE:snell-worker>"

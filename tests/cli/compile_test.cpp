@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "command.hpp"
+#include "host_cuda.hpp"
 #include "snell/language_model.hpp"
 
 namespace snell {
@@ -38,6 +39,17 @@ TEST_F(CliCompile, AModelsProgramsGiveItsLogitsWithNoCompiler) {
   const Outcome explained = snell_command(tiny_, {"explain", file_, "--json"});
   EXPECT_EQ(nlohmann::json::parse(explained.out).at("decode").at("kernels").size(),
             programs.at("decode").report().kernels.size());
+}
+
+TEST_F(CliCompile, QuantisedWeightsAreLaidOutForTheTarget) {
+  const auto decode_for = [&](const Device& target) {
+    const LanguageModel model(
+        tiny_.folder.string(),
+        {.device = "cpu", .dtype = DType::BF16, .quantize = Quantization::Q8_0, .target = target});
+    return model.graphs()[0].graph.str();
+  };
+  EXPECT_EQ(decode_for("cpu:generic"), decode_for("cpu"));
+  EXPECT_NE(decode_for(host_cuda()), decode_for("cpu"));
 }
 
 TEST_F(CliCompile, RefusesAWrongTargetOrPlaceBeforeAnyWork) {
