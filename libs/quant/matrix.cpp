@@ -90,7 +90,10 @@ class Place {
   std::vector<Plane> planes_;
 };
 
-Place codes_of(const Format& format) { return {"codes", format.codes, format.unit()}; }
+/// Both halves of a byte are looked up at once if they are in one block.
+Place codes_of(const Format& format) {
+  return {"codes", format.codes, format.codes.table ? format.block().value_or(1) : format.unit()};
+}
 
 /// `name` is "scales" or "minimums".
 std::optional<Place> sub_place(const Format& format, const std::string& name) {
