@@ -19,8 +19,8 @@
 namespace snell {
 namespace {
 
-constexpr size_t leaders_kept = Explorer::leaders_kept;
-constexpr double confirming_share = 0.2;
+constexpr size_t leaders_kept = 32;
+constexpr double confirming_share = 0.3;
 /// A longer run could not be confirmed often enough, nor be stopped in time.
 constexpr double longest_confirmed_run = 0.05;
 
@@ -360,7 +360,9 @@ class Search {
       if (subject.start) by_share.emplace(-subject.count * subject.seconds(), &subject);
     }
     confirm_kinds(rehearsal);
+    double before = INFINITY;
     for (size_t rank = 0; rank < leaders_kept; rank++) {
+      bool is_stale = true;
       for (const auto& [share, subject] : by_share) {
         if (rank >= subject->leaders.size()) continue;
         const Hash step = subject->step->hash;
@@ -369,12 +371,13 @@ class Search {
         const bool is_checked =
             rank == 0 || Subject::seconds_of(rival) < contending * subject->seconds();
         if (!is_checked || rival.draft.hash == selections_.at(step).draft.hash) continue;
-        const double before = time_whole(rehearsal).first;
+        if (is_stale) before = time_whole(rehearsal).first;
         install(step, rival);
         const double with = time_whole(rehearsal).second;
         log(*subject->step, rival.candidate,
             fmt::format("in place, {:.1f} us against {:.1f}", 1e6 * with, 1e6 * before));
-        if (with < before) choose(*subject->step, rival);
+        is_stale = with < before;
+        if (is_stale) choose(*subject->step, rival);
         install(step, selections_.at(step));
       }
     }
