@@ -128,8 +128,9 @@ class Estimator {
         smooth_max(issuing, layout_.warps * requests_) + stalls_ * target_.memory_latency + chain_;
     if (nest_.pace == Nest::Pace::Alone)
       return std::max(cycles - target_.memory_latency, cycles / 4) * target_.cycle_seconds;
+    // As measured: the warps drift apart, and so hide part of each other's waits.
     const double computing =
-        (cycles + trips_[nest_.job_order[0]] * tile_latency) * target_.cycle_seconds;
+        0.6 * (cycles + trips_[nest_.job_order[0]] * tile_latency) * target_.cycle_seconds;
     const auto slot = static_cast<double>(layout_.slot_bytes);
     const double bytes = slot * static_cast<double>(layout_.tiles) + memory_bytes_;
     const double ahead = std::min(bytes, slot * static_cast<double>(layout_.slots) * jobs_) / 3;
