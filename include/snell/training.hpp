@@ -27,7 +27,8 @@ class TrainingState {
   /// One safetensors file, which replaces an old one all at once.
   void save(const std::filesystem::path& path) const;
   /// Overwrites every buffer, so call it once the graphs are built. If the file lacks one, or has
-  /// it in another type or shape, this throws and changes nothing.
+  /// it in another type or shape, this throws and changes nothing. A file of plain weights
+  /// leaves the optimiser's buffers as they are.
   void load(const std::filesystem::path& path) const;
 
  private:

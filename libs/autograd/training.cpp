@@ -56,6 +56,8 @@ void TrainingState::save(const std::filesystem::path& path) const {
 }
 
 void TrainingState::load(const std::filesystem::path& path) const {
+  if (buffers_->empty())
+    throw Error(path.string() + ": there is nothing to load it into; build the graphs first");
   const Checkpoint file(path);
   const auto read = [&](const std::string& name, const Buffer& like) {
     StoredTensor stored = file.get(name, like.shape());
@@ -71,8 +73,11 @@ void TrainingState::load(const std::filesystem::path& path) const {
                   ": it needs a newer Snell");
     }
   }
-  for (const auto& [name, buffer] : *buffers_) read(name, buffer);
-  for (const auto& [name, buffer] : *buffers_)
+  Buffers wanted = *buffers_;
+  if (!file.contains(version_name))
+    std::erase_if(wanted, [](const auto& entry) { return entry.first.starts_with("optimizer."); });
+  for (const auto& [name, buffer] : wanted) read(name, buffer);
+  for (const auto& [name, buffer] : wanted)
     buffer.write(read(name, buffer).bytes.data(), buffer.bytes());
 }
 
@@ -143,9 +148,11 @@ void Trainer::adamw(const Tensors& gradients, const TensorLike& rate, const Adam
     const Tensor g = to(gradient, type), wide = to(value, type);
     const Tensor mean = first * beta1 + g * (1 - beta1);
     const Tensor squares = second * beta2 + g * g * (1 - beta2);
+    const Tensor count = variable("optimizer." + name + ".step", Buffer(DType::I64, {}));
     // The weight that the steps so far have in such an average.
-    const auto weight = [&](double beta) { return -expm1(to(step() + 1, type) * std::log(beta)); };
+    const auto weight = [&](double beta) { return -expm1(to(count + 1, type) * std::log(beta)); };
     const Tensor change = mean / weight(beta1) / (sqrt(squares / weight(beta2)) + eps);
+    graph_.update(count, count + 1);
     graph_.update(first, mean);
     graph_.update(second, squares);
     graph_.update(value, to(wide - (change + wide * weight_decay) * rate, value.dtype()));

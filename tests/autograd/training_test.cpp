@@ -80,6 +80,31 @@ TEST_F(Training, LoadsACheckpointOfFormatOne) {
   EXPECT_EQ(state.buffers().at("optimizer.step").values<int64_t>()[0], 20);
 }
 
+TEST_F(Training, PlainWeightsLeaveTheOptimiserAlone) {
+  const TrainingState state;
+  const std::vector<float> values(8, 3);
+  write_safetensors(file, {{"w", {DType::F32, {2, 4}, std::as_bytes(std::span(values))}}});
+  expect_error([&] { state.load(file); }, {"build the graphs first"});
+  losses(step_for(state), 2);
+  state.load(file);
+  EXPECT_EQ(state.buffers().at("w").values<float>(), values);
+  EXPECT_EQ(state.buffers().at("optimizer.w.step").values<int64_t>()[0], 2);
+}
+
+TEST_F(Training, EachParameterCountsItsOwnSteps) {
+  const TrainingState state;
+  const auto train = [&](const std::string& name) {
+    Graph graph;
+    Trainer trainer(graph, state);
+    const Tensor loss = square(trainer.parameter(name, Buffer(std::vector{1.F}, {})));
+    trainer.adamw(grad(loss, trainer.parameters()), 0.1);
+    graph.output("loss", loss);
+    return losses(compile(graph, {.device = state.device()}), 5);
+  };
+  const std::vector<float> first = train("a");
+  EXPECT_EQ(train("b"), first);
+}
+
 TEST_F(Training, AnUnsuitableCheckpointChangesNothing) {
   const TrainingState state, other;
   const Buffer one(std::vector{1.F}, {1});
