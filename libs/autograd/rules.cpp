@@ -122,8 +122,8 @@ const std::map<std::string, Rule>& rules() {
       {"pow",       through_power},
       {"expm1",     RULE(u.g * exp(u.x()))},
       {"log1p",     RULE(u.g / (1 + u.x()))},
-      {"logaddexp", RULE(u.g * where(u.operand(0) == u.operand(1), 0.5,
-                                     sigmoid(u.x() - u.operand(1 - u.which))))},
+      {"logaddexp", RULE(u.g * sigmoid(where((u.operand(0) == u.operand(1)) & isinf(u.x()), 0,
+                                             u.x() - u.operand(1 - u.which))))},
       {"hypot",     RULE(u.g * (u.x() / u.y))},
       {"atan2",     RULE(u.g * (u.which == 0 ? u.operand(1) : -u.operand(0)) /
                          (square(u.operand(0)) + square(u.operand(1))))},

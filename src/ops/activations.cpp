@@ -76,8 +76,9 @@ Tensor softplus(const Tensor& x, double beta, double threshold) {
 }
 
 Tensor logsigmoid(const Tensor& x) {
-  return on_reals(
-      x, [](const Tensor& real) { return minimum(real, 0) - log1p(exp(-magnitude(real))); });
+  return on_reals(x, [](const Tensor& real) {
+    return same_as(-logaddexp(-real, 0), minimum(real, 0) - log1p(exp(-magnitude(real))));
+  });
 }
 
 Tensor mish(const Tensor& x) {

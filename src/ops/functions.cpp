@@ -76,7 +76,7 @@ Tensor logaddexp(const TensorLike& a, const TensorLike& b) {
 
 Tensor xlogy(const TensorLike& x, const TensorLike& y) {
   const auto [a, b, result] = prepare("xlogy", x, y, true);
-  return to(where((a == 0) & ~isnan(b), 0, a * log(b)), result);
+  return to(where((a == 0) & ((b <= 0) | isinf(b)), 0, a * log(b)), result);
 }
 
 Tensor hypot(const TensorLike& a, const TensorLike& b) {

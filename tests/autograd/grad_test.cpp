@@ -185,6 +185,12 @@ TEST(Grad, IsFiniteWhereAnUnusedBranchOverflows) {
 }
 #undef SLOPES
 
+TEST(Grad, IsSmoothWhereOnlyThePrimitivesHaveAKink) {
+  EXPECT_THAT(SLOPES(grad(sum(softplus(x)), x), 0), testing::ElementsAre(0.25));
+  EXPECT_THAT(SLOPES(grad(sum(logsigmoid(x)), x), 0), testing::ElementsAre(-0.25));
+  EXPECT_THAT(SLOPES(xlogy(x, 3), 0), testing::ElementsAre(testing::DoubleNear(std::log(3), 1e-6)));
+}
+
 TEST(Grad, StopsAtDetachAndAtIntegers) {
   EXPECT_THAT(slopes([](const Tensor& x) { return x * detach(x); }, {3}), ElementsAre(3));
   EXPECT_THAT(slopes([](const Tensor& x) { return to(to(x, I32), F32); }, {3}), ElementsAre(0));
