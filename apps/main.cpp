@@ -49,7 +49,8 @@ template <class T>
 void add_choice(CLI::App& command, const std::string& name, T& target,
                 const std::map<std::string, T>& choices, const std::string& help) {
   const auto choose = [&target, choices](const std::string& word) { target = choices.at(word); };
-  command.add_option_function<std::string>(name, choose, help)->check(CLI::IsMember(choices));
+  command.add_option_function<std::string>(name, choose, help)
+      ->transform(CLI::IsMember(choices, CLI::ignore_case));
 }
 
 void add_json(CLI::App& command, Arguments& arguments) {

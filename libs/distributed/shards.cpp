@@ -178,7 +178,9 @@ Shards::Shards(Cluster described)
                             most_devices));
   const auto is_known = [](const Link& link) { return link.latency >= 0 && link.bandwidth > 0; };
   if (!is_known(near) || (devices > per_host && !is_known(far)))
-    throw Error("a cluster's links need a bandwidth, and a latency that is not negative");
+    throw Error(
+        "a cluster's links need a bandwidth, and a latency that is not negative: 'near', and with "
+        "several hosts 'far'");
   data_->limits = limits_of(device);
 }
 

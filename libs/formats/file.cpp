@@ -25,8 +25,8 @@ Error errno_error(const fs::path& path, std::string_view action) {
 
 Error cut_off(const fs::path& path, uint64_t size, uint64_t needed) {
   return file_error(path,
-                    fmt::format("is cut off: it has {} bytes and needs at least {}; delete it "
-                                "and download it again",
+                    fmt::format("is cut off: it has {} bytes and needs at least {}; if it was "
+                                "downloaded, delete it and download it again",
                                 size, needed));
 }
 

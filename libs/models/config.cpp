@@ -206,7 +206,7 @@ Config read_config(Settings& file, const Family& family) {
   read_attention(file, options, config);
   if (family.parts.contains(Router)) read_experts(file, options, config);
   config.activation = read_activation(file);
-  config.norm_epsilon = file.number("rms_norm_eps");
+  config.norm_epsilon = file.positive("rms_norm_eps");
   config.centres_norms = family.centres_norms;
   if (family.scales_embedding) config.embedding_scale = std::sqrt(config.width);
   config.logit_cap = options.positive("final_logit_softcapping");

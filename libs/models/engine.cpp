@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <future>
 #include <numeric>
 
@@ -26,6 +27,11 @@ auto& fitting(Map& by_size, int64_t size) {
 template <class T>
 void store(const Buffer& scalar, T value) {
   scalar.write(&value, sizeof value);
+}
+
+Error not_finite() {
+  return Error(
+      "the model's logits are not finite: its weights are damaged, or it overflows in this dtype");
 }
 
 Buffer wrap(std::span<const int32_t> ids) {
@@ -90,7 +96,9 @@ Graph Engine::decode_graph(int64_t reach) const {
   const Tensor next = unsqueeze(sample(logits, filters_, values), 0);
   graph.update(token, next);
   graph.update(position, position + 1);
-  graph.output("token", next);
+  // A NaN wins every comparison.
+  const Tensor inside = clamp(next, 0, config_.vocabulary - 1);
+  graph.output("token", where(isfinite(index_select(logits, 0, inside)), next, -1));
   return graph;
 }
 
@@ -241,6 +249,7 @@ int32_t Engine::decode(bool may_go_on) {
   next_step_ = may_go_on && !is_full() ? start() : nullptr;
   try {
     pending_ = step().at("token").values<int32_t>()[0];
+    if (pending_ < 0) throw not_finite();
   } catch (...) {
     cached_.pop_back();
     throw;
@@ -266,6 +275,8 @@ std::vector<float> Engine::log_likelihoods(std::span<const int32_t> ids) {
     for (const float score : results.at("scores").values<float>()) scores.push_back(score);
     ids = ids.subspan(count);
   }
+  if (std::ranges::any_of(scores, [](float score) { return std::isnan(score); }))
+    throw not_finite();
   return scores;
 }
 

@@ -67,13 +67,10 @@ constexpr Names optional_numbers[] = {
     {"rope_scaling.beta_slow", "rope.scaling.yarn_beta_slow"},
     {"rope_scaling.attention_factor", "rope.scaling.yarn_attn_factor"}};
 /// These say nothing, or only what the tensors' names and shapes say too.
-constexpr const char* idle_keys[] = {"vocab_size",
-                                     "attention.value_length",
-                                     "expert_shared_count",
-                                     "expert_shared_feed_forward_length",
-                                     "rope.scaling.finetuned",
-                                     "tensor_data_layout",
-                                     "use_parallel_residual"};
+constexpr const char* idle_keys[] = {"vocab_size",          "attention.value_length",
+                                     "expert_shared_count", "expert_shared_feed_forward_length",
+                                     "pooling_type",        "rope.scaling.finetuned",
+                                     "tensor_data_layout",  "use_parallel_residual"};
 /// A file names one EOS token, and llama.cpp knows the others by their text.
 constexpr std::string_view ending_tokens[] = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>",
                                               "<|eot_id|>",    "<|eom_id|>",      "<|end|>",

@@ -29,7 +29,9 @@ struct LanguageModel::Parts {
 
   const Tokenizer& required_tokenizer() const {
     if (!tokenizer)
-      throw origin.error(origin.is_folder() ? "has no tokenizer.json" : "has no tokenizer");
+      throw origin.error(origin.is_folder()
+                             ? "has no tokenizer.json; transformers' save_pretrained writes one"
+                             : "has no tokenizer");
     return *tokenizer;
   }
 };

@@ -15,7 +15,8 @@ int64_t choose_context(std::optional<int64_t> wanted, const Config& config, DTyp
                        const distributed::Shards* shards) {
   constexpr int64_t longest_default = 8192;
   constexpr int64_t shortest_default = 256;
-  constexpr double usable_share = 0.9;  // the rest is for intermediates and kernels
+  // The rest is for intermediates and kernels, and for shards of unequal sizes.
+  const double usable_share = shards ? 0.75 : 0.9;
   const auto free =
       shards ? shards->devices() * shards->memory() : static_cast<double>(device.free_bytes());
   const auto needed = [&](int64_t context) {
@@ -68,9 +69,10 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
     origin.config();
     origin = Origin(fetch_model(model, ModelFiles::All, options.on_download));
   }
-  const Config config = origin.config();
+  Config config = origin.config();
   std::optional<Checkpoint> checkpoint;
   if (!options.random_weights) checkpoint = origin.checkpoint();
+  if (checkpoint && has_own_head(config, *checkpoint)) config.tied_embeddings = false;
   std::optional<Tokenizer> tokenizer = origin.tokenizer();
 
   const WeightSource source(config, checkpoint);
@@ -83,7 +85,7 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
     throw Error(fmt::format("a model runs in f32, f16 or bf16, not in {}", name_of(dtype)));
   }
   const WeightFormat format{dtype, options.quantize, options.target.value_or(device).is_cpu()};
-  const double weight_bytes = source.bytes_needed(format, device);
+  const double weight_bytes = source.bytes_needed(format, device, shards != nullptr);
   const int64_t context =
       choose_context(options.context, config, dtype, weight_bytes, device, shards);
   const int activation_bits = options.int8_activations ? 8 : dtype == DType::F32 ? 0 : 16;

@@ -130,8 +130,8 @@ double Weight::bytes() const {
 }
 
 Quantization format_for(Quantization asked, Role role, int64_t layer, int64_t layers) {
+  if (role == Role::Head && (asked == Q2_K || asked == Q3_K || asked == Q4_K_M)) return Q6_K;
   if (asked != Q4_K_M) return asked;
-  if (role == Role::Head) return Q6_K;
   if (role == Role::QueryKeyValue) return Q5_K;
   // The first and the last eighth of the layers, and every third one between.
   const int64_t eighth = layers / 8;
@@ -194,8 +194,11 @@ MatrixMaker::Outline MatrixMaker::outline(std::span<const StoredWeight> stacked,
   return result;
 }
 
-double MatrixMaker::bytes_needed(std::span<const StoredWeight> stacked, Quantization wanted) const {
-  return outline(stacked, wanted).bytes(dtype_);
+double MatrixMaker::bytes_needed(std::span<const StoredWeight> stacked, Quantization wanted,
+                                 bool with_mapped) const {
+  Outline all = outline(stacked, wanted);
+  if (with_mapped) all.shared.reset();
+  return all.bytes(dtype_);
 }
 
 double MatrixMaker::bytes_needed(const std::vector<int64_t>& shape, Quantization wanted) const {

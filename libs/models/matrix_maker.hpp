@@ -72,8 +72,8 @@ class MatrixMaker {
   Weight random(const std::vector<int64_t>& shape, Quantization wanted);
 
   /// The memory that load() and random() take. What is used straight from a file takes none.
-  double bytes_needed(std::span<const StoredWeight> stacked,
-                      Quantization wanted = Quantization::None) const;
+  double bytes_needed(std::span<const StoredWeight> stacked, Quantization wanted,
+                      bool with_mapped) const;
   double bytes_needed(const std::vector<int64_t>& shape, Quantization wanted) const;
 
  private:

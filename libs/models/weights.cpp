@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 
 namespace snell::models {
 namespace {
@@ -78,6 +79,13 @@ std::vector<Module> modules_of(const Config& config) {
   return modules;
 }
 
+bool has_own_head(const Config& config, const Checkpoint& checkpoint) {
+  return std::ranges::all_of(std::array{Embedding, Head}, [&](Part part) {
+    const std::string& name = config.storage.names.at(part);
+    return contains_weight(checkpoint, present_form(checkpoint, config.storage, name) + ".weight");
+  });
+}
+
 WeightSource::WeightSource(const Config& config, const std::optional<Checkpoint>& checkpoint)
     : config_(config) {
   for (const Module& module : modules_of(config)) {
@@ -138,7 +146,8 @@ Quantization WeightSource::wanted(const Module& module, const WeightFormat& form
   return format_for(format.quantization, role, module.layer, std::ssize(config_.layers));
 }
 
-double WeightSource::bytes_needed(const WeightFormat& format, const Device& device) const {
+double WeightSource::bytes_needed(const WeightFormat& format, const Device& device,
+                                  bool with_mapped) const {
   const MatrixMaker maker(format.dtype, format.for_cpu, device);
   double total = 0;
   for (const Entry& entry : entries_) {
@@ -146,7 +155,7 @@ double WeightSource::bytes_needed(const WeightFormat& format, const Device& devi
     const Quantization held = wanted(entry.module, format);
     total += entry.matrices.empty() || entry.is_transposed
                  ? maker.bytes_needed(entry.module.shape, held)
-                 : maker.bytes_needed(entry.matrices, held);
+                 : maker.bytes_needed(entry.matrices, held, with_mapped);
   }
   return total;
 }

@@ -41,6 +41,9 @@ struct Parameters {
 /// By layer and part.
 using Weights = std::map<std::pair<int64_t, Part>, Parameters>;
 
+/// Whether it holds both the embedding and the output matrix, whatever the settings say of them.
+bool has_own_head(const Config& config, const Checkpoint& checkpoint);
+
 /// The tensors that a model needs, found and checked but not yet loaded.
 class WeightSource {
  public:
@@ -50,8 +53,8 @@ class WeightSource {
   /// The type that the embedding is stored in. None if it is random or quantised, or f32 beside
   /// quantised matrices, which are faster with halves.
   std::optional<DType> dtype() const;
-  /// The memory that the matrices will take. Those that are used straight from the file take none.
-  double bytes_needed(const WeightFormat& format, const Device& device) const;
+  /// The memory that the matrices will take. `with_mapped` counts those that stay in the file.
+  double bytes_needed(const WeightFormat& format, const Device& device, bool with_mapped) const;
   /// With `shards`, the matrices are deferred.
   Weights load(const WeightFormat& format, const Device& device,
                distributed::Shards* shards = nullptr) const;

@@ -36,6 +36,12 @@ TEST_F(ModelFolder, TiedEmbeddingsServeAsTheHeadUnderEitherName) {
   }
 }
 
+TEST_F(ModelFolder, AHeadOfItsOwnIsUsedEvenIfTheSettingsTieIt) {
+  const std::vector<float> untied = logits();
+  tiny_.configure("tie_word_embeddings", "true");
+  EXPECT_EQ(logits(), untied);
+}
+
 TEST_F(ModelFolder, AnIndexOfShardsDecidesWhatIsLoadedDespiteStrayFiles) {
   const std::vector<float> expected = logits();
   std::map<std::string, std::map<std::string, StoredTensor>> shards;

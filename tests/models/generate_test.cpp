@@ -72,6 +72,27 @@ TEST_F(Generate, ABadPromptIsRefusedWithTheReason) {
   expect_error([&] { model.generate(start, {.sampling = {.top_p = 2}}); }, {"top_p"});
 }
 
+TEST_F(Generate, LogitsThatAreNotFiniteAreReported) {
+  const std::vector<float> gains(TinyModel::width, NAN);
+  tiny_.tensors["model.norm.weight"] = {
+      DType::F32, {TinyModel::width}, std::as_bytes(std::span(gains))};
+  tiny_.save_weights();
+  LanguageModel model = load();
+  expect_error([&] { model.generate(start); }, {"not finite"});
+  expect_error([&] { model.log_likelihoods(ids_of("abc")); }, {"not finite"});
+}
+
+TEST_F(Generate, AnAnswerThatIsBrokenOffLeavesNoTrace) {
+  LanguageModel model = load();
+  const GenerateOptions options{.max_tokens = 8, .ignore_eos = true};
+  const Generation whole = model.generate(start, options);
+  int count = 0;
+  const Generation part = model.generate(start, options, [&](auto) { return ++count < 3; });
+  const Generation rest =
+      model.generate(ids_of(">", part.ids), {.max_tokens = 5, .ignore_eos = true});
+  EXPECT_EQ(rest.ids, std::vector(whole.ids.begin() + 3, whole.ids.end()));
+}
+
 TEST_F(Generate, ASharedStartIsReusedAndTheRestOfTheCacheIsForgotten) {
   LanguageModel model = load();
   const GenerateOptions options{.max_tokens = 4, .ignore_eos = true};
