@@ -183,13 +183,13 @@ TEST(Grad, IsFiniteWhereAnUnusedBranchOverflows) {
   EXPECT_THAT(SLOPES(log1p(x), 0), ElementsAre(1));
   EXPECT_THAT(SLOPES(digamma(x), 1), ElementsAre(DoubleNear(1.644934, 1e-5)));
 }
-#undef SLOPES
 
 TEST(Grad, IsSmoothWhereOnlyThePrimitivesHaveAKink) {
-  EXPECT_THAT(SLOPES(grad(sum(softplus(x)), x), 0), testing::ElementsAre(0.25));
-  EXPECT_THAT(SLOPES(grad(sum(logsigmoid(x)), x), 0), testing::ElementsAre(-0.25));
-  EXPECT_THAT(SLOPES(xlogy(x, 3), 0), testing::ElementsAre(testing::DoubleNear(std::log(3), 1e-6)));
+  EXPECT_THAT(SLOPES(grad(sum(softplus(x)), x), 0), ElementsAre(0.25));
+  EXPECT_THAT(SLOPES(grad(sum(logsigmoid(x)), x), 0), ElementsAre(-0.25));
+  EXPECT_THAT(SLOPES(xlogy(x, 3), 0), ElementsAre(DoubleNear(std::log(3), 1e-6)));
 }
+#undef SLOPES
 
 TEST(Grad, StopsAtDetachAndAtIntegers) {
   EXPECT_THAT(slopes([](const Tensor& x) { return x * detach(x); }, {3}), ElementsAre(3));

@@ -63,7 +63,7 @@ TEST(Joining, ManySmallJobsDoNotShareALaunchWithLargeOnes) {
   };
   const Nest few = copying(1 << 10), many = copying(1 << 24);
   const auto shares = [](const Nest& narrow, const Nest& wide) {
-    return can_share_launch({{&narrow, {{.lanes = 32}}}, {&wide, {{.lanes = 32, .warps = 8}}}},
+    return can_share_launch({{&narrow, {{.lanes = 32}}}, {&wide, {{.warps = 8, .lanes = 32}}}},
                             describe_cuda(h200()));
   };
   EXPECT_TRUE(shares(few, many));

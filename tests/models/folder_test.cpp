@@ -37,9 +37,9 @@ TEST_F(ModelFolder, TiedEmbeddingsServeAsTheHeadUnderEitherName) {
 }
 
 TEST_F(ModelFolder, AHeadOfItsOwnIsUsedEvenIfTheSettingsTieIt) {
-  const std::vector<float> untied = logits();
+  const std::vector<float> untied = load().logits(ids_of("Hi"));
   tiny_.configure("tie_word_embeddings", "true");
-  EXPECT_EQ(logits(), untied);
+  EXPECT_EQ(load().logits(ids_of("Hi")), untied);
 }
 
 TEST_F(ModelFolder, AnIndexOfShardsDecidesWhatIsLoadedDespiteStrayFiles) {

@@ -24,7 +24,7 @@ models::Weight load(const Checkpoint& file, Quantization format, const std::vect
   }
   if (stacked.empty()) throw Error("there is no 0.weight");
   // Beside halves, a CPU holds whole panels of rows in an order of their own.
-  return models::MatrixMaker(DType::BF16, device).load(stacked, format);
+  return models::MatrixMaker(DType::BF16, device.is_cpu(), device).load(stacked, format);
 }
 
 }  // namespace

@@ -76,7 +76,7 @@ TEST(Quantize, MistakesAreRefusedWithTheFormatAndTheShapes) {
 }
 
 TEST(Quantize, EveryFormatHasANameAndTakesWithin3PercentOfItsSizeInAFile) {
-  const MatrixMaker maker(F32, device());
+  const MatrixMaker maker(F32, device().is_cpu(), device());
   for (const auto& [name, format] : quantization_names()) {
     if (format == Q4_K_M) continue;
     const double bits = 8 * maker.bytes_needed({2, 1024}, format) / 2048;
@@ -101,7 +101,7 @@ TEST(Mix, Q4_K_MGivesMoreBitsToTheMatricesThatLlamaCppDoes) {
 }
 
 TEST(Mix, RowsThatAreNotWholeBlocksTakeSmallerBlocksOrStayFloats) {
-  const MatrixMaker maker(BF16, device());
+  const MatrixMaker maker(BF16, device().is_cpu(), device());
   const auto bits = [&](Quantization format, int64_t columns) {
     return 8 * maker.bytes_needed({1, columns}, format) / static_cast<double>(columns);
   };
@@ -155,7 +155,8 @@ class EveryFormat : public testing::TestWithParam<Quantization> {
 TEST_P(EveryFormat, AProductAndALookupReadThePartsThemselvesAndAgree) {
   constexpr int64_t rows = 384;
   constexpr int64_t columns = 1024;
-  const Weight weight = MatrixMaker(F32, device()).random({rows, columns}, GetParam());
+  const Weight weight =
+      MatrixMaker(F32, device().is_cpu(), device()).random({rows, columns}, GetParam());
   ASSERT_EQ(weight.format(), GetParam());
   const auto compile_frugal = [&](const Graph& graph) {
     Program program = compile(graph, {.device = device()});
