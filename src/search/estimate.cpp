@@ -129,8 +129,9 @@ class Estimator {
     if (nest_.pace == Nest::Pace::Alone)
       return std::max(cycles - target_.memory_latency, cycles / 4) * target_.cycle_seconds;
     // As measured: the warps drift apart, and so hide part of each other's waits.
-    const double computing =
-        0.6 * (cycles + trips_[nest_.job_order[0]] * tile_latency) * target_.cycle_seconds;
+    const double computing = (widens_bytes() ? 1 : 0.6) *
+                             (cycles + trips_[nest_.job_order[0]] * tile_latency) *
+                             target_.cycle_seconds;
     const auto slot = static_cast<double>(layout_.slot_bytes);
     const double bytes = slot * static_cast<double>(layout_.tiles) + memory_bytes_;
     const double ahead = std::min(bytes, slot * static_cast<double>(layout_.slots) * jobs_) / 3;
@@ -139,6 +140,13 @@ class Estimator {
     const double memory =
         (bytes - ahead) * fit / target_.bandwidth * std::max(1.0, 0.9 * target_.units / jobs_);
     return std::max(memory, computing) + 0.25 * computing;
+  }
+
+  /// One at a time, which takes a slower unit.
+  bool widens_bytes() const {
+    return !nest_.has_dots && std::ranges::any_of(nest_.streamed, [](const auto& entry) {
+      return entry.second.element_bytes == 1;
+    });
   }
 
   double seconds_by_threads() const {
