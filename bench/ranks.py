@@ -25,18 +25,20 @@ def private_bytes(process: int) -> int:
     return most
 
 
-def bench(command: list[str]) -> dict[str, float]:
+def peak_bytes(command: list[str]) -> int:
     peak = 0
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             peak = max(peak, private_bytes(process.pid))
             time.sleep(0.1)
-        output = process.communicate()[0]
     if process.returncode != 0:
         raise SystemExit(f"{' '.join(command)} failed")
-    result = json.loads(output)
-    speeds = {name: result[f"{name}_tokens_per_second"] for name in ("prefill", "decode")}
-    return speeds | {"private_bytes": peak}
+    return peak
+
+
+def bench(command: list[str]) -> dict[str, float]:
+    result = json.loads(subprocess.check_output(command, stdin=subprocess.DEVNULL))
+    return {name: result[f"{name}_tokens_per_second"] for name in ("prefill", "decode")}
 
 
 def main() -> None:
@@ -45,8 +47,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--build", type=Path, default=Path(__file__).parents[1] / "build")
     arguments = parser.parse_args()
-    snell = [str(arguments.build / "snell"), "bench", arguments.model, "--json", "--device", "cpu"]
-    snell += ["--dtype", "f32", "--prompt-tokens", "512", "--max-tokens", "32", "--threads"]
+    program = str(arguments.build / "snell")
+    model = [arguments.model, "--json", "--device", "cpu", "--dtype", "f32", "--max-tokens", "32"]
+    snell = [program, "bench", *model, "--prompt-tokens", "512", "--threads"]
+    # `bench` itself takes much memory, to measure the bandwidth.
+    answer = [program, "run", *model, "--prompt", "Why is the sky blue?", "--threads", "1"]
     commands = {
         "one_thread": [*snell, "1"],
         "two_threads": [*snell, "2"],
@@ -60,12 +65,13 @@ def main() -> None:
     def ratio(figure: str, other: str) -> float:
         return statistics.median(one["two_ranks"][figure] / one[other][figure] for one in rounds)
 
-    ratios = {
+    figures = {
         "prefill_over_one_thread": ratio("prefill", "one_thread"),
         "decode_over_two_threads": ratio("decode", "two_threads"),
-        "memory_over_one_thread": ratio("private_bytes", "one_thread"),
+        "private_bytes_alone": peak_bytes(answer),
+        "private_bytes_of_a_rank": peak_bytes([*MPIRUN, *answer]),
     }
-    print(json.dumps({"rounds": rounds} | ratios, indent=2))
+    print(json.dumps({"rounds": rounds} | figures, indent=2))
 
 
 if __name__ == "__main__":
