@@ -118,6 +118,8 @@ const char* lay_out_stream(const Nest& nest, const Schedule& schedule, const Tar
   int64_t volume = 1;
   for (const int id : nest.job_order) {
     if (nest.axes[id].ordered || schedule[id].serial > 1) return "a stream sets its own loops";
+    if (nest.pace == Nest::Pace::Streamed && !nest.axes[id].extent.constant())
+      return "its tiles are divided among the units ahead of time";
     volume *= schedule[id].tile();
     layout.tiles *= (nest.axes[id].length + schedule[id].tile() - 1) / schedule[id].tile();
   }

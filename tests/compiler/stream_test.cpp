@@ -57,10 +57,16 @@ void greatest_difference(GraphBuilder& b) {
   b.output(amax(abs(points - b.input({24})), 1));
 }
 
+void leading_columns(GraphBuilder& b) {
+  const Dim count = b.symbol(64);
+  b.output(sum(narrow(b.constant({90, 64}, F32), 1, 0, count) * b.input({count}), 1));
+}
+
 const std::map<std::string, void (*)(GraphBuilder&)> stream_cases = {
-    {"tall_with_bias", tall_with_bias}, {"normed_pair", normed_pair},
-    {"three_formats", three_formats},   {"centred_input", centred_input},
-    {"partner_rows", partner_rows},     {"greatest_difference", greatest_difference}};
+    {"tall_with_bias", tall_with_bias},  {"normed_pair", normed_pair},
+    {"three_formats", three_formats},    {"centred_input", centred_input},
+    {"partner_rows", partner_rows},      {"greatest_difference", greatest_difference},
+    {"leading_columns", leading_columns}};
 
 /// The name of a case, a kind of device, and a seed.
 using Streams = ::testing::TestWithParam<std::tuple<std::string, std::string, uint64_t>>;
@@ -104,6 +110,16 @@ TEST_P(Streams, AgreeWithTheInterpreter) {
     for (const auto& [output, expected] : interpret(builder.result.graph, inputs))
       EXPECT_LT(error_of(actual.at(output), expected), 0.005);
     if (kind == "host_cuda") expect_nvrtc_builds(schedules.sources(), h200());
+  }
+}
+
+TEST(Stream, NeedsAFixedNumberOfRows) {
+  for (const bool is_fixed : {true, false}) {
+    GraphBuilder b(host_cuda());
+    const Dim rows = is_fixed ? Dim(200) : b.symbol(300);
+    b.output(sum(narrow(b.constant({300, 64}, F32), 0, 0, rows) * b.input({64}), 1));
+    EXPECT_EQ(RandomSchedules(b.result.graph, describe_cuda(h200()), 1, "stream").uses("stream"),
+              is_fixed);
   }
 }
 
