@@ -48,6 +48,8 @@ struct Subject {
   double first_seconds = 0;  ///< Estimated until it is measured.
 
   bool finished = false;
+  /// A stored stream may have won in place, and so only loses there.
+  bool holds_place = false;
 
   size_t proposed() const { return kinds[0].explorer->proposed() + kinds[1].explorer->proposed(); }
   void record(const Selection& selection) {
@@ -91,6 +93,10 @@ class Search {
       double whole = 0;
       for (const auto& [hash, subject] : subjects_) whole += subject.count * subject.seconds();
       const bool confirms = whole < longest_confirmed_run && executable_.plan().steps.size() > 1;
+      for (auto& [hash, subject] : subjects_) {
+        const Selection& stored = selections_.at(hash);
+        subject.holds_place = confirms && stored.result && stored.draft.has_stream;
+      }
       explore(deadline_ * (confirms ? 1 - confirming_share : 1));
       if (confirms) confirm(rehearsal);
     } catch (const Stop&) {  // NOLINT(bugprone-empty-catch): what has been found stands
@@ -255,7 +261,9 @@ class Search {
 
   /// Sets the selection's result, or throws Error with the reason to drop it.
   void measure(Subject& subject, Selection& selection, double time_limit) {
-    Trial trial{.to_beat = subject.leaders.empty() ? INFINITY : subject.seconds(),
+    // The best of either kind may be chosen, so both need the full check.
+    const std::optional<Selection>& best = subject.kinds[selection.draft.has_stream].best;
+    Trial trial{.to_beat = best ? Subject::seconds_of(*best) : INFINITY,
                 .most_stack_bytes = subject.leaders.empty() ? INT32_MAX : subject.stack_bytes};
     for (const Source& source : selection.draft.launches) {
       const std::string& binary = selection.binaries[trial.launches.size()];
@@ -313,7 +321,8 @@ class Search {
       progress_.dropped++;
       log(step, selection.candidate, fmt::format("dropped: {}", error.what()));
     }
-    choose(step, subject.leaders[0], {result});
+    choose(step, subject.holds_place && subject.start ? *subject.start : subject.leaders[0],
+           {result});
   }
 
   void choose(const Step& step, const Selection& winner, const std::vector<Result>& trials = {}) {
@@ -361,13 +370,13 @@ class Search {
     }
     confirm_kinds(rehearsal);
     double before = INFINITY;
-    for (size_t rank = 0; rank < leaders_kept; rank++) {
+    for (size_t rank = 0; rank <= leaders_kept; rank++) {
       bool is_stale = true;
       for (const auto& [share, subject] : by_share) {
-        if (rank >= subject->leaders.size()) continue;
+        if (rank > subject->leaders.size()) continue;
         const Hash step = subject->step->hash;
         const Selection& rival =
-            rank == 0 && subject->start ? *subject->start : subject->leaders[rank];
+            rank == 0 && subject->start ? *subject->start : subject->leaders[rank - 1];
         const bool is_checked =
             rank == 0 || Subject::seconds_of(rival) < contending * subject->seconds();
         if (!is_checked || rival.draft.hash == selections_.at(step).draft.hash) continue;
