@@ -43,7 +43,10 @@ class Measurement:
 
     @property
     def spread(self) -> float:
-        return (max(self.samples) - min(self.samples)) / self.median
+        """Of four samples or more, the one farthest from the median is left out."""
+        near = sorted(self.samples, key=lambda sample: abs(sample - self.median))
+        near = near[:-1] if len(near) > 3 else near
+        return (max(near) - min(near)) / self.median
 
     @property
     def speed(self) -> float:

@@ -120,7 +120,13 @@ size_t cache::export_to(const fs::path& file) {
 }
 
 size_t cache::import_from(const fs::path& file) {
-  const Database checked(file, false);
+  Database checked(file, false);
+  checked.query("SELECT * FROM trials");
+  if (!checked
+           .query("SELECT 1 FROM winners NOT INDEXED WHERE (seconds > 0 AND kernel || device || "
+                  "candidate NOT GLOB '*[^ -~]*') IS NOT TRUE")
+           .empty())
+    fail("{} is damaged: a result in it has no time, or is not plain text", file.string());
   make_directory();
   Database own(results_file(), true);
   return merge(own, file);

@@ -194,6 +194,15 @@ TEST_F(Cache, AnImportKeepsTheFasterOfTwoWinners) {
   EXPECT_THAT(seconds, testing::ElementsAre(1e-4, 7e-5, 3e-6));
 }
 
+TEST_F(Cache, AnImportOfImpossibleResultsIsRefused) {
+  for (const std::string change : {"seconds = -1", "seconds = NULL", "candidate = char(27)"}) {
+    const fs::path file = sample(cache_.folder / change);
+    Database(file, true).query("UPDATE winners SET " + change);
+    EXPECT_THAT([&] { cache::import_from(file); }, throws(file.string(), "damaged"));
+  }
+  EXPECT_TRUE(cache::list().empty());
+}
+
 TEST_F(Cache, ResultsOfANewerFormatAreRefusedWithTheReasonAndLeftAlone) {
   Database(sample(results_file()), true).query("PRAGMA user_version = 1000");
   const fs::path newer = results_file();
