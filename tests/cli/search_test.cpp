@@ -23,6 +23,7 @@ class CliSearch : public testing::Test {
     answer("abc");
     std::error_code racing;  // Another test may be adding kernels.
     fs::copy(shared_cache_, cache_.path, fs::copy_options::recursive, racing);
+    fs::remove(cache_.path / "results.sqlite");
   }
 
   json json_of(Words arguments) const {
