@@ -46,8 +46,9 @@ class Engine {
   /// Puts all of `prompt` but its last token into the KV cache, and makes that one pending. Returns
   /// how many tokens were not there already. The prompt must fit, and must not be empty.
   int64_t prefill(std::span<const int32_t> prompt);
-  /// Consumes the pending token, and returns the one that is pending now. If `may_go_on`, the device
-  /// need not wait for the host before the step after, and only `decode` or `prefill` may follow.
+  /// Consumes the pending token, and returns the one that is pending now. If `may_go_on`, the
+  /// device need not wait for the host before the step after, and only `decode` or `prefill` may
+  /// follow.
   int32_t decode(bool may_go_on);
   /// The logits that follow the pending token, which stays pending.
   std::vector<float> logits();

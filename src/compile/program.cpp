@@ -10,9 +10,8 @@ Buffers Program::run(const Buffers& inputs, const Buffers& outputs) const {
 }
 
 std::function<Buffers()> Program::start() const {
-  return [program = *this, wait = data().executable.start()] {
-    return wait ? wait() : program.run();
-  };
+  return
+      [program = *this, wait = data().executable.start()] { return wait ? wait() : program.run(); };
 }
 
 void Program::issue(const Invocation& invocation) const { data().executable.issue(invocation); }
