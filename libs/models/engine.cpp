@@ -96,7 +96,7 @@ Graph Engine::decode_graph(int64_t reach) const {
   const Tensor next = unsqueeze(sample(logits, filters_, values), 0);
   graph.update(token, next);
   graph.update(position, position + 1);
-  // A NaN wins every comparison.
+  // Only the chosen logit is checked, which needs no pass over the others.
   const Tensor inside = clamp(next, 0, config_.vocabulary - 1);
   graph.output("token", where(isfinite(index_select(logits, 0, inside)), next, -1));
   return graph;
@@ -243,18 +243,15 @@ void Engine::set_sampling(const Sampling& sampling, uint64_t seed) {
 }
 
 int32_t Engine::decode(bool may_go_on) {
-  const auto start = [&] { return fitting(decodes(), std::ssize(cached_) + 1).second.start(); };
-  const std::function<Buffers()> step = next_step_ ? std::move(next_step_) : start();
+  const auto start = [&](int64_t reach) { return fitting(decodes(), reach).second.start(); };
+  const int64_t reach = std::ssize(cached_) + 1;
+  const std::function<Buffers()> step = next_step_ ? std::move(next_step_) : start(reach);
+  next_step_ = may_go_on && reach < context_ ? start(reach + 1) : nullptr;
+  const int32_t id = step().at("token").values<int32_t>()[0];
+  if (id < 0) throw not_finite();
   cached_.push_back(pending_);
-  next_step_ = may_go_on && !is_full() ? start() : nullptr;
-  try {
-    pending_ = step().at("token").values<int32_t>()[0];
-    if (pending_ < 0) throw not_finite();
-  } catch (...) {
-    cached_.pop_back();
-    throw;
-  }
-  return pending_;
+  pending_ = id;
+  return id;
 }
 
 std::vector<float> Engine::logits() {
