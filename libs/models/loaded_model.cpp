@@ -85,7 +85,7 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
     throw Error(fmt::format("a model runs in f32, f16 or bf16, not in {}", name_of(dtype)));
   }
   const WeightFormat format{dtype, options.quantize, options.target.value_or(device).is_cpu()};
-  const double weight_bytes = source.bytes_needed(format, device, shards != nullptr);
+  const double weight_bytes = source.bytes_needed(format, device, shards);
   const int64_t context =
       choose_context(options.context, config, dtype, weight_bytes, device, shards);
   const int activation_bits = options.int8_activations ? 8 : dtype == DType::F32 ? 0 : 16;

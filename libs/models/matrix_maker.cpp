@@ -194,10 +194,9 @@ MatrixMaker::Outline MatrixMaker::outline(std::span<const StoredWeight> stacked,
   return result;
 }
 
-double MatrixMaker::bytes_needed(std::span<const StoredWeight> stacked, Quantization wanted,
-                                 bool with_mapped) const {
+double MatrixMaker::bytes_needed(std::span<const StoredWeight> stacked, Quantization wanted) const {
   Outline all = outline(stacked, wanted);
-  if (with_mapped) all.shared.reset();
+  if (shards_) all.shared.reset();
   return all.bytes(dtype_);
 }
 

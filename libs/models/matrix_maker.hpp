@@ -71,9 +71,9 @@ class MatrixMaker {
   /// `shape` is as for find_weight().
   Weight random(const std::vector<int64_t>& shape, Quantization wanted);
 
-  /// The memory that load() and random() take. What is used straight from a file takes none.
-  double bytes_needed(std::span<const StoredWeight> stacked, Quantization wanted,
-                      bool with_mapped) const;
+  /// The memory that load() and random() take. What is used straight from a file counts only with
+  /// `shards`, whose limit covers it.
+  double bytes_needed(std::span<const StoredWeight> stacked, Quantization wanted) const;
   double bytes_needed(const std::vector<int64_t>& shape, Quantization wanted) const;
 
  private:

@@ -147,15 +147,15 @@ Quantization WeightSource::wanted(const Module& module, const WeightFormat& form
 }
 
 double WeightSource::bytes_needed(const WeightFormat& format, const Device& device,
-                                  bool with_mapped) const {
-  const MatrixMaker maker(format.dtype, format.for_cpu, device);
+                                  distributed::Shards* shards) const {
+  const MatrixMaker maker(format.dtype, format.for_cpu, device, shards);
   double total = 0;
   for (const Entry& entry : entries_) {
     if (entry.module.shape.size() == 1) continue;
     const Quantization held = wanted(entry.module, format);
     total += entry.matrices.empty() || entry.is_transposed
                  ? maker.bytes_needed(entry.module.shape, held)
-                 : maker.bytes_needed(entry.matrices, held, with_mapped);
+                 : maker.bytes_needed(entry.matrices, held);
   }
   return total;
 }

@@ -53,8 +53,9 @@ class WeightSource {
   /// The type that the embedding is stored in. None if it is random or quantised, or f32 beside
   /// quantised matrices, which are faster with halves.
   std::optional<DType> dtype() const;
-  /// The memory that the matrices will take. `with_mapped` counts those that stay in the file.
-  double bytes_needed(const WeightFormat& format, const Device& device, bool with_mapped) const;
+  /// The memory that the matrices will take, as MatrixMaker counts it.
+  double bytes_needed(const WeightFormat& format, const Device& device,
+                      distributed::Shards* shards) const;
   /// With `shards`, the matrices are deferred.
   Weights load(const WeightFormat& format, const Device& device,
                distributed::Shards* shards = nullptr) const;
