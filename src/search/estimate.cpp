@@ -128,7 +128,7 @@ class Estimator {
         smooth_max(issuing, layout_.warps * requests_) + stalls_ * target_.memory_latency + chain_;
     if (nest_.pace == Nest::Pace::Alone)
       return std::max(cycles - target_.memory_latency, cycles / 4) * target_.cycle_seconds;
-    // As measured: the warps drift apart, and so hide part of each other's waits.
+    // The factor is fitted to timings of 4-bit products on an H200.
     const double computing = (widens_bytes() ? 1 : 0.6) *
                              (cycles + trips_[nest_.job_order[0]] * tile_latency) *
                              target_.cycle_seconds;

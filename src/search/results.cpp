@@ -121,7 +121,8 @@ size_t cache::export_to(const fs::path& file) {
 
 size_t cache::import_from(const fs::path& file) {
   Database checked(file, false);
-  checked.query("SELECT * FROM trials");
+  // Both tables are read here, so that damage is reported under this file's name.
+  checked.query("SELECT max(seconds) FROM trials");
   if (!checked
            .query("SELECT 1 FROM winners NOT INDEXED WHERE (seconds > 0 AND kernel || device || "
                   "candidate NOT GLOB '*[^ -~]*') IS NOT TRUE")

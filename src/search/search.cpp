@@ -366,27 +366,27 @@ class Search {
     std::multimap<double, Subject*> by_share;
     for (auto& [hash, subject] : subjects_) {
       install(hash, selections_.at(hash));
-      if (subject.start) by_share.emplace(-subject.count * subject.seconds(), &subject);
+      by_share.emplace(-subject.count * subject.seconds(), &subject);
     }
     confirm_kinds(rehearsal);
-    double before = INFINITY;
     for (size_t rank = 0; rank <= leaders_kept; rank++) {
-      bool is_stale = true;
+      std::optional<double> before;
       for (const auto& [share, subject] : by_share) {
-        if (rank > subject->leaders.size()) continue;
+        if (!subject->start || rank > subject->leaders.size()) continue;
         const Hash step = subject->step->hash;
-        const Selection& rival =
-            rank == 0 && subject->start ? *subject->start : subject->leaders[rank - 1];
+        const Selection& rival = rank == 0 ? *subject->start : subject->leaders[rank - 1];
         const bool is_checked =
             rank == 0 || Subject::seconds_of(rival) < contending * subject->seconds();
         if (!is_checked || rival.draft.hash == selections_.at(step).draft.hash) continue;
-        if (is_stale) before = time_whole(rehearsal).first;
+        if (!before) before = time_whole(rehearsal).first;
         install(step, rival);
         const double with = time_whole(rehearsal).second;
         log(*subject->step, rival.candidate,
-            fmt::format("in place, {:.1f} us against {:.1f}", 1e6 * with, 1e6 * before));
-        is_stale = with < before;
-        if (is_stale) choose(*subject->step, rival);
+            fmt::format("in place, {:.1f} us against {:.1f}", 1e6 * with, 1e6 * *before));
+        if (with < *before) {
+          choose(*subject->step, rival);
+          before.reset();
+        }
         install(step, selections_.at(step));
       }
     }
