@@ -76,7 +76,10 @@ Tensor logaddexp(const TensorLike& a, const TensorLike& b) {
 
 Tensor xlogy(const TensorLike& x, const TensorLike& y) {
   const auto [a, b, result] = prepare("xlogy", x, y, true);
-  return to(where((a == 0) & ((b <= 0) | isinf(b)), 0, a * log(b)), result);
+  const Tensor product = a * log(b);
+  // This has the slope at a = 0, but would give -0 there.
+  const Tensor smooth = where((a == 0) & ((b <= 0) | isinf(b)), 0, product);
+  return to(same_as(smooth, where((a == 0) & ~isnan(b), 0, product)), result);
 }
 
 Tensor hypot(const TensorLike& a, const TensorLike& b) {
