@@ -33,8 +33,11 @@ def eventually(holds, seconds=30):
 
 
 def is_running(process_id):
+    """A zombie's sockets stay open until its last thread has ended."""
     with contextlib.suppress(OSError):
-        return Path(f"/proc/{process_id}/stat").read_text().rpartition(") ")[2][0] != "Z"
+        fields = Path(f"/proc/{process_id}/stat").read_text().rpartition(") ")[2].split()
+        state, threads = fields[0], int(fields[17])
+        return state != "Z" or threads > 1
     return False
 
 
