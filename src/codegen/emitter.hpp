@@ -105,7 +105,7 @@ class Emitter {
   void step(const Nest::Fold& fold, const Point& point, Scope* scope);
   void repair(const Nest::Fold& fold, size_t member, const Point& point);
   void merge(const Nest::Fold& fold, const Point& point);
-  void combine(const std::vector<Partial*>& partials, bool only_lanes = false);
+  void combine(const std::vector<Partial*>& partials);
   void exchange(const std::vector<Partial*>& partials);
   /// Returns where in shared memory.
   int64_t reserve(DType type, int64_t count);
@@ -136,7 +136,13 @@ class Emitter {
   void fill_slot(Scope* scope);
   Expr into_slot(const Nest::Rows& whole, const Point& point);
   Expr parked_row(const Nest::Member& member, const Expr& trip, const Positions& offset) const;
-  int64_t park(const Nest::Fold& fold, size_t member, const Expr& trip);
+  /// One register of each thread, and its index in shared memory.
+  struct Share {
+    Value part;
+    Expr at;
+  };
+  std::vector<Share> fold_lanes(std::vector<Share> shares, Op op, Axes over);
+  void park(const Tables& tables, const Expr& trip, Scope* scope);
   void finish_round(const Tables& tables, const Expr& first_tile, const Expr& trips, Scope* scope);
 
   const Nest& nest_;

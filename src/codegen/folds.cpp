@@ -65,7 +65,7 @@ void Emitter::fold(const Term& closed, const Point& point) {
     if (fold.members[k].product) read_sums(fold, k, point, parent);
   }
   for (const int channel : kept) code_.statement(parent, fmt::format("c{}.release(0);", channel));
-  merge(fold, point);
+  if (!fold.parked) merge(fold, point);
 }
 
 /// Returns the channels that still hold a slot afterwards.
@@ -165,11 +165,11 @@ void Emitter::merge(const Nest::Fold& fold, const Point& point) {
     for_each_point(fold.members[k].span.tile, point,
                    [&](const Point& at) { waiting.push_back(&state(fold, k, at)); });
   }
-  combine(waiting, fold.parked);
+  combine(waiting);
 }
 
 /// Leaves the whole result in every thread that had a part of it.
-void Emitter::combine(const std::vector<Partial*>& partials, bool only_lanes) {
+void Emitter::combine(const std::vector<Partial*>& partials) {
   std::vector<Partial*> across_warps;
   for (Partial* partial : partials) {
     Value& total = partial->value;
@@ -184,7 +184,7 @@ void Emitter::combine(const std::vector<Partial*>& partials, bool only_lanes) {
     });
     if (places(schedule_, partial->over, &Digits::warps) > 1) across_warps.push_back(partial);
   }
-  if (!across_warps.empty() && !only_lanes) exchange(across_warps);
+  if (!across_warps.empty()) exchange(across_warps);
 }
 
 int64_t Emitter::reserve(DType type, int64_t count) {

@@ -68,27 +68,57 @@ Expr Emitter::parked_row(const Nest::Member& member, const Expr& trip,
   return row;
 }
 
-/// Returns where the member's table starts.
-int64_t Emitter::park(const Nest::Fold& fold, size_t k, const Expr& trip) {
-  const Nest::Member& member = fold.members[k];
-  const DType type = fold.loop.members[k]->type;
-  const int64_t rows = parked_rows(schedule_, member, layout_.round);
-  const int64_t table = reserve(type, rows * places(schedule_, member.over, &Digits::warps));
-  Expr column;
-  for_each_axis(member.over,
-                [&](int axis) { column = column * schedule_[axis].warps + axes_[axis].warp; });
-  const auto leader = leads(member.span.spread & ~member.over, member.span.spread);
-  for_each_point(member.span.tile, Point(axes_.size()), [&](const Point& point) {
-    const Value at = code_.index(column * rows + parked_row(member, trip, [&](int axis) {
-                                   return group_start(axis, point) - axes_[axis].tile_start +
-                                          point[axis] % axes_[axis].group;
-                                 }));
-    const Value& part = state(fold, k, point).value;
-    const std::string write = code_.syntax().write_shared(name_of(type), table, at.text, part.text);
-    code_.statement(code_.scope_of({at, part}),
-                    leader ? fmt::format("if ({}) {}", leader->text, write) : write);
+/// Folds registers across lanes. While they pair off, a lane keeps one of each pair and trades the
+/// other away, which halves the work at each step.
+std::vector<Emitter::Share> Emitter::fold_lanes(std::vector<Share> shares, Op op, Axes over) {
+  const DType type = shares[0].part.type;
+  for_each_axis(over, [&](int axis) {
+    for (int distance = schedule_[axis].lanes / 2; distance > 0; distance /= 2) {
+      const Expr side = axes_[axis].lane / distance % 2;
+      const size_t count = shares.size() % 2 == 0 ? shares.size() / 2 : shares.size();
+      for (size_t i = 0; i < count; i++) {
+        const auto [own, other] = std::pair(shares[i], shares[(i + count) % shares.size()]);
+        const auto by_side = [&](const Value& a, const Value& b) {
+          return a.text == b.text ? a : code_.apply(Op::Select, type, {*less(side, 1), a, b});
+        };
+        const Value given = by_side(other.part, own.part);
+        const Value taken = code_.swap_lanes(given, distance * layout_.strides[axis].lane);
+        shares[i] = {code_.apply(op, type, {by_side(own.part, other.part), taken}),
+                     own.at + side * (other.at - own.at)};
+      }
+      shares.resize(count);
+    }
   });
-  return table;
+  return shares;
+}
+
+/// Writes each warp's parts of the folds to the tables.
+void Emitter::park(const Tables& tables, const Expr& trip, Scope* scope) {
+  std::map<std::tuple<Op, DType, Axes, Axes>, std::vector<Share>> alike;
+  for (const auto& [fold, k, table] : tables) {
+    const Nest::Member& member = fold->members[k];
+    Expr column;
+    for_each_axis(member.over,
+                  [&](int axis) { column = column * schedule_[axis].warps + axes_[axis].warp; });
+    for_each_point(member.span.tile, Point(axes_.size()), [&](const Point& point) {
+      const auto& [part, op, over, spread] = state(*fold, k, point);
+      const Expr row = parked_row(member, trip, [&](int axis) {
+        return group_start(axis, point) - axes_[axis].tile_start + point[axis] % axes_[axis].group;
+      });
+      alike[{op, part.type, over, spread}].push_back(
+          {part, table / static_cast<int64_t>(size_of(part.type)) +
+                     column * parked_rows(schedule_, member, layout_.round) + row});
+    });
+  }
+  for (const auto& [kind, shares] : alike) {
+    const auto [op, type, over, spread] = kind;
+    const auto leader = leads(~Axes{0}, spread);
+    for (const auto& [part, at] : fold_lanes(shares, op, over)) {
+      const std::string write =
+          code_.syntax().write_shared(name_of(type), 0, code_.index(at).text, part.text);
+      code_.statement(scope, leader ? fmt::format("if ({}) {}", leader->text, write) : write);
+    }
+  }
 }
 
 void Emitter::finish_round(const Tables& tables, const Expr& first_tile, const Expr& trips,
@@ -153,10 +183,14 @@ void Emitter::run_stream(int units) {
   for (const Term& closed : outer_folds(nest_.root)) {
     if (values_.try_emplace(closed->hash).second) fold(closed, Point(axes_.size()));
     const Nest::Fold& own = nest_.folds.at(closed->hash);
-    for (size_t k = 0; own.parked && k < own.members.size(); k++)
-      tables.emplace_back(&own, k, park(own, k, trip));
+    for (size_t k = 0; own.parked && k < own.members.size(); k++) {
+      const int64_t count = parked_rows(schedule_, own.members[k], layout_.round) *
+                            places(schedule_, own.members[k].over, &Digits::warps);
+      tables.emplace_back(&own, k, reserve(own.loop.members[k]->type, count));
+    }
   }
   code_.statement(counter.scope, "stream.release();");
+  park(tables, trip, counter.scope);
   code_.close_loop(counter, code_.index(0), code_.index(trips));
 
   code_.barrier(round.scope);

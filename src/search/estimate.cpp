@@ -59,7 +59,8 @@ class Estimator {
     for (const auto& [hash, fold] : nest.folds) add_fold(fold);
     for (const Nest::Access& access : nest.accesses) add_access(access);
     add_reused_registers();
-    const bool has_ring = nest.rows >= 0 || nest.pace == Nest::Pace::Streamed;
+    // Beside a ring the registers are set, and the compiler puts off the loads that do not fit.
+    const bool has_ring = nest.rows >= 0 || nest.pace != Nest::Pace::Jobs;
     registers_ += has_ring ? std::min(most_in_flight_, 16.0) : most_in_flight_;
   }
 

@@ -1,5 +1,6 @@
 // Constants that are read once arrive through a ring, whatever is done with them, and the results
 // keep their meaning under any schedule and on any number of units.
+#include "backends/cuda/placer.hpp"
 #include "graph_builder.hpp"
 #include "host_cuda.hpp"
 #include "random_schedules.hpp"
@@ -111,6 +112,25 @@ TEST_P(Streams, AgreeWithTheInterpreter) {
       EXPECT_LT(error_of(actual.at(output), expected), 0.005);
     if (kind == "host_cuda") expect_nvrtc_builds(schedules.sources(), h200());
   }
+}
+
+TEST(Stream, LeavesRoomForOneJobOfEachShortLaunch) {
+  const Target target = describe_cuda(h200());
+  const Grid stream{target.units, 288, target.stream.shared_bytes};
+  Placer placer(target.units, true);
+  EXPECT_TRUE(placer.place(stream, 0).waits);
+  int room = stream.shared_bytes + reserved_shared_bytes;
+  EXPECT_EQ(2 * room, h200().shared_bytes + reserved_shared_bytes);
+  for (const int declared : {4160, 16, 16}) {
+    const Placer::Launch launch = placer.place({32, 128}, declared);
+    EXPECT_EQ(launch.jobs, target.units);
+    const int taken = reserved_shared_bytes + declared + launch.shared_bytes;
+    EXPECT_EQ(room / taken, 1);
+    room -= taken;
+  }
+  EXPECT_FALSE(placer.place(stream, 0).waits);
+  EXPECT_EQ(placer.place({target.units + 1, 128}, 16).shared_bytes, 0);
+  EXPECT_TRUE(placer.place(stream, 0).waits);
 }
 
 TEST(Stream, NeedsAFixedNumberOfRows) {

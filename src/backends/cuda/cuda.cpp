@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "backends/cuda/driver.hpp"
+#include "backends/cuda/placer.hpp"
 #include "runtime/library.hpp"
 
 #include "graph/base.hpp"
@@ -86,33 +87,27 @@ class Context {
 struct CudaFunction : Function {
   Handle module;
   void* entry = nullptr;
+  int declared_bytes = 0;        ///< Of shared memory.
   mutable int shared_limit = 0;  ///< Guarded by the context.
 };
 
-/// Jobs are placed wherever there is room, so two of a stream's could share a unit and leave
-/// another idle. That cannot happen while each launch before it has put one job on every unit. So
-/// short launches are given idle jobs, and after a long one a stream waits until the GPU is empty.
 void launch_all(const std::vector<Call>& calls, const CudaHardware& hardware, void* stream) {
   static const bool starts_early = driver_version() >= 12030;
   const driver::EarlyStart early;
-  const bool has_streams = std::ranges::any_of(calls, &Grid::has_stream, &Call::grid);
-  bool is_even = false;
+  Placer placer(hardware.multiprocessors,
+                std::ranges::any_of(calls, &Grid::has_stream, &Call::grid));
   for (const Call& launch : calls) {
     if (const auto* other = dynamic_cast<const Library::Function*>(launch.function.get())) {
       other->launch(launch, stream);
-      is_even = false;
+      placer.lose_track();
       continue;
     }
     const auto& function = static_cast<const CudaFunction&>(*launch.function);
-    const int shared = launch.grid.shared_bytes;
+    const auto [jobs, shared, waits] = placer.place(launch.grid, function.declared_bytes);
     if (shared > function.shared_limit) {
       call("cuFuncSetAttribute", function.entry, driver::dynamic_shared_limit,
            function.shared_limit = shared);
     }
-    const int64_t jobs = std::clamp<int64_t>(
-        launch.grid.jobs, has_streams ? hardware.multiprocessors : 0, UINT32_MAX);
-    const bool waits = launch.grid.has_stream() && !is_even;
-    is_even = waits || (is_even && jobs <= hardware.multiprocessors);
     const driver::Launch config{{static_cast<unsigned>(jobs), 1, 1},
                                 {static_cast<unsigned>(launch.grid.threads), 1, 1},
                                 static_cast<unsigned>(shared),
@@ -261,6 +256,8 @@ class Cuda : public Backend {
     function->module = context_.own(module, "cuModuleUnload");
     call("cuModuleGetFunction", &function->entry, module, "snell_kernel");
     call("cuFuncGetAttribute", &function->stack_bytes, driver::local_bytes, function->entry);
+    call("cuFuncGetAttribute", &function->declared_bytes, driver::static_shared_bytes,
+         function->entry);
     return function;
   }
 

@@ -24,7 +24,7 @@ void call(const char* name, Args... args) {
 inline constexpr int out_of_memory = 2;
 inline constexpr unsigned non_blocking_stream = 1, untimed_event = 2;
 inline constexpr int relaxed_capture = 2;
-inline constexpr int local_bytes = 3, dynamic_shared_limit = 8;
+inline constexpr int static_shared_bytes = 1, local_bytes = 3, dynamic_shared_limit = 8;
 // For cuTensorMapEncodeTiled.
 inline constexpr int eight_bits = 0, sixteen_bits = 1, rounded_to_tf32 = 11, not_interleaved = 0,
                      swizzle_128 = 3, promote_128 = 2, fill_zeros = 0;

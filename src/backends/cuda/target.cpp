@@ -1,5 +1,6 @@
 // NVIDIA's GPUs as targets.
 #include "backends/cuda/cuda.hpp"
+#include "backends/cuda/placer.hpp"
 #include "backends/prelude/preludes.hpp"
 #include "graph/base.hpp"
 
@@ -66,9 +67,8 @@ Target describe_cuda(const CudaHardware& hardware) {
                  .define = hopper ? define_wgmma : nullptr,
                  .byte_depth = hopper ? 512 : 0},
       .dots = {.exist = true, .takes_signed = true, .takes_shorts = true, .looks_up_halves = true},
-      // Each job also takes 1 KB, which a lone job's limit has left out once. A small job must fit
-      // between two streams, or it turns one away, and another unit gets two.
-      .stream = {.shared_bytes = hopper ? (hardware.shared_bytes - 2 * 1024 - 256) / 2 : 0,
+      // A lone job's limit has left its reserve out once.
+      .stream = {.shared_bytes = hopper ? (hardware.shared_bytes - reserved_shared_bytes) / 2 : 0,
                  .flight_bytes = 52 << 10},
       .cycle_seconds = 1 / hardware.clock_hertz,
       .issue_rate = 3.5,

@@ -56,10 +56,18 @@ FUNCTION void copy_once(u32 to, const void* from, u32 bytes, u32 arrived) {
 FUNCTION void gather_lanes() { __syncwarp(); }
 template <int Threads> FUNCTION void barrier_among() { asm volatile("bar.sync 1, %0;" :: "n"(Threads) : "memory"); }
 
-#define ENTRY_WITH_STREAM(threads)                                                                   \
-  extern "C" __global__ __launch_bounds__(threads, 2) void snell_kernel(const Arguments arguments) { \
-    extern __shared__ __align__(128) char shared[];                                                  \
-    run_job(blockIdx.x, threadIdx.x, shared, arguments);                                             \
+// Under launch bounds, ptxas saves registers by computing addresses again for each tile. It does so
+// for that of shared memory in any case, unless it has been through a shuffle.
+#ifdef __maxnreg__
+#define HALF_OF_A_UNIT(threads) __maxnreg__(96)
+#else
+#define HALF_OF_A_UNIT(threads) __launch_bounds__(threads, 2)
+#endif
+#define ENTRY_WITH_STREAM(threads)                                                                  \
+  extern "C" __global__ HALF_OF_A_UNIT(threads) void snell_kernel(const Arguments arguments) {      \
+    extern __shared__ __align__(128) char declared[];                                               \
+    void* shared = __cvta_shared_to_generic(__shfl_sync(~0u, shared_address(declared), 0));         \
+    run_job(blockIdx.x, threadIdx.x, (char*)__builtin_assume_aligned(shared, 128), arguments);      \
   }
 
 template <int Own, int Others> FUNCTION void keep_registers() {

@@ -1,7 +1,7 @@
 // A ring of constants, on top of the hardware's wrappers. One warp fills it, from before the last
 // launch has ended, and each of the others counts its own steps through it.
 template <int Slots, int SlotBytes, int Copies, int InFlight> struct Stream {
-  u32 offset, slots, step = 0;
+  u32 offset, slots, next = 0, lap = 0, filled = 0;
   bool leads;
 
   FUNCTION Stream(char* shared, u32 offset, i32 thread, int consumers) : offset(offset), slots(shared_address(shared) + offset), leads(thread % 32 == 0) {
@@ -13,21 +13,26 @@ template <int Slots, int SlotBytes, int Copies, int InFlight> struct Stream {
     barrier();
     if (thread >= 32 * consumers) let_next_launch_start();
   }
-  FUNCTION u32 full(u32 at) const { return slots + Slots * SlotBytes + at % Slots * 16; }
-  FUNCTION u32 empty(u32 at) const { return full(at) + 8; }
-  FUNCTION u32 lap(u32 at) const { return at / Slots & 1; }
+  FUNCTION u32 full(u32 slot) const { return slots + Slots * SlotBytes + slot * 16; }
+  FUNCTION u32 empty(u32 slot) const { return full(slot) + 8; }
+  FUNCTION void advance() {
+    if (++next == Slots) next = 0, lap ^= 1;
+  }
 
   // With more on its way than keeps it busy, memory gets slower, and so does every other access.
+  // The first lap has time to spare, and gives way to the launches before it.
   FUNCTION void open() {
-    if (InFlight < Slots && step >= InFlight) wait_for_barrier(full(step - InFlight), lap(step - InFlight));
-    wait_for_barrier(empty(step), lap(step) ^ 1);
+    const u32 most = InFlight - (filled < Slots);
+    if (most < Slots && filled >= most) wait_for_barrier(full((filled - most) % Slots), (filled - most) / Slots & 1);
+    wait_for_barrier(empty(next), lap ^ 1);
   }
   FUNCTION void put(u32 at, const void* from, u32 bytes) {
-    if (leads) copy_once(slots + step % Slots * SlotBytes + at, from, bytes, full(step));
+    if (leads) copy_once(slots + next * SlotBytes + at, from, bytes, full(next));
   }
   FUNCTION void close() {
     gather_lanes();
-    step++;
+    advance();
+    filled++;
   }
 
   // The next launch is let in once every unit has room for exactly one of its jobs.
@@ -37,12 +42,12 @@ template <int Slots, int SlotBytes, int Copies, int InFlight> struct Stream {
   }
   // In units of 16 bytes.
   FUNCTION i32 take() {
-    wait_for_barrier(full(step), lap(step));
-    return offset / 16 + step % Slots * (SlotBytes / 16);
+    wait_for_barrier(full(next), lap);
+    return offset / 16 + next * (SlotBytes / 16);
   }
   FUNCTION void release() {
     gather_lanes();
-    if (leads) arrive_at_barrier(empty(step));
-    step++;
+    if (leads) arrive_at_barrier(empty(next));
+    advance();
   }
 };

@@ -10,6 +10,9 @@ FUNCTION f64 op_mod(f64 a, f64 b) { return fmod(a, b); }
 FUNCTION f32 multiply_add(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
 FUNCTION f64 multiply_add(f64 a, f64 b, f64 c) { return fma(a, b, c); }
 FUNCTION f32 from_bf16(bf16 x) { return bitcast<f32>(u32(x) << 16); }
+#ifdef HAS_E4M3
+FUNCTION f32 from_e4m3(e4m3 x) { return from_f16(from_e4m3_pair(x)); }
+#endif
 
 template <int Distance, class T> FUNCTION T swap_lanes(T x) {
   if constexpr (sizeof(T) == 8) {
@@ -84,10 +87,10 @@ FUNCTION u32 op_lookup(u64 low, u64 high, u32 entries) {
 
 // No entry has its sign set, so a digit of 8 or more picks a zero.
 FUNCTION u64 op_lookup_halves(u64 low, u64 high, u32 word) {
-  const auto four = [&](int shift) {
-    return permute_bytes(low, low >> 32, word >> shift) + permute_bytes(high, high >> 32, (word ^ 0x88888888) >> shift);
+  const auto four = [&](u32 digits) {
+    return permute_bytes(low, low >> 32, digits) + permute_bytes(high, high >> 32, digits ^ 0x8888);
   };
-  return four(0) | u64(four(16)) << 32;
+  return four(word) | u64(four(word >> 16)) << 32;
 }
 
 // For TF32, whose instruction wants depths t and t + 4 in the lane that has 2t and 2t + 1. It
