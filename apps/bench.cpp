@@ -82,11 +82,18 @@ std::vector<double> time_steps(BatchedModel& model, const SamplingOptions& sampl
     for (int32_t& id : prompt) id = static_cast<int32_t>(random() % model.vocabulary_size());
     sequences.push_back(model.add(prompt, {.sampling = sampling, .ignore_eos = true}));
   }
-  while (!model.is_idle() && model.step().size() < batch) continue;
+  const auto step = [&] {
+    const std::vector<NextToken> tokens = model.step();
+    for (const NextToken& token : tokens) {
+      if (token.failure) throw Error(*token.failure);
+    }
+    return tokens.size();
+  };
+  while (!model.is_idle() && step() < batch) continue;
   std::vector<double> seconds;
   while (std::ssize(seconds) < sizes.decode_tokens) {
     const Clock::time_point start = Clock::now();
-    if (model.step().size() < batch) break;
+    if (step() < batch) break;
     seconds.push_back(seconds_since(start));
   }
   for (const uint64_t sequence : sequences) model.cancel(sequence);

@@ -50,6 +50,8 @@ struct NextToken {
   /// If they were asked for. They are the model's own, before penalties and sampling.
   float logprob = 0;
   std::vector<std::pair<int32_t, float>> alternatives;
+  /// If it is set there is no token, and the sequence has ended for this reason.
+  std::optional<std::string> failure;
 };
 
 struct BatchStatus {

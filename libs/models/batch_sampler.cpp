@@ -81,7 +81,8 @@ Graph BatchSampler::choosing_graph(const Filters& filters) const {
                                setting(settings, offsetof(RowSettings, top_k)),
                                setting(settings, offsetof(RowSettings, top_p)),
                                row_noise(settings, vocabulary_)};
-  graph.output("ids", models::sample(logits, filters, values));
+  const Tensor ids = unsqueeze(models::sample(logits, filters, values), 1);
+  graph.output("ids", select(checked(logits, ids), 1, 0));
   return graph;
 }
 
@@ -92,7 +93,7 @@ Graph BatchSampler::scoring_graph() const {
   const Tensor total = logsumexp(logits, 1, true);
   const auto [best, which] =
       topk(logits, std::min<int64_t>(SequenceOptions::max_alternatives, vocabulary_));
-  graph.output("chosen", gather(logits, 1, unsqueeze(ids, 1)) - total);
+  graph.output("chosen", gather(logits, 1, unsqueeze(clamp(ids, 0, vocabulary_ - 1), 1)) - total);
   graph.output("best", best - total);
   graph.output("which", to(which, DType::I32));
   return graph;

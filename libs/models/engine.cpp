@@ -29,11 +29,6 @@ void store(const Buffer& scalar, T value) {
   scalar.write(&value, sizeof value);
 }
 
-Error not_finite() {
-  return Error(
-      "the model's logits are not finite: its weights are damaged, or it overflows in this dtype");
-}
-
 Buffer wrap(std::span<const int32_t> ids) {
   return Buffer::wrap(DType::I32, {std::ssize(ids)}, ids.data());
 }
@@ -96,9 +91,7 @@ Graph Engine::decode_graph(int64_t reach) const {
   const Tensor next = unsqueeze(sample(logits, filters_, values), 0);
   graph.update(token, next);
   graph.update(position, position + 1);
-  // Only the chosen logit is checked, which needs no pass over the others.
-  const Tensor inside = clamp(next, 0, config_.vocabulary - 1);
-  graph.output("token", where(isfinite(index_select(logits, 0, inside)), next, -1));
+  graph.output("token", checked(logits, next));
   return graph;
 }
 
@@ -248,7 +241,7 @@ int32_t Engine::decode(bool may_go_on) {
   const std::function<Buffers()> step = next_step_ ? std::move(next_step_) : start(reach);
   next_step_ = may_go_on && reach < context_ ? start(reach + 1) : nullptr;
   const int32_t id = step().at("token").values<int32_t>()[0];
-  if (id < 0) throw not_finite();
+  if (id < 0) throw Error(not_finite);
   cached_.push_back(pending_);
   pending_ = id;
   return id;
@@ -273,7 +266,7 @@ std::vector<float> Engine::log_likelihoods(std::span<const int32_t> ids) {
     ids = ids.subspan(count);
   }
   if (std::ranges::any_of(scores, [](float score) { return std::isnan(score); }))
-    throw not_finite();
+    throw Error(not_finite);
   return scores;
 }
 

@@ -93,4 +93,9 @@ Tensor sample(const Tensor& logits, const Filters& filters, const SamplingTensor
   return to(argmax(scores, -1), DType::I32);
 }
 
+Tensor checked(const Tensor& logits, const Tensor& ids) {
+  const Tensor inside = clamp(ids, 0, logits.size(-1).max() - 1);
+  return where(isfinite(gather(logits, -1, inside)), ids, -1);
+}
+
 }  // namespace snell::models

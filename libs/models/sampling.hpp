@@ -48,4 +48,10 @@ Tensor kept_tokens(const Tensor& logits, const Filters& filters, const SamplingT
 /// The chosen id of each row, in i32.
 Tensor sample(const Tensor& logits, const Filters& filters, const SamplingTensors& values);
 
+/// The ids, whose last axis is the logits' with one element, or -1 where the chosen logit is not
+/// finite. The others are not looked at, which saves a pass over them.
+Tensor checked(const Tensor& logits, const Tensor& ids);
+inline constexpr const char* not_finite =
+    "the model's logits are not finite: its weights are damaged, or it overflows in this dtype";
+
 }  // namespace snell::models

@@ -123,7 +123,6 @@ void Scheduler::append(Sequence& sequence, NextToken& token) {
     sequence.draw.change =
         static_cast<float>(-options.frequency_penalty - (is_new ? options.presence_penalty : 0));
   }
-  token.sequence = sequence.number;
   token.reused_tokens = *sequence.reused;
   if (sequence.computed == model_.context ||
       std::ssize(sequence.tokens) - sequence.prompt_tokens == options.max_tokens) {
@@ -152,9 +151,12 @@ std::vector<NextToken> Scheduler::decode() {
   std::vector<NextToken> tokens = sampler_.sample(logits, draws);
   auto sequence = running_.begin();
   for (NextToken& token : tokens) {
-    append(*sequence, token);
-    if (token.finish_reason) vacate(*sequence);
-    sequence = token.finish_reason ? running_.erase(sequence) : std::next(sequence);
+    token.sequence = sequence->number;
+    if (token.id < 0) token.failure = not_finite;
+    if (!token.failure) append(*sequence, token);
+    const bool ends = token.finish_reason || token.failure;
+    if (ends) vacate(*sequence);
+    sequence = ends ? running_.erase(sequence) : std::next(sequence);
   }
   return tokens;
 }

@@ -5,9 +5,11 @@ holds two contexts, so that a few clients fill it.
 """
 
 import contextlib
+import copy
 import json
 import math
 import os
+import shutil
 import sys
 import time
 from collections import Counter
@@ -31,6 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 CONTEXT = 200
 PAGE = 16 if DEVICE == "cpu" else 64
+LIMITS = ["--max-batch", 4, "--cache-tokens", 2 * PAGE * math.ceil(CONTEXT / PAGE)]
 NEAR_TIE = 1e-3
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
 EOS, CALLING = 256, 257
@@ -62,6 +65,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def arguments(tmp_path_factory, model, tokenizer):
+    os.environ["SNELL_CACHE_DIR"] = str(BUILD / "test-cache")
     folder = tmp_path_factory.mktemp("model")
     model.save_pretrained(folder)
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -71,10 +75,8 @@ def arguments(tmp_path_factory, model, tokenizer):
 
 @pytest.fixture(scope="module")
 def server(arguments):
-    os.environ["SNELL_CACHE_DIR"] = str(BUILD / "test-cache")
-    limits = ["--max-batch", 4, "--cache-tokens", 2 * PAGE * math.ceil(CONTEXT / PAGE)]
     names = ["--name", "org/tiny", "--api-key", "one", "--api-key", "two"]
-    running = Server([*arguments, *limits, *names], BUILD / "snell")
+    running = Server([*arguments, *LIMITS, *names], BUILD / "snell")
     running.headers = {"Authorization": "Bearer one"}
     yield running
     assert running.stop() == 0
@@ -333,6 +335,23 @@ def test_a_client_that_leaves_frees_its_room(server, stream):
     assert after["snell_kv_cache_used_tokens"] == 0
     made = "snell_completion_tokens_total"
     assert after[made] - before.get(made, 0) < 8 * 64 * CONTEXT
+
+
+def test_logits_that_are_not_finite_fail_only_their_own_request(tmp_path, arguments, model):
+    damaged = copy.deepcopy(model)
+    damaged.model.embed_tokens.weight.data[7] = math.nan
+    shutil.copytree(arguments[0], tmp_path, dirs_exist_ok=True)
+    damaged.save_pretrained(tmp_path)
+    server = Server([tmp_path, *arguments[1:], *LIMITS], BUILD / "snell")
+    body = {"temperature": 0, "max_tokens": 4, "ignore_eos": True, "logit_bias": {"7": -100}}
+    try:
+        before = server.json("/v1/completions", body | {"prompt": [1, 2]})
+        with pytest.raises(Refused, match="not finite"):
+            server.json("/v1/completions", body | {"prompt": [1, 2, 3, 4, 7]})
+        after = server.json("/v1/completions", body | {"prompt": [1, 2]})
+        assert after["choices"] == before["choices"]
+    finally:
+        assert server.stop() == 0
 
 
 def test_bench_times_a_batch(arguments):

@@ -88,7 +88,8 @@ void Generator::deliver(std::vector<NextToken> tokens) {
   status_ = model_.status();
   for (NextToken& token : tokens) {
     const auto [mailbox, order] = addresses_.at(token.sequence);
-    if (token.finish_reason) addresses_.erase(token.sequence);
+    if (token.finish_reason || token.failure) addresses_.erase(token.sequence);
+    if (token.failure) mailbox->failure = token.failure;
     token.sequence = order;
     if (mailbox->tokens.empty()) filled.push_back(mailbox);
     mailbox->tokens.push_back(std::move(token));
