@@ -343,13 +343,20 @@ def test_logits_that_are_not_finite_fail_only_their_own_request(tmp_path, argume
     shutil.copytree(arguments[0], tmp_path, dirs_exist_ok=True)
     damaged.save_pretrained(tmp_path)
     server = Server([tmp_path, *arguments[1:], *LIMITS], BUILD / "snell")
-    body = {"temperature": 0, "max_tokens": 4, "ignore_eos": True, "logit_bias": {"7": -100}}
+
+    def ask(prompt, bias=-100, **more):
+        body = {"temperature": 0, "max_tokens": 150, "ignore_eos": True, "logit_bias": {"7": bias}}
+        return server.json("/v1/completions", body | {"prompt": prompt} | more)["choices"][0]
+
     try:
-        before = server.json("/v1/completions", body | {"prompt": [1, 2]})
-        with pytest.raises(Refused, match="not finite"):
-            server.json("/v1/completions", body | {"prompt": [1, 2, 3, 4, 7]})
-        after = server.json("/v1/completions", body | {"prompt": [1, 2]})
-        assert after["choices"] == before["choices"]
+        alone = ask([1, 2])
+        with ThreadPoolExecutor(4) as pool:
+            answers = [pool.submit(ask, prompt) for prompt in [[1, 2], [1, 2, 3, 4, 7]] * 8]
+        assert all(answer.result() == alone for answer in answers[::2])
+        assert all("not finite" in str(answer.exception()) for answer in answers[1::2])
+        # The model runs on past a stop string, and its failure there does not count.
+        seventh = ask([1, 2], 100, max_tokens=1)["text"]
+        assert all(ask([1, 2], 100, stop=seventh)["finish_reason"] == "stop" for _ in range(20))
     finally:
         assert server.stop() == 0
 

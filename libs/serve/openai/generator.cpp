@@ -89,7 +89,7 @@ void Generator::deliver(std::vector<NextToken> tokens) {
   for (NextToken& token : tokens) {
     const auto [mailbox, order] = addresses_.at(token.sequence);
     if (token.finish_reason || token.failure) addresses_.erase(token.sequence);
-    if (token.failure) mailbox->failure = token.failure;
+    if (token.failure) fmt::print(stderr, "snell: warning: a request failed: {}\n", *token.failure);
     token.sequence = order;
     if (mailbox->tokens.empty()) filled.push_back(mailbox);
     mailbox->tokens.push_back(std::move(token));

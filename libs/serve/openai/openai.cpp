@@ -105,6 +105,7 @@ class Completion {
       for (NextToken& token : job.take()) {
         const size_t index = token.sequence;
         if (choices_[index].is_finished()) continue;
+        if (token.failure) throw HttpError(500, *token.failure);
         count(token);
         choices_[index].push(std::move(token));
         if (!choices_[index].is_finished()) continue;

@@ -1,6 +1,7 @@
 // A ring of constants, on top of the hardware's wrappers. One warp fills it, from before the last
 // launch has ended, and each of the others counts its own steps through it.
 template <int Slots, int SlotBytes, int Copies, int InFlight> struct Stream {
+  static_assert(InFlight >= 2);
   u32 offset, slots, next = 0, lap = 0, filled = 0;
   bool leads;
 
