@@ -14,7 +14,8 @@ endif()
 
 # Of the core and the models, only what reading a graph and a model's settings needs.
 set(sources
-  src/graph/base src/graph/expr src/graph/expr_division src/graph/file src/graph/graph
+  src/graph/accesses src/graph/base src/graph/container src/graph/expr src/graph/expr_division
+  src/graph/file src/graph/graph
   src/graph/scalar src/runtime/buffer src/runtime/system
   libs/models/config libs/models/families libs/models/gguf_config libs/models/quantization_config
   libs/models/rotary libs/models/settings libs/models/weights)
