@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <future>
 
 #include "graph/base.hpp"
 
@@ -89,23 +90,36 @@ double Bench::time(const std::vector<Call>& launches, double once, double to_bea
   std::vector<Call> all;
   for (size_t round = 0; round < rounds; round++)
     std::ranges::move(calls(launches, round), std::back_inserter(all));
-  const std::unique_ptr<Batch> batch = backend_.record(std::move(all));
+  std::unique_ptr<Batch> batch = backend_.record(std::move(all));
   std::vector<double> times;
   const auto is_close = [&] { return times.size() < 2 || times[0] < contending * to_beat; };
   while (times.size() < (once > 0.1 ? 2 : 9) && is_close()) {
     times.push_back(batch->run(true) / static_cast<double>(rounds));
     std::ranges::sort(times);
   }
+  if (target.slows_when_idle && once < 0.01) last_timed_ = std::move(batch);
   return times[times.size() / 3];
 }
 
+/// A driver that compiles here leaves its device idle for most of a search. Later trials would then
+/// be timed at a fraction of the first ones' clocks, unless the last one keeps it busy meanwhile.
+std::vector<Call> Bench::load(const Trial& trial) {
+  const std::unique_ptr<Batch> busy = std::move(last_timed_);
+  auto loading = std::async(busy ? std::launch::async : std::launch::deferred, [&] {
+    std::vector<Call> launches;
+    for (const Trial::Launch& launch : trial.launches) {
+      if (launch.grid.jobs > 0) launches.push_back({backend_.load(launch.binary), launch.grid});
+    }
+    return launches;
+  });
+  while (loading.wait_for(std::chrono::seconds(0)) == std::future_status::timeout) busy->run();
+  return loading.get();
+}
+
 Outcome Bench::run(const Trial& trial) {
+  const std::vector<Call> launches = load(trial);
   temporaries_.clear();
   for (const size_t bytes : trial.temporaries) temporaries_.push_back(backend_.allocate(bytes));
-  std::vector<Call> launches;
-  for (const Trial::Launch& launch : trial.launches) {
-    if (launch.grid.jobs > 0) launches.push_back({backend_.load(launch.binary), launch.grid});
-  }
   int stack_bytes = 0;
   for (const Call& launch : launches)
     stack_bytes = std::max(stack_bytes, launch.function->stack_bytes);

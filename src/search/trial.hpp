@@ -68,12 +68,14 @@ class Bench {
   /// The calls of one run, on copy `round` of the cold operands.
   std::vector<Call> calls(const std::vector<Call>& launches, size_t round) const;
   std::vector<Scalar> check(Batch& once, bool in_full);
+  std::vector<Call> load(const Trial& trial);
   double time(const std::vector<Call>& launches, double once, double to_beat);
 
   Backend& backend_;
   Setup setup_;
   std::vector<std::vector<std::shared_ptr<void>>> copies_;  ///< By operand.
   std::vector<std::shared_ptr<void>> temporaries_;
+  std::unique_ptr<Batch> last_timed_;  ///< It uses those temporaries.
 };
 
 }  // namespace snell

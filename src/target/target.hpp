@@ -115,7 +115,8 @@ struct Target {
   double bandwidth = 0;       ///< Bytes in a second from memory.
   double memory_latency = 0;  ///< Cycles that a warp stalls for its loads.
   double launch_seconds = 0;
-  double job_seconds = 0;  ///< From the start of one job to that of the next, on any unit.
+  double job_seconds = 0;        ///< From the start of one job to that of the next, on any unit.
+  bool slows_when_idle = false;  ///< Whether its clocks drop, and take a while to come back.
 };
 
 }  // namespace snell

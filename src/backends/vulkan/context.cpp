@@ -1,6 +1,7 @@
 #include "backends/vulkan/context.hpp"
 
 #include <cstring>
+#include <utility>
 
 #include "graph/base.hpp"
 #include "runtime/system.hpp"
@@ -37,8 +38,7 @@ Context::Context(const Adapter& adapter, int ordinal)
   const VkCommandPoolCreateInfo pool{.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
                                      .queueFamilyIndex = adapter.queue_family};
   SNELL_VK_CALL(CreateCommandPool, device, &pool, nullptr, &pool_);
-  const VkFenceCreateInfo fence{VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
-  SNELL_VK_CALL(CreateFence, device, &fence, nullptr, &done_);
+  done_ = make_fence();
   const VkPushConstantRange pushed{VK_SHADER_STAGE_COMPUTE_BIT, 0,
                                    static_cast<uint32_t>(adapter.hardware.pushed_bytes)};
   const VkPipelineLayoutCreateInfo info{.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
@@ -108,13 +108,23 @@ Owner Context::allocate(size_t bytes) {
   run(record([&](VkCommandBuffer commands) {
         SNELL_VK(CmdFillBuffer)(commands, block.buffer, 0, VK_WHOLE_SIZE, 0);
       }).get());
-  const uint64_t stand_in = next_stand_in_;
-  next_stand_in_ += (block.bytes / 4096 + 1) * 4096;
+  const uint64_t span = (block.bytes / 4096 + 1) * 4096;
+  return keep(std::exchange(next_stand_in_, next_stand_in_ + span), std::move(block));
+}
+
+Owner Context::allocate_on_host(size_t bytes) {
+  const std::scoped_lock lock(mutex);
+  const Block block = make_block(bytes, true);
+  return keep(reinterpret_cast<uintptr_t>(block.mapped), block);
+}
+
+Owner Context::keep(uint64_t word, Block block) {
   taken_ += block.bytes;
-  blocks_[stand_in] = std::move(block);
-  return {reinterpret_cast<void*>(stand_in), [this, stand_in](void*) {
+  blocks_[word] = std::move(block);
+  return {reinterpret_cast<void*>(word), [this, word](void*) {
             const std::scoped_lock releasing(mutex);
-            taken_ -= blocks_.extract(stand_in).mapped().bytes;
+            SNELL_VK(QueueWaitIdle)(queue_);  // A batch that has been started may use it.
+            taken_ -= blocks_.extract(word).mapped().bytes;
           }};
 }
 
@@ -128,6 +138,7 @@ Context::Place Context::locate(uint64_t word, size_t bytes) const {
 
 uint64_t Context::resolve(uint64_t word) {
   const std::scoped_lock lock(mutex);
+  if (const auto whole = blocks_.find(word); whole != blocks_.end()) return whole->second.address;
   const auto [block, offset] = locate(word, 0);
   return block ? block->address + offset : word;
 }
@@ -175,19 +186,35 @@ std::shared_ptr<VkCommandBuffer_T> Context::record(
   return owner;
 }
 
+std::shared_ptr<VkFence_T> Context::make_fence() {
+  const VkFenceCreateInfo info{VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
+  VkFence fence = nullptr;
+  SNELL_VK_CALL(CreateFence, device, &info, nullptr, &fence);
+  return own(fence, SNELL_VK(DestroyFence));
+}
+
 void Context::run(VkCommandBuffer commands) {
+  const std::scoped_lock lock(mutex);
+  start(commands, done_.get());
+  wait(done_.get());
+}
+
+void Context::start(VkCommandBuffer commands, VkFence done) {
   const std::scoped_lock lock(mutex);
   const VkSubmitInfo submit{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
                             .commandBufferCount = 1,
                             .pCommandBuffers = &commands};
-  SNELL_VK_CALL(ResetFences, device, 1, &done_);
-  SNELL_VK_CALL(QueueSubmit, queue_, 1, &submit, done_);
+  SNELL_VK_CALL(ResetFences, device, 1, &done);
+  SNELL_VK_CALL(QueueSubmit, queue_, 1, &submit, done);
+}
+
+void Context::wait(VkFence done) {
   // A thread that sleeps is woken tens of microseconds late, and a discrete GPU needs no core.
   const Stopwatch watch;
   while (adapter.hardware.is_discrete && watch.seconds() < spinning_seconds &&
-         SNELL_VK(GetFenceStatus)(device, done_) == VK_NOT_READY)
+         SNELL_VK(GetFenceStatus)(device, done) == VK_NOT_READY)
     continue;
-  SNELL_VK_CALL(WaitForFences, device, 1, &done_, VK_TRUE, UINT64_MAX);
+  SNELL_VK_CALL(WaitForFences, device, 1, &done, VK_TRUE, UINT64_MAX);
 }
 
 }  // namespace snell::vulkan

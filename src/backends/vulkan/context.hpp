@@ -26,7 +26,8 @@ class Context {
   /// A device's addresses may be those of the host's memory too. So this gives a stand-in, which is
   /// neither an address in the host nor a symbol's value.
   Owner allocate(size_t bytes);
-  /// The address for a stand-in, and any other word as it is.
+  Owner allocate_on_host(size_t bytes);
+  /// The device's address for either kind of memory, and any other word as it is.
   uint64_t resolve(uint64_t word);
   void copy(void* to, const void* from, size_t bytes);
   size_t free_bytes();
@@ -36,6 +37,10 @@ class Context {
   std::shared_ptr<VkCommandBuffer_T> record(const std::function<void(VkCommandBuffer)>& write);
   /// Returns when it is done.
   void run(VkCommandBuffer commands);
+  std::shared_ptr<VkFence_T> make_fence();
+  /// A run in two parts.
+  void start(VkCommandBuffer commands, VkFence done);
+  void wait(VkFence done);
 
   template <class Handle, class Destroy>
   std::shared_ptr<Handle> own(Handle* handle, Destroy destroy) {
@@ -53,14 +58,15 @@ class Context {
     size_t offset;
   };
   Place locate(uint64_t word, size_t bytes) const;
+  Owner keep(uint64_t word, Block block);
   void transfer(Place to, Place from, size_t bytes);
 
   int ordinal_;
   VkQueue queue_ = nullptr;
   VkCommandPool pool_ = nullptr;
-  VkFence done_ = nullptr;
+  std::shared_ptr<VkFence_T> done_;
   Block staging_;
-  std::map<uint64_t, Block> blocks_;  ///< By stand-in.
+  std::map<uint64_t, Block> blocks_;  ///< By stand-in, or by its address in the host.
   uint64_t next_stand_in_;
   size_t taken_ = 0;
 };

@@ -89,7 +89,8 @@ Target describe_vulkan(const VulkanHardware& hardware) {
           .bandwidth = units * 25e9,
           .memory_latency = 640,
           .launch_seconds = 3e-6,
-          .job_seconds = 1e-9};
+          .job_seconds = 1e-9,
+          .slows_when_idle = true};
 }
 
 }  // namespace snell

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "backends/vulkan/context.hpp"
 #include "graph/base.hpp"
@@ -44,6 +45,21 @@ class CommandBuffer : public Batch {
       }
       if (clock) SNELL_VK(CmdWriteTimestamp)(commands, end, clock, 1);
     });
+  }
+
+  ~CommandBuffer() override {
+    VkFence done = done_.get();
+    if (is_started_) SNELL_VK(WaitForFences)(context_.device, 1, &done, VK_TRUE, UINT64_MAX);
+  }
+
+  void start() override {
+    wait();
+    context_.start(commands_.get(), done_.get());
+    is_started_ = true;
+  }
+
+  void wait() override {
+    if (std::exchange(is_started_, false)) context_.wait(done_.get());
   }
 
   double run(bool timed) override {
@@ -97,6 +113,8 @@ class CommandBuffer : public Batch {
   vulkan::Owner all_arguments_;
   std::shared_ptr<VkQueryPool_T> clock_;
   std::shared_ptr<VkCommandBuffer_T> commands_;
+  std::shared_ptr<VkFence_T> done_ = context_.make_fence();
+  bool is_started_ = false;
 };
 
 class Vulkan : public Backend {
@@ -135,6 +153,9 @@ class Vulkan : public Backend {
   bool shares_host_memory() const override { return false; }
   size_t free_bytes() override { return context().free_bytes(); }
   std::shared_ptr<void> allocate(size_t bytes) override { return context().allocate(bytes); }
+  vulkan::Owner allocate_on_host(size_t bytes) override {
+    return context().allocate_on_host(bytes);
+  }
   void copy(void* to, const void* from, size_t bytes) override { context().copy(to, from, bytes); }
 
   std::string compiler() const override { return glsl_compiler(); }
