@@ -186,13 +186,13 @@ class Joiner {
       // State is overwritten in place only by a kernel without folds.
       if (!place || (has_folds && (replaces_state(first) || replaces_state(second)))) continue;
       // Unless it reads the other's results, the one with the larger result lends its axes.
-      const bool hosts =
-          elements(first.tensors[0]) > elements(second.tensors[0]) &&
-          std::ranges::none_of(second.reads(), [&](int t) { return writers_[t] == early; });
+      const bool follows =
+          std::ranges::any_of(second.reads(), [&](int t) { return writers_[t] == early; });
+      const bool hosts = elements(first.tensors[0]) > elements(second.tensors[0]) && !follows;
       const Region both = hosts ? joined(late, early) : joined(early, late);
       if (!both.kernel) continue;
       const double apart = cost_(*first.kernel) + cost_(*second.kernel);
-      if (has_folds && apart < 2 * short_seconds) continue;
+      if (has_folds && apart < (follows ? 1 : 2) * short_seconds) continue;
       const double gain = apart - cost_(*both.kernel);
       if (gain > std::max({best.gain, least_gain * apart, has_folds ? short_seconds / 2 : 0}))
         best = {gain, early, *place, both};

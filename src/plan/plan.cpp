@@ -181,6 +181,19 @@ bool overlap(const std::vector<int>& a, const std::vector<int>& b) {
   return std::ranges::find_first_of(a, b) != a.end();
 }
 
+/// A product that does much with each element fills the device, and is searched faster by itself.
+bool wants_company(const Kernel& kernel) {
+  constexpr double most_uses = 100;
+  double elements = 0, work = 0;
+  for (const Param& param : kernel.params)
+    elements += typical_bytes(param) / static_cast<double>(size_of(param.type));
+  walk(kernel.root, [&](const Term& t) {
+    if (t->kind == Kind::Member) work = std::max(work, volume(t));
+    return kernel.operands.has_value();
+  });
+  return work <= most_uses * elements;
+}
+
 /// Puts a kernel in the earliest of the last few steps that it is independent of. External calls
 /// keep their order.
 void add_kernel(std::vector<Step>& steps, const Region& on_slots, size_t reach) {
@@ -191,7 +204,9 @@ void add_kernel(std::vector<Step>& steps, const Region& on_slots, size_t reach) 
   size_t place = steps.size();
   for (size_t i = steps.size(); i-- > 0 && i + reach >= steps.size();) {
     if (overlap(steps[i].writes, slots) || overlap(steps[i].slots, writes)) break;
-    if (steps[i].kernels.size() < max_kernels && steps[i].at_load == at_load) place = i;
+    if (steps[i].kernels.size() < max_kernels && steps[i].at_load == at_load &&
+        wants_company(*steps[i].kernels[0]))
+      place = i;
     if (external && !steps[i].afterwards.empty()) break;
   }
   if (place == steps.size()) steps.push_back({.at_load = at_load});
@@ -233,8 +248,12 @@ Plan make_plan(const Graph& graph, const CostModel& cost, std::optional<size_t> 
     for (size_t id = plan.slots.size(); id < rooms.size(); id++)
       plan.slots.push_back({Slot::Kind::Scratch, rooms[id].param});
   }
-  // Kernels that share a launch need their memory together.
-  for (const Region& region : placement.order) add_kernel(plan.steps, region, memory_limit ? 0 : 3);
+  const auto is_scratch = [&](int slot) { return plan.slots[slot].kind == Slot::Kind::Scratch; };
+  for (const Region& region : placement.order) {
+    // An intermediate that is made in an earlier launch needs its memory for longer.
+    const bool stays = memory_limit && std::ranges::any_of(region.writes(), is_scratch);
+    add_kernel(plan.steps, region, stays || !wants_company(*region.kernel) ? 0 : 3);
+  }
   return plan;
 }
 

@@ -73,6 +73,48 @@ TEST(MemoryLimit, TradesLaunchesForMemoryAndKeepsTheBits) {
   EXPECT_THROW(compile(graph, {.device = "cpu", .memory_limit = 1000}), OutOfMemory);
 }
 
+class MemoryOnAGpu : public testing::Test {
+ protected:
+  void SetUp() override {
+    try {
+      device_ = Device("cuda:sm_90");
+    } catch (const Error& error) {
+      GTEST_SKIP() << error.what();
+    }
+  }
+  Tensor weight(const std::string& name, const Shape& shape, DType type) {
+    return weights_[name] = graph_.input(name, shape, type);
+  }
+  double scratch_bytes(const Tensor& loss) {
+    graph_.output("loss", loss);
+    for (const auto& [name, slope] : grad(loss, weights_)) graph_.output("slope of " + name, slope);
+    return static_cast<double>(compile(graph_, {.device = device_}).report().scratch_bytes);
+  }
+
+  Graph graph_;
+  Tensors weights_;
+  Device device_{"cpu"};
+};
+
+TEST_F(MemoryOnAGpu, TheGradientOfLogitsTakesTheirPlace) {
+  weights_["w"] = graph_.state("w", Buffer(DType::BF16, {50304, 768}, device_));
+  const Tensor logits = linear(weight("x", {8192, 768}, DType::BF16), weights_["w"]);
+  const Tensor targets = graph_.input("targets", {8192}, DType::I64);
+  EXPECT_LT(scratch_bytes(cross_entropy(to(logits, DType::F32), targets)), 1.2 * 8192 * 50304 * 2);
+}
+
+TEST_F(MemoryOnAGpu, ANormKeepsOnlyItsInputAndItsResult) {
+  constexpr int layers = 12;
+  Tensor x = weight("x", {8192, 768}, DType::F32);
+  for (int layer = 0; layer < layers; layer++) {
+    const std::string name = std::to_string(layer);
+    const Tensor unit = layer_norm(x, {768}, weight(name + " gain", {768}, DType::F32),
+                                   weight(name + " bias", {768}, DType::F32));
+    x = x + linear(to(unit, DType::BF16), weight(name, {768, 768}, DType::BF16));
+  }
+  EXPECT_LT(scratch_bytes(sum(x * x)), (layers + 2) * 8192.0 * 768 * (4 + 2));
+}
+
 TEST_F(Training, LoadsACheckpointOfFormatOne) {
   const TrainingState state;
   step_for(state);

@@ -7,12 +7,17 @@
 namespace snell {
 namespace {
 
-/// For each kernel of the plan for an H200: how many results it has.
-std::vector<size_t> results_by_kernel(const Graph& graph) {
+std::vector<Step> steps_on_h200(const Graph& graph, std::optional<size_t> memory_limit = {}) {
   const Target target = describe_cuda(h200());
   Space space(target);
+  const CostModel cost = [&](const Kernel& kernel) { return space.cost(kernel); };
+  return make_plan(graph, cost, memory_limit).steps;
+}
+
+/// For each kernel of the plan for an H200: how many results it has.
+std::vector<size_t> results_by_kernel(const Graph& graph) {
   std::vector<size_t> counts;
-  for (const Step& step : make_plan(graph, [&](const Kernel& k) { return space.cost(k); }).steps) {
+  for (const Step& step : steps_on_h200(graph)) {
     for (const auto& kernel : step.kernels) counts.push_back(kernel->root->operands.size());
   }
   return counts;
@@ -29,6 +34,37 @@ TEST(Joining, AttentionLeavesItsStatisticsOnTheWay) {
   graph.output("y", matmul(to(terms / total, DType::BF16), input("v")));
   graph.output("log_sum_exp", greatest + log(total));
   EXPECT_EQ(results_by_kernel(graph).size(), 1U);
+}
+
+TEST(Joining, ANormLeavesItsStatisticsOnTheWay) {
+  Graph graph;
+  const Tensor x = graph.input("x", {8192, 768});
+  const Tensor centre = mean(x, -1, true);
+  const Tensor scale = rsqrt(mean((x - centre) * (x - centre), -1, true));
+  graph.output("centre", centre);
+  graph.output("scale", scale);
+  graph.output("y", to((x - centre) * scale, DType::BF16));
+  EXPECT_EQ(results_by_kernel(graph), std::vector<size_t>{3});
+}
+
+TEST(Joining, ProductsShareAStepOnlyIfTheyHaveFewRows) {
+  for (const auto& [rows, steps] : {std::pair(1, 1U), std::pair(2048, 2U)}) {
+    Graph graph;
+    for (const std::string name : {"a", "b"}) {
+      graph.output(name, linear(graph.input("x" + name, {rows, 1024}, DType::BF16),
+                                graph.input("w" + name, {1024, 1024}, DType::BF16)));
+    }
+    EXPECT_EQ(steps_on_h200(graph).size(), steps) << rows;
+  }
+}
+
+TEST(Joining, UpdatesShareALaunchUnderAMemoryLimit) {
+  Graph graph;
+  for (const char* name : {"a", "b", "c"}) {
+    const Tensor count = graph.state(name, Buffer(DType::I64, {}));
+    graph.update(count, count + 1);
+  }
+  EXPECT_EQ(steps_on_h200(graph, 0).size(), 1U);
 }
 
 TEST(Joining, StatesThatReadEachOtherAreUpdatedInOnePass) {
