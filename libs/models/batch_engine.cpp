@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <future>
 #include <numeric>
+#include <ranges>
 
 #include "snell/ops.hpp"
 
@@ -127,7 +128,8 @@ ModelReport BatchEngine::search(const ModelSearch& search) {
   std::vector<int32_t> tokens(std::max(chunk(), logits_.shape()[0]));
   for (size_t i = 0; i < tokens.size(); i++) tokens[i] = i % model_.config.vocabulary;
 
-  for (auto& [size, program] : decodes_) {
+  // The fullest batch first: most tokens come from it, and a search may be interrupted.
+  for (auto& [size, program] : decodes_ | std::views::reverse) {
     const bool is_for_long = size.first == 1 && size != decodes_.begin()->first;
     const int64_t position = std::clamp<int64_t>(is_for_long ? size.second / 2 : search.position, 0,
                                                  std::min(size.second, model_.context) - 1);

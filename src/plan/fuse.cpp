@@ -230,18 +230,13 @@ class Fuser {
     return exponential && loads > 1;
   }
 
-  /// Only a kernel without folds works in place. An update keeps that at any price, and another map
-  /// where the fold takes next to none of its time.
-  bool spoils_work_in_place(int t) {
-    constexpr double negligible = 0.01;
-    const Region& own = regions_.list.at(2 * t);
-    return summary(own).folds > 0 && std::ranges::any_of(users_[t], [&](int id) {
+  /// A fold would cost an update its work in place.
+  bool feeds_an_update(int t) {
+    return summary(regions_.list.at(2 * t)).folds > 0 &&
+           std::ranges::any_of(users_[t], [&](int id) {
              const Region& user = regions_.list.at(id);
-             return std::ranges::any_of(user.reads(), [&](int read) {
-               return reads_own_element(user, user.store(), user.param_of(read)) &&
-                      (read == regions_.replaced[user.tensors[0]] ||
-                       cost_(*own.kernel) < negligible * cost_(*user.kernel));
-             });
+             const int state = user.param_of(regions_.replaced[user.tensors[0]]);
+             return state != 0 && reads_own_element(user, user.store(), state);
            });
   }
 
@@ -253,7 +248,7 @@ class Fuser {
   std::optional<Costs> try_inlining(int t, Undo& undo) {
     const size_t mark = undo.size();
     if (users_[t].size() > max_users || (price_[t] == 1 && is_hopeless(t)) ||
-        meets_its_maximum(t) || spoils_work_in_place(t) || !inline_everywhere(t, &undo))
+        meets_its_maximum(t) || feeds_an_update(t) || !inline_everywhere(t, &undo))
       return std::nullopt;
     Costs costs;
     for (const auto& [id, old] : std::span(undo).subspan(mark)) {

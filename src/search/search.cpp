@@ -308,8 +308,8 @@ class Search {
     Result result{space_.print(step, selection.candidate), selection.draft.hash};
     try {
       // A library takes a while to open.
-      measure(subject, selection,
-              (selection.draft.calls_library ? 20 : 1) + 50 * subject.first_seconds);
+      const double loading = selection.draft.calls_library ? 19 : backend_.target().load_seconds;
+      measure(subject, selection, 1 + loading + 50 * subject.first_seconds);
       result = selection.result.value_or(result);
       log(step, selection.candidate, fmt::format("{:.2f} us", 1e6 * result.seconds));
       subject.record(selection);

@@ -98,11 +98,12 @@ double Bench::time(const std::vector<Call>& launches, double once, double to_bea
     std::ranges::sort(times);
   }
   if (target.slows_when_idle && once < 0.01) last_timed_ = std::move(batch);
+  idle_ = {};
   return times[times.size() / 3];
 }
 
-/// A driver that compiles here leaves its device idle for most of a search. Later trials would then
-/// be timed at a fraction of the first ones' clocks, unless the last one keeps it busy meanwhile.
+/// A driver that compiles here would leave its device idle for most of a search, so the last trial
+/// keeps it busy meanwhile.
 std::vector<Call> Bench::load(const Trial& trial) {
   const std::unique_ptr<Batch> busy = std::move(last_timed_);
   auto loading = std::async(busy ? std::launch::async : std::launch::deferred, [&] {
@@ -117,6 +118,11 @@ std::vector<Call> Bench::load(const Trial& trial) {
 }
 
 Outcome Bench::run(const Trial& trial) {
+  // An H200 under Vulkan falls to a third of its speed after 2 s, and needs 0.4 s of work to
+  // recover.
+  constexpr double longest_rest = 1, warming_seconds = 0.5;
+  const bool is_cold =
+      backend_.target().slows_when_idle && (!last_timed_ || idle_.seconds() > longest_rest);
   const std::vector<Call> launches = load(trial);
   temporaries_.clear();
   for (const size_t bytes : trial.temporaries) temporaries_.push_back(backend_.allocate(bytes));
@@ -126,6 +132,8 @@ Outcome Bench::run(const Trial& trial) {
   if (stack_bytes > trial.most_stack_bytes) return {.stack_bytes = stack_bytes};
   const std::unique_ptr<Batch> once = backend_.record(calls(launches, 0));
   once->run();
+  for (const Stopwatch warming; is_cold && warming.seconds() < warming_seconds;)
+    time(launches, once->run(true), INFINITY);
   const double seconds = time(launches, once->run(true), trial.to_beat);
   return {seconds, check(*once, seconds < contending * trial.to_beat), stack_bytes};
 }

@@ -3,6 +3,7 @@
 
 #include "graph/scalar.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/system.hpp"
 
 namespace snell {
 
@@ -76,6 +77,7 @@ class Bench {
   std::vector<std::vector<std::shared_ptr<void>>> copies_;  ///< By operand.
   std::vector<std::shared_ptr<void>> temporaries_;
   std::unique_ptr<Batch> last_timed_;  ///< It uses those temporaries.
+  Stopwatch idle_;
 };
 
 }  // namespace snell

@@ -116,6 +116,7 @@ struct Target {
   double memory_latency = 0;  ///< Cycles that a warp stalls for its loads.
   double launch_seconds = 0;
   double job_seconds = 0;        ///< From the start of one job to that of the next, on any unit.
+  double load_seconds = 0;       ///< That a driver may take to compile what it loads.
   bool slows_when_idle = false;  ///< Whether its clocks drop, and take a while to come back.
 };
 

@@ -114,8 +114,12 @@ Owner Context::allocate(size_t bytes) {
 
 Owner Context::allocate_on_host(size_t bytes) {
   const std::scoped_lock lock(mutex);
-  const Block block = make_block(bytes, true);
-  return keep(reinterpret_cast<uintptr_t>(block.mapped), block);
+  try {
+    const Block block = make_block(bytes, true);
+    return keep(reinterpret_cast<uintptr_t>(block.mapped), block);
+  } catch (const OutOfMemory&) {
+    return nullptr;
+  }
 }
 
 Owner Context::keep(uint64_t word, Block block) {

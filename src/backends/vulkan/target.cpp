@@ -90,7 +90,8 @@ Target describe_vulkan(const VulkanHardware& hardware) {
           .memory_latency = 640,
           .launch_seconds = 3e-6,
           .job_seconds = 1e-9,
-          .slows_when_idle = true};
+          .load_seconds = 4,
+          .slows_when_idle = hardware.is_discrete};
 }
 
 }  // namespace snell
