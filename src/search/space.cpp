@@ -211,10 +211,17 @@ Candidate Space::random(const Step& step, Random& random) {
 }
 
 double Space::estimate(const Step& step, const Candidate& candidate) {
-  double total = target_.launch_seconds;
-  for (size_t k = 0; k < candidate.size(); k++)
-    total += seconds(*step.kernels[k], candidate[k]) - target_.launch_seconds;
-  return total;
+  // Its kernels' first stages share a launch, and so do their second ones.
+  double working = 0, launching = 0;
+  for (size_t k = 0; k < candidate.size(); k++) {
+    const auto is_launched = [](const Nest& nest) { return nest.pace != Nest::Pace::Alone; };
+    const auto stages =
+        std::ranges::count_if(variants(*step.kernels[k])[candidate[k].form].nests, is_launched);
+    const double own = std::max<double>(1, stages) * target_.launch_seconds;
+    working += seconds(*step.kernels[k], candidate[k]) - own;
+    launching = std::max(launching, own);
+  }
+  return working + launching;
 }
 
 Draft Space::draft(const Step& step, const Candidate& candidate) {

@@ -10,7 +10,8 @@ namespace snell {
 
 using Use = Operand::Use;
 
-Bench::Bench(Backend& backend, Setup setup) : backend_(backend), setup_(std::move(setup)) {
+Bench::Bench(Backend& backend, Setup setup, Stopwatch& rest)
+    : backend_(backend), setup_(std::move(setup)), rest_(rest) {
   double cold_bytes = 1;
   for (const Operand& operand : setup_.operands)
     cold_bytes += operand.use == Use::ReadCold ? static_cast<double>(operand.bytes()) : 0;
@@ -98,7 +99,7 @@ double Bench::time(const std::vector<Call>& launches, double once, double to_bea
     std::ranges::sort(times);
   }
   if (target.slows_when_idle && once < 0.01) last_timed_ = std::move(batch);
-  idle_ = {};
+  rest_ = {};
   return times[times.size() / 3];
 }
 
@@ -106,6 +107,8 @@ double Bench::time(const std::vector<Call>& launches, double once, double to_bea
 /// keeps it busy meanwhile.
 std::vector<Call> Bench::load(const Trial& trial) {
   const std::unique_ptr<Batch> busy = std::move(last_timed_);
+  const double rested = rest_.seconds();
+  const Stopwatch watch;
   auto loading = std::async(busy ? std::launch::async : std::launch::deferred, [&] {
     std::vector<Call> launches;
     for (const Trial::Launch& launch : trial.launches) {
@@ -114,15 +117,11 @@ std::vector<Call> Bench::load(const Trial& trial) {
     return launches;
   });
   while (loading.wait_for(std::chrono::seconds(0)) == std::future_status::timeout) busy->run();
+  if (busy && watch.seconds() > rested) rest_ = {};
   return loading.get();
 }
 
 Outcome Bench::run(const Trial& trial) {
-  // An H200 under Vulkan falls to a third of its speed after 2 s, and needs 0.4 s of work to
-  // recover.
-  constexpr double longest_rest = 1, warming_seconds = 0.5;
-  const bool is_cold =
-      backend_.target().slows_when_idle && (!last_timed_ || idle_.seconds() > longest_rest);
   const std::vector<Call> launches = load(trial);
   temporaries_.clear();
   for (const size_t bytes : trial.temporaries) temporaries_.push_back(backend_.allocate(bytes));
@@ -132,8 +131,9 @@ Outcome Bench::run(const Trial& trial) {
   if (stack_bytes > trial.most_stack_bytes) return {.stack_bytes = stack_bytes};
   const std::unique_ptr<Batch> once = backend_.record(calls(launches, 0));
   once->run();
-  for (const Stopwatch warming; is_cold && warming.seconds() < warming_seconds;)
-    time(launches, once->run(true), INFINITY);
+  // Under Vulkan, an H200 that has rested runs at a third of its speed for 0.4 s.
+  const double warming = backend_.target().slows_when_idle ? std::min(rest_.seconds(), 0.5) : 0;
+  for (const Stopwatch watch; watch.seconds() < warming;) time(launches, once->run(true), INFINITY);
   const double seconds = time(launches, once->run(true), trial.to_beat);
   return {seconds, check(*once, seconds < contending * trial.to_beat), stack_bytes};
 }

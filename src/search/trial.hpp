@@ -60,7 +60,8 @@ struct Outcome {
 /// A setup in a device's memory.
 class Bench {
  public:
-  Bench(Backend& backend, Setup setup);
+  /// `rest` runs from when the device last worked, for this bench or an earlier one.
+  Bench(Backend& backend, Setup setup, Stopwatch& rest);
   /// Throws Error if the candidate leaves an element unwritten, or two runs differ.
   Outcome run(const Trial& trial);
 
@@ -74,10 +75,10 @@ class Bench {
 
   Backend& backend_;
   Setup setup_;
+  Stopwatch& rest_;
   std::vector<std::vector<std::shared_ptr<void>>> copies_;  ///< By operand.
   std::vector<std::shared_ptr<void>> temporaries_;
   std::unique_ptr<Batch> last_timed_;  ///< It uses those temporaries.
-  Stopwatch idle_;
 };
 
 }  // namespace snell

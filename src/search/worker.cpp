@@ -18,7 +18,8 @@ constexpr double compile_time_limit = 30;
 constexpr double setup_time_limit = 5;
 constexpr double setup_bytes_per_second = 2e8;
 
-std::string answer(Backend& backend, std::optional<Bench>& bench, std::string message) {
+std::string answer(Backend& backend, std::optional<Bench>& bench, Stopwatch& rest,
+                   std::string message) {
   Codec<true> reader{std::move(message)};
   Request request{};
   reader(request);
@@ -31,7 +32,7 @@ std::string answer(Backend& backend, std::optional<Bench>& bench, std::string me
   Setup setup;
   Trial trial;
   reader(setup, trial);
-  if (!setup.operands.empty()) bench.emplace(backend, std::move(setup));
+  if (!setup.operands.empty()) bench.emplace(backend, std::move(setup), rest);
   if (!bench) fail("a trial came before its setup");
   return encode(bench->run(trial));
 }
@@ -51,12 +52,13 @@ std::string find_worker() {
 
 void serve_requests(const Device& device) {
   end_tools_with_this_process();
+  Stopwatch rest;
   std::optional<Bench> bench;
   for (size_t size = 0; std::cin.read(reinterpret_cast<char*>(&size), sizeof(size));) {
     std::string message(size, '\0');
     if (!std::cin.read(message.data(), std::ssize(message))) return;
     try {
-      message = encode(true, answer(*device.backend(), bench, std::move(message)));
+      message = encode(true, answer(*device.backend(), bench, rest, std::move(message)));
     } catch (const Error& error) {
       message = encode(false, std::string(error.what()));
     }

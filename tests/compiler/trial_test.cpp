@@ -50,7 +50,8 @@ TEST(Trials, AreAllTimedAtFullClocks) {
   const Trial trial{.launches = {{"", {.jobs = 1}}}, .to_beat = 1};
   for (const bool says_so : {true, false}) {
     DrowsyGpu gpu(says_so);
-    Bench bench(gpu, {});
+    Stopwatch rest;
+    Bench bench(gpu, {}, rest);
     for (int round = 0; round < 2; round++)
       EXPECT_EQ(bench.run(trial).seconds, says_so ? DrowsyGpu::awake : DrowsyGpu::asleep) << round;
   }
