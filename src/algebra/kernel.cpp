@@ -44,10 +44,14 @@ Term flatten_indices(const std::vector<Param>& params, const Term& root) {
   });
 }
 
+double typical_elements(const Param& param) {
+  double elements = 1;
+  for (const Dim& extent : param.shape) elements *= static_cast<double>(typical(extent));
+  return elements;
+}
+
 double typical_bytes(const Param& param) {
-  auto bytes = static_cast<double>(size_of(param.type));
-  for (const Dim& extent : param.shape) bytes *= static_cast<double>(typical(extent));
-  return bytes;
+  return typical_elements(param) * static_cast<double>(size_of(param.type));
 }
 
 }  // namespace snell

@@ -27,6 +27,7 @@ Kernel make_kernel(const std::vector<Param>& params, const Term& root, std::vect
 Term renumber_params(const Term& root, const std::vector<int>& numbers);
 /// Gives every load and store one index, its offset. This undoes reshapes.
 Term flatten_indices(const std::vector<Param>& params, const Term& root);
+double typical_elements(const Param& param);
 double typical_bytes(const Param& param);
 
 }  // namespace snell

@@ -127,8 +127,7 @@ class Fuser {
     std::vector<double> origins;
     std::vector<bool> is_weight = regions_.is_state;
     for (int t = 0; t < std::ssize(regions_.tensors); t++) {
-      const Param& tensor = regions_.tensors[t];
-      const double elements = typical_bytes(tensor) / static_cast<double>(size_of(tensor.type));
+      const double elements = typical_elements(regions_.tensors[t]);
       double origin = elements;
       if (const auto region = regions_.list.find(2 * t); region != regions_.list.end()) {
         const std::vector<int> reads = region->second.reads();

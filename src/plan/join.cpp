@@ -116,10 +116,7 @@ class Joiner {
     std::vector<int> used;
   };
 
-  double elements(int t) const {
-    return typical_bytes(regions_.tensors[t]) /
-           static_cast<double>(size_of(regions_.tensors[t].type));
-  }
+  double elements(int t) const { return typical_elements(regions_.tensors[t]); }
 
   bool is_plain(const Region& region) const {
     const int t = region.tensors[0];

@@ -185,8 +185,7 @@ bool overlap(const std::vector<int>& a, const std::vector<int>& b) {
 bool wants_company(const Kernel& kernel) {
   constexpr double most_uses = 100;
   double elements = 0, work = 0;
-  for (const Param& param : kernel.params)
-    elements += typical_bytes(param) / static_cast<double>(size_of(param.type));
+  for (const Param& param : kernel.params) elements += typical_elements(param);
   walk(kernel.root, [&](const Term& t) {
     if (t->kind == Kind::Member) work = std::max(work, volume(t));
     return kernel.operands.has_value();
