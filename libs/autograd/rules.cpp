@@ -27,7 +27,7 @@ Tensor through_sum(const Use& u) {
   const Origin terms = primitive_of(u.x());
   const auto half = terms.op == "mul" ? widened_from(terms.operands[0]) : std::nullopt;
   const bool rounds = half && half == widened_from(terms.operands[1]) && half != widened_from(u.g);
-  return spread_back(u, rounds ? to(to(u.g, *half), u.g.dtype()) : u.g);
+  return spread_back(u, rounds ? to(widen(to(u.g, *half)), u.g.dtype()) : u.g);
 }
 
 /// Equal values share it.
@@ -100,7 +100,7 @@ const std::map<std::string, Rule>& rules() {
       {"div",    RULE(u.which == 0 ? u.g / u.operand(1) : -u.g * u.y / u.x())},
       {"mod",    RULE(u.which == 0 ? u.g : -u.g * round((u.operand(0) - u.y) / u.x()))},
       {"select", RULE(u.which == 1 ? where(u.operand(0), u.g, 0) : where(u.operand(0), 0, u.g))},
-      {"cast",   RULE(to(u.g, u.x().dtype()))},
+      {"cast",   RULE(to(widen(u.g), u.x().dtype()))},
       {"max",    RULE(where(u.x() < u.operand(1 - u.which), 0,
                             where(u.operand(0) == u.operand(1), u.g * 0.5, u.g)))},
       // The other primitives.

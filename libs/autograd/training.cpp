@@ -164,7 +164,7 @@ Tensor total_norm(const Tensors& gradients) {
   if (gradients.empty()) throw Error("total_norm: there are no gradients");
   Tensor total;
   for (const auto& [name, gradient] : gradients) {
-    const Tensor wide = gradient.dtype() == DType::F64 ? gradient : to(gradient, DType::F32);
+    const Tensor wide = widen(gradient);
     total = total.defined() ? total + sum(wide * wide) : sum(wide * wide);
   }
   return sqrt(total);

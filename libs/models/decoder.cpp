@@ -16,7 +16,7 @@ using enum Part;
 
 /// x · yᵀ with an f32 result. Rounding `x` to a narrower `y`'s type permits matrix instructions.
 Tensor product(const Tensor& x, const Tensor& y) {
-  return matmul(to(to(x, y.dtype()), F32), transpose(to(y, F32), -2, -1));
+  return matmul(widen(to(x, y.dtype())), transpose(widen(y), -2, -1));
 }
 
 Tensor soft_cap(const Tensor& x, std::optional<double> cap) {

@@ -1,10 +1,11 @@
 // What the PyTorch backend needs beyond the public API. Nothing here is checked: PyTorch has
 // already proved the sizes, and its tensors vouch for the addresses.
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/tuple.h>
 
 #include "bindings.hpp"
 #include "compile/program.hpp"
-#include "ops/primitives.hpp"
+#include "ops/moments.hpp"
 #include "snell/origin.hpp"
 
 namespace snell::python {
@@ -100,6 +101,15 @@ void bind_lowering(nb::module_& module) {
   module.def("_axes", make_axes, "shape"_a, "An index for each axis, to make a view's index from.");
   module.def("_view", ops::view, "x"_a, "shape"_a, "index"_a,
              "result[axes] = x[index], where `index` is made of `_axes(shape)`.");
+  module.def("_as_type", ops::as_type, "x"_a, "dtype"_a, "A cast that the user did not write.");
+  module.def(
+      "_moments",
+      [](const Tensor& x, const AxisList& given) {
+        const std::vector<int> axes = ops::checked_axes("moments", x, given);
+        const ops::Moments moments(x, axes);
+        return std::tuple(moments.mean, moments.sum_of_squares / ops::count_along(x, axes));
+      },
+      "x"_a, "axes"_a, "The mean and the variance as the norms have them, with the axes kept.");
   module.def(
       "_evaluate",
       [](const Shape& sizes, const std::vector<int64_t>& symbols) {

@@ -49,7 +49,7 @@ void bind_elementwise(nb::module_& m) {
       {"relu", relu}, {"logsigmoid", logsigmoid}, {"mish", mish}, {"hardsigmoid", hardsigmoid},
       {"hardswish", hardswish}, {"isnan", isnan}, {"isinf", isinf}, {"isfinite", isfinite},
       {"signbit", signbit}, {"logical_not", logical_not}, {"detach", detach},
-      {"zeros_like", zeros_like}, {"ones_like", ones_like}};
+      {"widen", widen}, {"zeros_like", zeros_like}, {"ones_like", ones_like}};
   const Named<Binary> binary = {
       {"fmod", fmod}, {"maximum", maximum}, {"minimum", minimum}, {"fmax", fmax}, {"fmin", fmin},
       {"copysign", copysign}, {"logaddexp", logaddexp}, {"xlogy", xlogy}, {"atan2", atan2},

@@ -15,8 +15,18 @@ std::optional<Contraction> as_contraction(const Term& member, const Expr& depth,
   const auto is_new = [&](const Expr& axis) { return !depends_on(with_rows, axis); };
   std::vector<Term> right;
   left.clear();
-  for (const Term& part : parts)
-    (std::ranges::any_of(part->axes, is_new) ? right : left).push_back(part);
+  // A product is taken apart only where it has to be: in another order it might overflow.
+  for (std::vector<Term> pending = {member->operands[0]}; !pending.empty();) {
+    const Term part = pending.back();
+    pending.pop_back();
+    if (std::ranges::none_of(part->axes, is_new)) {
+      left.push_back(part);
+    } else if (depends_on(part, rows)) {
+      pending.insert(pending.end(), part->operands.rbegin(), part->operands.rend());
+    } else {
+      right.push_back(part);
+    }
+  }
   Contraction found{product(DType::F32, left), product(DType::F32, right)};
   if (!depends_on(with_rows, depth) || !depends_on(found.right, depth) || found.right->stateful)
     return std::nullopt;

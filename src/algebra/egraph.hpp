@@ -16,6 +16,7 @@ struct Rule {
   std::string_view name;
   /// Terms that are equal to `member`.
   std::vector<Term> (*apply)(const Term& member, const Look& look);
+  bool needs_f64 = false;  ///< Whether it may widen what it rewrites.
 };
 
 /// A term, and the names of the rules that led to it.

@@ -123,7 +123,10 @@ std::vector<Derived> saturated(const Derived& start, size_t count, const Target&
     EGraph egraph;
     const Term root = egraph.add(start.term);
     std::vector<Rule> rules(fold_rules().begin(), fold_rules().end());
-    std::erase_if(rules, [&](const Rule& rule) { return is_off(rule.name, target); });
+    const bool has_f64 = std::ranges::count(target.missing_types, DType::F64) == 0;
+    std::erase_if(rules, [&](const Rule& rule) {
+      return is_off(rule.name, target) || (rule.needs_f64 && !has_f64);
+    });
     const std::string_view stop = egraph.saturate(rules);
     if (debug_level() >= 3) fmt::print(stderr, "rewriting ended with {}\n", stop);
     terms = egraph.extract(root, count);

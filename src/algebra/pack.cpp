@@ -59,7 +59,9 @@ class Packer {
     const auto prepared = [&](const Term& operand, const Expr& own, bool must) {
       const auto window = operand_window(operand, type, own, depth);
       const bool stays = window ? !window->gathered || !eager_ : !must && !eager_;
-      return stays ? operand : stored(operand, type, depth);
+      const Term result = stays ? operand : stored(operand, type, depth);
+      const bool is_cut = type == DType::F32 && window && window->gathered && same(result, operand);
+      return is_cut ? from_rounded_copy(operand, window->access) : result;
     };
     const Term left = prepared(contraction.left, rows_, is_byte_float(type));
     const Term right = prepared(contraction.right, contraction.columns, true);
@@ -123,14 +125,34 @@ class Packer {
     for (size_t i = 0; i < index.size(); i++) offset = offset * shape[i] + index[i];
     const auto [entry, is_new] = stored_.try_emplace(
         mix(renumber(group({operand, index_term(offset)}))->hash, panel), form_.params.size());
-    if (is_new) {
-      form_.params.push_back({type, shape});
-      form_.stages.push_back(
-          group({store(entry->second, {offset}, operand, number(DType::Bool, 1))}));
-      form_.matrix_rows.push_back(-1);
-      form_.rules.insert("pack");
-    }
+    if (is_new) add_stage({type, shape}, offset, operand);
     return cast(DType::F32, load(entry->second, type, {offset}));
+  }
+
+  /// What is gathered reaches the instruction as it lies in memory, and an f32 is then cut short
+  /// to TF32, always toward zero. So the operand reads a copy that has been rounded.
+  Term from_rounded_copy(const Term& operand, const Term& access) {
+    const auto [entry, is_new] = stored_.try_emplace(hash_of(access->id), form_.params.size());
+    if (is_new) {
+      const Param copy{DType::F32, form_.params[access->id].shape};
+      const Expr place = make_axis(0, numel(copy.shape));
+      const Term x = load(access->id, DType::F32, {place});
+      const Term raised =
+          map(Op::Add, {cast(DType::I32, x, Op::Bitcast), number(DType::I32, 4096)});
+      const Term rounded =
+          cast(DType::F32, map(Op::And, {raised, number(DType::I32, -8192)}), Op::Bitcast);
+      add_stage(copy, place, map(Op::Select, {map(Op::Equal, {x, x}), rounded, x}));
+    }
+    return replace(operand, access, load(entry->second, DType::F32, access->index));
+  }
+
+  /// Adds a parameter, and the stage that fills it.
+  void add_stage(const Param& param, const Expr& offset, const Term& value) {
+    form_.stages.push_back(group(
+        {store(static_cast<int>(form_.params.size()), {offset}, value, number(DType::Bool, 1))}));
+    form_.params.push_back(param);
+    form_.matrix_rows.push_back(-1);
+    form_.rules.insert("pack");
   }
 
   Form& form_;

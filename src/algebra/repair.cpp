@@ -173,15 +173,21 @@ std::vector<Term> repair_scale(const Term& term, const Look& look) {
 }
 
 /// Σ u·(x − a)^p with a made from a sum:  carry the moments about the mean so far, which needs a
-/// count, and shift them as it moves. Σx/N would not do: its shifts cancel catastrophically.
+/// count, and shift them as it moves. Σx/N would not do: its shifts cancel catastrophically. So
+/// would a mean of elements that have little weight, and so u may only be a mask.
 std::vector<Term> repair_moments(const Term& term, const Look& look) {
   const auto sum = as_plain(term, fresh_id(term));
   if (!sum || sum->op != Op::Add || !is_float(term->type)) return {};
+  const auto is_mask = [](const Term& weight) {
+    return is_map(weight, Op::Cast) && weight->operands[0]->type == DType::Bool;
+  };
   for (const Leader& leader : leaders(*sum, Op::Add, look)) {
     std::vector<Term> weights, centred;
     for (const Term& part : factors(sum->body))
       (contains(part, leader.read) ? centred : weights).push_back(part);
-    if (centred.size() < 2 || centred.size() > 4 || !is_map(centred[0], Op::Add)) continue;
+    if (centred.size() < 2 || centred.size() > 4 || !is_map(centred[0], Op::Add) ||
+        !std::ranges::all_of(weights, is_mask))
+      continue;
     Term x = centred[0]->operands[0];
     Term offset = centred[0]->operands[1];
     if (contains(x, leader.read)) std::swap(x, offset);
@@ -189,20 +195,17 @@ std::vector<Term> repair_moments(const Term& term, const Look& look) {
     if (!std::ranges::all_of(centred, [&](const Term& part) { return same(part, centred[0]); }))
       continue;
 
-    const Term one = number(term->type, 1);
-    const Term total = member(Op::Add, x);
-    const Term count = member(Op::Add, one);
+    Term body = product(term->type, weights);
+    const Term total = member(Op::Add, map(Op::Mul, {body, x}));
+    const Term count = member(Op::Add, body);
     const auto mean = [&](const Term& sum_of_x, const Term& n) {
-      return map(Op::Div, {sum_of_x, map(Op::Max, {n, one})});
+      return map(Op::Div, {sum_of_x, map(Op::Max, {n, number(term->type, 1)})});
     };
     const auto mean_at = [&](Kind kind) {
       return mean(state_of(kind, total, sum->axis), state_of(kind, count, sum->axis));
     };
-    Term body = product(term->type, weights);
     Loop loop(sum->axis, {total, count});
-    if (!same(body, one)) loop.members.push_back(member(Op::Add, body));
-    const auto first = static_cast<int>(loop.members.size()) - 1;
-    std::vector<Term> moments = {state_of(Kind::Previous, loop.members.back(), sum->axis)};
+    std::vector<Term> moments = {state_of(Kind::Previous, count, sum->axis)};
     while (moments.size() <= centred.size()) {
       body = map(Op::Mul, {body, minus(x, mean_at(Kind::Running))});
       moments.push_back(state_of(Kind::Previous, member(Op::Add, body), sum->axis));
@@ -210,10 +213,12 @@ std::vector<Term> repair_moments(const Term& term, const Look& look) {
           Op::Add, body, shifted(moments, minus(mean_at(Kind::Previous), mean_at(Kind::Running)))));
     }
     const Term all = close(loop);
-    for (int k = 0; k < std::ssize(moments); k++) moments[k] = pick(all, first + k);
+    for (int k = 0; k < std::ssize(moments); k++) moments[k] = pick(all, 1 + k);
     // Any other sum is now independent of this fold, so tuple can merge the two.
     if (same(leader.member, total)) offset = replace(offset, leader.read, pick(all, 0));
-    return {shifted(moments, map(Op::Add, {mean(pick(all, 0), pick(all, 1)), offset}))};
+    const Term result = shifted(moments, map(Op::Add, {mean(pick(all, 0), pick(all, 1)), offset}));
+    // Rounding must not take a sum of even powers below 0.
+    return {centred.size() % 2 == 0 ? map(Op::Max, {result, number(term->type, 0)}) : result};
   }
   return {};
 }

@@ -1,4 +1,4 @@
-// The e-graph's rules, but for the repairs.
+// The table of the e-graph's rules, the simplest of them, and what they all share.
 #include "algebra/rules.hpp"
 
 #include <algorithm>
@@ -6,37 +6,10 @@
 namespace snell {
 namespace {
 
-/// term = varying * fixed, where only the first depends on the axis. Each keeps its grouping.
-std::pair<Term, Term> separate(const Term& term, const Expr& axis) {
-  const Term one = number(term->type, 1);
-  if (!depends_on(term, axis)) return {one, term};
-  const bool divides =
-      is_map(term, Op::Div) && is_float(term->type) && !depends_on(term->operands[1], axis);
-  if (!divides && !is_map(term, Op::Mul)) return {term, one};
-  const auto left = separate(term->operands[0], axis);
-  const auto right =
-      separate(divides ? map(Op::Recip, {term->operands[1]}) : term->operands[1], axis);
-  return {map(Op::Mul, {left.first, right.first}), map(Op::Mul, {left.second, right.second})};
-}
-
-std::optional<Plain> as_sum(const Term& term, int axis_id) {
-  auto plain = as_plain(term, axis_id);
-  return plain && plain->op == Op::Add ? plain : std::nullopt;
-}
-
-/// Σ c·f → c·Σ f, where c is free of the axis and the sum is not empty (∞·0 is not 0).
-std::vector<Term> factor(const Term& member, const Look&) {
-  const auto sum = as_sum(member, fresh_id(member));
-  if (!sum || extent_of(sum->axis).min() < 1) return {};
-  const auto [varying, fixed] = separate(sum->body, sum->axis);
-  if (is_number(fixed, 1)) return {};
-  return {map(Op::Mul, {fixed, fold(Op::Add, sum->axis, varying)})};
-}
-
 /// Σ Select(c, 0, f)·g → Select(c, 0, Σ f·g), where c is free of the axis.
 std::vector<Term> hoist_select(const Term& member, const Look&) {
-  const auto sum = as_sum(member, fresh_id(member));
-  if (!sum) return {};
+  const auto sum = as_plain(member, fresh_id(member));
+  if (!sum || sum->op != Op::Add) return {};
   for (const Term& part : factors(sum->body)) {
     if (!is_map(part, Op::Select) || depends_on(part->operands[0], sum->axis)) continue;
     for (const int zero : {1, 2}) {
@@ -47,31 +20,6 @@ std::vector<Term> hoist_select(const Term& member, const Look&) {
     }
   }
   return {};
-}
-
-/// Σ_j (Σ_k a·b)·c → Σ_k a·(Σ_j b·c), where a is free of j and it saves a third of the products.
-std::vector<Term> exchange(const Term& member, const Look& look) {
-  const auto outer = as_sum(member, fresh_id(member));
-  if (!outer || extent_of(outer->axis).min() < 1) return {};
-  std::vector<Term> results;
-  const std::vector<Term> parts = factors(outer->body);
-  for (size_t i = 0; i < parts.size(); i++) {
-    if (parts[i]->kind != Kind::Read || !depends_on(parts[i], outer->axis)) continue;
-    for (const Term& seen : look(parts[i])) {
-      const auto inner = as_sum(seen, id_of(outer->axis) + 1);
-      if (!inner || extent_of(inner->axis).min() < 1) continue;
-      const auto [b, a] = separate(inner->body, outer->axis);
-      if (!depends_on(a, inner->axis)) continue;
-      std::vector<Term> rest = parts;
-      rest[i] = b;
-      const Term new_inner = product(member->type, rest);
-      const Term new_outer = map(Op::Mul, {a, fold(Op::Add, outer->axis, new_inner)});
-      const double before = volume(inner->body) + volume(outer->body);
-      if (1.5 * (volume(new_inner) + volume(new_outer)) > before) continue;
-      results.push_back(fold(Op::Add, inner->axis, new_outer));
-    }
-  }
-  return results;
 }
 
 /// Fold_k f(k / n, k % n) → Fold_b Fold_i f(b, i)
@@ -86,12 +34,9 @@ std::vector<Term> split_blocks(const Term& member, const Look&) {
 
 std::span<const Rule> fold_rules() {
   static constexpr Rule rules[] = {
-      {"factor", factor},
-      {"factor-exchange", exchange},
-      {"shrink-select", hoist_select},
-      {"split-blocks", split_blocks},
-      {"repair-scale", repair_scale},
-      {"repair-moments", repair_moments},
+      {"factor", factor_scales},        {"factor-exchange", exchange_sums, true},
+      {"shrink-select", hoist_select},  {"split-blocks", split_blocks},
+      {"repair-scale", repair_scale},   {"repair-moments", repair_moments},
       {"repair-choice", repair_choice},
   };
   return rules;

@@ -66,6 +66,8 @@ Term in_blocks(const Plain& plain, int64_t size);
 /// The folds in a term that no other fold in it encloses.
 std::vector<Term> outer_folds(const Term& term);
 
+std::vector<Term> factor_scales(const Term& member, const Look& look);
+std::vector<Term> exchange_sums(const Term& member, const Look& look);
 std::vector<Term> repair_scale(const Term& member, const Look& look);
 std::vector<Term> repair_moments(const Term& member, const Look& look);
 std::vector<Term> repair_choice(const Term& member, const Look& look);

@@ -2,6 +2,7 @@
 #include "codegen/emitter.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 namespace snell {
@@ -201,7 +202,7 @@ Value Emitter::value(const Term& term, const Point& point) {
 }
 
 Value Emitter::compute(const Term& term, const Point& point) {
-  const auto state_key = [&] {
+  const auto own_key = [&] {
     return key(mix(member_key(term), hash(term->index[0])), nest_.span(term).tile, point);
   };
   switch (term->kind) {
@@ -212,9 +213,9 @@ Value Emitter::compute(const Term& term, const Point& point) {
     case Kind::Load:
       return load(term, point);
     case Kind::Running:
-      return running_.at(state_key()).value;
+      return running_.at(own_key()).value;
     case Kind::Previous:
-      return previous_.at(state_key());
+      return previous_.at(own_key());
     case Kind::Pick: {
       const Term& closed = term->operands[0];
       // The fold is emitted for all the points of its members at once.
@@ -232,33 +233,63 @@ Value Emitter::compute(const Term& term, const Point& point) {
   const Term& first = term->operands[0];
   if (term->op == Op::Cast && first->kind == Kind::Index)
     return code_.convert(term->type, code_.index(resolve(first->index[0], point, false)));
-  // What follows from a product is not exact anyway, and what goes into the next one is rounded.
-  const bool inexact =
-      (nest_.rows >= 0 || nest_.has_dots) && term->type == DType::F32 && term->height > 0;
-  for (const int side : {0, 1}) {
-    if (!inexact || term->op != Op::Add || !is_map(term->operands[side], Op::Mul) ||
-        term->stateful || term->operands[1 - side]->height > 0)
-      continue;
-    const std::vector<Term>& x = term->operands[side]->operands;
-    return code_.call(
-        "multiply_add", term->type,
-        {value(x[0], point), value(x[1], point), value(term->operands[1 - side], point)});
-  }
-  if (nest_.pace == Nest::Pace::Alone && term->op == Op::Max && term->type == DType::F32 &&
-      same(term->operands[1], map(Op::Mul, {first, number(term->type, -1)})))
-    return code_.call("fabsf", term->type, {value(first, point)});
+  if (const std::optional<Value> quick = compute_quickly(term, point)) return *quick;
   Values operands;
   for (const Term& operand : term->operands) operands.push_back(value(operand, point));
-  const bool rounded = std::ranges::any_of(term->axes, [&](const Expr& axis) {
-    return nest_.axes[id_of(axis)].role == Nest::Role::Depth;
-  });
-  const bool is_quick =
-      (inexact && nest_.rows >= 0) || (nest_.pace == Nest::Pace::Alone && term->type == DType::F32);
-  if (is_quick &&
-      (term->op == Op::Div || term->op == Op::Recip || (term->op == Op::Tanh && rounded))) {
-    return code_.call(fmt::format("quick_{}", info(term->op).name), term->type, operands);
-  }
   return code_.apply(term->op, term->type, operands);
+}
+
+/// A map by fewer instructions, if what they lose cannot matter there.
+std::optional<Value> Emitter::compute_quickly(const Term& term, const Point& point) {
+  if (term->type != DType::F32) return std::nullopt;
+  const auto call = [&](const std::string& function, const std::vector<Term>& operands) {
+    Values values;
+    for (const Term& operand : operands) values.push_back(value(operand, point));
+    return code_.call(function, term->type, values);
+  };
+  const auto varies_with = [&](const auto& is_such) {
+    return std::ranges::any_of(term->axes,
+                               [&](const Expr& axis) { return is_such(nest_.axes[id_of(axis)]); });
+  };
+  const std::vector<Term>& x = term->operands;
+  // What follows from a product is not exact anyway, and what goes into the next one is rounded.
+  const bool inexact = (nest_.rows >= 0 || nest_.has_dots) && term->height > 0;
+  const bool rounded = varies_with([](const auto& axis) { return axis.role == Nest::Role::Depth; });
+  const bool is_early_stage = nest_.pace == Nest::Pace::Alone;
+  const bool is_quick = (inexact && nest_.rows >= 0) || is_early_stage;
+  switch (term->op) {
+    case Op::Add:
+      for (const int side : {0, 1}) {
+        const Term &own = x[side], &other = x[1 - side];
+        if (inexact && is_map(own, Op::Mul) && !term->stateful && other->height == 0)
+          return call("multiply_add", {own->operands[0], own->operands[1], other});
+        if (is_map(own, Op::Exp2) && other->kind == Kind::Literal &&
+            std::abs(other->value.real()) >= 1)
+          return code_.infix(value(other, point), "+", call("quick_exp2", own->operands));
+      }
+      return std::nullopt;
+    case Op::Max:
+      if (is_early_stage && same(x[1], map(Op::Mul, {x[0], number(term->type, -1)})))
+        return call("fabsf", {x[0]});
+      return std::nullopt;
+    case Op::Exp2:
+      // It gives 0 for a subnormal. Under a running maximum, that would be added to a 1.
+      return is_quick || rounded || term->stateful ? std::optional(call("quick_exp2", x))
+                                                   : std::nullopt;
+    case Op::Div: {
+      if (!is_quick) return std::nullopt;
+      // Scaling the divisor into range is cheap, unless each element of a fold has its own.
+      const bool is_hot =
+          x[1]->axes == term->axes && varies_with([](const auto& axis) { return axis.folded; });
+      return call(is_hot || is_early_stage ? "quick_div" : "scaled_div", x);
+    }
+    case Op::Recip:
+      return is_quick ? std::optional(call("quick_recip", x)) : std::nullopt;
+    case Op::Tanh:
+      return is_quick && rounded ? std::optional(call("quick_tanh", x)) : std::nullopt;
+    default:
+      return std::nullopt;
+  }
 }
 
 }  // namespace snell

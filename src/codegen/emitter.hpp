@@ -67,6 +67,7 @@ class Emitter {
   void run_jobs();
   Value value(const Term& term, const Point& point);
   Value compute(const Term& term, const Point& point);
+  std::optional<Value> compute_quickly(const Term& term, const Point& point);
   void for_each_point(Axes axes, Point point, const std::function<void(const Point&)>& visit) const;
   static Hash key(Hash name, Axes axes, const Point& point);
   bool is_simd(Axes axes) const;
@@ -95,13 +96,20 @@ class Emitter {
   Value load(const Term& access, const Point& point, Scope* now = nullptr);
   void store(const Term& access, const Point& point, Scope* scope);
   void store_all(const Term& access, Scope* scope);
+  Value scan(const Term& access, const Value& element, Scope* scope);
   Value stored_value(const Term& access, const Point& point, Scope* scope);
 
   // folds.cpp
   void fold(const Term& closed, const Point& point);
+  /// Each register of a fold's state, with the variable that takes it round a loop.
+  using Carried = std::vector<std::pair<Partial*, Value>>;
+  Carried start(const Nest::Fold& fold, const Point& point, Scope* scope, bool loops);
+  void carry(const Carried& carried, Scope* scope);
+  std::vector<int> fold_in_levels(const Nest::Fold& fold, const Point& point, Scope* parent,
+                                  Values range, std::span<const int64_t> levels);
+  void merge_part(const Nest::Fold& fold, const Point& point, const Carried& earlier, Scope* scope);
   std::vector<int> loop(const Nest::Fold& fold, const Point& point, Scope* parent,
-                        const Values& range,
-                        const std::vector<std::pair<Partial*, Value>>& carried);
+                        const Values& range, const Carried& carried);
   void step(const Nest::Fold& fold, const Point& point, Scope* scope);
   void repair(const Nest::Fold& fold, size_t member, const Point& point);
   void merge(const Nest::Fold& fold, const Point& point);
@@ -109,6 +117,7 @@ class Emitter {
   void exchange(const std::vector<Partial*>& partials);
   /// Returns where in shared memory.
   int64_t reserve(DType type, int64_t count);
+  static Hash state_key(const Nest::Fold& fold, size_t member, const Point& point);
   Partial& state(const Nest::Fold& fold, size_t member, const Point& point);
 
   // products.cpp

@@ -1,15 +1,20 @@
 // Folds. Each thread folds its own elements into its own state, and the states are then merged:
 // across lanes by shuffles, and across warps through shared memory.
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "codegen/emitter.hpp"
 
 namespace snell {
 
+Hash Emitter::state_key(const Nest::Fold& fold, size_t member, const Point& point) {
+  return key(mix(member_key(fold.loop.members[member]), hash(fold.loop.axis)),
+             fold.members[member].span.tile, point);
+}
+
 Emitter::Partial& Emitter::state(const Nest::Fold& fold, size_t member, const Point& point) {
-  return running_[key(mix(member_key(fold.loop.members[member]), hash(fold.loop.axis)),
-                      fold.members[member].span.tile, point)];
+  return running_[state_key(fold, member, point)];
 }
 
 void Emitter::fold(const Term& closed, const Point& point) {
@@ -22,45 +27,18 @@ void Emitter::fold(const Term& closed, const Point& point) {
   if (loops)
     outer = {code_.index(extreme(fold.loop.begin, false, extent) / tile),
              code_.index(ceil_div(extreme(fold.loop.end, true, extent), tile))};
-  Values range = outer;
+  const Values range = outer;
   for_each_axis(nest_.axes[id].around,
                 [&](int axis) { outer.push_back({.scope = axes_[axis].loop}); });
   Scope* parent = code_.scope_of(outer);
 
-  std::vector<std::pair<Partial*, Value>> carried;
-  bool uses_threads = false;
-  for (size_t k = 0; k < fold.members.size(); k++) {
-    const Term& member = fold.loop.members[k];
-    const auto& [span, over, deferred, product] = fold.members[k];
-    uses_threads |= !product || product->left;
-    if (product) declare_sums(fold, k, parent, loops);
-    Value start = code_.literal(member->type, identity(member->op, member->type));
-    if (is_simd(span.spread)) start = code_.broadcast(start);
-    if (product) continue;
-    for_each_point(span.tile, point, [&](const Point& at) {
-      Partial& partial = state(fold, k, at) = {start, member->op, fold.members[k].over,
-                                               fold.members[k].span.spread};
-      if (loops)
-        carried.emplace_back(&partial,
-                             code_.snapshot(parent, start.type, start.simd, start.text, true));
-    });
-  }
-
   std::vector<int> kept;
-  if (!loops) step(fold, point, parent);
-  // Beside matrix instructions, masks would be much of the threads' work. So the tiles that need
-  // none have a loop of their own.
-  const bool has_edges = known_divisor(extent) % tile != 0 || !end_masks(fold.loop).empty();
-  if (loops && uses_threads && has_edges && nest_.axes[id].role >= Nest::Role::Columns) {
-    const Expr steps = ceil_div(extent, tile) + 1;
-    const Value edge = code_.index(
-        max(extreme(fold.loop.end, false, extent) / tile, code_.variable(range[0], steps)));
-    const auto before = std::pair(axes_, values_);
-    axes_[id].interior = true;
-    loop(fold, point, parent, {std::exchange(range[0], edge), edge}, carried);
-    std::tie(axes_, values_) = before;
+  if (loops) {
+    kept = fold_in_levels(fold, point, parent, range, levels_of(nest_, fold, schedule_, target_));
+  } else {
+    start(fold, point, parent, false);
+    step(fold, point, parent);
   }
-  if (loops) kept = loop(fold, point, parent, range, carried);
   for (size_t k = 0; k < fold.members.size(); k++) {
     if (fold.members[k].product) read_sums(fold, k, point, parent);
   }
@@ -68,10 +46,111 @@ void Emitter::fold(const Term& closed, const Point& point) {
   if (!fold.parked) merge(fold, point);
 }
 
-/// Returns the channels that still hold a slot afterwards.
+/// Sets every state to its identity. If the fold `loops`, returns the variables that carry them.
+Emitter::Carried Emitter::start(const Nest::Fold& fold, const Point& point, Scope* scope,
+                                bool loops) {
+  Carried carried;
+  for (size_t k = 0; k < fold.members.size(); k++) {
+    const Term& term = fold.loop.members[k];
+    const Nest::Member& member = fold.members[k];
+    if (member.product) {
+      declare_sums(fold, k, scope, loops);
+      continue;
+    }
+    Value empty = code_.literal(term->type, identity(term->op, term->type));
+    if (is_simd(member.span.spread)) empty = code_.broadcast(empty);
+    for_each_point(member.span.tile, point, [&](const Point& at) {
+      Partial& partial = state(fold, k, at) = {empty, term->op, member.over, member.span.spread};
+      if (loops)
+        carried.emplace_back(&partial,
+                             code_.snapshot(scope, empty.type, empty.simd, empty.text, true));
+    });
+  }
+  return carried;
+}
+
+/// Ends a round of a loop: the variables take the states, and stand for them from here on.
+void Emitter::carry(const Carried& carried, Scope* scope) {
+  for (const auto& [partial, variable] : carried) {
+    code_.statement(scope, fmt::format("{} = {};", variable.text, partial->value.text));
+    partial->value = variable;
+  }
+}
+
+/// Folds a range of steps, in parts of `levels.back()` steps if there are any levels. Returns the
+/// channels that still hold a slot afterwards.
+std::vector<int> Emitter::fold_in_levels(const Nest::Fold& fold, const Point& point, Scope* parent,
+                                         Values range, std::span<const int64_t> levels) {
+  const int id = id_of(fold.loop.axis);
+  const Expr& extent = nest_.axes[id].extent;
+  const int64_t tile = schedule_[id].tile();
+  const Expr steps = ceil_div(extent, tile);
+  const auto bound = [&](int side) { return code_.variable(range[side], steps + 1); };
+  const Carried carried = start(fold, point, parent, true);
+  if (!levels.empty()) {
+    const int64_t length = levels.back();
+    const Value counter = code_.open_loop(parent, index_type(steps));
+    const Expr first = code_.variable(counter, ceil_div(steps, length)) * length;
+    fold_in_levels(fold, point, counter.scope,
+                   {code_.index(max(bound(0), first)), code_.index(min(bound(1), first + length))},
+                   levels.first(levels.size() - 1));
+    merge_part(fold, point, carried, counter.scope);
+    carry(carried, counter.scope);
+    code_.close_loop(counter, code_.index(bound(0) / length),
+                     code_.index(ceil_div(bound(1), length)));
+    return {};
+  }
+  // Beside matrix instructions, masks would be much of the threads' work. So the tiles that need
+  // none have a loop of their own.
+  const bool uses_threads = std::ranges::any_of(
+      fold.members, [](const Nest::Member& each) { return !each.product || each.product->left; });
+  const bool has_edges = known_divisor(extent) % tile != 0 || !end_masks(fold.loop).empty();
+  if (uses_threads && has_edges && nest_.axes[id].role >= Nest::Role::Columns) {
+    Expr unmasked = extreme(fold.loop.end, false, extent) / tile;
+    if (!levels_of(nest_, fold, schedule_, target_).empty()) unmasked = min(unmasked, bound(1));
+    const Value edge = code_.index(max(unmasked, bound(0)));
+    const auto before = std::pair(axes_, values_);
+    axes_[id].interior = true;
+    loop(fold, point, parent, {std::exchange(range[0], edge), edge}, carried);
+    std::tie(axes_, values_) = before;
+  }
+  return loop(fold, point, parent, range, carried);
+}
+
+/// The states are those of a part that has just been folded. Merges the `earlier` parts into them.
+void Emitter::merge_part(const Nest::Fold& fold, const Point& point, const Carried& earlier,
+                         Scope* scope) {
+  // For the earlier parts and for this one: the states before their repairs, and after them.
+  std::array<std::unordered_map<Hash, Value>, 2> before, after;
+  auto next = earlier.begin();
+  for (size_t k = 0; k < fold.members.size(); k++) {
+    const Term& member = fold.loop.members[k];
+    const auto for_each_state = [&](const std::function<void(Hash, const Point&)>& visit) {
+      for_each_point(fold.members[k].span.tile, point,
+                     [&](const Point& at) { visit(state_key(fold, k, at), at); });
+    };
+    for_each_state([&](Hash name, const Point&) {
+      const Value& variable = next++->second;
+      before[0][name] = code_.snapshot(scope, variable.type, variable.simd, variable.text);
+      before[1][name] = running_[name].value;
+    });
+    for (const int side : {0, 1}) {
+      for (const auto& [name, old] : before[side]) previous_[name] = old;
+      stateful_.clear();
+      for_each_state([&](Hash name, const Point& at) {
+        after[side][name] =
+            member->operands.size() > 1 ? value(member->operands[1], at) : before[side][name];
+      });
+    }
+    for_each_state([&](Hash name, const Point&) {
+      running_[name].value =
+          code_.apply(member->op, member->type, {after[0][name], after[1][name]});
+    });
+  }
+}
+
 std::vector<int> Emitter::loop(const Nest::Fold& fold, const Point& point, Scope* parent,
-                               const Values& range,
-                               const std::vector<std::pair<Partial*, Value>>& carried) {
+                               const Values& range, const Carried& carried) {
   const int id = id_of(fold.loop.axis);
   const Expr steps = ceil_div(nest_.axes[id].extent, schedule_[id].tile());
   const Value counter = code_.open_loop(parent, index_type(steps));
@@ -80,10 +159,7 @@ std::vector<int> Emitter::loop(const Nest::Fold& fold, const Point& point, Scope
   for (const auto& [partial, variable] : carried)
     partial->value = code_.snapshot(counter.scope, variable.type, variable.simd, variable.text);
   step(fold, point, counter.scope);
-  for (const auto& [partial, variable] : carried) {
-    code_.statement(counter.scope, fmt::format("{} = {};", variable.text, partial->value.text));
-    partial->value = variable;
-  }
+  carry(carried, counter.scope);
   std::vector<int> kept = end_step(counter.scope, &fold);
   code_.close_loop(counter, range[0], range[1]);
   return kept;
@@ -94,8 +170,7 @@ void Emitter::repair(const Nest::Fold& fold, size_t k, const Point& point) {
   const Axes tile = fold.members[k].span.tile;
   stateful_.clear();
   for_each_point(tile, point, [&](const Point& at) {
-    previous_[key(mix(member_key(member), hash(fold.loop.axis)), tile, at)] =
-        state(fold, k, at).value;
+    previous_[state_key(fold, k, at)] = state(fold, k, at).value;
   });
   if (member->operands.size() == 1) return;
   for_each_point(tile, point, [&](const Point& at) {

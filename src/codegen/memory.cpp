@@ -107,6 +107,33 @@ Value Emitter::load(const Term& access, const Point& point, Scope* now) {
   return result;
 }
 
+/// Folds `element` into a total that the loop of `scope` carries, and returns the new total. A long
+/// sum of floats also carries what its last addition lost, and adds that to the next (Kahan).
+Value Emitter::scan(const Term& access, const Value& element, Scope* scope) {
+  constexpr int64_t longest_chain = 32;
+  const DType type = element.type;
+  const auto carried = [&](const std::function<Value(const Value& old)>& next) {
+    Value empty = code_.literal(type, identity(access->op, type));
+    if (element.simd) empty = code_.broadcast(empty);
+    const Value variable = code_.snapshot(scope->parent, type, element.simd, empty.text, true);
+    Value result = next(code_.snapshot(scope, type, element.simd, variable.text));
+    code_.statement(scope, fmt::format("{} = {};", variable.text, result.text));
+    return result;
+  };
+  return carried([&](const Value& old) {
+    if (access->op != Op::Add || !is_float(type) ||
+        extent_of(access->index.back()).max() <= longest_chain)
+      return code_.apply(access->op, type, {old, element});
+    Value total;
+    carried([&](const Value& lost_before) {
+      const Value addend = code_.infix(element, "+", lost_before);
+      total = code_.infix(old, "+", addend);
+      return code_.call("lost_by_adding", type, {old, addend, total});
+    });
+    return total;
+  });
+}
+
 Value Emitter::stored_value(const Term& access, const Point& point, Scope* scope) {
   Value result = value(access->operands[0], point);
   if (is_simd(nest_.span(access).tile)) result = code_.broadcast(result);
@@ -114,12 +141,7 @@ Value Emitter::stored_value(const Term& access, const Point& point, Scope* scope
     result = code_.apply(access->op, result.type,
                          {code_.convert(result.type, load(access, point, scope)), result});
   } else if (access->write == Write::Scan && !access->index.back().constant()) {
-    Value start = code_.literal(result.type, identity(access->op, result.type));
-    if (result.simd) start = code_.broadcast(start);
-    const Value total = code_.snapshot(scope->parent, result.type, result.simd, start.text, true);
-    result = code_.apply(access->op, result.type,
-                         {code_.snapshot(scope, result.type, result.simd, total.text), result});
-    code_.statement(scope, fmt::format("{} = {};", total.text, result.text));
+    result = scan(access, result, scope);
   }
   return code_.convert(nest_.params[access->id].type, result);
 }

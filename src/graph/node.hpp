@@ -1,6 +1,7 @@
 // The graph's representation: primitives in order of creation, each after its operands.
 #pragma once
 
+#include <set>
 #include <unordered_map>
 #include <variant>
 
@@ -102,6 +103,8 @@ struct GraphData {
     int axis;
   };
   std::map<int, OpName> names;
+  std::set<int>
+      written_casts;       ///< The casts to a half that `to` made. Only the tensor API reads it.
   bool from_file = false;  ///< Then nobody vouches for its index maps, as the ops do for theirs.
 
   /// Verifies the node, and returns its number or that of an equal one.

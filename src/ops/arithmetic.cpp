@@ -32,7 +32,7 @@ Tensor power_by_bits(const Tensor& base, const Tensor& exponent, int bits) {
   Tensor result = ones_like(base);
   Tensor squared = base;
   for (int bit = 0; bit < bits; bit++) {
-    result = where(to((exponent >> bit) & 1, DType::Bool), result * squared, result);
+    result = where(as_type((exponent >> bit) & 1, DType::Bool), result * squared, result);
     squared = squared * squared;
   }
   return result;
@@ -49,7 +49,7 @@ Tensor real_power(const Tensor& base, const Tensor& exponent) {
   const Tensor size = abs(base);
   // A small whole part of the exponent is multiplied out, so that 5 ^ 2 is exactly 25.
   const Tensor whole = where(abs(exponent) < 64, trunc(exponent), 0);
-  const Tensor product = power_by_bits(size, to(abs(whole), DType::I32), 6);
+  const Tensor product = power_by_bits(size, as_type(abs(whole), DType::I32), 6);
   const Tensor rest = where(whole == exponent, 1, exp2((exponent - whole) * log2(size)));
   const Tensor magnitude = where(whole < 0, rest / product, rest * product);
   const Tensor odd = abs(fmod(exponent, 2)) == 1;
@@ -98,22 +98,22 @@ Tensor passing_over_nan(const Tensor& a, const Tensor& b, const Tensor& otherwis
 
 Tensor operator+(const TensorLike& a, const TensorLike& b) {
   const Operands x = prepare("add", a, b);
-  return to(map(x.result == DType::Bool ? Op::Or : Op::Add, {x.a, x.b}), x.result);
+  return as_type(map(x.result == DType::Bool ? Op::Or : Op::Add, {x.a, x.b}), x.result);
 }
 
 Tensor operator-(const TensorLike& a, const TensorLike& b) {
   const Operands x = prepare_numbers("sub", a, b);
-  return to(map(Op::Add, {x.a, negative(x.b)}), x.result);
+  return as_type(map(Op::Add, {x.a, negative(x.b)}), x.result);
 }
 
 Tensor operator*(const TensorLike& a, const TensorLike& b) {
   const Operands x = prepare("mul", a, b);
-  return to(map(x.result == DType::Bool ? Op::And : Op::Mul, {x.a, x.b}), x.result);
+  return as_type(map(x.result == DType::Bool ? Op::And : Op::Mul, {x.a, x.b}), x.result);
 }
 
 Tensor operator/(const TensorLike& a, const TensorLike& b) {
   const Operands x = prepare("div", a, b, true);
-  return to(map(Op::Div, {x.a, x.b}), x.result);
+  return as_type(map(Op::Div, {x.a, x.b}), x.result);
 }
 
 Tensor operator%(const TensorLike& a, const TensorLike& b) { return remainder(a, b); }
@@ -132,7 +132,7 @@ Tensor abs(const Tensor& x) {
 }
 
 Tensor sign(const Tensor& x) {
-  return x.dtype() == DType::Bool ? x : to(x > 0, x.dtype()) - to(x < 0, x.dtype());
+  return x.dtype() == DType::Bool ? x : as_type(x > 0, x.dtype()) - as_type(x < 0, x.dtype());
 }
 
 Tensor signbit(const Tensor& x) { return (is_float(x.dtype()) ? bits_of(x) : x) < 0; }
@@ -142,7 +142,7 @@ Tensor copysign(const TensorLike& size, const TensorLike& sign) {
   const Tensor bits = bits_of(x.a);
   const int64_t sign_bit = identity(Op::Max, bits.dtype()).bits;
   const Tensor result = bitcast((bits & ~sign_bit) | (bits_of(x.b) & sign_bit), x.a.dtype());
-  return to(same_as(abs(x.a) * where(bits_of(x.b) < 0, -1, ones_like(x.a)), result), x.result);
+  return as_type(same_as(abs(x.a) * where(bits_of(x.b) < 0, -1, ones_like(x.a)), result), x.result);
 }
 
 Tensor square(const Tensor& x) { return pow(x, 2); }
@@ -152,28 +152,29 @@ Tensor floor_divide(const TensorLike& a, const TensorLike& b) {
   const Tensor quotient = map(Op::Div, {x.a, x.b});
   if (!is_signed(x.result)) return quotient;
   const Tensor rest = map(Op::Mod, {x.a, x.b});
-  const Tensor excess = to(rounded_up(rest, x.b), rest.dtype());
+  const Tensor excess = as_type(rounded_up(rest, x.b), rest.dtype());
   if (!is_float(x.result)) return quotient - excess;
   // floor(a / b) would be wrong where the division rounds up to a whole number.
   const Tensor whole = round((x.a - rest) / x.b) - excess;
-  return to(where(x.b == 0, quotient, where(whole == 0, copysign(0, quotient), whole)), x.result);
+  return as_type(where(x.b == 0, quotient, where(whole == 0, copysign(0, quotient), whole)),
+                 x.result);
 }
 
 Tensor remainder(const TensorLike& a, const TensorLike& b) {
   const Operands x = prepare_numbers("remainder", a, b);
   const Tensor rest = map(Op::Mod, {x.a, x.b});
   if (!is_signed(x.result)) return rest;
-  return to(where(rounded_up(rest, x.b), rest + x.b, rest), x.result);
+  return as_type(where(rounded_up(rest, x.b), rest + x.b, rest), x.result);
 }
 
 Tensor fmod(const TensorLike& a, const TensorLike& b) {
   const Operands x = prepare_numbers("fmod", a, b);
-  return to(map(Op::Mod, {x.a, x.b}), x.result);
+  return as_type(map(Op::Mod, {x.a, x.b}), x.result);
 }
 
 Tensor pow(const TensorLike& base, const TensorLike& exponent) {
   const Operands x = prepare_numbers("pow", base, exponent);
-  return to(power(x.a, x.b, as_number(exponent)), x.result);
+  return as_type(power(x.a, x.b, as_number(exponent)), x.result);
 }
 
 Tensor maximum(const TensorLike& a, const TensorLike& b) {
@@ -224,7 +225,7 @@ Tensor lerp(const Tensor& start, const Tensor& end, const TensorLike& weight) {
   const DType type = working_type(common.type);
   const Tensor a = common.as(start, type), b = common.as(end, type), w = common.as(weight, type);
   // Going from the nearer end makes both ends exact.
-  return to(where(abs(w) < 0.5, a + w * (b - a), b - (b - a) * (1 - w)), common.type);
+  return as_type(where(abs(w) < 0.5, a + w * (b - a), b - (b - a) * (1 - w)), common.type);
 }
 
 Tensor nan_to_num(const Tensor& x, double nan, std::optional<double> posinf,

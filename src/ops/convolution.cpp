@@ -29,6 +29,51 @@ Sweep sweep_of(Name op, const ConvolutionOptions& options, int axis, int axes) {
           entry("output padding", options.output_padding, 0)};
 }
 
+/// A transposed convolution that multiplies no padding, which beside an infinite weight would give
+/// NaN. Each place of the input is multiplied with every tap, and each output then adds up the
+/// products that land on it. `shape` is [batch, places..., group, out].
+Tensor overlap_and_add(Name op, const Tensor& x, const Tensor& weight, Shape shape,
+                       const ConvolutionOptions& options) {
+  const int axes = x.dim() - 2;
+  const Shape image = x.shape(), kernel = weight.shape();
+  const Shape window(kernel.begin() + 2, kernel.end());
+  const Dim in = kernel[0] / options.groups, out = kernel[1];
+
+  // The products are [batch, places..., group, tap and out, in].
+  Shape all = splice(image, 1, 2, {});
+  all.insert(all.end(), {options.groups, numel(window) * out, in});
+  std::vector<Expr> at = make_axes(all);
+  const Expr channel = at[axes + 1] * in + at.back();
+  const std::vector<Expr> column = unflatten(at[axes + 2], splice(window, axes, axes, {out}));
+  const Tensor products =
+      view(widen(x), all, splice({at.begin(), at.begin() + axes + 1}, 1, 1, {channel})) *
+      view(widen(weight), all,
+           splice({column.begin(), column.end() - 1}, 0, 0, {channel, column.back()}));
+  const Tensor columns = reduce(Op::Add, products, {axes + 3}, false);
+
+  // Without dilation, only every stride-th tap reaches an output.
+  const auto step_of = [](const Sweep& sweep) { return sweep.dilation == 1 ? sweep.stride : 1; };
+  Shape reaching;
+  for (int axis = 0; axis < axes; axis++)
+    reaching.push_back(ceil_div(window[axis], step_of(sweep_of(op, options, axis, axes))));
+  shape.push_back(numel(reaching));
+  at = make_axes(shape);
+  std::vector<Expr> taps = unflatten(at.back(), reaching);
+  std::vector<Expr> index = {at[0]}, guards;
+  for (int axis = 0; axis < axes; axis++) {
+    const Sweep sweep = sweep_of(op, options, axis, axes);
+    const Expr padded = at[axis + 1] + sweep.padding;
+    const int64_t step = step_of(sweep);
+    const Expr distance = padded / step - taps[axis] * sweep.dilation;
+    index.push_back(distance / (sweep.stride / step));
+    guards.push_back(-(distance % (sweep.stride / step)));
+    taps[axis] = taps[axis] * step + padded % step;
+    guards.push_back(window[axis] - 1 - taps[axis]);
+  }
+  index.insert(index.end(), {at[axes + 1], flatten(taps, window) * out + at[axes + 2]});
+  return reduce(Op::Add, guarded_view(columns, shape, index, {}, guards), {axes + 3}, false);
+}
+
 Tensor convolve(Name op, const Tensor& x, const Tensor& weight, const Tensor& bias,
                 const ConvolutionOptions& options, int axes) {
   const auto refuse = [&](Name reason) {
@@ -87,7 +132,10 @@ Tensor convolve(Name op, const Tensor& x, const Tensor& weight, const Tensor& bi
   const Tensor wide = widen(x);
   const Tensor products = add_node(x.graph(), windows, wide.dtype(), shape, {wide}) *
                           view(widen(weight), shape, weights);
-  Tensor result = flatten(reduce(Op::Add, products, {axes + 3}, false), -2);
+  Tensor result = reduce(Op::Add, products, {axes + 3}, false);
+  if (transposed && numel(result.shape()) != 0)
+    result = same_as(result, overlap_and_add(op, x, weight, result.shape(), options));
+  result = flatten(result, -2);
   if (bias.defined()) {
     if (bias.shape() != Shape{out * groups}) refuse("the bias is " + describe(bias));
     require_same_type(op, x, bias);
@@ -96,7 +144,7 @@ Tensor convolve(Name op, const Tensor& x, const Tensor& weight, const Tensor& bi
   std::vector<int> order(axes + 2);
   std::iota(order.begin() + 1, order.end(), 0);
   order[1] = axes + 1;
-  return permute(to(result, x.dtype()), order);
+  return permute(as_type(result, x.dtype()), order);
 }
 
 }  // namespace

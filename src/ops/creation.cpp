@@ -43,19 +43,39 @@ Tensor linspace(const Graph& graph, double start, double end, const Dim& steps, 
   const Dim last = max(steps - 1, 1);
   const Tensor step = full_like(at, end - start) / last;
   // Going from the nearer end makes both ends exact.
-  return to(where(at * 2 < last, start + at * step, end - (last - at) * step), type);
+  return as_type(where(at * 2 < last, start + at * step, end - (last - at) * step), type);
 }
 
 Tensor eye(const Graph& graph, const Dim& rows, const Dim& columns, DType type) {
   const Shape shape = {rows, columns};
   require_sizes("eye", shape);
-  return to(positions(graph, shape, 0) == positions(graph, shape, 1), type);
+  return as_type(positions(graph, shape, 0) == positions(graph, shape, 1), type);
+}
+
+Tensor ops::as_type(const Tensor& x, DType type) {
+  if (x.dtype() == type) return x;
+  return add_node(x.graph(), primitive::Map{Op::Cast}, type, x.shape(), {x});
+}
+
+Tensor ops::as_written(const Tensor& x) {
+  const GraphData& graph = GraphAccess::data(x.graph());
+  int source = GraphAccess::node(x.graph(), x);
+  while (graph.nodes[source].as<primitive::View>() || graph.nodes[source].as<primitive::Detach>())
+    source = graph.nodes[source].operands[0];
+  if (!graph.written_casts.contains(source)) return x;
+  // A half that is read as bits has to be rounded first.
+  return same_as(x, bitcast(bitcast(x, DType::I16), x.dtype()));
 }
 
 Tensor to(const Tensor& x, DType type) {
   if (x.dtype() == type) return x;
-  return add_node(x.graph(), primitive::Map{Op::Cast}, type, x.shape(), {x});
+  const Tensor result = as_type(as_written(x), type);
+  if (is_half(type))
+    GraphAccess::data(x.graph()).written_casts.insert(GraphAccess::node(x.graph(), result));
+  return result;
 }
+
+Tensor widen(const Tensor& x) { return as_type(x, working_type(x.dtype())); }
 
 Tensor bitcast(const Tensor& x, DType type) {
   if (x.dtype() == type) return x;

@@ -120,7 +120,7 @@ Labelled contract(const std::vector<Labelled>& factors, const Labels& kept,
     const Tensor spread = view(widen(x), shape, index);
     product = product.defined() ? product * spread : spread;
   }
-  return {to(reduce(Op::Add, product, summed, false), factors[0].value.dtype()), free};
+  return {as_type(reduce(Op::Add, product, summed, false), factors[0].value.dtype()), free};
 }
 
 }  // namespace

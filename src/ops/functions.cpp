@@ -71,7 +71,7 @@ Tensor logaddexp(const TensorLike& a, const TensorLike& b) {
   const Operands x = prepare("logaddexp", a, b, true);
   // Equal infinities have no difference.
   const Tensor gap = where(x.a == x.b, 0, magnitude(x.a - x.b));
-  return to(named("logaddexp", {x.a, x.b}, maximum(x.a, x.b) + log1p(exp(-gap))), x.result);
+  return as_type(named("logaddexp", {x.a, x.b}, maximum(x.a, x.b) + log1p(exp(-gap))), x.result);
 }
 
 Tensor xlogy(const TensorLike& x, const TensorLike& y) {
@@ -79,7 +79,7 @@ Tensor xlogy(const TensorLike& x, const TensorLike& y) {
   const Tensor product = a * log(b);
   // This has the slope at a = 0, but would give -0 there.
   const Tensor smooth = where((a == 0) & ((b <= 0) | isinf(b)), 0, product);
-  return to(same_as(smooth, where((a == 0) & ~isnan(b), 0, product)), result);
+  return as_type(same_as(smooth, where((a == 0) & ~isnan(b), 0, product)), result);
 }
 
 Tensor hypot(const TensorLike& a, const TensorLike& b) {
@@ -87,7 +87,7 @@ Tensor hypot(const TensorLike& a, const TensorLike& b) {
   const Tensor longer = maximum(abs(x.a), abs(x.b));
   const Tensor ratio = where(longer == 0, 0, minimum(abs(x.a), abs(x.b)) / longer);
   const Tensor length = where(isinf(x.a) | isinf(x.b), infinity, longer * sqrt(1 + ratio * ratio));
-  return to(named("hypot", {x.a, x.b}, length), x.result);
+  return as_type(named("hypot", {x.a, x.b}, length), x.result);
 }
 
 Tensor tan(const Tensor& x) {
@@ -101,7 +101,7 @@ Tensor atan2(const TensorLike& y, const TensorLike& x) {
   const Tensor eighth = small_atan(slope);
   const Tensor quarter = where(rise > run, pi / 2 - eighth, eighth);
   const Tensor angle = copysign(where(signbit(point.b), pi - quarter, quarter), point.a);
-  return to(named("atan2", {point.a, point.b}, angle), point.result);
+  return as_type(named("atan2", {point.a, point.b}, angle), point.result);
 }
 
 Tensor atan(const Tensor& x) {

@@ -110,9 +110,9 @@ Tensor scatter_reduce(const Tensor& x, int axis, const Tensor& index, const Tens
       return scatter_add(include_self ? base : scatter(base, axis, index, 0), axis, index, terms);
     };
     const Tensor total = add_up(widen(x), widen(source));
-    if (reduction == "sum") return to(total, x.dtype());
+    if (reduction == "sum") return as_type(total, x.dtype());
     const Tensor count = add_up(ones(x.graph(), x.shape(), DType::I64), 1);
-    return to(is_float(x.dtype()) ? total / count : floor_divide(total, count), x.dtype());
+    return as_type(is_float(x.dtype()) ? total / count : floor_divide(total, count), x.dtype());
   }
   if (reduction != "prod" && reduction != "amax" && reduction != "amin") {
     fail("{}: the reduction is \"sum\", \"prod\", \"mean\", \"amax\" or \"amin\", not \"{}\"", op,
@@ -122,7 +122,8 @@ Tensor scatter_reduce(const Tensor& x, int axis, const Tensor& index, const Tens
     return reduction == "prod" ? a * b : reduction == "amax" ? maximum(a, b) : minimum(a, b);
   };
   const Tensor values = corner(widen(source), index.shape());
-  return to(scatter_by_sorting(widen(x), axis, index, values, combine, include_self), x.dtype());
+  return as_type(scatter_by_sorting(widen(x), axis, index, values, combine, include_self),
+                 x.dtype());
 }
 
 Tensor index_copy(const Tensor& x, int axis, const Tensor& index, const Tensor& source) {
@@ -154,7 +155,7 @@ Tensor one_hot(const Tensor& ids, const Dim& classes) {
   require_sizes("one_hot", {classes});
   // Looking the ids up has the run check them.
   const Tensor all = arange(ids.graph(), classes);
-  return to(embedding(ids, unsqueeze(all, 1)) == all, DType::I64);
+  return as_type(embedding(ids, unsqueeze(all, 1)) == all, DType::I64);
 }
 
 }  // namespace snell

@@ -21,7 +21,7 @@ Tensor filter(const Tensor& x, int axis, const Tensor& centres, const Tensor& st
   const Dim given = x.size(axis);
   const DType type = index_type(given + reach);
   const Tensor taps =
-      unsqueeze(to(floor(centres), type), 1) + arange(x.graph(), -reach, reach + 1, 1, type);
+      unsqueeze(as_type(floor(centres), type), 1) + arange(x.graph(), -reach, reach + 1, 1, type);
   const Tensor distance = abs(taps - unsqueeze(centres - 0.5, 1)) / unsqueeze(maximum(step, 1), 1);
   const Tensor raw = is_linear ? relu(1 - distance)
                                : where(distance < 1, cubic(distance, -0.5, true),
@@ -59,7 +59,7 @@ Tensor resample(const Tensor& x, int axis, const Dim& size, double scale,
   if (options.mode == "linear") position = relu(position);
   const Tensor below = floor(position);
   const auto sample = [&](int tap) {
-    return take(x, axis, clamp_index(to(below, index_type(given + 2)) + tap, given));
+    return take(x, axis, clamp_index(as_type(below, index_type(given + 2)) + tap, given));
   };
   if (nearest) return sample(0);
   const Tensor fraction = reshape(position - below, splice(Shape(x.dim() - axis, 1), 0, 1, {size}));
@@ -91,7 +91,7 @@ Tensor interpolate(const Tensor& x, const Shape& size, const InterpolateOptions&
     const double scale = options.scales.empty() ? 0 : options.scales.end()[-back];
     result = resample(result, nonempty_axes(op, x, -back)[0], size.end()[-back], scale, options);
   }
-  return to(result, x.dtype());
+  return as_type(result, x.dtype());
 }
 
 }  // namespace snell

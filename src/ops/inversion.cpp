@@ -154,7 +154,7 @@ Tensor sum_to_source(const Tensor& view, const Tensor& values) {
   const auto size = [](const Shape& shape) { return static_cast<double>(typical(numel(shape))); };
   if (size(source) * size(lost) > most_waste * std::max(size(source), size(node.shape)) ||
       source.size() == max_rank)
-    return to(sum_by_scatter(map, source, widen(values)), values.dtype());
+    return as_type(sum_by_scatter(map, source, widen(values)), values.dtype());
 
   Shape shape = source;
   if (!lost.empty()) shape.push_back(numel(lost));

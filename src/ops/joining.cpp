@@ -28,7 +28,7 @@ Tensor concatenate(Name op, const std::vector<Tensor>& tensors, int axis) {
     for (const Tensor& x : tensors) common = promote(op, common, x.dtype());
     std::vector<Tensor> halves[2];
     for (auto x = tensors.begin(); x != tensors.end(); ++x)
-      halves[x >= middle].push_back(to(*x, common));
+      halves[x >= middle].push_back(as_type(*x, common));
     return concatenate(op, {concatenate(op, halves[0], axis), concatenate(op, halves[1], axis)},
                        axis);
   }
@@ -46,7 +46,7 @@ Tensor concatenate(Name op, const std::vector<Tensor>& tensors, int axis) {
   Tensor result;
   for (const Tensor& x : tensors) {
     if (x.size(axis) == 0) continue;
-    const Tensor piece = place(to(x, type), shape, origin, {});
+    const Tensor piece = place(as_type(x, type), shape, origin, {});
     result = result.defined()
                  ? where(along(make_axis(axis, shape[axis])) < along(origin[axis]), result, piece)
                  : piece;

@@ -76,7 +76,7 @@ Tensor apply_masks(Name op, Tensor scores, const AttentionOptions& options) {
     fail("{}: the mask must be bools or floats that broadcast to {}, not {}", op,
          to_string(scores.shape()), describe(mask));
   }
-  return is_float(mask.dtype()) ? scores + to(mask, scores.dtype())
+  return is_float(mask.dtype()) ? scores + as_type(mask, scores.dtype())
                                 : where(mask, scores, -infinity);
 }
 
@@ -84,9 +84,9 @@ Tensor apply_masks(Name op, Tensor scores, const AttentionOptions& options) {
 
 Tensor matmul(const Tensor& a, const Tensor& b) {
   require_contractible("matmul", a, b, b.dim() > 1 ? -2 : -1);
-  if (b.dim() == 1) return to(dot(widen(a), widen(b)), a.dtype());
-  if (a.dim() == 1) return to(dot(widen(a), transpose(widen(b), -1, -2)), a.dtype());
-  return to(dot_matrices(a, b), a.dtype());
+  if (b.dim() == 1) return as_type(dot(widen(a), widen(b)), a.dtype());
+  if (a.dim() == 1) return as_type(dot(widen(a), transpose(widen(b), -1, -2)), a.dtype());
+  return as_type(dot_matrices(a, b), a.dtype());
 }
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
@@ -94,10 +94,10 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
     fail("linear: the weight must have two axes, not {}", to_string(weight.shape()));
   require_contractible("linear", x, weight, -1);
   const Tensor product = dot(unsqueeze(widen(x), -2), widen(weight));
-  if (!bias.defined()) return to(product, x.dtype());
+  if (!bias.defined()) return as_type(product, x.dtype());
   require_same_type("linear", x, bias);
   require_shape("linear", "bias", bias, {weight.size(0)});
-  return to(product + widen(bias), x.dtype());
+  return as_type(product + widen(bias), x.dtype());
 }
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& target, std::string_view reduction,
@@ -114,14 +114,14 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target, std::string_vie
     fail("{}: the target for {} must be {}, not {}", op, to_string(logits.shape()),
          to_string(expected), to_string(target.shape()));
   }
-  const Tensor ignored = to(target, DType::I64) == ignore_index;
+  const Tensor ignored = as_type(target, DType::I64) == ignore_index;
   const Tensor classes = unsqueeze(where(ignored, 0, target), axis);
   // Only the one element of log_softmax, whose gradient then needs no sum along the classes.
   const Tensor shifted = widen(logits) - detach(reduce(Op::Max, widen(logits), {axis}, true));
   const Tensor picked = gather(shifted, axis, classes) - log(sum(exp(shifted), axis, true));
   const Tensor losses = where(ignored, 0, -squeeze(picked, axis));
-  if (reduction == "none") return to(losses, logits.dtype());
-  return to(reduction == "sum" ? sum(losses) : sum(losses) / sum(~ignored), logits.dtype());
+  if (reduction == "none") return as_type(losses, logits.dtype());
+  return as_type(reduction == "sum" ? sum(losses) : sum(losses) / sum(~ignored), logits.dtype());
 }
 
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -146,15 +146,15 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   const Tensor scores = apply_masks(op, products * scale, options);
   // Rounding the weights as a half-precision softmax would lets matrix instructions multiply them.
   const auto mix = [&](const Tensor& by) {
-    const Tensor weights = widen(to(softmax(by, -1), query.dtype()));
+    const Tensor weights = widen(as_type(softmax(by, -1), query.dtype()));
     return dot_matrices(weights, values);
   };
   const Tensor mixed = mix(scores);
-  if (!options.mask.defined()) return to(mixed, query.dtype());
+  if (!options.mask.defined()) return as_type(mixed, query.dtype());
   const Tensor sees_nothing = reduce(Op::Max, scores, {scores.dim() - 1}, true) == -infinity;
   const Tensor result = where(sees_nothing, 0, mixed);
-  return to(same_as(where(sees_nothing, 0, mix(where(sees_nothing, 0, scores))), result),
-            query.dtype());
+  return as_type(same_as(where(sees_nothing, 0, mix(where(sees_nothing, 0, scores))), result),
+                 query.dtype());
 }
 
 }  // namespace snell

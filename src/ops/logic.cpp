@@ -73,18 +73,18 @@ Tensor isinf(const Tensor& x) { return abs(x) == infinity; }
 Tensor isfinite(const Tensor& x) { return abs(x) < infinity; }
 
 Tensor logical_and(const Tensor& a, const Tensor& b) {
-  return bitwise("logical_and", Op::And, to(a, DType::Bool), to(b, DType::Bool));
+  return bitwise("logical_and", Op::And, as_type(a, DType::Bool), as_type(b, DType::Bool));
 }
 
 Tensor logical_or(const Tensor& a, const Tensor& b) {
-  return bitwise("logical_or", Op::Or, to(a, DType::Bool), to(b, DType::Bool));
+  return bitwise("logical_or", Op::Or, as_type(a, DType::Bool), as_type(b, DType::Bool));
 }
 
 Tensor logical_xor(const Tensor& a, const Tensor& b) {
-  return bitwise("logical_xor", Op::Xor, to(a, DType::Bool), to(b, DType::Bool));
+  return bitwise("logical_xor", Op::Xor, as_type(a, DType::Bool), as_type(b, DType::Bool));
 }
 
-Tensor logical_not(const Tensor& x) { return ~to(x, DType::Bool); }
+Tensor logical_not(const Tensor& x) { return ~as_type(x, DType::Bool); }
 
 Tensor operator&(const TensorLike& a, const TensorLike& b) {
   return bitwise("bitwise_and", Op::And, a, b);

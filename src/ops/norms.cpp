@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "ops/primitives.hpp"
+#include "ops/moments.hpp"
 
 namespace snell {
 using namespace ops;
@@ -34,7 +34,7 @@ void require_channels(Name op, const Tensor& x) {
 Tensor along(Name op, Name role, const Tensor& given, const Tensor& x, int begin, int end) {
   const Shape shape = x.shape();
   require_shape(op, role, given, {shape.begin() + begin, shape.begin() + end});
-  return reshape(to(given, x.dtype()), splice(Shape(x.dim() - end, 1), 0, 0, given.shape()));
+  return reshape(as_type(given, x.dtype()), splice(Shape(x.dim() - end, 1), 0, 0, given.shape()));
 }
 
 Tensor scale_and_shift(Name op, Tensor x, int begin, int end, const Tensor& weight,
@@ -44,7 +44,8 @@ Tensor scale_and_shift(Name op, Tensor x, int begin, int end, const Tensor& weig
 }
 
 Tensor standardize(const Tensor& x, const std::vector<int>& axes, double eps) {
-  return (x - mean(x, axes, true)) * rsqrt(var(x, axes, 0, true) + eps);
+  const Moments moments(x, axes);
+  return moments.centred * rsqrt(moments.sum_of_squares / count_along(x, axes) + eps);
 }
 
 Tensor normalize_groups(Name op, const Tensor& x, const Dim& groups, const Tensor& weight,
@@ -54,7 +55,7 @@ Tensor normalize_groups(Name op, const Tensor& x, const Dim& groups, const Tenso
          groups.str());
   const Tensor grouped = unflatten(widen(x), 1, {groups, x.size(1) / groups});
   const Tensor unit = flatten(standardize(grouped, axes_from(2, grouped), eps), 1, 2);
-  return to(scale_and_shift(op, unit, 1, 2, weight, bias), x.dtype());
+  return as_type(scale_and_shift(op, unit, 1, 2, weight, bias), x.dtype());
 }
 
 }  // namespace
@@ -65,14 +66,14 @@ Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& we
   const double epsilon = eps.value_or(x.dtype() == DType::F64 ? 0x1p-52 : 0x1p-23);
   const Tensor wide = widen(x);
   const Tensor unit = wide * rsqrt(mean(wide * wide, axes, true) + epsilon);
-  return to(scale_and_shift("rms_norm", unit, axes[0], x.dim(), weight, {}), x.dtype());
+  return as_type(scale_and_shift("rms_norm", unit, axes[0], x.dim(), weight, {}), x.dtype());
 }
 
 Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
                   const Tensor& bias, double eps) {
   const std::vector<int> axes = normalized_axes("layer_norm", x, normalized_shape);
   const Tensor unit = standardize(widen(x), axes, eps);
-  return to(scale_and_shift("layer_norm", unit, axes[0], x.dim(), weight, bias), x.dtype());
+  return as_type(scale_and_shift("layer_norm", unit, axes[0], x.dim(), weight, bias), x.dtype());
 }
 
 Tensor batch_norm(const Tensor& x, const Tensor& mean, const Tensor& var, const Tensor& weight,
@@ -84,17 +85,17 @@ Tensor batch_norm(const Tensor& x, const Tensor& mean, const Tensor& var, const 
   if (!mean.defined()) {
     std::vector<int> axes = axes_from(1, x);
     axes[0] = 0;
-    return to(scale_and_shift(op, standardize(wide, axes, eps), 1, 2, weight, bias), x.dtype());
+    return as_type(scale_and_shift(op, standardize(wide, axes, eps), 1, 2, weight, bias),
+                   x.dtype());
   }
-  // All but one product and one sum is done once for each channel.
   const auto channels = [&](Name role, const Tensor& given) {
     return along(op, role, given, wide, 1, 2);
   };
   Tensor scale = rsqrt(channels("variance", var) + eps);
   if (weight.defined()) scale = scale * channels("weight", weight);
-  Tensor shift = -channels("mean", mean) * scale;
-  if (bias.defined()) shift = shift + channels("bias", bias);
-  return to(wide * scale + shift, x.dtype());
+  // The mean goes first: scaled by itself, a large one would take the result's digits with it.
+  const Tensor scaled = (wide - channels("mean", mean)) * scale;
+  return as_type(bias.defined() ? scaled + channels("bias", bias) : scaled, x.dtype());
 }
 
 Tensor group_norm(const Tensor& x, const Dim& groups, const Tensor& weight, const Tensor& bias,
@@ -111,7 +112,7 @@ Tensor instance_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, 
 Tensor normalize(const Tensor& x, double order, int axis, double eps) {
   require_float("normalize", x);
   checked_axes("normalize", x, axis);
-  return to(widen(x) / maximum(vector_norm(widen(x), order, axis, true), eps), x.dtype());
+  return as_type(widen(x) / maximum(vector_norm(widen(x), order, axis, true), eps), x.dtype());
 }
 
 }  // namespace snell

@@ -118,7 +118,7 @@ ValuesAndIndices greatest(const Tensor& x, const std::vector<Slide>& slides) {
   // The last NaN wins, else the first of the greatest values.
   const Tensor rank = where(isnan(seen), place, where(wins, ~place, identity(Op::Max, type).bits));
   const Tensor best = fold_window(Op::Max, rank);
-  const Tensor indices = to(where(best < 0, ~best, best), DType::I64);
+  const Tensor indices = as_type(where(best < 0, ~best, best), DType::I64);
   const auto planes = [&](const Tensor& y) { return flatten(y, static_cast<int>(begin)); };
   return {same_as(reshape(gather(planes(x), -1, planes(indices)), values.shape()), values),
           indices};
@@ -132,7 +132,7 @@ Tensor average(Name op, const Tensor& x, const std::vector<Slide>& slides,
   Expr count = 1;
   for (const Slide& slide : slides) count = count * slide.divisor;
   if (divisor) count = *divisor;
-  return to(total / iota(x.graph(), total.shape(), count, total.dtype()), x.dtype());
+  return as_type(total / iota(x.graph(), total.shape(), count, total.dtype()), x.dtype());
 }
 
 }  // namespace

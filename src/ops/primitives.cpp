@@ -89,7 +89,7 @@ Tensor restore_axes(const Tensor& x, const std::vector<int>& axes) {
 Tensor clamp_index(const Tensor& index, const Dim& extent) {
   const bool narrow = size_of(index.dtype()) <= 4 && index_type(extent) == DType::I32;
   const Tensor raised =
-      to(is_signed(index.dtype()) ? relu(index) : index, narrow ? DType::U32 : DType::U64);
+      as_type(is_signed(index.dtype()) ? relu(index) : index, narrow ? DType::U32 : DType::U64);
   return minimum(raised, extent - 1);
 }
 

@@ -13,7 +13,10 @@ constexpr bool is_half(DType type) { return type == DType::F16 || type == DType:
 constexpr DType working_type(DType type) {
   return is_half(type) || is_byte_float(type) ? DType::F32 : type;
 }
-inline Tensor widen(const Tensor& x) { return to(x, working_type(x.dtype())); }
+/// A cast within an op. Unlike the caller's own `to`, it never obliges a half to be rounded.
+Tensor as_type(const Tensor& x, DType type);
+/// `x`, but sure to be rounded if it is a half that the caller has made with `to`.
+Tensor as_written(const Tensor& x);
 
 /// The type of a sum or a product of the elements.
 inline DType sum_type(const Tensor& x) { return is_float(x.dtype()) ? x.dtype() : DType::I64; }

@@ -57,7 +57,7 @@ Scalar convert(const TensorLike& number, DType type) {
 }
 
 Tensor spread(const Graph& graph, const Shape& shape, const TensorLike& x, DType type) {
-  if (as_tensor(x)) return broadcast(to(*as_tensor(x), type), shape);
+  if (as_tensor(x)) return broadcast(as_type(*as_tensor(x), type), shape);
   if (const auto* size = std::get_if<Dim>(&x.value)) return iota(graph, shape, *size, type);
   return add_node(graph, primitive::Literal{convert(x, type)}, type, shape);
 }
@@ -86,7 +86,9 @@ Common::Common(Name op, const std::vector<TensorLike>& arguments)
       type(type_of(op, arguments)) {}
 
 Tensor Common::as(const TensorLike& x, DType wanted) const {
-  return spread(graph, shape, x, wanted);
+  // Promotion to another type is a cast that the caller has written, if without words.
+  const bool is_promoted = as_tensor(x) && as_tensor(x)->dtype() != type;
+  return spread(graph, shape, is_promoted ? as_written(*as_tensor(x)) : x, wanted);
 }
 
 Scalar fill_value(Name op, const TensorLike& number, DType type) {

@@ -20,7 +20,7 @@ Tensor random_bits(Name op, const Shape& shape, const Tensor& seed, const Tensor
   const auto word = [&](Name role, const Tensor& x) {
     if (!is_integer(x.dtype()) || numel(x.shape()) != 1)
       fail("{}: the {} must be one integer, not {}", op, role, describe(x));
-    return to(reshape(x, {}), DType::U64);
+    return as_type(reshape(x, {}), DType::U64);
   };
   constexpr uint64_t step = 0x9e3779b97f4a7c15;
   const Tensor start = scramble(scramble(word("seed", seed) + step) + word("counter", counter));
@@ -31,8 +31,8 @@ Tensor random_bits(Name op, const Shape& shape, const Tensor& seed, const Tensor
 
 /// The middle of one of 2^23 equal parts of (0, 1), which f32 holds exactly.
 Tensor uniform(const Tensor& bits, int lowest_bit) {
-  const Tensor part = to(bits >> lowest_bit, DType::I32) & 0x7fffff;
-  return (to(part, DType::F32) + 0.5) * 0x1p-23;
+  const Tensor part = as_type(bits >> lowest_bit, DType::I32) & 0x7fffff;
+  return (as_type(part, DType::F32) + 0.5) * 0x1p-23;
 }
 
 }  // namespace
@@ -50,7 +50,7 @@ Tensor randint(int64_t low, int64_t high, const Shape& shape, const Tensor& seed
                const Tensor& counter) {
   if (low >= high) fail("randint: no number is at least {} and less than {}", low, high);
   const uint64_t count = static_cast<uint64_t>(high) - static_cast<uint64_t>(low);
-  return to(random_bits("randint", shape, seed, counter) % count, DType::I64) + low;
+  return as_type(random_bits("randint", shape, seed, counter) % count, DType::I64) + low;
 }
 
 Tensor randperm(const Dim& count, const Tensor& seed, const Tensor& counter) {
@@ -60,7 +60,7 @@ Tensor randperm(const Dim& count, const Tensor& seed, const Tensor& counter) {
 Tensor bernoulli(const Tensor& probabilities, const Tensor& seed, const Tensor& counter) {
   require_float("bernoulli", probabilities);
   const Tensor drawn = uniform(random_bits("bernoulli", probabilities.shape(), seed, counter), 41);
-  return to(drawn < probabilities, probabilities.dtype());
+  return as_type(drawn < probabilities, probabilities.dtype());
 }
 
 Tensor dropout(const Tensor& x, double p, const Tensor& seed, const Tensor& counter) {

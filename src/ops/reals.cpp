@@ -7,11 +7,15 @@ namespace snell::ops {
 
 Tensor on_reals(const Tensor& x, const std::function<Tensor(const Tensor&)>& function) {
   const DType result = is_float(x.dtype()) ? x.dtype() : DType::F32;
-  return to(function(to(x, working_type(result))), result);
+  return as_type(function(as_type(x, working_type(result))), result);
 }
 
 Tensor on_reals(Name op, const Tensor& x, const std::function<Tensor(const Tensor&)>& function) {
   return on_reals(x, [&](const Tensor& real) { return named(op, {real}, function(real)); });
+}
+
+Tensor root(const Tensor& x, double exponent) {
+  return same_as(where(x == 0, 0, pow(where(x == 0, 1, x), exponent)), pow(x, exponent));
 }
 
 Tensor polynomial(const Tensor& x, const std::vector<double>& coefficients) {

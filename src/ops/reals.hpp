@@ -11,6 +11,9 @@ Tensor on_reals(const Tensor& x, const std::function<Tensor(const Tensor&)>& fun
 /// The same, and leaves the op's name on the result.
 Tensor on_reals(Name op, const Tensor& x, const std::function<Tensor(const Tensor&)>& function);
 
+/// A power under 1 of what is never negative. It counts as flat at 0.
+Tensor root(const Tensor& x, double exponent);
+
 /// The coefficients start with the constant.
 Tensor polynomial(const Tensor& x, const std::vector<double>& coefficients);
 

@@ -1,7 +1,7 @@
 // Reductions, and softmax, which is made of them.
 #include <cmath>
 
-#include "ops/primitives.hpp"
+#include "ops/reals.hpp"
 
 namespace snell {
 using namespace ops;
@@ -19,7 +19,7 @@ Tensor first_greatest(Name op, const Tensor& x, std::optional<int> axis, bool ke
     // With its index in the same word, a value is read once, and so need not be stored.
     const Tensor to_end =
         iota(x.graph(), x.shape(), extent - 1 - make_axis(axes[0], extent), DType::I64);
-    const Tensor words = to(ordered_keys(x), DType::I64) << 32 | to_end;
+    const Tensor words = as_type(ordered_keys(x), DType::I64) << 32 | to_end;
     return extent - 1 - (reduce(Op::Max, words, axes, keepdim) & 0xffffffffU);
   }
   Tensor wins = x == reduce(Op::Max, x, axes, true);
@@ -27,7 +27,7 @@ Tensor first_greatest(Name op, const Tensor& x, std::optional<int> axis, bool ke
   // The earliest winner is the one with the greatest negated index.
   const Tensor rank = iota(x.graph(), x.shape(), -make_axis(axes[0], extent), type);
   const Tensor best = reduce(Op::Max, where(wins, rank, identity(Op::Max, type).bits), axes, false);
-  const Tensor position = to(-best, DType::I64);
+  const Tensor position = as_type(-best, DType::I64);
   return keepdim ? restore_axes(position, axes) : position;
 }
 
@@ -42,58 +42,33 @@ struct Exponentials {
   Tensor greatest, shifted, terms, total;
 };
 
-/// A power under 1 of what is never negative. It counts as flat at 0.
-Tensor root(const Tensor& x, double exponent) {
-  return same_as(where(x == 0, 0, pow(where(x == 0, 1, x), exponent)), pow(x, exponent));
-}
-
 ValuesAndIndices picked(const Tensor& x, int axis, const Tensor& values, const Tensor& indices) {
   if (x.dim() == 0) return {values, indices};
   const Tensor places = values.dim() == x.dim() ? indices : unsqueeze(indices, axis);
   return {same_as(reshape(gather(x, axis, places), values.shape()), values), indices};
 }
 
-/// In the working type.
-Tensor variance(Name op, const Tensor& x, const AxisList& axes, double correction, bool keepdim) {
-  require_float(op, x);
-  const std::vector<int> chosen = checked_axes(op, x, axes);
-  const Tensor centred = widen(x) - mean(widen(x), axes, true);
-  const Tensor total = reduce(Op::Add, centred * centred, chosen, keepdim);
-  const Dim count = count_along(x, chosen);
-  if (correction == std::trunc(correction) && std::abs(correction) < 0x1p53)
-    return total / max(count - static_cast<int64_t>(correction), 0);
-  return total / relu(full_like(total, count) - correction);
-}
-
 }  // namespace
 
 Tensor sum(const Tensor& x, const AxisList& axes, bool keepdim) {
-  const Tensor terms = to(x, working_type(sum_type(x)));
-  return to(reduce(Op::Add, terms, checked_axes("sum", x, axes), keepdim), sum_type(x));
+  const Tensor terms = as_type(x, working_type(sum_type(x)));
+  return as_type(reduce(Op::Add, terms, checked_axes("sum", x, axes), keepdim), sum_type(x));
 }
 
 Tensor prod(const Tensor& x, const AxisList& axes, bool keepdim) {
   const std::vector<int> chosen = checked_axes("prod", x, axes);
-  Tensor result = to(x, working_type(sum_type(x)));
+  Tensor result = as_type(x, working_type(sum_type(x)));
   for (auto axis = chosen.rbegin(); axis != chosen.rend(); ++axis) {
     const Tensor prefixes = scan(Op::Mul, movedim(result, *axis, -1), result.dim() - 1);
     result = select(pad(prefixes, {1, 0}, 1), -1, -1);
   }
-  return to(keepdim ? restore_axes(result, chosen) : result, sum_type(x));
+  return as_type(keepdim ? restore_axes(result, chosen) : result, sum_type(x));
 }
 
 Tensor mean(const Tensor& x, const AxisList& axes, bool keepdim) {
   require_float("mean", x);
   const std::vector<int> chosen = checked_axes("mean", x, axes);
-  return to(reduce(Op::Add, widen(x), chosen, keepdim) / count_along(x, chosen), x.dtype());
-}
-
-Tensor var(const Tensor& x, const AxisList& axes, double correction, bool keepdim) {
-  return to(variance("var", x, axes, correction, keepdim), x.dtype());
-}
-
-Tensor stddev(const Tensor& x, const AxisList& axes, double correction, bool keepdim) {
-  return to(root(variance("stddev", x, axes, correction, keepdim), 0.5), x.dtype());
+  return as_type(reduce(Op::Add, widen(x), chosen, keepdim) / count_along(x, chosen), x.dtype());
 }
 
 Tensor vector_norm(const Tensor& x, double order, const AxisList& axes, bool keepdim) {
@@ -105,12 +80,12 @@ Tensor vector_norm(const Tensor& x, double order, const AxisList& axes, bool kee
   }
   const Tensor wide = widen(x);
   const Tensor terms =
-      order == 0 ? to(wide != 0, wide.dtype()) : pow(order == 2 ? wide : abs(wide), order);
+      order == 0 ? as_type(wide != 0, wide.dtype()) : pow(order == 2 ? wide : abs(wide), order);
   const Tensor total = reduce(Op::Add, terms, checked_axes(op, x, axes), keepdim);
-  return to(order > 1    ? root(total, 1 / order)
-            : order == 0 ? total
-                         : pow(total, 1 / order),
-            x.dtype());
+  return as_type(order > 1    ? root(total, 1 / order)
+                 : order == 0 ? total
+                              : pow(total, 1 / order),
+                 x.dtype());
 }
 
 Tensor amax(const Tensor& x, const AxisList& axes, bool keepdim) {
@@ -140,7 +115,7 @@ ValuesAndIndices min(const Tensor& x, int axis, bool keepdim) {
 }
 
 Tensor any(const Tensor& x, const AxisList& axes, bool keepdim) {
-  return reduce(Op::Max, to(x, DType::Bool), checked_axes("any", x, axes), keepdim);
+  return reduce(Op::Max, as_type(x, DType::Bool), checked_axes("any", x, axes), keepdim);
 }
 
 Tensor all(const Tensor& x, const AxisList& axes, bool keepdim) {
@@ -149,24 +124,24 @@ Tensor all(const Tensor& x, const AxisList& axes, bool keepdim) {
 
 Tensor logsumexp(const Tensor& x, const AxisList& axes, bool keepdim) {
   const DType type = is_float(x.dtype()) ? x.dtype() : DType::F32;
-  const Exponentials parts(to(x, working_type(type)), checked_axes("logsumexp", x, axes));
+  const Exponentials parts(as_type(x, working_type(type)), checked_axes("logsumexp", x, axes));
   // An infinite maximum is the answer, and has made the sum NaN.
   const Tensor infinite = isinf(parts.greatest);
   const Tensor result =
-      to(where(infinite, parts.greatest, parts.greatest + log(parts.total)), type);
+      as_type(where(infinite, parts.greatest, parts.greatest + log(parts.total)), type);
   return keepdim ? result : squeeze(result, axes);
 }
 
 Tensor softmax(const Tensor& x, int axis) {
   require_float("softmax", x);
   const Exponentials parts(widen(x), checked_axes("softmax", x, axis));
-  return to(named("softmax", {widen(x)}, parts.terms / parts.total, axis), x.dtype());
+  return as_type(named("softmax", {widen(x)}, parts.terms / parts.total, axis), x.dtype());
 }
 
 Tensor log_softmax(const Tensor& x, int axis) {
   require_float("log_softmax", x);
   const Exponentials parts(widen(x), checked_axes("log_softmax", x, axis));
-  return to(parts.shifted - log(parts.total), x.dtype());
+  return as_type(parts.shifted - log(parts.total), x.dtype());
 }
 
 }  // namespace snell

@@ -18,7 +18,8 @@ Tensor accumulate(Name op, Op combiner, const Tensor& x, int axis, std::optional
   const std::vector<int> axes = checked_axes(op, x, axis);
   const DType type = wanted.value_or(sum_type(x));
   if (type == DType::Bool) fail("{}: cannot accumulate {} in bools", op, describe(x));
-  return axes.empty() ? to(x, type) : to(scan(combiner, widen(to(x, type)), axes[0]), type);
+  return axes.empty() ? as_type(x, type)
+                      : as_type(scan(combiner, widen(as_type(x, type)), axes[0]), type);
 }
 
 ValuesAndIndices running_greatest(Name op, const Tensor& x, int given_axis) {
@@ -28,7 +29,7 @@ ValuesAndIndices running_greatest(Name op, const Tensor& x, int given_axis) {
   const Tensor values = scan(Op::Max, x, axis);
   const Tensor before = shifted(values, axis, 1, x.size(axis), identity(Op::Max, x.dtype()));
   const Tensor records = where((x >= before) | isnan(x), positions(x.graph(), x.shape(), axis), 0);
-  return {values, to(scan(Op::Max, records, axis), DType::I64)};
+  return {values, as_type(scan(Op::Max, records, axis), DType::I64)};
 }
 
 }  // namespace
@@ -81,7 +82,7 @@ ValuesAndIndices cummin(const Tensor& x, int axis) {
 Tensor logcumsumexp(const Tensor& x, int axis) {
   require_float("logcumsumexp", x);
   const std::vector<int> axes = checked_axes("logcumsumexp", x, axis);
-  return axes.empty() ? x : to(scan_by_doubling(widen(x), axes[0], logaddexp), x.dtype());
+  return axes.empty() ? x : as_type(scan_by_doubling(widen(x), axes[0], logaddexp), x.dtype());
 }
 
 }  // namespace snell

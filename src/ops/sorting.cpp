@@ -20,7 +20,7 @@ constexpr int64_t after_all = std::numeric_limits<int64_t>::max();
 
 /// Along the last axis. An index that is out of range reads the last element.
 Tensor at(const Tensor& x, const Tensor& index) {
-  return gather(x, -1, clamp_index(to(index, index.dtype() == I32 ? U32 : U64), x.size(-1)));
+  return gather(x, -1, clamp_index(as_type(index, index.dtype() == I32 ? U32 : U64), x.size(-1)));
 }
 
 /// The greatest t from `low` to `high` for which `holds` is true of every number above `low` up to
@@ -38,7 +38,8 @@ Tensor bisect(Tensor low, const TensorLike& high, int64_t widest, const Test& ho
 Tensor sort_runs(const Tensor& words, int64_t run) {
   const Tensor rows = unsqueeze(unflatten(words, -1, {words.size(-1) / run, run}), -2);
   const int last = rows.dim() - 1;
-  const Tensor places = reduce(Op::Add, to(rows < transpose(rows, -1, -2), I32), {last}, false);
+  const Tensor places =
+      reduce(Op::Add, as_type(rows < transpose(rows, -1, -2), I32), {last}, false);
   const Tensor lands = unsqueeze(places, -2) == unsqueeze(arange(words.graph(), run, I32), 1);
   return flatten(reduce(Op::Max, where(lands, rows, ~after_all), {last}, false), -2);
 }
@@ -90,7 +91,7 @@ Tensor sort_words(const Tensor& words, const Dim& count) {
   return sort_words(words.size(-1), count, [&](const Dim& length) {
     if (length == words.size(-1)) return words;
     const Tensor padded = pad(words, {0, length - words.size(-1)}, after_all);
-    const Tensor own = to(positions(words.graph(), padded.shape(), words.dim() - 1), I64);
+    const Tensor own = as_type(positions(words.graph(), padded.shape(), words.dim() - 1), I64);
     return minimum(padded, after_all - own);
   });
 }
@@ -110,12 +111,13 @@ Tensor select_words(const Tensor& words, int64_t count, int64_t span, int64_t wi
 Tensor order_of(const Tensor& keys, const Dim& count) {
   const Dim length = keys.size(-1);
   if (keys.dtype() == I64) {
-    const Tensor by_low = order_of(bitcast(to(keys, U32) ^ 0x80000000U, I32), length);
-    return at(by_low, order_of(at(to(keys >> 32, I32), by_low), count));
+    const Tensor by_low = order_of(bitcast(as_type(keys, U32) ^ 0x80000000U, I32), length);
+    return at(by_low, order_of(at(as_type(keys >> 32, I32), by_low), count));
   }
   const auto words = [&](const Dim& extent) {
     const Tensor padded = pad(keys, {0, extent - length}, std::numeric_limits<int32_t>::max());
-    return to(padded, I64) << 32 | to(positions(keys.graph(), padded.shape(), keys.dim() - 1), I64);
+    return as_type(padded, I64) << 32 |
+           as_type(positions(keys.graph(), padded.shape(), keys.dim() - 1), I64);
   };
   const int64_t most = std::max<int64_t>(count.max(), 1), usual = typical(length);
   int64_t span = 1;
@@ -163,10 +165,10 @@ Tensor ops::ordered_keys(const Tensor& x) {
   const DType type = size_of(x.dtype()) == 8 ? I64 : I32;
   const int64_t top = identity(Op::Max, type).bits;
   if (x.dtype() == U32 || x.dtype() == U64) return bitcast(x, type) ^ top;
-  if (!is_float(x.dtype())) return to(x, type);
-  if (is_byte_float(x.dtype())) return ordered_keys(to(x, F32));
+  if (!is_float(x.dtype())) return as_type(x, type);
+  if (is_byte_float(x.dtype())) return ordered_keys(as_type(x, F32));
   // A bitcast of the half itself sees it rounded, as it would be in memory.
-  const Tensor bits = is_half(x.dtype()) ? to(bitcast(x, I16), I32) << 16 : bitcast(x, type);
+  const Tensor bits = is_half(x.dtype()) ? as_type(bitcast(x, I16), I32) << 16 : bitcast(x, type);
   return where(isnan(x), ~top, where(bits < 0, top - bits, bits));
 }
 
@@ -212,7 +214,7 @@ Tensor searchsorted(const Tensor& sorted, const Tensor& values, bool right) {
     const Tensor met = last > 0 ? gather(table, -1, place) : take(table, 0, place);
     return right ? ~(met > values) : ~(met >= values);
   };
-  return to(bisect(none, length, std::min(length.max(), int64_t{1} << 40), is_before), I64);
+  return as_type(bisect(none, length, std::min(length.max(), int64_t{1} << 40), is_before), I64);
 }
 
 Tensor ops::scatter_by_sorting(const Tensor& x, int axis, const Tensor& index, const Tensor& source,

@@ -16,7 +16,7 @@ struct Subscript {
       (indexed ? chosen : order).push_back(a);
       if (!indexed) continue;
       require_integer(op, "indices", indices[a]);
-      given.emplace_back(to(indices[a], DType::I64));
+      given.emplace_back(as_type(indices[a], DType::I64));
     }
     if (chosen.empty()) fail("{}: needs an index into {}", op, to_string(x.shape()));
     // Indexed axes that are side by side stay where they are. Otherwise they go in front.

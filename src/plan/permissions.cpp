@@ -77,19 +77,47 @@ std::optional<DType> operand_type(const GraphData& graph, const std::vector<Axis
   return alike && (operands.size() == 2 || terms.type == type) ? type : DType::F32;
 }
 
-/// Elements that are ranked among themselves must have the same bits on both sides of the
-/// comparison, so the sums that they are made from are stored.
-void pin_ranked_sums(const GraphData& graph, const std::vector<bool>& live, Regions& regions) {
-  std::vector<bool> ranked(live.size());
+bool is_float_sum(const Node& node) {
+  return node.as<Reduce>() && node.as<Reduce>()->op == Op::Add && is_float(node.type);
+}
+
+/// The values that both sides of a comparison are made from, short of any sum, unless both sides
+/// take the very same element. So they are compared with their own maximum, neighbour or copy.
+std::vector<int> compared_with_themselves(const GraphData& graph, const Node& comparison) {
+  constexpr int left = 1, right = 2, moved = 4;
+  std::map<int, int> reached;
+  reached[comparison.operands[0]] |= left;
+  reached[comparison.operands[1]] |= right;
+  std::vector<int> found;
+  for (int sides = left | right; !reached.empty() && (sides & left) != 0 && (sides & right) != 0;) {
+    const auto [id, how] = *reached.rbegin();
+    reached.erase(id);
+    const Node& node = graph.nodes[id];
+    if (how == (left | right | moved)) found.push_back(id);
+    if ((how & (left | right)) != (left | right) && !is_float_sum(node)) {
+      for (const int operand : node.operands)
+        reached[operand] |= how | (node.as<Map>() || node.as<Detach>() ? 0 : moved);
+    }
+    sides = 0;
+    for (const auto& entry : reached) sides |= entry.second;
+  }
+  return found;
+}
+
+/// Such a value must have the same bits on both sides, and a sum that is made twice may not. So the
+/// sums that it is made from are stored.
+void pin_compared_sums(const GraphData& graph, const std::vector<bool>& live, Regions& regions) {
+  std::vector<bool> compared(live.size());
   for (size_t id = live.size(); id-- > 0;) {
     const Node& node = graph.nodes[id];
-    const bool ranks = live[id] && is_op(node, Op::LessThan) &&
-                       source_of(graph, node.operands[0]) == source_of(graph, node.operands[1]);
-    if (!ranks && !ranked[id]) continue;
-    if (node.as<Reduce>() && node.as<Reduce>()->op == Op::Add && is_float(node.type)) {
+    if (live[id] && (is_op(node, Op::Equal) || is_op(node, Op::LessThan))) {
+      for (const int value : compared_with_themselves(graph, node)) compared[value] = true;
+    }
+    if (!compared[id] || regions.pinned[id]) continue;
+    if (is_float_sum(node)) {
       regions.pinned[id] = true;
-    } else if (!regions.pinned[id] || ranks) {
-      for (const int operand : node.operands) ranked[operand] = true;
+    } else {
+      for (const int operand : node.operands) compared[operand] = true;
     }
   }
 }
@@ -107,7 +135,7 @@ std::vector<std::optional<DType>> operand_types(const GraphData& graph) {
 }
 
 void mark_maximised(const GraphData& graph, const std::vector<bool>& live, Regions& regions) {
-  pin_ranked_sums(graph, live, regions);
+  pin_compared_sums(graph, live, regions);
   std::vector<bool>& maximised = regions.maximised;
   maximised.resize(graph.nodes.size());
   for (size_t id = 0; id < live.size(); id++) {

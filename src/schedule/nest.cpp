@@ -11,6 +11,23 @@ namespace {
 using Span = Nest::Span;
 using Role = Nest::Role;
 
+Nest::Addends addends_of(const Loop& loop) {
+  using enum Nest::Addends;
+  Nest::Addends strictest = None;
+  for (const Term& member : loop.members) {
+    if (member->op != Op::Add || !is_float(member->type)) continue;
+    const Term& body = member->operands[0];
+    const auto is_reused = [&](const Term& factor) {
+      return depends_on(factor, loop.axis) && factor->axes.size() < body->axes.size();
+    };
+    const auto reused =
+        is_map(body, Op::Mul) ? std::ranges::count_if(body->operands, is_reused) : 0;
+    if (reused == 2) return Products;
+    strictest = std::max(strictest, reused == 1 || member->operands.size() > 1 ? Weighted : Plain);
+  }
+  return strictest;
+}
+
 class Analysis {
  public:
   Analysis(Nest& nest, int64_t bounded_length) : nest_(nest), bounded_length_(bounded_length) {
@@ -93,6 +110,7 @@ class Analysis {
     const int axis = add_axis(extent_of(closed->index[0]));
     Nest::Fold fold{open(closed, axis), {}};
     describe_axis(nest_.axes[axis], closed, fold.loop);
+    fold.addends = addends_of(fold.loop);
     for (const auto& [comparison, inside] : end_masks(fold.loop))
       nest_.masks[comparison] = {axis, inside};
     const auto found = nest_.rows < 0

@@ -84,9 +84,18 @@ struct Nest {
     std::optional<Product> product;
   };
 
+  /// What a fold's sums of floats add up, which decides how long one chain of additions may be.
+  enum class Addends : uint8_t {
+    None,
+    Products,  ///< Of two matrices.
+    Weighted,  ///< Of a matrix with a vector, or exponentials under a running maximum.
+    Plain,
+  };
+
   struct Fold {
     Loop loop;
     std::vector<Member> members;
+    Addends addends = Addends::None;
     bool has_products = false;
     bool parked = false;  ///< In a stream, the warps' parts are added up after several tiles.
   };

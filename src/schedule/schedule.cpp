@@ -112,6 +112,33 @@ double shared_bytes(const Nest& nest, const Schedule& schedule) {
 
 }  // namespace
 
+std::vector<int64_t> levels_of(const Nest& nest, const Nest::Fold& fold, const Schedule& schedule,
+                               const Target& target) {
+  using enum Nest::Addends;
+  /// Past this many elements for one thread, the outermost level just gets longer.
+  constexpr int64_t most_elements = 1 << 26;
+  // A matrix instruction keeps its own sums, in one chain.
+  if (fold.addends == None || fold.has_products) return {};
+  // A mean is subtracted from its data, which magnifies its error, so it gets the shortest chains.
+  // Products get those of the vendors' libraries: on a GPU, each level doubles their registers.
+  int64_t chain = nest.rows >= 0             ? 8192
+                  : fold.addends == Plain    ? 32
+                  : fold.addends == Weighted ? 256
+                  : target.lanes_are_threads ? 4096
+                                             : 512;
+  const int axis = id_of(fold.loop.axis);
+  const Digits& digits = schedule[axis];
+  const int64_t steps =
+      std::min(nest.axes[axis].extent.max() / digits.tile(), most_elements / digits.points());
+  std::vector<int64_t> levels;
+  for (int64_t part = std::max<int64_t>(chain / digits.points(), 1); steps > 2 * part;
+       part *= chain) {
+    levels.push_back(part);
+    chain *= 2;
+  }
+  return levels;
+}
+
 Schedule least_schedule(const Nest& nest) {
   Schedule schedule;
   for (const Nest::Axis& axis : nest.axes) schedule.push_back(least_digits(nest, axis.role));

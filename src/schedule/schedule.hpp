@@ -83,6 +83,12 @@ const char* lay_out_stream(const Nest& nest, const Schedule& schedule, const Tar
 Expr first_of_rows(const Nest& nest, const Schedule& schedule, const Nest::Rows& rows,
                    std::span<const int> point);
 
+/// The error of a chain of additions grows with its length. So a long loop is cut into parts, which
+/// are folded by themselves and then merged, and likewise the loop over the parts. Returns how many
+/// steps a part has at each level, innermost first: nothing if the fold is short enough as it is.
+std::vector<int64_t> levels_of(const Nest& nest, const Nest::Fold& fold, const Schedule& schedule,
+                               const Target& target);
+
 /// The least schedule: it is legal if any is.
 Schedule least_schedule(const Nest& nest);
 

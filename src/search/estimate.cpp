@@ -275,10 +275,12 @@ class Estimator {
           const int inner = id_of(entry.second.loop.axis);
           return (nest_.axes[inner].around & only(axis)) != 0 && trips_[inner] >= 8;
         });
+    // A thread keeps a state for each level of the loop too.
+    const size_t states = threaded_ ? 1 + levels_of(nest_, fold, schedule_, target_).size() : 1;
     bool exchanges = false;
     for (const Nest::Member& member : fold.members) {
       const double count = points(schedule_, member.span.tile);
-      registers_ += waits_in_memory ? 0 : count;
+      registers_ += waits_in_memory ? 0 : count * static_cast<double>(states);
       instructions_ += waits_in_memory ? count * rounds : 0;
       if (member.product) {
         if (fold.loop.members[&member - fold.members.data()]->stateful)

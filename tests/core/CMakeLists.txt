@@ -20,3 +20,7 @@ snell_test(core
   ops_test.cpp
   random_graph_test.cpp)
 target_link_libraries(core_test PRIVATE test_support snell::nn)
+
+add_executable(run_on_host_cuda run_on_host_cuda.cpp)
+target_link_libraries(run_on_host_cuda PRIVATE test_support)
+snell_settings(run_on_host_cuda)

@@ -78,10 +78,11 @@ FUNCTION void load_streaming(u32* to, const void* from) {
 UNCHECKED FUNCTION f32 from_f16(f16 x) { return hardware->from_f16(x); }
 UNCHECKED FUNCTION f16 to_f16(f32 x) { return hardware->to_half(x, false); }
 UNCHECKED FUNCTION bf16 to_bf16(f32 x) { return hardware->to_half(x, true); }
-FUNCTION f32 quick_recip(f32 x) { return 1 / x; }
-FUNCTION f32 quick_div(f32 a, f32 b) { return a * (1 / b); }
+FUNCTION f32 flushed(f32 x) { return fabsf(x) < 0x1p-126f ? x * 0 : x; }
+FUNCTION f32 quick_recip(f32 x) { return flushed(1 / flushed(x)); }
 FUNCTION f32 quick_tanh(f32 x) { return tanhf(x); }
-FUNCTION f32 op_exp2(f32 x) { return x < -126 ? 0 : exp2f(x); }
+FUNCTION f32 quick_exp2(f32 x) { return flushed(exp2f(x)); }
+FUNCTION f32 op_exp2(f32 x) { return exp2f(x); }
 
 #define ENTRY(threads, shared_bytes) ENTRY_WITH(hardware->shared_memory(shared_bytes, threads))
 #define ENTRY_ALONE ENTRY

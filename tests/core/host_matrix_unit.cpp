@@ -1,7 +1,9 @@
 #include "host_matrix_unit.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -107,6 +109,14 @@ float widen(uint32_t word, int kind) {
     return all;
   }();
   return kind == 1 ? std::bit_cast<float>(word << 16) : halves[word & 0xffff];
+}
+
+/// What the copy engine does to the four f32 of a unit, since their map says that they are TF32.
+void round_to_tf32(char* unit) {
+  std::array<uint32_t, 4> words{};
+  std::memcpy(words.data(), unit, sizeof(words));
+  for (uint32_t& word : words) word += std::isnan(std::bit_cast<float>(word)) ? 0 : 0x1000;
+  std::memcpy(unit, words.data(), sizeof(words));
 }
 
 /// The row and the first column of a lane's i-th pair, in sums and in operands alike.
@@ -217,6 +227,7 @@ void HostMatrixUnit::complete(size_t index) {
                   map.element_bytes * (across * map.stride + along);
       check_(far, bytes, out);
       std::memcpy(out ? far : near, out ? near : far, bytes);
+      if (!out && map.element_bytes == 4) round_to_tf32(near);
     }
   }
   if (out) return;

@@ -38,7 +38,11 @@ Tensor dropout(const Tensor& x, double p, const Tensor& seed, const Tensor& coun
 
 // Types.
 
+/// A cast to F16 or BF16 that is cast up again, by `to` or by promotion, does round.
 Tensor to(const Tensor& x, DType type);
+/// A float of under 32 bits as F32, for arithmetic; any other type as it is. Unlike `to`, it lets
+/// the compiler skip the rounding of a half that is never stored.
+Tensor widen(const Tensor& x);
 /// The same bits as another type of the same size.
 Tensor bitcast(const Tensor& x, DType type);
 Tensor detach(const Tensor& x);

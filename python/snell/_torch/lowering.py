@@ -204,4 +204,4 @@ class Lowering:
             if s._evaluate(result.shape, typical) != s._evaluate(shape, typical):
                 raise Unsupported(f"Snell's result is {result.shape}, and PyTorch's {shape}")
             result = assume(result, shape)
-        return s.to(result, dtype_of(value.dtype))
+        return s._as_type(result, dtype_of(value.dtype))

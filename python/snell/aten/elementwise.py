@@ -134,7 +134,7 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
 @lowers(*overloads("clone alias detach _to_copy lift_fresh_copy _conj_physical conj_physical"))
 @lowers(torch.ops.prims.convert_element_type.default, torch.ops.prims.device_put.default)
 def same(x: Tensor, *_: object) -> Tensor:
-    return x
+    return as_result(x)
 
 
 @lowers(aten.copy.default)

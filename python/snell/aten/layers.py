@@ -1,11 +1,13 @@
 """Products, distances and norms."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 
 from snell import _core as s
 from snell._core import Tensor
+from snell.aten.reductions import accurate_mean
 from snell.aten.table import Operand, Size, Unsupported, assume, context, lowers, overloads, widen
 
 aten = torch.ops.aten
@@ -72,7 +74,8 @@ def cdist(a: Tensor, b: Tensor, order: float, *_: object) -> Tensor:
 
 def _statistics(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor]:
     """The mean and the reciprocal deviation. A norm of the same axes shares their nodes."""
-    return s.mean(widen(x), axes, True), s.rsqrt(s.var(widen(x), axes, 0, True) + eps)
+    mean, variance = s._moments(widen(x), axes)
+    return mean, s.rsqrt(variance + eps)
 
 
 @lowers(aten.native_layer_norm.default)
@@ -115,3 +118,40 @@ def batch_norm(
     # The statistics that are saved are empty on some devices.
     saved = assume(mean, context().shape(1)), assume(s.rsqrt(widen(var) + eps), context().shape(2))
     return s.batch_norm(x, mean, var, weight, bias, eps), *saved
+
+
+@lowers(aten._native_batch_norm_legit.no_stats)
+def batch_norm_of_batch(
+    x: Tensor, weight: Maybe, bias: Maybe, training: bool, _: float, eps: float
+) -> Triple:
+    if not training:
+        raise Unsupported("it has no statistics")
+    mean, scale = _statistics(x, [0, *range(2, x.dim())], eps)
+    return s.batch_norm(x, None, None, weight, bias, eps), s.flatten(mean), s.flatten(scale)
+
+
+@lowers(aten._native_batch_norm_legit_functional.default)
+def batch_norm_with_update(
+    x: Tensor,
+    weight: Maybe,
+    bias: Maybe,
+    old_mean: Tensor,
+    old_variance: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    if not training:
+        kept = batch_norm(x, weight, bias, old_mean, old_variance, momentum, eps)
+        return *kept, old_mean, old_variance
+    axes = [0, *range(2, x.dim())]
+    variance = s._moments(widen(x), axes)[1]
+    count = s.full_like(variance, math.prod(x.size(axis) for axis in axes))
+    updates = (
+        (old_mean, accurate_mean(widen(x), axes)),
+        (old_variance, variance * count / (count - 1)),
+    )
+    return (
+        *batch_norm_of_batch(x, weight, bias, training, momentum, eps),
+        *(widen(old) * (1 - momentum) + s.flatten(new) * momentum for old, new in updates),
+    )

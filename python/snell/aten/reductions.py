@@ -76,14 +76,26 @@ lowers(*overloads("any", "default", "dim", "dims"))(_tests(s.any))
 lowers(*overloads("all", "default", "dim", "dims"))(_tests(s.all))
 
 
-@lowers(aten.var.correction)
-def var(x: Tensor, axes: Axes, correction: float | None, keepdim: bool) -> Tensor:
-    return s.var(widen(x), _listed(axes), 1 if correction is None else correction, keepdim)
+def accurate_mean(x: Tensor, axes: int | Sequence[int]) -> Tensor:
+    """With the axes kept. Taken about an element, it is the better one where it is far from 0."""
+    about_first, variance = s._moments(x, axes)
+    return s.where(variance < about_first * about_first, about_first, s.mean(x, axes, True))
 
 
-@lowers(aten.var_mean.correction)
-def var_mean(x: Tensor, axes: Axes, correction: float | None, keepdim: bool) -> Pair:
-    return var(x, axes, correction, keepdim), s.mean(x, _listed(axes), keepdim)
+def _spreads(function: Lowering, alone: torch._ops.OpOverload, pair: torch._ops.OpOverload) -> None:
+    @lowers(alone)
+    def spread(x: Tensor, axes: Axes, correction: float | None, keepdim: bool) -> Tensor:
+        given = 1 if correction is None else correction
+        return function(widen(x), _listed(axes), given, keepdim)  # type: ignore[no-any-return]
+
+    @lowers(pair)
+    def with_mean(x: Tensor, axes: Axes, correction: float | None, keepdim: bool) -> Pair:
+        result = spread(x, axes, correction, keepdim)
+        return result, s.reshape(accurate_mean(widen(x), _listed(axes)), result.shape)
+
+
+_spreads(s.var, aten.var.correction, aten.var_mean.correction)
+_spreads(s.stddev, aten.std.correction, aten.std_mean.correction)
 
 
 @lowers(aten.linalg_vector_norm.default)

@@ -118,9 +118,8 @@ def assume(x: Tensor, shape: Sequence[Size]) -> Tensor:
     return s._view(x, shape, s._axes(shape))
 
 
-def widen(x: Tensor) -> Tensor:
-    """`x` in the type in which PyTorch computes with it."""
-    return s.to(x, DType.F32) if x.dtype in (DType.E4M3, DType.E5M2, DType.F16, DType.BF16) else x
+#: A tensor in the type in which PyTorch computes with it.
+widen = s.widen
 
 
 def as_result(x: Tensor) -> Tensor:

@@ -16,6 +16,21 @@ Ints = Sequence[int]
 lowers(aten.convolution.default)(s.convolution)
 
 
+def _spread_back(
+    grad: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int
+) -> Tensor:
+    """With strides of 1 it is a plain convolution too, which stores no products on the way."""
+    axes = weight.dim() - 2
+    sweeps = zip(weight.shape[2:], *(_for_each_axis(axes, x) for x in (padding, dilation)))
+    margins: list[Any] = [(size - 1) * gap - margin for size, margin, gap in sweeps]
+    if set(stride) != {1} or not all(isinstance(each, int) and each >= 0 for each in margins):
+        extra = [step - 1 for step in stride]
+        return s.convolution(grad, weight, None, stride, padding, dilation, True, extra, groups)
+    swapped = s.flatten(s.transpose(s.unflatten(weight, 0, [groups, -1]), 1, 2), 0, 1)
+    flipped = s.flip(swapped, range(2, weight.dim()))
+    return s.convolution(grad, flipped, None, stride, margins, dilation, groups=groups)
+
+
 @lowers(aten.convolution_backward.default)
 def convolution_backward(
     grad: Tensor,
@@ -31,10 +46,10 @@ def convolution_backward(
     wanted: object,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each convolution may give more than is needed, and its first elements are the gradient."""
-    extra = [0] if transposed else [step - 1 for step in stride]
-    of_x = s.convolution(
-        grad, weight, None, stride, padding, dilation, not transposed, extra, groups
-    )
+    if transposed:
+        of_x = s.convolution(grad, weight, None, stride, padding, dilation, groups=groups)
+    else:
+        of_x = _spread_back(grad, weight, stride, padding, dilation, groups)
     # For the weights, the batch is summed over as channels are, and the strides dilate.
     image, window = (grad, x) if transposed else (x, grad)
     by_channel = s.flatten(s.transpose(s.unflatten(image, 1, [groups, -1]), 0, 2), 1, 2)

@@ -59,12 +59,18 @@ template <int Transposed> FUNCTION u32 locate(Tile tile, u32 own, u32 depth) {
   return tile.slot + tile.offset + (Transposed ? own / 64 * tile.panel_bytes + depth * 128 + own % 64 * 2 : own * 128 + depth * 2);
 }
 
-template <int Transposed> FUNCTION Fragment fragment_of(Fragment left) { return left; }
-template <int Transposed> FUNCTION Fragment fragment_of(Tile left) {
+// cp.async brings an f32 as it is, and the instruction would cut it short. Halves need nothing.
+template <int Bytes> FUNCTION void round_to_tf32(u32 (&words)[4]) {
+  _Pragma("unroll") for (int i = 0; Bytes == 4 && i < 4; i++) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(words[i]) : "f"(bitcast<f32>(words[i])));
+}
+
+template <int Transposed, int Bytes> FUNCTION Fragment fragment_of(Fragment left) { return left; }
+template <int Transposed, int Bytes> FUNCTION Fragment fragment_of(Tile left) {
   const u32 lane = threadIdx.x % 32;
   Fragment result;
   const u32 own = threadIdx.x / 32 % 4 * 16 + lane / 8 % 2 * 8 + (Transposed ? 0 : lane % 8);
   load_matrices<Transposed>(result.pair, locate<Transposed>(left, own, lane / 16 * 8 + (Transposed ? lane % 8 : 0)));
+  round_to_tf32<Bytes>(result.pair);
   return result;
 }
 
@@ -72,11 +78,12 @@ template <int Transposed> FUNCTION Fragment fragment_of(Tile left) {
   template <int TransposedLeft, int Transposed, int N, class Left>                                             \
   FUNCTION void product_##type(f32 (&d)[N], Left left, Tile right, int accumulates) {                          \
     const u32 lane = threadIdx.x % 32;                                                                         \
-    const Fragment a = fragment_of<TransposedLeft>(left);                                                      \
+    const Fragment a = fragment_of<TransposedLeft, sizeof(type)>(left);                                        \
     u32 b[4];                                                                                                  \
     _Pragma("unroll") for (int i = 0; i < N; i += 4) {                                                         \
       const u32 own = 2 * i + (i + 4 < N ? lane / 16 * 8 : 0) + (Transposed ? 0 : lane % 8);                   \
       if (i % 8 == 0) load_matrices<Transposed>(b, locate<Transposed>(right, own, lane / 8 % 2 * 8 + (Transposed ? lane % 8 : 0))); \
+      if (i % 8 == 0) round_to_tf32<sizeof(type)>(b);                                                          \
       if (!accumulates) d[i] = d[i + 1] = d[i + 2] = d[i + 3] = 0;                                             \
       asm volatile("mma.sync.aligned." how ".f32"                                                              \
           " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                   \

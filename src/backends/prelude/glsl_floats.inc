@@ -103,6 +103,11 @@ Turns in_turns(u64 mantissa, i32 exponent) {
     precise T bounded = clamp(x, T(2 - 2 * bias), T(2 * bias)), n = roundEven(bounded), f = bounded - n; \
     return isnan(x) ? x : scaled(growth(f) + 1, i32(n));                                           \
   }                                                                                                \
+  T quick_exp2(T x) { return op_exp2(x); }                                                         \
+  T lost_by_adding(T a, T b, T sum) {                                                              \
+    precise T lost = b - (sum - a);                                                                \
+    return isnan(lost) || isinf(lost) ? T(0) : lost;                                               \
+  }                                                                                                \
   T op_tanh(T x) {                                                                                 \
     precise T y = min(abs(x), T(20)) * T(2.88539008177792681lf), n = roundEven(y), f = y - n;      \
     const T power = from_bits(U(bias + i32(n)) << digits), grown = fma(growth(f), power, power - 1); \

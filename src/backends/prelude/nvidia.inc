@@ -43,12 +43,12 @@ FUNCTION u32 from_e4m3_pair(u16 x) { u32 r; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : 
 FUNCTION f32 op_max(f32 a, f32 b) { f32 r; asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
 // NVRTC 13.0 takes seconds over the ranges of many clamped indices, if it can see them.
 FUNCTION i32 op_min(i32 a, i32 b) { i32 r; asm("min.s32 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b)); return r; }
-// Results under 2^-126 are 0.
-FUNCTION f32 op_exp2(f32 x) { f32 r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
+FUNCTION f32 op_exp2(f32 x) { f32 r; asm("ex2.approx.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 
+// Results under 2^-126 are 0.
+FUNCTION f32 quick_exp2(f32 x) { f32 r; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 // Within 2 units in the last place, for divisors that are normal and under 2^126.
 FUNCTION f32 quick_recip(f32 x) { f32 r; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
-FUNCTION f32 quick_div(f32 a, f32 b) { return a * quick_recip(b); }
 // Within 2^-11 of its value.
 FUNCTION f32 quick_tanh(f32 x) { f32 r; asm("tanh.approx.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 

@@ -48,6 +48,11 @@ template <class T> FUNCTION T op_select(bool c, T a, T b) { return c ? a : b; }
 template <class T> FUNCTION T op_max(T a, T b) { return (a > b) | (a != a) ? a : b; }
 template <class T> FUNCTION T op_min(T a, T b) { return a < b ? a : b; }
 template <class T> FUNCTION T op_recip(T x) { return 1 / x; }
+// What rounding took from `sum`, which is a + b. It is 0 if that is not finite.
+template <class T> FUNCTION T lost_by_adding(T a, T b, T sum) {
+  const T lost = b - (sum - a);
+  return lost - lost == 0 ? lost : T{};
+}
 
 // For indices: the divisor is positive.
 template <class T> FUNCTION T unsigned_div(T a, T b) { return T(wrapping<T>(a) / wrapping<T>(b)); }

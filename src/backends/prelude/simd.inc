@@ -144,7 +144,7 @@ FUNCTION simd<f32> multiply_add(simd<f32> a, simd<f32> b, simd<f32> c) {
 #endif
 
 // Within 2 units in the last place. Results under 2^-125 are 0.
-template <class X> FUNCTION X exp2_polynomial(X x) {
+template <class X> FUNCTION X quick_exp2(X x) {
   const X bounded = x > 128 ? X{} + 128 : x;
   const X shifted = bounded + 0x1.8p23f;
   const X f = bounded - (shifted - 0x1.8p23f);
@@ -157,6 +157,10 @@ template <class X> FUNCTION X exp2_polynomial(X x) {
   p = multiply_add(p, f, X{} + 1);
   const X half_scale = bitcast<X>((bitcast<like<u32, X>>(shifted) + 126) << 23);
   return (x < -125 ? X{} : p + p) * (x < -125 ? X{} : half_scale);
+}
+
+template <class X> FUNCTION X exp2_with_subnormals(X x) {
+  return quick_exp2(x < -125 ? x + 26 : x) * (x < -125 ? X{} + 0x1p-26f : X{} + 1);
 }
 
 // log2(m) = 2 atanh((m - 1) / (m + 1)) / ln 2, for m within a factor of sqrt(2) of 1.
@@ -172,16 +176,16 @@ template <class X> FUNCTION X log2_series(X x) {
   const X infinity = X{} + __builtin_inff();
   return x > 0 ? (x < infinity ? result : x) : x == 0 ? -infinity : X{} + __builtin_nanf("");
 }
-FUNCTION f32 op_exp2(f32 x) { return exp2_polynomial(x); }
+FUNCTION f32 op_exp2(f32 x) { return exp2_with_subnormals(x); }
 FUNCTION f32 op_log2(f32 x) { return log2_series(x); }
-FUNCTION simd<f32> op_exp2(simd<f32> x) { return exp2_polynomial(x); }
+FUNCTION simd<f32> op_exp2(simd<f32> x) { return exp2_with_subnormals(x); }
 FUNCTION simd<f32> op_log2(simd<f32> x) { return log2_series(x); }
 
 // Near 0 the quotient would cancel, so a series takes over.
 FUNCTION simd<f32> op_tanh(simd<f32> x) {
   const simd<f32> z = x * x;
   const simd<f32> series = -0.333333333f + z * (0.133333333f + z * (-0.0539682540f + z * (0.0218694885f + z * (-0.00886323553f + z * 0.00359212804f))));
-  return z < 0.16f ? x * (1 + z * series) : 1 - 2 / (op_exp2(x * 2.88539008f) + 1);
+  return z < 0.16f ? x * (1 + z * series) : 1 - 2 / (quick_exp2(x * 2.88539008f) + 1);
 }
 
 // What has no form of its own for registers is left to the compiler, a lane at a time.

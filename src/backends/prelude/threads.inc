@@ -9,6 +9,12 @@ FUNCTION f32 op_mod(f32 a, f32 b) { return fmodf(a, b); }
 FUNCTION f64 op_mod(f64 a, f64 b) { return fmod(a, b); }
 FUNCTION f32 multiply_add(f32 a, f32 b, f32 c) { return fmaf(a, b, c); }
 FUNCTION f64 multiply_add(f64 a, f64 b, f64 c) { return fma(a, b, c); }
+FUNCTION f32 quick_div(f32 a, f32 b) { return a * quick_recip(b); }
+// The same for a divisor of any size.
+FUNCTION f32 scaled_div(f32 a, f32 b) {
+  const f32 scale = fabsf(b) < 0x1p-126f ? 0x1p24f : fabsf(b) > 0x1p125f ? 0x1p-3f : 1.f;
+  return quick_div(a * scale, b * scale);
+}
 FUNCTION f32 from_bf16(bf16 x) { return bitcast<f32>(u32(x) << 16); }
 #ifdef HAS_E4M3
 FUNCTION f32 from_e4m3(e4m3 x) { return from_f16(from_e4m3_pair(x)); }

@@ -1,0 +1,72 @@
+#include "ops/moments.hpp"
+
+#include <cmath>
+
+#include "ops/reals.hpp"
+
+namespace snell {
+using namespace ops;
+namespace {
+
+/// The power of two that is nearest below the largest element's size, if it and its reciprocal are
+/// normal numbers. Dividing by it is exact, and keeps squares from overflow and underflow.
+Tensor unit_of_elements(const Tensor& x, const std::vector<int>& axes) {
+  const bool is_f64 = x.dtype() == DType::F64;
+  const Tensor largest = reduce(Op::Max, magnitude(detach(x)), axes, true);
+  const Tensor exponent = bitcast(largest, is_f64 ? DType::I64 : DType::I32) &
+                          (is_f64 ? int64_t{0x7ff} << 52 : int64_t{0xff} << 23);
+  const double limit = is_f64 ? 0x1p1022 : 0x1p126;
+  return clamp(bitcast(exponent, x.dtype()), 1 / limit, limit);
+}
+
+/// A variance in the working type, with the reduced axes kept: `scaled` times `unit` squared.
+struct Variance {
+  Variance(Name op, const Tensor& x, const AxisList& given, double correction)
+      : axes(checked_axes(op, x, given)) {
+    require_float(op, x);
+    const auto of = [&](const Tensor& elements) {
+      const Tensor total = Moments(elements, axes).sum_of_squares;
+      const Dim count = count_along(x, axes);
+      if (correction == std::trunc(correction) && std::abs(correction) < 0x1p53)
+        return total / max(count - static_cast<int64_t>(correction), 0);
+      return total / relu(full_like(total, count) - correction);
+    };
+    plain = of(widen(x));
+    unit = unit_of_elements(widen(x), axes);
+    scaled = of(widen(x) * reciprocal(unit));
+  }
+
+  Tensor finish(const Tensor& result, DType type, bool keepdim) const {
+    return as_type(keepdim || axes.empty() ? result : squeeze(result, axes), type);
+  }
+
+  std::vector<int> axes;
+  Tensor plain;  ///< The same with no scaling, whose gradient is simpler.
+  Tensor unit, scaled;
+};
+
+}  // namespace
+
+Moments::Moments(const Tensor& x, const std::vector<int>& axes) {
+  Shape shape = x.shape();
+  for (const int axis : axes) shape[axis] = 1;
+  const Tensor first = detach(guarded_view(x, shape, make_axes(shape), {}));
+  const Tensor shifted = x - first;
+  const Tensor shifted_mean = reduce(Op::Add, shifted, axes, true) / count_along(x, axes);
+  mean = first + shifted_mean;
+  centred = shifted - shifted_mean;
+  sum_of_squares = reduce(Op::Add, centred * centred, axes, true);
+}
+
+Tensor var(const Tensor& x, const AxisList& axes, double correction, bool keepdim) {
+  const Variance parts("var", x, axes, correction);
+  return parts.finish(same_as(parts.plain, parts.scaled * parts.unit * parts.unit), x.dtype(),
+                      keepdim);
+}
+
+Tensor stddev(const Tensor& x, const AxisList& axes, double correction, bool keepdim) {
+  const Variance parts("stddev", x, axes, correction);
+  return parts.finish(root(parts.scaled, 0.5) * parts.unit, x.dtype(), keepdim);
+}
+
+}  // namespace snell
