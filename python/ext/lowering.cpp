@@ -102,6 +102,7 @@ void bind_lowering(nb::module_& module) {
   module.def("_view", ops::view, "x"_a, "shape"_a, "index"_a,
              "result[axes] = x[index], where `index` is made of `_axes(shape)`.");
   module.def("_as_type", ops::as_type, "x"_a, "dtype"_a, "A cast that the user did not write.");
+  module.def("_unscaled_var", ops::unscaled_var, "x"_a, "axes"_a, "correction"_a, "keepdim"_a);
   module.def(
       "_moments",
       [](const Tensor& x, const AxisList& given) {

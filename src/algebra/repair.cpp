@@ -199,7 +199,7 @@ std::vector<Term> repair_moments(const Term& term, const Look& look) {
     const Term total = member(Op::Add, map(Op::Mul, {body, x}));
     const Term count = member(Op::Add, body);
     const auto mean = [&](const Term& sum_of_x, const Term& n) {
-      return map(Op::Div, {sum_of_x, map(Op::Max, {n, number(term->type, 1)})});
+      return map(Op::Mul, {sum_of_x, map(Op::Recip, {map(Op::Max, {n, number(term->type, 1)})})});
     };
     const auto mean_at = [&](Kind kind) {
       return mean(state_of(kind, total, sum->axis), state_of(kind, count, sum->axis));

@@ -137,7 +137,10 @@ Term sum_without_scales(const Term& body, const Expr& axis, const Look& look) {
   for (const Scale& scale : scales_in(body, axis)) {
     if (!may_leave(scale, axis, look)) continue;
     const Term sum = sum_without_scales(scale.rest, axis, look);
-    return scale.divides ? map(Op::Div, {sum, scale.value}) : map(Op::Mul, {scale.value, sum});
+    if (!scale.divides) return map(Op::Mul, {scale.value, sum});
+    // The reciprocal of any other divisor might overflow.
+    return is_softmax_scale(scale, look) ? map(Op::Mul, {map(Op::Recip, {scale.value}), sum})
+                                         : map(Op::Div, {sum, scale.value});
   }
   return fold(Op::Add, axis, body);
 }

@@ -16,12 +16,21 @@ bool can_share(const Term& a, const Term& b) {
 
 Term merge(const Term& scope, const Term& a, const Term& b) {
   Loop loop = open(a, fresh_id(scope));
-  const auto first = static_cast<int>(loop.members.size());
-  for (const Term& other : open(b, fresh_id(scope)).members) loop.members.push_back(other);
+  std::vector<Term> members = loop.members;
+  const size_t first = members.size();
+  for (const Term& other : open(b, fresh_id(scope)).members) members.push_back(other);
+  // Products come last, so that they can run on into the next step. A member has at least the axes
+  // of any whose state it reads, so it stays behind those.
+  loop.members = members;
+  std::ranges::stable_sort(loop.members, {}, [](const Term& each) { return each->axes.size(); });
   const Term both = close(loop);
+  const auto picked = [&](size_t k) {
+    return pick(
+        both, static_cast<int>(std::ranges::find(loop.members, members[k]) - loop.members.begin()));
+  };
   return rewrite(scope, [&](const Term& t, Rewriter& self) {
-    if (t->kind == Kind::Pick && same(t->operands[0], a)) return pick(both, t->id);
-    if (t->kind == Kind::Pick && same(t->operands[0], b)) return pick(both, first + t->id);
+    if (t->kind == Kind::Pick && same(t->operands[0], a)) return picked(t->id);
+    if (t->kind == Kind::Pick && same(t->operands[0], b)) return picked(first + t->id);
     return t->height == 0 ? t : self.descend(t);
   });
 }

@@ -277,7 +277,11 @@ std::optional<Value> Emitter::compute_quickly(const Term& term, const Point& poi
       return is_quick || rounded || term->stateful ? std::optional(call("quick_exp2", x))
                                                    : std::nullopt;
     case Op::Div: {
-      if (!is_quick) return std::nullopt;
+      // An exponential is off by as much as the quicker division is.
+      if (!is_quick)
+        return target_.lanes_are_threads && is_map(x[0], Op::Exp2) && x[1]->axes != term->axes
+                   ? std::optional(call("scaled_div", x))
+                   : std::nullopt;
       // Scaling the divisor into range is cheap, unless each element of a fold has its own.
       const bool is_hot =
           x[1]->axes == term->axes && varies_with([](const auto& axis) { return axis.folded; });

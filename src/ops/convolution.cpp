@@ -49,7 +49,7 @@ Tensor overlap_and_add(Name op, const Tensor& x, const Tensor& weight, Shape sha
       view(widen(x), all, splice({at.begin(), at.begin() + axes + 1}, 1, 1, {channel})) *
       view(widen(weight), all,
            splice({column.begin(), column.end() - 1}, 0, 0, {channel, column.back()}));
-  const Tensor columns = reduce(Op::Add, products, {axes + 3}, false);
+  const Tensor columns = widen(as_type(reduce(Op::Add, products, {axes + 3}, false), x.dtype()));
 
   // Without dilation, only every stride-th tap reaches an output.
   const auto step_of = [](const Sweep& sweep) { return sweep.dilation == 1 ? sweep.stride : 1; };

@@ -58,6 +58,11 @@ Moments::Moments(const Tensor& x, const std::vector<int>& axes) {
   sum_of_squares = reduce(Op::Add, centred * centred, axes, true);
 }
 
+Tensor ops::unscaled_var(const Tensor& x, const AxisList& axes, double correction, bool keepdim) {
+  const Variance parts("var", x, axes, correction);
+  return parts.finish(parts.plain, x.dtype(), keepdim);
+}
+
 Tensor var(const Tensor& x, const AxisList& axes, double correction, bool keepdim) {
   const Variance parts("var", x, axes, correction);
   return parts.finish(same_as(parts.plain, parts.scaled * parts.unit * parts.unit), x.dtype(),

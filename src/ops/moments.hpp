@@ -17,4 +17,7 @@ struct Moments {
   Tensor sum_of_squares;  ///< Of the centred elements.
 };
 
+/// `var` in one pass fewer, for elements whose squares neither overflow nor underflow.
+Tensor unscaled_var(const Tensor& x, const AxisList& axes, double correction, bool keepdim);
+
 }  // namespace snell::ops

@@ -137,7 +137,14 @@ class Fuser {
         for (const int x : reads) origin += origins[x];
       }
       origins.push_back(std::min(origin, elements));
-      price_.push_back(std::clamp(elements / (origin + 1) - 1, 1.0, dearest));
+      // What a fold makes of it has to be stored in any case.
+      double result = 0;
+      for (const int id : users_[t]) {
+        const Region& user = regions_.list.at(id);
+        const double size = typical_elements(regions_.tensors[user.tensors[0]]);
+        if (summary(user).folds > 0 && size < elements) result = std::max(result, size);
+      }
+      price_.push_back(std::clamp(elements / (origin + result + 1) - 1, 1.0, dearest));
     }
   }
 

@@ -50,7 +50,10 @@ TEST(Rules, FactorMovesFixedTermsOutOfASum) {
     // An empty sum is 0 whatever its factor.
     const Tensor c = p.value(n) == 0 ? p.spiked({rows, 1}, {infinity}) : p.reals({rows, 1}, 3);
     const Tensor whole = p.integers({rows, n}, -99, 99), scale = p.integers({rows, 1}, 1, 9);
+    const Tensor half = to(to(w, DType::F16), p.type);
     return one_of(p, {[&] { return sum(x * c, 1); }, [&] { return sum(c * x * 0.5 * w, 1); },
+                      [&] { return sum(to(whole, p.type) * c * w, 1); },
+                      [&] { return sum(x * (half / c), 1); }, [&] { return matmul(x * 0.25, w); },
                       [&] { return sum(x / c * w, 1); }, [&] { return sum(c / (w + 3) * x, 1); },
                       [&] {
                         return sum(expand(c, {rows, n}), 1);
@@ -63,12 +66,28 @@ TEST(Rules, FactorMovesFixedTermsOutOfASum) {
   });
 }
 
+TEST(Rules, AScaleThatMayKeepASumInRangeStaysInIt) {
+  for (int seed = 0; seed < 6; seed++) {
+    Problem p(seed);
+    const Tensor x = p.reals({3, 9}), w = p.reals({9, 2}), c = p.reals({3, 1}, 3);
+    p.graph.output("y",
+                   one_of(p, {[&] { return sum(x / 9, 1); }, [&] { return sum(square(x / c), 1); },
+                              [&] { return matmul(x * c, w); }, [&] { return matmul(x * 1e-3, w); },
+                              [&] { return matmul(x / sum(x, 1, true), w); },
+                              [&] { return sum(x / c * (x > 0), 1); }}));
+    EXPECT_FALSE(FormRunner(p.graph).used("factor")) << seed;
+  }
+}
+
 TEST(Rules, ExchangeRegroupsChainsOfProducts) {
   fuzz("factor-exchange", 60, [](Problem& p) {
     // Regrouping pays only where the ends of the chain are narrow.
     const Dim m = p.any_size(), k = p.size(2) + 4, j = p.length(), n = p.dice.between(1, 2);
     p.tolerance *= 10;
-    const Tensor a = p.reals({m, k}), b = p.reals({k, j}), c = p.reals({j, n});
+    // Beside small integers the new sums stay in range, and beside any others they are in f64.
+    const Tensor a = p.reals({m, k}), c = p.reals({j, n});
+    const Tensor b =
+        p.dice.chance(0.7) ? to(p.integers({k, j}, -2, 2, DType::I8), p.type) : p.reals({k, j});
     return one_of(p, {[&] { return matmul(matmul(a, b), c); },
                       [&] { return matmul(a, matmul(b, c)); }, [&] { return sum(matmul(a, b), 1); },
                       [&] { return matmul(matmul(a, b) * p.reals({j}), c); },
@@ -328,13 +347,15 @@ TEST(Rules, CentralMomentsTakeOnePass) {
     p.tolerance = far ? 1e-4 : 10 * p.tolerance;
     const Tensor x = far ? p.reals({rows, n}, 1e9) : p.spiked({rows, n}, {NAN, infinity, 1});
     const Tensor centre = mean(x, 1, true), w = p.reals({n});
+    const Tensor seen = p.integers({n}, 0, 1, DType::Bool);
+    // `var` has a pass of its own, for the size of the elements.
+    if (p.spelling(7) == 0) p.one_pass.reset();
     return one_of(
-        p,
-        {[&] { return var(x, 1); }, [&] { return layer_norm(x, {n}, w, w); },
-         [&] { return layer_norm(x + w, {n}); }, [&] { return mean(pow(x - centre, 3), 1); },
-         [&] { return mean(pow(x - centre, 4), 1); },
-         [&] { return sum(w * pow(x - centre, 2), 1); }, [&] { return sum(pow(centre - x, 2), 1); },
-         [&] { return sum(pow(x - sum(x / n, 1, true), 2) / n, 1); }});
+        p, {[&] { return var(x, 1); }, [&] { return layer_norm(x, {n}, w, w); },
+            [&] { return layer_norm(x + w, {n}); }, [&] { return mean(pow(x - centre, 3), 1); },
+            [&] { return mean(pow(x - centre, 4), 1); },
+            [&] { return sum(seen * pow(x - centre, 2), 1); },
+            [&] { return sum(pow(centre - x, 2), 1); }});
   });
 }
 

@@ -74,6 +74,7 @@ UNCHECKED FUNCTION void wait_for_earlier_launches() { hardware->wait(); }
 FUNCTION void load_streaming(u32* to, const void* from) {
   for (int i = 0; i < 4; i++) to[i] = static_cast<const u32*>(from)[i];
 }
+FUNCTION bool store_at_once(void*, const u32*) { return false; }
 
 UNCHECKED FUNCTION f32 from_f16(f16 x) { return hardware->from_f16(x); }
 UNCHECKED FUNCTION f16 to_f16(f32 x) { return hardware->to_half(x, false); }

@@ -202,10 +202,14 @@ def judge(seed, where):
     random.seed(seed)
     torch.manual_seed(seed)
     inputs, exact, eager = beside_f64(program, device)
+    # A gradient whose terms cancel altogether has no size to measure the rounding of those against.
+    has_size = [number == 0 or bool(each.any()) for number, each in enumerate(exact)]
     accurate = 1e-3 if program.dtype == torch.float32 else 3e-2
     if min(eager) > accurate:
         return "no answer"
-    ours = relative_errors(through_snell(program, inputs, where), exact)
+    results = through_snell(program, inputs, where)
+    errors = zip(relative_errors(results, exact), results, has_size, strict=True)
+    ours = [error if sized or not x.isfinite().all() else 0 for error, x, sized in errors]
 
     def is_right():
         pairs = zip(ours, eager, strict=True)

@@ -51,6 +51,9 @@ def _in_place_of_unfused(
     output, weights = UNFUSED._op_dk(COMPOSITE, *arguments, scale=scale, enable_gqa=enable_gqa)
     # The fused op keeps an f32 log-sum-exp for its gradient.
     suits = q.dtype in (torch.float16, torch.bfloat16, torch.float32) and dropout_p == 0
+    # In halves that gradient loses what the values have in common, and eager's here does not.
+    if q.dtype != torch.float32 and output.requires_grad:
+        suits = False
     if not suits or q.device.type not in ("cpu", "cuda") or q.is_nested or _is_empty(q, k, v):
         return output, weights
     if enable_gqa:

@@ -14,6 +14,7 @@ from snell.aten.table import (
     Unsupported,
     as_result,
     bounds,
+    context,
     lowers,
     namesakes,
     overloads,
@@ -82,20 +83,31 @@ def accurate_mean(x: Tensor, axes: int | Sequence[int]) -> Tensor:
     return s.where(variance < about_first * about_first, about_first, s.mean(x, axes, True))
 
 
-def _spreads(function: Lowering, alone: torch._ops.OpOverload, pair: torch._ops.OpOverload) -> None:
-    @lowers(alone)
-    def spread(x: Tensor, axes: Axes, correction: float | None, keepdim: bool) -> Tensor:
-        given = 1 if correction is None else correction
-        return function(widen(x), _listed(axes), given, keepdim)  # type: ignore[no-any-return]
+@lowers(aten.var.correction)
+def var(x: Tensor, axes: Axes, correction: float | None, keepdim: bool) -> Tensor:
+    given = 1 if correction is None else correction
+    # On a GPU eager's squares overflow as plain ones do, so the pass that scales them is saved.
+    function = s._unscaled_var if context().example().is_cuda else s.var
+    return function(widen(x), _listed(axes), given, keepdim)
 
-    @lowers(pair)
-    def with_mean(x: Tensor, axes: Axes, correction: float | None, keepdim: bool) -> Pair:
+
+@lowers(aten.std.correction)
+def std(x: Tensor, axes: Axes, correction: float | None, keepdim: bool) -> Tensor:
+    if context().example().is_cuda:
+        return s.sqrt(var(x, axes, correction, keepdim))
+    return s.stddev(widen(x), _listed(axes), 1 if correction is None else correction, keepdim)
+
+
+def _with_mean(spread: Lowering) -> Lowering:
+    def lowering(x: Tensor, axes: Axes, correction: float | None, keepdim: bool) -> Pair:
         result = spread(x, axes, correction, keepdim)
         return result, s.reshape(accurate_mean(widen(x), _listed(axes)), result.shape)
 
+    return lowering
 
-_spreads(s.var, aten.var.correction, aten.var_mean.correction)
-_spreads(s.stddev, aten.std.correction, aten.std_mean.correction)
+
+lowers(aten.var_mean.correction)(_with_mean(var))
+lowers(aten.std_mean.correction)(_with_mean(std))
 
 
 @lowers(aten.linalg_vector_norm.default)

@@ -104,6 +104,7 @@ Turns in_turns(u64 mantissa, i32 exponent) {
     return isnan(x) ? x : scaled(growth(f) + 1, i32(n));                                           \
   }                                                                                                \
   T quick_exp2(T x) { return op_exp2(x); }                                                         \
+  T scaled_div(T a, T b) { return a / b; }                                                         \
   T lost_by_adding(T a, T b, T sum) {                                                              \
     precise T lost = b - (sum - a);                                                                \
     return isnan(lost) || isinf(lost) ? T(0) : lost;                                               \

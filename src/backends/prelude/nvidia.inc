@@ -32,6 +32,13 @@ FUNCTION void load_streaming(u32* to, const void* from) {
   asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from), "l"(read_once()));
 }
+// Sixteen aligned bytes, if they go to global memory. NVRTC 13.0 may cut a plain store into pieces.
+FUNCTION bool store_at_once(void* to, const u32* words) {
+  if (!__isGlobal(to)) return false;
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               :: "l"(__cvta_generic_to_global(to)), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+  return true;
+}
 
 FUNCTION f32 from_f16(f16 x) { f32 r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
 FUNCTION f16 to_f16(f32 x) { f16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }

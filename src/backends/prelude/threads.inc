@@ -62,7 +62,11 @@ template <class T, int N> FUNCTION T part(const Pack<T, N>& pack, int i) {
 template <class T, class... Rest> FUNCTION void store_pack(T* to, Rest... values) {
   constexpr int count = sizeof...(Rest);
   struct alignas(count * sizeof(T)) Elements { T at[count]; };
-  *reinterpret_cast<Elements*>(to) = Elements{{T(values)...}};
+  const Elements elements{{T(values)...}};
+  if constexpr (sizeof(Elements) == 16) {
+    if (store_at_once(to, bitcast<Raw<16>>(elements).word)) return;
+  }
+  *reinterpret_cast<Elements*>(to) = elements;
 }
 
 // An element of a pack, as an f32. A byte is planted in the mantissa of 2^23, since the conversion

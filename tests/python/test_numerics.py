@@ -1,0 +1,105 @@
+"""Where eager PyTorch has a finite and accurate answer, so has Snell."""
+
+import pytest
+import random_programs
+import torch
+import torch.nn.functional as F
+from support import DEVICE, check, strictly
+
+PLACES = ["cuda"] if DEVICE == "cuda" else ["cpu", "host-cuda"]
+
+
+def guarded_norm(x):
+    largest = x.abs().amax(-1, keepdim=True)
+    return (x / largest).square().sum(-1, keepdim=True).sqrt() * largest
+
+
+def noise(*shape, scale=1.0, offset=0.0):
+    return lambda: torch.randn(shape) * scale + offset
+
+
+def copies(value, *shape):
+    return lambda: torch.full(shape, value)
+
+
+HARD = {
+    "moments of long columns": (lambda x: x.var(0) + x.mean(0), noise(10**7, 2, offset=100)),
+    "moments of long rows": (lambda x: x.var(1), noise(2, 10**7, offset=1e5)),
+    "mean of a long middle axis": (lambda x: x.mean(1), copies(0.1, 2, 10**7, 2)),
+    "running sums of many rows": (lambda x: x.cumsum(0), copies(0.1, 5000, 4096)),
+    "a long product": (torch.mm, copies(0.1, 4, 10**5), copies(0.3, 10**5, 32)),
+    "norm of constant rows": (lambda x: F.layer_norm(x, [768]) + 1, copies(10000.1, 5, 768)),
+    "batch norm far from zero": (
+        lambda x, mean: F.batch_norm(x, mean, torch.ones_like(mean), training=True) + mean[0],
+        noise(64, 4, 50, offset=1e5),
+        copies(0.0, 4),
+    ),
+    "guarded norm": (guarded_norm, noise(5, 1031, scale=1e-25)),
+    "tiny deviation": (lambda x: x.std(1), noise(5, 300, scale=1e-25)),
+    "subnormal exponentials": (lambda x: x.exp() * 1e30, noise(5, 300, scale=0.3, offset=-89)),
+    "subnormal weights": (
+        lambda p, v: p / p.sum(-1, keepdim=True) @ v,
+        lambda: torch.rand(4, 300) * 1e-42,
+        noise(300, 8),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HARD)
+def test_hard_data_is_no_harder_for_snell_than_for_eager(name):
+    function, *makers = HARD[name]
+    inputs = [make().to(DEVICE) for make in makers]
+    exact = function(*(x.double() for x in inputs))
+    results = [each(*(x.clone() for x in inputs)) for each in (strictly(function), function)]
+    ours, eager = random_programs.relative_errors(results, [exact, exact])
+    assert ours <= 4 * eager + 2e-5
+
+
+def test_the_deviation_of_equal_elements_has_no_gradient():
+    x = torch.full((7, 300), 0.1, device=DEVICE, requires_grad=True)
+    deviation = strictly(lambda x: x.std(1))(x)
+    assert not deviation.any()
+    assert not torch.autograd.grad(deviation.sum(), x)[0].any()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.half().float(),
+        lambda x: x - x.bfloat16().float(),
+        lambda x: x - x.bfloat16(),
+        lambda x: x.half().view(2, 2).T.double().contiguous(),
+    ],
+)
+def test_a_written_round_trip_rounds(function):
+    check(function, torch.tensor([1.0001, 70000.0, 1e-9, 3.14159], device=DEVICE), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 2), (2, 1), (3, 2)])
+def test_an_infinite_weight_meets_no_padding(stride, dilation):
+    x, weight = torch.rand(1, 2, 5, 5) + 1, torch.randn(2, 3, 3, 3)
+    weight[1, 2, 0, 1] = torch.inf
+
+    def function(x, weight):
+        return F.conv_transpose2d(x, weight, stride=stride, dilation=dilation)
+
+    expected = function(x.double(), weight.double()).float()
+    assert not expected.isnan().any()
+    torch.testing.assert_close(strictly(function)(x.to(DEVICE), weight.to(DEVICE)).cpu(), expected)
+
+
+@pytest.mark.parametrize("where", PLACES)
+def test_random_programs_are_as_accurate_as_eager(where):
+    first = 100 * PLACES.index(where)
+    verdicts = [random_programs.judge(seed, where) for seed in range(first, first + 20)]
+    assert [each for each in verdicts if each not in ("right", "no answer")] == []
+    assert verdicts.count("right") >= 10
+
+
+def test_the_judge_of_random_programs_sees_a_small_error(monkeypatch):
+    def slightly_off(program, inputs, where):
+        return [x * 1.001 for x in program.results(program.function(), inputs)]
+
+    monkeypatch.setattr(random_programs, "through_snell", slightly_off)
+    verdicts = [random_programs.judge(seed, "cpu") for seed in range(20)]
+    assert sum(each.startswith("seed") for each in verdicts) >= 10
