@@ -7,8 +7,9 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <random>
 #include <system_error>
+
+#include "snell/file_draft.hpp"
 
 namespace snell {
 
@@ -28,6 +29,10 @@ Error cut_off(const fs::path& path, uint64_t size, uint64_t needed) {
                     fmt::format("is cut off: it has {} bytes and needs at least {}; if it was "
                                 "downloaded, delete it and download it again",
                                 size, needed));
+}
+
+void print_warning(std::string_view message) {
+  std::fputs(fmt::format("snell: warning: {}\n", message).c_str(), stderr);
 }
 
 bool stays_inside(const fs::path& name) {
@@ -65,16 +70,9 @@ void Descriptor::sync() const {
 }
 
 void write_atomically(const fs::path& path, const std::vector<std::span<const std::byte>>& pieces) {
-  const fs::path draft = fmt::format("{}.{:08x}.tmp", path.string(), std::random_device()());
-  const Descriptor file(draft, O_WRONLY | O_CREAT | O_EXCL);
-  try {
-    for (const auto piece : pieces) file.write(piece);
-    file.sync();
-    if (::rename(draft.c_str(), path.c_str()) != 0) throw errno_error(path, "replace");
-  } catch (const Error&) {
-    ::unlink(draft.c_str());
-    throw;
-  }
+  FileDraft draft(path);
+  for (const auto piece : pieces) draft.write(piece);
+  draft.publish_durably();
 }
 
 void reject_lfs_pointer(const fs::path& path, std::string_view content) {

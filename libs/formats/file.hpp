@@ -22,6 +22,9 @@ Error errno_error(const std::filesystem::path& path, std::string_view action);
 /// For a file that has `size` bytes, and by its own account at least `needed`.
 Error cut_off(const std::filesystem::path& path, uint64_t size, uint64_t needed);
 
+/// Writes a line to stderr.
+void print_warning(std::string_view message);
+
 /// Whether a name from outside, joined to a folder, stays inside that folder.
 bool stays_inside(const std::filesystem::path& name);
 

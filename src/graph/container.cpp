@@ -1,28 +1,15 @@
 #include "graph/container.hpp"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <charconv>
 #include <cstring>
-#include <random>
+
+#include "snell/file_draft.hpp"
 
 namespace snell {
 namespace {
 
 using File = std::unique_ptr<std::FILE, decltype([](std::FILE* file) { std::fclose(file); })>;
-
-bool write_all(const std::string& path, std::string_view first_line, std::string_view description,
-               const std::vector<Buffer>& data) {
-  const File file(std::fopen(path.c_str(), "wbxe"));
-  const auto put = [&](std::string_view bytes) {
-    return std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size();
-  };
-  return file && put(first_line) && put(description) &&
-         std::ranges::all_of(data, [&](const Buffer& x) { return put(raw_bytes(x.to_host())); }) &&
-         std::fflush(file.get()) == 0 && fsync(fileno(file.get())) == 0;
-}
 
 }  // namespace
 
@@ -32,21 +19,12 @@ std::string_view raw_bytes(const Buffer& host) {
 
 void write_container(const std::filesystem::path& path, const FileFormat& format,
                      std::string_view description, const std::vector<Buffer>& data) {
-  const std::string partial = fmt::format("{}.{:x}.partial", path.string(), std::random_device()());
-  const std::string first_line = fmt::format("snell {} {} {} {}\n", format.kind, format.version,
-                                             description.size(), checksum(description));
-  try {
-    if (!write_all(partial, first_line, description, data) ||
-        std::rename(partial.c_str(), path.c_str()) != 0)
-      fail("cannot write {}: {}", path.string(), std::strerror(errno));
-  } catch (const Error&) {
-    std::remove(partial.c_str());
-    throw;
-  }
-  const int folder =
-      ::open(std::filesystem::absolute(path).parent_path().c_str(), O_RDONLY | O_CLOEXEC);
-  fsync(folder);
-  close(folder);
+  FileDraft draft(path);
+  draft.write(fmt::format("snell {} {} {} {}\n", format.kind, format.version, description.size(),
+                          checksum(description)));
+  draft.write(description);
+  for (const Buffer& tensor : data) draft.write(raw_bytes(tensor.to_host()));
+  draft.publish_durably();
 }
 
 void Container::open(const std::filesystem::path& path, const FileFormat& format,

@@ -4,19 +4,38 @@
 #include <atomic>
 #include <fstream>
 #include <future>
-#include <random>
 
 #include "graph/base.hpp"
 #include "runtime/system.hpp"
 #include "snell/cache.hpp"
+#include "snell/file_draft.hpp"
 
 namespace snell {
 namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view binary_tag = "snell kernel ";
+
 std::string header(std::string_view binary) {
-  return fmt::format("snell kernel 1 {:016x}\n", hash_text(binary));
+  return fmt::format("{}1 {:016x}\n", binary_tag, hash_text(binary));
+}
+
+/// Whether Snell wrote it: a kernel, a draft of one, or the split that won a timing.
+bool is_cache_file(const fs::path& path) {
+  const auto is_hash = [](std::string_view text, size_t digits) {
+    return text.size() == digits && text.find_first_not_of("0123456789abcdef") == text.npos;
+  };
+  const std::string name = path.filename();
+  if (FileDraft::is_draft(path) || (name.starts_with("split-") && is_hash(name.substr(6), 16)))
+    return true;
+  // Other programs name files by hashes too.
+  if (!is_hash(path.stem().string(), 32) ||
+      name.find_first_not_of(".0123456789", 32) != std::string::npos)
+    return false;
+  std::string start(binary_tag.size(), '\0');
+  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  return start == binary_tag;
 }
 
 fs::path path_of(const Backend& backend, const std::string& source) {
@@ -50,16 +69,28 @@ std::optional<std::string> find_binary(const Backend& backend, const std::string
 
 void keep_binary(const Backend& backend, const std::string& source, const std::string& binary) {
   const fs::path path = path_of(backend, source);
-  const fs::path partial = fmt::format("{}.{}", path.string(), std::random_device()());
   std::error_code error;
   fs::create_directories(path.parent_path(), error);
-  if (!error &&
-      !(std::ofstream(partial, std::ios::binary) << header(binary) << binary << std::flush))
-    error.assign(errno, std::generic_category());
-  if (!error) fs::rename(partial, path, error);
-  if (!error) return;
-  warn_about_cache(error.message());
-  fs::remove(partial, error);
+  if (error) return warn_about_cache(error.message());
+  try {
+    FileDraft draft(path);
+    draft.write(header(binary));
+    draft.write(binary);
+    draft.publish();
+  } catch (const Error& failure) {
+    warn_about_cache(failure.what());
+  }
+}
+
+void prune_binaries(double seconds) {
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(binaries_folder(), error)) {
+    if (!fs::is_regular_file(entry.symlink_status(error)) || !is_cache_file(entry.path())) continue;
+    const std::chrono::duration<double> age =
+        fs::file_time_type::clock::now() - entry.last_write_time(error);
+    if (!error && age.count() > seconds && !fs::remove(entry.path(), error) && error)
+      fail("cannot remove {}: {}", entry.path().string(), error.message());
+  }
 }
 
 std::vector<std::string> get_binaries(const Backend& backend,

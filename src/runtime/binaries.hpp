@@ -15,6 +15,8 @@ void warn_about_cache(const std::string& reason);
 /// Anything else that is slow to make from a text can be kept likewise.
 std::optional<std::string> find_binary(const Backend& backend, const std::string& source);
 void keep_binary(const Backend& backend, const std::string& source, const std::string& binary);
+/// Removes Snell's own files in the folder that are older than this, and no other file.
+void prune_binaries(double seconds);
 /// Compiles, on all cores, those that the cache lacks.
 std::vector<std::string> get_binaries(const Backend& backend,
                                       const std::vector<std::string>& sources);

@@ -136,13 +136,7 @@ size_t cache::import_from(const fs::path& file) {
 size_t cache::prune(double days) {
   if (!(days >= 0)) fail("prune: the number of days must be 0 or more, not {}", days);
   const double seconds = days > 0 ? days * 86400 : -1e9;
-  std::error_code error;
-  for (const fs::directory_entry& entry : fs::directory_iterator(binaries_folder(), error)) {
-    const std::chrono::duration<double> age =
-        fs::file_time_type::clock::now() - entry.last_write_time(error);
-    if (!error && age.count() > seconds && !fs::remove(entry.path(), error) && error)
-      fail("cannot remove {}: {}", entry.path().string(), error.message());
-  }
+  prune_binaries(seconds);
   if (!has_results()) return 0;
   Database database(results_file(), true);
   database.query("BEGIN IMMEDIATE");
