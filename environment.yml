@@ -17,6 +17,7 @@ dependencies:
   - libutf8proc
   - libvulkan-headers
   - nlohmann_json
+  - openssl
   - pcre2
   - shaderc
   - xxhash

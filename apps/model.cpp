@@ -14,6 +14,8 @@ std::function<void(const DownloadProgress&)> show_downloads(StatusLine& status) 
   return [&status](const DownloadProgress& progress) {
     const double done = progress.done_bytes / 1e6;
     const double total = progress.total_bytes / 1e6;
+    // A small file has arrived before a bar could say anything.
+    if (std::max(done, total) < 1) return status.label("loading");
     const std::string detail = total > 0 ? fmt::format("{:.1f} of {:.1f} MB", done, total)
                                          : fmt::format("{:.1f} MB", done);
     status.bar("downloading " + progress.file, total > 0 ? done / total : 0, detail);

@@ -72,9 +72,9 @@ void write_safetensors(const std::filesystem::path& path,
 
 /// How much of a model is needed.
 enum class ModelFiles {
-  Tokenizer,  ///< tokenizer.json.
+  Tokenizer,  ///< tokenizer.json, and the files that hold its settings.
   Config,     ///< config.json, and whichever tokenizer, chat and generation files the model has.
-  All,        ///< Those, and the weights.
+  All,        ///< Those, and the weights, with an adapter's if there is one.
 };
 
 /// A file's first report gives what an earlier run left; its last has done_bytes == total_bytes.
@@ -85,21 +85,24 @@ struct DownloadProgress {
 };
 
 /// The folder that holds a model's files, or its GGUF file. `model` is such a path, or an id,
-/// `owner/name` or `owner/name@revision`, which is downloaded into the Hugging Face cache; once the
-/// files are there, no request is made. To cancel, throw from `on_progress`: the next call resumes.
+/// `owner/name` or `owner/name@revision`, which is downloaded into the Hugging Face cache and
+/// checked against the Hub's checksums. Each call asks whether the revision has a new commit, and
+/// uses the cache if the Hub does not answer. To cancel, throw from `on_progress`: the next call
+/// resumes.
 ///
 /// `:TAG` after an id or a folder chooses the GGUF file with TAG in its name, such as Q4_K_M. Where
 /// there are only GGUF files, no tag means Q4_K_M, else Q8_0, else the only one. A GGUF file is
 /// downloaded whole, with all its parts, whatever `files` is.
 ///
 /// Reads HF_HOME, HF_HUB_CACHE, XDG_CACHE_HOME, HF_TOKEN, HF_TOKEN_PATH, HF_ENDPOINT,
-/// HF_HUB_OFFLINE, HF_HUB_DOWNLOAD_TIMEOUT, and the usual proxy and certificate variables.
+/// HF_HUB_OFFLINE, HF_HUB_DISABLE_IMPLICIT_TOKEN, HF_HUB_DOWNLOAD_TIMEOUT, HF_HUB_ETAG_TIMEOUT, and
+/// the usual proxy and certificate variables.
 std::filesystem::path fetch_model(
     std::string_view model, ModelFiles files,
     const std::function<void(const DownloadProgress&)>& on_progress = {});
 
 /// One file of a model, such as "preprocessor_config.json", from its folder or else as fetch_model
-/// would download it. It comes from the same commit as the files that are cached already.
+/// would download it.
 std::filesystem::path fetch_file(
     std::string_view id_or_folder, const std::string& name,
     const std::function<void(const DownloadProgress&)>& on_progress = {});

@@ -7,6 +7,7 @@ target_link_libraries(snell_json INTERFACE nlohmann_json::nlohmann_json)
 
 snell_library(formats
   checkpoint.cpp
+  etag.cpp
   fetch_model.cpp
   file.cpp
   gguf.cpp
@@ -16,8 +17,10 @@ snell_library(formats
   hub_cache.cpp
   hub_client.cpp
   hub_settings.cpp
+  hub_snapshot.cpp
   safetensors.cpp
   text_file.cpp)
-target_link_libraries(snell_formats PRIVATE CURL::libcurl fmt::fmt $<BUILD_INTERFACE:snell_json>)
+target_link_libraries(snell_formats PRIVATE
+  CURL::libcurl OpenSSL::Crypto fmt::fmt $<BUILD_INTERFACE:snell_json>)
 set_source_files_properties(http.cpp PROPERTIES
   COMPILE_DEFINITIONS SNELL_VERSION="${PROJECT_VERSION}")

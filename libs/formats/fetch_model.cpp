@@ -6,7 +6,7 @@
 #include "gguf_choice.hpp"
 #include "hub_cache.hpp"
 #include "hub_client.hpp"
-#include "safetensors.hpp"
+#include "hub_snapshot.hpp"
 #include "snell/formats.hpp"
 
 namespace snell {
@@ -40,28 +40,9 @@ std::optional<ModelId> parse_id(std::string_view text) {
   return is_id ? std::optional(ModelId{repository, revision}) : std::nullopt;
 }
 
-/// Relative to `folder`, and at most `depth` folders down.
-std::vector<std::string> files_in(const fs::path& folder, int depth) {
-  std::vector<std::string> files;
-  std::error_code error;
-  for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    if (entry.depth() == depth) entry.disable_recursion_pending();
-    if (has_file(entry->path())) files.push_back(entry->path().lexically_relative(folder));
-  }
-  return files;
-}
-
-/// Without a tag, safetensors come first.
-bool means_gguf(const std::vector<std::string>& files, const std::string& tag) {
-  const auto has = [&](const char* file) { return std::ranges::count(files, file) > 0; };
-  return !tag.empty() ||
-         (!has(weights_file_name) && !has(index_file_name) && has_gguf_model(files));
-}
-
 fs::path model_in_folder(const fs::path& folder, const std::string& tag) {
   // A clone of a repository may have a folder for each tag.
-  const std::vector<std::string> files = files_in(folder, tag.empty() ? 0 : 1);
+  const std::vector<std::string> files = files_below(folder, tag.empty() ? 0 : 1);
   if (!means_gguf(files, tag)) return folder;
   const GgufChoice choice = choose_gguf(files, tag);
   if (choice.parts.empty()) throw file_error(folder, choice.problem);
@@ -74,125 +55,120 @@ fs::path model_in_file(const fs::path& file) {
   throw file_error(file, "is a file, but not GGUF; give the model's folder");
 }
 
-const char* main_file(ModelFiles files) {
-  return files == ModelFiles::Tokenizer ? "tokenizer.json" : "config.json";
-}
-
-std::vector<std::string> optional_files(ModelFiles files) {
-  if (files == ModelFiles::Tokenizer) return {};
-  return {"generation_config.json",  "tokenizer.json",      "tokenizer_config.json",
-          "special_tokens_map.json", "chat_template.jinja", "chat_template.json"};
-}
-
-/// Makes sure that a snapshot holds a file, and says whether it does.
-using Obtain = std::function<bool(const std::string& file)>;
-
-/// Obtains the files that cannot be done without. Returns the first that is not to be had.
-std::optional<std::string> obtain_required(const fs::path& snapshot, ModelFiles files,
-                                           const Obtain& obtain) {
-  if (!obtain(main_file(files))) return main_file(files);
-  if (files != ModelFiles::All) return std::nullopt;
-  if (!obtain(index_file_name)) {
-    return obtain(weights_file_name) ? std::nullopt : std::optional<std::string>(weights_file_name);
-  }
-  for (const auto& [shard, tensors] : read_shard_index(snapshot / index_file_name)) {
-    if (!obtain(shard)) return shard;
-  }
-  return std::nullopt;
-}
-
-/// A model whose required files are all in the cache.
-struct CachedModel {
-  fs::path path;
-  /// Whether each other file that would count is there or known not to exist. Other tools often
-  /// leave that open.
-  bool is_whole = false;
-};
-
-std::optional<CachedModel> find_cached_folder(const HubCache& cache, const std::string& commit,
-                                              ModelFiles files) {
-  const fs::path folder = cache.snapshot(commit);
-  const auto is_present = [&](const std::string& file) { return has_file(folder / file); };
-  const auto is_settled = [&](const std::string& file) {
-    return is_present(file) || cache.is_known_absent(commit, file);
-  };
-  if (obtain_required(folder, files, is_present)) return std::nullopt;
-  return CachedModel{folder, std::ranges::all_of(optional_files(files), is_settled)};
-}
-
-std::optional<CachedModel> find_cached(const HubCache& cache, const ModelId& id,
-                                       const std::string& tag, ModelFiles files) {
-  const std::optional<std::string> commit = cache.commit_of(id.revision);
-  if (!commit) return std::nullopt;
-  const fs::path folder = cache.snapshot(*commit);
-  const std::vector<std::string> present = files_in(folder, /*depth=*/8);
-  if (!means_gguf(present, tag)) return find_cached_folder(cache, *commit, files);
-  const std::vector<std::string> parts = choose_gguf(present, tag).parts;
-  const auto is_present = [&](const std::string& file) { return has_file(folder / file); };
-  if (parts.empty() || !std::ranges::all_of(parts, is_present)) return std::nullopt;
-  return CachedModel{folder / parts.front(),
-                     !tag.empty() || (cache.is_known_absent(*commit, weights_file_name) &&
-                                      cache.is_known_absent(*commit, index_file_name))};
-}
-
 /// What the Hub has to offer.
 struct RemoteModel {
   std::string commit;
+  std::vector<std::string> listed;      ///< The commit's files; none if the server does not say.
   std::vector<std::string> gguf_parts;  ///< None for a model in safetensors.
 };
 
-RemoteModel find_remote(HubClient& hub, const ModelId& id, const std::string& tag,
-                        ModelFiles files) {
+/// `was_gguf` says that the cache has this model as a GGUF file.
+RemoteModel find_remote(HubClient& hub, const ModelId& id, const std::string& tag, ModelFiles files,
+                        bool was_gguf) {
   const Listing listing = hub.list(id.revision);
+  if (listing.refusal && (was_gguf || !tag.empty())) throw Error(*listing.refusal);
   if (means_gguf(listing.files, tag)) {
-    if (listing.refusal) throw Error(*listing.refusal);
     const GgufChoice choice = choose_gguf(listing.files, tag);
     if (choice.parts.empty()) throw hub.failure(choice.problem);
-    return {listing.commit, choice.parts};
+    return {listing.commit, listing.files, choice.parts};
   }
-  if (const auto file = hub.find(id.revision, main_file(files))) return {file->commit};
+  for (const std::string& name : main_files(files)) {
+    const std::optional<RemoteFile> file = hub.find(id.revision, name).file;
+    if (!file) continue;
+    if (file->commit != listing.commit) return {file->commit};
+    return {file->commit, listing.files};
+  }
   throw hub.failure(fmt::format(
       "no such folder, and the Hub has no {} for this model. Check the spelling; a private model "
       "needs HF_TOKEN",
-      main_file(files)));
+      main_files(files).front()));
+}
+
+void add_to_cache(HubClient& hub, const HubCache& cache, const std::string& commit,
+                  const RemoteFile& file, const ProgressCallback& on_progress) {
+  cache.add(commit, file.name, file.etag,
+            [&](const fs::path& partial) { hub.download(file, partial, on_progress); });
 }
 
 /// Takes every file from the one commit, so that an upload meanwhile cannot mix two versions.
-fs::path download(HubClient& hub, const HubCache& cache, const RemoteModel& model, ModelFiles files,
-                  const ProgressCallback& on_progress) {
+fs::path download(HubClient& hub, const HubCache& cache, const RemoteModel& model,
+                  const std::string& tag, ModelFiles files, const ProgressCallback& on_progress) {
   fs::path folder = cache.snapshot(model.commit);
+  // A mirror that never says EntryNotFound would otherwise be asked for the same files on every
+  // run.
+  const bool trusts_list = !model.listed.empty() && find_cached(cache, model.commit, tag, files);
   const Obtain obtain = [&](const std::string& file) {
-    if (has_file(folder / file)) return true;
-    const std::optional<RemoteFile> remote = hub.find(model.commit, file);
-    if (!remote) {
+    if (cache.holds(model.commit, file)) return true;
+    const bool exists = std::ranges::count(model.listed, file) > 0 || has_file(folder / file);
+    if (!exists && (trusts_list || cache.is_known_absent(model.commit, file))) return false;
+    const Lookup found = hub.find(model.commit, file);
+    if (found.file) {
+      add_to_cache(hub, cache, model.commit, *found.file, on_progress);
+    } else if (exists) {
+      throw hub.failure(fmt::format(
+          "the model has {}, but the server answered HTTP 404 for it; try again later", file));
+    } else if (found.is_known_absent) {
       cache.note_absent(model.commit, file);
-      return false;
     }
-    cache.add(model.commit, file, remote->etag,
-              [&](const fs::path& partial) { hub.download(*remote, partial, on_progress); });
-    return true;
+    return found.file.has_value();
   };
   for (const std::string& part : model.gguf_parts) {
     if (!obtain(part)) throw hub.failure(fmt::format("the model has no {}", part));
   }
   if (!model.gguf_parts.empty()) return folder / model.gguf_parts.front();
 
-  // The required files come last, so that an interrupted download never looks usable.
-  for (const std::string& file : optional_files(files)) obtain(file);
+  // The weights come last, so that an interrupted download never looks usable.
+  for (const std::string& file : optional_files(files, model.listed)) obtain(file);
   if (const auto missing = obtain_required(folder, files, obtain)) {
-    const char* note =
-        missing == weights_file_name ? " (Snell reads only safetensors and GGUF weights)" : "";
+    const char* note = missing->ends_with("model.safetensors")
+                           ? " (Snell reads only safetensors and GGUF weights)"
+                           : "";
     throw hub.failure(fmt::format("the model has no {}{}", *missing, note));
   }
   return folder;
+}
+
+/// A revision stays with a commit whose weights are cached until those of the new one are too.
+/// Otherwise a download that breaks off would leave nothing to run offline.
+void move_revision(const HubCache& cache, const std::string& revision, const std::string& tag,
+                   const std::string& commit) {
+  const auto can_run = [&](const std::string& at) {
+    return find_cached(cache, at, tag, ModelFiles::All).has_value();
+  };
+  const std::optional<std::string> before = cache.commit_of(revision);
+  if (before == commit) return;
+  if (!before || can_run(commit) || !can_run(*before)) cache.note_commit(revision, commit);
+}
+
+/// Gives what `update` downloads. If that fails and there is a `cached` path, warns and gives that.
+fs::path updated_or_cached(const std::optional<fs::path>& cached,
+                           const ProgressCallback& on_progress,
+                           const std::function<fs::path(const ProgressCallback&)>& update) {
+  bool is_cancelled = false;  // Stays true if the caller throws.
+  try {
+    return update([&](const DownloadProgress& progress) {
+      is_cancelled = true;
+      if (on_progress) on_progress(progress);
+      is_cancelled = false;
+    });
+  } catch (const Error& error) {
+    if (!cached || is_cancelled) throw;
+    print_warning(fmt::format("using {}, since it could not be brought up to date: {}",
+                              cached->string(), error.what()));
+    return *cached;
+  }
 }
 
 fs::path model_on_hub(const ModelId& id, const std::string& tag, ModelFiles files,
                       const ProgressCallback& on_progress) {
   const HubSettings settings = HubSettings::from_environment();
   const HubCache cache(settings.cache, id.repository);
-  const std::optional<CachedModel> cached = find_cached(cache, id, tag, files);
-  if (cached && (cached->is_whole || settings.offline)) return cached->path;
+  const std::optional<std::string> commit = cache.commit_of(id.revision);
+  std::optional<fs::path> cached;
+  if (const auto model = commit ? find_cached(cache, *commit, tag, files) : std::nullopt) {
+    if (settings.offline || (model->is_whole && is_commit_hash(id.revision))) return model->path;
+    cached = model->path;
+  }
 
   HubClient hub(settings, id.repository);
   if (settings.offline) {
@@ -203,19 +179,52 @@ fs::path model_on_hub(const ModelId& id, const std::string& tag, ModelFiles file
   }
   RemoteModel remote;
   try {
-    remote = find_remote(hub, id, tag, files);
+    hub.set_patient(!cached);
+    remote = find_remote(hub, id, tag, files, cached && has_file(*cached));
   } catch (const Error&) {
-    if (cached) return cached->path;
+    if (cached) return *cached;
     throw;
   }
-  fs::path path = download(hub, cache, remote, files, on_progress);
-  if (tag.empty() && !remote.gguf_parts.empty()) {
-    // From now on the cache holds the file that no tag stands for, and can answer alone.
-    cache.note_absent(remote.commit, weights_file_name);
-    cache.note_absent(remote.commit, index_file_name);
+  hub.set_patient(true);
+  // What the list shows a cached model to lack, such as an adapter, cannot be done without.
+  if (remote.commit == commit && !remote.listed.empty()) cached.reset();
+  return updated_or_cached(cached, on_progress, [&](const ProgressCallback& report) {
+    fs::path path = download(hub, cache, remote, tag, files, report);
+    move_revision(cache, id.revision, tag, remote.commit);
+    return path;
+  });
+}
+
+fs::path file_on_hub(const ModelId& id, const std::string& name,
+                     const ProgressCallback& on_progress) {
+  const HubSettings settings = HubSettings::from_environment();
+  const HubCache cache(settings.cache, id.repository);
+  const std::optional<std::string> commit = cache.commit_of(id.revision);
+  std::optional<fs::path> cached;
+  if (commit && cache.holds(*commit, name)) cached = cache.snapshot(*commit) / name;
+  if (cached && (settings.offline || is_commit_hash(id.revision))) return *cached;
+
+  HubClient hub(settings, id.repository);
+  if (settings.offline)
+    throw hub.failure(name + " is not cached, and HF_HUB_OFFLINE forbids downloading it");
+  Lookup found;
+  try {
+    hub.set_patient(!cached);
+    found = hub.find(id.revision, name);
+  } catch (const Error&) {
+    if (!cached) throw;
   }
-  cache.note_commit(id.revision, remote.commit);
-  return path;
+  if (!found.file) {
+    if (cached && !found.is_known_absent) return *cached;
+    throw hub.failure("no such folder, and the Hub has no " + name + " for this model");
+  }
+  const RemoteFile& file = *found.file;
+  hub.set_patient(true);
+  return updated_or_cached(cached, on_progress, [&](const ProgressCallback& report) {
+    if (!cache.holds(file.commit, name)) add_to_cache(hub, cache, file.commit, file, report);
+    move_revision(cache, id.revision, "", file.commit);
+    return cache.snapshot(file.commit) / name;
+  });
 }
 
 }  // namespace
@@ -246,20 +255,7 @@ fs::path fetch_file(std::string_view id_or_folder, const std::string& name,
   }
   const std::optional<ModelId> id = parse_id(id_or_folder);
   if (!id) throw file_error(id_or_folder, "no such folder, and not an id of the form owner/name");
-  const HubSettings settings = HubSettings::from_environment();
-  const HubCache cache(settings.cache, id->repository);
-  const std::optional<std::string> commit = cache.commit_of(id->revision);
-  if (commit && has_file(cache.snapshot(*commit) / name)) return cache.snapshot(*commit) / name;
-
-  HubClient hub(settings, id->repository);
-  if (settings.offline)
-    throw hub.failure(name + " is not cached, and HF_HUB_OFFLINE forbids downloading it");
-  const std::optional<RemoteFile> remote = hub.find(commit.value_or(id->revision), name);
-  if (!remote) throw hub.failure("no such folder, and the Hub has no " + name + " for this model");
-  cache.add(remote->commit, name, remote->etag,
-            [&](const fs::path& partial) { hub.download(*remote, partial, on_progress); });
-  cache.note_commit(id->revision, remote->commit);
-  return cache.snapshot(remote->commit) / name;
+  return file_on_hub(*id, name, on_progress);
 }
 
 }  // namespace snell

@@ -88,9 +88,8 @@ HttpClient::HttpClient(HttpOptions options)
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
   curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, static_cast<long>(connect_timeout.count()));
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, static_cast<long>(options_.timeout.count()));
+  set_timeout(options_.timeout);
   curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, &Request::callback<&Request::take_header>);
   curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, &Request::callback<&Request::take_body>);
   if (const char* file = null_if_empty(options_.certificate_file)) {
@@ -99,6 +98,12 @@ HttpClient::HttpClient(HttpOptions options)
   if (const char* folder = null_if_empty(options_.certificate_folder)) {
     curl_easy_setopt(curl, CURLOPT_CAPATH, folder);
   }
+}
+
+void HttpClient::set_timeout(std::chrono::seconds timeout) {
+  const auto to_connect = static_cast<long>(std::min(timeout, connect_timeout).count());
+  curl_easy_setopt(curl_.get(), CURLOPT_CONNECTTIMEOUT, to_connect);
+  curl_easy_setopt(curl_.get(), CURLOPT_LOW_SPEED_TIME, static_cast<long>(timeout.count()));
 }
 
 HttpResponse HttpClient::head(const std::string& url, const std::string& enough) {

@@ -50,6 +50,9 @@ class HttpClient {
 
   explicit HttpClient(HttpOptions options);
 
+  /// Replaces that of the options.
+  void set_timeout(std::chrono::seconds timeout);
+
   /// Stops early at a redirect that carries the header `enough`.
   HttpResponse head(const std::string& url, const std::string& enough);
   /// Asks for the bytes from `offset` on. A server may ignore that and start at position 0.

@@ -1,12 +1,18 @@
 #include "hub_cache.hpp"
 
 #include <fcntl.h>
+#include <fmt/format.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 
 #include <cerrno>
+#include <ctime>
+#include <fstream>
 
+#include "etag.hpp"
 #include "file.hpp"
 #include "http.hpp"
+#include "snell/file_draft.hpp"
 #include "snell/formats.hpp"
 
 namespace snell {
@@ -29,13 +35,36 @@ void make_parent(const fs::path& path) {
   }
 }
 
-void try_to_write(const fs::path& path, std::string_view text) {
+void try_to_write(const fs::path& path, std::string_view text, bool durably = false) {
   try {
     make_parent(path);
-    write_atomically(path, {std::as_bytes(std::span(text))});
+    FileDraft draft(path);
+    draft.write(text);
+    durably ? draft.publish_durably() : draft.publish();
   } catch (const Error&) {
-    // The next run asks the Hub again.
+    // The next run finds it out again.
   }
+}
+
+/// A file's size and time. Without a fraction of a second, which archives and container images
+/// drop, it is a prefix of the stamp that the file had before.
+std::string stamp_of(const fs::path& file) {
+  struct stat status {};
+  if (::stat(file.c_str(), &status) != 0) throw errno_error(file, "read");
+  const long fraction = status.st_mtim.tv_nsec;
+  return fmt::format("{} {}.{}", status.st_size, status.st_mtim.tv_sec,
+                     fraction == 0 ? "" : fmt::format("{:09}", fraction));
+}
+
+/// A small file may differ from its checksum because somebody edited it, and that work is kept.
+void keep_if_small(const fs::path& blob) {
+  constexpr uintmax_t most_bytes = 50'000'000;
+  std::error_code error;
+  if (!has_file(blob) || fs::file_size(blob, error) > most_bytes) return;
+  const fs::path kept = fmt::format("{}.changed-{}", blob.string(), std::time(nullptr));
+  fs::copy_file(blob, kept, fs::copy_options::overwrite_existing, error);
+  if (error) throw file_error(kept, "cannot create: " + error.message());
+  print_warning("the file that did not match its checksum is kept as " + kept.string());
 }
 
 void link_to_blob(const fs::path& link, const fs::path& blob) {
@@ -68,16 +97,50 @@ fs::path HubCache::snapshot(const std::string& commit) const {
   return folder_ / "snapshots" / commit;
 }
 
+bool HubCache::holds(const std::string& commit, const std::string& file) const {
+  const fs::path link = snapshot(commit) / file;
+  if (!has_file(link)) return false;
+  // On a file system without links, nothing tells a file's ETag.
+  std::error_code error;
+  const std::string etag = fs::read_symlink(link, error).filename();
+  return error || is_sound(etag, link);
+}
+
+bool HubCache::is_sound(const std::string& etag, const fs::path& file) const {
+  const std::string stamp = stamp_of(file);
+  std::string recorded;
+  std::getline(std::ifstream(folder_ / ".snell_checked" / etag), recorded);
+  if (recorded.starts_with(stamp)) return true;
+  const auto [entry, is_new] = checked_.try_emplace(etag + stamp, false);
+  if (!is_new) return entry->second;
+  entry->second = matches_etag(file, etag);
+  if (entry->second) {
+    note_checked(etag, stamp);
+  } else {
+    print_warning(file.string() +
+                  " does not match its checksum, and must be downloaded again. To run files that "
+                  "you have edited, copy them to a folder and give that as the model");
+  }
+  return entry->second;
+}
+
+void HubCache::note_checked(const std::string& etag, const std::string& stamp) const {
+  try_to_write(folder_ / ".snell_checked" / etag, stamp);
+}
+
+// An empty mark does not say who answered 404. It may have been a proxy.
 bool HubCache::is_known_absent(const std::string& commit, const std::string& file) const {
-  return has_file(folder_ / ".no_exist" / commit / file);
+  std::error_code error;
+  return fs::file_size(folder_ / ".no_exist" / commit / file, error) > 0 && !error;
 }
 
 void HubCache::note_commit(const std::string& revision, const std::string& commit) const {
-  if (commit_of(revision) != commit) try_to_write(folder_ / "refs" / revision, commit);
+  if (commit_of(revision) != commit)
+    try_to_write(folder_ / "refs" / revision, commit, /*durably=*/true);
 }
 
 void HubCache::note_absent(const std::string& commit, const std::string& file) const {
-  try_to_write(folder_ / ".no_exist" / commit / file, "");
+  try_to_write(folder_ / ".no_exist" / commit / file, "EntryNotFound\n");
 }
 
 void HubCache::add(const std::string& commit, const std::string& file, const std::string& etag,
@@ -92,13 +155,17 @@ void HubCache::add(const std::string& commit, const std::string& file, const std
   const Descriptor lock(lock_path, O_RDWR | O_CREAT);
   while (::flock(lock.get(), LOCK_EX) != 0 && errno == EINTR) {
   }
-  if (has_file(link)) return;
-  if (!has_file(blob)) {
-    const fs::path partial = blob.string() + ".incomplete";
+  if (holds(commit, file)) return;
+  if (!has_file(blob) || !is_sound(etag, blob)) {
+    const fs::path partial = blob.string() + ".snell.incomplete";
     complete(partial);
+    keep_if_small(blob);
     if (::rename(partial.c_str(), blob.c_str()) != 0) throw errno_error(blob, "create");
+    note_checked(etag, stamp_of(blob));
   }
   link_to_blob(link, blob);
+  std::error_code ignored;
+  fs::remove(folder_ / ".no_exist" / commit / file, ignored);
 }
 
 }  // namespace snell

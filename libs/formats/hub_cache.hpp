@@ -5,10 +5,20 @@
 //                       snapshots/COMMIT/FILE   a link to the blob
 //                       .no_exist/COMMIT/FILE   marks a file that the commit lacks
 //   .locks/models--OWNER--NAME/ETAG.lock        held while the blob is written
+//
+// Snell adds two files of its own:
+//
+//   models--OWNER--NAME/blobs/ETAG.snell.incomplete   the first bytes of a blob; other clients
+//   write
+//                                                     theirs out of order, so those are never
+//                                                     resumed
+//                       .snell_checked/ETAG           the blob's size and time when it matched its
+//                       ETag
 #pragma once
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -23,20 +33,28 @@ class HubCache {
 
   std::optional<std::string> commit_of(const std::string& revision) const;
   std::filesystem::path snapshot(const std::string& commit) const;
+  /// Whether the snapshot has the file, undamaged. A blob is read only if it has changed since it
+  /// was last checked, and a damaged one gets a warning.
+  bool holds(const std::string& commit, const std::string& file) const;
   bool is_known_absent(const std::string& commit, const std::string& file) const;
 
   // These two only save later requests, so a cache that cannot be written is no error.
   void note_commit(const std::string& revision, const std::string& commit) const;
   void note_absent(const std::string& commit, const std::string& file) const;
 
-  /// Puts a file into a snapshot. If its blob is missing, `complete` must finish the partial file
-  /// that it is given. Other processes that want the same blob wait meanwhile.
+  /// Puts a file into a snapshot. If its blob is missing or damaged, `complete` must finish and
+  /// check the partial file that it is given. Other processes that want the same blob wait
+  /// meanwhile.
   void add(const std::string& commit, const std::string& file, const std::string& etag,
            const std::function<void(const std::filesystem::path& partial)>& complete) const;
 
  private:
+  bool is_sound(const std::string& etag, const std::filesystem::path& file) const;
+  void note_checked(const std::string& etag, const std::string& stamp) const;
+
   std::filesystem::path folder_;
   std::filesystem::path locks_;
+  mutable std::map<std::string, bool> checked_;  ///< By ETag and stamp, for a read-only cache.
 };
 
 }  // namespace snell

@@ -24,6 +24,12 @@ struct RemoteFile {
   std::optional<uint64_t> size;
 };
 
+struct Lookup {
+  std::optional<RemoteFile> file;
+  /// The Hub itself said that there is no such file. A plain 404 may be a proxy's mistake.
+  bool is_known_absent = false;
+};
+
 struct Listing {
   std::string commit;
   std::vector<std::string> files;
@@ -35,13 +41,17 @@ class HubClient {
  public:
   HubClient(const HubSettings& settings, std::string repository);
 
-  /// Nothing if the model has no such file.
-  std::optional<RemoteFile> find(const std::string& revision, const std::string& file);
+  /// A patient client, as a new one is, waits and asks again when the server is busy or failing.
+  /// One that can fall back on the cache need not.
+  void set_patient(bool is_patient);
+
+  Lookup find(const std::string& revision, const std::string& file);
 
   /// Throws only if the server cannot be reached.
   Listing list(const std::string& revision);
 
-  /// Appends to `partial` what it lacks of the file, resuming if the connection breaks.
+  /// Appends to `partial` what it lacks of the file, resuming if the connection breaks. Returns
+  /// only if the result matches the file's checksum.
   void download(const RemoteFile& file, const std::filesystem::path& partial,
                 const ProgressCallback& on_progress);
 
@@ -49,6 +59,13 @@ class HubClient {
   Error failure(std::string_view cause) const;
 
  private:
+  using Send = std::function<HttpResponse()>;
+  /// Sends a request until its status is one that will last, or patience ends.
+  HttpResponse send_until_settled(const Send& send) const;
+  /// The same, for a short answer: a connection that fails is tried once more, too.
+  HttpResponse ask(const Send& send) const;
+  void download_resuming(const RemoteFile& file, const std::filesystem::path& partial,
+                         const ProgressCallback& on_progress);
   std::string url_of(const std::string& revision, const std::string& file) const;
   Error unreachable(const NetworkError& error) const;
   Error refusal(const HttpResponse& response, const std::string& revision,
@@ -59,7 +76,8 @@ class HubClient {
   std::string repository_;
   std::string page_;
   std::string api_;
-  bool has_token_;
+  HubSettings settings_;
+  bool is_patient_ = true;
   HttpClient http_;
 };
 

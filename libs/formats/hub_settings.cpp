@@ -32,6 +32,12 @@ bool flag_variable(Names names) {
   return std::ranges::any_of(std::array{"1", "on", "yes", "true"}, is_value);
 }
 
+std::chrono::seconds seconds_variable(const char* name, long fallback) {
+  constexpr long most = 65535;  // libcurl's limit.
+  const long seconds = std::strtol(variable({name}).c_str(), nullptr, 10);
+  return std::chrono::seconds(seconds > 0 ? std::min(seconds, most) : fallback);
+}
+
 std::string home_folder() {
   if (std::string home = variable({"HOME"}); !home.empty()) return home;
   const passwd* user = ::getpwuid(::getuid());
@@ -49,6 +55,8 @@ std::string find_token(const fs::path& hf_home) {
   const fs::path file = path_variable({"HF_TOKEN_PATH"}, hf_home / "token");
   // In a shared cache the token may be someone else's; public models need none.
   if (token.empty() && ::access(file.c_str(), R_OK) == 0) token = read_text_file(file);
+  // A line break would start another header.
+  std::erase_if(token, [](char c) { return c == '\r' || c == '\n'; });
   return std::string(trim(token));
 }
 
@@ -57,18 +65,20 @@ std::string find_token(const fs::path& hf_home) {
 HubSettings HubSettings::from_environment() {
   const fs::path caches = path_variable({"XDG_CACHE_HOME"}, "~/.cache");
   const fs::path hf_home = path_variable({"HF_HOME"}, caches / "huggingface");
-  const long timeout = std::strtol(variable({"HF_HUB_DOWNLOAD_TIMEOUT"}).c_str(), nullptr, 10);
+  const bool hides_token = flag_variable({"HF_HUB_DISABLE_IMPLICIT_TOKEN"});
   return {
       .cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hf_home / "hub"),
       .endpoint = std::string(trim(variable({"HF_ENDPOINT"}, "https://huggingface.co"), "/ ")),
       .offline = flag_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}),
+      .hides_token = hides_token,
+      .check_timeout = seconds_variable("HF_HUB_ETAG_TIMEOUT", 10),
       .http =
           {
-              .bearer_token = find_token(hf_home),
+              .bearer_token = hides_token ? "" : find_token(hf_home),
               .certificate_file =
                   variable({"CURL_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"}),
               .certificate_folder = variable({"SSL_CERT_DIR"}),
-              .timeout = std::chrono::seconds(timeout > 0 ? timeout : 30),
+              .timeout = seconds_variable("HF_HUB_DOWNLOAD_TIMEOUT", 30),
           },
   };
 }

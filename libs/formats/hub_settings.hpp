@@ -13,6 +13,9 @@ struct HubSettings {
   std::filesystem::path cache;
   std::string endpoint;  ///< Without a trailing slash.
   bool offline = false;
+  bool hides_token = false;  ///< HF_HUB_DISABLE_IMPLICIT_TOKEN is set, so `http` has none.
+  /// How long the Hub may stay silent when asked whether a cached model is up to date.
+  std::chrono::seconds check_timeout{};
   HttpOptions http;
 
   static HubSettings from_environment();

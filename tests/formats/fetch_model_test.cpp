@@ -1,8 +1,7 @@
 #include <algorithm>
 #include <future>
 
-#include "mock_hub.hpp"
-#include "support.hpp"
+#include "fetching.hpp"
 
 namespace snell {
 namespace {
@@ -11,54 +10,6 @@ using testing::ElementsAre;
 using testing::IsEmpty;
 using testing::UnorderedElementsAre;
 using enum ModelFiles;
-
-void set(const char* name, const std::string& value) { ::setenv(name, value.c_str(), 1); }
-
-std::vector<std::string> files_in(const fs::path& folder) {
-  std::vector<std::string> names;
-  for (const auto& entry : fs::directory_iterator(folder)) names.push_back(entry.path().filename());
-  return names;
-}
-
-class FetchModel : public FolderTest {
- protected:
-  FetchModel() {
-    for (const char* name :
-         {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "HF_TOKEN", "HF_TOKEN_PATH",
-          "HUGGING_FACE_HUB_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}) {
-      ::unsetenv(name);
-    }
-    set("no_proxy", "*");
-    set("HF_HOME", folder_);
-    set("HF_ENDPOINT", hub_.endpoint() + "/");
-    for (int i = 0; weights_.size() < 300'000; ++i) weights_ += std::to_string(i);
-    hub_.files = {{"config.json", "config"},
-                  {"tokenizer.json", "tokenizer"},
-                  {"chat_template.jinja", "template"},
-                  {"model.safetensors", weights_}};
-  }
-
-  static fs::path fetch() { return fetch_model("acme/tiny", All); }
-  static std::string fetch_weights() { return read_text_file(fetch() / "model.safetensors"); }
-
-  fs::path partial_weights() const {
-    return repository_ / "blobs" / (MockHub::etag(weights_) + ".incomplete");
-  }
-
-  /// The range that each request for weights asked for.
-  std::vector<std::string> take_ranges() {
-    std::vector<std::string> ranges;
-    for (const auto& request : hub_.take_requests()) {
-      if (request.to_content_server) ranges.push_back(request.range);
-    }
-    return ranges;
-  }
-
-  MockHub hub_;
-  std::string weights_;
-  const std::string page_ = hub_.endpoint() + "/acme/tiny";
-  const fs::path repository_ = folder_ / "hub/models--acme--tiny";
-};
 
 TEST_F(FetchModel, FolderIsReturnedAsItIs) {
   EXPECT_EQ(fetch_model(folder_.string(), All), folder_);
@@ -87,7 +38,8 @@ TEST_F(FetchModel, MistypedPathIsNotTakenForAnId) {
 }
 
 TEST_F(FetchModel, DownloadsOnlyWhatIsAskedFor) {
-  EXPECT_THAT(files_in(fetch_model("acme/tiny", Tokenizer)), ElementsAre("tokenizer.json"));
+  EXPECT_THAT(files_in(fetch_model("acme/tiny", Tokenizer)),
+              UnorderedElementsAre("tokenizer.json", "config.json"));
   EXPECT_THAT(files_in(fetch_model("acme/tiny", Config)),
               UnorderedElementsAre("tokenizer.json", "config.json", "chat_template.jinja"));
   EXPECT_EQ(fetch_weights(), weights_);
@@ -97,7 +49,8 @@ TEST_F(FetchModel, CacheHasTheStandardLayout) {
   const fs::path snapshot = fetch();
   EXPECT_EQ(snapshot, repository_ / "snapshots" / hub_.commit);
   EXPECT_EQ(read_text_file(repository_ / "refs/main"), hub_.commit);
-  EXPECT_EQ(fs::read_symlink(snapshot / "config.json"), "../../blobs/" + MockHub::etag("config"));
+  EXPECT_EQ(fs::read_symlink(snapshot / "config.json"),
+            "../../blobs/30fa1ceaf36334498cbd5a1e976cd4e7a7b63cc2");
   EXPECT_TRUE(fs::exists(repository_ / ".no_exist" / hub_.commit / "generation_config.json"));
 }
 
@@ -114,11 +67,10 @@ TEST_F(FetchModel, CacheVariablesHaveTheStandardPrecedence) {
   EXPECT_EQ(cache(), folder_ / "cache");
 }
 
-TEST_F(FetchModel, CachedModelNeedsNoRequest) {
+TEST_F(FetchModel, CachedCommitNeedsNoRequest) {
   const fs::path snapshot = fetch();
   hub_.take_requests();
   for (const ModelFiles files : {Tokenizer, Config, All}) {
-    EXPECT_EQ(fetch_model("acme/tiny", files), snapshot);
     EXPECT_EQ(fetch_model("acme/tiny@" + hub_.commit, files), snapshot);
   }
   EXPECT_THAT(hub_.take_requests(), IsEmpty());
@@ -165,11 +117,100 @@ TEST_F(FetchModel, RevisionMayBeNamed) {
 TEST_F(FetchModel, ShardsAreThoseThatTheIndexNames) {
   hub_.files["model.safetensors.index.json"] =
       R"({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}})";
+  hub_.files.erase("model.safetensors");
   hub_.files["1.safetensors"] = "one";
   expect_error(fetch, {"has no 2.safetensors"});
   hub_.files["2.safetensors"] = "two";
   EXPECT_EQ(read_text_file(fetch() / "2.safetensors"), "two");
+}
+
+TEST_F(FetchModel, WholeWeightsComeBeforeAnIndexAndItsShards) {
+  hub_.files["model.safetensors.index.json"] = R"({"weight_map": {"a": "1.safetensors"}})";
+  hub_.files["1.safetensors"] = "older";
+  EXPECT_EQ(fetch_weights(), weights_);
+  EXPECT_FALSE(fs::exists(fetch() / "1.safetensors"));
+}
+
+TEST_F(FetchModel, AdapterComesWithTheWeights) {
+  hub_.files["adapter_config.json"] = "{}";
+  expect_error(fetch, {"has no adapter_model.safetensors", "only safetensors"});
+  hub_.files["adapter_model.safetensors"] = "adapter";
+  EXPECT_FALSE(fs::exists(fetch_model("acme/tiny", Config) / "adapter_model.safetensors"));
+  EXPECT_EQ(read_text_file(fetch() / "adapter_model.safetensors"), "adapter");
+  EXPECT_EQ(read_text_file(fetch() / "adapter_config.json"), "{}");
+}
+
+TEST_F(FetchModel, AdapterMayComeAlone) {
+  hub_.files = {{"adapter_config.json", "{}"}, {"adapter_model.safetensors", "adapter"}};
+  EXPECT_THAT(files_in(fetch()),
+              UnorderedElementsAre("adapter_config.json", "adapter_model.safetensors"));
+  hub_.stop();
+  EXPECT_EQ(read_text_file(fetch() / "adapter_model.safetensors"), "adapter");
+}
+
+TEST_F(FetchModel, SettingsMayNameTheWeights) {
+  hub_.files["config.json"] = R"({"transformers_weights": "best.safetensors"})";
+  hub_.files["best.safetensors"] = "best";
+  EXPECT_EQ(read_text_file(fetch() / "best.safetensors"), "best");
   EXPECT_FALSE(fs::exists(fetch() / "model.safetensors"));
+}
+
+TEST_F(FetchModel, AdditionalChatTemplatesAreDownloaded) {
+  for (const std::string name : {"tool_use.jinja", "rag.jinja", "notes.md", "../../../x.jinja"})
+    hub_.files["additional_chat_templates/" + name] = name;
+  hub_.has_api = false;
+  EXPECT_THAT(files_in(fetch() / "additional_chat_templates"), ElementsAre("tool_use.jinja"));
+  hub_.has_api = true;
+  EXPECT_THAT(files_in(fetch() / "additional_chat_templates"),
+              UnorderedElementsAre("tool_use.jinja", "rag.jinja"));
+}
+
+TEST_F(FetchModel, NewCommitOnTheBranchIsSeen) {
+  const std::string first = hub_.commit;
+  fetch();
+  hub_.commit = std::string(40, 'd');
+  hub_.files["model.safetensors"] = "retrained";
+  hub_.files["config.json"] = "newer";
+  EXPECT_EQ(read_text_file(fetch_file("acme/tiny", "config.json")), "newer");
+  EXPECT_EQ(fetch_weights(), "retrained");
+  EXPECT_EQ(read_text_file(repository_ / "refs/main"), hub_.commit);
+  EXPECT_EQ(read_text_file(fetch_model("acme/tiny@" + first, All) / "model.safetensors"), weights_);
+}
+
+TEST_F(FetchModel, CachedModelTakesTwoRequestsEvenOnAMirrorWithoutErrorCodes) {
+  hub_.has_error_codes = false;
+  const fs::path snapshot = fetch();
+  hub_.take_requests();
+  EXPECT_EQ(fetch(), snapshot);
+  // The mock answers the second with a redirect.
+  EXPECT_EQ(hub_.take_requests().size(), 3);
+}
+
+TEST_F(FetchModel, UpdateThatBreaksOffLeavesTheOlderCommitUsable) {
+  fetch();
+  hub_.commit = std::string(40, 'd');
+  hub_.files["model.safetensors"] = "retrained";
+  fetch_model("acme/tiny", Config);
+  const auto cancel = [](const DownloadProgress&) { throw Error("cancelled"); };
+  expect_error([&] { fetch_model("acme/tiny", All, cancel); }, {"cancelled"});
+  hub_.fail("GET", "model.safetensors", 403);
+  testing::internal::CaptureStderr();
+  EXPECT_EQ(fetch_weights(), weights_);
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::HasSubstr("up to date"));
+  hub_.stop();
+  EXPECT_EQ(fetch_weights(), weights_);
+}
+
+TEST_F(FetchModel, TokenIsNotSentIfTheUserForbidsIt) {
+  write("token", "saved");
+  set("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1");
+  fetch_model("acme/tiny", Config);
+  set("HF_TOKEN", "secret");
+  EXPECT_EQ(fetch_weights(), weights_);
+  for (const auto& request : hub_.take_requests()) EXPECT_EQ(request.authorization, "");
+  fs::remove_all(repository_);
+  hub_.gate_token = "secret";
+  expect_error(fetch, {"is gated", "unset HF_HUB_DISABLE_IMPLICIT_TOKEN"});
 }
 
 TEST_F(FetchModel, FailuresSayWhatToDo) {
@@ -316,13 +357,22 @@ TEST_F(FetchGguf, SafetensorsComeFirstUnlessThereIsATag) {
   EXPECT_EQ(chosen("acme/tiny:Q4_K_M"), "tiny-Q4_K_M.gguf");
 }
 
-TEST_F(FetchGguf, CachedFileNeedsNoRequest) {
+TEST_F(FetchGguf, NewCommitOnTheBranchIsSeen) {
+  chosen("acme/tiny:Q8_0");
+  hub_.commit = std::string(40, 'd');
+  hub_.files["tiny-Q8_0.gguf"] = "newer";
+  EXPECT_EQ(chosen("acme/tiny:Q8_0"), "newer");
+}
+
+TEST_F(FetchGguf, CachedFileNeedsNeitherTheApiNorTheNetwork) {
   const std::vector<std::string> names = {"acme/tiny", "acme/tiny:Q6_K", "acme/tiny:bf16"};
   std::map<std::string, std::string> first;
   for (const std::string& name : names) first[name] = chosen(name);
-  hub_.take_requests();
+  hub_.has_api = false;
   for (const std::string& name : names) EXPECT_EQ(chosen(name), first[name]);
+  hub_.take_requests();
   set("HF_HUB_OFFLINE", "1");
+  for (const std::string& name : names) EXPECT_EQ(chosen(name), first[name]);
   expect_error([] { chosen("acme/tiny:F16"); }, {"HF_HUB_OFFLINE"});
   EXPECT_THAT(hub_.take_requests(), IsEmpty());
 }

@@ -1,6 +1,9 @@
 #include "mock_hub.hpp"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <httplib.h>
+#include <openssl/evp.h>
 
 #include <mutex>
 #include <thread>
@@ -38,6 +41,12 @@ void refuse(httplib::Response& response, int status, const char* code) {
   response.set_header("X-Error-Code", code);
 }
 
+std::string digest_of(const EVP_MD* kind, const std::string& bytes) {
+  std::vector<unsigned char> digest(EVP_MD_size(kind));
+  EVP_Digest(bytes.data(), bytes.size(), digest.data(), nullptr, kind, nullptr);
+  return fmt::format("{:02x}", fmt::join(digest, ""));
+}
+
 }  // namespace
 
 struct MockHub::Servers {
@@ -53,8 +62,28 @@ struct MockHub::Servers {
                         request.get_header_value("Range")});
   }
 
+  bool fails(In request, Out response) {
+    const std::lock_guard lock(mutex);
+    for (Fault& fault : faults) {
+      if (fault.times == 0 || fault.method != request.method || !request.path.ends_with(fault.path))
+        continue;
+      fault.times--;
+      response.status = fault.status;
+      if (!hub.retry_after.empty()) response.set_header("Retry-After", hub.retry_after);
+      return true;
+    }
+    return false;
+  }
+
+  std::string served(const std::string& file) const {
+    std::string bytes = hub.files.at(file);
+    if (file == hub.damaged_file) bytes[0] ^= 1;
+    return bytes;
+  }
+
   void serve_hub(In request, Out response) {
     log(request, false);
+    if (fails(request, response)) return;
     std::string_view path = request.path;
     const auto take = [&](const std::string& prefix) {
       if (!path.starts_with(prefix)) return false;
@@ -65,7 +94,7 @@ struct MockHub::Servers {
     if (!hub.gate_token.empty() && authorization != "Bearer " + hub.gate_token) {
       return refuse(response, authorization.empty() ? 401 : 403, "GatedRepo");
     }
-    if (take("/small/")) return response.set_content(hub.files.at(std::string(path)), "text/plain");
+    if (take("/small/")) return response.set_content(served(std::string(path)), "text/plain");
     if (!hub.has_api && take("/api/")) return refuse(response, 404, "");
     if (take("/api/models/acme/tiny/revision/")) {
       if (path == hub.branch || path == hub.commit) return list(response);
@@ -89,10 +118,12 @@ struct MockHub::Servers {
 
   void describe(const std::string& file, Out response) {
     response.set_header("X-Repo-Commit", hub.commit);
-    if (!hub.files.contains(file)) return refuse(response, 404, "EntryNotFound");
+    if (!hub.files.contains(file))
+      return refuse(response, 404, hub.has_error_codes ? "EntryNotFound" : "");
     const std::string& bytes = hub.files.at(file);
-    response.set_header("X-Linked-ETag", '"' + etag(bytes) + '"');
-    if (!file.ends_with(".safetensors") && !file.ends_with(".gguf")) {
+    const bool is_large = file.ends_with(".safetensors") || file.ends_with(".gguf");
+    response.set_header("X-Linked-ETag", '"' + (is_large ? etag(bytes) : git_etag(bytes)) + '"');
+    if (!is_large) {
       response.set_content("A length that is not the file's.", "text/plain");
       return response.set_redirect("/small/" + file, 307);
     }
@@ -103,15 +134,21 @@ struct MockHub::Servers {
   void serve_content(In request, Out response) {
     log(request, true);
     if (hub.ignores_ranges) const_cast<httplib::Request&>(request).ranges.clear();
-    const std::string& bytes = hub.files.at(request.path.substr(1));
-    const auto provide = [&](size_t offset, size_t length, httplib::DataSink& sink) {
+    const std::string bytes = served(request.path.substr(1));
+    const auto provide = [this, bytes](size_t offset, size_t length, httplib::DataSink& sink) {
       const size_t count = std::min(length, hub.bytes_per_connection);
       return sink.write(bytes.data() + offset, count) && count == length;
     };
     response.set_content_provider(bytes.size(), "application/octet-stream", provide);
   }
 
+  struct Fault {
+    std::string method, path;
+    int status, times;
+  };
+
   const MockHub& hub;
+  std::vector<Fault> faults;
   std::mutex mutex;
   std::vector<Request> requests;
   Server content{[this](In request, Out response) { serve_content(request, response); }};
@@ -130,8 +167,15 @@ std::vector<MockHub::Request> MockHub::take_requests() {
 
 void MockHub::stop() { servers_->front.stop(); }
 
-std::string MockHub::etag(const std::string& content) {
-  return std::to_string(std::hash<std::string>()(content));
+void MockHub::fail(const std::string& method, const std::string& path, int status, int times) {
+  const std::lock_guard lock(servers_->mutex);
+  servers_->faults.push_back({method, path, status, times});
+}
+
+std::string MockHub::etag(const std::string& content) { return digest_of(EVP_sha256(), content); }
+
+std::string MockHub::git_etag(const std::string& content) {
+  return digest_of(EVP_sha1(), "blob " + std::to_string(content.size()) + '\0' + content);
 }
 
 }  // namespace snell

@@ -29,7 +29,13 @@ class MockHub {
   /// From now on, connections are refused.
   void stop();
 
+  /// The next `times` requests whose path ends in `path`, with this method, get this status and no
+  /// error code, as from a proxy.
+  void fail(const std::string& method, const std::string& path, int status, int times = 1);
+
+  /// Of weights, and of any other file.
   static std::string etag(const std::string& content);
+  static std::string git_etag(const std::string& content);
 
   // The one model, acme/tiny. Change these only between requests.
   std::map<std::string, std::string> files;
@@ -37,6 +43,9 @@ class MockHub {
   std::string commit = std::string(40, 'c');
   std::string gate_token;
   bool has_api = true;
+  bool has_error_codes = true;
+  std::string retry_after = "0";  ///< For the answers of `fail`; none if it is empty.
+  std::string damaged_file;       ///< It is served with its first byte changed.
 
   // Faults of the content server.
   size_t bytes_per_connection = std::string::npos;

@@ -18,6 +18,12 @@ namespace fs = std::filesystem;
 inline const std::string lfs_pointer =
     "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n";
 
+inline std::vector<std::string> files_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const auto& entry : fs::directory_iterator(folder)) names.push_back(entry.path().filename());
+  return names;
+}
+
 /// Gives each test an empty folder, with a space and an accent in its path.
 class FolderTest : public testing::Test {
  protected:
