@@ -11,6 +11,7 @@
 
 #include "snell/autograd.hpp"
 #include "snell/ops/arguments.hpp"
+#include "snell/state_copies.hpp"
 
 namespace snell {
 
@@ -24,7 +25,8 @@ class TrainingState {
   /// The buffer of that name. The first call makes it as a copy of `initial`.
   Buffer buffer(const std::string& name, const Buffer& initial) const;
 
-  /// One safetensors file, which replaces an old one all at once.
+  /// One safetensors file, which replaces an old one all at once. If the state is split across
+  /// ranks, every rank must call this, unless Shards::collect() has followed the last step.
   void save(const std::filesystem::path& path) const;
   /// Overwrites every buffer, so call it once the graphs are built. If the file lacks one, or has
   /// it in another type or shape, this throws and changes nothing. A file of plain weights
@@ -34,6 +36,7 @@ class TrainingState {
  private:
   Device device_;
   std::shared_ptr<Buffers> buffers_;
+  std::shared_ptr<StateOriginals> originals_;
 };
 
 /// As in torch.optim, and so are the defaults.

@@ -32,7 +32,9 @@ void require_range(const std::string& what, double value, double end) {
 }  // namespace
 
 TrainingState::TrainingState(Device device)
-    : device_(std::move(device)), buffers_(std::make_shared<Buffers>()) {}
+    : device_(std::move(device)),
+      buffers_(std::make_shared<Buffers>()),
+      originals_(std::make_shared<StateOriginals>()) {}
 
 Buffer TrainingState::buffer(const std::string& name, const Buffer& initial) const {
   if (name.empty() || name == version_name || name == "__metadata__")
@@ -45,10 +47,12 @@ Buffer TrainingState::buffer(const std::string& name, const Buffer& initial) con
   }
   const Buffer copy(initial.dtype(), initial.shape(), device_), host = initial.to_host();
   copy.write(host.data(), host.bytes());
+  originals_->add(copy);
   return (*buffers_)[name] = copy;
 }
 
 void TrainingState::save(const std::filesystem::path& path) const {
+  originals_->write_back();
   std::map<std::string, StoredTensor> tensors;
   tensors[version_name] = as_stored(Buffer(std::vector{checkpoint_version}, {}));
   for (const auto& [name, buffer] : *buffers_) tensors[name] = as_stored(buffer);
@@ -77,8 +81,10 @@ void TrainingState::load(const std::filesystem::path& path) const {
   if (!file.contains(version_name))
     std::erase_if(wanted, [](const auto& entry) { return entry.first.starts_with("optimizer."); });
   for (const auto& [name, buffer] : wanted) read(name, buffer);
-  for (const auto& [name, buffer] : wanted)
+  for (const auto& [name, buffer] : wanted) {
     buffer.write(read(name, buffer).bytes.data(), buffer.bytes());
+    originals_->copy_again(buffer);
+  }
 }
 
 Trainer::Trainer(Graph graph, TrainingState state)

@@ -1,6 +1,8 @@
 // What carries bytes within a group of ranks. MPI and NCCL are both opened at run time.
 #pragma once
 
+#include <chrono>
+
 #include "snell/distributed.hpp"
 
 namespace snell::distributed {
@@ -31,6 +33,11 @@ class Channel {
 Channel& open_channel(const Device& device, const std::vector<int>& groups);
 /// `host` joins the same ranks.
 std::unique_ptr<Channel> open_nccl(const Device& device, Channel& host);
+/// How many GPUs the NVIDIA driver shows to this process. One must have been opened already.
+int count_visible_gpus();
+
+/// Waits until every rank has called it. Returns false if they have not within the limit.
+bool meet_other_ranks(std::chrono::seconds limit);
 
 /// For each rank, the first rank on its host.
 const std::vector<int>& hosts_of_ranks();

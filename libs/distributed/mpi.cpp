@@ -142,6 +142,22 @@ class Ranks {
     return result;
   }
 
+  bool meet(std::chrono::seconds limit) {
+    if (!mpi_) return true;
+    // A barrier cannot be cancelled. One that was given up on serves for the next meeting.
+    if (!meeting_) mpi_->call("MPI_Ibarrier", meetings_, &meeting_);
+    const auto end = std::chrono::steady_clock::now() + limit;
+    for (int done = 0; std::chrono::steady_clock::now() < end;) {
+      mpi_->call("MPI_Test", &meeting_, &done, nullptr);
+      if (done) {
+        meeting_ = nullptr;
+        return true;
+      }
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+    return false;
+  }
+
   int rank = 0, size = 1;
   std::vector<int> hosts;
 
@@ -151,6 +167,7 @@ class Ranks {
       mpi_ = std::make_unique<Mpi>();
       mpi_->call("MPI_Comm_rank", mpi_->find("ompi_mpi_comm_world"), &rank);
       mpi_->call("MPI_Comm_size", mpi_->find("ompi_mpi_comm_world"), &size);
+      mpi_->call("MPI_Comm_dup", mpi_->find("ompi_mpi_comm_world"), &meetings_);
       if (mpi_->owned) on_exit(leave, this);
     } else if (number_in("PMI_SIZE") > 1) {
       throw Error(
@@ -174,6 +191,8 @@ class Ranks {
   }
 
   std::unique_ptr<Mpi> mpi_;
+  void* meetings_ = nullptr;  ///< A communicator of their own, since not every rank may come.
+  void* meeting_ = nullptr;   ///< The request of a barrier that has not completed.
   pid_t process_ = getpid();
   std::map<std::pair<std::vector<int>, std::string>, std::unique_ptr<Channel>> channels_;
 };
@@ -200,10 +219,14 @@ Device World::device(std::string_view name, int threads) const {
   }
   if (name != "auto" && name != "cuda") return {name, threads};
   if (!Device(name, threads).name().starts_with("cuda:")) return {"cpu", threads};
-  return {fmt::format("cuda:{}", std::count(hosts.begin(), hosts.begin() + rank(), hosts[rank()]))};
+  // A scheduler may show each rank only its own GPU, or only some of the host's.
+  const auto place = std::count(hosts.begin(), hosts.begin() + rank(), hosts[rank()]);
+  return {fmt::format("cuda:{}", place % count_visible_gpus())};
 }
 
 const std::vector<int>& hosts_of_ranks() { return Ranks::get().hosts; }
+
+bool meet_other_ranks(std::chrono::seconds limit) { return Ranks::get().meet(limit); }
 
 Channel& open_channel(const Device& device, const std::vector<int>& groups) {
   if (device.name().starts_with("cuda:")) return Ranks::get().channel(groups, device);

@@ -57,7 +57,12 @@ class NcclChannel : public Channel {
     } id{};
     if (member == 0) nccl("ncclGetUniqueId", &id);
     host.call(Collective::Broadcast, 0, &id, sizeof id, nullptr);
-    nccl("ncclCommInitRank", &communicator_, members, id, member);
+    try {
+      nccl("ncclCommInitRank", &communicator_, members, id, member);
+    } catch (const Error& error) {
+      throw Error(fmt::format("{}. Each rank needs a GPU of its own; this one has {}, and sees {}",
+                              error.what(), device.name(), count_visible_gpus()));
+    }
   }
 
   void call(Collective kind, int peer, void* data, size_t bytes, void* stream) override {
@@ -101,6 +106,13 @@ class NcclChannel : public Channel {
 };
 
 }  // namespace
+
+int count_visible_gpus() {
+  int count = 0;
+  call_by_name<int>(dlopen("libcuda.so.1", RTLD_NOW), "cuDeviceGetCount", &count);
+  if (count < 1) throw Error("the NVIDIA driver finds no GPU");
+  return count;
+}
 
 std::unique_ptr<Channel> open_nccl(const Device& device, Channel& host) {
   return std::make_unique<NcclChannel>(device, host);

@@ -131,7 +131,8 @@ struct Shards::Data {
 
   void settle(Workload all, std::vector<Plan> ranked) {
     choice = choice_of(all[0].analysis, ranked[0].split, cluster.devices);
-    store.emplace(store_for(choice, is_present ? Store::Use::Runs : Store::Use::Estimate));
+    store = std::make_shared<Store>(
+        store_for(choice, is_present ? Store::Use::Runs : Store::Use::Estimate));
     store->give_homes(all[0].analysis, all[0].places(choice));
     all.swap(workload);
     plans = std::move(ranked);
@@ -144,7 +145,7 @@ struct Shards::Data {
   std::vector<Plan> plans;
   Workload workload;  ///< What the choice was made for.
   Choice choice;
-  std::optional<Store> store;
+  std::shared_ptr<Store> store;
 };
 
 Shards::Shards(const Device& device, std::optional<double> memory) {

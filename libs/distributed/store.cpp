@@ -9,6 +9,7 @@
 
 #include "rank_graph.hpp"
 #include "snell/error.hpp"
+#include "snell/ops.hpp"
 
 namespace snell::distributed {
 namespace {
@@ -154,10 +155,28 @@ void Store::give_homes(const Analysis& analysis, const std::vector<Place>& place
 
 Graph Store::part(const Analysis& analysis, const std::vector<Place>& places) {
   give_homes(analysis, places);
-  return rank_graph(analysis, places, ranks_, [&](const Node& node, const Place& place) {
+  bool updates_owned_state = false;
+  for (int id = 0; use_ == Use::Runs && id < std::ssize(analysis.nodes); id++) {
+    const Node& node = analysis.nodes[id];
+    if (node.kind == Node::Kind::State &&
+        StateOriginals::attach(*node.origin.data, shared_from_this()))
+      updates_owned_state |= std::ranges::count(analysis.nodes, id, &Node::target) > 0;
+  }
+  Graph own = rank_graph(analysis, places, ranks_, [&](const Node& node, const Place& place) {
     Entry& entry = entry_for(node, place);
     return entry.shard ? *entry.shard : entry.shard.emplace(load(entry));
   });
+  if (updates_owned_state) count_runs(own);
+  return own;
+}
+
+/// The graph counts its own runs, since nothing here is called when a program runs. Through the
+/// counter, the program also keeps this store alive.
+void Store::count_runs(Graph& part) {
+  if (!runs_) runs_.emplace(DType::I64, Sizes{}, device_);
+  const Tensor count = part.state(
+      "snell.runs", Buffer::wrap(DType::I64, {}, runs_->data(), device_, shared_from_this()));
+  part.update(count, count + 1);
 }
 
 double Store::bytes() const {
@@ -167,16 +186,48 @@ double Store::bytes() const {
   return total;
 }
 
+void Store::reset(const Entry& entry) const {
+  if (!entry.is_state || !entry.shard || entry.shard->data() == entry.whole.data()) return;
+  const Buffer values =
+      cut_out(entry.whole.to_host(), box_of(ranks_, entry.whole.shape(), entry.layout));
+  entry.shard->write(values.data(), values.bytes());
+}
+
 void Store::reset_state() const {
+  for (const Entry& entry : entries_) reset(entry);
+}
+
+void Store::copy_again(const Buffer& original) {
   for (const Entry& entry : entries_) {
-    if (!entry.is_state || !entry.shard) continue;
-    const Buffer values =
-        cut_out(entry.whole.to_host(), box_of(ranks_, entry.whole.shape(), entry.layout));
-    entry.shard->write(values.data(), values.bytes());
+    if (entry.whole.data() == original.data()) reset(entry);
   }
 }
 
-void Store::collect_state() const {
+bool Store::is_spread(const Entry& entry) const {
+  return ranks_.mesh().stages > 1 || ranks_.mesh().members(entry.layout.across()) > 1;
+}
+
+void Store::write_back() {
+  if (runs() == runs_when_collected_) return;
+  if (std::ranges::none_of(entries_, [&](const Entry& x) { return x.is_state && is_spread(x); })) {
+    for (const Entry& entry : entries_) {
+      if (entry.is_state && entry.shard && entry.shard->data() != entry.whole.data())
+        entry.whole.write(entry.shard->to_host().data(), entry.whole.bytes());
+    }
+    return;
+  }
+  // Rank 0 is the one that may have come alone, and the one that other work may keep from coming.
+  const std::chrono::seconds limit(World().rank() == 0 ? 10 : 600);
+  if (!meet_other_ranks(limit)) {
+    throw Error(fmt::format(
+        "the state is split across ranks, and rank {} waited {} seconds for the others' parts: "
+        "call save() on every rank, or call Shards::collect() on every rank first",
+        World().rank(), limit.count()));
+  }
+  collect_state();
+}
+
+void Store::collect_state() {
   const Mesh& mesh = ranks_.mesh();
   Channel& world = open_channel(Device("cpu"), std::vector<int>(World().size()));
   for (const Entry& entry : entries_) {
@@ -197,6 +248,7 @@ void Store::collect_state() const {
     }
     if (!entry.whole.on_host()) entry.whole.write(whole.data(), whole.bytes());
   }
+  runs_when_collected_ = runs();
 }
 
 }  // namespace snell::distributed

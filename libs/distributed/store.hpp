@@ -3,6 +3,7 @@
 
 #include "collectives.hpp"
 #include "placement.hpp"
+#include "snell/state_copies.hpp"
 
 namespace snell::distributed {
 
@@ -11,7 +12,8 @@ using Loaders = std::map<const void*, std::pair<Buffer, Shards::Loader>>;
 /// Readable zeros that take no memory, however many they are.
 Buffer stand_in(DType type, const std::vector<int64_t>& shape);
 
-class Store {
+/// With Use::Runs, a shared_ptr must own it.
+class Store : public StateCopies, public std::enable_shared_from_this<Store> {
  public:
   enum class Use : uint8_t {
     Runs,
@@ -32,7 +34,10 @@ class Store {
 
   /// Gives the shards of the state the values of the whole buffers, or the reverse.
   void reset_state() const;
-  void collect_state() const;
+  void collect_state();
+
+  void write_back() override;
+  void copy_again(const Buffer& original) override;
 
  private:
   struct Entry {
@@ -51,6 +56,11 @@ class Store {
 
   Entry& entry_for(const Node& node, const Place& place);
   Buffer load(const Entry& entry) const;
+  void reset(const Entry& entry) const;
+  /// Whether some rank lacks a part of it.
+  bool is_spread(const Entry& entry) const;
+  void count_runs(Graph& part);
+  int64_t runs() const { return runs_ ? runs_->values<int64_t>()[0] : 0; }
 
   Device device_;
   Collectives ranks_;
@@ -58,6 +68,9 @@ class Store {
   Use use_;
   std::deque<Entry> entries_;  ///< In an order that every rank shares.
   std::map<Key, Entry*> known_;
+  /// The runs that have updated the state of a StateOriginals. Every rank has the same count.
+  std::optional<Buffer> runs_;
+  int64_t runs_when_collected_ = 0;
 };
 
 }  // namespace snell::distributed

@@ -11,6 +11,7 @@ target_include_directories(distributed_test PRIVATE ../core)
 target_link_libraries(distributed_test PRIVATE tiny_model snell::core)
 target_compile_definitions(distributed_test PRIVATE
   SNELL_COMMAND="$<TARGET_FILE:snell>"
+  SNELL_MOCK_NVIDIA="$<TARGET_FILE:mock_nvidia>"
   SNELL_RANKS_TEST="$<TARGET_FILE:ranks_test>"
   SNELL_TWO_NETWORKS="${CMAKE_CURRENT_SOURCE_DIR}/two_networks")
-add_dependencies(distributed_test snell ranks_test)
+add_dependencies(distributed_test snell ranks_test mock_nvidia)

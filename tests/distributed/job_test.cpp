@@ -124,6 +124,26 @@ TEST_F(MpiJob, ARankThatDiesEndsTheJobAndLeavesAWholeCheckpoint) {
   }
 }
 
+TEST_F(MpiJob, ARankThatSavesSplitStateAloneIsRefusedAndKeepsTheLastCheckpoint) {
+  const Outcome outcome = shell(mpirun(2) + ranks_test +
+                                " --gtest_color=no --gtest_also_run_disabled_tests "
+                                "'--gtest_filter=*SavesAlone'");
+  EXPECT_EQ(outcome.status, 0) << outcome.out << outcome.err;
+  EXPECT_THAT(outcome.out, HasSubstr("[  PASSED  ] 1 test"));
+}
+
+TEST_F(MpiJob, EachRankTakesAGpuThatItCanSee) {
+  const fs::path mock = SNELL_MOCK_NVIDIA;
+  const auto devices_with = [&](const std::string& gpus) {
+    return shell("LD_LIBRARY_PATH=" + for_shell(mock.parent_path()) + " SNELL_NVRTC=" +
+                 for_shell(mock) + " MOCK_NVIDIA='12040 " + gpus + " 90 12' " + mpirun(2) +
+                 ranks_test + " --gtest_also_run_disabled_tests '--gtest_filter=*PrintsEachGpu'")
+        .out;
+  };
+  EXPECT_THAT(devices_with("1"), HasSubstr("GPUs: cuda:0 cuda:0"));
+  EXPECT_THAT(devices_with("2"), HasSubstr("GPUs: cuda:0 cuda:1"));
+}
+
 /// So little memory takes two stages, whose sends must outlive the dropping of unread results.
 TEST_F(MpiJob, AModelThatIsTooLargeForOneRankAnswersOnTwo) {
   const std::string run = snell + " run . --device cpu --threads 1 --max-tokens 12 --json";

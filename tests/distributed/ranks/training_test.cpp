@@ -2,8 +2,11 @@
 #include "snell/training.hpp"
 
 #include <csignal>
+#include <iostream>
 
+#include "snell/formats.hpp"
 #include "support.hpp"
+#include "surroundings.hpp"
 
 namespace snell::distributed {
 namespace {
@@ -55,6 +58,86 @@ TEST(Training, FollowsTheCurveOfOneDeviceAndEndsInItsState) {
           << name << ": " << key;
     }
   }
+}
+
+/// Each step adds 1 to every element of a variable.
+struct Counting {
+  explicit Counting(bool is_split) {
+    graph.update(steps, steps + 1);
+    Split split{{World().size()}};
+    if (is_split) split.axes.push_back({steps, 0});
+    shards->choose(graph, split);
+    step = runner_of(*shards, graph, Engine::Compiler);
+  }
+
+  std::vector<float> saved() const {
+    const StoredTensor stored = Checkpoint(file).get("steps");
+    const auto* values = reinterpret_cast<const float*>(stored.bytes.data());
+    return {values, values + stored.shape[0]};
+  }
+
+  Graph graph;
+  TrainingState state{Device("cpu", 1)};
+  Tensor steps = Trainer(graph, state).variable("steps", Buffer(DType::F32, {101}));
+  std::optional<Shards> shards{std::in_place, rank_device()};
+  Runner step;
+  EmptyCache scratch;
+  std::filesystem::path file = scratch.folder / "checkpoint.safetensors";
+};
+
+TEST(Training, SavingOnEveryRankCollectsSplitState) {
+  Counting counting(/*is_split=*/true);
+  counting.step({});
+  counting.state.save(counting.file);
+  EXPECT_THAT(counting.saved(), testing::Each(1));
+  counting.step({});
+  counting.shards.reset();
+  counting.step = nullptr;
+  counting.state.save(counting.file);
+  EXPECT_THAT(counting.saved(), testing::Each(2));
+}
+
+TEST(Training, OneRankMaySaveStateThatIsNotSplit) {
+  Counting counting(/*is_split=*/false);
+  counting.step({});
+  if (World().rank() != 0) return;
+  counting.state.save(counting.file);
+  EXPECT_THAT(counting.saved(), testing::Each(1));
+}
+
+TEST(Training, LoadingAfterCompilingReachesTheShards) {
+  Counting counting(/*is_split=*/true);
+  counting.state.save(counting.file);
+  counting.step({});
+  counting.step({});
+  counting.state.load(counting.file);
+  counting.step({});
+  counting.shards->collect();
+  EXPECT_THAT(counting.state.buffers().at("steps").values<float>(), testing::Each(1));
+}
+
+/// It waits for the others in vain, so job_test.cpp runs it only once.
+TEST(Training, DISABLED_FirstRankSavesAlone) {
+  Counting counting(/*is_split=*/true);
+  counting.step({});
+  counting.state.save(counting.file);
+  counting.step({});
+  if (World().rank() == 0) {
+    expect_error([&] { counting.state.save(counting.file); }, {"every rank", "collect()"});
+    EXPECT_THAT(counting.saved(), testing::Each(1));
+  } else {
+    std::this_thread::sleep_for(std::chrono::seconds(9));  // MPI would spin meanwhile.
+  }
+  World().gather("");
+  counting.state.save(counting.file);
+  EXPECT_THAT(counting.saved(), testing::Each(2));
+}
+
+/// Not a test by itself: job_test.cpp runs it with a mock driver, and reads what it prints.
+TEST(Training, DISABLED_PrintsEachGpu) {
+  std::string line = "GPUs:";
+  for (const std::string& name : World().gather(World().device("cuda").name())) line += " " + name;
+  std::cout << line + "\n";
 }
 
 /// Not a test by itself: job_test.cpp runs it, and looks at what it leaves.
