@@ -22,3 +22,7 @@ target_link_libraries(snell_core PRIVATE
   fmt::fmt PkgConfig::xxhash SQLite::SQLite3 Threads::Threads ${CMAKE_DL_LIBS})
 set_source_files_properties(search/worker.cpp PROPERTIES
   COMPILE_DEFINITIONS SNELL_INSTALLED_PROGRAMS="${CMAKE_INSTALL_FULL_BINDIR}")
+# An installation may be moved, so only a program that is built with it knows where the worker is.
+cmake_path(APPEND installed_worker "$<INSTALL_PREFIX>" "${CMAKE_INSTALL_BINDIR}" snell-worker)
+target_compile_definitions(snell_core INTERFACE
+  "$<INSTALL_INTERFACE:SNELL_INSTALLED_WORKER=\"${installed_worker}\">")

@@ -22,6 +22,7 @@
 
 #include "graph/base.hpp"
 #include "runtime/backend.hpp"
+#include "runtime/cgroup.hpp"
 
 namespace snell {
 namespace {
@@ -63,6 +64,7 @@ std::string environment(const char* name) {
 }
 
 void* open_library(const std::string& name) { return dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL); }
+void close_library(void* library) { dlclose(library); }
 void* find_symbol(void* library, const char* name) { return dlsym(library, name); }
 
 std::optional<std::string> read_file(const std::filesystem::path& path) {
@@ -76,8 +78,10 @@ std::optional<std::string> read_file(const std::filesystem::path& path) {
 size_t host_free_bytes() {
   const size_t kilobytes =
       std::strtoull(field("/proc/meminfo", "MemAvailable").c_str(), nullptr, 10);
-  return kilobytes > 0 ? kilobytes * 1024
-                       : static_cast<size_t>(sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  const size_t on_host =
+      kilobytes > 0 ? kilobytes * 1024
+                    : static_cast<size_t>(sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE));
+  return std::min(on_host, cgroup_free_bytes().value_or(on_host));
 }
 
 std::shared_ptr<void> allocate_host(size_t bytes) {
@@ -111,12 +115,8 @@ int host_cores() {
     cores.insert(siblings.value_or(std::to_string(cpu)));
   }
   // A container's quota: threads that spin beyond it would be throttled.
-  double quota = 0;
-  double period = 0;
-  std::istringstream(read_file("/sys/fs/cgroup/cpu.max").value_or("")) >> quota >> period;
   const int count = static_cast<int>(cores.size());
-  return quota > 0 && period > 0 ? std::min(count, static_cast<int>(std::ceil(quota / period)))
-                                 : count;
+  return std::min(count, static_cast<int>(std::ceil(cgroup_cores().value_or(count))));
 }
 
 std::string host_model() {

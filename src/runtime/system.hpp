@@ -20,6 +20,7 @@ class Stopwatch {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
+/// The host's free memory, or what is left of a container's limit if that is less.
 size_t host_free_bytes();
 /// The cores that this process may use, counting hardware threads of one core once.
 int host_cores();
@@ -36,8 +37,9 @@ std::vector<std::string> find_files(const std::string& pattern);
 /// An environment variable's value, or "".
 std::string environment(const char* name);
 
-/// Opens a shared library for good. Returns null if it cannot be opened.
+/// Returns null if it cannot be opened.
 void* open_library(const std::string& name);
+void close_library(void* library);
 /// Returns null if the library lacks it.
 void* find_symbol(void* library, const char* name);
 /// Loads a shared library from memory, and returns the address of `symbol`, which keeps it loaded.

@@ -370,7 +370,7 @@ class Search {
     }
     confirm_kinds(rehearsal);
     for (size_t rank = 0; rank <= leaders_kept; rank++) {
-      std::optional<double> before;
+      double before = 0;  // 0 until the current selections have been timed.
       for (const auto& [share, subject] : by_share) {
         if (!subject->start || rank > subject->leaders.size()) continue;
         const Hash step = subject->step->hash;
@@ -378,14 +378,14 @@ class Search {
         const bool is_checked =
             rank == 0 || Subject::seconds_of(rival) < contending * subject->seconds();
         if (!is_checked || rival.draft.hash == selections_.at(step).draft.hash) continue;
-        if (!before) before = time_whole(rehearsal).first;
+        if (before == 0) before = time_whole(rehearsal).first;
         install(step, rival);
         const double with = time_whole(rehearsal).second;
         log(*subject->step, rival.candidate,
-            fmt::format("in place, {:.1f} us against {:.1f}", 1e6 * with, 1e6 * *before));
-        if (with < *before) {
+            fmt::format("in place, {:.1f} us against {:.1f}", 1e6 * with, 1e6 * before));
+        if (with < before) {
           choose(*subject->step, rival);
-          before.reset();
+          before = 0;
         }
         install(step, selections_.at(step));
       }

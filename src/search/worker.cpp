@@ -8,6 +8,9 @@
 
 #include "runtime/codec.hpp"
 
+/// Defined by snell/device.hpp in a program that is built with the installed package, else null.
+extern "C" [[gnu::weak]] const char snell_installed_worker[];
+
 namespace snell {
 namespace {
 
@@ -42,9 +45,12 @@ std::string answer(Backend& backend, std::optional<Bench>& bench, Stopwatch& res
 std::string find_worker() {
   if (const std::string chosen = environment("SNELL_WORKER"); !chosen.empty())
     return find_program(chosen);
-  const std::string beside = own_executable().replace_filename("snell-worker");
-  for (const char* name :
-       {beside.c_str(), "snell-worker", SNELL_INSTALLED_PROGRAMS "/snell-worker"}) {
+  const std::filesystem::path folder = own_executable().parent_path();
+  for (const std::string& name : std::vector<std::string>{
+           folder / "snell-worker", snell_installed_worker ? snell_installed_worker : "",
+           folder / "../bin/snell-worker", "snell-worker",
+           SNELL_INSTALLED_PROGRAMS "/snell-worker"}) {
+    if (name.empty()) continue;
     if (std::string path = find_program(name); !path.empty()) return path;
   }
   return "";

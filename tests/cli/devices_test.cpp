@@ -2,8 +2,10 @@
 #include <dlfcn.h>
 #include <gmock/gmock.h>
 
+#include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "backends/cuda/cuda.hpp"
 #include "command.hpp"
 
 namespace snell {
@@ -71,6 +73,33 @@ TEST_F(CliMockDriver, AnOldDriver) { expect_fallback("11080 1 90 12", "CUDA 11.8
 TEST_F(CliMockDriver, AnOldGpu) { expect_fallback("12040 1 75 12", "sm_75"); }
 TEST_F(CliMockDriver, AnNvrtcNewerThanTheDriver) {
   expect_fallback("12040 1 90 13", "for CUDA 13");
+}
+
+TEST_F(CliMockDriver, AnNvrtcOlderThanTheGpu) {
+  expect_fallback("12040 1 120 12", "cannot build for sm_120");
+}
+
+/// Its versions are above those of any real NVRTC that the machine has.
+TEST_F(CliDevices, TheNewestNvrtcThatSuitsTheDriverAndTheGpuIsChosen) {
+  const auto install = [&](const std::string& place, int major, const std::string& rest) {
+    const fs::path folder = tiny_.folder / place;
+    fs::create_directories(folder);
+    fs::copy_file(SNELL_MOCK_NVIDIA, folder / ("libnvrtc.so." + std::to_string(major)));
+    std::ofstream(folder / "version") << major << " " << rest;
+  };
+  install("toolkit/lib64", 12, "90 89");
+  install("venv/lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib", 12, "91 90");
+  install("venv/lib/python3.12/site-packages/nvidia/cu13/lib", 13, "90 90");
+  const ScopedVariable toolkit("CUDA_HOME", tiny_.folder / "toolkit");
+  const ScopedVariable venv("VIRTUAL_ENV", tiny_.folder / "venv");
+  const ScopedVariable unchosen("SNELL_NVRTC", "");
+  // In a process of its own: the loader would give an open mock to whoever asks for NVRTC by name.
+  const auto print_choices = [] {
+    for (const auto& [driver, capability] : {std::pair(12, 90), {12, 89}, {13, 90}})
+      std::cerr << Nvrtc(driver, capability).description(capability).substr(0, 12);
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(print_choices(), testing::ExitedWithCode(0), "NVRTC 12.91 NVRTC 12.90 NVRTC 13.90");
 }
 
 TEST_F(CliMockDriver, NoNvrtc) {

@@ -65,6 +65,8 @@ class CliVulkan : public CliSteering {
       return;
     }
   }
+
+  ScopedVariable lavapipe_{"SNELL_TEST_LAVAPIPE", "1"};
 };
 
 TEST_F(CliVulkan, AModelGivesTheCpusGreedyTokens) {
@@ -79,6 +81,20 @@ TEST_F(CliVulkan, AModelGivesTheCpusGreedyTokens) {
   EXPECT_EQ(result.at("device"), "vulkan:0");
   EXPECT_EQ(result.at("output_ids").size(), 8);
   EXPECT_EQ(result.at("output_ids"), answer("cpu").at("output_ids"));
+}
+
+TEST_F(CliVulkan, TheSoftwareDriverThatMiscomputesIsRefused) {
+  if (snell_command(tiny_, {"devices"}).out.find("llvmpipe") == std::string::npos)
+    GTEST_SKIP() << "lavapipe is not installed";
+  const ScopedVariable as_a_user("SNELL_TEST_LAVAPIPE", "");
+  // Software devices come last.
+  const json last = json::parse(snell_command(tiny_, {"devices", "--json"}).out).back();
+  EXPECT_EQ(last.at("usable"), false);
+  const Outcome outcome =
+      snell_command(tiny_, {"run", tiny_.folder, "--device", last.at("name").get<std::string>(),
+                            "--prompt", "a", "--max-tokens", "1"});
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("wrong results"));
 }
 
 TEST_F(CliVulkan, KernelsAreShownAsMetal) {

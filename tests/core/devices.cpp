@@ -17,6 +17,7 @@ static bool tests_vulkan() { return environment("SNELL_TEST_DEVICE").starts_with
 
 std::vector<Device> vulkan_devices(std::string* why_none) {
   if (has_validation_layer()) setenv("SNELL_VULKAN_VALIDATE", "1", /*replace=*/0);
+  setenv("SNELL_TEST_LAVAPIPE", "1", /*replace=*/0);
   try {
     return {Device(tests_vulkan() ? environment("SNELL_TEST_DEVICE") : "vulkan")};
   } catch (const Error& error) {

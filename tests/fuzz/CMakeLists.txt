@@ -16,7 +16,7 @@ endif()
 set(sources
   src/graph/accesses src/graph/base src/graph/container src/graph/expr src/graph/expr_division
   src/graph/file src/graph/graph
-  src/graph/scalar src/runtime/buffer src/runtime/system
+  src/graph/scalar src/runtime/buffer src/runtime/cgroup src/runtime/system
   libs/models/config libs/models/families libs/models/gguf_config libs/models/quantization_config
   libs/models/rotary libs/models/settings libs/models/weights)
 list(TRANSFORM sources REPLACE ".+" "${PROJECT_SOURCE_DIR}/\\0.cpp")

@@ -16,9 +16,10 @@ set(ENV{SNELL_CACHE_DIR} ${SCRATCH}/cache)
 run(${CMAKE_COMMAND} -S ${CMAKE_CURRENT_LIST_DIR}/consumer -B build -G ${GENERATOR}
   -D CMAKE_CXX_COMPILER=${COMPILER} -D CMAKE_CXX_FLAGS=${FLAGS})
 run(${CMAKE_COMMAND} --build build)
+# It searches, and must find the worker with no help from PATH.
+run(${SCRATCH}/build/consumer)
 set(ENV{PATH} "${SCRATCH}/a prefix/bin:$ENV{PATH}")
 run(snell --version)
-run(${SCRATCH}/build/consumer)
 
 # The consumer has left y = x + 1 in a graph file.
 run(snell compile add.snell --device cpu -o add.compiled)

@@ -72,7 +72,8 @@ def test_the_prompt_and_the_greedy_tokens_are_the_same(folder, model, prompt):
 
 
 @whole
-def test_vulkan_gives_the_cpus_greedy_tokens(folder):
+def test_vulkan_gives_the_cpus_greedy_tokens(folder, monkeypatch):
+    monkeypatch.setenv("SNELL_TEST_LAVAPIPE", "1")
     vulkan = next(each for each in snell_json("devices") if each["name"].startswith("vulkan"))
     if not vulkan["usable"]:
         pytest.skip(vulkan["description"])

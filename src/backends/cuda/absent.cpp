@@ -39,7 +39,7 @@ class AbsentGpu : public Backend {
   static constexpr int newest_cuda = 13;
   CudaHardware hardware_;
   Target target_;
-  Nvrtc nvrtc_{newest_cuda};
+  Nvrtc nvrtc_{newest_cuda, hardware_.capability};
 };
 
 }  // namespace

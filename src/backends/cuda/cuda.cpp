@@ -274,7 +274,7 @@ class Cuda : public Backend {
   /// Code that is compiled already runs without it.
   const Nvrtc& nvrtc() const {
     const std::scoped_lock lock(nvrtc_mutex_);
-    return nvrtc_ ? *nvrtc_ : nvrtc_.emplace(driver_version() / 1000);
+    return nvrtc_ ? *nvrtc_ : nvrtc_.emplace(driver_version() / 1000, hardware_.capability);
   }
 
   const Library* library_of(const std::string& text) const {

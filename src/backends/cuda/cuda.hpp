@@ -41,8 +41,9 @@ std::shared_ptr<const Library> find_cublas(int newest_major);
 
 class Nvrtc {
  public:
-  /// The newest NVRTC that is found with at most this major version. Throws Error if there is none.
-  explicit Nvrtc(int newest_major);
+  /// The newest NVRTC that has at most this major version, and builds for a GPU of this capability.
+  /// Throws Error if there is none.
+  explicit Nvrtc(int newest_major, int capability = 80);
   /// Its version and options.
   std::string description(int capability) const;
   /// Returns a cubin. Throws Error with the compiler's message.

@@ -1,5 +1,7 @@
 // Finding NVRTC, and compiling with it.
 #include <algorithm>
+#include <sstream>
+#include <utility>
 
 #include "backends/cuda/cuda.hpp"
 #include "graph/base.hpp"
@@ -23,6 +25,29 @@ std::vector<std::string> options(int capability) {
           "--std=c++17", "--fmad=false", "-w"};
 }
 
+/// A library that does not list its GPUs is taken to know this one.
+bool builds_for(void* library, int capability) {
+  if (!find_symbol(library, "nvrtcGetSupportedArchs")) return true;
+  int count = 0;
+  call(library, "nvrtcGetNumSupportedArchs", &count);
+  std::vector<int> capabilities(count);
+  call(library, "nvrtcGetSupportedArchs", capabilities.data());
+  return std::ranges::count(capabilities, capability) > 0;
+}
+
+/// Bare names come first: once a library is open, the loader gives that one for its name.
+std::vector<std::string> nvrtc_paths(int newest_major) {
+  std::vector<std::string> paths;
+  for (int major = newest_major; major >= oldest_major; major--) {
+    paths.push_back(fmt::format("libnvrtc.so.{}", major));
+    std::istringstream folders(environment("LD_LIBRARY_PATH"));
+    for (std::string folder; std::getline(folders, folder, ':');)
+      paths.push_back(fmt::format("{}/libnvrtc.so.{}", folder, major));
+  }
+  std::ranges::move(find_cuda_files("libnvrtc.so", newest_major), std::back_inserter(paths));
+  return paths;
+}
+
 }  // namespace
 
 std::vector<std::string> find_cuda_files(std::string_view name, int newest_major) {
@@ -43,28 +68,43 @@ std::vector<std::string> find_cuda_files(std::string_view name, int newest_major
   return paths;
 }
 
-Nvrtc::Nvrtc(int newest_major) {
+Nvrtc::Nvrtc(int newest_major, int capability) {
   const std::string chosen = environment("SNELL_NVRTC");
-  std::vector<std::string> paths;
-  for (int major = newest_major; major >= oldest_major; major--)
-    paths.push_back(fmt::format("libnvrtc.so.{}", major));
-  std::ranges::move(find_cuda_files("libnvrtc.so", newest_major), std::back_inserter(paths));
-  for (const std::string& path : chosen.empty() ? paths : std::vector{chosen}) {
-    library_ = open_library(path);
-    if (!library_) continue;
-    call(library_, "nvrtcVersion", &major_, &minor_);
-    if (major_ > newest_major)
-      fail("{} is for CUDA {}, and the driver runs CUDA {} at most", path, major_, newest_major);
+  std::string best, obstacle;
+  for (const std::string& path : chosen.empty() ? nvrtc_paths(newest_major) : std::vector{chosen}) {
+    void* const library = open_library(path);
+    if (!library) continue;
+    int major = 0, minor = 0;
+    if (find_symbol(library, "nvrtcVersion")) call(library, "nvrtcVersion", &major, &minor);
+    void* unused = library;
+    if (major == 0) {
+      obstacle = fmt::format("{} is not NVRTC", path);
+    } else if (major > newest_major) {
+      obstacle = fmt::format("{} is for CUDA {}, and the driver runs CUDA {} at most", path, major,
+                             newest_major);
+    } else if (!builds_for(library, capability)) {
+      obstacle = fmt::format("{} is NVRTC {}.{}, which cannot build for sm_{}", path, major, minor,
+                             capability);
+    } else if (std::pair(major, minor) > std::pair(major_, minor_)) {
+      unused = std::exchange(library_, library);
+      major_ = major;
+      minor_ = minor;
+      best = path;
+    }
+    if (unused) close_library(unused);
+  }
+  if (library_) {
     // NVRTC opens this by name alone, which finds it outside the loader's path only if it is open.
-    open_library(std::filesystem::path(path).replace_filename(
+    open_library(std::filesystem::path(best).replace_filename(
         fmt::format("libnvrtc-builtins.so.{}.{}", major_, minor_)));
     return;
   }
-  if (!chosen.empty()) fail("cannot open '{}', the NVRTC library that SNELL_NVRTC names", chosen);
-  fail(
-      "there is no NVRTC (libnvrtc.so.{}) for this driver: install the CUDA toolkit or pip's "
-      "nvidia-cuda-nvrtc, or set SNELL_NVRTC",
-      newest_major);
+  if (obstacle.empty() && !chosen.empty())
+    fail("cannot open '{}', the NVRTC library that SNELL_NVRTC names", chosen);
+  if (obstacle.empty())
+    obstacle = fmt::format("there is no NVRTC (libnvrtc.so.{}) for this driver", newest_major);
+  fail("{}: install the CUDA toolkit or pip's newest nvidia-cuda-nvrtc{}, or set SNELL_NVRTC",
+       obstacle, newest_major == 12 ? "-cu12" : "");
 }
 
 std::string Nvrtc::description(int capability) const {

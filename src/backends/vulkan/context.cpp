@@ -32,8 +32,6 @@ Context::Context(const Adapter& adapter, int ordinal)
       device(adapter.open()),
       ordinal_(ordinal),
       next_stand_in_(first_stand_in + (static_cast<uint64_t>(ordinal) << 56)) {
-  if (adapter.hardware.name.starts_with("llvmpipe"))
-    warn("lavapipe is for tests: a result is wrong if one thread's loops pass 65,535 rounds");
   SNELL_VK(GetDeviceQueue)(device, adapter.queue_family, 0, &queue_);
   const VkCommandPoolCreateInfo pool{.sType = VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO,
                                      .queueFamilyIndex = adapter.queue_family};

@@ -150,6 +150,13 @@ void Adapter::read_limits() {
   const auto need = [&](bool holds, std::string_view what) {
     if (!holds) fail("{} lacks {}, which Snell needs", &own.deviceName[0], what);
   };
+  const std::string_view name = &own.deviceName[0];
+  if (name.find("llvmpipe") != name.npos && environment("SNELL_TEST_LAVAPIPE") != "1") {
+    fail(
+        "{} is Mesa's software driver, lavapipe, which cuts long loops short and so gives wrong "
+        "results: install your GPU's Vulkan driver, or use the device cpu",
+        name);
+  }
   need(own.apiVersion >= VK_API_VERSION_1_3, "Vulkan 1.3");
   Features features;
   SNELL_VK(GetPhysicalDeviceFeatures2)(handle, &features.v10);
