@@ -40,13 +40,18 @@ Tensor sums_from_the_end(const Tensor& x, int axis) {
   return flip(cumsum(flip(x, axis), axis), axis);
 }
 
-/// Past a row's first zero nothing matters, and that zero cannot be divided by.
+/// A zero cannot be divided by, so the product is made again without it. A row's second zero has
+/// no gradient, but it has a second derivative.
 Tensor through_running_product(const Use& u) {
   const int axis = u.origin.axis;
-  const Tensor is_zero = u.x() == 0, is_first = is_zero & (cumsum(is_zero, axis) == 1);
-  const Tensor without = cumprod(where(is_first, 1, u.x()), axis);
-  return where(is_first, sums_from_the_end(u.g * without, axis),
-               sums_from_the_end(u.g * u.y, axis) / where(is_zero, 1, u.x()));
+  const Tensor is_zero = u.x() == 0, zeros_so_far = cumsum(is_zero, axis);
+  Tensor slope = sums_from_the_end(u.g * u.y, axis) / where(is_zero, 1, u.x());
+  for (const int nth : {1, 2}) {
+    const Tensor is_nth = is_zero & (zeros_so_far == nth);
+    const Tensor without = cumprod(where(is_nth, 1, u.x()), axis);
+    slope = where(is_nth, sums_from_the_end(u.g * without, axis), slope);
+  }
+  return slope;
 }
 
 Tensor places_along(const Tensor& x, int axis) {

@@ -189,6 +189,13 @@ TEST(Grad, IsSmoothWhereOnlyThePrimitivesHaveAKink) {
   EXPECT_THAT(SLOPES(grad(sum(logsigmoid(x)), x), 0), ElementsAre(-0.25));
   EXPECT_THAT(SLOPES(xlogy(x, 3), 0), ElementsAre(DoubleNear(std::log(3), 1e-6)));
 }
+
+TEST(Grad, OfAProductHasTheRightSecondDerivativeAtZeros) {
+  EXPECT_THAT(SLOPES(grad(prod(x), x), 0, 0, 3), ElementsAre(3, 3, 0));
+  EXPECT_THAT(SLOPES(grad(prod(x), x), 2, 0, 5, 0), ElementsAre(0, 10, 0, 10));
+  EXPECT_THAT(SLOPES(grad(prod(x), x), 2, 0, 0, 0), ElementsAre(0, 0, 0, 0));
+  EXPECT_THAT(SLOPES(grad(sum(cumprod(x, 0)), x), 0, 0, 3), ElementsAre(4, 4, 0));
+}
 #undef SLOPES
 
 TEST(Grad, StopsAtDetachAndAtIntegers) {
