@@ -23,7 +23,7 @@ void tokenize(const std::string& model) {
   const auto path = fetch_model(model, ModelFiles::Tokenizer, show_downloads(status));
   status.clear();
   const Tokenizer tokenizer = std::filesystem::is_directory(path)
-                                  ? Tokenizer(path / "tokenizer.json")
+                                  ? Tokenizer(path)
                                   : Tokenizer(Gguf(path));
   Json(tokenizer.encode_fitted(read_stdin())).print();
 }

@@ -142,7 +142,7 @@ void add_run(CLI::App& app, Arguments& arguments) {
     return [&target](const std::string& text) { target = text; };
   };
   command.add_option_function<std::string>("--prompt", text_for(prompt),
-                                           "Without it: a chat on a terminal, else stdin");
+                                           "Piped stdin follows it. With neither: a chat");
   command.add_option_function<std::string>("--system", text_for(system), "The system message");
   command.add_flag("--raw", raw, "Continue the text, with no chat template")->excludes("--system");
   command.add_option("--max-tokens", generation.max_tokens, "Default: until the context is full")

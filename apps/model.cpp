@@ -32,6 +32,10 @@ Model load_with_progress(const ModelArguments& arguments, const auto&... more) {
   if (!options.shards) options.shards = shards_for(arguments);
   if (!options.shards) options.device = Device(arguments.device, arguments.threads);
   options.on_download = show_downloads(status);
+  options.on_warning = [&status](std::string_view warning) {
+    status.clear();
+    note(fmt::format("snell: {}", warning));
+  };
   status.label("loading");
   return Model(arguments.name, options, more...);
 }

@@ -1,10 +1,14 @@
 // `snell run`: one answer, or a chat.
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <poll.h>
+#include <unistd.h>
 
 #include <iostream>
 
 #include "json.hpp"
 #include "model.hpp"
+#include "snell/distributed.hpp"
 
 namespace snell::cli {
 namespace {
@@ -84,6 +88,39 @@ class Conversation {
   std::vector<Message> messages_;
 };
 
+/// Whether stdin has text, or has ended, within a second.
+bool stdin_is_ready() {
+  pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
+  return poll(&input, 1, /*timeout=*/1000) > 0;
+}
+
+/// What is piped or redirected into a command that has a --prompt too.
+std::string read_piped_text() {
+  const distributed::World world;
+  if (world.size() > 1) {
+    // mpirun gives the first rank a pipe even where its own stdin is a terminal, which never ends.
+    if (world.gather(world.rank() == 0 && stdin_is_ready() ? "ready" : "")[0] == "ready")
+      return read_stdin();
+    note("snell: nothing has come on stdin, so only --prompt is used");
+    return "";
+  }
+  // nohup leaves stdin open for writing only.
+  const int flags = fcntl(STDIN_FILENO, F_GETFL);
+  if (flags < 0 || (flags & O_ACCMODE) == O_WRONLY || stdin_is_terminal()) return "";
+  if (!stdin_is_ready())
+    note("snell: waiting for stdin, which follows --prompt; add </dev/null if there is none");
+  return read_stdin();
+}
+
+/// --prompt, then a blank line, then stdin; or whichever of the two there is.
+std::string read_prompt(const std::optional<std::string>& given) {
+  constexpr std::string_view byte_order_mark = "\xEF\xBB\xBF";
+  std::string piped = given ? read_piped_text() : read_stdin();
+  if (piped.starts_with(byte_order_mark)) piped.erase(0, byte_order_mark.size());
+  const std::string start = given.value_or("");
+  return start + (start.empty() || piped.empty() ? "" : "\n\n") + piped;
+}
+
 }  // namespace
 
 void run(const ModelArguments& model, const RunArguments& arguments, bool json) {
@@ -91,7 +128,7 @@ void run(const ModelArguments& model, const RunArguments& arguments, bool json) 
   // The prompt comes first, so that one that is refused costs no compiling.
   std::optional<std::vector<int32_t>> prompt;
   if (arguments.prompt || json || !stdin_is_terminal()) {
-    prompt = conversation.prompt_for(arguments.prompt ? *arguments.prompt : read_stdin());
+    prompt = conversation.prompt_for(read_prompt(arguments.prompt));
   }
   hint_if_untuned(compile_model(conversation.model(), model), model);
   if (prompt) {

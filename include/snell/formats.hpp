@@ -49,7 +49,7 @@ struct StoredTensor {
 class Checkpoint {
  public:
   /// Opens a safetensors file, an index of shards, or a folder. In a folder,
-  /// model.safetensors.index.json decides what is loaded; without one, model.safetensors does.
+  /// model.safetensors is loaded, as in transformers; without one, model.safetensors.index.json is.
   explicit Checkpoint(const std::filesystem::path& folder_or_file);
 
   bool contains(std::string_view name) const;

@@ -49,6 +49,8 @@ struct ModelOptions {
   std::shared_ptr<distributed::Shards> shards;
   /// What `graphs()` will be compiled for, if not `device`. The weights are laid out to suit it.
   std::optional<Device> target;
+  /// Told of what loads but may not be meant, such as unread tensors. By default, stderr is.
+  std::function<void(std::string_view)> on_warning;
 };
 
 /// How the next token is chosen, with transformers' meanings. What is left open comes from
@@ -105,7 +107,8 @@ struct ModelGraph {
 /// Owns one KV cache: use it from one thread at a time.
 class LanguageModel {
  public:
-  /// `model` is a folder, a GGUF file or a Hugging Face id, as for `fetch_model`.
+  /// `model` is a folder, a GGUF file or a Hugging Face id, as for `fetch_model`. A LoRA adapter
+  /// in the folder is applied, to the base model that it names if the folder has no other weights.
   explicit LanguageModel(std::string_view model, const ModelOptions& options = {});
   LanguageModel(LanguageModel&&) noexcept;
   LanguageModel& operator=(LanguageModel&&) noexcept;

@@ -1,7 +1,7 @@
 // Text to token ids and back.
 //
-// A Tokenizer gives the ids that Hugging Face's `tokenizers` library gives from a tokenizer.json,
-// or llama.cpp from a GGUF file. A TextStream turns ids into text while they are still being
+// A Tokenizer gives the ids that transformers' AutoTokenizer gives from a model's folder, the
+// `tokenizers` library from a tokenizer.json alone, or llama.cpp from a GGUF file. A TextStream turns ids into text while they are still being
 // generated.
 #pragma once
 
@@ -21,8 +21,9 @@ class Gguf;
 /// Immutable, cheap to copy, and safe to use from several threads.
 class Tokenizer {
  public:
-  /// Throws Error if the file is damaged or asks for something that is not supported.
-  explicit Tokenizer(const std::filesystem::path& tokenizer_json);
+  /// A tokenizer.json, or a folder with one, whose tokenizer_config.json then counts too.
+  /// Throws Error if a file is damaged or asks for something that is not supported.
+  explicit Tokenizer(const std::filesystem::path& file_or_folder);
   explicit Tokenizer(const Gguf& gguf);
 
   /// `add_special_tokens` adds what the file puts around a text, such as BOS. A prompt from a chat

@@ -12,7 +12,7 @@ namespace {
 namespace fs = std::filesystem;
 
 fs::path find_weights(const fs::path& folder) {
-  for (const char* name : {index_file_name, weights_file_name}) {
+  for (const char* name : {weights_file_name, index_file_name}) {
     if (has_file(folder / name)) return folder / name;
   }
   for (const char* name : {"pytorch_model.bin.index.json", "pytorch_model.bin"}) {
@@ -28,6 +28,7 @@ fs::path find_weights(const fs::path& folder) {
 
 TensorEntries read_shards(const fs::path& index) {
   TensorEntries entries;
+  TensorEntries unlisted;  // transformers loads these too.
   for (const auto& [shard_name, names] : read_shard_index(index)) {
     const fs::path shard = index.parent_path() / shard_name;
     TensorEntries in_shard = read_safetensors(shard);
@@ -38,7 +39,9 @@ TensorEntries read_shards(const fs::path& index) {
       }
       entries.insert(in_shard.extract(name));
     }
+    unlisted.merge(in_shard);
   }
+  entries.merge(unlisted);
   return entries;
 }
 

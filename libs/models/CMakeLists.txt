@@ -1,4 +1,5 @@
 snell_library(models
+  adapter.cpp
   batch_engine.cpp
   batch_sampler.cpp
   batched_model.cpp

@@ -117,6 +117,9 @@ bool slides(const Settings& file, const std::vector<std::string>& types, int64_t
 void read_attention(const Settings& file, const Options& options, Config& config) {
   const bool has_window = file.has("sliding_window") && file.flag("use_sliding_window", true);
   if (has_window) options.require("sliding_window");
+  // Only Qwen can switch its window off. In the others, transformers would still use it.
+  if (!has_window && file.has("sliding_window") && file.has_default("sliding_window"))
+    options.require("use_sliding_window");
   for (const char* name : {"sliding_window_pattern", "rope_local_base_freq"}) {
     if (has_window && file.has(name)) options.require(name);
   }
@@ -168,12 +171,29 @@ void read_positions(const Settings& file, const Family& family, Config& config) 
   const auto limit = [&](const std::string& reason) {
     config.why_no_longer = file.refusal("max_position_embeddings", reason).what();
   };
+  config.trained_positions = config.max_positions;
   if (family.parts.contains(Positions)) return limit("and later positions were never learned");
   config.rotaries = read_rotaries(file, config.head_dim, config.max_positions);
   for (const Rotary& rotary : config.rotaries) {
     if (rotary.is_dynamic) limit("beyond which dynamic rope scaling is not supported");
     config.max_positions = std::min(config.max_positions, rotary.longest_short_context);
+    config.trained_positions = std::max(config.trained_positions, rotary.extended_context);
   }
+  for (const std::string object : {"rope_scaling.", "rope_parameters."}) {
+    for (const char* key : {"attn_factor", "extrapolation_factor"}) {
+      if (file.number(object + key, 1) == 1) continue;
+      config.warnings.emplace_back(
+          file.refusal(object + key, "which has no effect here, as in transformers").what());
+    }
+  }
+}
+
+std::string read_weights_file(const Settings& file) {
+  const fs::path name = file.text("transformers_weights", "");
+  if (name.is_absolute() || name.lexically_normal().string().starts_with("..")) {
+    throw file.refusal("transformers_weights", "which is not a file of the model's folder");
+  }
+  return name;
 }
 
 DType read_dtype(const Settings& file) {
@@ -217,6 +237,7 @@ Config read_config(Settings& file, const Family& family) {
     if (options.flag("mlp_bias")) config.biased.insert({Gate, Up, Down});
   }
   config.storage = {family.parts, family.prefixes, family.norms_lack_one, family.layers_transposed};
+  config.weights_file = read_weights_file(file);
   config.dtype = read_dtype(file);
   config.generation = read_generation(file);
   return config;

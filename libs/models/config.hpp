@@ -67,6 +67,7 @@ struct Config {
   int64_t max_positions = 0;  ///< The longest context that is chosen unasked.
   /// If it is not empty, why no longer one may be asked for.
   std::string why_no_longer;
+  int64_t trained_positions = 0;  ///< The longest context that the model was made for.
   std::vector<LayerConfig> layers;
   std::vector<Rotary> rotaries;
   ExpertConfig experts;
@@ -79,6 +80,8 @@ struct Config {
   bool tied_embeddings = false;
   std::set<Part> biased;
   Storage storage;
+  std::string weights_file;  ///< Within the folder, if config.json names one.
+  std::vector<std::string> warnings;  ///< For the user, about settings that have no effect.
   DType dtype = DType::F32;
   GenerationConfig generation;
 };

@@ -42,18 +42,17 @@ class Decoder {
   }
 
   Tensor logits(const Tensor& tokens) {
-    Tensor x = parameters(Embedding).matrix->rows(tokens);
+    Tensor x = look_up(tokens, Embedding);
     if (config_.embedding_scale) x = x * *config_.embedding_scale;
-    if (has(Positions)) x = x + parameters(Positions).matrix->rows(in_context());
+    if (has(Positions)) x = x + look_up(in_context(), Positions);
     for (; layer_ < std::ssize(config_.layers); layer_++) {
       x = x + norm(attention(norm(x, AttentionNorm)), AfterAttentionNorm);
       const Tensor normed = norm(x, MlpNorm);
       x = x + norm(has(Router) ? experts(normed) : mlp(normed), AfterMlpNorm);
     }
     layer_ = 0;
-    const Tensor head = matrix(has(Head) ? Head : Embedding);
-    const Tensor scores = product(norm(x, FinalNorm), head);
-    return soft_cap(has(Head) ? with_bias(scores, Head) : scores, config_.logit_cap);
+    x = norm(x, FinalNorm);
+    return soft_cap(has(Head) ? project(x, Head) : product(x, matrix(Embedding)), config_.logit_cap);
   }
 
  private:
@@ -81,7 +80,20 @@ class Decoder {
   }
 
   Tensor matrix(Part part) { return parameters(part).matrix->matrix(graph_, model_type()); }
-  Tensor project(const Tensor& x, Part part) { return with_bias(product(x, matrix(part)), part); }
+
+  Tensor project(const Tensor& x, Part part) {
+    const Tensor y = with_bias(product(x, matrix(part)), part);
+    const std::optional<Lora>& lora = parameters(part).lora;
+    return lora ? y + product(product(x, graph_.constant(lora->a)), graph_.constant(lora->b)) : y;
+  }
+
+  Tensor look_up(const Tensor& ids, Part part) {
+    const Tensor rows = parameters(part).matrix->rows(ids);
+    const std::optional<Lora>& lora = parameters(part).lora;
+    if (!lora) return rows;
+    const Tensor picked = embedding(ids, transpose(graph_.constant(lora->a), 0, 1));
+    return rows + product(picked, graph_.constant(lora->b));
+  }
 
   /// Along the last axis, if the model has this norm.
   Tensor norm(const Tensor& x, Part part) {

@@ -65,7 +65,7 @@ constexpr Names optional_numbers[] = {
     {"rope_scaling.factor", "rope.scaling.factor"},
     {"rope_scaling.beta_fast", "rope.scaling.yarn_beta_fast"},
     {"rope_scaling.beta_slow", "rope.scaling.yarn_beta_slow"},
-    {"rope_scaling.attention_factor", "rope.scaling.yarn_attn_factor"}};
+    {"rope_scaling.extrapolation_factor", "rope.scaling.yarn_ext_factor"}};
 /// These say nothing, or only what the tensors' names and shapes say too.
 constexpr const char* idle_keys[] = {"vocab_size",          "attention.value_length",
                                      "expert_shared_count", "expert_shared_feed_forward_length",
@@ -82,9 +82,13 @@ class GgufReader {
       : file_(file), architecture_(file.text("general.architecture")), settings_(file.path()) {}
 
   Config read() {
+    if (file_.contains("general.type") && file_.text("general.type") == "adapter") {
+      throw settings_.error("is an adapter, which Snell applies only from a folder that PEFT saved");
+    }
     const Family& family = find_family();
     read_numbers(family);
     read_windows();
+    read_yarn_amplitude();
     read_rope_scaling();
     read_generation();
     const std::optional<double> scale = take("attention.scale");
@@ -180,6 +184,16 @@ class GgufReader {
       throw settings_.error(fmt::format("tensor '{}' is longer than any head", name));
     }
     return read_vector(tensor, name);
+  }
+
+  /// llama.cpp's converter writes either of two settings of config.json under this one key.
+  /// `attention_factor` is the whole amplitude, which YaRN raises above 1. `attn_factor` is 1, or
+  /// less to cancel that rise, and neither transformers nor llama.cpp reads it.
+  void read_yarn_amplitude() {
+    const std::string suffix = "rope.scaling.yarn_attn_factor";
+    const std::optional<double> value = take(suffix);
+    if (!value) return;
+    set(*value > 1 ? "rope_scaling.attention_factor" : "rope_scaling.attn_factor", suffix, value);
   }
 
   /// Llama 3's scaling and LongRoPE both come as tensors that divide the frequencies.

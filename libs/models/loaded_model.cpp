@@ -1,14 +1,19 @@
 #include "loaded_model.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 
 #include "decoder.hpp"
+#include "formats/safetensors.hpp"
 #include "snell/distributed.hpp"
 
 namespace snell::models {
 namespace {
+
+namespace fs = std::filesystem;
 
 int64_t choose_context(std::optional<int64_t> wanted, const Config& config, DType dtype,
                        double weight_bytes, const Device& device,
@@ -40,20 +45,87 @@ int64_t choose_context(std::optional<int64_t> wanted, const Config& config, DTyp
   return context;
 }
 
+void warn(const ModelOptions& options, const std::string& warning) {
+  if (options.on_warning) return options.on_warning(warning);
+  fmt::print(stderr, "snell: {}\n", warning);
+}
+
+bool has_model_weights(const fs::path& folder) {
+  return std::ranges::any_of(std::array{weights_file_name, index_file_name, "pytorch_model.bin",
+                                        "pytorch_model.bin.index.json"},
+                             [&](const char* name) { return exists(symlink_status(folder / name)); });
+}
+
+std::string describe_unread(std::span<const std::string> names) {
+  constexpr size_t most_named = 20;
+  const std::span<const std::string> named = names.first(std::min(names.size(), most_named));
+  return fmt::format("the model that config.json describes does not use {} tensor{} of its checkpoint: {}{}",
+                     names.size(), names.size() == 1 ? "" : "s", fmt::join(named, ", "),
+                     named.size() < names.size() ? ", and others" : "");
+}
+
 }  // namespace
 
-Origin::Origin(std::filesystem::path path) : path_(std::move(path)) {
-  if (!std::filesystem::is_directory(path_)) gguf_.emplace(path_);
+Origin::Origin(std::string_view model, const ModelOptions& options) {
+  const auto fetch = [&](ModelFiles files) { return fetch_model(model, files, options.on_download); };
+  // The settings come first, so that a model that is refused is not downloaded.
+  path_ = !model.empty() && Adapter::is_in(model) ? fs::path(model) : fetch(ModelFiles::Config);
+  if (!fs::is_directory(path_)) {
+    gguf_.emplace(path_);
+    return;
+  }
+  const bool has_config = fs::exists(path_ / "config.json");
+  if (has_config || !Adapter::is_in(path_)) config();
+  if (!options.random_weights && path_ != model) path_ = fetch(ModelFiles::All);
+  if (!Adapter::is_in(path_)) return;
+  adapter_ = path_;
+  if (!has_config || !(options.random_weights || has_model_weights(path_))) find_base_model(options);
+}
+
+void Origin::find_base_model(const ModelOptions& options) {
+  const std::string base = Adapter::base_model(path_);
+  if (!options.random_weights) Adapter{path_};  // One that is refused costs no download.
+  try {
+    path_ = fetch_model(base, ModelFiles::Config, options.on_download);
+    if (!fs::is_directory(path_)) throw error("an adapter cannot be applied to a GGUF file");
+    if (Adapter::is_in(path_)) throw error("has an adapter too, and only one can be applied");
+    config();
+    if (!options.random_weights) path_ = fetch_model(base, ModelFiles::All, options.on_download);
+  } catch (const Error& cause) {
+    throw Error(fmt::format("{}: base_model_name_or_path: {}",
+                            (*adapter_ / "adapter_config.json").string(), cause.what()));
+  }
+}
+
+WeightSource Origin::weights(const ModelOptions& options) const {
+  const Config settings = config();
+  for (const std::string& warning : settings.warnings) warn(options, warning);
+  if (options.random_weights) return {settings, std::nullopt};
+  if (gguf_) return {settings, gguf_->tensors()};
+
+  const std::string& named = settings.weights_file;
+  if (named.empty() && fs::exists(path_ / weights_file_name) && fs::exists(path_ / index_file_name)) {
+    warn(options, error(fmt::format("{} is loaded, as in transformers, and not the shards of {}",
+                                    weights_file_name, index_file_name)).what());
+  }
+  WeightSource source(settings, Checkpoint(named.empty() ? path_ : path_ / named),
+                      adapter_ ? std::optional(Adapter(*adapter_)) : std::nullopt);
+  if (!source.unread().empty()) warn(options, error(describe_unread(source.unread())).what());
+  return source;
 }
 
 std::optional<Tokenizer> Origin::tokenizer() const {
   if (gguf_ && gguf_->contains("tokenizer.ggml.tokens")) return Tokenizer(*gguf_);
-  const std::filesystem::path file = path_ / "tokenizer.json";
-  return std::filesystem::exists(file) ? std::optional(Tokenizer(file)) : std::nullopt;
+  for (const fs::path& folder : {adapter_.value_or(path_), path_}) {
+    if (fs::exists(folder / "tokenizer.json")) return Tokenizer(folder);
+  }
+  return std::nullopt;
 }
 
 std::optional<ChatTemplate> Origin::chat_template() const {
-  return gguf_ ? ChatTemplate::load(*gguf_) : ChatTemplate::load(path_);
+  if (gguf_) return ChatTemplate::load(*gguf_);
+  std::optional<ChatTemplate> own = adapter_ ? ChatTemplate::load(*adapter_) : std::nullopt;
+  return own ? own : ChatTemplate::load(path_);
 }
 
 Error Origin::error(std::string_view cause) const {
@@ -63,20 +135,11 @@ Error Origin::error(std::string_view cause) const {
 LoadedModel load(std::string_view model, const ModelOptions& options) {
   distributed::Shards* const shards = options.shards.get();
   const Device device = shards ? shards->device() : options.device ? *options.device : Device();
-  // The configuration comes first, so that a model that is refused is not downloaded.
-  Origin origin(fetch_model(model, ModelFiles::Config, options.on_download));
-  if (!options.random_weights && origin.is_folder()) {
-    origin.config();
-    origin = Origin(fetch_model(model, ModelFiles::All, options.on_download));
-  }
-  Config config = origin.config();
-  std::optional<Checkpoint> checkpoint;
-  if (!options.random_weights) checkpoint = origin.checkpoint();
-  if (checkpoint && has_own_head(config, *checkpoint)) config.tied_embeddings = false;
+  const Origin origin(model, options);
   std::optional<Tokenizer> tokenizer = origin.tokenizer();
-
-  const WeightSource source(config, checkpoint);
-  if (options.quantize != Quantization::None && checkpoint && !source.dtype()) {
+  const WeightSource source = origin.weights(options);
+  Config config = source.config();
+  if (options.quantize != Quantization::None && !options.random_weights && !source.dtype()) {
     throw origin.error(fmt::format("is quantised already, so it cannot be quantised to {}",
                                    name_of(options.quantize)));
   }
@@ -88,6 +151,11 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
   const double weight_bytes = source.bytes_needed(format, device, shards);
   const int64_t context =
       choose_context(options.context, config, dtype, weight_bytes, device, shards);
+  if (context > config.trained_positions && config.why_no_longer.empty()) {
+    warn(options, fmt::format("the context of {} tokens is longer than the {} that the model was "
+                              "trained for; past those, its answers may get much worse",
+                              context, config.trained_positions));
+  }
   const int activation_bits = options.int8_activations ? 8 : dtype == DType::F32 ? 0 : 16;
   return {origin,
           std::move(tokenizer),

@@ -8,20 +8,26 @@
 
 namespace snell::models {
 
-/// What a model is read from: a folder, or a GGUF file.
+/// What a model is read from: a folder, or a GGUF file; and perhaps the folder of an adapter.
 class Origin {
  public:
-  explicit Origin(std::filesystem::path path);
+  /// Downloads what is not here yet. With random weights, that is only the small files.
+  Origin(std::string_view model, const ModelOptions& options);
 
   bool is_folder() const { return !gguf_; }
   Config config() const { return gguf_ ? read_config(*gguf_) : read_config(path_); }
-  Checkpoint checkpoint() const { return gguf_ ? gguf_->tensors() : Checkpoint(path_); }
+  /// Finds and checks the tensors, and warns of any that go unread.
+  WeightSource weights(const ModelOptions& options) const;
+  /// An adapter's own tokenizer and template come before those of its base model.
   std::optional<Tokenizer> tokenizer() const;
   std::optional<ChatTemplate> chat_template() const;
   Error error(std::string_view cause) const;
 
  private:
+  void find_base_model(const ModelOptions& options);
+
   std::filesystem::path path_;
+  std::optional<std::filesystem::path> adapter_;
   std::optional<Gguf> gguf_;
 };
 

@@ -15,6 +15,7 @@ struct Rotary {
   std::vector<float> long_frequencies;
   int64_t longest_short_context = INT64_MAX;
   double amplitude = 1;
+  int64_t extended_context = 0;  ///< What YaRN stretches the original context to.
   /// Whether they would change with every token beyond the model's length.
   bool is_dynamic = false;
 };

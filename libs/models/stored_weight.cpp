@@ -58,17 +58,19 @@ class Finder {
         fmt::format("{}: tensor '{}' {}", checkpoint_.get(name).file.string(), name, cause));
   }
 
-  StoredTensor get(const std::string& name, DType type, const Sizes& shape) const {
+  StoredTensor get(const std::string& name, DType type, const Sizes& shape) {
     if (const DType stored = checkpoint_.get(name).dtype; stored != type) {
       throw refusal(name, fmt::format("has dtype {}, but {} needs {}", name_of(stored),
                                       name_of(weight_.format), name_of(type)));
     }
+    weight_.tensor_names.push_back(name);
     return checkpoint_.get(name, shape);
   }
 
   /// A tensor that has the weight's own shape.
   void read_whole() {
     const StoredTensor& values = weight_.values = checkpoint_.get(name_, shape_);
+    weight_.tensor_names.push_back(name_);
     weight_.format = values.blocks;
     if (values.blocks != Quantization::None) return;
     if (!is_float(values.dtype)) {
@@ -101,9 +103,10 @@ class Finder {
   }
 
   /// The shape of the scales tells the tile. check_quantization_config() refuses other sizes.
-  ScaleGrid grid(const std::string& name, bool may_cut_rows) const {
+  ScaleGrid grid(const std::string& name, bool may_cut_rows) {
     constexpr int64_t block = 128;
     const StoredTensor stored = checkpoint_.get(name);
+    weight_.tensor_names.push_back(name);
     if (!is_float(stored.dtype)) {
       throw refusal(name,
                     fmt::format("has dtype {}, but scales must be floats", name_of(stored.dtype)));

@@ -28,6 +28,7 @@ struct StoredWeight {
   StoredTensor values;
   std::optional<StoredTensor> block_scales;  ///< Of the fp4 pairs.
   std::optional<ScaleGrid> scales;           ///< Of fp8 and nvfp4.
+  std::vector<std::string> tensor_names;     ///< Of all those.
 
   /// The type of its floats; none if it is quantised.
   std::optional<DType> dtype() const;

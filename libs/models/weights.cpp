@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 
 namespace snell::models {
 namespace {
@@ -38,16 +37,46 @@ Sizes shape_of(Part part, const Config& config) {
   // clang-format on
 }
 
-/// The one of a name's forms that the checkpoint has, else the name itself.
-std::string present_form(const Checkpoint& checkpoint, const Storage& storage,
-                         const std::string& name) {
-  if (contains_weight(checkpoint, name + ".weight")) return name;
+/// The first of a name's forms that `is_present`, else the name itself.
+std::string first_form(const Storage& storage, const std::string& name, const auto& is_present) {
+  if (is_present(name)) return name;
   for (const auto& [prefix, replacement] : storage.prefixes) {
     if (!name.starts_with(prefix)) continue;
     std::string form = replacement + name.substr(prefix.size());
-    if (contains_weight(checkpoint, form + ".weight")) return form;
+    if (is_present(form)) return form;
   }
   return name;
+}
+
+std::string present_form(const Checkpoint& checkpoint, const Storage& storage,
+                         const std::string& name) {
+  return first_form(storage, name, [&](const std::string& form) {
+    return contains_weight(checkpoint, form + ".weight");
+  });
+}
+
+std::string present_form(const Adapter& adapter, const Storage& storage, const std::string& name) {
+  return first_form(storage, name, [&](const std::string& form) { return adapter.changes(form); });
+}
+
+bool holds(const Checkpoint& checkpoint, const Storage& storage, Part part) {
+  return contains_weight(checkpoint,
+                         present_form(checkpoint, storage, storage.names.at(part)) + ".weight");
+}
+
+/// Tables that older checkpoints hold though they follow from the settings, and the vision half of
+/// a multimodal model.
+bool is_expected_unread(const std::string& name) {
+  for (const char* end : {"rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"}) {
+    if (name.ends_with(end)) return true;
+  }
+  return name.find("vision_tower.") != name.npos || name.find("multi_modal_projector.") != name.npos;
+}
+
+Buffer scaled_floats(const StoredTensor& tensor, double scale, const Device& device) {
+  std::vector<double> values = read_vector(tensor, "lora");
+  for (double& value : values) value *= scale;
+  return Buffer::from_doubles(DType::F32, tensor.shape, values).to(device);
 }
 
 const StoredTensor& require_floats(const StoredTensor& tensor, std::string_view name) {
@@ -79,50 +108,104 @@ std::vector<Module> modules_of(const Config& config) {
   return modules;
 }
 
-bool has_own_head(const Config& config, const Checkpoint& checkpoint) {
-  return std::ranges::all_of(std::array{Embedding, Head}, [&](Part part) {
-    const std::string& name = config.storage.names.at(part);
-    return contains_weight(checkpoint, present_form(checkpoint, config.storage, name) + ".weight");
-  });
-}
-
-WeightSource::WeightSource(const Config& config, const std::optional<Checkpoint>& checkpoint)
+WeightSource::WeightSource(const Config& config, const std::optional<Checkpoint>& checkpoint,
+                           const std::optional<Adapter>& adapter)
     : config_(config) {
-  for (const Module& module : modules_of(config)) {
-    entries_.push_back({module});
-    if (checkpoint) find(*checkpoint, entries_.back());
+  const Storage& storage = config.storage;
+  if (checkpoint && holds(*checkpoint, storage, Embedding) && holds(*checkpoint, storage, Head))
+    config_.tied_embeddings = false;
+  const bool is_tied = config_.tied_embeddings;
+  if (adapter) fit_config_to(*adapter);
+
+  Names used, used_of_adapter;
+  for (const Module& module : modules_of(config_)) {
+    Entry& entry = entries_.emplace_back(Entry{module});
+    if (!checkpoint) continue;
+    entry.is_transposed =
+        storage.layers_transposed && is_in_layer(module.part) && module.shape.size() == 2;
+    if (adapter) adapt(*adapter, entry, used_of_adapter);
+    find(*checkpoint, entry, is_tied, used);
+  }
+  if (adapter) adapter->require_all_used(used_of_adapter);
+  for (const std::string& name : checkpoint ? checkpoint->names() : std::vector<std::string>()) {
+    if (!used.contains(name) && !is_expected_unread(name)) unread_.push_back(name);
   }
 }
 
-void WeightSource::find(const Checkpoint& checkpoint, Entry& entry) const {
+void WeightSource::fit_config_to(const Adapter& adapter) {
+  const Storage& storage = config_.storage;
+  const std::string embedding = present_form(adapter, storage, storage.names.at(Embedding));
+  const bool changes_head = adapter.changes(present_form(adapter, storage, storage.names.at(Head)));
+  if (config_.tied_embeddings && adapter.keeps_tying() && adapter.changes(embedding) &&
+      !changes_head) {
+    throw Error("adapter_config.json has ensure_weight_tying, but the adapter lacks lm_head");
+  }
+  const std::optional<std::string> replacement = adapter.replacement(embedding, "weight");
+  if (replacement || changes_head) config_.tied_embeddings = false;
+  if (!replacement) return;
+  const Sizes shape = adapter.tensors().get(*replacement).shape;
+  if (shape.size() == 2 && shape[0] > 0 && shape[0] <= INT32_MAX) config_.vocabulary = shape[0];
+}
+
+void WeightSource::adapt(const Adapter& adapter, Entry& entry, Names& used) const {
+  const auto& [part, layer, shape] = entry.module;
+  if (shape.size() == 3) return;  // Tensors for experts stay unused, and so are refused.
+  const std::string module =
+      present_form(adapter, config_.storage, entry.module.name(config_.storage));
+  if (const auto name = adapter.replacement(module, "weight"))
+    find_weight_of(adapter.tensors(), *name, entry, used);
+  if (const auto name = adapter.replacement(module, "bias"); name && config_.biased.contains(part)) {
+    entry.bias = require_floats(adapter.tensors().get(*name, {shape[0]}), *name);
+    used.insert(*name);
+  }
+  if (shape.size() == 1) return;
+  entry.lora = adapter.lora(module, is_in_layer(part) ? std::optional(layer) : std::nullopt, shape,
+                            /*is_embedding=*/part <= Positions, used);
+}
+
+/// Finds what an adapter has not supplied.
+void WeightSource::find(const Checkpoint& checkpoint, Entry& entry, bool is_tied,
+                        Names& used) const {
   const Storage& storage = config_.storage;
   const auto& [part, layer, shape] = entry.module;
   std::string name = present_form(checkpoint, storage, entry.module.name(storage));
-  if (part == Embedding && config_.tied_embeddings &&
-      !contains_weight(checkpoint, name + ".weight")) {
+  if (is_tied && (part == Embedding || part == Head)) {
     // safetensors keeps one name of a tied pair, and it may be either.
-    const std::string head = present_form(checkpoint, storage, storage.names.at(Head));
-    if (contains_weight(checkpoint, head + ".weight")) name = head;
+    const Part kept = holds(checkpoint, storage, Head) ? Head : Embedding;
+    name = present_form(checkpoint, storage, storage.names.at(kept));
   }
-  const auto vector = [&](const std::string& full_name) {
-    return require_floats(checkpoint.get(full_name, {entry.module.shape[0]}), full_name);
-  };
-  if (config_.biased.contains(part)) entry.bias = vector(name + ".bias");
+  if (config_.biased.contains(part)) {
+    const std::string bias = name + ".bias";
+    if (!entry.bias) entry.bias = require_floats(checkpoint.get(bias, {shape[0]}), bias);
+    used.insert(bias);
+  }
 
-  entry.is_transposed = storage.layers_transposed && is_in_layer(part) && shape.size() == 2;
-  if (shape.size() == 1) {
-    entry.gain = vector(name + ".weight");
-  } else if (entry.is_transposed) {
-    entry.matrices = {find_weight(checkpoint, name + ".weight", {shape[1], shape[0]})};
-    require_floats(entry.matrices[0].values, name + ".weight");
+  if (entry.gain || !entry.matrices.empty()) {
+    used.insert(name + ".weight");
   } else if (entry.module.name(storage, 0) == entry.module.name(storage, 1)) {
-    entry.matrices = {find_weight(checkpoint, name + ".weight", shape)};
+    find_weight_of(checkpoint, name + ".weight", entry, used);
   } else {
     for (int64_t expert = 0; expert < shape[0]; expert++) {
       name = present_form(checkpoint, storage, entry.module.name(storage, expert));
-      entry.matrices.push_back(find_weight(checkpoint, name + ".weight", {shape[1], shape[2]}));
+      const StoredWeight& matrix = entry.matrices.emplace_back(
+          find_weight(checkpoint, name + ".weight", {shape[1], shape[2]}));
+      used.insert(matrix.tensor_names.begin(), matrix.tensor_names.end());
     }
   }
+}
+
+void WeightSource::find_weight_of(const Checkpoint& checkpoint, const std::string& name,
+                                  Entry& entry, Names& used) const {
+  const Sizes& shape = entry.module.shape;
+  if (shape.size() == 1) {
+    entry.gain = require_floats(checkpoint.get(name, shape), name);
+    used.insert(name);
+    return;
+  }
+  const StoredWeight& matrix = entry.matrices.emplace_back(
+      find_weight(checkpoint, name, entry.is_transposed ? Sizes{shape[1], shape[0]} : shape));
+  if (entry.is_transposed) require_floats(matrix.values, name);
+  used.insert(matrix.tensor_names.begin(), matrix.tensor_names.end());
 }
 
 std::optional<DType> WeightSource::dtype() const {
@@ -156,6 +239,9 @@ double WeightSource::bytes_needed(const WeightFormat& format, const Device& devi
     total += entry.matrices.empty() || entry.is_transposed
                  ? maker.bytes_needed(entry.module.shape, held)
                  : maker.bytes_needed(entry.matrices, held);
+    if (!entry.lora) continue;
+    const int64_t rank = entry.lora->a.shape[0];
+    total += static_cast<double>(sizeof(float)) * rank * (entry.module.shape[0] + entry.module.shape[1]);
   }
   return total;
 }
@@ -174,6 +260,10 @@ Weights WeightSource::load(const WeightFormat& format, const Device& device,
     };
     Parameters& parameters = weights[{module.layer, module.part}];
     if (config_.biased.contains(module.part)) parameters.bias = vector(entry.bias, 0.01);
+    if (const std::optional<StoredLora>& lora = entry.lora) {
+      parameters.lora = {scaled_floats(lora->a, 1, device),
+                         scaled_floats(lora->b, lora->scale, device)};
+    }
     const Quantization held = wanted(module, format);
     if (module.shape.size() == 1) {
       parameters.gain = vector(entry.gain, config_.storage.norms_lack_one ? 0 : 1);
@@ -197,8 +287,9 @@ std::vector<double> read_vector(const StoredTensor& tensor, std::string_view nam
 double bytes_read_per_token(const Weights& weights, const Config& config) {
   double total = 0;
   for (const auto& [part, layer, shape] : modules_of(config)) {
-    const auto& [matrix, gain, bias] = weights.at({layer, part});
+    const auto& [matrix, gain, bias, lora] = weights.at({layer, part});
     double bytes = matrix ? matrix->bytes() : gain->bytes();
+    if (lora) total += (part <= Positions ? 0 : lora->a.bytes()) + lora->b.bytes();
     if (shape.size() == 3) bytes = bytes / shape[0] * config.experts.chosen;
     if (part == Positions || (part == Embedding && !config.tied_embeddings)) bytes /= shape[0];
     total += bytes + (bias ? bias->bytes() : 0);

@@ -3,9 +3,11 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
+#include "adapter.hpp"
 #include "config.hpp"
 #include "matrix_maker.hpp"
 #include "snell/formats.hpp"
@@ -32,23 +34,34 @@ struct WeightFormat {
   bool for_cpu = true;
 };
 
+/// An adapter's two thin matrices, in f32. `b` includes the scale.
+struct Lora {
+  Buffer a;
+  Buffer b;
+};
+
 struct Parameters {
   std::optional<Weight> matrix;  ///< The experts' rows lie one after another.
   std::optional<Buffer> gain;    ///< Of a norm.
   std::optional<Buffer> bias;
+  std::optional<Lora> lora;
 };
 
 /// By layer and part.
 using Weights = std::map<std::pair<int64_t, Part>, Parameters>;
 
-/// Whether it holds both the embedding and the output matrix, whatever the settings say of them.
-bool has_own_head(const Config& config, const Checkpoint& checkpoint);
-
 /// The tensors that a model needs, found and checked but not yet loaded.
 class WeightSource {
  public:
   /// With no checkpoint the weights are random.
-  WeightSource(const Config& config, const std::optional<Checkpoint>& checkpoint);
+  WeightSource(const Config& config, const std::optional<Checkpoint>& checkpoint,
+               const std::optional<Adapter>& adapter = {});
+
+  /// The settings, with what the tensors overrule: whether the output matrix is the embedding, and
+  /// the size of a vocabulary that an adapter has extended.
+  const Config& config() const { return config_; }
+  /// The checkpoint's tensors that the model has no use for.
+  const std::vector<std::string>& unread() const { return unread_; }
 
   /// The type that the embedding is stored in. None if it is random or quantised, or f32 beside
   /// quantised matrices, which are faster with halves.
@@ -67,13 +80,21 @@ class WeightSource {
     bool is_transposed = false;
     std::optional<StoredTensor> gain;
     std::optional<StoredTensor> bias;
+    std::optional<StoredLora> lora;
   };
+  using Names = std::set<std::string>;
 
-  void find(const Checkpoint& checkpoint, Entry& entry) const;
+  void fit_config_to(const Adapter& adapter);
+  /// These three add the names of the tensors that they take to `used`.
+  void find(const Checkpoint& checkpoint, Entry& entry, bool is_tied, Names& used) const;
+  void find_weight_of(const Checkpoint& checkpoint, const std::string& name, Entry& entry,
+                      Names& used) const;
+  void adapt(const Adapter& adapter, Entry& entry, Names& used) const;
   Quantization wanted(const Module& module, const WeightFormat& format) const;
 
   Config config_;
   std::vector<Entry> entries_;
+  std::vector<std::string> unread_;
 };
 
 /// A tensor of floats that is small enough to be converted on the host. `name` is for errors.

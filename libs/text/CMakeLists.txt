@@ -15,6 +15,7 @@ snell_library(text
   jinja/value.cpp
   tokenizer/added_tokens.cpp
   tokenizer/bpe.cpp
+  tokenizer/folder_settings.cpp
   tokenizer/from_gguf.cpp
   tokenizer/from_json.cpp
   tokenizer/json_stages.cpp

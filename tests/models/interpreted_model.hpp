@@ -4,7 +4,7 @@
 #include <span>
 
 #include "models/decoder.hpp"
-#include "snell/gguf.hpp"
+#include "models/loaded_model.hpp"
 #include "snell/language_model.hpp"
 #include "snell/ops.hpp"
 
@@ -41,14 +41,11 @@ inline std::vector<float> interpreted_logits(const std::filesystem::path& model,
                                              std::span<const int32_t> ids,
                                              const ModelOptions& options = {},
                                              bool is_paged = false) {
-  std::optional<Gguf> gguf;
-  if (model.extension() == ".gguf") gguf.emplace(model);
-  const Config config = gguf ? read_config(*gguf) : read_config(model);
-  std::optional<Checkpoint> checkpoint;
-  if (!options.random_weights) checkpoint = gguf ? gguf->tensors() : Checkpoint(model);
+  const WeightSource source = Origin(model.string(), options).weights(options);
+  const Config& config = source.config();
   const Device device("cpu", 1);
   const DType dtype = options.dtype.value_or(DType::F32);
-  const Weights weights = WeightSource(config, checkpoint).load({dtype, options.quantize}, device);
+  const Weights weights = source.load({dtype, options.quantize}, device);
   const int64_t context = options.context.value_or(std::ssize(ids));
   if (is_paged) return paged_logits(config, weights, dtype, context, ids);
   const ContextMemory memory(config, dtype, context, device);

@@ -30,6 +30,7 @@ struct Style {
   std::vector<std::string_view> names;
   std::vector<std::string> patterns;  // each cuts the pieces that the one before left
   bool is_like_llama3 = false;        // takes known words whole, and adds BOS unless told not to
+  bool composes = false;              // its tokenizer.json has the NFC normalizer
 };
 
 std::vector<Style> styles() {
@@ -54,9 +55,10 @@ std::vector<Style> styles() {
        {std::string(any_digit), gpt2}},
       {{"llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "lfm2"}, {words(three)}, true},
       {{"dbrx", "smaug-bpe"}, {words(three)}},
-      {{"qwen2", "deepseek-r1-qwen", "stablelm2", "hunyuan"}, {words(one)}},
-      {{"qwen35"},
-       {suffix + "|" + lead + R"([\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|)" + spaces}},
+      {{"stablelm2", "hunyuan"}, {words(one)}},
+      {.names = {"qwen2", "deepseek-r1-qwen"}, .patterns = {words(one)}, .composes = true},
+      {.names = {"qwen35"},
+       .patterns = {suffix + "|" + lead + R"([\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|)" + spaces}, .composes = true},
       {{"tekken", "pixtral"}, {words_by_case("", one)}, true},
       {{"gpt-4o", "llama4"}, {words_by_case(suffix + "?", three)}},
       {{"deepseek-v3"},
@@ -84,6 +86,8 @@ Style style_of(const Gguf& gguf) {
 }
 
 void read_byte_level(const Gguf& gguf, const Style& style, Pipeline& pipeline) {
+  if (style.composes)
+    pipeline.normalize = [](std::string_view text) { return normalize(text, NormalForm::NFC); };
   std::vector<PreTokenizer> stages;
   stages.reserve(style.patterns.size() + 1);
   for (const std::string& pattern : style.patterns)
@@ -124,9 +128,12 @@ void read_sentence_piece(const Gguf& gguf, std::optional<int32_t> unknown, Pipel
 }
 
 void read_vocabulary(const Gguf& gguf, Vocabulary& vocabulary) {
-  for (std::string& token : gguf.texts(key("tokens"))) {
-    require_utf8(token, "a token");
-    vocabulary.add(std::move(token), vocabulary.id_limit());
+  std::vector<std::string> tokens = gguf.texts(key("tokens"));
+  // From the end, so that an added token such as "é" does not take the place of the earlier token
+  // that spells a byte in the same way.
+  for (size_t id = tokens.size(); id-- > 0;) {
+    require_utf8(tokens[id], "a token");
+    vocabulary.add(std::move(tokens[id]), id);
   }
   if (vocabulary.count() == 0) throw Error("the tokenizer has no vocabulary");
 }
@@ -142,7 +149,7 @@ std::optional<int32_t> special_id(const Gguf& gguf, const std::string& role, int
   throw Error(fmt::format("'{}' is {}, but there are {} tokens", name, id, vocabulary.id_limit()));
 }
 
-void read_token_types(const Gguf& gguf, bool strips_spaces, Pipeline& pipeline) {
+void read_token_types(const Gguf& gguf, bool is_byte_level, bool strips_spaces, Pipeline& pipeline) {
   enum : int64_t { Normal = 1, Unknown, Control, UserDefined, Unused };
   std::vector<int64_t> types(pipeline.vocabulary.id_limit(), Normal);
   if (gguf.contains(key("token_type"))) types = gguf.integers(key("token_type"));
@@ -159,6 +166,7 @@ void read_token_types(const Gguf& gguf, bool strips_spaces, Pipeline& pipeline) 
       const bool strips =
           strips_spaces && token != "<unk>" && token != "<s>" && token != "<|endoftext|>";
       pipeline.added_verbatim.add(token, {.id = id, .rstrip = strips});
+      if (is_byte_level) pipeline.literal.insert(id);
     }
   }
 }
@@ -188,7 +196,7 @@ void read_pipeline(const Gguf& gguf, Pipeline& pipeline) {
   // Phi-3's added tokens take the white space after them, which GGUF has no way to record.
   const bool is_phi3 = is_sentence_piece && gguf.contains("general.architecture") &&
                        gguf.text("general.architecture") == "phi3";
-  read_token_types(gguf, is_phi3, pipeline);
+  read_token_types(gguf, !is_sentence_piece, is_phi3, pipeline);
 
   const auto added = [&](const std::string& role, int64_t usual_id, bool usually) {
     if (!flag(gguf, "add_" + role + "_token", usually)) return std::vector<int32_t>();

@@ -6,8 +6,10 @@
 #include <snell/formats.hpp>
 
 #include "tokenizer/bpe.hpp"
+#include "tokenizer/folder_settings.hpp"
 #include "tokenizer/json_stages.hpp"
 #include "tokenizer/word_piece.hpp"
+#include "unicode.hpp"
 
 namespace snell::text {
 namespace {
@@ -20,13 +22,6 @@ bool is_set(const json& entry, const char* key) {
   if (value.is_string()) return !value.get_ref<const std::string&>().empty();
   return !value.is_null() && value != false && value != 0;
 }
-
-struct AddedEntry {
-  std::string content;
-  AddedToken token;
-  bool is_special;
-  bool is_normalized;
-};
 
 /// The long lists are taken out as they are parsed: as JSON values they would cost several times
 /// the time and memory.
@@ -44,6 +39,7 @@ class TokenizerFile {
   Vocabulary vocabulary;
   std::vector<std::string> merges;  // left and right in turn
   std::vector<AddedEntry> added;
+  bool splits_special_tokens = false;
 
  private:
   using Event = json::parse_event_t;
@@ -136,8 +132,8 @@ Model make_model(const TokenizerFile& file, const Vocabulary& vocabulary) {
 }
 
 /// Like the reference, this numbers new tokens in order and does not read the file's ids.
-void add_tokens(const std::vector<AddedEntry>& entries, Pipeline& pipeline) {
-  for (auto [content, token, is_special, is_normalized] : entries) {
+void add_tokens(const TokenizerFile& file, Pipeline& pipeline) {
+  for (auto [content, token, is_special, is_normalized] : file.added) {
     if (content.empty()) continue;
     const size_t next_id = std::max(pipeline.vocabulary.count(), pipeline.added.id_limit());
     token.id = pipeline.id_of(content).value_or(next_id);
@@ -145,6 +141,13 @@ void add_tokens(const std::vector<AddedEntry>& entries, Pipeline& pipeline) {
     if (is_special) pipeline.skipped.insert(token.id);
     if (is_normalized) content = pipeline.normalize(content);
     pipeline.added_as_found.add(content, token.id);
+    // A byte-level decoder would read the "ü" of an added word as one stray byte.
+    if (pipeline.decode_later && !pipeline.vocabulary.id_of(content)) {
+      const std::string decoded = pipeline.decode_later(content);
+      std::string bytes = decoded;
+      if (take_text(bytes, /*at_end=*/true) != decoded) pipeline.literal.insert(token.id);
+    }
+    if (is_special && file.splits_special_tokens) continue;
     (is_normalized ? pipeline.added_normalized : pipeline.added_verbatim).add(content, token);
   }
 }
@@ -160,17 +163,26 @@ void fill(TokenizerFile file, Pipeline& pipeline) {
   pipeline.truncation = make_truncation(settings["truncation"]);
   pipeline.padding = make_padding(settings["padding"]);
   if (!settings["decoder"].is_null()) pipeline.set_decoder(make_decoder(settings["decoder"]));
-  add_tokens(file.added, pipeline);
+  add_tokens(file, pipeline);
 }
 
 }  // namespace
 
-void read_pipeline(const std::filesystem::path& tokenizer_json, Pipeline& pipeline) {
+std::filesystem::path tokenizer_file(const std::filesystem::path& file_or_folder) {
+  std::error_code ignored;
+  return is_directory(file_or_folder, ignored) ? file_or_folder / "tokenizer.json" : file_or_folder;
+}
+
+void read_pipeline(const std::filesystem::path& file_or_folder, Pipeline& pipeline) {
+  const std::filesystem::path tokenizer_json = tokenizer_file(file_or_folder);
   std::error_code unknown;
   const uintmax_t size = std::filesystem::file_size(tokenizer_json, unknown);
   if (!unknown) require_at_most(size, limits::file_bytes, "bytes in the file");
   try {
-    fill(TokenizerFile(read_text_file(tokenizer_json)), pipeline);
+    TokenizerFile file(read_text_file(tokenizer_json));
+    if (tokenizer_json != file_or_folder)
+      file.splits_special_tokens = apply_folder_settings(file_or_folder, file.settings, file.added);
+    fill(std::move(file), pipeline);
   } catch (const json::exception& error) {
     std::string_view cause = error.what();
     cause.remove_prefix(cause.find("] ") + 2);  // the library's code for the error

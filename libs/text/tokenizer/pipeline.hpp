@@ -55,6 +55,7 @@ struct Pipeline {
   Vocabulary added;
   Vocabulary added_as_found;            // normalized, where they are looked for so
   std::unordered_set<int32_t> skipped;  // special tokens, which decoding may leave out
+  std::unordered_set<int32_t> literal;  // added tokens that stand for their own text, undecoded
 
   // The steps of encoding, in order.
   AddedTokens added_verbatim;
@@ -71,7 +72,10 @@ struct Pipeline {
   Rewrite decode_later;
 };
 
-void read_pipeline(const std::filesystem::path& tokenizer_json, Pipeline& pipeline);
+/// The tokenizer.json in a folder, or the file itself.
+std::filesystem::path tokenizer_file(const std::filesystem::path& file_or_folder);
+
+void read_pipeline(const std::filesystem::path& file_or_folder, Pipeline& pipeline);
 void read_pipeline(const Gguf& gguf, Pipeline& pipeline);
 
 }  // namespace snell::text

@@ -51,8 +51,8 @@ struct Tokenizer::Pipeline : text::Pipeline {
   }
 };
 
-Tokenizer::Tokenizer(const std::filesystem::path& tokenizer_json)
-    : pipeline_(std::make_shared<Pipeline>(tokenizer_json, tokenizer_json)) {}
+Tokenizer::Tokenizer(const std::filesystem::path& file_or_folder)
+    : pipeline_(std::make_shared<Pipeline>(text::tokenizer_file(file_or_folder), file_or_folder)) {}
 
 Tokenizer::Tokenizer(const Gguf& gguf) : pipeline_(std::make_shared<Pipeline>(gguf.path(), gguf)) {}
 
@@ -89,7 +89,9 @@ std::string Tokenizer::bytes_of(int32_t id, bool skip_special_tokens, bool& is_f
     const std::string* token = pipeline.added_as_found.token_of(id);
     if (!token) token = pipeline.vocabulary.token_of(id);
     if (!token || (skip_special_tokens && pipeline.skipped.contains(id))) return std::string();
-    return (std::exchange(is_first, false) ? pipeline.decode_first : pipeline.decode_later)(*token);
+    const text::Rewrite& decode =
+        std::exchange(is_first, false) ? pipeline.decode_first : pipeline.decode_later;
+    return pipeline.literal.contains(id) ? *token : decode(*token);
   });
 }
 
