@@ -22,9 +22,8 @@ void tokenize(const std::string& model) {
   StatusLine status;
   const auto path = fetch_model(model, ModelFiles::Tokenizer, show_downloads(status));
   status.clear();
-  const Tokenizer tokenizer = std::filesystem::is_directory(path)
-                                  ? Tokenizer(path)
-                                  : Tokenizer(Gguf(path));
+  const Tokenizer tokenizer =
+      std::filesystem::is_directory(path) ? Tokenizer(path) : Tokenizer(Gguf(path));
   Json(tokenizer.encode_fitted(read_stdin())).print();
 }
 

@@ -96,8 +96,7 @@ int main(int argc, char** argv) try {
     return 2;
   }
   const std::filesystem::path model = fetch_model(argv[1], ModelFiles::All);
-  const std::vector<int32_t> ids =
-      Tokenizer(model).encode(read_text_file(argv[2]));
+  const std::vector<int32_t> ids = Tokenizer(model).encode(read_text_file(argv[2]));
   const int64_t length = std::min(context, std::ssize(ids) - 1);
   if (length < 1) throw Error(std::string(argv[2]) + " needs at least two tokens");
   std::filesystem::create_directories(argv[3]);

@@ -143,6 +143,8 @@ class LanguageModel {
 
   /// For a caller with a loop of its own. "prefill" and "decode" take `tokens`, and the `position`
   /// of the first, and put them into this model's KV cache. "decode" takes one, and gives `logits`.
+  /// With LongRoPE beyond its original context, "prefill" takes `length` too: see
+  /// docs/deploying.md.
   std::vector<ModelGraph> graphs() const;
 
   Device device() const;

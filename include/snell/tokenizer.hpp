@@ -1,8 +1,8 @@
 // Text to token ids and back.
 //
 // A Tokenizer gives the ids that transformers' AutoTokenizer gives from a model's folder, the
-// `tokenizers` library from a tokenizer.json alone, or llama.cpp from a GGUF file. A TextStream turns ids into text while they are still being
-// generated.
+// `tokenizers` library from a tokenizer.json alone, or llama.cpp from a GGUF file. A TextStream
+// turns ids into text while they are still being generated.
 #pragma once
 
 #include <cstdint>

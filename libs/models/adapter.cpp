@@ -19,15 +19,13 @@ constexpr const char* adapter_config_name = "adapter_config.json";
 /// The settings that are applied here, and those that only matter in training or only repeat what
 /// the tensors show. Any other must be off.
 constexpr std::string_view known_adapter_settings[] = {
-    "alpha_pattern",   "auto_mapping",        "base_model_name_or_path",
-    "bias",            "ensure_weight_tying", "eva_config",
-    "exclude_modules", "fan_in_fan_out",      "inference_mode",
-    "init_lora_weights", "layers_pattern",    "layers_to_transform",
-    "lora_alpha",      "lora_dropout",        "megatron_core",
-    "modules_to_save", "peft_type",           "peft_version",
-    "qalora_group_size", "r",                 "rank_pattern",
-    "revision",        "runtime_config",      "target_modules",
-    "task_type",       "use_rslora"};
+    "alpha_pattern",       "auto_mapping",      "base_model_name_or_path", "bias",
+    "ensure_weight_tying", "eva_config",        "exclude_modules",         "fan_in_fan_out",
+    "inference_mode",      "init_lora_weights", "layers_pattern",          "layers_to_transform",
+    "lora_alpha",          "lora_dropout",      "megatron_core",           "modules_to_save",
+    "peft_type",           "peft_version",      "qalora_group_size",       "r",
+    "rank_pattern",        "revision",          "runtime_config",          "target_modules",
+    "task_type",           "use_rslora"};
 
 /// What may follow a module's name in a tensor's, and what that counts as. When PEFT saves a
 /// resized embedding, it adds copies that it never reads back; those count as nothing.
@@ -55,10 +53,10 @@ Checkpoint open_adapter_weights(const fs::path& folder) {
   const fs::path file = folder / "adapter_model.safetensors";
   if (const fs::path pickled = folder / "adapter_model.bin";
       !fs::exists(file) && fs::exists(pickled)) {
-    throw Error(fmt::format(
-        "{}: Snell does not read pickled weights; load the adapter in PEFT and call "
-        "save_pretrained() to convert them to safetensors",
-        pickled.string()));
+    throw Error(
+        fmt::format("{}: Snell does not read pickled weights; load the adapter in PEFT and call "
+                    "save_pretrained() to convert them to safetensors",
+                    pickled.string()));
   }
   Checkpoint tensors(file);
   if (tensors.names().empty()) throw Error(fmt::format("{}: has no tensors", file.string()));
@@ -101,8 +99,7 @@ class Adapter::Options {
     const double value = number_for(module, ranks_, "r");
     if (value >= 1 && value <= INT32_MAX && value == std::floor(value))
       return static_cast<int64_t>(value);
-    throw error(
-        fmt::format("r is {} for {}, but must be a whole number above 0", value, module));
+    throw error(fmt::format("r is {} for {}, but must be a whole number above 0", value, module));
   }
 
   double scale(const std::string& module) const {

@@ -61,7 +61,7 @@ Buffers BatchEngine::prefill_inputs(const Cursor& cursor) const {
   const int64_t reach =
       std::min((used + table_step() - 1) / table_step() * table_step(), pages_for(model_.context));
   return {{"targets", padded(cursor.pages.subspan(cursor.position / page_size_, pages), {pages})},
-          {"tokens", padded(cursor.tokens, {pages * page_size_})},
+          {"tokens", padded(marked(cursor.tokens, cursor.is_long), {pages * page_size_})},
           {"table", padded(cursor.pages.first(used), {1, reach})},
           {"position", Buffer(std::vector{static_cast<int32_t>(cursor.position)}, {})}};
 }
@@ -81,9 +81,9 @@ Buffers BatchEngine::decode_inputs(std::span<const Cursor> cursors, DecodeSize s
   const int64_t width = TableColumn + size.second / page_size_;
   const Buffer step(DType::I32, {size.first, width});
   auto* row = static_cast<int32_t*>(step.data());
-  for (const auto& [tokens, position, pages] : cursors) {
+  for (const auto& [tokens, position, pages, is_long] : cursors) {
     const int64_t last = position / page_size_;
-    row[TokenColumn] = tokens[0];
+    row[TokenColumn] = marked(tokens[0], is_long);
     row[PositionColumn] = static_cast<int32_t>(position);
     row[PlaceColumn] = static_cast<int32_t>(pages[last] * page_size_ + position % page_size_);
     std::ranges::copy(pages.first(last + 1), row + TableColumn);

@@ -18,6 +18,7 @@ struct Cursor {
   std::span<const int32_t> tokens;  ///< Those to be computed.
   int64_t position = 0;             ///< Of the first.
   std::span<const int32_t> pages;   ///< Of the whole sequence.
+  bool is_long = false;             ///< As in ContextMemory.
 };
 
 class BatchEngine {
@@ -28,6 +29,7 @@ class BatchEngine {
   BatchEngine(const LoadedModel& model, int64_t max_batch, int64_t pages);
 
   int64_t page_size() const { return page_size_; }
+  bool is_long(int64_t tokens) const { return memory_.is_long(tokens); }
   /// The most tokens in a prefill, in whole pages.
   int64_t chunk() const { return prefills_.rbegin()->first; }
   /// A search spoils nothing in the KV cache.

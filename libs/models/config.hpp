@@ -80,7 +80,7 @@ struct Config {
   bool tied_embeddings = false;
   std::set<Part> biased;
   Storage storage;
-  std::string weights_file;  ///< Within the folder, if config.json names one.
+  std::string weights_file;           ///< Within the folder, if config.json names one.
   std::vector<std::string> warnings;  ///< For the user, about settings that have no effect.
   DType dtype = DType::F32;
   GenerationConfig generation;

@@ -34,14 +34,19 @@ class Decoder {
         graph_(positions.graph()),
         positions_(positions),
         reach_(reach),
-        paging_(std::move(paging)) {
-    for (const auto& [cosines, sines] : memory.angles) {
-      angles_.push_back({index_select(graph_.constant(cosines), 0, in_context()),
-                         index_select(graph_.constant(sines), 0, in_context())});
-    }
-  }
+        paging_(std::move(paging)) {}
 
-  Tensor logits(const Tensor& tokens) {
+  Tensor logits(Tensor tokens) {
+    Tensor angle_rows = in_context();
+    if (const std::optional<int64_t> limit = memory_.longest_short) {
+      const Tensor is_short = (tokens >= 0) & (angle_rows < *limit);
+      angle_rows = where(is_short, angle_rows + memory_.length, angle_rows);
+      tokens = where(tokens < 0, -1 - tokens, tokens);
+    }
+    for (const auto& [cosines, sines] : memory_.angles) {
+      angles_.push_back({index_select(graph_.constant(cosines), 0, angle_rows),
+                         index_select(graph_.constant(sines), 0, angle_rows)});
+    }
     Tensor x = look_up(tokens, Embedding);
     if (config_.embedding_scale) x = x * *config_.embedding_scale;
     if (has(Positions)) x = x + look_up(in_context(), Positions);
@@ -52,7 +57,8 @@ class Decoder {
     }
     layer_ = 0;
     x = norm(x, FinalNorm);
-    return soft_cap(has(Head) ? project(x, Head) : product(x, matrix(Embedding)), config_.logit_cap);
+    return soft_cap(has(Head) ? project(x, Head) : product(x, matrix(Embedding)),
+                    config_.logit_cap);
   }
 
  private:
@@ -234,13 +240,15 @@ class Decoder {
   int64_t layer_ = 0;  // the one being built
 };
 
-ContextMemory::Angles tabulate(const Rotary& rotary, int64_t length, const Device& device) {
-  const std::vector<float>& frequencies =
-      length > rotary.longest_short_context ? rotary.long_frequencies : rotary.frequencies;
+ContextMemory::Angles tabulate(const Rotary& rotary, int64_t length, int64_t short_rows,
+                               const Device& device) {
   const auto amplitude = static_cast<float>(rotary.amplitude);
   std::vector<float> cosines;
   std::vector<float> sines;
-  for (int64_t position = 0; position < length; position++) {
+  for (int64_t row = 0; row < length + short_rows; row++) {
+    const int64_t position = row % length;
+    const bool is_long = row < length && length > rotary.longest_short_context;
+    const std::vector<float>& frequencies = is_long ? rotary.long_frequencies : rotary.frequencies;
     for (const float sign : {-1.0f, 1.0f}) {
       for (const float frequency : frequencies) {
         // In f32, as the models were trained: an exact angle differs at late positions.
@@ -250,7 +258,7 @@ ContextMemory::Angles tabulate(const Rotary& rotary, int64_t length, const Devic
       }
     }
   }
-  const std::vector<int64_t> shape = {length, 2, std::ssize(frequencies)};
+  const std::vector<int64_t> shape = {length + short_rows, 2, std::ssize(rotary.frequencies)};
   return {Buffer(cosines, shape).to(device), Buffer(sines, shape).to(device)};
 }
 
@@ -266,7 +274,17 @@ ContextMemory::ContextMemory(const Config& config, DType dtype, int64_t length,
   while (cache.size() < config.layers.size()) {
     cache.push_back({Buffer(dtype, shape, device), Buffer(dtype, shape, device)});
   }
-  for (const Rotary& rotary : config.rotaries) angles.push_back(tabulate(rotary, length, device));
+  for (const Rotary& rotary : config.rotaries) {
+    if (rotary.longest_short_context < length) longest_short = rotary.longest_short_context;
+  }
+  for (const Rotary& rotary : config.rotaries)
+    angles.push_back(tabulate(rotary, length, longest_short.value_or(0), device));
+}
+
+std::vector<int32_t> marked(std::span<const int32_t> ids, bool is_long) {
+  std::vector<int32_t> result;
+  for (const int32_t id : ids) result.push_back(marked(id, is_long));
+  return result;
 }
 
 double cache_bytes_per_token(const Config& config, DType dtype) {

@@ -4,6 +4,7 @@
 // streaming, and skips what the masks hide.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "config.hpp"
@@ -20,6 +21,11 @@ struct ContextMemory {
 
   int64_t length;  ///< Of the longest sequence.
 
+  /// LongRoPE rotates all the tokens of a sequence by other angles once it has more than this many,
+  /// so its keys and values must then be computed again. None if no sequence can get that long.
+  std::optional<int64_t> longest_short;
+  bool is_long(int64_t tokens) const { return longest_short && tokens > *longest_short; }
+
   /// Each [kv_heads, places, head_dim].
   struct Layer {
     Buffer keys;
@@ -28,13 +34,18 @@ struct ContextMemory {
   std::vector<Layer> cache;
 
   /// Of each position's rotary angles: f32 [length, 2, pairs]. The sines for the first feature of
-  /// a pair are negated.
+  /// a pair are negated. With `longest_short`, that many rows for short sequences follow.
   struct Angles {
     Buffer cosines;
     Buffer sines;
   };
   std::vector<Angles> angles;  ///< For each of the model's rotaries.
 };
+
+/// The id as the decoder takes it. A token of a sequence that `is_long` is marked by a negative id.
+/// One that lies past `longest_short` needs no mark, since its position shows as much.
+inline int32_t marked(int32_t id, bool is_long) { return is_long ? -1 - id : id; }
+std::vector<int32_t> marked(std::span<const int32_t> ids, bool is_long);
 
 /// What the KV cache takes for each token of the context.
 double cache_bytes_per_token(const Config& config, DType dtype);

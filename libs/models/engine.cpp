@@ -6,6 +6,7 @@
 #include <cmath>
 #include <future>
 #include <numeric>
+#include <utility>
 
 #include "snell/distributed.hpp"
 #include "snell/ops.hpp"
@@ -110,8 +111,10 @@ std::vector<ModelGraph> Engine::graphs() const {
   for (auto& [name, graph, options] : list) {
     const bool decodes = name == "decode";
     const Dim count = decodes ? 1 : graph.symbol("tokens", 1, chunk, typical_tokens(chunk));
-    const Tensor tokens = graph.input("tokens", {count}, DType::I32);
+    Tensor tokens = graph.input("tokens", {count}, DType::I32);
     const Tensor position = graph.input("position", {}, DType::I32);
+    if (const std::optional<int64_t> limit = memory_.longest_short; limit && !decodes)
+      tokens = where(graph.input("length", {}, DType::I32) > *limit, -1 - tokens, tokens);
     const Tensor logits = decoder(config_, weights_, memory_, tokens, position, context_);
     if (!decodes) continue;
     graph.output("logits", select(logits, 0, 0));
@@ -208,6 +211,8 @@ ModelReport Engine::search(const ModelSearch& search) {
 
 int64_t Engine::prefill(std::span<const int32_t> prompt) {
   next_step_ = nullptr;
+  const bool is_long = memory_.is_long(std::ssize(prompt));
+  if (std::exchange(cached_as_long_, is_long) != is_long) cached_.clear();
   const std::span<const int32_t> known = prompt.first(prompt.size() - 1);
   const auto differs = std::mismatch(cached_.begin(), cached_.end(), known.begin(), known.end());
   cached_.erase(differs.first, cached_.end());
@@ -218,7 +223,7 @@ int64_t Engine::prefill(std::span<const int32_t> prompt) {
     const auto& [chunk, program] = fitting(prefills_, std::ssize(rest));
     const std::span<const int32_t> run = rest.first(std::min<size_t>(rest.size(), chunk));
     store(position_, static_cast<int32_t>(cached_.size()));
-    program.run({{"tokens", wrap(run)}});
+    program.run({{"tokens", wrap(marked(run, is_long))}});
     cached_.insert(cached_.end(), run.begin(), run.end());
   }
   pending_ = prompt.back();
@@ -235,7 +240,18 @@ void Engine::set_sampling(const Sampling& sampling, uint64_t seed) {
   store(top_p_, sampling.top_p);
 }
 
+bool Engine::recompute_if_long() {
+  const int64_t length = std::ssize(cached_) + 1;
+  if (memory_.is_long(length) && !cached_as_long_) {
+    std::vector<int32_t> all = cached_;
+    all.push_back(pending_);
+    prefill(all);
+  }
+  return memory_.is_long(length + 1) == cached_as_long_;
+}
+
 int32_t Engine::decode(bool may_go_on) {
+  may_go_on = recompute_if_long() && may_go_on;
   const auto start = [&](int64_t reach) { return fitting(decodes(), reach).second.start(); };
   const int64_t reach = std::ssize(cached_) + 1;
   const std::function<Buffers()> step = next_step_ ? std::move(next_step_) : start(reach);
@@ -256,12 +272,13 @@ std::vector<float> Engine::log_likelihoods(std::span<const int32_t> ids) {
   const int64_t chunk = prefills_.rbegin()->first;
   if (!scoring_) scoring_ = build(scoring_graph(chunk), options_);
   cached_.clear();
+  const bool is_long = memory_.is_long(std::ssize(ids));
   std::vector<float> scores;
   while (ids.size() > 1) {
     const size_t count = std::min<size_t>(ids.size() - 1, chunk);
     store(position_, static_cast<int32_t>(scores.size()));
-    const Buffers results =
-        scoring_.run({{"tokens", wrap(ids.first(count))}, {"next", wrap(ids.subspan(1, count))}});
+    const Buffers results = scoring_.run({{"tokens", wrap(marked(ids.first(count), is_long))},
+                                          {"next", wrap(ids.subspan(1, count))}});
     for (const float score : results.at("scores").values<float>()) scores.push_back(score);
     ids = ids.subspan(count);
   }

@@ -68,6 +68,9 @@ class Engine {
   Graph decode_graph(int64_t reach) const;
   Graph logits_graph() const;
   int64_t typical_tokens(int64_t chunk) const;
+  /// Fills the KV cache anew if the pending token makes the sequence long. Returns whether the
+  /// cache will suit the step after too.
+  bool recompute_if_long();
 
   Config config_;
   Weights weights_;
@@ -85,6 +88,7 @@ class Engine {
   Buffer top_p_{DType::F32, {}, device_};
 
   std::vector<int32_t> cached_;  // the tokens whose keys and values are in the cache
+  bool cached_as_long_ = false;  // whether they were computed for a sequence that is_long
   int32_t pending_ = 0;
   Filters filters_;
   std::function<Buffers()> next_step_;

@@ -83,7 +83,8 @@ class GgufReader {
 
   Config read() {
     if (file_.contains("general.type") && file_.text("general.type") == "adapter") {
-      throw settings_.error("is an adapter, which Snell applies only from a folder that PEFT saved");
+      throw settings_.error(
+          "is an adapter, which Snell applies only from a folder that PEFT saved");
     }
     const Family& family = find_family();
     read_numbers(family);

@@ -51,23 +51,27 @@ void warn(const ModelOptions& options, const std::string& warning) {
 }
 
 bool has_model_weights(const fs::path& folder) {
-  return std::ranges::any_of(std::array{weights_file_name, index_file_name, "pytorch_model.bin",
-                                        "pytorch_model.bin.index.json"},
-                             [&](const char* name) { return exists(symlink_status(folder / name)); });
+  return std::ranges::any_of(
+      std::array{weights_file_name, index_file_name, "pytorch_model.bin",
+                 "pytorch_model.bin.index.json"},
+      [&](const char* name) { return exists(symlink_status(folder / name)); });
 }
 
 std::string describe_unread(std::span<const std::string> names) {
   constexpr size_t most_named = 20;
   const std::span<const std::string> named = names.first(std::min(names.size(), most_named));
-  return fmt::format("the model that config.json describes does not use {} tensor{} of its checkpoint: {}{}",
-                     names.size(), names.size() == 1 ? "" : "s", fmt::join(named, ", "),
-                     named.size() < names.size() ? ", and others" : "");
+  return fmt::format(
+      "the model that config.json describes does not use {} tensor{} of its checkpoint: {}{}",
+      names.size(), names.size() == 1 ? "" : "s", fmt::join(named, ", "),
+      named.size() < names.size() ? ", and others" : "");
 }
 
 }  // namespace
 
 Origin::Origin(std::string_view model, const ModelOptions& options) {
-  const auto fetch = [&](ModelFiles files) { return fetch_model(model, files, options.on_download); };
+  const auto fetch = [&](ModelFiles files) {
+    return fetch_model(model, files, options.on_download);
+  };
   // The settings come first, so that a model that is refused is not downloaded.
   path_ = !model.empty() && Adapter::is_in(model) ? fs::path(model) : fetch(ModelFiles::Config);
   if (!fs::is_directory(path_)) {
@@ -79,7 +83,8 @@ Origin::Origin(std::string_view model, const ModelOptions& options) {
   if (!options.random_weights && path_ != model) path_ = fetch(ModelFiles::All);
   if (!Adapter::is_in(path_)) return;
   adapter_ = path_;
-  if (!has_config || !(options.random_weights || has_model_weights(path_))) find_base_model(options);
+  if (!has_config || !(options.random_weights || has_model_weights(path_)))
+    find_base_model(options);
 }
 
 void Origin::find_base_model(const ModelOptions& options) {
@@ -104,9 +109,11 @@ WeightSource Origin::weights(const ModelOptions& options) const {
   if (gguf_) return {settings, gguf_->tensors()};
 
   const std::string& named = settings.weights_file;
-  if (named.empty() && fs::exists(path_ / weights_file_name) && fs::exists(path_ / index_file_name)) {
+  if (named.empty() && fs::exists(path_ / weights_file_name) &&
+      fs::exists(path_ / index_file_name)) {
     warn(options, error(fmt::format("{} is loaded, as in transformers, and not the shards of {}",
-                                    weights_file_name, index_file_name)).what());
+                                    weights_file_name, index_file_name))
+                      .what());
   }
   WeightSource source(settings, Checkpoint(named.empty() ? path_ : path_ / named),
                       adapter_ ? std::optional(Adapter(*adapter_)) : std::nullopt);

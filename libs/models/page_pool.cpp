@@ -11,7 +11,8 @@ PagePool::PagePool(int64_t pages, int64_t page_size) : page_size_(page_size), pa
 PagePool::Content PagePool::next_content(const PageTable& table,
                                          std::span<const int32_t> tokens) const {
   const std::span<const int32_t> own = tokens.subspan(table.known * page_size_, page_size_);
-  return {table.known > 0 ? pages_[table.pages[table.known - 1]].serial : table.tenant,
+  const uint64_t start = 2 * uint64_t{table.tenant} + (table.is_long ? 1 : 0);
+  return {table.known > 0 ? pages_[table.pages[table.known - 1]].serial : start,
           {own.begin(), own.end()}};
 }
 

@@ -17,7 +17,8 @@ namespace snell::models {
 struct PageTable {
   uint32_t tenant = 0;
   std::vector<int32_t> pages;
-  size_t known = 0;  ///< How many of them others can find.
+  size_t known = 0;      ///< How many of them others can find.
+  bool is_long = false;  ///< As in ContextMemory. Long and short sequences share no pages.
 };
 
 class PagePool {
@@ -37,7 +38,7 @@ class PagePool {
   void release(PageTable& table);
 
  private:
-  /// The serial of the page before, or for a first page the tenant; and the tokens.
+  /// The serial of the page before, or for a first page the tenant and `is_long`; and the tokens.
   using Content = std::pair<uint64_t, std::vector<int32_t>>;
   using Known = std::map<Content, int32_t>;
   struct Page {
@@ -56,7 +57,7 @@ class PagePool {
   std::vector<int32_t> blank_;
   std::list<int32_t> idle_;  ///< Known but not held, the longest unused first.
   Known known_;
-  uint64_t last_serial_ = UINT32_MAX;
+  uint64_t last_serial_ = 2 * uint64_t{UINT32_MAX} + 1;
 };
 
 }  // namespace snell::models

@@ -123,8 +123,10 @@ class RotaryReader {
     const double below = file_.number(key("mscale_all_dim"), 0);
     const double usual = above != 0 && below != 0 ? gain(above) / gain(below) : gain(1);
     const auto ramp = [&](int64_t pair) { return (static_cast<double>(pair) - first) / span; };
-    return {.frequencies = slowed(factor, ramp), .amplitude = positive("attention_factor", usual),
-            .extended_context = static_cast<int64_t>(std::min<double>(factor * original(), INT32_MAX))};
+    return {
+        .frequencies = slowed(factor, ramp),
+        .amplitude = positive("attention_factor", usual),
+        .extended_context = static_cast<int64_t>(std::min<double>(factor * original(), INT32_MAX))};
   }
 
   std::vector<float> divided_by(const std::string& name) const {

@@ -11,7 +11,7 @@ class Settings;
 struct Rotary {
   /// Radians per position for each pair of a head's features. Any further features do not turn.
   std::vector<float> frequencies;
-  /// LongRoPE has others for a context that is longer than the model's first.
+  /// LongRoPE has others for a sequence that is longer than the model's original context.
   std::vector<float> long_frequencies;
   int64_t longest_short_context = INT64_MAX;
   double amplitude = 1;

@@ -48,6 +48,7 @@ void Scheduler::vacate(Sequence& sequence) {
 bool Scheduler::admit() {
   if (waiting_.empty() || std::ssize(running_) == max_batch_) return false;
   Sequence& sequence = waiting_.front();
+  sequence.table.is_long = engine_.is_long(std::ssize(sequence.tokens));
   pool_.reuse(sequence.table, std::span(sequence.tokens).first(sequence.tokens.size() - 1));
   // With a spare page for each that runs, it is not put out again at once.
   if (!pool_.grow(sequence.table, std::ssize(sequence.tokens), std::ssize(running_))) {
@@ -80,6 +81,11 @@ void Scheduler::advance(Sequence& sequence, int64_t tokens) {
 
 void Scheduler::make_room() {
   for (auto next = running_.begin(); next != running_.end();) {
+    if (next->table.is_long != engine_.is_long(std::ssize(next->tokens))) {
+      vacate(*next);  // All its keys and values must be computed again.
+      waiting_.splice(waiting_.begin(), running_, next++);
+      continue;
+    }
     if (pool_.grow(next->table, std::ssize(next->tokens))) {
       ++next;
       continue;
@@ -107,7 +113,7 @@ void Scheduler::prefill() {
     if (fits_in_decode(sequence)) return;
     const int64_t count = std::min(sequence.unread(), budget);
     engine_.prefill({std::span(sequence.tokens).subspan(sequence.computed, count),
-                     sequence.computed, sequence.table.pages});
+                     sequence.computed, sequence.table.pages, sequence.table.is_long});
     advance(sequence, count);
     budget -= (count + page - 1) / page * page;
   }
@@ -142,7 +148,8 @@ std::vector<NextToken> Scheduler::decode() {
     draws.emplace_back(sequence.draw).position = last;
     // Only the last sequence has more than one row, so those that are sampled come first.
     for (int64_t at = last; at >= sequence.computed; at--) {
-      cursors.push_back({std::span(sequence.tokens).subspan(at, 1), at, sequence.table.pages});
+      cursors.push_back({std::span(sequence.tokens).subspan(at, 1), at, sequence.table.pages,
+                         sequence.table.is_long});
     }
   }
   if (cursors.empty()) return {};

@@ -70,7 +70,8 @@ bool is_expected_unread(const std::string& name) {
   for (const char* end : {"rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"}) {
     if (name.ends_with(end)) return true;
   }
-  return name.find("vision_tower.") != name.npos || name.find("multi_modal_projector.") != name.npos;
+  return name.find("vision_tower.") != name.npos ||
+         name.find("multi_modal_projector.") != name.npos;
 }
 
 Buffer scaled_floats(const StoredTensor& tensor, double scale, const Device& device) {
@@ -154,7 +155,8 @@ void WeightSource::adapt(const Adapter& adapter, Entry& entry, Names& used) cons
       present_form(adapter, config_.storage, entry.module.name(config_.storage));
   if (const auto name = adapter.replacement(module, "weight"))
     find_weight_of(adapter.tensors(), *name, entry, used);
-  if (const auto name = adapter.replacement(module, "bias"); name && config_.biased.contains(part)) {
+  if (const auto name = adapter.replacement(module, "bias");
+      name && config_.biased.contains(part)) {
     entry.bias = require_floats(adapter.tensors().get(*name, {shape[0]}), *name);
     used.insert(*name);
   }
@@ -241,7 +243,8 @@ double WeightSource::bytes_needed(const WeightFormat& format, const Device& devi
                  : maker.bytes_needed(entry.matrices, held);
     if (!entry.lora) continue;
     const int64_t rank = entry.lora->a.shape[0];
-    total += static_cast<double>(sizeof(float)) * rank * (entry.module.shape[0] + entry.module.shape[1]);
+    total +=
+        static_cast<double>(sizeof(float)) * rank * (entry.module.shape[0] + entry.module.shape[1]);
   }
   return total;
 }

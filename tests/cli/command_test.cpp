@@ -65,9 +65,10 @@ TEST_F(Cli, JsonHoldsTheTextTheIdsAndWhyItEnded) {
   EXPECT_EQ(cut.at("finish_reason"), "length");
 }
 
-TEST_F(Cli, ThePromptComesFromTheFlagsOrStdin) {
+TEST_F(Cli, ThePromptComesFromTheFlagsAndStdin) {
   EXPECT_EQ(prompt_of({}, "a\r\nb"), "|u:a\r\nb|>");
-  EXPECT_EQ(prompt_of({"--prompt", ""}, "unread"), "|u:|>");
+  EXPECT_EQ(prompt_of({"--prompt", ""}), "|u:|>");
+  EXPECT_EQ(prompt_of({"--prompt", "Sum up:"}, "\uFEFFnotes"), "|u:Sum up:\n\nnotes|>");
   EXPECT_EQ(prompt_of({"--prompt", "- a", "--system", "b"}), "|s:b|u:- a|>");
   EXPECT_EQ(prompt_of({"--prompt", "a>", "--raw"}), "|a>");
 }

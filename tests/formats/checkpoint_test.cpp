@@ -118,6 +118,7 @@ TEST_F(Safetensors, AxesNestingAndCountsHaveLimits) {
   expect_refusal(safetensors(std::string(1 << 23, ','), ""), "more values");
   const std::string in_a_string = R"("__metadata__":{"a":"\")" + deep + R"("})";
   EXPECT_TRUE(Checkpoint(write("a", safetensors(in_a_string, ""))).names().empty());
+  fs::remove(folder_ / "model.safetensors");
   write_index(R"("w":)" + deep);
   expect_error([&] { Checkpoint{folder_}.names(); }, {"index.json", "nested deeper"});
 }
@@ -174,19 +175,21 @@ TEST_F(Safetensors, DamagedFileLoadsOrThrowsAnError) {
   }
 }
 
-TEST_F(Safetensors, IndexDecidesWhatIsLoaded) {
+TEST_F(Safetensors, TheIndexSaysWhichShardCountsButASingleFileComesFirst) {
   const StoredTensor good = tensor(DType::U8, {}, "g");
   const StoredTensor stale = tensor(DType::U8, {}, "s");
   write_safetensors(folder_ / "1.safetensors", {{"a", good}, {"b", stale}, {"unlisted", stale}});
   write_safetensors(folder_ / "2.safetensors", {{"b", good}});
-  write("model.safetensors", valid_);
   write("consolidated.safetensors", "junk");
   write_index(R"("a": "1.safetensors", "b": "2.safetensors")");
 
   const Checkpoint checkpoint(folder_);
-  EXPECT_THAT(checkpoint.names(), ElementsAre("a", "b"));
+  EXPECT_THAT(checkpoint.names(), ElementsAre("a", "b", "unlisted"));
   EXPECT_EQ(text_of(checkpoint.get("b").bytes), "g");
   EXPECT_EQ(checkpoint.get("b").file, folder_ / "2.safetensors");
+
+  write_safetensors(folder_ / "model.safetensors", {{"single", good}});
+  EXPECT_THAT(Checkpoint(folder_).names(), ElementsAre("single"));
 }
 
 TEST_F(Safetensors, IndexThatMisleadsIsRefused) {

@@ -7,14 +7,24 @@
 namespace snell {
 namespace {
 
+using testing::AllOf;
 using testing::Each;
 using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::IsEmpty;
 using testing::Truly;
 
 class ModelFolder : public ModelTest {
  protected:
   std::vector<float> logits(const ModelOptions& options = {}) const {
     return models::interpreted_logits(tiny_.folder, ids_of("Hi"), options);
+  }
+
+  std::vector<std::string> warnings(ModelOptions options = {}) const {
+    std::vector<std::string> all;
+    options.on_warning = [&](std::string_view warning) { all.emplace_back(warning); };
+    load(options);
+    return all;
   }
 
   void expect_refusal(std::initializer_list<std::string> phrases) {
@@ -42,20 +52,48 @@ TEST_F(ModelFolder, AHeadOfItsOwnIsUsedEvenIfTheSettingsTieIt) {
   EXPECT_EQ(load().logits(ids_of("Hi")), untied);
 }
 
-TEST_F(ModelFolder, AnIndexOfShardsDecidesWhatIsLoadedDespiteStrayFiles) {
+TEST_F(ModelFolder, ASingleFileComesBeforeAnIndexOfShardsUnlessTheConfigNamesOne) {
   const std::vector<float> expected = logits();
   std::map<std::string, std::map<std::string, StoredTensor>> shards;
   std::string entries;
   for (const auto& [name, tensor] : tiny_.tensors) {
     const std::string shard = name < "model.layers.1" ? "a.safetensors" : "b.safetensors";
-    shards[shard][name] = tensor;
-    shards["model.safetensors"][name] = random_tensor(tensor.shape, 1, 99);
+    shards[shard][name] = random_tensor(tensor.shape, 1, 99);
     entries += (entries.empty() ? "\"" : ", \"") + name + "\": \"" + shard + "\"";
   }
   for (const auto& [file, tensors] : shards) write_safetensors(tiny_.folder / file, tensors);
   tiny_.write("model.safetensors.index.json", "{\"weight_map\": {" + entries + "}}");
   tiny_.write("consolidated.safetensors", "not weights");
   EXPECT_EQ(logits(), expected);
+  EXPECT_THAT(warnings(), ElementsAre(HasSubstr("not the shards")));
+
+  tiny_.configure("transformers_weights", R"("model.safetensors.index.json")");
+  const std::vector<float> of_shards = logits();
+  EXPECT_NE(of_shards, expected);
+  tiny_.configure("transformers_weights", "null");
+  fs::remove(tiny_.folder / "model.safetensors");
+  EXPECT_EQ(logits(), of_shards);
+}
+
+TEST_F(ModelFolder, TensorsThatTheModelNeverReadsAreNamed) {
+  tiny_.tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = random_tensor({16}, 1, 1);
+  tiny_.save_weights();
+  EXPECT_THAT(warnings(), IsEmpty());
+
+  tiny_.tensors["model.layers.0.self_attn.q_proj.bias"] = random_tensor({128}, 1, 1);
+  tiny_.save_weights();
+  tiny_.configure("num_hidden_layers", "1");
+  EXPECT_THAT(warnings(), ElementsAre(AllOf(HasSubstr("10 tensors"), HasSubstr("q_proj.bias"),
+                                            HasSubstr("model.layers.1.mlp.up_proj.weight"))));
+}
+
+TEST_F(ModelFolder, AContextBeyondTheTrainedOneIsPointedOut) {
+  EXPECT_THAT(warnings({.context = 96}), IsEmpty());
+  EXPECT_THAT(warnings({.context = 97}),
+              ElementsAre(HasSubstr("97 tokens is longer than the 96 that the model was trained")));
+  tiny_.configure("rope_scaling", R"({"type": "yarn", "factor": 2})");
+  EXPECT_THAT(warnings({.context = 192}), IsEmpty());
+  EXPECT_THAT(warnings({.context = 193}), ElementsAre(HasSubstr("192")));
 }
 
 TEST_F(ModelFolder, FilesWithABomAndCrlfGiveTheSameAsCleanOnes) {
@@ -105,6 +143,7 @@ TEST_F(ModelFolder, ASettingThatIsNotHonouredIsRefusedByName) {
       {"model_type", R"("mamba")", "mamba"},
       {"architectures", R"(["LlamaForSequenceClassification"])", "Classification"},
       {"quantization_config", R"({"quant_method": "gptq"})", "gptq"},
+      {"transformers_weights", R"("../other.safetensors")", "folder"},
       {"num_key_value_heads", "3", "divide"},
       {"head_dim", "31", "even"},
       {"hidden_size", R"("wide")", "wrong type"},
@@ -119,10 +158,12 @@ TEST_F(ModelFolder, ASettingThatIsNotHonouredIsRefusedByName) {
   }
 }
 
-TEST_F(ModelFolder, ASlidingWindowThatIsSwitchedOffIsAccepted) {
+TEST_F(ModelFolder, ASlidingWindowThatIsSwitchedOffIsAcceptedUnlessTransformersWouldUseIt) {
   tiny_.configure("sliding_window", "32");
   tiny_.configure("use_sliding_window", "false");
   EXPECT_NO_THROW(load());
+  tiny_.configure("model_type", R"("mistral")");
+  expect_refusal({"use_sliding_window", "mistral has no such setting"});
 }
 
 TEST_F(ModelFolder, AMissingTensorIsNamedWithItsFile) {

@@ -17,7 +17,7 @@ inline std::vector<float> paged_logits(const Config& config, const Weights& weig
   const int last = static_cast<int>(ids.size()) - 1;
   const int pages = last / page + 1;
   const ContextMemory memory(config, dtype, context, Device("cpu", 1), (pages + 1) * page);
-  std::vector<int32_t> table, positions, padded(ids.begin(), ids.end() - 1);
+  std::vector<int32_t> table, positions, padded = marked(ids.first(last), memory.is_long(last + 1));
   for (int i = pages; i > 0; i--) table.push_back(i);
   for (int i = 0; i < pages * page; i++) positions.push_back(i);
   padded.resize(positions.size());
@@ -51,7 +51,8 @@ inline std::vector<float> interpreted_logits(const std::filesystem::path& model,
   const ContextMemory memory(config, dtype, context, device);
 
   const auto step = [&](size_t position, size_t count) {
-    const std::span<const int32_t> run = ids.subspan(position, count);
+    const std::vector<int32_t> run =
+        marked(ids.subspan(position, count), memory.is_long(std::ssize(ids)));
     const Buffer start(std::vector{static_cast<int32_t>(position)}, {});
     Graph graph;
     const Tensor tokens = graph.constant(Buffer::wrap(DType::I32, {std::ssize(run)}, run.data()));

@@ -96,6 +96,8 @@ def add_rotary(writer, config, rotary):
     if kind in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
         writer.add_rope_scaling_factor(rope["factor"])
+        if amplitude := rope.get("attention_factor", rope.get("attn_factor")):
+            writer.add_rope_scaling_yarn_attn_factor(amplitude)
     elif kind == "llama3":
         plain, _ = rotary.compute_default_rope_parameters(config)
         writer.add_tensor("rope_freqs.weight", (plain / rotary.inv_freq).numpy())

@@ -164,13 +164,23 @@ def test_the_language_model_in_a_multimodal_gemma_3_agrees(tmp_path, check):
     check(model, tmp_path / "older", tmp_path / "newer")
 
 
-def test_longrope_has_its_short_factors_in_the_original_context(tmp_path, check):
+@pytest.mark.parametrize("context", [WINDOW, CONTEXT])
+def test_longrope_has_its_short_factors_for_a_short_prompt(tmp_path, check, context):
     model = random_model(**settings_of("phi3"))
     model.save_pretrained(tmp_path)
     write_gguf(model, tmp_path / "model.gguf")
     prompts = random_prompts(64, WINDOW)
-    paths = tmp_path, tmp_path / "model.gguf"
-    check(model, *paths, prompts=prompts, context=WINDOW)
+    check(model, tmp_path, tmp_path / "model.gguf", prompts=prompts, context=context)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"attn_factor": 0.878}, {"attn_factor": 1.0}, {"attention_factor": 1.3}], ids=str
+)
+def test_a_gguf_file_has_the_yarn_amplitude_of_its_folder(tmp_path, check, setting):
+    model = random_model(**settings_of("qwen3") | {"rope_scaling": YARN | setting})
+    model.save_pretrained(tmp_path)
+    write_gguf(model, tmp_path / "model.gguf")
+    check(model, tmp_path, tmp_path / "model.gguf")
 
 
 @pytest.mark.parametrize(("case", "cause"), [("gpt2", "n_positions"), ("llama-dynamic", "dynamic")])
@@ -184,6 +194,7 @@ def test_a_context_that_the_positions_do_not_reach_is_refused(tmp_path, case, ca
     ("change", "cause"),
     [
         (lambda w: w.add_string("general.architecture", "mamba"), "mamba"),
+        (lambda w: w.add_type("adapter"), "is an adapter"),
         (lambda w: w.add_max_alibi_bias(8), "llama.attention.max_alibi_bias"),
         (lambda w: w.add_causal_attention(False), "llama.attention.causal"),
         (lambda w: w.add_attn_logit_softcapping(30), "llama.attn_logit_softcapping"),

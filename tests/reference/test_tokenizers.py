@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import subprocess
+import unicodedata
 from pathlib import Path
 
 import gguf
@@ -13,6 +14,7 @@ import pytest
 from harness import execute
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer
 
 TESTS = Path(__file__).parents[1]
 FIXED = json.loads((TESTS / "text/data/tokenizer_cases.json").read_text())["texts"]
@@ -158,6 +160,74 @@ def test_character_with_a_missing_byte_is_unknown(fuse, llama2, tmp_path):
     check_file(llama2 | {"model": llama2["model"] | {"vocab": vocab, "fuse_unk": fuse}}, tmp_path)
 
 
+def listed(*tokens):
+    entries = ({key: value for key, value in token.items() if key != "id"} for token in tokens)
+    return {"added_tokens_decoder": dict(enumerate(entries))}
+
+
+LLAMA = {"tokenizer_class": "LlamaTokenizer"}
+NEW_TOKENS = listed(*USUAL, added("<|end|>", rstrip=True), added("x/y", special=False))
+# tokenizer_config.json, and any other files.
+FOLDERS = {
+    "not legacy": (LLAMA | {"legacy": False}, {"config": {"model_type": "llama"}}),
+    "legacy": ({"tokenizer_class": "LlamaTokenizerFast", "legacy": True}, {}),
+    "no prefix": (LLAMA | {"add_prefix_space": False}, {}),
+    "class in config.json": ({}, {"config": {"model_type": "llama"} | LLAMA}),
+    "no class": ({"legacy": False}, {"config": {"model_type": "llama"}}),
+    "Mistral": (LLAMA | {"legacy": False}, {"config": {"model_type": "mistral"}}),
+    "Phi-3": (LLAMA | {"legacy": False}, {"config": {"model_type": "phi3"}}),
+    "BOS and EOS": (LLAMA | {"add_bos_token": False, "add_eos_token": True}, {}),
+    "split": (LLAMA | {"split_special_tokens": True}, {}),
+    "listed tokens": (LLAMA | NEW_TOKENS, {"special_tokens_map": {"pad_token": "[MASK]"}}),
+    "named tokens": (
+        {"tokenizer_class": "PreTrainedTokenizerFast", "additional_special_tokens": ["<|end|>"]}
+        | {"turn_token": "<start_of_turn>", "pad_token": "[MASK]"},
+        {},
+    ),
+    "older files": (
+        LLAMA,
+        {"special_tokens_map": {"pad_token": "[MASK]"}, "added_tokens": {"<|end|>": 5000}},
+    ),
+}
+
+
+def check_folder(folder, files):
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    reference = AutoTokenizer.from_pretrained(folder)
+    expected = [reference.encode(text) for text in TEXTS]
+    for text, ids, wanted in zip(TEXTS, snell(folder, TEXTS), expected, strict=True):
+        assert ids == wanted, text
+    for ids, (_, text) in zip(expected, snell(folder, expected), strict=True):
+        assert text == reference.decode(ids)
+
+
+@pytest.mark.parametrize("case", FOLDERS)
+def test_a_folder_gives_the_ids_of_auto_tokenizer(case, llama2, tmp_path):
+    settings, others = FOLDERS[case]
+    check_folder(tmp_path, {"tokenizer": llama2, "tokenizer_config": settings} | others)
+
+
+@pytest.fixture(scope="module")
+def gpt2():
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=500, show_progress=False, initial_alphabet=alphabet)
+    file = trained(models.BPE(), trainer, pre_tokenizers.ByteLevel(add_prefix_space=False))
+    return file | {"decoder": file["pre_tokenizer"], "added_tokens": [added("<|endoftext|>")]}
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "LlamaTokenizerFast"])
+def test_a_byte_level_folder_gives_the_ids_of_auto_tokenizer(name, gpt2, tmp_path):
+    settings = {"tokenizer_class": name, "add_prefix_space": True}
+    check_folder(tmp_path, {"tokenizer": gpt2, "tokenizer_config": settings})
+
+
+def test_an_added_word_among_spelled_bytes_is_its_own_text(gpt2, tmp_path):
+    path = tmp_path / "tokenizer.json"
+    path.write_text(json.dumps(gpt2 | {"added_tokens": [added("über", special=False)]}))
+    assert snell(path, snell(path, ["über uns"])) == [["über uns", "über uns"]]
+
+
 def padding(strategy, direction, multiple=None):
     token = {"pad_id": 0, "pad_type_id": 0, "pad_token": "[PAD]"}
     return {"strategy": strategy, "direction": direction, "pad_to_multiple_of": multiple, **token}
@@ -242,7 +312,7 @@ def test_gguf_with_merges_is_like_its_tokenizer_json(variant, name, tmp_path):
     [changes] = [entry for entry in variants if entry["name"] == variant]
     file = json.loads((TESTS / "text/data/tokenizer.json").read_text()) | changes["settings"]
     file["model"] |= changes["model"]
-    file["normalizer"] = None  # GGUF does not record one.
+    file["normalizer"] = stage("NFC") if name == "qwen2" else None
     file["post_processor"] = around([("<s>", 0)] if name == "llama-bpe" else [], [("</s>", 1)])
     path = tmp_path / "model.gguf"
     keys = {"pre": name, "bos_token_id": 0, "eos_token_id": 1, "add_eos_token": True}
@@ -276,6 +346,7 @@ def test_gguf_files_give_the_ids_of_llama_cpp(subtests, tmp_path):
     # Left out is where llama.cpp departs from the models' own tokenizers, which Snell follows: it
     # lacks Unicode 16, takes any </s> as special, and strips only ASCII spaces after a token.
     text = re.sub("[\0\xa0\u3000\U00013460\U00013461]|</s>", "", "".join(TEXTS))
+    text = unicodedata.normalize("NFC", text)  # It also lacks Qwen's normalizer.
     prompt = tmp_path / "prompt.txt"
     prompt.write_bytes(text.encode())
     files = sorted(Path(os.environ["SNELL_TEST_VOCABULARIES"]).glob("*.gguf"))

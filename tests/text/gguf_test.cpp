@@ -72,6 +72,18 @@ TEST_F(GgufText, TypesDecideWhatIsFoundWholeAndWhatIsShown) {
   EXPECT_EQ(tokenizer().decode(Ids{Bos, SpaceA, Unused, Tag, C3, A9, Eos}), "a<t>é");
 }
 
+TEST_F(GgufText, AUserDefinedTokenAmongSpelledBytesIsItsOwnText) {
+  set("ggml.model", "gpt2");
+  set("ggml.pre", "gpt-2");
+  // The first three spell the bytes of 门.
+  set_texts("ggml.tokens", {"é", "Ĺ", "¨", "ü", "é", "<Ġ>"});
+  set_numbers<int32_t>("ggml.token_type", {1, 1, 1, 4, 4, 3});
+  set_texts("ggml.merges", {});
+  const Ids ids = {3, 0, 1, 2, 4, 5};
+  EXPECT_EQ(tokenizer().encode("ü门é<Ġ>"), ids);
+  EXPECT_EQ(tokenizer().decode(ids, /*skip_special_tokens=*/false), "ü门é<Ġ>");
+}
+
 TEST_F(GgufText, FlagsDecideWhatIsAdded) {
   set("ggml.add_space_prefix", 0);
   set("ggml.add_bos_token", 0);

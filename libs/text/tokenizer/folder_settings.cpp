@@ -120,11 +120,12 @@ class FolderSettings {
   void use_llama_stages(json& stages, bool legacy) const {
     const bool adds_space = flag("add_prefix_space", true);
     stages["normalizer"] = nullptr;
-    stages["pre_tokenizer"] = {
-        {"type", "Metaspace"},
-        {"replacement", "▁"},
-        {"prepend_scheme", !adds_space ? "never" : legacy ? "always" : "first"},
-        {"split", false}};
+    stages["pre_tokenizer"] = {{"type", "Metaspace"},
+                               {"replacement", "▁"},
+                               {"prepend_scheme", !adds_space ? "never"
+                                                  : legacy    ? "always"
+                                                              : "first"},
+                               {"split", false}};
     stages["decoder"] = json::parse(R"({"type": "Sequence", "decoders": [
         {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
         {"type": "ByteFallback"}, {"type": "Fuse"},

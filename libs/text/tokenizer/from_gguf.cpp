@@ -58,7 +58,9 @@ std::vector<Style> styles() {
       {{"stablelm2", "hunyuan"}, {words(one)}},
       {.names = {"qwen2", "deepseek-r1-qwen"}, .patterns = {words(one)}, .composes = true},
       {.names = {"qwen35"},
-       .patterns = {suffix + "|" + lead + R"([\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|)" + spaces}, .composes = true},
+       .patterns = {suffix + "|" + lead + R"([\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|)" +
+                    spaces},
+       .composes = true},
       {{"tekken", "pixtral"}, {words_by_case("", one)}, true},
       {{"gpt-4o", "llama4"}, {words_by_case(suffix + "?", three)}},
       {{"deepseek-v3"},
@@ -149,7 +151,8 @@ std::optional<int32_t> special_id(const Gguf& gguf, const std::string& role, int
   throw Error(fmt::format("'{}' is {}, but there are {} tokens", name, id, vocabulary.id_limit()));
 }
 
-void read_token_types(const Gguf& gguf, bool is_byte_level, bool strips_spaces, Pipeline& pipeline) {
+void read_token_types(const Gguf& gguf, bool is_byte_level, bool strips_spaces,
+                      Pipeline& pipeline) {
   enum : int64_t { Normal = 1, Unknown, Control, UserDefined, Unused };
   std::vector<int64_t> types(pipeline.vocabulary.id_limit(), Normal);
   if (gguf.contains(key("token_type"))) types = gguf.integers(key("token_type"));
