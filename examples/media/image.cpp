@@ -7,6 +7,7 @@
 #include <memory>
 #include <numbers>
 #include <snell/error.hpp>
+#include <string_view>
 
 #define STB_IMAGE_IMPLEMENTATION
 #define STBI_FAILURE_USERMSG
@@ -62,6 +63,53 @@ Image resize_and_turn(const Image& image, int64_t size, Filter filter) {
   return result;
 }
 
+/// The EXIF block of a JPEG or PNG file, if it has one within its first MiB.
+std::string exif_of(const std::string& path) {
+  using namespace std::string_view_literals;
+  std::string start(1 << 20, '\0');
+  std::ifstream(path, std::ios::binary).read(start.data(), std::ssize(start));
+  const std::string_view mark = start.starts_with("\xFF\xD8") ? "Exif\0\0"sv : "eXIf"sv;
+  const size_t at = start.find(mark);
+  return at == start.npos ? "" : start.substr(at + mark.size());
+}
+
+/// How the camera was held, from 1 (upright) to 8.
+int64_t orientation_in(std::string_view exif) {
+  constexpr size_t orientation_tag = 0x112, entry_bytes = 12;
+  const bool is_big_endian = exif.starts_with("MM");
+  const auto number = [&](size_t at, size_t bytes) {
+    size_t value = 0;
+    for (size_t i = 0; i < bytes && at + bytes <= exif.size(); i++)
+      value = value << 8 | static_cast<uint8_t>(exif[at + (is_big_endian ? i : bytes - 1 - i)]);
+    return value;
+  };
+  if (number(2, 2) != 42) return 1;  // TIFF's signature
+  const size_t directory = number(4, 4);
+  for (size_t index = 0; index < number(directory, 2); index++) {
+    const size_t entry = directory + 2 + index * entry_bytes;
+    if (number(entry, 2) == orientation_tag) return static_cast<int64_t>(number(entry + 8, 2));
+  }
+  return 1;
+}
+
+Image upright(Image image, int64_t orientation) {
+  if (orientation < 2 || orientation > 8) return image;
+  const bool swaps_axes = orientation > 4;
+  const bool from_right = orientation == 2 || orientation == 3 || orientation > 6;
+  const bool from_below = orientation != 2 && orientation != 5 && orientation != 8;
+  Image result = swaps_axes ? Image{image.width, image.height} : Image{image.height, image.width};
+  for (int64_t row = 0; row < result.height; row++) {
+    for (int64_t column = 0; column < result.width; column++) {
+      int64_t y = swaps_axes ? column : row, x = swaps_axes ? row : column;
+      if (from_right) x = image.width - 1 - x;
+      if (from_below) y = image.height - 1 - y;
+      const auto pixel = image.rgb.begin() + 3 * (y * image.width + x);
+      result.rgb.insert(result.rgb.end(), pixel, pixel + 3);
+    }
+  }
+  return result;
+}
+
 }  // namespace
 
 Image read_image(const std::string& path) {
@@ -74,7 +122,8 @@ Image read_image(const std::string& path) {
     const char* reason = stbi_failure_reason();
     throw snell::Error(path + ": cannot be read as JPEG, PNG or BMP: " + (reason ? reason : ""));
   }
-  return {height, width, {rgb.get(), rgb.get() + int64_t{3} * height * width}};
+  return upright({height, width, {rgb.get(), rgb.get() + int64_t{3} * height * width}},
+                 orientation_in(exif_of(path)));
 }
 
 void write_png(const std::string& path, const Image& image) {

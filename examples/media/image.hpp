@@ -11,7 +11,8 @@ struct Image {
   std::vector<uint8_t> rgb;  ///< [height, width, 3]
 };
 
-/// A JPEG, PNG or BMP file of at most 2^28 pixels. Transparency is dropped.
+/// A JPEG, PNG or BMP file of at most 2^28 pixels, turned as its EXIF data says.
+/// Transparency is dropped.
 Image read_image(const std::string& path);
 void write_png(const std::string& path, const Image& image);
 

@@ -76,6 +76,14 @@ def test_resnet(settings, size, picture, tmp_path):
     )
     check_resnet(tmp_path, *picture)
 
+    # A camera stores a picture as it was held, and says in EXIF how to turn it.
+    for orientation in (3, 6, 8):
+        exif = picture[0].getexif()
+        exif[0x112] = orientation
+        photo = tmp_path / "photo.png"
+        picture[0].save(photo, exif=exif, compress_level=0)
+        check_resnet(tmp_path, transformers.image_utils.load_image(str(photo)), photo)
+
     assert (
         "config.json: cannot be read as JPEG"
         in run("resnet", tmp_path, tmp_path / "config.json", status=1)[1]
