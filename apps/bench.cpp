@@ -80,7 +80,8 @@ std::vector<double> time_steps(BatchedModel& model, const SamplingOptions& sampl
   while (sequences.size() < batch) {
     std::vector<int32_t> prompt(sizes.prompt_tokens + 1);
     for (int32_t& id : prompt) id = static_cast<int32_t>(random() % model.vocabulary_size());
-    sequences.push_back(model.add(prompt, {.sampling = sampling, .ignore_eos = true}));
+    sequences.push_back(model.add(
+        prompt, {.max_tokens = model.context(), .sampling = sampling, .ignore_eos = true}));
   }
   const auto step = [&] {
     const std::vector<NextToken> tokens = model.step();

@@ -131,6 +131,14 @@ CLI::App& add_generating_command(CLI::App& app, const std::string& name, const s
       ->check(count_from(0));
   command.add_option("--top-p", sampling.top_p, "Sample from this share of the probability")
       ->check(between(0.0, 1.0, "a number from 0 to 1"));
+  command
+      .add_option("--min-p", sampling.min_p,
+                  "Sample from the tokens that are at least this many times as likely as the best")
+      ->check(between(0.0, 1.0, "a number from 0 to 1"));
+  command
+      .add_option("--repetition-penalty", sampling.repetition_penalty,
+                  "Above 1, makes the tokens that are in the text already less likely")
+      ->check(between(1e-9, 1e9, "a number from 1e-9 to 1e9"));
   return command;
 }
 
@@ -145,7 +153,9 @@ void add_run(CLI::App& app, Arguments& arguments) {
                                            "Piped stdin follows it. With neither: a chat");
   command.add_option_function<std::string>("--system", text_for(system), "The system message");
   command.add_flag("--raw", raw, "Continue the text, with no chat template")->excludes("--system");
-  command.add_option("--max-tokens", generation.max_tokens, "Default: until the context is full")
+  command
+      .add_option("--max-tokens", generation.max_tokens,
+                  "Default: the model's limit, else until the context is full")
       ->check(count_from(0));
   command.add_option("--seed", generation.seed, "Makes sampling repeatable")
       ->check(between<uint64_t>(0, UINT64_MAX, "a whole number from 0 to 2^64 - 1"));

@@ -58,6 +58,8 @@ class Conversation {
     }
     if (!stopped && std::ssize(prompt) + std::ssize(result.ids) > model_.context()) {
       note(fmt::format("snell: the context of {} tokens is full; see --context", model_.context()));
+    } else if (result.finish_reason == FinishReason::Length && !options_.max_tokens) {
+      note("snell: the answer has reached the model's own limit on its length; see --max-tokens");
     }
     return result.text;
   }

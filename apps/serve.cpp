@@ -58,6 +58,8 @@ void keep_giving_memory_back([[maybe_unused]] const std::stop_token& stop) {
 void add_language_model(serve::HttpServer& server, const ModelArguments& arguments,
                         const ServeArguments& serving) {
   BatchedModel model = load_batched_model(arguments, serving.batch);
+  // Settings that would fail every request are refused now.
+  model.check(std::vector<int32_t>{0}, {.sampling = arguments.sampling});
   compile_model(model, arguments);
   note(fmt::format("snell: on {}, with a context of {} tokens and a KV cache of {}",
                    model.device().name(), model.context(), model.status().cache_tokens));

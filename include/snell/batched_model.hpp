@@ -27,10 +27,11 @@ struct BatchOptions {
 struct SequenceOptions {
   static constexpr int max_alternatives = 20;
 
-  std::optional<int64_t> max_tokens;  ///< At least 1. By default, until the context is full.
+  /// At least 1. By default the model's own limit, or else until the context is full.
+  std::optional<int64_t> max_tokens;
   SamplingOptions sampling;
   std::optional<uint64_t> seed;
-  bool ignore_eos = false;
+  bool ignore_eos = false;  ///< And the model's stop strings.
   /// Taken from the logit of a token that has been generated: once, and once for each time.
   double presence_penalty = 0;
   double frequency_penalty = 0;
@@ -44,7 +45,7 @@ struct SequenceOptions {
 struct NextToken {
   uint64_t sequence = 0;
   int32_t id = 0;
-  /// Set on a sequence's last token. Stop means that this one is an EOS.
+  /// Set on a sequence's last token. Stop means an EOS, or one of the model's stop strings.
   std::optional<FinishReason> finish_reason;
   int64_t reused_tokens = 0;  ///< Of the prompt: those that the KV cache held already.
   /// If they were asked for. They are the model's own, before penalties and sampling.
@@ -52,6 +53,8 @@ struct NextToken {
   std::vector<std::pair<int32_t, float>> alternatives;
   /// If it is set there is no token, and the sequence has ended for this reason.
   std::optional<std::string> failure;
+  bool is_eos =
+      false;  ///< Whether it is an EOS that ends the sequence, and so no part of the text.
 };
 
 struct BatchStatus {
@@ -91,6 +94,8 @@ class BatchedModel {
 
   const std::optional<Tokenizer>& tokenizer() const;
   std::optional<ChatTemplate> chat_template() const;
+  /// The model's own, which end a sequence. Give them to a TextStream to cut them from its text.
+  const std::vector<std::string>& stop_strings() const;
   Device device() const;
   int64_t context() const;
   int64_t vocabulary_size() const;

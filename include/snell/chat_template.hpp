@@ -36,7 +36,8 @@ class ChatTemplate {
   std::string render(std::span<const Message> messages, bool add_generation_prompt = true) const;
 
   /// Renders with the members of a JSON object as variables: `messages`, `tools`,
-  /// `add_generation_prompt` (false unless given) and whatever else the template reads.
+  /// `add_generation_prompt` (false unless given) and whatever else the template reads. A message's
+  /// `reasoning_content`, `thinking` or `reasoning` is there under the first two of those names.
   std::string render_json(std::string_view variables_json) const;
 
  private:

@@ -54,24 +54,30 @@ struct ModelOptions {
 };
 
 /// How the next token is chosen, with transformers' meanings. What is left open comes from
-/// generation_config.json. Setting any of these turns sampling on for a model that is greedy.
+/// generation_config.json, whose other settings apply too (see docs/models.md). A temperature, a
+/// top_k, a top_p or a min_p above 0 turns sampling on for a model that is greedy.
 struct SamplingOptions {
   std::optional<double> temperature;  ///< 0 takes the likeliest token.
   std::optional<int64_t> top_k;       ///< 0 keeps every token.
   std::optional<double> top_p;        ///< 1 keeps every token.
+  /// Keeps the tokens that are at least this many times as likely as the likeliest.
+  std::optional<double> min_p;
+  /// Above 1, it makes the tokens of the prompt and of the answer so far less likely.
+  std::optional<double> repetition_penalty;
 };
 
 struct GenerateOptions {
-  std::optional<int64_t> max_tokens;  ///< By default, until the context is full.
+  /// By default the model's own limit, or else until the context is full.
+  std::optional<int64_t> max_tokens;
   SamplingOptions sampling;
   std::optional<uint64_t> seed;   ///< By default, another on every call.
   std::vector<std::string> stop;  ///< The text ends just before the first of these.
-  bool ignore_eos = false;
+  bool ignore_eos = false;        ///< And the model's own stop strings.
 };
 
 enum class FinishReason : uint8_t {
   Stop,       ///< An EOS token or a stop string.
-  Length,     ///< `max_tokens`, or a full context.
+  Length,     ///< `max_tokens`, the model's own limit, or a full context.
   Cancelled,  ///< The callback returned false.
 };
 

@@ -1,5 +1,6 @@
 snell_library(models
   adapter.cpp
+  answer_rules.cpp
   batch_engine.cpp
   batch_sampler.cpp
   batched_model.cpp
@@ -7,6 +8,7 @@ snell_library(models
   decoder.cpp
   engine.cpp
   families.cpp
+  generation_config.cpp
   gguf_config.cpp
   language_model.cpp
   loaded_model.cpp

@@ -147,15 +147,22 @@ ModelReport BatchEngine::search(const ModelSearch& search) {
   return {decodes_.rbegin()->second.report(), prefills_.rbegin()->second.report()};
 }
 
-void BatchEngine::prefill(const Cursor& cursor) {
-  prefills_.lower_bound(std::ssize(cursor.tokens))->second.run(prefill_inputs(cursor));
+bool BatchEngine::prefill(const Cursor& cursor) {
+  const Program& program = prefills_.lower_bound(std::ssize(cursor.tokens))->second;
+  std::vector<int32_t> clamped =
+      program.run(prefill_inputs(cursor)).at("clamped").values<int32_t>();
+  clamped.resize(cursor.tokens.size());  // The rest is of the last page's padding.
+  return std::ranges::count(clamped, 1) == 0;
 }
 
-Buffer BatchEngine::decode(std::span<const Cursor> cursors) {
+DecodeResult BatchEngine::decode(std::span<const Cursor> cursors) {
   const int64_t count = std::ssize(cursors);
   const auto& [size, program] = *decodes_.lower_bound({count, cursors[0].position + 1});
-  program.run(decode_inputs(cursors, size), {{"logits", first_rows(logits_, size.first, device_)}});
-  return first_rows(logits_, count, device_);
+  const Buffers results = program.run(decode_inputs(cursors, size),
+                                      {{"logits", first_rows(logits_, size.first, device_)}});
+  std::vector<int32_t> clamped = results.at("clamped").values<int32_t>();
+  clamped.resize(count);
+  return {first_rows(logits_, count, device_), clamped};
 }
 
 }  // namespace snell::models

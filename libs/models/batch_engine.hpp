@@ -21,6 +21,12 @@ struct Cursor {
   bool is_long = false;             ///< As in ContextMemory.
 };
 
+struct DecodeResult {
+  Buffer logits;  ///< On the device, until the next step.
+  /// For each row, 1 if a key or a value of its token was not finite, which spoils its sequence.
+  std::vector<int32_t> clamped;
+};
+
 class BatchEngine {
  public:
   static int64_t page_size_on(const Device& device);
@@ -36,10 +42,11 @@ class BatchEngine {
   ModelReport compile(const ModelSearch& search);
 
   /// The position is at the start of a page. The rest of the last page is overwritten too.
-  void prefill(const Cursor& cursor);
-  /// Takes one token of each, and returns their logits on the device, until the next call. Several
-  /// may be of one sequence, and each then sees the earlier ones.
-  Buffer decode(std::span<const Cursor> cursors);
+  /// Returns whether all the tokens' keys and values were finite.
+  [[nodiscard]] bool prefill(const Cursor& cursor);
+  /// Takes one token of each, and returns a row for each. Several may be of one sequence, and each
+  /// then sees the earlier ones.
+  DecodeResult decode(std::span<const Cursor> cursors);
 
  private:
   /// The batch, and the most tokens in any of its sequences.

@@ -12,8 +12,10 @@ namespace {
 
 /// A row of the input "settings", which is i32 whatever these are.
 struct RowSettings {
-  float temperature, top_k, top_p, change;
-  int32_t biases, changed;
+  float temperature, top_k, top_p, min_p;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+  float increment;  ///< Of the count of `token`: 0 or 1.
+  int32_t table_row, token;
   uint64_t key;
 };
 constexpr int64_t settings_width = sizeof(RowSettings) / 4;
@@ -51,25 +53,32 @@ Tensor row_noise(const Tensor& settings, int64_t width) {
 
 }  // namespace
 
-BatchSampler::BatchSampler(int64_t max_batch, int64_t vocabulary, CompileOptions options)
-    : max_batch_(max_batch), vocabulary_(vocabulary), options_(std::move(options)) {}
+BatchSampler::BatchSampler(int64_t max_batch, const Config& config, CompileOptions options)
+    : max_batch_(max_batch), config_(config), options_(std::move(options)) {}
 
 /// Schedules that fill the device with one row suit any number.
 Tensor BatchSampler::logits_input(Graph& graph) const {
   return graph.input("logits", {graph.symbol("rows", 1, largest_batch, 1), vocabulary_});
 }
 
-Graph BatchSampler::biasing_graph() const {
+Graph BatchSampler::penalising_graph() const {
   Graph graph;
   const Tensor logits = logits_input(graph);
   const Tensor settings = settings_input(logits);
-  const Tensor rows = setting(settings, offsetof(RowSettings, biases), DType::I32);
-  const Tensor changed = setting(settings, offsetof(RowSettings, changed), DType::I32);
-  const Tensor before = graph.state("biases", biases_);
-  const Tensor after = index_add(before, 0, rows * vocabulary_ + changed,
-                                 setting(settings, offsetof(RowSettings, change)));
-  graph.update(before, after);
-  graph.output("logits", logits + embedding(rows, reshape(after, {-1, vocabulary_})));
+  const Tensor rows = setting(settings, offsetof(RowSettings, table_row), DType::I32);
+  const Tensor tokens = setting(settings, offsetof(RowSettings, token), DType::I32);
+  const Tensor before = graph.state("counts", counts_);
+  const Tensor counts = index_add(before, 0, rows * vocabulary_ + tokens,
+                                  setting(settings, offsetof(RowSettings, increment)));
+  graph.update(before, counts);
+  const auto own_rows = [&](const Tensor& table) {
+    return embedding(rows, reshape(table, {-1, vocabulary_}));
+  };
+  const TokenHistory history{own_rows(graph.state("biases", biases_)), own_rows(counts)};
+  const Penalties penalties{setting(settings, offsetof(RowSettings, repetition_penalty)),
+                            setting(settings, offsetof(RowSettings, presence_penalty)),
+                            setting(settings, offsetof(RowSettings, frequency_penalty))};
+  graph.output("logits", penalised(logits, history, penalties));
   return graph;
 }
 
@@ -80,6 +89,7 @@ Graph BatchSampler::choosing_graph(const Filters& filters) const {
   const SamplingTensors values{setting(settings, offsetof(RowSettings, temperature)),
                                setting(settings, offsetof(RowSettings, top_k)),
                                setting(settings, offsetof(RowSettings, top_p)),
+                               setting(settings, offsetof(RowSettings, min_p)),
                                row_noise(settings, vocabulary_)};
   const Tensor ids = unsqueeze(models::sample(logits, filters, values), 1);
   graph.output("ids", select(checked(logits, ids), 1, 0));
@@ -106,17 +116,18 @@ void BatchSampler::compile() {
       program = snell::compile(graph, options_);
     }));
   };
-  start(biasing_, biasing_graph());
+  const GenerationConfig& own = config_.generation;
+  start(penalising_, penalising_graph());
   start(choosing_, choosing_graph({.temperature = true}));
-  start(filtering_, choosing_graph({true, true, true}));
+  start(filtering_, choosing_graph({true, true, true, true, own.typical_p, own.epsilon_cutoff,
+                                    own.eta_cutoff}));
   start(scoring_, scoring_graph());
   for (std::future<void>& thread : threads) thread.get();
 }
 
-void BatchSampler::set_biases(int32_t row, const std::map<int32_t, double>& biases) {
-  std::vector<float> values(vocabulary_);
-  for (const auto& [id, bias] : biases) values[id] = static_cast<float>(bias);
-  const float* start = static_cast<const float*>(biases_.data()) + row * vocabulary_;
+void BatchSampler::write_row(const Buffer& table, int32_t row,
+                             const std::vector<float>& values) const {
+  const float* start = static_cast<const float*>(table.data()) + row * vocabulary_;
   Buffer::wrap(DType::F32, {vocabulary_}, start, device_).write(values.data(), 4 * values.size());
 }
 
@@ -125,10 +136,11 @@ Buffer BatchSampler::settings_of(std::span<const Draw> draws) const {
   constexpr float unreachable = 1e30f;
   std::vector<RowSettings> rows;
   for (const Draw& draw : draws) {
-    const auto& [filters, temperature, top_k, top_p] = draw.sampling;
+    const auto& [filters, temperature, top_k, top_p, min_p, repetition_penalty] = draw.sampling;
     rows.push_back({filters.temperature ? temperature : 0, filters.top_k ? top_k : unreachable,
-                    filters.top_p ? top_p : 2, draw.change, draw.biases, draw.changed,
-                    noise_key(draw.seed, draw.position)});
+                    filters.top_p ? top_p : 2, min_p, repetition_penalty, draw.presence_penalty,
+                    draw.frequency_penalty, draw.uncounted ? 1.0f : 0.0f, draw.table_row,
+                    draw.uncounted.value_or(0), noise_key(draw.seed, draw.position)});
   }
   const Buffer settings(DType::I32, {std::ssize(draws), settings_width});
   settings.write(rows.data(), settings.bytes());
@@ -138,13 +150,12 @@ Buffer BatchSampler::settings_of(std::span<const Draw> draws) const {
 std::vector<NextToken> BatchSampler::sample(const Buffer& logits, std::span<const Draw> draws) {
   const auto any = [&](const auto& wants) { return std::ranges::any_of(draws, wants); };
   Buffers inputs = {{"logits", logits}, {"settings", settings_of(draws)}};
-  if (any([](const Draw& draw) { return draw.biases != 0; })) {
-    const Buffer biased = first_rows(biased_, std::ssize(draws), device_);
-    biasing_.run(inputs, {{"logits", biased}});
-    inputs["logits"] = biased;
+  if (any([](const Draw& draw) { return draw.table_row != 0; })) {
+    const Buffer scores = first_rows(penalised_, std::ssize(draws), device_);
+    penalising_.run(inputs, {{"logits", scores}});
+    inputs["logits"] = scores;
   }
-  const bool filters = any(
-      [](const Draw& draw) { return draw.sampling.filters.top_k || draw.sampling.filters.top_p; });
+  const bool filters = any([](const Draw& draw) { return draw.sampling.filters.drop_tokens(); });
   const Buffer ids = (filters ? filtering_ : choosing_).run(inputs).at("ids");
   std::vector<NextToken> tokens;
   for (const int32_t id : ids.values<int32_t>()) tokens.push_back({.id = id});

@@ -4,7 +4,6 @@
 // one of its rows asks for.
 #pragma once
 
-#include <map>
 #include <span>
 
 #include "sampling.hpp"
@@ -18,38 +17,48 @@ struct Draw {
   Sampling sampling;
   uint64_t seed = 0;
   int64_t position = 0;  ///< With the seed, it decides the noise: the batch plays no part.
-  /// The row of biases that is added to the logits; 0 has none. Before that, `change` is added to
-  /// its element `changed`, for good.
-  int32_t biases = 0;
-  int32_t changed = 0;
-  float change = 0;
+  float presence_penalty = 0;
+  float frequency_penalty = 0;
+  /// The sequence's row in the tables of biases and counts. Row 0 has only zeros.
+  int32_t table_row = 0;
+  /// A token of the answer that the counts do not have yet. The draw adds it, for good.
+  std::optional<int32_t> uncounted;
   std::optional<int> logprobs;
 };
 
 class BatchSampler {
  public:
-  BatchSampler(int64_t max_batch, int64_t vocabulary, CompileOptions options);
+  /// `config` must outlive it.
+  BatchSampler(int64_t max_batch, const Config& config, CompileOptions options);
 
   void compile();
-  /// `row` is from 1 to `max_batch`. Tokens that are not named have none.
-  void set_biases(int32_t row, const std::map<int32_t, double>& biases);
+  /// These two write a row, from 1 to `max_batch`, of a table of `TokenHistory`.
+  void set_biases(int32_t row, const std::vector<float>& values) {
+    write_row(biases_, row, values);
+  }
+  void set_counts(int32_t row, const std::vector<float>& values) {
+    write_row(counts_, row, values);
+  }
   /// Fills in the ids and log-probabilities. `logits` is on the device, with a row for each draw.
   std::vector<NextToken> sample(const Buffer& logits, std::span<const Draw> draws);
 
  private:
   Tensor logits_input(Graph& graph) const;
-  Graph biasing_graph() const;
+  Graph penalising_graph() const;
   Graph choosing_graph(const Filters& filters) const;
   Graph scoring_graph() const;
   Buffer settings_of(std::span<const Draw> draws) const;
+  void write_row(const Buffer& table, int32_t row, const std::vector<float>& values) const;
 
   int64_t max_batch_;
-  int64_t vocabulary_;
+  const Config& config_;
+  int64_t vocabulary_ = config_.vocabulary;
   CompileOptions options_;
   Device device_ = options_.device.value();
   Buffer biases_{DType::F32, {(max_batch_ + 1) * vocabulary_}, device_};
-  Buffer biased_{DType::F32, {max_batch_, vocabulary_}, device_};
-  Program biasing_;
+  Buffer counts_{DType::F32, {(max_batch_ + 1) * vocabulary_}, device_};
+  Buffer penalised_{DType::F32, {max_batch_, vocabulary_}, device_};
+  Program penalising_;
   Program choosing_;
   Program filtering_;  ///< Chooses too.
   Program scoring_;

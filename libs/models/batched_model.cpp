@@ -83,6 +83,9 @@ ModelReport BatchedModel::compile(const ModelSearch& search) {
 void BatchedModel::check(std::span<const int32_t> prompt, const SequenceOptions& options) const {
   check_prompt(prompt, context(), vocabulary_size());
   resolve_sampling(options.sampling, parts_->model.config);
+  if (!stop_strings().empty() && !options.ignore_eos && !tokenizer()) {
+    throw parts_->model.origin.error("has stop_strings, but no tokenizer to find them with");
+  }
   if (options.max_tokens.value_or(1) < 1) {
     throw Error(fmt::format("max_tokens is {}, but must be at least 1", *options.max_tokens));
   }
@@ -118,6 +121,9 @@ BatchStatus BatchedModel::status() const { return parts_->scheduler.status(); }
 const std::optional<Tokenizer>& BatchedModel::tokenizer() const { return parts_->model.tokenizer; }
 std::optional<ChatTemplate> BatchedModel::chat_template() const {
   return parts_->model.origin.chat_template();
+}
+const std::vector<std::string>& BatchedModel::stop_strings() const {
+  return parts_->model.config.generation.stop_strings;
 }
 Device BatchedModel::device() const { return *parts_->model.options.device; }
 int64_t BatchedModel::context() const { return parts_->model.context; }

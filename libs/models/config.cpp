@@ -202,16 +202,6 @@ DType read_dtype(const Settings& file) {
   return name == "float16" ? DType::F16 : DType::F32;
 }
 
-GenerationConfig read_generation(const Settings& file) {
-  GenerationConfig result;
-  result.do_sample = file.flag("do_sample");
-  result.temperature = file.number("temperature", result.temperature);
-  if (file.has("top_k")) result.top_k = file.integers("top_k").at(0);
-  result.top_p = file.number("top_p", result.top_p);
-  result.eos_ids = file.integers("eos_token_id");
-  return result;
-}
-
 }  // namespace
 
 Config read_config(Settings& file, const Family& family) {
@@ -239,7 +229,7 @@ Config read_config(Settings& file, const Family& family) {
   config.storage = {family.parts, family.prefixes, family.norms_lack_one, family.layers_transposed};
   config.weights_file = read_weights_file(file);
   config.dtype = read_dtype(file);
-  config.generation = read_generation(file);
+  config.generation = read_generation_config(file, config.vocabulary);
   return config;
 }
 
@@ -256,7 +246,7 @@ Config read_config(const fs::path& folder) {
   Config config = read_config(file, family);
   if (const fs::path path = folder / "generation_config.json"; fs::exists(path)) {
     const std::vector<int32_t> ids = config.generation.eos_ids;
-    config.generation = read_generation(Settings::from_json(path));
+    config.generation = read_generation_config(Settings::from_json(path), config.vocabulary);
     config.generation.eos_ids.insert(config.generation.eos_ids.begin(), ids.begin(), ids.end());
   }
   return config;

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "families.hpp"
+#include "generation_config.hpp"
 #include "rotary.hpp"
 #include "snell/dtype.hpp"
 
@@ -22,14 +23,6 @@ class Gguf;
 namespace snell::models {
 
 inline constexpr int64_t widest_head = 4096;
-
-struct GenerationConfig {
-  bool do_sample = false;
-  double temperature = 1;
-  int64_t top_k = 50;
-  double top_p = 1;
-  std::vector<int32_t> eos_ids;  ///< From both files.
-};
 
 enum class Activation : uint8_t { Silu, Gelu, TanhGelu, Relu };
 

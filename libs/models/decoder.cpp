@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "routing.hpp"
@@ -21,6 +22,10 @@ Tensor product(const Tensor& x, const Tensor& y) {
 
 Tensor soft_cap(const Tensor& x, std::optional<double> cap) {
   return cap ? tanh(x * (1 / *cap)) * *cap : x;
+}
+
+double greatest_finite(DType type) {
+  return type == F16 ? 0x1.ffcp15 : type == BF16 ? 0x1.fep127 : FLT_MAX;
 }
 
 /// Everything between two products is f32, whatever the type of the weights.
@@ -59,6 +64,12 @@ class Decoder {
     x = norm(x, FinalNorm);
     return soft_cap(has(Head) ? project(x, Head) : product(x, matrix(Embedding)),
                     config_.logit_cap);
+  }
+
+  /// For each token that `logits` has put into pages, whether any of its keys or values was
+  /// clamped.
+  Tensor clamped() const {
+    return flatten(amax(largest_stored_, {0, 3})) >= greatest_finite(model_type());
   }
 
  private:
@@ -181,10 +192,14 @@ class Decoder {
         graph_.state(name, gpu ? Buffer::wrap(cache.dtype(), shape, cache.data(), *gpu)
                                : Buffer::wrap(cache.dtype(), shape, cache.data()));
     // A masked NaN may still count, and would reach whichever sequence has its page next.
-    const Tensor finite = nan_to_num(to(rows, cache.dtype()));
+    // So it is clamped as an overflow is, and `clamped` reports both.
+    const Tensor finite = nan_to_num(to(rows, cache.dtype()), greatest_finite(cache.dtype()));
     const Tensor after =
         index_copy(before, 1, targets, unflatten(finite, 1, {targets.size(0), run}));
     graph_.update(before, after);
+    // Read back from the cache, so that one kernel checks all layers and the others are unchanged.
+    const Tensor stored = abs(to(index_select(after, 1, targets), F32));
+    largest_stored_ = largest_stored_.defined() ? maximum(largest_stored_, stored) : stored;
     const Tensor pages = reshape(after, {heads, -1, page, size});
     // An index that is clamped is not checked on every run.
     const Tensor own = minimum(to(tables, U32), pages.size(1) - 1);
@@ -237,6 +252,8 @@ class Decoder {
   Dim reach_;
   std::optional<Paging> paging_;
   std::vector<Angles> angles_;
+  /// The greatest magnitude in any layer's keys and values: [kv_heads, targets, run, head_dim].
+  Tensor largest_stored_;
   int64_t layer_ = 0;  // the one being built
 };
 
@@ -308,7 +325,10 @@ Tensor decoder(const Config& config, const Weights& weights, const ContextMemory
 Tensor decoder(const Config& config, const Weights& weights, const ContextMemory& memory,
                const Tensor& tokens, const Tensor& positions, const Paging& paging) {
   const Dim reach = paging.tables.size(1) * paging.page_size;
-  return Decoder(config, weights, memory, positions, reach, paging).logits(tokens);
+  Decoder model(config, weights, memory, positions, reach, paging);
+  const Tensor logits = model.logits(tokens);
+  tokens.graph().output("clamped", to(model.clamped(), I32));
+  return logits;
 }
 
 }  // namespace snell::models

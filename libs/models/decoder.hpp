@@ -68,6 +68,9 @@ struct Paging {
 };
 
 /// The same for tokens at `positions`, i32 [n]: those of one sequence, or one of each of n.
+///
+/// Pages hold only finite numbers. The graph gains the output "clamped", i32 [n], which is 1 for a
+/// token with a key or a value that was not finite. The logits from that token on are wrong.
 Tensor decoder(const Config& config, const Weights& weights, const ContextMemory& memory,
                const Tensor& tokens, const Tensor& positions, const Paging& paging);
 

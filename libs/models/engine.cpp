@@ -30,6 +30,14 @@ void store(const Buffer& scalar, T value) {
   scalar.write(&value, sizeof value);
 }
 
+bool has_nan(const std::vector<float>& values) {
+  return std::ranges::any_of(values, [](float value) { return std::isnan(value); });
+}
+
+void store_table(const Buffer& table, const std::vector<float>& values) {
+  table.write(values.data(), table.bytes());
+}
+
 Buffer wrap(std::span<const int32_t> ids) {
   return Buffer::wrap(DType::I32, {std::ssize(ids)}, ids.data());
 }
@@ -54,7 +62,7 @@ int64_t Engine::typical_tokens(int64_t chunk) const {
 }
 
 Engine::Programs& Engine::decodes() {
-  Programs& programs = decodes_[filters_];
+  Programs& programs = decodes_[variant_];
   programs[context_];
   if (on_gpu_) programs[std::min(short_reach, context_)];
   return programs;
@@ -80,16 +88,39 @@ Graph Engine::scoring_graph(int64_t chunk) const {
   return graph;
 }
 
+Buffers Engine::decode_inputs() const {
+  // State may be cut into shards, which a write from the host would not reach.
+  if (shards_ && variant_.has_tables) return {{"biases", biases_}, {"counts", counts_}};
+  return {};
+}
+
+Tensor Engine::apply_tables(const Tensor& logits, const Tensor& token) const {
+  Graph graph = logits.graph();
+  const auto table = [&](const char* name, const Buffer& data) {
+    return decode_inputs().contains(name) ? graph.input(name, logits.shape())
+                                          : graph.state(name, data);
+  };
+  // The prompt's last token is counted with the answer's, which the repetition penalty treats
+  // alike.
+  const Tensor before = table("counts", counts_);
+  const Tensor counts = index_add(before, 0, token, ones(graph, {1}));
+  graph.update(before, counts);
+  return penalised(logits, {table("biases", biases_), counts},
+                   {graph.state("repetition_penalty", repetition_penalty_)});
+}
+
 Graph Engine::decode_graph(int64_t reach) const {
   Graph graph;
   const Tensor token = graph.state("token", token_);
   const Tensor position = graph.state("position", position_);
-  const Tensor logits = select(decoder(config_, weights_, memory_, token, position, reach), 0, 0);
+  Tensor logits = select(decoder(config_, weights_, memory_, token, position, reach), 0, 0);
+  if (variant_.has_tables) logits = apply_tables(logits, token);
   // The position differs at every step, so it serves as the generator's counter.
   const SamplingTensors values{graph.state("temperature", temperature_),
                                graph.state("top_k", top_k_), graph.state("top_p", top_p_),
+                               variant_.filters.min_p ? graph.state("min_p", min_p_) : Tensor(),
                                rand(logits.shape(), graph.state("seed", seed_), position)};
-  const Tensor next = unsqueeze(sample(logits, filters_, values), 0);
+  const Tensor next = unsqueeze(sample(logits, variant_.filters, values), 0);
   graph.update(token, next);
   graph.update(position, position + 1);
   graph.output("token", checked(logits, next));
@@ -232,12 +263,14 @@ int64_t Engine::prefill(std::span<const int32_t> prompt) {
   return missing;
 }
 
-void Engine::set_sampling(const Sampling& sampling, uint64_t seed) {
-  filters_ = sampling.filters;
+void Engine::set_sampling(const Sampling& sampling, const AnswerRules& rules, uint64_t seed) {
+  variant_ = {sampling.filters, rules.has_biases() || sampling.repetition_penalty != 1};
   store(seed_, seed);
   store(temperature_, sampling.temperature);
   store(top_k_, sampling.top_k);
   store(top_p_, sampling.top_p);
+  store(min_p_, sampling.min_p);
+  store(repetition_penalty_, sampling.repetition_penalty);
 }
 
 bool Engine::recompute_if_long() {
@@ -250,22 +283,52 @@ bool Engine::recompute_if_long() {
   return memory_.is_long(length + 1) == cached_as_long_;
 }
 
-int32_t Engine::decode(bool may_go_on) {
+void Engine::start_answer(AnswerRules& rules, std::span<const int32_t> prompt) {
+  if (!variant_.has_tables) return;
+  store_table(biases_, rules.biases(prompt));
+  store_table(counts_, rules.counts(prompt));
+}
+
+int32_t Engine::decode(AnswerRules& rules, bool may_go_on) {
   may_go_on = recompute_if_long() && may_go_on;
-  const auto start = [&](int64_t reach) { return fitting(decodes(), reach).second.start(); };
-  const int64_t reach = std::ssize(cached_) + 1;
-  const std::function<Buffers()> step = next_step_ ? std::move(next_step_) : start(reach);
-  next_step_ = may_go_on && reach < context_ ? start(reach + 1) : nullptr;
-  const int32_t id = step().at("token").values<int32_t>()[0];
-  if (id < 0) throw Error(not_finite);
+  const auto start = [&](int64_t reach) -> std::function<Buffers()> {
+    const Program& program = fitting(decodes(), reach).second;
+    if (decode_inputs().empty()) return program.start();
+    return [program, inputs = decode_inputs()] { return program.run(inputs); };
+  };
   cached_.push_back(pending_);
-  pending_ = id;
-  return id;
+  const int64_t reach = std::ssize(cached_);
+  try {
+    if (const auto biases = rules.changed_biases(cached_)) store_table(biases_, *biases);
+    const std::function<Buffers()> step = next_step_ ? std::move(next_step_) : start(reach);
+    const bool runs_ahead = may_go_on && reach < context_ && !rules.may_change_at(reach + 1);
+    next_step_ = runs_ahead ? start(reach + 1) : nullptr;
+    pending_ = step().at("token").values<int32_t>()[0];
+  } catch (...) {
+    cached_.pop_back();
+    throw;
+  }
+  if (pending_ >= 0) return pending_;
+  wipe_cache();
+  throw Error(not_finite);
+}
+
+void Engine::wipe_cache() {
+  next_step_ = nullptr;
+  cached_.clear();
+  if (shards_) return;  // The ranks' shards are out of reach.
+  const std::vector<std::byte> zeros(memory_.cache[0].keys.bytes());
+  for (const auto& [keys, values] : memory_.cache) {
+    keys.write(zeros.data(), zeros.size());
+    values.write(zeros.data(), zeros.size());
+  }
 }
 
 std::vector<float> Engine::logits() {
   if (!logits_) logits_ = build(logits_graph(), options_);
-  return logits_.run().at("logits").values<float>();
+  std::vector<float> values = logits_.run().at("logits").values<float>();
+  if (has_nan(values)) wipe_cache();
+  return values;
 }
 
 std::vector<float> Engine::log_likelihoods(std::span<const int32_t> ids) {
@@ -282,9 +345,9 @@ std::vector<float> Engine::log_likelihoods(std::span<const int32_t> ids) {
     for (const float score : results.at("scores").values<float>()) scores.push_back(score);
     ids = ids.subspan(count);
   }
-  if (std::ranges::any_of(scores, [](float score) { return std::isnan(score); }))
-    throw Error(not_finite);
-  return scores;
+  if (!has_nan(scores)) return scores;
+  wipe_cache();
+  throw Error(not_finite);
 }
 
 }  // namespace snell::models

@@ -10,6 +10,7 @@
 #include <span>
 #include <vector>
 
+#include "answer_rules.hpp"
 #include "decoder.hpp"
 #include "sampling.hpp"
 
@@ -33,7 +34,7 @@ class Engine {
   bool is_full() const { return std::ssize(cached_) == context_; }
 
   /// Chooses the variant of decode, and sets the values that it reads.
-  void set_sampling(const Sampling& sampling, uint64_t seed);
+  void set_sampling(const Sampling& sampling, const AnswerRules& rules, uint64_t seed);
   /// Compiles what is missing of prefill and, if it is wanted, of decode.
   void compile(bool decoding = true);
   /// On the longest prefill, and on the decode for `position`. They must have been compiled.
@@ -46,10 +47,12 @@ class Engine {
   /// Puts all of `prompt` but its last token into the KV cache, and makes that one pending. Returns
   /// how many tokens were not there already. The prompt must fit, and must not be empty.
   int64_t prefill(std::span<const int32_t> prompt);
+  /// Writes the tables of biases and counts for `prompt`, if the variant of decode reads them.
+  void start_answer(AnswerRules& rules, std::span<const int32_t> prompt);
   /// Consumes the pending token, and returns the one that is pending now. If `may_go_on`, the
   /// device need not wait for the host before the step after, and only `decode` or `prefill` may
   /// follow.
-  int32_t decode(bool may_go_on);
+  int32_t decode(AnswerRules& rules, bool may_go_on);
   /// The logits that follow the pending token, which stays pending.
   std::vector<float> logits();
   /// Of each of `ids` but the first. They must fit, and replace what the KV cache holds.
@@ -59,7 +62,21 @@ class Engine {
   /// By the most tokens that each can take, or have in the cache.
   using Programs = std::map<int64_t, Program>;
 
+  /// What a variant of decode has compiled in.
+  struct Variant {
+    Filters filters;
+    bool has_tables = false;  ///< Whether it applies biases and the repetition penalty.
+
+    auto operator<=>(const Variant&) const = default;
+  };
+
   Programs& decodes();
+  /// The inputs of decode. It has some only for the tables of a model that is split.
+  Buffers decode_inputs() const;
+  /// Counts `token`, and applies the tables to the logits that follow it.
+  Tensor apply_tables(const Tensor& logits, const Tensor& token) const;
+  /// Empties the KV cache, where a masked NaN would spoil the answers to later prompts too.
+  void wipe_cache();
   Program build(const Graph& graph, const CompileOptions& options);
   /// Adds an input of up to `chunk` tokens and the model to `graph`, and returns the logits.
   Tensor prefill_logits(Graph& graph, int64_t chunk) const;
@@ -86,16 +103,20 @@ class Engine {
   Buffer temperature_{DType::F32, {}, device_};
   Buffer top_k_{DType::F32, {}, device_};
   Buffer top_p_{DType::F32, {}, device_};
+  Buffer min_p_{DType::F32, {}, device_};
+  Buffer repetition_penalty_{DType::F32, {}, device_};
+  Buffer biases_{DType::F32, {config_.vocabulary}, device_};
+  Buffer counts_{DType::F32, {config_.vocabulary}, device_};
 
   std::vector<int32_t> cached_;  // the tokens whose keys and values are in the cache
   bool cached_as_long_ = false;  // whether they were computed for a sequence that is_long
   int32_t pending_ = 0;
-  Filters filters_;
+  Variant variant_;
   std::function<Buffers()> next_step_;
 
   bool on_gpu_ = !device_.is_cpu();
   Programs prefills_;
-  std::map<Filters, Programs> decodes_;
+  std::map<Variant, Programs> decodes_;
   Program logits_;
   Program scoring_;
 };

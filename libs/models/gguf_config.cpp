@@ -226,12 +226,19 @@ class GgufReader {
   }
 
   void read_generation() {
-    for (const auto& [name, key] :
-         {Names{"temperature", "general.sampling.temp"}, Names{"top_k", "general.sampling.top_k"},
-          Names{"top_p", "general.sampling.top_p"}}) {
-      if (!file_.contains(key)) continue;
-      settings_.set(name, key, file_.real(key));
-      settings_.set("do_sample", key, true);
+    const auto copy = [&](const char* name, const char* suffix) {
+      const std::string key = fmt::format("general.sampling.{}", suffix);
+      if (file_.contains(key)) settings_.set(name, key, file_.real(key));
+      return file_.contains(key);
+    };
+    for (const auto& [name, suffix] : {Names{"temperature", "temp"}, Names{"top_k", "top_k"},
+                                       Names{"top_p", "top_p"}, Names{"min_p", "min_p"}}) {
+      if (copy(name, suffix)) settings_.set("do_sample", "", true);
+    }
+    copy("repetition_penalty", "penalty_repeat");
+    for (const char* name : {"penalty_last_n", "xtc_probability", "mirostat"}) copy(name, name);
+    if (const char* key = "general.sampling.sequence"; file_.contains(key)) {
+      settings_.set("sampler_sequence", key, file_.text(key));
     }
     std::vector<double> ids;
     for (const char* kind : {"eos", "eot", "eom"}) {

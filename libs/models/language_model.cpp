@@ -68,16 +68,20 @@ Generation LanguageModel::generate(std::span<const int32_t> prompt, const Genera
                                    const std::function<bool(std::string_view)>& on_text) {
   Engine& engine = parts_->engine;
   check_prompt(prompt);
-  const int64_t max_tokens = options.max_tokens.value_or(engine.context());
+  AnswerRules rules(engine.config(), std::ssize(prompt), options.max_tokens);
+  const int64_t max_tokens = rules.max_tokens().value_or(engine.context());
   if (max_tokens < 0) throw Error(fmt::format("max_tokens is {}, which is negative", max_tokens));
   const Sampling sampling = resolve_sampling(options.sampling, engine.config());
+  std::vector<std::string> stops;
+  if (!options.ignore_eos) stops = engine.config().generation.stop_strings;
+  stops.insert(stops.end(), options.stop.begin(), options.stop.end());
   std::optional<TextStream> stream;
-  if (parts_->tokenizer || !options.stop.empty()) {
-    stream.emplace(parts_->required_tokenizer(), options.stop, prompt);
+  if (parts_->tokenizer || !stops.empty()) {
+    stream.emplace(parts_->required_tokenizer(), stops, prompt);
   }
   uint64_t seed = options.seed ? *options.seed : fresh_seed();
   if (engine.shards()) seed = std::stoull(distributed::World().gather(std::to_string(seed))[0]);
-  engine.set_sampling(sampling, seed);
+  engine.set_sampling(sampling, rules, seed);
   // Compiled now, to keep that out of the timings.
   engine.compile();
 
@@ -96,10 +100,11 @@ Generation LanguageModel::generate(std::span<const int32_t> prompt, const Genera
   result.prefill_seconds = seconds_since(start);
 
   start = Clock::now();
+  engine.start_answer(rules, prompt);
   bool stopped = false;
   bool wanted = true;
   while (wanted && !stopped && std::ssize(result.ids) < max_tokens && !engine.is_full()) {
-    const int32_t id = engine.decode(std::ssize(result.ids) + 1 < max_tokens);
+    const int32_t id = engine.decode(rules, std::ssize(result.ids) + 1 < max_tokens);
     result.ids.push_back(id);
     wanted = deliver(stream && !is_eos(id) ? stream->push(id) : "");
     stopped = is_eos(id) || (stream && stream->stopped());
@@ -127,7 +132,8 @@ std::vector<float> LanguageModel::log_likelihoods(std::span<const int32_t> ids) 
 
 ModelReport LanguageModel::compile(const SamplingOptions& sampling, const ModelSearch& search) {
   Engine& engine = parts_->engine;
-  engine.set_sampling(resolve_sampling(sampling, engine.config()), /*seed=*/0);
+  const AnswerRules rules(engine.config(), /*prompt_tokens=*/1, std::nullopt);
+  engine.set_sampling(resolve_sampling(sampling, engine.config()), rules, /*seed=*/0);
   if (search.budget.count() > 0) return engine.search(search);
   engine.compile();
   return engine.report(search.position);

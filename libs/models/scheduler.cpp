@@ -4,6 +4,13 @@
 #include <future>
 
 namespace snell::models {
+namespace {
+
+constexpr const char* cache_not_finite =
+    "the model's keys or values are not finite: its weights are damaged, or it overflows in this "
+    "dtype";
+
+}  // namespace
 
 Scheduler::Scheduler(const LoadedModel& model, int64_t max_batch, int64_t pages)
     : model_(model), max_batch_(max_batch), pages_(pages) {}
@@ -22,12 +29,19 @@ uint64_t Scheduler::add(std::vector<int32_t> prompt, const SequenceOptions& opti
   const int64_t length = std::ssize(prompt);
   waiting_.push_back({.number = ++last_number_,
                       .options = options,
+                      .rules = {model_.config, length, options.max_tokens, options.logit_bias},
                       .draw = {.sampling = resolve_sampling(options.sampling, model_.config),
                                .seed = options.seed ? *options.seed : fresh_seed(),
+                               .presence_penalty = static_cast<float>(options.presence_penalty),
+                               .frequency_penalty = static_cast<float>(options.frequency_penalty),
                                .logprobs = options.logprobs},
                       .tokens = std::move(prompt),
                       .prompt_tokens = length,
                       .table = {options.tenant}});
+  const std::vector<std::string>& stops = model_.config.generation.stop_strings;
+  if (!stops.empty() && !options.ignore_eos) {
+    waiting_.back().text.emplace(model_.tokenizer.value(), stops, waiting_.back().tokens);
+  }
   return last_number_;
 }
 
@@ -42,7 +56,8 @@ void Scheduler::cancel(uint64_t number) {
 
 void Scheduler::vacate(Sequence& sequence) {
   pool_.release(sequence.table);
-  sequence.draw.biases = 0;
+  sequence.draw.table_row = 0;
+  sequence.draw.uncounted.reset();
 }
 
 bool Scheduler::admit() {
@@ -57,21 +72,17 @@ bool Scheduler::admit() {
   }
   sequence.computed = static_cast<int64_t>(sequence.table.known) * engine_.page_size();
   if (!sequence.reused) sequence.reused = sequence.computed;
-  if (sequence.is_penalised() || !sequence.options.logit_bias.empty()) give_biases(sequence);
+  if (sequence.needs_tables()) give_tables(sequence);
   running_.splice(running_.end(), waiting_, waiting_.begin());
   return true;
 }
 
-void Scheduler::give_biases(Sequence& sequence) {
+void Scheduler::give_tables(Sequence& sequence) {
   std::vector<bool> taken(max_batch_ + 1);
-  for (const Sequence& other : running_) taken[other.draw.biases] = true;
-  sequence.draw.biases = std::find(taken.begin() + 1, taken.end(), false) - taken.begin();
-  sequence.draw.change = 0;
-  std::map<int32_t, double> biases = sequence.options.logit_bias;
-  for (const auto& [id, count] : sequence.counts) {
-    biases[id] -= sequence.options.presence_penalty + count * sequence.options.frequency_penalty;
-  }
-  sampler_.set_biases(sequence.draw.biases, biases);
+  for (const Sequence& other : running_) taken[other.draw.table_row] = true;
+  sequence.draw.table_row = std::find(taken.begin() + 1, taken.end(), false) - taken.begin();
+  sampler_.set_biases(sequence.draw.table_row, sequence.rules.biases(sequence.tokens));
+  sampler_.set_counts(sequence.draw.table_row, sequence.rules.counts(sequence.tokens));
 }
 
 void Scheduler::advance(Sequence& sequence, int64_t tokens) {
@@ -102,7 +113,7 @@ bool Scheduler::fits_in_decode(const Sequence& sequence) const {
   return std::ssize(running_) + sequence.unread() <= max_batch_;
 }
 
-void Scheduler::prefill() {
+void Scheduler::prefill(std::vector<NextToken>& tokens) {
   const int64_t page = engine_.page_size();
   for (int64_t budget = engine_.chunk(); budget > 0;) {
     if (running_.empty() || running_.back().unread() == 0) {
@@ -112,9 +123,15 @@ void Scheduler::prefill() {
     Sequence& sequence = running_.back();
     if (fits_in_decode(sequence)) return;
     const int64_t count = std::min(sequence.unread(), budget);
-    engine_.prefill({std::span(sequence.tokens).subspan(sequence.computed, count),
-                     sequence.computed, sequence.table.pages, sequence.table.is_long});
-    advance(sequence, count);
+    const bool is_finite =
+        engine_.prefill({std::span(sequence.tokens).subspan(sequence.computed, count),
+                         sequence.computed, sequence.table.pages, sequence.table.is_long});
+    if (is_finite) {
+      advance(sequence, count);
+    } else {
+      tokens.push_back({.sequence = sequence.number, .failure = cache_not_finite});
+      cancel(sequence.number);
+    }
     budget -= (count + page - 1) / page * page;
   }
 }
@@ -123,18 +140,20 @@ void Scheduler::append(Sequence& sequence, NextToken& token) {
   const SequenceOptions& options = sequence.options;
   advance(sequence, sequence.unread() + 1);
   sequence.tokens.push_back(token.id);
-  if (sequence.is_penalised()) {
-    const bool is_new = sequence.counts[token.id]++ == 0;
-    sequence.draw.changed = token.id;
-    sequence.draw.change =
-        static_cast<float>(-options.frequency_penalty - (is_new ? options.presence_penalty : 0));
+  if (const int32_t row = sequence.draw.table_row; row != 0) {
+    sequence.draw.uncounted = token.id;
+    const auto biases = sequence.rules.changed_biases(sequence.tokens);
+    if (biases) sampler_.set_biases(row, *biases);
   }
   token.reused_tokens = *sequence.reused;
   if (sequence.computed == model_.context ||
-      std::ssize(sequence.tokens) - sequence.prompt_tokens == options.max_tokens) {
+      std::ssize(sequence.tokens) - sequence.prompt_tokens == sequence.rules.max_tokens()) {
     token.finish_reason = FinishReason::Length;
   }
-  if (!options.ignore_eos && std::ranges::count(model_.config.generation.eos_ids, token.id) > 0) {
+  token.is_eos =
+      !options.ignore_eos && std::ranges::count(model_.config.generation.eos_ids, token.id) > 0;
+  if (sequence.text) sequence.text->push(token.id);
+  if (token.is_eos || (sequence.text && sequence.text->stopped())) {
     token.finish_reason = FinishReason::Stop;
   }
 }
@@ -153,9 +172,12 @@ std::vector<NextToken> Scheduler::decode() {
     }
   }
   if (cursors.empty()) return {};
-  const Buffer logits =
-      first_rows(engine_.decode(cursors), std::ssize(draws), *model_.options.device);
-  std::vector<NextToken> tokens = sampler_.sample(logits, draws);
+  const auto [logits, clamped] = engine_.decode(cursors);
+  std::vector<NextToken> tokens =
+      sampler_.sample(first_rows(logits, std::ssize(draws), *model_.options.device), draws);
+  for (size_t row = 0; row < clamped.size(); row++) {
+    if (clamped[row]) tokens[std::min(row, tokens.size() - 1)].failure = cache_not_finite;
+  }
   auto sequence = running_.begin();
   for (NextToken& token : tokens) {
     token.sequence = sequence->number;
@@ -171,8 +193,10 @@ std::vector<NextToken> Scheduler::decode() {
 std::vector<NextToken> Scheduler::step() try {
   if (!is_compiled_) compile({});
   make_room();
-  prefill();
-  return decode();
+  std::vector<NextToken> tokens;
+  prefill(tokens);
+  std::ranges::move(decode(), std::back_inserter(tokens));
+  return tokens;
 } catch (...) {
   running_.splice(running_.end(), waiting_);
   for (Sequence& sequence : running_) vacate(sequence);

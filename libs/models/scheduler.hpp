@@ -7,6 +7,7 @@
 
 #include <list>
 
+#include "answer_rules.hpp"
 #include "batch_engine.hpp"
 #include "batch_sampler.hpp"
 #include "page_pool.hpp"
@@ -29,29 +30,32 @@ class Scheduler {
   struct Sequence {
     uint64_t number = 0;
     SequenceOptions options;
+    AnswerRules rules;
     Draw draw;
     std::vector<int32_t> tokens;  ///< The prompt, then the answer. Decode takes the last.
     int64_t prompt_tokens = 0;
     int64_t computed = 0;  ///< Tokens whose keys and values are in its pages.
     std::optional<int64_t> reused;
     PageTable table;
-    std::map<int32_t, int> counts;  ///< Of the answer's tokens, if they are penalised.
+    std::optional<TextStream> text;  ///< Watches for the model's stop strings, if it has any.
 
     int64_t unread() const { return std::ssize(tokens) - 1 - computed; }
-    bool is_penalised() const {
-      return options.presence_penalty != 0 || options.frequency_penalty != 0;
+    bool needs_tables() const {
+      return rules.has_biases() || draw.sampling.repetition_penalty != 1 ||
+             draw.presence_penalty != 0 || draw.frequency_penalty != 0;
     }
   };
   using Sequences = std::list<Sequence>;
 
   bool admit();
-  void give_biases(Sequence& sequence);
+  void give_tables(Sequence& sequence);
   void vacate(Sequence& sequence);
   void advance(Sequence& sequence, int64_t tokens);
   void make_room();
   /// Whether decode has spare rows for the rest of its prompt, which saves a pass over the weights.
   bool fits_in_decode(const Sequence& sequence) const;
-  void prefill();
+  /// Adds a failure to `tokens` for each sequence that ends here.
+  void prefill(std::vector<NextToken>& tokens);
   std::vector<NextToken> decode();
   void append(Sequence& sequence, NextToken& token);
 
@@ -59,7 +63,7 @@ class Scheduler {
   int64_t max_batch_;
   int64_t pages_;
   BatchEngine engine_{model_, max_batch_, pages_};
-  BatchSampler sampler_{max_batch_, model_.config.vocabulary, model_.options};
+  BatchSampler sampler_{max_batch_, model_.config, model_.options};
   PagePool pool_{pages_, engine_.page_size()};
   bool is_compiled_ = false;
   /// The oldest first. Only the last that runs can have some of its prompt unread.

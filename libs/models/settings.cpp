@@ -32,7 +32,8 @@ void flatten(const Json& object, const std::string& prefix,
   for (const auto& [key, member] : object.items()) {
     const std::string name = prefix + key;
     values[name] = value_of(member);
-    if (member.is_object() && name.size() < longest_prefix) flatten(member, name + ".", values);
+    const bool has_parts = member.is_object() || values[name] == Settings::Value(MixedList);
+    if (has_parts && name.size() < longest_prefix) flatten(member, name + ".", values);
   }
 }
 
@@ -141,6 +142,8 @@ int64_t Settings::size(const std::string& name, std::optional<int64_t> fallback,
 }
 
 std::vector<std::string> Settings::texts(const std::string& name) const {
+  if (has(name) && std::holds_alternative<std::string>(entries_.at(name).value))
+    return {text(name)};
   return get(name, std::optional(std::vector<std::string>()));
 }
 
@@ -158,6 +161,15 @@ std::vector<int32_t> Settings::integers(const std::string& name) const {
     result.push_back(static_cast<int32_t>(value));
   }
   return result;
+}
+
+std::vector<std::string> Settings::items(const std::string& name) const {
+  if (get<Other>(name, MixedList) != MixedList) throw refusal(name, "which has the wrong type");
+  std::vector<std::string> names;
+  for (std::string item; entries_.contains(item = fmt::format("{}.{}", name, names.size()));) {
+    names.push_back(item);
+  }
+  return names;
 }
 
 Error Settings::error(std::string_view cause) const {

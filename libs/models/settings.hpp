@@ -15,8 +15,8 @@
 
 namespace snell::models {
 
-/// The member `b` of an object `a` has the name "a.b". A null counts as absent, but overrides a
-/// default.
+/// The member `b` of an object `a` has the name "a.b", and the first item of a list of lists has
+/// "a.0". A null counts as absent, but overrides a default.
 class Settings {
  public:
   enum class Other : uint8_t { Null, Object, MixedList };
@@ -49,10 +49,12 @@ class Settings {
   /// Token ids and positions are 32-bit, which also keeps products of two sizes in range.
   int64_t size(const std::string& name, std::optional<int64_t> fallback = {},
                int64_t most = INT32_MAX) const;
-  /// These three are empty if it is absent. A single number is a list of one.
+  /// These three are empty if it is absent. A single value is a list of one.
   std::vector<std::string> texts(const std::string& name) const;
   std::vector<double> numbers(const std::string& name) const;
   std::vector<int32_t> integers(const std::string& name) const;
+  /// The names of the items in a list that holds lists. Empty if it is absent.
+  std::vector<std::string> items(const std::string& name) const;
 
   Error error(std::string_view cause) const;
   /// "FILE: KEY is VALUE, REASON"

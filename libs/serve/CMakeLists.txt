@@ -6,6 +6,8 @@ add_library(snell_serve STATIC
   http/server.cpp
   openai/choice.cpp
   openai/generator.cpp
+  openai/json_text.cpp
+  openai/messages.cpp
   openai/openai.cpp
   openai/parameters.cpp
   openai/request.cpp

@@ -104,6 +104,33 @@ SpecialTokens special_tokens_of(const Gguf& gguf) {
   return tokens;
 }
 
+/// Clients and templates differ on what a message's reasoning is called. As in transformers, it is
+/// put under "reasoning_content", and under "thinking" too unless the message has that.
+jinja::Value with_reasoning_aliases(const jinja::Value& message) {
+  if (!message.is<jinja::Dict>()) return message;
+  for (const char* name : {"reasoning_content", "thinking", "reasoning"}) {
+    const jinja::Value* reasoning = message.dict().find(name);
+    if (!reasoning || !reasoning->is_given()) continue;
+    jinja::Dict aliased;
+    aliased.set("thinking", *reasoning);
+    for (const auto& [key, value] : message.dict().entries()) aliased.set(key, value);
+    aliased.set("reasoning_content", *reasoning);
+    return aliased;
+  }
+  return message;
+}
+
+jinja::Dict parse_variables(std::string_view text) {
+  jinja::Dict variables = jinja::parse_json(text).dict();
+  const jinja::Value* given = variables.find("messages");
+  if (!given || !given->is<jinja::List>()) return variables;
+  jinja::List messages;
+  for (const jinja::Value& message : given->list())
+    messages.push_back(with_reasoning_aliases(message));
+  variables.set("messages", std::move(messages));
+  return variables;
+}
+
 }  // namespace
 
 struct ChatTemplate::State {
@@ -197,8 +224,8 @@ std::string ChatTemplate::render(std::span<const Message> messages,
 }
 
 std::string ChatTemplate::render_json(std::string_view variables_json) const {
-  return state_->render(naming("the chat template's variables",
-                               [&] { return jinja::parse_json(variables_json).dict(); }));
+  return state_->render(
+      naming("the chat template's variables", [&] { return parse_variables(variables_json); }));
 }
 
 }  // namespace snell

@@ -136,12 +136,23 @@ TEST_F(Cli, AFailureHasStatus1AndGivesTheCause) {
 }
 
 TEST_F(Cli, AWrongCallHasStatus2AndNamesTheMistake) {
-  const Words wrong_flags[] = {
-      {"--no-such-flag"},        {"--dtype", "f8"},    {"--quantize", "q3"},
-      {"--device", "tpu"},       {"--top-p", "1.5"},   {"--temperature", "nan"},
-      {"--max-tokens", "-1"},    {"--context", "0"},   {"--top-k", "99999999999999999999"},
-      {"--seed", "-1"},          {"--search", "soon"}, {"--stop", ""},
-      {"--activations", "int4"}, {"--threads", "0"},   {"--system", "a", "--raw"}};
+  const Words wrong_flags[] = {{"--no-such-flag"},
+                               {"--dtype", "f8"},
+                               {"--quantize", "q3"},
+                               {"--device", "tpu"},
+                               {"--top-p", "1.5"},
+                               {"--temperature", "nan"},
+                               {"--max-tokens", "-1"},
+                               {"--context", "0"},
+                               {"--top-k", "99999999999999999999"},
+                               {"--seed", "-1"},
+                               {"--search", "soon"},
+                               {"--stop", ""},
+                               {"--activations", "int4"},
+                               {"--threads", "0"},
+                               {"--system", "a", "--raw"},
+                               {"--min-p", "2"},
+                               {"--repetition-penalty", "0"}};
   for (Words words : wrong_flags) {
     const std::string flag = words[0];
     words.insert(words.begin(), {"run", tiny_.folder});

@@ -152,6 +152,13 @@ TEST_F(MpiJob, AModelThatIsTooLargeForOneRankAnswersOnTwo) {
   const Outcome split = shell("echo Hello | " + mpirun(2) + run + " --memory 500000");
   EXPECT_EQ(split.out, alone.out) << split.err;
 
+  model.write("generation_config.json",
+              R"({"repetition_penalty": 0.5, "no_repeat_ngram_size": 2})");
+  const Outcome penalised = shell("echo Hello | " + run);
+  EXPECT_NE(penalised.out, alone.out);
+  EXPECT_EQ(shell("echo Hello | " + mpirun(2) + run + " --memory 500000").out, penalised.out);
+  fs::remove(model.folder / "generation_config.json");
+
   EXPECT_THAT(shell(run + " --prompt x --memory 500000").err,
               testing::ContainsRegex("over 1 device.* needs [6-9][0-9]{5} bytes"));
   const Outcome refused = shell(mpirun(2) + run + " --prompt x --memory 100000");

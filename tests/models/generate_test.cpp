@@ -70,6 +70,9 @@ TEST_F(Generate, ABadPromptIsRefusedWithTheReason) {
   expect_error([&] { model.generate(std::vector<int32_t>{272}); }, {"272", "vocabulary"});
   expect_error([&] { model.generate(start, {.sampling = {.temperature = -1}}); }, {"temperature"});
   expect_error([&] { model.generate(start, {.sampling = {.top_p = 2}}); }, {"top_p"});
+  expect_error([&] { model.generate(start, {.sampling = {.min_p = -1}}); }, {"min_p"});
+  expect_error([&] { model.generate(start, {.sampling = {.repetition_penalty = 0}}); },
+               {"repetition_penalty"});
 }
 
 TEST_F(Generate, LogitsThatAreNotFiniteAreReported) {
@@ -80,6 +83,88 @@ TEST_F(Generate, LogitsThatAreNotFiniteAreReported) {
   LanguageModel model = load();
   expect_error([&] { model.generate(start); }, {"not finite"});
   expect_error([&] { model.log_likelihoods(ids_of("abc")); }, {"not finite"});
+}
+
+TEST_F(Generate, ANanInOnePromptDoesNotSpoilTheNext) {
+  const StoredTensor& embedding = tiny_.tensors.at("model.embed_tokens.weight");
+  const auto* first = reinterpret_cast<const float*>(embedding.bytes.data());
+  const_cast<float*>(first)['!' * TinyModel::width] = NAN;
+  tiny_.save_weights();
+  LanguageModel model = load();
+  const std::vector<int32_t> expected = model.generate(start, {.max_tokens = 2}).ids;
+  expect_error([&] { model.generate(ids_of("abc!def")); }, {"not finite"});
+  EXPECT_EQ(model.generate(start, {.max_tokens = 2}).ids, expected);
+}
+
+TEST_F(Generate, TheModelsStopStringsCountBesideTheCallers) {
+  tiny_.script(ids_of(">abcdef"));
+  tiny_.write("generation_config.json", R"({"stop_strings": "de"})");
+  LanguageModel model = load();
+  EXPECT_EQ(model.generate(start, {.stop = {"f"}}).text, "abc");
+  EXPECT_EQ(model.generate(start, {.stop = {"c"}}).text, "ab");
+}
+
+TEST_F(Generate, ALengthThatIsAnOldDefaultOrIsPassedAlreadyLimitsNothing) {
+  tiny_.script(ids_of(">ab>"));
+  tiny_.configure("max_length", "20");
+  EXPECT_EQ(load().generate(start).ids.size(), TinyModel::context);
+  tiny_.write("generation_config.json", R"({"max_length": 3})");
+  EXPECT_EQ(load().generate(start).text, "ab");
+  EXPECT_EQ(load().generate(ids_of(">ab>")).ids.size(), TinyModel::context - 3);
+}
+
+TEST_F(Generate, ASettingThatIsNotSupportedIsRefusedByNameWhenItWouldMatter) {
+  const auto load_with = [&](const std::string& name, const std::string& value) {
+    tiny_.write("generation_config.json", "{\"" + name + "\": " + value + "}");
+    return load();
+  };
+  for (const auto& [name, value] : {std::pair{"num_beams", "4"},
+                                    {"num_return_sequences", "2"},
+                                    {"guidance_scale", "1.5"},
+                                    {"encoder_repetition_penalty", "1.2"},
+                                    {"encoder_no_repeat_ngram_size", "2"},
+                                    {"exponential_decay_length_penalty", "[5, 1.1]"},
+                                    {"watermarking_config", R"({"bias": 2})"},
+                                    {"max_time", "3"},
+                                    {"dola_layers", R"("high")"},
+                                    {"force_words_ids", "[[1]]"},
+                                    {"forced_eos_token_id", "[1, 2]"},
+                                    {"token_healing", "true"},
+                                    {"penalty_alpha", "0.6"}}) {
+    LanguageModel model = load_with(name, value);
+    expect_error([&] { model.generate(start); }, {"generation_config.json", name, "not supported"});
+  }
+  EXPECT_EQ(load_with("num_beams", "4").log_likelihoods(ids_of("abc")).size(), 2u);
+  LanguageModel model = load_with("top_h", "0.5");
+  EXPECT_EQ(model.generate(start, {.max_tokens = 1}).ids.size(), 1u);
+  expect_error([&] { model.generate(start, {.sampling = {.temperature = 1}}); }, {"top_h"});
+}
+
+TEST_F(Generate, AMalformedSettingIsRefusedByName) {
+  for (const auto& [name, value] : {std::pair<std::string, std::string>{"min_p", "2"},
+                                    {"repetition_penalty", "0"},
+                                    {"max_new_tokens", "0"},
+                                    {"suppress_tokens", R"(["a"])"},
+                                    {"bad_words_ids", "[1, 2]"},
+                                    {"bad_words_ids", "[[1], []]"},
+                                    {"bad_words_ids", "[[1, 272]]"},
+                                    {"sequence_bias", "[[[1]]]"},
+                                    {"sequence_bias", R"({"1": 2.0})"},
+                                    {"forced_bos_token_id", "-1"}}) {
+    tiny_.write("generation_config.json", "{\"" + name + "\": " + value + "}");
+    expect_error([&] { load(); }, {"generation_config.json", name});
+  }
+}
+
+TEST_F(Generate, ASecondAnswerHasPenaltiesOfItsOwn) {
+  const GenerateOptions options{
+      .max_tokens = 30, .sampling = {.repetition_penalty = 3}, .ignore_eos = true};
+  LanguageModel model = load();
+  const Generation first = model.generate(start, options);
+  EXPECT_NE(first.ids, model.generate(start, {.max_tokens = 30, .ignore_eos = true}).ids);
+  int count = 0;
+  model.generate(ids_of("other"), options, [&](auto) { return ++count < 3; });
+  EXPECT_EQ(model.generate(start, options).ids, first.ids);
 }
 
 TEST_F(Generate, AnAnswerThatIsBrokenOffLeavesNoTrace) {

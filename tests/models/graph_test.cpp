@@ -60,6 +60,18 @@ TEST(Sampling, TopKAndTopPKeepWhatSortingKeeps) {
   }
 }
 
+TEST(Sampling, AFilterDoesNotHideALogitThatIsNotFinite) {
+  for (const float broken : {NAN, -NAN, INFINITY}) {
+    Graph graph;
+    const Tensor logits = graph.constant(Buffer(std::vector<float>{1, 2, broken, 3}, {4}));
+    const Tensor half = full(graph, {}, 0.5);
+    const SamplingTensors values{half, half * 4, half, half, full(graph, {4}, 0.5)};
+    graph.output("id",
+                 checked(logits, unsqueeze(sample(logits, {true, true, true, true}, values), 0)));
+    EXPECT_EQ(interpret(graph, {}).at("id").values<int32_t>()[0], -1) << broken;
+  }
+}
+
 TEST(Sampling, DrawsFollowTheSoftmaxAtTheTemperature) {
   constexpr int draws = 4000;
   const std::vector<double> shares = {0.1, 0.2, 0.3, 0.4};

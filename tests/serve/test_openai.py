@@ -1,6 +1,6 @@
 """The official client against `snell serve`, on a tiny random Llama that transformers checks.
 
-One server serves every test, since each size of batch or cache has kernels of its own. Its cache
+One server serves most tests, since each size of batch or cache has kernels of its own. Its cache
 holds two contexts, so that a few clients fill it.
 """
 
@@ -8,69 +8,35 @@ import contextlib
 import copy
 import json
 import math
-import os
-import shutil
-import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-ROOT = Path(__file__).parents[2]
-sys.path += [str(ROOT / "bench"), str(ROOT / "tests/reference")]
-
-from checkpoints import random_model, random_prompts  # noqa: E402
-from harness import BUILD, DEVICE, snell_json  # noqa: E402
-from serve_client import Refused, Server  # noqa: E402
+from tiny_llama import (
+    BUILD,
+    CALL,
+    CALLING,
+    CONTEXT,
+    EOS,
+    HELLO,
+    LIMITS,
+    NEAR_TIE,
+    PAGE,
+    TOOLS,
+    Refused,
+    Server,
+    assert_greedy,
+    logits_along,
+    random_prompts,
+    serving,
+    snell_json,
+)
 
 # The client marks /v1/completions so.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
-CONTEXT = 200
-PAGE = 16 if DEVICE == "cpu" else 64
-LIMITS = ["--max-batch", 4, "--cache-tokens", 2 * PAGE * math.ceil(CONTEXT / PAGE)]
-NEAR_TIE = 1e-3
-CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
-EOS, CALLING = 256, 257
-TEMPLATE = """{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}\
-{{ m.role[0] }}:{{ m.content }}{% for c in m.tool_calls or [] %}<tool_call>
-{{ c.function | tojson }}{% endfor %}<end>{% endfor %}{{ mark | default('>') }}"""
-TOOLS = [{"type": "function", "function": {"name": "add"}}]
-HELLO = [{"role": "user", "content": "Hello"}]
-
-
-@pytest.fixture(scope="module")
-def tokenizer():
-    """A token for each byte, an EOS, and one that is a whole call of a tool."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    result = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    result.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    result.decoder = decoders.ByteLevel()
-    result.add_special_tokens(["<end>"])
-    result.add_tokens([CALL])
-    return result
-
-
-@pytest.fixture(scope="module")
-def model():
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-    return random_model("llama", vocab_size=258, eos_token_id=EOS, **sizes, **heads)
-
-
-@pytest.fixture(scope="module")
-def arguments(tmp_path_factory, model, tokenizer):
-    os.environ["SNELL_CACHE_DIR"] = str(BUILD / "test-cache")
-    folder = tmp_path_factory.mktemp("model")
-    model.save_pretrained(folder)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    return [folder, "--device", DEVICE, "--threads", 1, "--context", CONTEXT]
 
 
 @pytest.fixture(scope="module")
@@ -99,16 +65,6 @@ def complete(client, prompt, tokens=12, extra=None, **options):
 def chat(client, messages=HELLO, **options):
     options = {"max_completion_tokens": 12, "temperature": 0} | options
     return client.chat.completions.create(model="org/tiny", messages=messages, **options)
-
-
-@torch.no_grad()
-def logits_along(model, prompt, ids):
-    """What transformers gives before each of `ids`."""
-    return model(torch.tensor([prompt + ids[:-1]])).logits[0, len(prompt) - 1 :]
-
-
-def assert_greedy(logits, ids):
-    assert (logits.amax(1) - logits[range(len(ids)), ids]).max() < NEAR_TIE
 
 
 def test_the_model_is_listed_and_a_key_is_needed(client):
@@ -257,7 +213,7 @@ def test_calls_of_tools_come_whole_or_streamed(client):
     options = {"tools": TOOLS, "logit_bias": {CALLING: 100}, "max_completion_tokens": 2}
     (one,) = chat(client, parallel_tool_calls=False, **options).choices
     assert (one.finish_reason, one.message.content) == ("tool_calls", None)
-    assert [c.function.arguments for c in one.message.tool_calls] == ['{"a":1}']
+    assert [c.function.arguments for c in one.message.tool_calls] == ['{"a": 1}']
     chat(client, [*HELLO, one.message])
 
     deltas = [chunk.choices[0].delta for chunk in chat(client, stream=True, **options)]
@@ -267,6 +223,34 @@ def test_calls_of_tools_come_whole_or_streamed(client):
     assert chat(client, tool_choice="none", **options).choices[0].message.content == 2 * CALL
 
 
+def test_a_call_in_thinking_that_the_prompt_has_opened_stays_text(client):
+    options = {"tools": TOOLS, "logit_bias": {CALLING: 100}, "max_completion_tokens": 1}
+    extra = {"chat_template_kwargs": {"mark": "<think>\n"}}
+    (choice,) = chat(client, extra_body=extra, **options).choices
+    assert (choice.message.content, choice.message.tool_calls) == (CALL, None)
+
+
+def test_with_no_top_k_every_token_may_be_drawn(client):
+    drawn = set()
+    for seed in range(0, 512, 64):
+        choices = complete(client, [9], 1, n=64, seed=seed, temperature=1, top_p=1).choices
+        drawn.update(choice.token_ids[0] for choice in choices)
+    assert len(drawn) > 100
+
+
+def test_errors_have_the_codes_that_clients_look_for(client):
+    for code, ask in [
+        ("context_length_exceeded", lambda: complete(client, [1] * (CONTEXT + 1))),
+        ("context_length_exceeded", lambda: chat(client, HELLO * CONTEXT, stream=True)),
+        ("model_not_found", lambda: client.models.retrieve("other")),
+        ("invalid_api_key", lambda: client.with_options(api_key="three").models.list()),
+        (None, lambda: complete(client, [258])),
+    ]:
+        with pytest.raises(openai.APIStatusError) as refusal:
+            ask()
+        assert refusal.value.code == code
+
+
 @pytest.mark.parametrize(
     ("name", "body"),
     [
@@ -274,6 +258,8 @@ def test_calls_of_tools_come_whole_or_streamed(client):
         ("tool_choice", {"tools": TOOLS, "tool_choice": "required"}),
         ("reasoning_effort", {"reasoning_effort": "low"}),
         ("temperature", {"temperature": "hot"}),
+        ("min_p", {"min_p": 2}),
+        ("repetition_penalty", {"repetition_penalty": 0}),
         ("n", {"n": 65}),
         ("stop", {"stop": [1]}),
         ("max_tokens", {"max_tokens": 2**63}),
@@ -337,28 +323,49 @@ def test_a_client_that_leaves_frees_its_room(server, stream):
     assert after[made] - before.get(made, 0) < 8 * 64 * CONTEXT
 
 
-def test_logits_that_are_not_finite_fail_only_their_own_request(tmp_path, arguments, model):
+def test_logits_that_are_not_finite_fail_only_their_own_request(tmp_path, own_arguments, model):
     damaged = copy.deepcopy(model)
     damaged.model.embed_tokens.weight.data[7] = math.nan
-    shutil.copytree(arguments[0], tmp_path, dirs_exist_ok=True)
     damaged.save_pretrained(tmp_path)
-    server = Server([tmp_path, *arguments[1:], *LIMITS], BUILD / "snell")
 
     def ask(prompt, bias=-100, **more):
         body = {"temperature": 0, "max_tokens": 150, "ignore_eos": True, "logit_bias": {"7": bias}}
         return server.json("/v1/completions", body | {"prompt": prompt} | more)["choices"][0]
 
-    try:
+    with serving(own_arguments) as server:
         alone = ask([1, 2])
+        # The NaN is last, in a batch's spare rows, in a prefill, and in a page that is reused.
+        spoilt = [[1, 2, 3, 4, 7], [7, 1], [1, 2, 7, 3, 4, 5, 6, 8], [7] + [1] * 2 * PAGE] * 2
         with ThreadPoolExecutor(4) as pool:
-            answers = [pool.submit(ask, prompt) for prompt in [[1, 2], [1, 2, 3, 4, 7]] * 8]
+            answers = [pool.submit(ask, prompt) for each in spoilt for prompt in ([1, 2], each)]
         assert all(answer.result() == alone for answer in answers[::2])
         assert all("not finite" in str(answer.exception()) for answer in answers[1::2])
         # The model runs on past a stop string, and its failure there does not count.
         seventh = ask([1, 2], 100, max_tokens=1)["text"]
         assert all(ask([1, 2], 100, stop=seventh)["finish_reason"] == "stop" for _ in range(20))
-    finally:
-        assert server.stop() == 0
+
+
+@pytest.mark.parametrize("projection", ["k_proj", "v_proj"])
+def test_an_overflow_in_the_kv_cache_is_an_error(tmp_path, own_arguments, model, projection):
+    # Only token 7 has the first feature, and with it a key or a value far beyond f16's range.
+    large = copy.deepcopy(model)
+    embedding = large.model.embed_tokens.weight.data
+    embedding[:, 0] = 0
+    embedding[7, 0] = 100
+    getattr(large.model.layers[0].self_attn, projection).weight.data[0, 0] = 60000
+    large.half().save_pretrained(tmp_path)
+
+    with serving(own_arguments, ["--max-batch", 1, "--cache-tokens", 256]) as server:
+
+        def ask(prompt):
+            body = {"prompt": prompt, "temperature": 0, "max_tokens": 1, "logprobs": 5}
+            return server.json("/v1/completions", body)["choices"]
+
+        before = ask([1, 2])
+        for prompt in [[7], [1, 2, 3, 7, 4]]:
+            with pytest.raises(Refused, match="500.*overflows"):
+                ask(prompt)
+            assert ask([1, 2]) == before
 
 
 def test_bench_times_a_batch(arguments):

@@ -7,9 +7,9 @@ namespace snell::serve {
 namespace {
 
 void expect_reading(ToolFormat format, std::string_view answer, const std::string& text,
-                    const std::vector<ToolCall>& calls) {
+                    const std::vector<ToolCall>& calls, bool starts_thinking = false) {
   for (const size_t piece : {1, 3, 1000}) {
-    ToolCallReader reader({format, {"f", "g"}});
+    ToolCallReader reader({format, {"f", "g"}}, starts_thinking);
     std::string shown;
     std::vector<ToolCall> found;
     for (size_t at = 0; at < answer.size(); at += piece) {
@@ -25,13 +25,13 @@ TEST(ToolCalls, QwensAreTakenOutOfTheText) {
       ToolFormat::Qwen,
       "Wait <b>\n<tool_call>\n{\"name\": \"f\", \"arguments\": {\"z\": \"}</tool_call>\", "
       "\"a\": 1}}\n</tool_call>\n<tool_call>{\"name\": \"g\"}</tool_call>\n",
-      "Wait <b>", {{"f", R"({"z":"}</tool_call>","a":1})"}, {"g", "{}"}});
+      "Wait <b>", {{"f", R"({"z": "}</tool_call>", "a": 1})"}, {"g", "{}"}});
 }
 
 TEST(ToolCalls, LlamasAreTheWholeAnswer) {
   expect_reading(ToolFormat::Llama,
                  R"( {"name": "f", "parameters": {"a": "\";"}}; {"name": "g", "parameters": {}})",
-                 "", {{"f", R"({"a":"\";"})"}, {"g", "{}"}});
+                 "", {{"f", R"({"a": "\";"})"}, {"g", "{}"}});
 }
 
 TEST(ToolCalls, WhatIsNoCallLosesNothing) {
@@ -42,6 +42,53 @@ TEST(ToolCalls, WhatIsNoCallLosesNothing) {
     expect_reading(ToolFormat::Qwen, text, text, {});
     expect_reading(ToolFormat::Llama, text, text, {});
   }
+}
+
+const std::string rejected = R"(<tool_call>{"name": "f"}</tool_call>)";
+const std::string wanted = R"(<tool_call>{"name": "g"}</tool_call>)";
+
+TEST(ToolCalls, ACallThatIsOnlyThoughtOfStaysText) {
+  const std::string thought = "<think>I could send " + rejected + " but no.</think>";
+  expect_reading(ToolFormat::Qwen, thought + "No.", thought + "No.", {});
+  expect_reading(ToolFormat::Qwen, thought + "\n" + wanted, thought, {{"g", "{}"}});
+  expect_reading(ToolFormat::Qwen, wanted + thought + wanted, thought, {{"g", "{}"}, {"g", "{}"}});
+  for (const std::string& text : {"\n<think>" + rejected, "<tool_call> is a tag. " + thought}) {
+    expect_reading(ToolFormat::Qwen, text, text, {});
+  }
+  expect_reading(ToolFormat::Qwen, "<think><tool_call>{</think>" + wanted,
+                 "<think><tool_call>{</think>", {{"g", "{}"}});
+  expect_reading(ToolFormat::Llama, R"(<think>{"name": "f"}</think> {"name": "g"})",
+                 R"(<think>{"name": "f"}</think>)", {{"g", "{}"}});
+}
+
+TEST(ToolCalls, ThePromptMayHaveStartedTheThinking) {
+  EXPECT_TRUE(opens_thinking("assistant\n<think>\n"));
+  EXPECT_FALSE(opens_thinking("assistant\n<think>\n\n</think>\n\n"));
+  EXPECT_FALSE(opens_thinking("user\nWhat is <think>?\nassistant\n"));
+  expect_reading(ToolFormat::Qwen, rejected + "</think>" + wanted, rejected + "</think>",
+                 {{"g", "{}"}}, true);
+  expect_reading(ToolFormat::Llama, R"({"name": "f"})", R"({"name": "f"})", {}, true);
+}
+
+TEST(ToolCalls, ArgumentsAreTheModelsOwnText) {
+  const std::string arguments =
+      R"({"id": 123456789012345678901, "x": [0.10000000000000000001, 1.50, 1E2], "s": "\u00e9<think>"})";
+  expect_reading(ToolFormat::Qwen,
+                 R"(<tool_call>{"n": [{"arguments": 1}], "argu\u006dents" : )" + arguments +
+                     R"(, "name": "f", "z": 1}</tool_call>)" + wanted,
+                 "", {{"f", arguments}, {"g", "{}"}});
+  expect_reading(ToolFormat::Llama, R"({"name": "f", "parameters": )" + arguments + "}", "",
+                 {{"f", arguments}});
+}
+
+TEST(ToolCalls, ATemplateThatRefusesOrDropsASecondCallTakesOneATurn) {
+  const auto takes_one = [](const std::string& source) {
+    return takes_one_call_a_turn(ChatTemplate("{% set calls = messages[1].tool_calls %}" + source));
+  };
+  EXPECT_TRUE(takes_one("{{ calls[0] }}"));
+  EXPECT_TRUE(takes_one("{{ raise_exception('one') if calls | length > 1 else calls }}"));
+  EXPECT_FALSE(takes_one("{{ calls }}"));
+  EXPECT_FALSE(takes_one("no calls"));
 }
 
 TEST(ToolCalls, TheFormatIsTheOneThatTheTemplateWrites) {

@@ -48,6 +48,25 @@ TEST(Template, MessagesAndTheGenerationFlagAreItsVariables) {
   EXPECT_EQ(chat.render({}, false), "[] False");
 }
 
+TEST(Template, ReasoningIsUnderEachNameThatTransformersGivesIt) {
+  const ChatTemplate chat(
+      "{% for m in messages %}{{ m.reasoning_content }}{{ m.thinking }}{{ m.reasoning }};{% endfor "
+      "%}");
+  EXPECT_EQ(chat.render_json(R"({"messages": [{"reasoning": "a"}, {"thinking": "b"},
+    {"reasoning_content": "c"}, {"thinking": "d", "reasoning_content": "e"}, {}]})"),
+            "aaa;bb;cc;ed;;");
+}
+
+TEST(Template, AnIntegerPast64BitsPrintsExactly) {
+  const std::string list = "[123456789012345678901, -9223372036854775809, 9223372036854775808]";
+  const std::string variables = R"({"x": )" + list + "}";
+  for (const char* source :
+       {"{{ x }}", "{{ x | tojson }}", "{{ x | select('number') | map('int') | list }}"}) {
+    EXPECT_EQ(ChatTemplate(source).render_json(variables), list) << source;
+  }
+  EXPECT_THROW(ChatTemplate("{{ x[0] + 1 }}").render_json(variables), Error);
+}
+
 TEST(Template, StrftimeNowGivesTheLocalTime) {
   const auto today = [] {
     const std::time_t now = std::time(nullptr);

@@ -63,9 +63,10 @@ std::string openai_error(const HttpError& error) {
   const char* type = error.status >= 500   ? "server_error"
                      : error.status == 429 ? "rate_limit_error"
                                            : "invalid_request_error";
-  return fmt::format(R"({{"error":{{"message":{},"type":"{}","param":{},"code":null}}}})",
+  return fmt::format(R"({{"error":{{"message":{},"type":"{}","param":{},"code":{}}}}})",
                      json_string(error.what()), type,
-                     error.parameter.empty() ? "null" : json_string(error.parameter));
+                     error.parameter.empty() ? "null" : json_string(error.parameter),
+                     error.code.empty() ? "null" : json_string(error.code));
 }
 
 std::string Request::body() {
@@ -106,13 +107,14 @@ void Dispatch::admit(Request& request) {
     for (const std::string& key : options.api_keys) {
       if (is_key(std::string_view(given).substr(scheme.size()), key)) request.key = key;
     }
-    if (request.key.empty()) throw HttpError(401, "the API key is wrong");
+    if (request.key.empty()) throw HttpError(401, "the API key is wrong", "", "invalid_api_key");
   }
   if (route_->access != Access::Queued) return;
   if (++server_.requests > options.max_requests) {
     server_.requests--;
     throw HttpError(
-        429, fmt::format("the server is busy with its limit of {} requests", options.max_requests));
+        429, fmt::format("the server is busy with its limit of {} requests", options.max_requests),
+        "", "rate_limit_exceeded");
   }
   queued_ = true;
 }

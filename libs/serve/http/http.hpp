@@ -19,10 +19,12 @@ namespace snell::serve {
 /// Thrown by a handler to answer with `status`. Any other Error is a 400, but for OutOfMemory (503)
 /// and InternalError (500).
 struct HttpError : Error {
-  HttpError(int status, const std::string& message, std::string parameter = "")
-      : Error(message), status(status), parameter(std::move(parameter)) {}
+  HttpError(int status, const std::string& message, std::string parameter = "",
+            std::string code = "")
+      : Error(message), status(status), parameter(std::move(parameter)), code(std::move(code)) {}
   int status;
   std::string parameter;  ///< The part of the request that is at fault, if one is.
+  std::string code;       ///< OpenAI's name for this kind of error, if it has one.
 };
 
 /// It lives until its response has been sent.

@@ -22,17 +22,13 @@ std::string fresh_id(std::string_view prefix) {
   return fmt::format("{}{:08x}{:08x}{:08x}", prefix, source(), source(), source());
 }
 
-void append_item(std::string& items, std::string_view item) {
-  items.append(items.empty() ? "" : ",").append(item);
-}
-
 Choice::Choice(const CompletionRequest& request, size_t index,
                const std::optional<Tokenizer>& tokenizer)
     : request_(request),
       index_(index),
       tokenizer_(tokenizer),
       has_logprobs_(request.orders[index].options.logprobs.has_value()),
-      reader_(request.tools) {
+      reader_(request.tools, request.starts_thinking) {
   if (!tokenizer) return;
   const std::vector<int32_t>& prompt = request.orders[index].prompt;
   stream_.emplace(*tokenizer, request.stop, prompt);
@@ -40,13 +36,16 @@ Choice::Choice(const CompletionRequest& request, size_t index,
 }
 
 void Choice::push(NextToken token) {
-  const bool is_eos = token.finish_reason == FinishReason::Stop;
-  std::string text = stream_ && !is_eos ? stream_->push(token.id) : "";
+  std::string text = stream_ && !token.is_eos ? stream_->push(token.id) : "";
   if (stream_ && token.finish_reason) text += stream_->finish();
   if (token.finish_reason) finish_reason_ = "length";
-  const bool stopped = is_eos || (stream_ && stream_->stopped());
+  const bool stopped = token.finish_reason == FinishReason::Stop || (stream_ && stream_->stopped());
   if (stopped) finish_reason_ = "stop";
   text_ += reader_.push(text, is_finished(), calls_);
+  if (request_.tools.format != ToolFormat::None && tokenizer_->decode({&token.id, 1}).empty()) {
+    text_ +=
+        reader_.push_special(tokenizer_->decode({&token.id, 1}, /*skip_special_tokens=*/false));
+  }
   const bool has_enough = !request_.parallel_tool_calls && !calls_.empty();
   if (has_enough) calls_.resize(1);
   if (has_enough || (stopped && calls_taken_ + calls_.size() > 0)) finish_reason_ = "tool_calls";
@@ -117,7 +116,7 @@ std::string Choice::chat_logprobs() const {
   };
   std::string content;
   for (const NextToken& token : tokens_) {
-    if (token.finish_reason == FinishReason::Stop) continue;
+    if (token.is_eos) continue;
     std::string top;
     for (const auto& [id, logprob] : token.alternatives) {
       append_item(top, "{" + members(id, logprob) + "}");

@@ -1,6 +1,7 @@
 // One of an answer's choices: its tokens as text, calls and log-probabilities, and those as JSON.
 #pragma once
 
+#include "serve/openai/json_text.hpp"
 #include "serve/openai/request.hpp"
 
 namespace snell::serve {
@@ -42,8 +43,5 @@ class Choice {
 
 /// `prefix` and 24 random hexadecimal digits.
 std::string fresh_id(std::string_view prefix);
-
-/// Adds to the inside of a JSON list or object.
-void append_item(std::string& items, std::string_view item);
 
 }  // namespace snell::serve

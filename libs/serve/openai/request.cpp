@@ -4,7 +4,8 @@
 
 #include <charconv>
 
-#include "serve/openai/parameters.hpp"
+#include "serve/openai/json_text.hpp"
+#include "serve/openai/messages.hpp"
 
 namespace snell::serve {
 namespace {
@@ -46,51 +47,6 @@ Prompts read_prompts(Parameters& body, const ServedModel& served) {
   return prompts;
 }
 
-std::string read_content(Parameters& message) {
-  const OrderedJson* content = message.find("content");
-  if (!content || !content->is_array()) return message.text("content").value_or("");
-  std::string text;
-  const char* separator = "";
-  for (Parameters& part : message.objects("content")) {
-    part.only("type", R"("text")");
-    text += std::exchange(separator, "\n") + part.required_text("text");
-  }
-  return text;
-}
-
-/// As chat templates take it: the content is one string, and a call's arguments are an object.
-OrderedJson read_message(Parameters& message) {
-  std::string role = message.required_text("role");
-  if (role == "developer") role = "system";
-  if (role != "system" && role != "user" && role != "assistant" && role != "tool") {
-    throw message.error("role", "must be system, developer, user, assistant or tool");
-  }
-  if (role != "assistant") message.required("content");
-  OrderedJson result = {{"role", role}, {"content", read_content(message)}};
-  for (const char* name : {"name", "tool_call_id", "reasoning_content"}) {
-    if (const auto text = message.text(name)) result[name] = *text;
-  }
-  for (Parameters& call : message.objects("tool_calls")) {
-    call.only("type", R"("function")");
-    Parameters function = call.object("function");
-    const std::string text = function.required_text("arguments");
-    OrderedJson arguments;
-    try {
-      arguments = parse_bounded(text.empty() ? "{}" : text);
-    } catch (const HttpError& error) {
-      throw function.error("arguments", fmt::format("cannot be read: {}", error.what()));
-    }
-    result["tool_calls"].push_back(
-        {{"id", call.text("id").value_or("")},
-         {"type", "function"},
-         {"function", {{"name", function.required_text("name")}, {"arguments", arguments}}}});
-  }
-  // Clients send an answer back as they got it.
-  for (const char* name : {"annotations", "parsed", "refusal"}) message.find(name);
-  message.refuse_the_rest();
-  return result;
-}
-
 Tools read_tools(Parameters& body, const ServedModel& served) {
   Tools tools;
   for (Parameters& tool : body.objects("tools")) {
@@ -109,26 +65,42 @@ Tools read_tools(Parameters& body, const ServedModel& served) {
   throw body.error("tools", "needs a chat template that writes calls as Llama 3 or Qwen does");
 }
 
-std::vector<int32_t> read_chat(Parameters& body, const ServedModel& served, const Tools& tools) {
-  const Tokenizer& tokenizer = tokenizer_for(body, "messages", served);
+/// The prompt. The template's variables are cut from `text`, the body as it was written.
+std::string lay_out_chat(Parameters& body, std::string_view text, const ServedModel& served,
+                         const Tools& tools) {
   if (!served.chat_template) {
     throw body.error("messages", "needs a chat template, and the model has none");
   }
-  OrderedJson variables = {{"add_generation_prompt", true}};
-  if (body.find("chat_template_kwargs")) {
+  // Of two members with one name, the later counts.
+  std::string variables = R"("add_generation_prompt":true)";
+  if (const OrderedJson* given = body.find("chat_template_kwargs")) {
     Parameters extra = body.object("chat_template_kwargs");
     for (const char* name : {"messages", "tools"}) extra.only(name, "null");
-    variables.update(body.required("chat_template_kwargs"));
+    const std::string_view object = member_text(text, "chat_template_kwargs");
+    if (!given->empty()) append_item(variables, object.substr(1, object.size() - 2));
   }
-  for (Parameters& message : body.objects("messages")) {
-    variables["messages"].push_back(read_message(message));
-  }
-  if (variables["messages"].is_null()) throw body.error("messages", "must have a message");
-  if (!tools.names.empty()) variables["tools"] = body.required("tools");
+  append_item(variables, R"("messages":)" + read_messages(body, served.one_call_a_turn));
+  if (!tools.names.empty())
+    append_item(variables, fmt::format(R"("tools":{})", member_text(text, "tools")));
   try {
-    return tokenizer.encode(served.chat_template->render_json(variables.dump()), false);
+    return served.chat_template->render_json("{" + variables + "}");
   } catch (const Error& error) {
     throw body.error("messages", fmt::format("cannot be laid out: {}", error.what()));
+  }
+}
+
+/// Returns the prompt, and fills in what `request` says of tools and thinking.
+std::vector<int32_t> read_chat(Parameters& body, std::string_view text, const ServedModel& served,
+                               CompletionRequest& request) {
+  request.tools = read_tools(body, served);
+  request.parallel_tool_calls = body.flag("parallel_tool_calls").value_or(true);
+  const Tokenizer& tokenizer = tokenizer_for(body, "messages", served);
+  const std::string prompt = lay_out_chat(body, text, served, request.tools);
+  request.starts_thinking = opens_thinking(prompt);
+  try {
+    return tokenizer.encode(prompt, /*add_special_tokens=*/false);
+  } catch (const Error& error) {
+    throw body.error("messages", fmt::format("cannot be encoded: {}", error.what()));
   }
 }
 
@@ -171,6 +143,10 @@ SequenceOptions read_options(Parameters& body, bool is_chat, const ServedModel& 
   if (const auto given = body.integer("top_k", -1, INT32_MAX)) {
     options.sampling.top_k = std::max<int64_t>(*given, 0);
   }
+  if (const auto given = body.number("min_p", 0, 1)) options.sampling.min_p = given;
+  if (const auto given = body.number("repetition_penalty", 1e-9, 1e9)) {
+    options.sampling.repetition_penalty = given;
+  }
   options.seed = body.integer("seed", INT64_MIN, INT64_MAX);
   options.ignore_eos = body.flag("ignore_eos").value_or(false);
   options.presence_penalty = body.number("presence_penalty", -2, 2).value_or(0);
@@ -200,9 +176,7 @@ void pass_over_neutral(Parameters& body) {
                                       {"service_tier", R"("auto")"},
                                       {"store", "false"},
                                       {"best_of", "1"},
-                                      {"suffix", R"("")"},
-                                      {"repetition_penalty", "1"},
-                                      {"min_p", "0"}}) {
+                                      {"suffix", R"("")"}}) {
     body.only(name, neutral);
   }
 }
@@ -212,7 +186,7 @@ void pass_over_neutral(Parameters& body) {
 void ServedModel::require_name(const std::string& wanted) const {
   if (wanted == name) return;
   throw HttpError(404, fmt::format("there is no model '{}': this server has '{}'", wanted, name),
-                  "model");
+                  "model", "model_not_found");
 }
 
 CompletionRequest read_completion_request(std::string_view text, bool is_chat,
@@ -236,12 +210,11 @@ CompletionRequest read_completion_request(std::string_view text, bool is_chat,
   if (request.echo && options.logprobs)
     throw body.error("echo", "is not supported with 'logprobs'");
   if (!request.stop.empty()) tokenizer_for(body, "stop", served);
-  if (is_chat) {
-    request.tools = read_tools(body, served);
-    request.parallel_tool_calls = body.flag("parallel_tool_calls").value_or(true);
-  }
+  const std::vector<std::string>& own_stops = served.model.stop_strings();
+  if (!options.ignore_eos)
+    request.stop.insert(request.stop.end(), own_stops.begin(), own_stops.end());
   const Prompts prompts =
-      is_chat ? Prompts{read_chat(body, served, request.tools)} : read_prompts(body, served);
+      is_chat ? Prompts{read_chat(body, text, served, request)} : read_prompts(body, served);
   pass_over_neutral(body);
   body.refuse_the_rest();
 
@@ -252,7 +225,9 @@ CompletionRequest read_completion_request(std::string_view text, bool is_chat,
     try {
       served.model.check(prompt, options);
     } catch (const Error& error) {
-      throw HttpError(400, error.what(), is_chat ? "messages" : "prompt");
+      const bool is_too_long = std::ssize(prompt) > served.model.context();
+      throw HttpError(400, error.what(), is_chat ? "messages" : "prompt",
+                      is_too_long ? "context_length_exceeded" : "");
     }
     for (size_t i = 0; i < request.n; i++) {
       request.orders.push_back({prompt, options});

@@ -12,6 +12,7 @@ struct ServedModel {
   SamplingOptions defaults;
   std::optional<ChatTemplate> chat_template = model.chat_template();
   ToolFormat tool_format = chat_template ? tool_format_of(*chat_template) : ToolFormat::None;
+  bool one_call_a_turn = chat_template && takes_one_call_a_turn(*chat_template);
 
   /// Throws a 404 unless that is its name.
   void require_name(const std::string& wanted) const;
@@ -28,6 +29,7 @@ struct CompletionRequest {
   bool return_token_ids = false;
   Tools tools;
   bool parallel_tool_calls = true;
+  bool starts_thinking = false;  ///< Whether the prompt has opened the model's thinking.
 };
 
 /// Throws HttpError, naming the parameter, for whatever cannot be honoured.

@@ -123,6 +123,7 @@ Value wordcount(In value, Args) {
 Value to_float(In value, Args args) {
   const auto [fallback] = args.bind("default");
   if (value.defined().is_number()) return value.number();
+  if (value.is<LongInteger>()) return to_float(value.long_integer().digits, args);
   const auto number = value.is<std::string>() ? parse_number<double>(value) : std::nullopt;
   return number ? *number : fallback.or_else(0.0);
 }
@@ -130,6 +131,7 @@ Value to_float(In value, Args args) {
 Value to_int(In value, Args args) {
   const auto [fallback, base] = args.bind("default", "base");
   if (value.is_integer()) return value.integer();
+  if (value.is<LongInteger>()) return value;
   if (value.is<std::string>()) {
     const int radix = std::clamp<int64_t>(base.or_else(10).integer(), 2, 36);
     if (const auto number = parse_number<int64_t>(value, radix)) return *number;

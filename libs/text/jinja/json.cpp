@@ -18,9 +18,12 @@ class Builder {
   bool boolean(bool flag) { return add(flag); }
   bool number_integer(int64_t number) { return add(number); }
   bool number_unsigned(uint64_t number) {
-    return number > INT64_MAX ? add(static_cast<double>(number)) : add(number);
+    return number > INT64_MAX ? add(LongInteger{std::to_string(number)}) : add(number);
   }
-  bool number_float(double number, const std::string&) { return add(number); }
+  bool number_float(double number, const std::string& text) {
+    const bool is_whole = text.find_first_not_of("-0123456789") == text.npos;
+    return is_whole ? add(LongInteger{text}) : add(number);
+  }
   bool string(std::string& text) { return add(std::move(text)); }
   bool key(std::string& text) { return string(text); }
   bool binary(nlohmann::json::binary_t&) { return false; }
@@ -81,6 +84,7 @@ class Writer {
   static std::string scalar(const Value& value) {
     if (value.is<None>()) return "null";
     if (value.is<bool>()) return value.truth() ? "true" : "false";
+    if (value.is<LongInteger>()) return repr(value);
     if (!value.defined().is_number()) fail("a {} cannot be written as JSON", value.type_name());
     const std::string number = repr(value);
     if (number.ends_with("inf")) return value.number() < 0 ? "-Infinity" : "Infinity";

@@ -150,6 +150,8 @@ Value apply_operator(std::string_view op, const Value& left, const Value& right)
 bool equal(const Value& left, const Value& right) {
   if (left.is_integer() && right.is_integer()) return left.integer() == right.integer();
   if (left.is_number() && right.is_number()) return left.number() == right.number();
+  if (both<LongInteger>(left, right))
+    return left.long_integer().digits == right.long_integer().digits;
   if (both<std::string>(left, right)) return left.string() == right.string();
   if (both<List>(left, right)) {
     return left.list_kind() == right.list_kind() &&

@@ -85,6 +85,7 @@ std::string repr(const Value& value) {
   if (value.is<None>()) return "None";
   if (value.is<bool>()) return value.truth() ? "True" : "False";
   if (value.is<int64_t>()) return std::to_string(value.integer());
+  if (value.is<LongInteger>()) return value.long_integer().digits;
   if (value.is<double>()) return repr_number(value.number());
   if (value.is<std::string>()) return repr_string(value.string());
   if (value.is<List>()) return repr_list(value.list(), value.list_kind() == ListKind::Tuple);

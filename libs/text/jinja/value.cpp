@@ -49,6 +49,10 @@ Value::Value(std::string text) : weight_(text.size()) {
   data_ = std::make_shared<const std::string>(std::move(text));
 }
 
+Value::Value(LongInteger number) : weight_(number.digits.size()) {
+  data_ = std::make_shared<const LongInteger>(std::move(number));
+}
+
 Value::Value(List items, ListKind kind) : list_kind_(kind) {
   for (const Value& item : items) add_part(item);
   data_ = std::make_shared<const List>(std::move(items));
@@ -102,6 +106,7 @@ int64_t Value::integer() const {
   return is<bool>() ? std::get<bool>(data_) : expect<int64_t>("an integer");
 }
 double Value::number() const { return is_integer() ? integer() : expect<double>("a number"); }
+const LongInteger& Value::long_integer() const { return *expect<LongInteger>("a long integer"); }
 const std::string& Value::string() const { return *expect<std::string>("a string"); }
 const List& Value::list() const { return *expect<List>("a list"); }
 const Dict& Value::dict() const { return *expect<Dict>("a dict"); }
@@ -117,8 +122,17 @@ bool Value::truth() const {
 }
 
 std::string_view Value::type_name() const {
-  constexpr std::string_view names[] = {"undefined", "none", "bool", "int",      "float",
-                                        "str",       "list", "dict", "function", "namespace"};
+  constexpr std::string_view names[] = {"undefined",
+                                        "none",
+                                        "bool",
+                                        "int",
+                                        "float",
+                                        "str",
+                                        "list",
+                                        "dict",
+                                        "function",
+                                        "namespace",
+                                        "integer past 64 bits"};
   return list_kind_ == ListKind::Tuple ? "tuple" : names[data_.index()];
 }
 

@@ -51,6 +51,10 @@ struct Undefined {
   std::string name;
 };
 struct None {};
+/// An integer from JSON that does not fit 64 bits. It prints exactly, and arithmetic on it fails.
+struct LongInteger {
+  std::string digits;
+};
 using List = std::vector<Value>;
 using Function = std::function<Value(const Arguments&)>;
 
@@ -70,6 +74,7 @@ class Value {
   Value(bool flag) : data_(flag) {}
   template <std::integral Integer>
   Value(Integer number) : data_(static_cast<int64_t>(number)) {}
+  Value(LongInteger number);
   Value(double number) : data_(number) {}
   Value(std::string text);
   Value(std::string_view text) : Value(std::string(text)) {}
@@ -92,6 +97,7 @@ class Value {
   // Each fails if the value is of another type.
   int64_t integer() const;
   double number() const;
+  const LongInteger& long_integer() const;
   const std::string& string() const;
   const List& list() const;
   const Dict& dict() const;
@@ -120,7 +126,7 @@ class Value {
   void add_part(const Value& part);
 
   std::variant<Stored<Undefined>, None, bool, int64_t, double, Stored<std::string>, Stored<List>,
-               Stored<Dict>, Stored<Function>, Namespace>
+               Stored<Dict>, Stored<Function>, Namespace, Stored<LongInteger>>
       data_;
   uint32_t weight_ = 0;
   uint16_t depth_ = 0;

@@ -1,0 +1,44 @@
+#include "serve/openai/json_text.hpp"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+namespace snell::serve {
+
+size_t value_length(std::string_view text) {
+  if (text.find_first_of("{[\"") != 0)
+    return std::min(text.find_first_of(",]} \t\r\n"), text.size());
+  int depth = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); at++) {
+    const char c = text[at];
+    if (c == '"') in_string = !in_string;
+    if (in_string && c == '\\') at++;
+    if (in_string) continue;
+    depth += (c == '{' || c == '[') - (c == '}' || c == ']');
+    if (depth <= 0) return at + 1;
+  }
+  return text.size();
+}
+
+std::string_view member_text(std::string_view object, std::string_view name) {
+  size_t at = object.find('{') + 1;
+  const auto next_value = [&] {
+    at = object.find_first_not_of(",: \t\r\n", at);
+    const std::string_view value = object.substr(at, value_length(object.substr(at)));
+    at += value.size();
+    return value;
+  };
+  std::string_view found;
+  for (std::string_view key; !(key = next_value()).empty();) {
+    const std::string_view value = next_value();
+    if (nlohmann::json::parse(key).get<std::string>() == name) found = value;
+  }
+  return found;
+}
+
+void append_item(std::string& items, std::string_view item) {
+  items.append(items.empty() ? "" : ",").append(item);
+}
+
+}  // namespace snell::serve

@@ -1,0 +1,22 @@
+// JSON as it was written. Parsing it and writing it again would round a long number.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace snell::serve {
+
+/// What JSON allows between its tokens.
+inline constexpr const char* json_blanks = " \t\r\n";
+
+/// The length of the JSON value that `text` starts with, or all of it if that never ends.
+size_t value_length(std::string_view text);
+
+/// The value of a member of `object`, which must be a valid JSON object. Empty if there is none; of
+/// several with that name, the last.
+std::string_view member_text(std::string_view object, std::string_view name);
+
+/// Adds to the inside of a JSON list or object.
+void append_item(std::string& items, std::string_view item);
+
+}  // namespace snell::serve
