@@ -116,6 +116,10 @@ CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::s
       .add_option("--memory", memory,
                   "Bytes that each rank may use (default: its share of the free)")
       ->check(between(1.0, 1e18, "a number of bytes, such as 8e9"));
+  // The variable also reaches compiled files, and the server's worker processes.
+  command.add_flag_callback(
+      "--check", [] { setenv("SNELL_CHECK", "1", 1); },
+      "Compare every kernel with its terms on each run's data; slow");
   add_steering(command, options.steering);
   add_json(command, arguments);
   return command;

@@ -50,6 +50,9 @@ struct CompileOptions {
   /// Called at least five times a second during a search. Returning false ends the search.
   std::function<bool(const SearchProgress&)> on_progress;
   Steering steering;
+  /// Whether every run compares each kernel with its terms in f64, on the run's own data, and
+  /// throws Error with the name of one that deviates. It is slow. SNELL_CHECK=1 turns it on too.
+  bool check = false;
 };
 
 /// One launch: a kernel, or several independent ones that start together.

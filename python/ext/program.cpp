@@ -9,7 +9,7 @@ namespace {
 Program compile_graph(const Graph& graph, double search_seconds,
                       const std::optional<Device>& device, bool libraries, bool tf32,
                       int activation_bits, std::optional<size_t> memory_limit,
-                      const std::optional<Arrays>& examples) {
+                      const std::optional<Arrays>& examples, bool check) {
   const auto uninterrupted = [](const SearchProgress&) {
     const nb::gil_scoped_acquire acquire;
     return !PyErr_Occurred() && PyErr_CheckSignals() == 0;
@@ -21,7 +21,8 @@ Program compile_graph(const Graph& graph, double search_seconds,
                                .activation_bits = activation_bits,
                                .memory_limit = memory_limit,
                                .examples = examples ? to_buffers(*examples) : Buffers(),
-                               .on_progress = uninterrupted};
+                               .on_progress = uninterrupted,
+                               .check = check};
   Program program;
   {
     const nb::gil_scoped_release release;
@@ -70,7 +71,8 @@ void bind_program(nb::module_& module) {
 
   module.def("compile", compile_graph, "graph"_a, nb::kw_only(), "search_seconds"_a = 0.0,
              "device"_a = nb::none(), "libraries"_a = true, "tf32"_a = false,
-             "activation_bits"_a = 0, "memory_limit"_a = nb::none(), "examples"_a = nb::none());
+             "activation_bits"_a = 0, "memory_limit"_a = nb::none(), "examples"_a = nb::none(),
+             "check"_a = false);
 }
 
 }  // namespace snell::python

@@ -1,10 +1,12 @@
 // From a graph to a program, stage by stage.
 #include <algorithm>
 
+#include "compile/checker.hpp"
 #include "compile/program.hpp"
 #include "compile/report.hpp"
 #include "runtime/binaries.hpp"
 #include "runtime/system.hpp"
+#include "search/stored.hpp"
 #include "snell/estimate.hpp"
 
 namespace snell {
@@ -96,23 +98,19 @@ class Notes {
 };
 
 /// For each step, its pin or its stored winner if it has one, else the cost model's choice.
-Selections select(const Plan& plan, Space& space, Results& results, const Steering& steering) {
-  Selections selections;
+Selections select(const Plan& plan, Space& space, Results& results, Backend& backend,
+                  const Steering& steering) {
+  Selections selections = stored_winners(plan, space, results, backend, steering.pins);
   for (const Step& step : plan.steps) {
     if (selections.contains(step.hash)) continue;
-    const std::optional<Result> stored = results.winner(space.key(step));
-    std::optional<Candidate> winner = stored ? space.parse(step, stored->candidate) : std::nullopt;
-    if (const auto pin = steering.pins.find(hex(step.hash)); pin != steering.pins.end()) {
-      winner = space.parse(step, pin->second);
-      if (!winner) {
-        fail("'{}' is not a legal schedule for the kernel {}; one is '{}'", pin->second, pin->first,
-             space.print(step, space.first(step)));
-      }
+    const auto pin = steering.pins.find(hex(step.hash));
+    const std::optional<Candidate> chosen =
+        pin == steering.pins.end() ? space.first(step) : space.parse(step, pin->second);
+    if (!chosen) {
+      fail("'{}' is not a legal schedule for the kernel {}; one is '{}'", pin->second, pin->first,
+           space.print(step, space.first(step)));
     }
-    Selection& selection = selections[step.hash] = {winner ? *winner : space.first(step)};
-    selection.draft = space.draft(step, selection.candidate);
-    // If this release writes other code for it, it counts as unmeasured until the next search.
-    if (winner && stored && stored->source == selection.draft.hash) selection.result = stored;
+    selections[step.hash] = {*chosen, space.draft(step, *chosen)};
   }
   return selections;
 }
@@ -127,6 +125,7 @@ std::map<Hash, Routine> build(Selections& selections, Backend& backend) {
   std::map<Hash, Routine> routines;
   auto next = binaries.begin();
   for (auto& [hash, selection] : selections) {
+    selection.binaries.clear();
     while (selection.binaries.size() < selection.draft.launches.size())
       selection.binaries.push_back(*next++);
     routines[hash] = selection.draft.load(backend, selection.binaries);
@@ -153,7 +152,7 @@ size_t arena_bytes(const Plan& plan, const Selections& selections) {
 /// The planner knows nothing of the arena's gaps or of a kernel's own temporaries, so it aims lower
 /// until they fit too.
 std::pair<Plan, Selections> plan_within_limit(const Graph& graph, const CompileOptions& options,
-                                              Space& space, Results& results) {
+                                              Space& space, Results& results, Backend& backend) {
   constexpr int most_tries = 8;
   const CostModel cost = [&](const Kernel& kernel) { return space.cost(kernel); };
   const std::optional<size_t> limit = options.memory_limit;
@@ -161,7 +160,7 @@ std::pair<Plan, Selections> plan_within_limit(const Graph& graph, const CompileO
   size_t least = SIZE_MAX;
   for (int tries = 0; tries < most_tries; tries++) {
     Plan plan = make_plan(graph, cost, aim);
-    Selections selections = select(plan, space, results, options.steering);
+    Selections selections = select(plan, space, results, backend, options.steering);
     const size_t bytes = limit ? arena_bytes(plan, selections) : 0;
     if (!limit || bytes <= *limit) return {std::move(plan), std::move(selections)};
     least = std::min(least, bytes);
@@ -182,6 +181,7 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   };
   const Device device = options.device ? *options.device : device_for(graph);
   const Target target = target_for(device, options);
+  const bool checks = environment_asks_for_checks() || options.check;
   check_types(graph, device);
   const std::string obstacle = device.backend()->obstacle(device.backend()->instruction_set());
   if (options.search.count() > 0 && !obstacle.empty()) fail("cannot search, since {}", obstacle);
@@ -191,7 +191,7 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   const Notes notes(graph, *device.backend(), space);
   const Graph placed = placed_on(device, graph);
   Results results(target.kind);
-  auto [plan, selections] = plan_within_limit(placed, options, space, results);
+  auto [plan, selections] = plan_within_limit(placed, options, space, results, *device.backend());
   notes.keep();
   done("planned and scheduled");
   std::map<Hash, Routine> routines = build(selections, *device.backend());
@@ -199,7 +199,8 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   Program program;
   program.data_ = std::make_shared<Program::Data>(
       placed, Permissions{options.libraries, options.tf32, options.activation_bits},
-      std::move(plan), device, std::move(routines));
+      std::move(plan), device, std::move(routines),
+      checks ? make_checker(device, target) : StepRunner());
   Executable& executable = program.data_->executable;
   done("loaded");
   const SearchProgress searched =
@@ -213,6 +214,20 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   if (debug_level() >= 2)
     fmt::print(stderr, "{}{}", executable.plan().str(), program.report().str());
   return program;
+}
+
+StepRunner checker_for_loaded_plan(Plan& plan, const Graph& graph, const Permissions& permissions,
+                                   const Device& device) {
+  const Target target = target_for(
+      device, {.tf32 = permissions.tf32, .activation_bits = permissions.activation_bits});
+  Space space(target);
+  const Plan again = make_plan(graph, [&](const Kernel& kernel) { return space.cost(kernel); });
+  for (Step& step : plan.steps) {
+    const auto found = std::ranges::find(again.steps, step.hash, &Step::hash);
+    if (found == again.steps.end()) return {};
+    step.kernels = found->kernels;
+  }
+  return make_checker(device, target);
 }
 
 std::vector<bool> stored_nodes(const Graph& graph, const std::set<std::string>& weights,

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/devices.hpp"
+#include "compile/checker.hpp"
 #include "compile/program.hpp"
 #include "graph/container.hpp"
 #include "graph/expr_parts.hpp"
@@ -134,6 +135,13 @@ struct CompiledFile::Parts {
         });
     if (const std::string reason = load_code_of(saved, *device.backend()); !reason.empty())
       return compile_again(graph, saved.permissions, device, reason);
+    StepRunner checker;
+    if (environment_asks_for_checks()) {
+      checker = checker_for_loaded_plan(saved.plan, graph, saved.permissions, device);
+      if (!checker)
+        return compile_again(graph, saved.permissions, device,
+                             "SNELL_CHECK needs the terms of its kernels, which it does not hold");
+    }
 
     for (size_t id = 0; id < saved.plan.slots.size(); id++) {
       Slot& slot = saved.plan.slots[id];
@@ -144,8 +152,9 @@ struct CompiledFile::Parts {
     for (size_t i = 0; i < saved.steps.size(); i++)
       routines[saved.steps[i]] = std::move(saved.routines.at(i));
     Program program;
-    program.data_ = std::make_shared<Program::Data>(graph, saved.permissions, std::move(saved.plan),
-                                                    device, std::move(routines));
+    program.data_ =
+        std::make_shared<Program::Data>(graph, saved.permissions, std::move(saved.plan), device,
+                                        std::move(routines), std::move(checker));
     program.data_->instruction_set = saved.instruction_set;
     program.data_->report = std::move(saved.report);
     return program;

@@ -75,6 +75,8 @@ class Backend {
   virtual std::unique_ptr<Batch> record(std::vector<Call> calls) = 0;
   /// Runs the calls in a queue of the caller's, if the device has queues, and does not wait.
   virtual void issue(std::vector<Call> calls, void* /*queue*/) { record(std::move(calls))->run(); }
+  /// Waits for all the work in such a queue. Returns false at once if the queue only records work.
+  virtual bool finish(void* /*queue*/) { return true; }
 };
 
 /// Host memory, as Backend::allocate promises it.

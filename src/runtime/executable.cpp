@@ -65,11 +65,13 @@ size_t bytes_of(const Param& param, std::span<const int64_t> symbols) {
   return static_cast<size_t>(bytes);
 }
 
-Executable::Executable(Plan plan, const Device& device, std::map<Hash, Routine> routines)
+Executable::Executable(Plan plan, const Device& device, std::map<Hash, Routine> routines,
+                       StepRunner step_runner)
     : plan_(std::move(plan)),
       device_(device),
       backend_(*device.backend()),
-      routines_(std::move(routines)) {
+      routines_(std::move(routines)),
+      step_runner_(std::move(step_runner)) {
   if (has_external_calls(plan_) && !backend_.takes_external_calls())
     fail("compile: {} cannot make external calls", device.name());
   for (int id = 0; id < std::ssize(plan_.slots); id++) {
@@ -94,16 +96,31 @@ void Executable::run_steps_at_load() {
   bind(binding, {});
   // A program for another machine can only be saved.
   const bool runs_here = backend_.obstacle(backend_.instruction_set()).empty();
-  // One at a time, since a kernel reads constants before it waits for the one before it.
-  for (size_t step = 0; runs_here && step < plan_.steps.size(); step++) {
-    for (Call& call : calls_of(step, 1)) backend_.record({std::move(call)})->run();
-  }
+  if (runs_here) run_step_by_step(binding.symbols, addresses_);
   std::erase_if(steps, [](const Step& step) { return step.at_load; });
   steps_at_load_ = std::exchange(plan_.steps, std::move(steps));
   bound_.reset();
   std::set<int> needed;
   for (const Step& step : plan_.steps) needed.insert(step.slots.begin(), step.slots.end());
   std::erase_if(kept_, [&](const auto& entry) { return !needed.contains(entry.first); });
+}
+
+void Executable::run_step_by_step(const std::vector<int64_t>& symbols,
+                                  const std::vector<void*>& addresses) {
+  for (size_t at = 0; at < plan_.steps.size(); at++) {
+    const Step& step = plan_.steps[at];
+    const std::vector<Call> calls = calls_of(at, 1, symbols, addresses);
+    // One at a time, since a kernel reads constants before it waits for the one before it.
+    const auto launch = [&](std::span<const Call> some) {
+      for (const Call& call : some) backend_.record({call})->run();
+    };
+    const auto kernels = [&] {
+      launch(std::span(calls).first(calls.size() - step.afterwards.size()));
+    };
+    step_runner_ ? step_runner_({plan_, step, routines_.at(step.hash), symbols, addresses, kernels})
+                 : kernels();
+    launch(std::span(calls).last(step.afterwards.size()));
+  }
 }
 
 Plan Executable::whole_plan() const {
@@ -217,6 +234,8 @@ void Executable::issue(const Invocation& given) {
         address && (slot.port < 0 || scratch_.leases[id].bytes == 0))
       addresses[id] = address;
   }
+  if (step_runner_ && backend_.finish(given.stream))
+    return run_step_by_step(given.symbols, addresses);
   backend_.issue(calls_of(0, plan_.steps.size(), given.symbols, addresses), given.stream);
 }
 
@@ -314,7 +333,11 @@ Buffers Executable::run(const Buffers& inputs, const Buffers& outputs) {
   Binding binding = binding_for(symbols, inputs, results);
   use_mailbox(binding, results);
   bind(std::move(binding), inputs);
-  if (Batch* all = batch()) all->run();
+  if (step_runner_) {
+    run_step_by_step(symbols, addresses_);
+  } else if (Batch* all = batch()) {
+    all->run();
+  }
   for (size_t id = 0; id < plan_.slots.size(); id++) {
     const Slot& slot = plan_.slots[id];
     if (slot.kind != SlotKind::Output && !is_updated(slot)) continue;
@@ -331,6 +354,7 @@ Buffers Executable::run(const Buffers& inputs, const Buffers& outputs) {
 }
 
 std::function<Buffers()> Executable::start() {
+  if (step_runner_) return {};
   const std::vector<int64_t> symbols = plan_.signature.bind({});
   const Buffers results = results_for(symbols, {});
   const std::scoped_lock lock(turn_);

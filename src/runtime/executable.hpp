@@ -22,10 +22,24 @@ struct Routine {
   std::vector<Param> temporaries;
 };
 
+/// A step that is about to run.
+struct StepRun {
+  const Plan& plan;
+  const Step& step;
+  const Routine& routine;
+  const std::vector<int64_t>& symbols;
+  const std::vector<void*>& addresses;  ///< By slot.
+  std::function<void()> launch;         ///< Runs its kernels, and waits for them.
+};
+/// Launches a step, and may look at the memory before and after.
+using StepRunner = std::function<void(const StepRun&)>;
+
 class Executable {
  public:
-  /// `routines` are by the steps' hashes. Runs the steps that need only constants.
-  Executable(Plan plan, const Device& device, std::map<Hash, Routine> routines);
+  /// `routines` are by the steps' hashes. Runs the steps that need only constants. With a
+  /// `step_runner`, those and the steps of every run go through it one by one.
+  Executable(Plan plan, const Device& device, std::map<Hash, Routine> routines,
+             StepRunner step_runner = {});
 
   Buffers run(const Buffers& inputs, const Buffers& outputs);
   /// As Program::start, but empty where the run has to wait until its results are asked for.
@@ -85,12 +99,14 @@ class Executable {
     return calls_of(first, count, bound_->symbols, addresses_);
   }
   Batch* batch();
+  void run_step_by_step(const std::vector<int64_t>& symbols, const std::vector<void*>& addresses);
 
   Plan plan_;
   std::vector<Step> steps_at_load_;
   Device device_;
   Backend& backend_;
   std::map<Hash, Routine> routines_;
+  StepRunner step_runner_;
   std::map<int, Buffer> kept_;  ///< By slot: constants and state, on the device.
 
   std::mutex turn_;

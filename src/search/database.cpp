@@ -19,6 +19,11 @@ constexpr const char* tables[] = {
     "PRIMARY KEY (kernel, device, candidate))",
 };
 
+/// Winners from elsewhere wait here until they have been checked. A file need not have this table.
+constexpr const char* imported_table =
+    "TABLE imported (kernel TEXT, device TEXT, candidate TEXT, source TEXT, seconds REAL, "
+    "deviation REAL, made REAL, PRIMARY KEY (kernel, device))";
+
 }  // namespace
 
 std::filesystem::path results_file() { return cache::directory() / "results.sqlite"; }
@@ -31,6 +36,7 @@ Database::Database(const std::filesystem::path& path, bool writes, int milliseco
   handle_.reset(handle, sqlite3_close);
   check(status);
   sqlite3_busy_timeout(handle, milliseconds);
+  query("PRAGMA temp_store = MEMORY");
   query(writes ? "BEGIN IMMEDIATE" : "BEGIN");
   const auto number = [&](const std::string& sql) { return std::stoi(query(sql).at(0).at(0)); };
   if (writes && number("SELECT count(*) FROM sqlite_master") == 0) {
@@ -44,6 +50,8 @@ Database::Database(const std::filesystem::path& path, bool writes, int milliseco
     fail("{} has format version {}, and this Snell reads up to {}: it needs a newer Snell",
          path_.string(), version, format_version);
   }
+  if (number("SELECT count(*) FROM sqlite_master WHERE name = 'imported'") == 0)
+    query(fmt::format("CREATE {} {}", writes ? "" : "TEMP", imported_table));
   query("COMMIT");
 }
 

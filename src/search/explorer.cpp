@@ -1,6 +1,7 @@
 #include "search/explorer.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 namespace snell {
 
@@ -9,6 +10,30 @@ std::multimap<double, Candidate> Explorer::alternatives() const {
   for (Candidate& other : space_.alternatives(step_))
     ranked.emplace(space_.estimate(step_, other), std::move(other));
   return ranked;
+}
+
+std::vector<Candidate> Explorer::replacements() const {
+  constexpr size_t likeliest = 3, most = 16;
+  std::multimap<double, Candidate> ranked = alternatives();
+  // The kernels of a step may all have the same fault, so each form is also tried for all at once.
+  std::map<size_t, Candidate> alike;
+  for (const auto& [estimate, other] : ranked | std::views::reverse) {
+    for (size_t k = 0; k < other.size(); k++)
+      alike.try_emplace(other[k].form, ranked.begin()->second).first->second[k] = other[k];
+  }
+  for (const auto& [form, other] : alike) ranked.emplace(space_.estimate(step_, other), other);
+
+  std::vector<Candidate> chosen;
+  std::set<std::string> texts;
+  std::set<std::vector<size_t>> tried_forms;
+  for (const auto& [estimate, other] : ranked) {
+    std::vector<size_t> forms;
+    for (const Choice& choice : other) forms.push_back(choice.form);
+    const bool is_wanted = tried_forms.insert(forms).second || chosen.size() < likeliest;
+    if (is_wanted && chosen.size() < most && texts.insert(space_.print(step_, other)).second)
+      chosen.push_back(other);
+  }
+  return chosen;
 }
 
 std::vector<Candidate> Explorer::open(size_t count) {

@@ -15,8 +15,8 @@ class Explorer {
   Explorer(Space& space, const Step& step, uint64_t seed)
       : space_(space), step_(step), random_(seed) {}
 
-  /// The other forms and kinds of schedule, by their estimates.
-  std::multimap<double, Candidate> alternatives() const;
+  /// What to try in place of a first plan that is wrong: the likeliest few, and then other forms.
+  std::vector<Candidate> replacements() const;
   /// The root's first children: up to `count` promising alternatives, and every library's.
   std::vector<Candidate> open(size_t count);
   /// A new child of a leader, unless this try finds none. Something must have been recorded.
@@ -25,6 +25,9 @@ class Explorer {
   size_t proposed() const { return proposed_.size(); }
 
  private:
+  /// The other forms and kinds of schedule, by their estimates.
+  std::multimap<double, Candidate> alternatives() const;
+
   Space& space_;
   const Step& step_;
   Random random_;

@@ -29,17 +29,28 @@ void make_directory() {
   if (error) fail("cannot make {}: {}", cache::directory().string(), error.message());
 }
 
-/// Where both have a winner, the faster stays. Returns the number of winners in `from`.
-size_t merge(Database& into, const fs::path& from) {
+/// For each kernel, the imported winner if it has one, else its own.
+constexpr const char* listed_winners =
+    "(SELECT * FROM imported UNION ALL SELECT * FROM winners WHERE (kernel, device) NOT IN (SELECT "
+    "kernel, device FROM imported))";
+
+/// Adds the trials in `from`, and to `table` its winners that are faster than any in `into`.
+/// Returns the number of kernels in `from`.
+size_t merge(Database& into, std::string_view table, const fs::path& from) {
   into.query("ATTACH ? AS other", {fs::absolute(from).string()});
+  const bool has_imported =
+      !into.query("SELECT 1 FROM other.sqlite_master WHERE name = 'imported'").empty();
+  const std::string offered = fmt::format("(SELECT * FROM other.winners {})",
+                                          has_imported ? "UNION SELECT * FROM other.imported" : "");
   into.query("BEGIN IMMEDIATE");
   into.query("INSERT OR IGNORE INTO main.trials SELECT * FROM other.trials");
-  into.query(
-      "REPLACE INTO main.winners SELECT * FROM other.winners AS new WHERE NOT EXISTS (SELECT 1 "
-      "FROM main.winners AS old "
-      "WHERE old.kernel = new.kernel AND old.device = new.device AND old.seconds <= new.seconds)");
+  into.query(fmt::format(
+      "REPLACE INTO main.{} SELECT * FROM {} AS new WHERE NOT EXISTS (SELECT 1 FROM (SELECT * FROM "
+      "main.winners UNION ALL SELECT * FROM main.imported) AS old WHERE old.kernel = new.kernel "
+      "AND old.device = new.device AND old.seconds <= new.seconds) ORDER BY seconds DESC",
+      table, offered));
   into.query("COMMIT");
-  return into.query("SELECT 1 FROM other.winners").size();
+  return into.query("SELECT DISTINCT kernel, device FROM " + offered).size();
 }
 
 }  // namespace
@@ -63,16 +74,28 @@ void Results::attempt(bool writes, const Work& work) {
   }
 }
 
-std::optional<Result> Results::winner(Hash kernel) {
-  std::optional<Result> result;
+std::vector<Results::Winner> Results::winners(Hash kernel) {
+  std::vector<Winner> found;
   attempt(false, [&](Database& database) {
-    for (const auto& row : database.query("SELECT candidate, source, seconds, deviation FROM "
-                                          "winners WHERE kernel = ? AND device = ?",
-                                          {hex(kernel), kind_})) {
-      result = {row[0], number<Hash>(row[1], 16), number<double>(row[2]), number<double>(row[3])};
+    for (const auto& row : database.query(
+             "SELECT candidate, source, seconds, deviation, foreign_one FROM (SELECT *, 0 AS "
+             "foreign_one FROM winners UNION ALL SELECT *, 1 FROM imported) WHERE kernel = ? AND "
+             "device = ? ORDER BY foreign_one",
+             {hex(kernel), kind_})) {
+      found.push_back(
+          {{row[0], number<Hash>(row[1], 16), number<double>(row[2]), number<double>(row[3])},
+           row[4] == "1"});
     }
   });
-  return result;
+  return found;
+}
+
+void Results::remove(Hash kernel, bool imported) {
+  attempt(true, [&](Database& database) {
+    database.query(fmt::format("DELETE FROM {} WHERE kernel = ? AND device = ?",
+                               imported ? "imported" : "winners"),
+                   {hex(kernel), kind_});
+  });
 }
 
 std::vector<Hash> Results::tried(Hash kernel) {
@@ -101,10 +124,11 @@ void Results::save(Hash kernel, const std::vector<Result>& trials, const Result&
 std::vector<cache::Entry> cache::list() {
   std::vector<Entry> entries;
   if (!has_results()) return entries;
-  const std::string sql =
+  const std::string sql = fmt::format(
       "SELECT kernel, device, candidate, seconds, deviation, (SELECT count(*) FROM trials WHERE "
-      "trials.kernel = winners.kernel "
-      "AND trials.device = winners.device) FROM winners ORDER BY device, kernel";
+      "trials.kernel = best.kernel AND trials.device = best.device) FROM {} AS best ORDER BY "
+      "device, kernel",
+      listed_winners);
   for (const auto& row : Database(results_file(), false).query(sql)) {
     entries.push_back({row[0], row[1], row[2], number<double>(row[3]), number<double>(row[4]),
                        number<int64_t>(row[5])});
@@ -116,7 +140,7 @@ size_t cache::export_to(const fs::path& file) {
   if (std::error_code ignored; fs::exists(file, ignored)) fail("{} exists already", file.string());
   const bool any = !list().empty();
   Database copy(file, true);
-  return any ? merge(copy, results_file()) : 0;
+  return any ? merge(copy, "winners", results_file()) : 0;
 }
 
 size_t cache::import_from(const fs::path& file) {
@@ -124,13 +148,14 @@ size_t cache::import_from(const fs::path& file) {
   // Both tables are read here, so that damage is reported under this file's name.
   checked.query("SELECT max(seconds) FROM trials");
   if (!checked
-           .query("SELECT 1 FROM winners NOT INDEXED WHERE (seconds > 0 AND kernel || device || "
-                  "candidate NOT GLOB '*[^ -~]*') IS NOT TRUE")
+           .query("SELECT 1 FROM (SELECT * FROM winners NOT INDEXED UNION ALL SELECT * FROM "
+                  "imported NOT INDEXED) WHERE (seconds > 0 AND kernel || device || candidate NOT "
+                  "GLOB '*[^ -~]*') IS NOT TRUE")
            .empty())
     fail("{} is damaged: a result in it has no time, or is not plain text", file.string());
   make_directory();
   Database own(results_file(), true);
-  return merge(own, file);
+  return merge(own, "imported", file);
 }
 
 size_t cache::prune(double days) {
@@ -140,11 +165,12 @@ size_t cache::prune(double days) {
   if (!has_results()) return 0;
   Database database(results_file(), true);
   database.query("BEGIN IMMEDIATE");
-  const size_t count =
-      database.query("DELETE FROM winners WHERE made < strftime('%s') - ? RETURNING 1", {seconds})
-          .size();
-  database.query(
-      "DELETE FROM trials WHERE (kernel, device) NOT IN (SELECT kernel, device FROM winners)");
+  const std::string listed = fmt::format("SELECT kernel, device FROM {}", listed_winners);
+  const size_t before = database.query(listed).size();
+  for (const char* table : {"winners", "imported"})
+    database.query(fmt::format("DELETE FROM {} WHERE made < strftime('%s') - ?", table), {seconds});
+  const size_t count = before - database.query(listed).size();
+  database.query(fmt::format("DELETE FROM trials WHERE (kernel, device) NOT IN ({})", listed));
   database.query("COMMIT");
   database.query("VACUUM");
   return count;

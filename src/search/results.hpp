@@ -19,7 +19,14 @@ class Results {
  public:
   explicit Results(std::string device_kind) : kind_(std::move(device_kind)) {}
 
-  std::optional<Result> winner(Hash kernel);
+  struct Winner {
+    Result result;
+    bool is_imported = false;  ///< If so, it has not been checked on this machine.
+  };
+
+  /// This machine's own winner and then an imported one, if there are such.
+  std::vector<Winner> winners(Hash kernel);
+  void remove(Hash kernel, bool imported);
   /// The sources that have been measured or dropped.
   std::vector<Hash> tried(Hash kernel);
   void save(Hash kernel, const std::vector<Result>& trials, const Result& winner);

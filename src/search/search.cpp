@@ -11,8 +11,8 @@
 #include <unordered_set>
 
 #include "runtime/binaries.hpp"
+#include "search/examiner.hpp"
 #include "search/explorer.hpp"
-#include "search/reference.hpp"
 #include "search/rehearsal.hpp"
 #include "search/workshop.hpp"
 
@@ -29,9 +29,7 @@ struct Stop {};
 struct Subject {
   const Step* step = nullptr;
   int count = 0;  ///< In one run.
-  Setup setup;
-  std::optional<Reference> reference;
-  double tolerance = 0;
+  std::unique_ptr<Examiner> examiner;
   /// What the first plan needs, or the few words that a sine takes. More would be spills.
   int stack_bytes = 64;
   std::optional<Selection> start;
@@ -44,8 +42,8 @@ struct Subject {
   };
   std::array<Kind, 2> kinds;
   size_t turn = 0;
-  std::unordered_set<Hash> tried;
-  double first_seconds = 0;  ///< Estimated until it is measured.
+  std::unordered_set<Hash> tried;  ///< By `code_hash`.
+  double first_seconds = 0;        ///< Estimated until it is measured.
 
   bool finished = false;
   /// A stored stream may have won in place, and so only loses there.
@@ -125,9 +123,17 @@ class Search {
   }
 
   void tick() {
+    if (replacing_) return;
     if (watch_.seconds() > deadline_) throw Stop();
     if (!options_.on_progress || watch_.seconds() < progress_.elapsed_seconds + 0.1) return;
     if (!options_.on_progress(progress())) throw Stop();
+  }
+
+  /// Keeps the builders busy while a candidate is examined.
+  void attend_workshop() {
+    if (since_attended_.seconds() < 0.005) return;
+    workshop_.attend();
+    since_attended_ = {};
   }
 
   void install(Hash step, const Selection& selection) {
@@ -145,7 +151,12 @@ class Search {
           subject.finished = options_.steering.pins.contains(hex(step.hash));
           for (Subject::Kind& kind : subject.kinds)
             kind.explorer = std::make_unique<Explorer>(space_, step, random_());
-          subject.setup = make_setup(executable_.plan(), step, symbols, backend_, addresses);
+          subject.examiner = std::make_unique<Examiner>(
+              space_, step, make_setup(executable_.plan(), step, symbols, backend_, addresses),
+              runner_, [this] {
+                tick();
+                attend_workshop();
+              });
           const Selection& start = selections_.at(step.hash);
           subject.first_seconds =
               start.result ? start.result->seconds : space_.estimate(step, start.candidate);
@@ -178,50 +189,72 @@ class Search {
   /// Measures the current selection, which sets the pace, and the other forms.
   void begin(Subject& subject) {
     const Step& step = *subject.step;
-    try {
-      subject.reference.emplace(step, subject.setup, [this] { tick(); });
-      set_pace(subject, selections_.at(step.hash), subject.kinds[0].explorer->alternatives());
-    } catch (const Error& error) {
-      warn(fmt::format("kernel {} is not searched: {}", hex(step.hash), error.what()));
-      subject.finished = true;
-      return;
-    }
+    const std::optional<Selection> start = find_right_start(subject);
+    replacing_ = false;
+    subject.finished = !start;
+    if (!start) return;
+    progress_.measured++;
+    subject.first_seconds = Subject::seconds_of(*start);
+    subject.leaders = {*start};
+    subject.record(*start);
+    subject.start = start;
+    log(step, start->candidate, fmt::format("{:.2f} us at the start", 1e6 * subject.first_seconds));
+    choose(step, *start, {start->result.value_or(Result())});
     for (const Hash source : results_.tried(space_.key(step))) subject.tried.insert(source);
     offer(subject, subject.kinds[0].explorer->open(2 * burst()));
   }
 
-  /// If the current selection is wrong, the best few of the others stand in for it.
-  void set_pace(Subject& subject, Selection start, const std::multimap<double, Candidate>& others) {
-    constexpr size_t most_tries = 4;
+  /// The current selection if it is right, and else the first of its replacements that is. Throws
+  /// Error if it is far off, and nothing can replace it.
+  std::optional<Selection> find_right_start(Subject& subject) {
+    constexpr double far_off = 0.05;
+    constexpr int most_failures_to_run = 4;
     const Step& step = *subject.step;
-    // A kernel that magnifies rounding errors does so under any schedule.
-    subject.tolerance = 0.05;
-    for (auto next = others.begin();;) {
+    std::vector<Candidate> candidates = {selections_.at(step.hash).candidate};
+    std::optional<Selection> right_on_ordinary_data;
+    std::string first_reason;
+    bool is_far_off = false;
+    int failures_to_run = 0;
+    for (size_t i = 0; i < candidates.size() && failures_to_run < most_failures_to_run; i++) {
+      Selection selection = i == 0 ? selections_.at(step.hash)
+                                   : Selection{candidates[i], space_.draft(step, candidates[i])};
+      if (!subject.tried.insert(code_hash(selection.draft, space_.target())).second) continue;
+      bool was_measured = false;
       try {
-        if (subject.tried.insert(start.draft.hash).second) {
-          while (start.binaries.size() < start.draft.launches.size())
-            start.binaries.push_back(
-                backend_.compile(start.draft.launches[start.binaries.size()].text));
-          measure(subject, start, 30);
-          break;
-        }
-      } catch (const Error&) {
+        while (selection.binaries.size() < selection.draft.launches.size())
+          selection.binaries.push_back(
+              backend_.compile(selection.draft.launches[selection.binaries.size()].text));
+        const int stack_bytes = subject.examiner->measure(selection, INFINITY, INT32_MAX, 30);
+        subject.stack_bytes = std::max(subject.stack_bytes, stack_bytes);
+        was_measured = true;
+        subject.examiner->check_on_hard_data(selection);
+        return selection;
+      } catch (const Error& error) {
         progress_.dropped++;
-        if (subject.tried.size() == most_tries) throw;
+        log(step, selection.candidate, fmt::format("dropped: {}", error.what()));
+        const auto* deviation = dynamic_cast<const Deviation*>(&error);
+        failures_to_run += deviation == nullptr;
+        if (was_measured && !right_on_ordinary_data) right_on_ordinary_data = selection;
+        if (i > 0) continue;
+        first_reason = error.what();
+        is_far_off = deviation && !was_measured && deviation->size > far_off;
+        replacing_ = true;
+        std::ranges::move(subject.kinds[0].explorer->replacements(),
+                          std::back_inserter(candidates));
       }
-      if (next == others.end()) fail("no candidate for it runs and agrees with its reference");
-      start = {next->second, space_.draft(step, next->second)};
-      ++next;
     }
-    subject.tolerance =
-        std::clamp(4 * start.result.value_or(Result()).deviation,
-                   subject.reference ? subject.reference->tolerance(space_.target()) : 0, 0.05);
-    subject.first_seconds = Subject::seconds_of(start);
-    subject.leaders = {start};
-    subject.record(start);
-    subject.start = start;
-    log(step, start.candidate, fmt::format("{:.2f} us at the start", 1e6 * subject.first_seconds));
-    choose(step, start, {start.result.value_or(Result())});
+    if (right_on_ordinary_data) {
+      // Data that every form fails on cannot tell the candidates apart.
+      passes_hard_data(subject, *right_on_ordinary_data);
+      subject.examiner->forget_failed_data();
+      warn(
+          fmt::format("no form of kernel {} passes every check: {}", hex(step.hash), first_reason));
+    } else if (is_far_off) {
+      fail("kernel {} is wrong, and nothing can replace it: {}", hex(step.hash), first_reason);
+    } else {
+      warn(fmt::format("kernel {} is not searched: {}", hex(step.hash), first_reason));
+    }
+    return right_on_ordinary_data;
   }
 
   void log(const Step& step, const Candidate& candidate, const std::string& verdict) {
@@ -242,7 +275,7 @@ class Search {
           std::async(std::launch::async, [&] { return space_.draft(*subject.step, candidate); }));
     for (size_t i = 0; i < drafts.size(); i++) {
       Draft draft = drafts[i].get();
-      if (!subject.tried.insert(draft.hash).second) continue;
+      if (!subject.tried.insert(code_hash(draft, space_.target())).second) continue;
       workshop_.order(draft);
       pending_.emplace_back(&subject, Selection{candidates[i], std::move(draft)});
     }
@@ -257,37 +290,6 @@ class Search {
     }
     subject.finished = mutants.empty();
     offer(subject, mutants);
-  }
-
-  /// Sets the selection's result, or throws Error with the reason to drop it.
-  void measure(Subject& subject, Selection& selection, double time_limit) {
-    // The best of either kind may be chosen, so both need the full check.
-    const std::optional<Selection>& best = subject.kinds[selection.draft.has_stream].best;
-    Trial trial{.to_beat = best ? Subject::seconds_of(*best) : INFINITY,
-                .most_stack_bytes = subject.leaders.empty() ? INT32_MAX : subject.stack_bytes};
-    for (const Source& source : selection.draft.launches) {
-      const std::string& binary = selection.binaries[trial.launches.size()];
-      if (binary.empty()) fail("it did not build");
-      trial.launches.push_back({binary, source.grid(subject.setup.symbols)});
-    }
-    for (const Param& param : selection.draft.temporaries)
-      trial.temporaries.push_back(bytes_of(param, subject.setup.symbols));
-    runner_.run(subject.setup, std::move(trial), time_limit);
-    std::optional<Outcome> outcome;
-    while (!(outcome = runner_.poll_outcome(10))) {
-      tick();
-      workshop_.attend();
-    }
-    if (subject.leaders.empty())
-      subject.stack_bytes = std::max(subject.stack_bytes, outcome->stack_bytes);
-    if (outcome->stack_bytes > subject.stack_bytes)
-      fail("it spills {} bytes", outcome->stack_bytes);
-    const double deviation = subject.reference ? subject.reference->deviation(outcome->probed) : 1;
-    if (deviation > subject.tolerance)
-      runner_.give_up(fmt::format("it deviates from the reference by {:.2g}", deviation));
-    selection.result = {space_.print(*subject.step, selection.candidate), selection.draft.hash,
-                        outcome->seconds, deviation};
-    progress_.measured++;
   }
 
   /// Measures the oldest candidate that is built, if there is one.
@@ -305,11 +307,16 @@ class Search {
 
   void play(Subject& subject, Selection selection) {
     const Step& step = *subject.step;
-    Result result{space_.print(step, selection.candidate), selection.draft.hash};
+    Result result{space_.print(step, selection.candidate),
+                  code_hash(selection.draft, space_.target())};
     try {
-      // A library takes a while to open.
-      const double loading = selection.draft.calls_library ? 19 : backend_.target().load_seconds;
-      measure(subject, selection, 1 + loading + 50 * subject.first_seconds);
+      // The best of either kind may be chosen, so both need the full check.
+      const std::optional<Selection>& best = subject.kinds[selection.draft.has_stream].best;
+      const double to_beat = best ? Subject::seconds_of(*best) : INFINITY;
+      subject.examiner->measure(selection, to_beat, subject.stack_bytes,
+                                1 + 50 * subject.first_seconds);
+      if (Subject::seconds_of(selection) < to_beat) subject.examiner->check_on_hard_data(selection);
+      progress_.measured++;
       result = selection.result.value_or(result);
       log(step, selection.candidate, fmt::format("{:.2f} us", 1e6 * result.seconds));
       subject.record(selection);
@@ -361,6 +368,16 @@ class Search {
     }
   }
 
+  bool passes_hard_data(Subject& subject, const Selection& selection) {
+    try {
+      subject.examiner->check_on_hard_data(selection);
+      return true;
+    } catch (const Error& error) {
+      log(*subject.step, selection.candidate, fmt::format("dropped: {}", error.what()));
+      return false;
+    }
+  }
+
   /// Neighbours overlap and share the cache, so the fastest alone may not be the fastest in place.
   void confirm(Rehearsal& rehearsal) {
     std::multimap<double, Subject*> by_share;
@@ -383,7 +400,7 @@ class Search {
         const double with = time_whole(rehearsal).second;
         log(*subject->step, rival.candidate,
             fmt::format("in place, {:.1f} us against {:.1f}", 1e6 * with, 1e6 * before));
-        if (with < before) {
+        if (with < before && (rank == 0 || passes_hard_data(*subject, rival))) {
           choose(*subject->step, rival);
           before = 0;
         }
@@ -400,6 +417,8 @@ class Search {
   Backend& backend_;
   Stopwatch watch_;
   double deadline_;
+  bool replacing_ = false;  ///< While a wrong kernel is in place, nothing ends the search.
+  Stopwatch since_attended_;
   SearchProgress progress_;
   Random random_{std::random_device()()};
   std::map<Hash, Subject> subjects_;

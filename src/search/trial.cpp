@@ -82,6 +82,38 @@ std::vector<Scalar> Bench::check(Batch& once, bool in_full) {
   return probed;
 }
 
+void Bench::probe(Batch& once, const Setup& data, std::vector<Scalar>& probed) {
+  for (size_t i = 0; i < copies_.size(); i++) {
+    const Operand &given = data.operands.at(i), &own = setup_.operands[i];
+    if (!given.pattern.empty() || own.use == Use::Updated)
+      fill(copies_[i][0].get(), (given.pattern.empty() ? own : given).pattern, own.bytes());
+  }
+  once.run();
+  for (size_t i = 0; i < copies_.size(); i++) {
+    const Operand &given = data.operands[i], &own = setup_.operands[i];
+    for (const int64_t index : given.probes) {
+      uint64_t bits = 0;
+      backend_.copy(&bits, static_cast<char*>(copies_[i][0].get()) + index * size_of(own.type),
+                    size_of(own.type));
+      probed.push_back(read_element(own.type, &bits, 0));
+    }
+    if (!given.pattern.empty()) fill(copies_[i][0].get(), own.pattern, own.bytes());
+  }
+}
+
+void Bench::allocate_temporaries(const std::vector<size_t>& sizes) {
+  temporaries_.clear();
+  for (const size_t bytes : sizes) temporaries_.push_back(backend_.allocate(bytes));
+}
+
+std::vector<Scalar> Bench::run_once(const std::vector<Call>& launches,
+                                    const std::vector<size_t>& temporaries) {
+  allocate_temporaries(temporaries);
+  std::vector<Scalar> probed;
+  probe(*backend_.record(calls(launches, 0)), setup_, probed);
+  return probed;
+}
+
 double Bench::time(const std::vector<Call>& launches, double once, double to_beat) {
   const Target& target = backend_.target();
   // Long enough to hide the timer, and to read more than the cache holds.
@@ -123,13 +155,17 @@ std::vector<Call> Bench::load(const Trial& trial) {
 
 Outcome Bench::run(const Trial& trial) {
   const std::vector<Call> launches = load(trial);
-  temporaries_.clear();
-  for (const size_t bytes : trial.temporaries) temporaries_.push_back(backend_.allocate(bytes));
+  allocate_temporaries(trial.temporaries);
   int stack_bytes = 0;
   for (const Call& launch : launches)
     stack_bytes = std::max(stack_bytes, launch.function->stack_bytes);
   if (stack_bytes > trial.most_stack_bytes) return {.stack_bytes = stack_bytes};
   const std::unique_ptr<Batch> once = backend_.record(calls(launches, 0));
+  if (!trial.other_data.empty()) {
+    Outcome outcome{.stack_bytes = stack_bytes};
+    for (const Setup& data : trial.other_data) probe(*once, data, outcome.probed);
+    return outcome;
+  }
   once->run();
   // Under Vulkan, an H200 that has rested runs at a third of its speed for 0.4 s.
   const double warming = backend_.target().slows_when_idle ? std::min(rest_.seconds(), 0.5) : 0;

@@ -21,10 +21,6 @@ struct Operand {
   std::vector<int64_t> probes;  ///< The elements to report after a run.
 
   size_t bytes() const { return static_cast<size_t>(count) * size_of(type); }
-  Scalar at(int64_t index) const {
-    return read_element(type, pattern.data(),
-                        index % static_cast<int64_t>(pattern.size() / size_of(type)));
-  }
   void fields(auto& visit) { visit(type, use, count, pattern, probes); }
 };
 
@@ -47,7 +43,10 @@ struct Trial {
   std::vector<size_t> temporaries;  ///< Their bytes.
   double to_beat = 0;
   int most_stack_bytes = 0;  ///< A candidate with more is not timed.
-  void fields(auto& visit) { visit(launches, temporaries, to_beat, most_stack_bytes); }
+  /// If there are any, the candidate is not timed, but is run once on each, for its probes. An
+  /// operand with no pattern keeps its values.
+  std::vector<Setup> other_data;
+  void fields(auto& visit) { visit(launches, temporaries, to_beat, most_stack_bytes, other_data); }
 };
 
 struct Outcome {
@@ -64,12 +63,18 @@ class Bench {
   Bench(Backend& backend, Setup setup, Stopwatch& rest);
   /// Throws Error if the candidate leaves an element unwritten, or two runs differ.
   Outcome run(const Trial& trial);
+  /// The probes' values after one run of code that is loaded already.
+  std::vector<Scalar> run_once(const std::vector<Call>& launches,
+                               const std::vector<size_t>& temporaries);
 
  private:
   void fill(void* memory, const std::string& pattern, size_t bytes);
   /// The calls of one run, on copy `round` of the cold operands.
   std::vector<Call> calls(const std::vector<Call>& launches, size_t round) const;
   std::vector<Scalar> check(Batch& once, bool in_full);
+  /// Runs on `data` in place of the setup's, and appends its probes' values.
+  void probe(Batch& once, const Setup& data, std::vector<Scalar>& probed);
+  void allocate_temporaries(const std::vector<size_t>& sizes);
   std::vector<Call> load(const Trial& trial);
   double time(const std::vector<Call>& launches, double once, double to_beat);
 

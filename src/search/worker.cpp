@@ -15,7 +15,7 @@ namespace snell {
 namespace {
 
 /// Number these anew whenever the messages change, so that a worker of another build refuses them.
-enum class Request : uint8_t { Compile = 3, Run };
+enum class Request : uint8_t { Compile = 5, Run };
 
 constexpr double compile_time_limit = 30;
 constexpr double setup_time_limit = 5;
@@ -107,13 +107,13 @@ std::optional<std::string> Worker::poll(int milliseconds) {
   Codec<true> reader{std::exchange(received_, {}), sizeof(size)};
   if (complete) reader(succeeded, result);
   if (succeeded) return result;
-  give_up(result);
+  stop();
+  throw Error(result);
 }
 
-void Worker::give_up(const std::string& reason) {
+void Worker::stop() {
   process_.reset();
-  setup_ = nullptr;
-  throw Error(reason);
+  forget_setup();
 }
 
 std::optional<Outcome> Worker::poll_outcome(int milliseconds) {

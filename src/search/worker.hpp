@@ -26,8 +26,10 @@ class Worker {
   /// Waits a moment. Gives the binary once it is there; throws Error if the request failed.
   std::optional<std::string> poll(int milliseconds);
   std::optional<Outcome> poll_outcome(int milliseconds);
-  /// Ends the process, since a bad candidate may have written anywhere in it, and throws Error.
-  [[noreturn]] void give_up(const std::string& reason);
+  /// Ends the process, since a bad candidate may have written anywhere in it.
+  void stop();
+  /// To be called before the last setup is destroyed, since a setup is known by its address.
+  void forget_setup() { setup_ = nullptr; }
 
  private:
   void send(const std::string& message, double time_limit);

@@ -9,6 +9,7 @@
 #include "runtime/system.hpp"
 #include "runtime_support.hpp"
 #include "search/database.hpp"
+#include "tampering.hpp"
 
 namespace snell {
 namespace {
@@ -146,10 +147,67 @@ TEST_F(Cache, AWinnerOfAnotherReleaseIsUsedIfItIsStillLegal) {
       database.query("SELECT candidate FROM trials WHERE candidate != ?", {first}).at(0).at(0);
   const std::pair<std::string, std::string> cases[] = {{other, other}, {"f99 z:z", first}};
   for (const auto& [stored, used] : cases) {
-    database.query("UPDATE winners SET source = '1', candidate = ?", {stored});
+    database.query("UPDATE winners SET source = '1', seconds = 1, candidate = ?", {stored});
     const KernelReport kernel = compile_and_check().program.report().kernels.at(0);
     EXPECT_EQ(kernel.schedule, used);
-    EXPECT_FALSE(kernel.measured_seconds);
+    EXPECT_EQ(kernel.measured_seconds.has_value(), stored == used);
+    EXPECT_LT(kernel.measured_seconds.value_or(0), 1);
+  }
+}
+
+TEST_F(Cache, AWinnerWhoseCodeHasChangedIsCheckedBeforeItIsUsed) {
+  const TamperingCompiler compiler(cache_, replace_kernel("work(); y[0] = 9;"));
+  compile_and_check(search_for(1));
+  Database(results_file(), true).query("UPDATE winners SET source = '1'");
+  fs::remove_all(binaries_folder());
+  compiler.arm();
+  EXPECT_THAT(compile_and_check().warnings, HasSubstr("is not used: it deviates"));
+  EXPECT_TRUE(cache::list().empty());
+}
+
+TEST_F(Cache, AnImportedWinnerIsCheckedOnceAndTimedHere) {
+  const std::string won = compile_and_check(search_for(2)).program.report().kernels.at(0).schedule;
+  Database(results_file(), true).query("UPDATE winners SET seconds = 1");
+  cache::export_to(cache_.folder / "exported");
+  const EmptyCache elsewhere;
+  cache::import_from(cache_.folder / "exported");
+  const auto expect_used = [&] {
+    const Compiled compiled = compile_and_check();
+    EXPECT_EQ(compiled.warnings, "");
+    EXPECT_EQ(compiled.program.report().kernels.at(0).schedule, won);
+    EXPECT_LT(compiled.program.report().kernels.at(0).measured_seconds.value_or(1), 1);
+  };
+  {
+    const ScopedVariable no_worker("SNELL_WORKER", cache_.folder / "absent");
+    const Compiled unchecked = compile_and_check();
+    EXPECT_THAT(unchecked.warnings, HasSubstr("cannot be checked"));
+    EXPECT_FALSE(unchecked.program.report().kernels.at(0).measured_seconds);
+  }
+  expect_used();
+  const ScopedVariable no_worker("SNELL_WORKER", cache_.folder / "absent");
+  expect_used();
+}
+
+TEST_F(Cache, AnImportedWinnerThatIsWrongOrSlowHereLeavesTheOwnOneInPlace) {
+  const TamperingCompiler wrong(
+      cache_, "test -e \"$here/slow\" && {\n" +
+                  replace_kernel("for (int i = 0; i < 1000; i++) work();") + "\n} || {\n" +
+                  replace_kernel("work(); y[0] = 9;") + "\n}");
+  compile_and_check(search_for(1));
+  const cache::Entry own = cache::list().at(0);
+  const fs::path exported = cache_.folder / "exported";
+  cache::export_to(exported);
+  Database(exported, true).query("UPDATE winners SET seconds = 1e-12");
+  wrong.arm();
+  for (const bool is_slow : {false, true}) {
+    if (is_slow) std::ofstream{cache_.folder / "slow"};
+    fs::remove(cache_.folder / "fired");
+    cache::import_from(exported);
+    const Compiled compiled = compile_and_check();
+    EXPECT_TRUE(fs::exists(cache_.folder / "fired"));
+    EXPECT_EQ(compiled.warnings.find("is not used: it deviates") == std::string::npos, is_slow);
+    EXPECT_EQ(compiled.program.report().kernels.at(0).measured_seconds, own.seconds);
+    EXPECT_EQ(cache::list().at(0).seconds, own.seconds);
   }
 }
 

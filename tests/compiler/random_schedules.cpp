@@ -5,6 +5,7 @@
 #include <numeric>
 #include <sstream>
 
+#include "compile/checker.hpp"
 #include "devices.hpp"
 #include "dice.hpp"
 #include "emulated_cpu.hpp"
@@ -221,7 +222,9 @@ Runner RandomSchedules::runner(const Device& device, bool in_place) const {
     routines[hash] = draft.load(*device.backend(), std::span(binaries).subspan(next));
     next += draft.launches.size();
   }
-  const auto executable = std::make_shared<Executable>(plan_, device, std::move(routines));
+  const auto executable = std::make_shared<Executable>(
+      plan_, device, std::move(routines),
+      environment_asks_for_checks() ? make_checker(device, space_.target()) : StepRunner());
   return [=](Buffers inputs) {
     if (!in_place) return executable->run(inputs, {});
     const std::vector<int64_t> symbols = executable->plan().signature.bind(inputs);

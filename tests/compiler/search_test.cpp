@@ -6,6 +6,7 @@
 #include "runtime/system.hpp"
 #include "runtime_support.hpp"
 #include "snell/cache.hpp"
+#include "tampering.hpp"
 
 namespace snell {
 namespace {
@@ -18,40 +19,6 @@ std::vector<Device> searchable_devices() {
   std::vector<Device> devices = test_devices();
   std::erase_if(devices, [](const Device& x) { return x.name() == host_cuda().name(); });
   return devices;
-}
-
-/// Stands in for the C++ compiler. The first source that it is given after `arm` goes through the
-/// shell command `tamper` as the file "$source".
-class TamperingCompiler {
- public:
-  TamperingCompiler(const EmptyCache& cache, const std::string& tamper)
-      : armed_(cache.folder / "armed"), variable_("SNELL_CXX", cache.script(R"(
-for word; do [ "$last" = -xc++ ] && source=$word; last=$word; done
-if [ -e "$here/armed" ] && mkdir "$here/fired" 2>/dev/null; then
-)" + tamper + R"(
-fi
-c++ "$@")")) {}
-
-  void arm() const { std::ofstream{armed_}; }
-
- private:
-  std::filesystem::path armed_;
-  ScopedVariable variable_;
-};
-
-/// A command that gives the kernel of `Squares` another body, which sees x, y and the real
-/// `work()`.
-std::string replace_kernel(const std::string& body) {
-  return fmt::format(R"(real=$(sed 's/snell_kernel/real_kernel/' "$source")
-{{ printf '%s\n' "$real"; cat; }} > "$source" <<'END'
-extern "C" void snell_kernel(const Arguments* given, i64 first, i64 end) {{
-  volatile float* y = pointer<f32>(given->at[0]);
-  volatile float* x = pointer<f32>(given->at[1]);
-  const auto work = [&] {{ real_kernel(given, first, end); }};
-  {}
-}}
-END)",
-                     body);
 }
 
 struct Fault {
@@ -109,6 +76,75 @@ TEST(Search, ReplacesAFirstPlanThatIsWrong) {
   const Compiled compiled(squares.graph, search_for(1, Device("cpu", 1)));
   EXPECT_EQ(compiled.program.report().search.dropped, 1);
   EXPECT_TRUE(agrees(squares.graph, compiled.program, squares.inputs));
+}
+
+TEST(Search, ReplacesAWrongFirstPlanEvenIfItIsToldToStop) {
+  const EmptyCache cache;
+  const TamperingCompiler compiler(cache, replace_kernel("work(); y[0] = 9;"));
+  compiler.arm();
+  const Squares squares;
+  const auto has_dropped = [](const SearchProgress& now) { return now.dropped > 0; };
+  const Compiled compiled(squares.graph, search_until(has_dropped, Device("cpu", 1)));
+  EXPECT_TRUE(agrees(squares.graph, compiled.program, squares.inputs));
+}
+
+TEST(Search, FailsIfTheFirstPlanIsWrongAndSoIsEveryOther) {
+  const EmptyCache cache;
+  const TamperingCompiler compiler(cache,
+                                   "rmdir \"$here/fired\"\n" + replace_kernel("work(); y[0] = 9;"));
+  compiler.arm();
+  EXPECT_THAT([] { compile(Squares().graph, search_for(1, Device("cpu", 1))); },
+              throws("is wrong, and nothing can replace it"));
+}
+
+class WrongOnHardData : public testing::TestWithParam<Fault> {};
+
+TEST_P(WrongOnHardData, IsReplaced) {
+  const EmptyCache cache;
+  const TamperingCompiler compiler(cache, GetParam().tamper);
+  const ScopedVariable verbose("SNELL_DEBUG", "3");
+  compiler.arm();
+  Graph graph;
+  graph.output("y", sum(graph.input("x", {2, 256}), 1));
+  const Compiled compiled(graph, search_for(1, Device("cpu", 1)));
+  EXPECT_THAT(compiled.warnings, testing::ContainsRegex(std::string("dropped: it deviates.* on ") +
+                                                        GetParam().reason));
+  EXPECT_THAT(compiled.warnings, testing::Not(HasSubstr("warning")));
+  for (const float value : {1e5F, 1e25F, 1e-25F})
+    EXPECT_TRUE(
+        agrees(graph, compiled.program, {{"x", Buffer(std::vector<float>(512, value), {2, 256})}}));
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    AFirstPlanThatIs, WrongOnHardData,
+    testing::Values(
+        Fault{"Offset",
+              replace_kernel("work(); if (x[0] > 9e4 && x[0] < 2e5) y[0] = y[0] * 1.01f;"),
+              "values near 1e5"},
+        Fault{"Large", replace_kernel("work(); y[0] = y[0] * 1e15f; y[0] = y[0] / 1e15f;"),
+              "values near 1e25"},
+        Fault{"Small", replace_kernel("work(); y[0] = y[0] / 1e25f; y[0] = y[0] * 1e25f;"),
+              "values near 1e-25"},
+        Fault{"Constant", replace_kernel("work(); if (x[0] == x[1]) y[0] = 0;"), "constant rows"}),
+    [](const auto& info) { return info.param.name; });
+
+TEST(Search, AllowsForTheErrorOfRoundedActivations) {
+  const EmptyCache cache;
+  Graph graph;
+  const Tensor x = graph.input("x", {1, 512});
+  const auto project = [&](int seed) {
+    std::vector<int8_t> codes(256 * 512);
+    for (size_t i = 0; i < codes.size(); i++) codes[i] = static_cast<int8_t>(hash_of(seed, i));
+    const Tensor weights = to(graph.constant(Buffer(codes, {256, 16, 32})), DType::F32);
+    return linear(x, reshape(weights * graph.constant(waves({256, 16, 1}, seed)), {256, 512}));
+  };
+  // The sine turns a small relative error of the product into a large one.
+  graph.output("y", sin(project(1) / 50));
+  CompileOptions options = search_for(3);
+  options.activation_bits = 8;
+  const Compiled compiled(graph, options);
+  EXPECT_EQ(compiled.warnings, "");
+  EXPECT_EQ(compiled.program.report().search.dropped, 0);
 }
 
 TEST(Search, ReportsAndStopsPromptlyWhileACompilerHangsAndLeavesNoProcess) {

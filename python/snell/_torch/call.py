@@ -115,6 +115,7 @@ class Call:
             libraries=self._options.libraries,
             tf32=allows_tf32(self._device),
             examples=self._examples(symbols, inputs),
+            check=self._options.check,
         )
         self._report._programs.append(program.report())
         self._report._seconds += time.perf_counter() - start

@@ -18,6 +18,7 @@ class Options:
     search_seconds: float = 0
     fallback: bool = True
     libraries: bool = True
+    check: bool = False
     #: For tests: run graphs in the reference interpreter, which builds no kernel.
     interpret: bool = False
 
@@ -28,16 +29,16 @@ def parse_options(mode: str | None, options: Mapping[str, object] | None) -> Opt
     if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:
         raise Error(f"the option search_seconds must be a number from 0 up, not {seconds!r}")
 
-    def switch(name: str) -> bool:
-        value = given.pop(name, True)
+    def switch(name: str, default: bool = True) -> bool:
+        value = given.pop(name, default)
         if not isinstance(value, int):
             raise Error(f"the option {name} must be True or False, not {value!r}")
         return bool(value)
 
-    parsed = Options(seconds, switch("fallback"), switch("libraries"))
+    parsed = Options(seconds, switch("fallback"), switch("libraries"), switch("check", False))
     if given:
         raise Error(
             f"Snell has no option {next(iter(given))!r}; "
-            "its options are search_seconds, fallback and libraries"
+            "its options are search_seconds, fallback, libraries and check"
         )
     return parsed

@@ -270,6 +270,14 @@ class Cuda : public Backend {
     launch_all(calls, hardware_, stream);
   }
 
+  bool finish(void* stream) override {
+    const Context::Use use(context_);
+    int capturing = 0;
+    call("cuStreamIsCapturing", stream, &capturing);
+    if (capturing == 0) call("cuStreamSynchronize", stream);
+    return capturing == 0;
+  }
+
  private:
   /// Code that is compiled already runs without it.
   const Nvrtc& nvrtc() const {
