@@ -57,6 +57,9 @@ class Graph {
   /// place. It may be an input too, and then each run overwrites the buffer that it was given.
   void update(const Tensor& state, const Tensor& value);
   void output(const std::string& name, const Tensor& value);
+  /// Makes a run fail with `message` unless every element of `condition`, a tensor of bools, is
+  /// true. If several checks fail, the run reports the one that was computed first.
+  void require(const Tensor& condition, const std::string& message);
 
   /// The primitives, one to a line.
   std::string str() const;

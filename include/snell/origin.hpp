@@ -40,6 +40,8 @@ struct Contents {
   std::vector<Tensor> tensors;  ///< By number, so each comes after its operands.
   std::map<std::string, Tensor> outputs;
   std::vector<std::pair<Tensor, Tensor>> updates;  ///< Each state or input, and its next value.
+  /// What Graph::require has added: each condition, as one bool, and its message.
+  std::vector<std::pair<Tensor, std::string>> checks;
 };
 Contents contents_of(const Graph& graph);
 

@@ -96,9 +96,13 @@ struct Invocation {
   std::vector<void*> inputs;     ///< In the order of their declaration. Null if it is empty.
   std::vector<void*> outputs;    ///< In the order of their names.
   void* scratch = nullptr;       ///< Of `scratch_bytes`, aligned to 256 bytes on a GPU.
-  /// If `checks_indices`: a byte that becomes 1 if every index was in range, and else 0.
+  /// If `checks_indices`: a byte that becomes 1 if every index was in range and every other check
+  /// passed, and else 0.
   void* in_range = nullptr;
   void* stream = nullptr;  ///< A CUDA stream, which may be capturing.
+  /// Optional: an int32_t that holds 0. If `in_range` becomes 0, this is then the place of the
+  /// reason in `check_messages`.
+  void* failed_check = nullptr;
 };
 
 struct Port {
@@ -128,8 +132,11 @@ class Program {
   std::vector<int64_t> symbols(const Buffers& inputs) const;
   std::vector<std::vector<int64_t>> output_shapes(const std::vector<int64_t>& symbols) const;
   size_t scratch_bytes(const std::vector<int64_t>& symbols) const;
-  /// Whether the graph has a gather or a scatter whose indices may be out of range.
+  /// Whether a run checks any data: indices that may be out of range, integer divisors that may be
+  /// zero, or a condition given to Graph::require.
   bool checks_indices() const;
+  /// The reasons that a failed check can give. The first is always an index out of range.
+  std::vector<std::string> check_messages() const;
   /// The device's seconds for a run on each of these inputs, issued back to back. The state
   /// moves on as in so many runs, and the results are dropped.
   double time(const std::vector<Buffers>& inputs) const;

@@ -74,7 +74,8 @@ bool snell_run(const snell_program* program, const snell_tensor* inputs,
 /// Runs on the device's memory, in place. On a GPU it launches into the CUDA stream `stream`, which
 /// may be capturing, and does not wait; tensors are aligned to 16 bytes there, and `scratch` to
 /// 256. What is written overlaps nothing else. `in_range`, unless it is NULL, points to a byte
-/// on the device that holds 1. It becomes 0 if an index was out of range.
+/// on the device that holds 1. It becomes 0 if an index was out of range, or if another of the
+/// graph's checks failed, such as an assertion. snell_run gives the reason.
 bool snell_issue(const snell_program* program, const snell_tensor* inputs,
                  const snell_tensor* outputs, void* scratch, void* in_range, void* stream);
 

@@ -143,6 +143,8 @@ Analysis::Analysis(const Graph& whole) : graph(whole) {
   }
   for (const auto& [name, value] : contents.outputs)
     nodes.push_back(describe(value, {"result", {value}, 0, name}, Kind::Result));
+  for (const auto& [condition, message] : contents.checks)
+    nodes.push_back(describe(condition, {"check", {condition}, 0, message}, Kind::Result));
   for (const auto& [state, value] : contents.updates) {
     nodes.push_back(describe(value, {"result", {value}}, Kind::Result));
     nodes.back().target = static_cast<int>(number_of(state));

@@ -217,6 +217,7 @@ class RankGraph {
       Tensor& shared = shared_[{node.operands[0], own.stage}];
       value = shared = shared.defined() ? shared : ranks_.broadcast(value, own.stage);
     }
+    if (node.origin.op == "check") return graph.require(value, node.origin.name);
     if (node.target < 0) return graph.output(node.origin.name, value);
     if (here || !nodes_[node.target].is_buffer())
       graph.update(get(node.target, own.layout, 0), value);

@@ -5,6 +5,7 @@
 
 #include "bindings.hpp"
 #include "graph/base.hpp"
+#include "runtime/backend.hpp"
 
 namespace snell::python {
 namespace {
@@ -46,6 +47,13 @@ nb::object export_dlpack(nb::pointer_and_handle<Buffer> self, const nb::kwargs& 
   const std::vector<size_t> shape(buffer.shape().begin(), buffer.shape().end());
   nb::ndarray<nb::array_api> array(buffer.data(), shape.size(), shape.data(), self.h, nullptr,
                                    to_dlpack(buffer.dtype()), kind_of(buffer), ordinal_of(buffer));
+  // DLPack has the producer finish before the consumer's stream reads, unless that stream is -1.
+  // A new buffer may still be being zeroed, and a shared one may be waiting for its own producer.
+  if (!buffer.on_host() && !options.get("stream", nb::none()).equal(nb::int_(-1))) {
+    const nb::gil_scoped_release release;
+    Backend& backend = *buffer.device()->backend();
+    backend.finish(backend.own_queue());
+  }
   return array.cast().attr("__dlpack__")(**options);
 }
 
@@ -63,6 +71,8 @@ Buffer to_buffer(nb::handle given) {
   if (array->device_type() != nb::device::cuda::value)
     fail("an array must be on the CPU or on a CUDA device");
   const Device device(fmt::format("cuda:{}", array->device_id()));
+  const auto stream = reinterpret_cast<uintptr_t>(device.backend()->own_queue());
+  nb::module_::import_("snell._streams").attr("make_stream_wait")(stream, given);
   return Buffer::wrap(type, shape, array->data(), device, array);
 }
 

@@ -60,6 +60,7 @@ void bind_graph(nb::module_& module) {
           "name"_a, "data"_a)
       .def("update", &Graph::update, "state"_a, "value"_a)
       .def("output", &Graph::output, "name"_a, "value"_a)
+      .def("require", &Graph::require, "condition"_a, "message"_a)
       .def("save", &Graph::save, "path"_a)
       .def_static("load", &Graph::load, "path"_a, "device"_a = nb::none())
       .def("__str__", &Graph::str);

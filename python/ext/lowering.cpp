@@ -25,15 +25,16 @@ class Launch {
         outputs_(std::move(outputs)),
         empty_(std::move(empty)),
         address_(std::move(address)),
-        on_host_(program_.device().name() == "cpu"),
+        on_host_(program_.device().is_cpu()),
         checks_indices_(program_.checks_indices()) {
     const size_t scratch_bytes = program_.scratch_bytes(symbols_);
     if (scratch_bytes > (on_host_ ? stack_bytes : 0)) scratch_ = bytes(scratch_bytes);
-    if (checks_indices_) outputs_.push_back(nb::tuple(bytes(1)));
+    if (checks_indices_ && !on_host_) outputs_.push_back(nb::tuple(bytes(1)));
   }
 
-  /// Gives the outputs, and then the byte `in_range` if the program checks indices. Does nothing
-  /// and gives none if an input is not aligned.
+  /// Gives the outputs. If the program checks its data, one more item follows: on a GPU the byte
+  /// `in_range`, and on the host the number of the check that failed, or None. Does nothing and
+  /// gives none if an input is not aligned.
   std::optional<nb::list> issue(const nb::tuple& inputs, uintptr_t stream) const {
     Invocation invocation{.symbols = symbols_, .stream = pointer(stream)};
     invocation.inputs.reserve(inputs.size());
@@ -48,7 +49,12 @@ class Launch {
       results.append(result);
       invocation.outputs.push_back(pointer(address(result)));
     }
-    if (checks_indices_) {
+    bool passed = true;
+    int32_t failed_check = 0;
+    if (on_host_) {
+      invocation.in_range = &passed;
+      invocation.failed_check = &failed_check;
+    } else if (checks_indices_) {
       invocation.in_range = invocation.outputs.back();
       invocation.outputs.pop_back();
     }
@@ -59,6 +65,7 @@ class Launch {
       const nb::gil_scoped_release release;
       program_.issue(invocation);
     }
+    if (checks_indices_ && on_host_) results.append(passed ? nb::none() : nb::cast(failed_check));
     return results;
   }
 
@@ -133,7 +140,19 @@ void bind_lowering(nb::module_& module) {
   module.def("_stored_shapes", stored_shapes, "graph"_a, "weights"_a, "device"_a, "tf32"_a,
              "By number, the shapes of the nodes that a plan would keep in memory.");
   module.attr("_GPU_ALIGNMENT") = Launch::gpu_alignment;
-  module.def("_checks_indices", [](const Program& program) { return program.checks_indices(); });
+  module.def(
+      "_check_messages",
+      [](const Program& program) {
+        return program.checks_indices() ? program.check_messages() : std::vector<std::string>();
+      },
+      "program"_a, "By number, why a run may fail. Empty if the program checks nothing.");
+  module.def("_has_checks",
+             [](const Graph& graph) { return !GraphAccess::data(graph).checks.empty(); });
+  module.def("_with_guarded_updates", [](const Graph& graph) {
+    Graph guarded;
+    GraphAccess::data(guarded) = with_guarded_updates(GraphAccess::data(graph));
+    return guarded;
+  });
 }
 
 }  // namespace snell::python

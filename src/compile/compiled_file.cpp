@@ -13,7 +13,7 @@
 namespace snell {
 namespace {
 
-constexpr FileFormat compiled_format{"compiled", 1, size_t{1} << 32};
+constexpr FileFormat compiled_format{"compiled", 2, size_t{1} << 32};
 
 /// Memory that any number of tensors, of any of the programs, lie in.
 struct Block {
@@ -42,7 +42,13 @@ struct SavedProgram {
 struct Contents {
   std::vector<Block> blocks;
   std::vector<SavedProgram> programs;
-  void fields(auto& visit) { visit(blocks, programs); }
+  int version = compiled_format.version;
+
+  void fields(auto& visit) {
+    visit(blocks, programs);
+    if (version < 2) return;
+    for (SavedProgram& saved : programs) visit(saved.plan.signature.check_messages);
+  }
 };
 
 struct SavedTerm {
@@ -97,7 +103,7 @@ static void fields_of(auto& visit, KernelReport& x) {
 namespace {
 
 Contents read_contents(const Container& file) {
-  Contents contents;
+  Contents contents{.version = file.version()};
   Codec<true>{file.description()}(contents);
   if (contents.programs.empty()) fail("it holds no program");
   return contents;

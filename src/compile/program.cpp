@@ -62,6 +62,10 @@ bool Program::checks_indices() const {
   });
 }
 
+std::vector<std::string> Program::check_messages() const {
+  return data().executable.plan().signature.check_messages;
+}
+
 double Program::time(const std::vector<Buffers>& inputs) const {
   return data().executable.time(inputs);
 }

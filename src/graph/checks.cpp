@@ -1,5 +1,8 @@
-// What is checked on every run: the inputs against the signature, and indices against their ranges.
+// What a run checks about its data: indices against their ranges, and the conditions that were
+// given to Graph::require. Each check becomes a fault, a bool with no axes that is true if it has
+// failed.
 #include <algorithm>
+#include <set>
 
 #include "graph/node.hpp"
 
@@ -7,38 +10,7 @@ namespace snell {
 namespace {
 
 using namespace primitive;
-constexpr int64_t unknown = -1;
-
-/// If `extent` grows with just one symbol that is still unknown, finds the least value of it that
-/// reaches `size`.
-bool solve(const Dim& extent, int64_t size, std::vector<int64_t>& values) {
-  const Atom* wanted = nullptr;
-  bool alone = true;
-  for_each_atom(extent, [&](const AtomPtr& atom) {
-    if (atom->kind != Atom::Kind::Symbol || values[atom->id] != unknown) return;
-    alone &= !wanted || wanted->id == atom->id;
-    wanted = atom.get();
-  });
-  if (!wanted || !alone) return false;
-  int64_t& value = values[wanted->id];
-  const auto at = [&](int64_t x) {
-    value = x;
-    return evaluate(extent, values);
-  };
-  const int64_t sign = at(wanted->min + 1) < at(wanted->min) ? -1 : 1;
-  int64_t low = 0;
-  int64_t high = 1;
-  while (high < (int64_t{1} << 48) && sign * at(high) < sign * size) high *= 2;
-  while (low < high) {
-    const int64_t middle = (low + high) / 2;
-    if (sign * at(middle) < sign * size)
-      low = middle + 1;
-    else
-      high = middle;
-  }
-  value = low;
-  return true;
-}
+constexpr int no_fault = -1;
 
 /// Whether the index is Select(u < last, u, last) for an unsigned u, or is masked to no more than
 /// `last`, and then perhaps rearranged or widened.
@@ -63,116 +35,150 @@ bool is_clamped(const GraphData& graph, const Node& index, const Expr& last) {
                            : bound.as<Literal>() && bound.as<Literal>()->value.bits == last);
 }
 
+int add_negation(GraphData& graph, int truth) {
+  const Shape shape = graph.nodes[truth].shape;
+  const int yes = graph.add({Literal{{1}}, DType::Bool, shape, {}});
+  return graph.add({Map{Op::Xor}, DType::Bool, shape, {truth, yes}});
+}
+
+/// Whether any element is true.
+int add_any(GraphData& graph, int truths) {
+  for (Shape shape = graph.nodes[truths].shape; !shape.empty();) {
+    shape.pop_back();
+    truths =
+        graph.add({Reduce{Op::Max, static_cast<int>(shape.size())}, DType::Bool, shape, {truths}});
+  }
+  return truths;
+}
+
+/// Either of the two may be `no_fault`.
+int add_either(GraphData& graph, int a, int b) {
+  if (a == no_fault || b == no_fault || a == b) return std::max(a, b);
+  return graph.add({Map{Op::Or}, DType::Bool, {}, {a, b}});
+}
+
+/// `instead` if the fault is true, and else `usual`.
+int add_choice(GraphData& graph, int fault, int instead, int usual) {
+  const Node like = graph.nodes[usual];
+  const int everywhere = graph.add({View{}, DType::Bool, like.shape, {fault}});
+  return graph.add({Map{Op::Select}, like.type, like.shape, {everywhere, instead, usual}});
+}
+
+/// `no_fault` unless the node is a gather or a scatter whose indices may be out of range.
+int add_index_fault(GraphData& graph, const Node& node) {
+  if (!node.as<Gather>() && !node.as<Scatter>()) return no_fault;
+  const int axis = node.as<Gather>() ? node.as<Gather>()->axis : node.as<Scatter>()->axis;
+  const Expr last = graph.nodes[node.operands[0]].shape[axis] - 1;
+  const bool clamped = is_clamped(graph, graph.nodes[node.operands[1]], last);
+  if (clamped && last.min() >= 0) return no_fault;
+  const Shape shape = graph.nodes[node.operands[1]].shape;
+  // A clamped index is out of range only in an empty axis, as 0 is.
+  const int index = clamped ? graph.add({Literal{}, DType::I64, shape, {}})
+                            : graph.add({Map{Op::Cast}, DType::I64, shape, {node.operands[1]}});
+  const auto bound = [&](const Expr& value) {
+    return graph.add({Iota{value}, DType::I64, shape, {}});
+  };
+  const int under = graph.add({Map{Op::LessThan}, DType::Bool, shape, {index, bound(0)}});
+  const int over = graph.add({Map{Op::LessThan}, DType::Bool, shape, {bound(last), index}});
+  return add_any(graph, graph.add({Map{Op::Or}, DType::Bool, shape, {under, over}}));
+}
+
+/// The scatters that make `next` from `state`. Empty if anything else but views takes part.
+std::vector<int> scatters_between(const GraphData& graph, int state, int next) {
+  std::vector<int> scatters;
+  for (int id = next; id != state; id = graph.nodes[id].operands[0]) {
+    const Node& node = graph.nodes[id];
+    if (!node.as<Scatter>() && !node.as<View>() && !node.as<Detach>()) return {};
+    if (node.as<Scatter>()) scatters.push_back(id);
+  }
+  return scatters;
+}
+
+/// Indices with which a scatter writes nothing if the fault is true.
+int add_guarded_indices(GraphData& graph, int fault, int indices) {
+  const Shape shape = graph.nodes[indices].shape;
+  const int nowhere = graph.add({Literal{{-1}}, DType::I64, shape, {}});
+  return add_choice(graph, fault, nowhere,
+                    graph.add({Map{Op::Cast}, DType::I64, shape, {indices}}));
+}
+
 }  // namespace
 
-Signature::Signature(const GraphData& graph) : symbols(graph.symbols) {
-  if (graph.from_file) accesses = accesses_of(graph);
-  for (int id = 0; id < std::ssize(graph.nodes); id++) {
-    const Node& node = graph.nodes[id];
-    if (const auto* input = node.as<Input>())
-      inputs.push_back({input->name, node.type, node.shape, graph.updates.contains(id)});
+void Graph::require(const Tensor& condition, const std::string& message) {
+  int holds = GraphAccess::node(*this, condition);
+  if (condition.dtype() != DType::Bool) {
+    fail("require: the condition must hold bools, and is {}{}", name_of(condition.dtype()),
+         to_string(condition.shape()));
   }
+  if (condition.dim() > 0)
+    holds = add_negation(*data_, add_any(*data_, add_negation(*data_, holds)));
+  data_->checks.emplace(holds, message);
 }
 
-std::vector<int64_t> Signature::typical_symbols() const {
-  std::vector<int64_t> values;
-  for (const Atom& symbol : symbols) values.push_back(offset_of(symbol.a));
-  return values;
-}
-
-void Signature::check(const std::vector<int64_t>& values) const {
-  if (values.size() != symbols.size())
-    fail("run: the graph has {} symbols, not {}", symbols.size(), values.size());
-  for (const Atom& symbol : symbols) {
-    const int64_t value = values[symbol.id];
-    if (value == unknown) fail("run: no input's shape gives the symbol '{}'", symbol.name);
-    if (value < symbol.min)
-      fail("run: the symbol '{}' is {}, under its least value, {}", symbol.name, value, symbol.min);
-    if (value > symbol.max)
-      fail("run: the symbol '{}' is {}, over its limit of {}", symbol.name, value, symbol.max);
-  }
-}
-
-std::vector<int64_t> Signature::bind(const Buffers& given) const {
-  for (const auto& entry : given) {
-    if (std::none_of(inputs.begin(), inputs.end(),
-                     [&](const Port& port) { return port.name == entry.first; })) {
-      fail("run: there is no input '{}'; the inputs are: {}", entry.first,
-           join(inputs, ", ", [](const Port& port) { return port.name; }));
-    }
-  }
-  const auto mismatch = [&](const Port& port) {
-    const Buffer& buffer = given.at(port.name);
-    fail("run: the input '{}' must be {}{}, not {}[{}]", port.name, name_of(port.type),
-         to_string(port.shape), name_of(buffer.dtype()), join(buffer.shape(), ", "));
-  };
-  for (const Port& port : inputs) {
-    const auto found = given.find(port.name);
-    if (found == given.end()) fail("run: the input '{}' is missing", port.name);
-    if (found->second.dtype() != port.type || found->second.shape().size() != port.shape.size())
-      mismatch(port);
-  }
-  std::vector<int64_t> values(symbols.size(), unknown);
-  // Bare symbols come first: an expression such as n / 2 does not fix its symbol.
-  for (size_t round = 0; round <= symbols.size(); round++) {
-    for (const Port& port : inputs) {
-      for (size_t axis = 0; axis < port.shape.size(); axis++) {
-        const Atom* atom = as_atom(port.shape[axis]);
-        if (round > 0 || (atom && atom->is_variable()))
-          solve(port.shape[axis], given.at(port.name).shape()[axis], values);
-      }
-    }
-  }
-  check(values);
-  for (const Port& port : inputs) {
-    if (evaluate(port.shape, values) != given.at(port.name).shape()) mismatch(port);
-  }
-  return values;
-}
-
-GraphData with_index_checks(const GraphData& graph) {
+GraphData with_check_outputs(const GraphData& graph) {
   GraphData checked = graph;
   const std::vector<bool> live = graph.live();
-  std::vector<int> faults;
-  for (size_t id = 0; id < graph.nodes.size(); id++) {
-    const Node& node = graph.nodes[id];
-    if (!live[id] || (!node.as<Gather>() && !node.as<Scatter>())) continue;
-    const int axis = node.as<Gather>() ? node.as<Gather>()->axis : node.as<Scatter>()->axis;
-    const Expr last = graph.nodes[node.operands[0]].shape[axis] - 1;
-    const bool clamped = is_clamped(graph, graph.nodes[node.operands[1]], last);
-    if (clamped && last.min() >= 0) continue;
-    Shape shape = graph.nodes[node.operands[1]].shape;
-    // A clamped index is out of range only in an empty axis, as 0 is.
-    const int index = clamped ? checked.add({Literal{}, DType::I64, shape, {}})
-                              : checked.add({Map{Op::Cast}, DType::I64, shape, {node.operands[1]}});
-    const auto bound = [&](const Expr& value) {
-      return checked.add({Iota{value}, DType::I64, shape, {}});
-    };
-    const int under = checked.add({Map{Op::LessThan}, DType::Bool, shape, {index, bound(0)}});
-    const int over = checked.add({Map{Op::LessThan}, DType::Bool, shape, {bound(last), index}});
-    int fault = checked.add({Map{Op::Or}, DType::Bool, shape, {under, over}});
-    while (!shape.empty()) {
-      shape.pop_back();
-      fault = checked.add(
-          {Reduce{Op::Max, static_cast<int>(shape.size())}, DType::Bool, shape, {fault}});
-    }
-    if (std::find(faults.begin(), faults.end(), fault) == faults.end()) faults.push_back(fault);
+  // In the order of the nodes, so that a failure comes before those that it causes.
+  std::vector<std::pair<int, int>> faults;
+  std::set<int> seen = {no_fault};
+  const auto note = [&](int fault, int message) {
+    if (seen.insert(fault).second) faults.emplace_back(fault, message);
+  };
+  for (int id = 0, message = 0; id < std::ssize(graph.nodes); id++) {
+    if (live[id]) note(add_index_fault(checked, graph.nodes[id]), 0);
+    if (graph.checks.contains(id)) note(add_negation(checked, id), ++message);
   }
-  for (const int fault : faults) {
-    const auto [entry, is_first] = checked.outputs.try_emplace(in_range_output, fault);
-    if (!is_first)
-      entry->second = checked.add({Map{Op::Or}, DType::Bool, {}, {entry->second, fault}});
-  }
-  if (!faults.empty()) {
-    const int yes = checked.add({Literal{{1}}, DType::Bool, {}, {}});
-    int& result = checked.outputs.at(in_range_output);
-    result = checked.add({Map{Op::Xor}, DType::Bool, {}, {result, yes}});
-  }
+  if (faults.empty()) return checked;
+  int any = no_fault;
+  for (const auto& [fault, message] : faults) any = add_either(checked, any, fault);
+  checked.outputs[in_range_output] = add_negation(checked, any);
+  if (graph.checks.empty()) return checked;
+  const auto number = [&](int value) {
+    return checked.add({Literal{{value}}, DType::I32, {}, {}});
+  };
+  int first = number(0);
+  for (auto each = faults.rbegin(); each != faults.rend(); ++each)
+    first = add_choice(checked, each->first, number(each->second), first);
+  checked.outputs[failed_check_output] = first;
   return checked;
 }
 
-void fail_index_out_of_range() {
-  fail("run: a gather or a scatter was given an index out of range");
+GraphData with_guarded_updates(const GraphData& graph) {
+  // An update by scatters has to stay in place, so its scatters are guarded and not its value.
+  std::set<int> scatters, scattered_states;
+  for (const auto& [state, next] : graph.updates) {
+    for (const int scatter : scatters_between(graph, state, next)) {
+      scatters.insert(scatter);
+      scattered_states.insert(state);
+    }
+  }
+  GraphData guarded{.symbols = graph.symbols, .from_file = graph.from_file};
+  const std::vector<bool> live = graph.live();
+  std::vector<int> renamed(graph.nodes.size());
+  int failed = no_fault;
+  for (int id = 0; id < std::ssize(graph.nodes); id++) {
+    Node node = graph.nodes[id];
+    if (!live[id] && !node.as<Input>()) continue;
+    for (int& operand : node.operands) operand = renamed[operand];
+    const int own = add_index_fault(guarded, node);
+    if (scatters.contains(id) && failed != no_fault && failed != own)
+      node.operands[1] = add_guarded_indices(guarded, failed, node.operands[1]);
+    renamed[id] = guarded.add(std::move(node));
+    failed = add_either(guarded, failed, own);
+    if (const auto check = graph.checks.find(id); check != graph.checks.end()) {
+      guarded.checks.emplace(renamed[id], check->second);
+      failed = add_either(guarded, failed, add_negation(guarded, renamed[id]));
+    }
+  }
+  if (failed == no_fault) return graph;
+  for (const auto& [name, id] : graph.outputs) guarded.outputs[name] = renamed[id];
+  for (const auto& [state, next] : graph.updates) {
+    guarded.updates[renamed[state]] =
+        scattered_states.contains(state)
+            ? renamed[next]
+            : add_choice(guarded, failed, renamed[state], renamed[next]);
+  }
+  return guarded;
 }
 
 }  // namespace snell

@@ -59,6 +59,7 @@ Container::Container(std::FILE* file, uintmax_t size, const FileFormat& format)
     fail("its format is version {}, and this Snell reads up to {}: upgrade it", found,
          format.version);
   }
+  version_ = static_cast<int>(found);
   const size_t bytes = line.count(INT64_MAX);
   require(static_cast<double>(bytes));
   if (bytes > format.longest_description)

@@ -31,6 +31,8 @@ class Container {
   static void open(const std::filesystem::path& path, const FileFormat& format,
                    const std::function<void(Container&)>& use);
 
+  /// Of the format that it was written in.
+  int version() const { return version_; }
   const std::string& description() const { return description_; }
   /// The next tensor, on the host.
   Buffer read(DType type, const std::vector<int64_t>& shape, std::string_view expected_checksum);
@@ -43,6 +45,7 @@ class Container {
 
   std::FILE* file_;
   uintmax_t unread_;
+  int version_ = 0;
   std::string description_;
 };
 

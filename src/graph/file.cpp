@@ -13,7 +13,7 @@ namespace {
 using namespace primitive;
 
 // What a file may ask for. Multiplying sums out, and finding names, take more than linear time.
-constexpr FileFormat graph_format{"graph", 1, 256 << 20};
+constexpr FileFormat graph_format{"graph", 2, 256 << 20};
 constexpr int deepest_expression = 200;
 constexpr size_t most_terms = 256;
 constexpr size_t most_factors = 16;
@@ -39,6 +39,7 @@ class Writer {
     }
     for (const auto& [state, id] : graph.updates) line("update", numbers[state], numbers[id]);
     for (const auto& [name, id] : graph.outputs) line("output", quoted(name), numbers[id]);
+    for (const auto& [id, message] : graph.checks) line("require", quoted(message), numbers[id]);
   }
 
   std::string text;
@@ -108,6 +109,9 @@ class Reader : WordReader {
       } else if (kind == "output") {
         const std::string name = quoted();
         graph_.output(name, tensor());
+      } else if (kind == "require") {
+        const std::string message = quoted();
+        graph_.require(tensor(), message);
       } else {
         unknown("entry", kind);
       }

@@ -163,6 +163,7 @@ std::vector<bool> GraphData::live() const {
   std::vector<bool> needed(nodes.size());
   for (const auto& [name, node] : outputs) needed[node] = true;
   for (const auto& [state, node] : updates) needed[state] = needed[node] = true;
+  for (const auto& [node, message] : checks) needed[node] = true;
   for (size_t node = nodes.size(); node-- > 0;) {
     if (nodes[node].as<External>()) needed[node] = true;
     if (!needed[node]) continue;
@@ -256,7 +257,8 @@ void Graph::update(const Tensor& state, const Tensor& value) {
 }
 
 void Graph::output(const std::string& name, const Tensor& value) {
-  if (name == in_range_output) fail("output: the name is empty");
+  if (name.empty()) fail("output: the name is empty");
+  if (is_hidden_output(name)) fail("output: the name '{}' is reserved", name);
   if (!data_->outputs.emplace(name, GraphAccess::node(*this, value)).second)
     fail("output: the name '{}' is taken", name);
 }
@@ -274,6 +276,8 @@ std::string Graph::str() const {
     text += fmt::format("update %{} = %{}\n", state, node);
   for (const auto& [name, node] : data_->outputs)
     text += fmt::format("output {} = %{}\n", name, node);
+  for (const auto& [node, message] : data_->checks)
+    text += fmt::format("require %{}: {}\n", node, message);
   return text;
 }
 

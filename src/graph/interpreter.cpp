@@ -45,6 +45,9 @@ class Interpreter {
     const std::vector<bool> live = graph.live();
     for (size_t id = 0; id < graph.nodes.size(); id++) {
       if (live[id]) run(graph.nodes[id], values_[id]);
+      const auto check = graph.checks.find(static_cast<int>(id));
+      if (check != graph.checks.end() && at(check->first, {}).bits == 0)
+        fail("run: {}", check->second);
     }
   }
 
@@ -86,7 +89,7 @@ class Interpreter {
   Index redirect(const Node& node, int axis, Index index) {
     index[axis] = at(node.operands[1], index).bits;
     if (index[axis] < 0 || index[axis] >= values_[node.operands[0]].sizes[axis])
-      fail_index_out_of_range();
+      fail("run: {}", index_out_of_range);
     return index;
   }
 

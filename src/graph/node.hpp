@@ -96,6 +96,8 @@ struct GraphData {
   std::map<std::string, int> outputs;
   std::map<int, int> updates;           ///< From a state's node to its next value.
   std::unordered_map<Hash, int> known;  ///< So that equal nodes are one node.
+  /// From a bool with no axes, which must be true in every run, to the message if it is not.
+  std::map<int, std::string> checks;
   /// What `named_op_of` tells libraries. Nothing below the tensor API reads it.
   struct OpName {
     std::string_view op;
@@ -109,7 +111,7 @@ struct GraphData {
 
   /// Verifies the node, and returns its number or that of an equal one.
   int add(Node node);
-  /// Which nodes the outputs, updates and external calls need.
+  /// Which nodes the outputs, updates, checks and external calls need.
   std::vector<bool> live() const;
 };
 
@@ -138,6 +140,9 @@ struct Access {
 };
 std::vector<Access> accesses_of(const GraphData& graph);
 
+inline constexpr const char* index_out_of_range =
+    "a gather or a scatter was given an index out of range";
+
 /// What a graph takes, and how its symbols follow from the inputs' shapes.
 struct Signature {
   struct Port {
@@ -149,6 +154,8 @@ struct Signature {
   std::vector<Port> inputs;
   std::vector<Atom> symbols;
   std::vector<Access> accesses;  ///< To be checked before a run, if the graph is from a file.
+  /// Why a run may fail: for an index, and then for each of the graph's checks in turn.
+  std::vector<std::string> check_messages = {index_out_of_range};
 
   Signature() = default;
   explicit Signature(const GraphData& graph);
@@ -159,10 +166,19 @@ struct Signature {
   std::vector<int64_t> typical_symbols() const;
 };
 
-/// The name of an output that is true unless a Gather or a Scatter met an index out of range.
+/// The name of an output that is true unless a Gather or a Scatter met an index out of range, or
+/// one of the graph's checks failed.
 inline constexpr const char* in_range_output = "";
-/// A copy of the graph with that output, if it has any index to check.
-GraphData with_index_checks(const GraphData& graph);
-[[noreturn]] void fail_index_out_of_range();
+/// The name of an i32 output that gives the first failure's place in Signature::check_messages.
+inline constexpr const char* failed_check_output = "<failed check>";
+inline bool is_hidden_output(std::string_view name) {
+  return name == in_range_output || name == failed_check_output;
+}
+/// A copy of the graph with the first of those outputs if it has anything to check, and with the
+/// second if it has more than indices to check.
+GraphData with_check_outputs(const GraphData& graph);
+/// A copy of the graph in which a run that fails stores nothing that was made after the failure in
+/// its state or its inputs. Each update then has to wait for the checks before it.
+GraphData with_guarded_updates(const GraphData& graph);
 
 }  // namespace snell

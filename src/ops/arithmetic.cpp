@@ -13,6 +13,44 @@ Operands prepare_numbers(Name op, const TensorLike& a, const TensorLike& b) {
   return x;
 }
 
+/// Whether an integer node's form shows that no element is zero. That covers numbers, sizes,
+/// `clamp(x, 1)` and `where(x == 0, 1, x)`.
+bool is_never_zero(const GraphData& graph, int id) {
+  using namespace primitive;
+  const Node& node = graph.nodes[id];
+  const auto operand = [&](int i) -> const Node& { return graph.nodes[node.operands[i]]; };
+  const auto is = [](const Node& x, Op op) { return x.as<Map>() && x.as<Map>()->op == op; };
+  const auto is_positive = [](const Node& x) {
+    return x.as<Literal>() && x.as<Literal>()->value.bits > 0;
+  };
+  if (const auto* literal = node.as<Literal>()) return literal->value.bits != 0;
+  if (const auto* iota = node.as<Iota>()) return iota->value.min() > 0 && size_of(node.type) >= 4;
+  const bool rearranges = node.as<View>() && node.as<View>()->guards.empty();
+  const bool widens = is(node, Op::Cast) && !is_float(operand(0).type) &&
+                      size_of(node.type) >= size_of(operand(0).type);
+  if (rearranges || widens) return is_never_zero(graph, node.operands[0]);
+  if (is(node, Op::Max)) return is_positive(operand(0)) || is_positive(operand(1));
+  if (!is(node, Op::Select) || !is(operand(0), Op::Equal)) return false;
+  const auto* compared = graph.nodes[operand(0).operands[1]].as<Literal>();
+  return compared && compared->value.bits == 0 && operand(0).operands[0] == node.operands[2] &&
+         is_never_zero(graph, node.operands[1]);
+}
+
+/// Has each run check the divisor of an integer division, unless it cannot be zero.
+Operands prepare_division(Name op, const TensorLike& a, const TensorLike& b) {
+  const Operands x = prepare_numbers(op, a, b);
+  Graph graph = x.b.graph();
+  if (is_float(x.result) || is_never_zero(GraphAccess::data(graph), GraphAccess::node(graph, x.b)))
+    return x;
+  // The divisor is tested before it is broadcast. If the result is empty, nothing is divided.
+  const auto* given = std::get_if<Tensor>(&b.value);
+  Tensor fine = (given ? as_type(*given, x.result) : x.b) != 0;
+  if (const Dim count = numel(x.b.shape()); count.min() < 1)
+    fine = fine | (iota(graph, {}, count, DType::I64) == 0);
+  graph.require(fine, fmt::format("{}: integer division by zero", op));
+  return x;
+}
+
 Tensor negative(const Tensor& x) { return map(Op::Mul, {literal_like(x, -1), x}); }
 
 /// Where division toward zero, which left `rest`, has gone above the floor.
@@ -148,7 +186,7 @@ Tensor copysign(const TensorLike& size, const TensorLike& sign) {
 Tensor square(const Tensor& x) { return pow(x, 2); }
 
 Tensor floor_divide(const TensorLike& a, const TensorLike& b) {
-  const Operands x = prepare_numbers("floor_divide", a, b);
+  const Operands x = prepare_division("floor_divide", a, b);
   const Tensor quotient = map(Op::Div, {x.a, x.b});
   if (!is_signed(x.result)) return quotient;
   const Tensor rest = map(Op::Mod, {x.a, x.b});
@@ -161,19 +199,24 @@ Tensor floor_divide(const TensorLike& a, const TensorLike& b) {
 }
 
 Tensor remainder(const TensorLike& a, const TensorLike& b) {
-  const Operands x = prepare_numbers("remainder", a, b);
+  const Operands x = prepare_division("remainder", a, b);
   const Tensor rest = map(Op::Mod, {x.a, x.b});
   if (!is_signed(x.result)) return rest;
   return as_type(where(rounded_up(rest, x.b), rest + x.b, rest), x.result);
 }
 
 Tensor fmod(const TensorLike& a, const TensorLike& b) {
-  const Operands x = prepare_numbers("fmod", a, b);
+  const Operands x = prepare_division("fmod", a, b);
   return as_type(map(Op::Mod, {x.a, x.b}), x.result);
 }
 
 Tensor pow(const TensorLike& base, const TensorLike& exponent) {
   const Operands x = prepare_numbers("pow", base, exponent);
+  const auto* size = std::get_if<Dim>(&exponent.value);
+  if (size && size->min() < 0 && !is_float(x.result)) {
+    x.a.graph().require(iota(x.a.graph(), {}, *size, DType::I64) >= 0,
+                        "pow: cannot raise integers to a negative power");
+  }
   return as_type(power(x.a, x.b, as_number(exponent)), x.result);
 }
 

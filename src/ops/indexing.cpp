@@ -112,7 +112,9 @@ Tensor scatter_reduce(const Tensor& x, int axis, const Tensor& index, const Tens
     const Tensor total = add_up(widen(x), widen(source));
     if (reduction == "sum") return as_type(total, x.dtype());
     const Tensor count = add_up(ones(x.graph(), x.shape(), DType::I64), 1);
-    return as_type(is_float(x.dtype()) ? total / count : floor_divide(total, count), x.dtype());
+    // No count is zero, and clamping it spares each run the check of that.
+    return as_type(is_float(x.dtype()) ? total / count : floor_divide(total, clamp(count, 1)),
+              x.dtype());
   }
   if (reduction != "prod" && reduction != "amax" && reduction != "amin") {
     fail("{}: the reduction is \"sum\", \"prod\", \"mean\", \"amax\" or \"amin\", not \"{}\"", op,

@@ -56,6 +56,7 @@ Contents contents_of(const Graph& graph) {
   for (const auto& [name, id] : data.outputs) all.outputs[name] = all.tensors[id];
   for (const auto& [state, id] : data.updates)
     all.updates.emplace_back(all.tensors[state], all.tensors[id]);
+  for (const auto& [id, message] : data.checks) all.checks.emplace_back(all.tensors[id], message);
   return all;
 }
 

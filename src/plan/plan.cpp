@@ -72,7 +72,7 @@ class Placement {
     std::erase_if(order, [](const Region& region) { return !region.kernel; });
     int port = 0;
     for (const auto& [name, t] : graph.outputs)
-      slots[slot_of(t, name)].port = name == in_range_output ? -1 : port++;
+      slots[slot_of(t, name)].port = is_hidden_output(name) ? -1 : port++;
   }
 
   int slot_of(int tensor, const std::optional<std::string>& output = std::nullopt) {
@@ -220,7 +220,7 @@ void add_kernel(std::vector<Step>& steps, const Region& on_slots, size_t reach) 
 }  // namespace
 
 Plan make_plan(const Graph& graph, const CostModel& cost, std::optional<size_t> memory_limit) {
-  GraphData checked = with_index_checks(GraphAccess::data(graph));
+  GraphData checked = with_check_outputs(GraphAccess::data(graph));
   separate_results(checked);
   Regions regions = lower(checked);
   fuse(regions, cost);

@@ -77,6 +77,8 @@ class Backend {
   virtual void issue(std::vector<Call> calls, void* /*queue*/) { record(std::move(calls))->run(); }
   /// Waits for all the work in such a queue. Returns false at once if the queue only records work.
   virtual bool finish(void* /*queue*/) { return true; }
+  /// The device's own queue, in which batches run and copies are made. Null if it has none.
+  virtual void* own_queue() { return nullptr; }
 };
 
 /// Host memory, as Backend::allocate promises it.

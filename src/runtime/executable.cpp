@@ -45,10 +45,12 @@ std::vector<Call> without_external(std::vector<Call> calls) {
   return calls;
 }
 
-/// Without the flag that says whether all indices were in range.
-Buffers checked(Buffers results) {
+/// Throws if a check has failed, and else returns the results without the hidden ones.
+Buffers checked(Buffers results, const Signature& signature) {
   const auto in_range = results.extract(in_range_output);
-  if (in_range && !*static_cast<const bool*>(in_range.mapped().data())) fail_index_out_of_range();
+  const auto failed = results.extract(failed_check_output);
+  if (in_range && !*static_cast<const bool*>(in_range.mapped().data()))
+    fail("run: {}", signature.check_messages.at(failed ? failed.mapped().values<int32_t>()[0] : 0));
   return results;
 }
 
@@ -230,9 +232,10 @@ void Executable::issue(const Invocation& given) {
     if (slot.kind != SlotKind::Input && slot.kind != SlotKind::Output) continue;
     const std::vector<void*>& ports = slot.kind == SlotKind::Input ? given.inputs : given.outputs;
     if (slot.port >= std::ssize(ports)) fail("issue: there is no address for '{}'", slot.name);
-    if (void* address = slot.port < 0 ? given.in_range : ports[slot.port];
-        address && (slot.port < 0 || scratch_.leases[id].bytes == 0))
-      addresses[id] = address;
+    void* address = slot.port >= 0                 ? ports[slot.port]
+                    : slot.name == in_range_output ? given.in_range
+                                                   : given.failed_check;
+    if (address && (slot.port < 0 || scratch_.leases[id].bytes == 0)) addresses[id] = address;
   }
   if (step_runner_ && backend_.finish(given.stream))
     return run_step_by_step(given.symbols, addresses);
@@ -350,7 +353,7 @@ Buffers Executable::run(const Buffers& inputs, const Buffers& outputs) {
       mover.copy(result.data(), addresses_[id], result.bytes());
     }
   }
-  return checked(std::move(results));
+  return checked(std::move(results), plan_.signature);
 }
 
 std::function<Buffers()> Executable::start() {
@@ -382,7 +385,7 @@ std::function<Buffers()> Executable::start() {
       const Buffer& result = results.at(plan_.slots[id].name);
       std::memcpy(result.data(), memory.get(), result.bytes());
     }
-    return checked(results);
+    return checked(results, plan_.signature);
   };
 }
 

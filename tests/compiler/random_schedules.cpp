@@ -231,7 +231,7 @@ Runner RandomSchedules::runner(const Device& device, bool in_place) const {
     for (auto& [name, buffer] : inputs) buffer = buffer.to(device);
     Buffers outputs;
     for (const Slot& slot : executable->plan().slots) {
-      if (slot.kind != Slot::Kind::Output || slot.name == in_range_output) continue;
+      if (slot.kind != Slot::Kind::Output || is_hidden_output(slot.name)) continue;
       // An element that no kernel writes must not pass for a zero.
       const Buffer output(slot.param.type, evaluate(slot.param.shape, symbols), device);
       const std::vector<char> stale(output.bytes(), slot.param.type == DType::Bool ? 1 : 0x6b);

@@ -59,7 +59,7 @@ TEST(Rules, FactorMovesFixedTermsOutOfASum) {
                         return sum(expand(c, {rows, n}), 1);
                       },
                       [&] { return sum(whole * scale, 1); },
-                      [&] { return sum(floor_divide(whole, scale), 1); },
+                      [&] { return sum(floor_divide(whole, clamp(scale, 1)), 1); },
                       [&] {
                         return matmul(rms_norm(p.reals({rows, n}), {n}, w), w);
                       }});

@@ -212,7 +212,10 @@ Result bitwise(Builder& b, const Value& x) {
                                 ? b.dice.pick<Function>({operator&, operator|, operator^ })
                                 : b.dice.pick<Function>({operator<<, operator>>, floor_divide,
                                                          remainder, fmod});
-  return computed(function(x.tensor, y), 0, 1);
+  // A run refuses a divisor of zero.
+  const bool divides = function == Function{floor_divide} || function == Function{remainder} ||
+                       function == Function{fmod};
+  return computed(function(x.tensor, divides ? where(y == 0, 1, y) : y), 0, 1);
 }
 
 Result rounded(Builder& b, const Value& given) {

@@ -1,2 +1,2 @@
-snell_test(graph_file compiled_file_test.cpp graph_file_test.cpp)
+snell_test(graph_file checks_test.cpp compiled_file_test.cpp graph_file_test.cpp)
 target_link_libraries(graph_file_test PRIVATE test_support)

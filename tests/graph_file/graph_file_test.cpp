@@ -88,7 +88,7 @@ TEST_F(GraphFile, IsRefusedWhereverItIsCutOrChanged) {
 }
 
 TEST_F(GraphFile, FromANewerSnellIsRefusedWithTheReason) {
-  expect_refusal("snell graph 2 anything\n", "version 2, and this Snell reads up to 1");
+  expect_refusal("snell graph 3 anything\n", "version 3, and this Snell reads up to 2");
   expect_refusal(with_header("node f32 0 0 input 1 x\nnode f32 0 1 0 map zeta\n"),
                  "the function 'zeta'");
 }

@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import snell
 import torch
+from snell._torch.backend import compile_captured
+from snell._torch.options import Options
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 BUILD = Path(os.environ.get("SNELL_BUILD_DIR", Path(__file__).parents[2] / "build")).resolve()
@@ -29,6 +31,24 @@ def strictly(function, **arguments):
     """Compiles all of a function, with nothing left to PyTorch."""
     options = {"fallback": False}
     return torch.compile(function, backend="snell", fullgraph=True, options=options, **arguments)
+
+
+def interpreted(function, dynamic=False, fallback=False):
+    """Runs on the CPU in the reference interpreter, which builds no kernel."""
+    options = Options(fallback=fallback, interpret=True)
+    return torch.compile(
+        function,
+        backend=lambda module, inputs: compile_captured(module, inputs, options),
+        fullgraph=True,
+        dynamic=dynamic,
+    )
+
+
+def quickly(function, **arguments):
+    """For tests of what is traced: interpreted on the CPU, and compiled on a GPU."""
+    if DEVICE == "cpu":
+        return interpreted(function, fallback=True, **arguments)
+    return torch.compile(function, backend="snell", fullgraph=True, **arguments)
 
 
 def assert_same(actual, expected, **tolerances):

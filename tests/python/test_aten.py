@@ -1,26 +1,16 @@
 """Lowerings that OpInfo's small samples do not reach."""
 
-from collections.abc import Callable
 from typing import Any
 
 import pytest
 import snell
 import torch
-from snell._torch.backend import compile_aten, compile_captured
+from snell._torch.backend import compile_aten
 from snell._torch.options import Options
 from snell.aten import indexing, views
+from support import interpreted
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
-
-
-def interpreted(function: Callable[..., Any], dynamic: bool = False) -> Any:
-    options = Options(fallback=False, interpret=True)
-    return torch.compile(
-        function,
-        backend=lambda module, inputs: compile_captured(module, inputs, options),
-        fullgraph=True,
-        dynamic=dynamic,
-    )
 
 
 def test_a_dynamic_sort_is_compiled_again_only_when_it_outgrows_its_bound() -> None:

@@ -186,29 +186,6 @@ def test_a_result_may_move_to_the_host():
     check(lambda x: (x.sin().cpu() + 1, x.cos()), randn(5))
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="as in eager, it would end the CUDA context")
-def test_an_index_out_of_range_raises():
-    compiled = check(lambda ids, table: F.embedding(ids, table), tensor([0, 4]), randn(5, 3))
-    with pytest.raises(IndexError, match="out of range"):
-        compiled(tensor([0, 5]), randn(5, 3))
-
-
-@needs_cuda
-def test_an_index_out_of_range_asserts_on_the_device():
-    code = """
-import torch
-lookup = torch.compile(lambda ids, x: torch.nn.functional.embedding(ids, x), backend="snell")
-for last in (4, 5):
-    lookup(torch.tensor([0, last]).cuda(), torch.ones(5, 3).cuda())
-    torch.cuda.synchronize()
-    print("passed", last, flush=True)
-"""
-    folder = snell.__path__[0] + "/.."
-    run = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
-    assert "passed 4" in run.stdout and "passed 5" not in run.stdout
-    assert "device-side assert" in run.stderr
-
-
 def test_calls_from_several_threads_are_right():
     def function(x):
         return (x @ x.T).softmax(-1) @ x

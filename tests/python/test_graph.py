@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import snell
 import torch
-from support import BUILD, DEVICE, randn
+from support import BUILD, DEVICE, needs_cuda, randn
 from torch import nn
 from torch.export import Dim
 
@@ -53,6 +53,34 @@ def test_state_and_outputs_are_written_into_the_callers_tensors():
     for _ in range(3):
         program.run(outputs={"twice": out})
     assert (total.tolist(), out.tolist()) == ([3] * 3, [4] * 3)
+
+
+def late_ones():
+    """A tensor that the current stream fills with ones, after a long wait."""
+    x = torch.zeros(4096, device=DEVICE)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(500_000_000)
+    return x.add_(1)
+
+
+@needs_cuda
+def test_a_run_waits_for_the_stream_that_computes_its_input():
+    graph = snell.Graph()
+    graph.output("y", snell.sum(graph.input("x", [4096])))
+    program = snell.compile(graph, device=snell.Device(DEVICE))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for needs_gradient in (False, True, False):
+            x = late_ones().requires_grad_(needs_gradient)
+            assert torch.from_dlpack(program.run({"x": x})["y"]).item() == 4096
+
+
+@needs_cuda
+def test_a_buffer_is_ready_for_the_stream_that_takes_it():
+    for _ in range(2):  # The first pass loads PyTorch's kernels, which waits for every stream.
+        with torch.cuda.stream(torch.cuda.Stream()):
+            buffer = snell.Buffer(late_ones())
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert torch.from_dlpack(buffer).sum().item() == 4096
 
 
 def test_ctrl_c_ends_a_search():

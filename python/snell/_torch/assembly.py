@@ -10,6 +10,7 @@ from torch import fx
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from snell import _core as s
 from snell._torch import nodes
 from snell._torch.layout import dense_order
 from snell._torch.lowering import Lowering, Port
@@ -127,11 +128,11 @@ class Assembly:
             self._made[node] = self._graph.call_function(with_strides, arguments)
 
     def _call(self, stage: Stage, results: list[Node], updates: list[Node]) -> None:
-        if not results and not updates:
-            return
         lowered = self._partition.lowering()
         for node in stage.segment:
             lowered.add(node)
+        if not results and not updates and not s._has_checks(lowered.graph):
+            return
         for node in results:
             lowered.output(node)
         for node in updates:

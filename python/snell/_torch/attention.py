@@ -4,9 +4,6 @@ Where none of PyTorch's own kernels suits the arguments, it traces f32 products 
 it has scaled beforehand. Those may not be rounded to halves, and so could not use tensor cores.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor
 
@@ -34,7 +31,7 @@ def _fused(
     return output.contiguous().view(*batch, *output.shape[-2:])
 
 
-def _in_place_of_unfused(
+def in_place_of_unfused(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -63,17 +60,3 @@ def _in_place_of_unfused(
 
 def _is_empty(*tensors: Tensor) -> bool:
     return any(isinstance(size, int) and size == 0 for x in tensors for size in x.shape)
-
-
-@contextmanager
-def attention_in_one_piece() -> Iterator[None]:
-    """For as long as one graph is traced, so that other backends are not affected."""
-    kernels = dict(UNFUSED.py_kernels)
-    UNFUSED.py_kernels[COMPOSITE] = _in_place_of_unfused
-    UNFUSED._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        UNFUSED.py_kernels.clear()
-        UNFUSED.py_kernels.update(kernels)
-        UNFUSED._dispatch_cache.clear()

@@ -15,7 +15,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from snell._core import Error
 from snell._reports import add_report
 from snell._torch.assembly import Assembly, Runner
-from snell._torch.attention import attention_in_one_piece
 from snell._torch.call import Call
 from snell._torch.lowering import Lowering
 from snell._torch.options import Options, parse_options
@@ -23,6 +22,7 @@ from snell._torch.overlap import guard_overlaps
 from snell._torch.partition import Partition
 from snell._torch.saving import split_joint_graph
 from snell._torch.sizes import equate_lookalikes
+from snell._torch.tracing import tracing_for_snell
 from snell.aten import decompositions
 
 #: Fewer inputs than this may have the same shape by chance.
@@ -92,7 +92,7 @@ def compile_captured(module: GraphModule, inputs: Sequence[Any], options: Option
         decompositions=decompositions(),  # type: ignore[arg-type]
         keep_inference_input_mutations=True,
     )
-    with attention_in_one_piece():
+    with tracing_for_snell():
         compiled = trace_and_compile(module, inputs)
     return guard_overlaps(compiled, module, inputs) if changes_inputs else compiled
 

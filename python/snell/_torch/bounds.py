@@ -3,30 +3,20 @@
 A graph checks the bounds of each symbol when it runs, and nothing else about them.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import sympy
-import torch
-from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import Max, Min
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from snell._core import Error
-from snell._torch.nodes import example
-from snell._torch.sizes import expression
 
 
-def settle_bounds(
-    module: GraphModule,
-    environment: ShapeEnv,
-    names: Mapping[sympy.Symbol, str],
-    unstated: Iterable[sympy.Symbol],
-) -> None:
-    """`unstated` holds the symbols for which the user has not ruled out a size of 1."""
+def settle_bounds(environment: ShapeEnv, names: Mapping[sympy.Symbol, str]) -> None:
+    """Makes the symbols' bounds imply every condition that PyTorch has traced under."""
     environment.freeze()
-    ranges = environment.var_to_range
     for needed in (environment.replace(guard.expr) for guard in environment.guards):
         if not _raise_bounds_until(needed, environment):
             readable = needed.xreplace({each: sympy.Symbol(name) for each, name in names.items()})
@@ -34,11 +24,10 @@ def settle_bounds(
                 f"cannot export the model: it holds only where {readable}. "
                 "Say so in dynamic_shapes, as in 2 * torch.export.Dim('half', max=64)"
             )
-    # PyTorch traces for sizes from 2 up, and a batch of one is too useful to refuse.
-    hints = environment.backed_var_to_val
-    for symbol in unstated:
-        if ranges[symbol].lower == 2 and _holds_at(module, {**hints, symbol: sympy.S.One}):
-            ranges[symbol] = ValueRanges(1, ranges[symbol].upper)
+
+
+def always_holds(condition: sympy.Basic, ranges: Mapping[sympy.Symbol, ValueRanges[Any]]) -> bool:
+    return bound_sympy(_simplified(condition, ranges), dict(ranges)).lower is sympy.true
 
 
 def _simplified(expr: sympy.Basic, ranges: Mapping[sympy.Symbol, ValueRanges[Any]]) -> sympy.Basic:
@@ -69,36 +58,7 @@ def _raise_bounds_until(needed: sympy.Expr, environment: ShapeEnv) -> bool:
             symbol: ranges[symbol] & ValueRanges(min(least, hints[symbol]), ranges[symbol].upper)
             for symbol in needed.free_symbols
         }
-        if bound_sympy(_simplified(needed, raised), raised).lower is sympy.true:
+        if always_holds(needed, raised):
             ranges.update(raised)
             return True
     return False
-
-
-class _OnMetaDevice(Interpreter):
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        return target(*args, **({**kwargs, "device": "meta"} if "device" in kwargs else kwargs))
-
-
-def _holds_at(module: GraphModule, values: Mapping[sympy.Symbol, sympy.Integer]) -> bool:
-    """Whether every op accepts these sizes, and gives the shape that was traced."""
-
-    def shape(node: Node) -> list[Any]:
-        return [expression(size).xreplace(values) for size in example(node).shape]
-
-    def stand_in(node: Node) -> Any:
-        x = example(node)
-        if not isinstance(x, torch.Tensor):
-            return x
-        return torch.empty(list(map(int, shape(node))), dtype=x.dtype, device="meta")
-
-    interpreter = _OnMetaDevice(module, garbage_collect_values=False)
-    try:
-        interpreter.run(*map(stand_in, module.graph.find_nodes(op="placeholder")))
-    except (RuntimeError, IndexError, ValueError):
-        return False
-    return all(
-        list(value.shape) == shape(node)
-        for node, value in interpreter.env.items()
-        if isinstance(value, torch.Tensor) and isinstance(example(node), torch.Tensor)
-    )

@@ -19,7 +19,8 @@ from snell.aten import DTYPES
 Ints = tuple[int, ...]
 Tensors = tuple[torch.Tensor, ...]
 Allocation = tuple[Ints, Ints, torch.dtype]
-OUT_OF_RANGE = "a gather or a scatter was given an index out of range"
+#: The most bytes that PyTorch takes for the message of an assertion on a GPU.
+LONGEST_MESSAGE = 250
 KEPT_LAUNCHES = 256
 
 address = torch._C.TensorBase.data_ptr
@@ -65,11 +66,15 @@ class Call:
         self._sizes = [f"size {expr}" for expr in lowered.sizes.symbols]
         for name, dim in zip(self._sizes, lowered.sizes.symbols.values(), strict=True):
             self.graph.input(name, [dim, 0], s.DType.U8)
+        # On a GPU a failed check ends the CUDA context, so no input is left to protect.
+        if self._updated and self._device.type == "cpu":
+            self.graph = s._with_guarded_updates(self.graph)
 
         self._gpu = self._device.index if self._device.type == "cuda" else None
         self._empty = allocator(self._device)
         self._program: s.Program | None = None
-        self._checks_indices = False
+        self._check_messages: list[str] = []
+        self._any_failure = ""
         self._preparing = threading.Lock()
         self._launches: dict[Ints, s._Launch] = {}
 
@@ -80,12 +85,12 @@ class Call:
         outputs = launch.issue(inputs, stream)
         if outputs is None:
             return self._run_on_copies(symbols, inputs)
-        if self._checks_indices:
-            in_range = outputs.pop()
+        if self._check_messages:
+            verdict = outputs.pop()
             if gpu is not None:
-                torch._assert_async(in_range, OUT_OF_RANGE)
-            elif not in_range:
-                raise OutOfRangeError(OUT_OF_RANGE)
+                torch._assert_async(verdict, self._any_failure)
+            elif verdict is not None:
+                raise (OutOfRangeError if verdict == 0 else s.Error)(self._check_messages[verdict])
         return outputs
 
     def interpret(self, symbols: Ints, inputs: Tensors) -> list[torch.Tensor]:
@@ -119,7 +124,8 @@ class Call:
         )
         self._report._programs.append(program.report())
         self._report._seconds += time.perf_counter() - start
-        self._checks_indices = s._checks_indices(program)
+        self._check_messages = s._check_messages(program)
+        self._any_failure = ", or ".join(dict.fromkeys(self._check_messages))[:LONGEST_MESSAGE]
         return program
 
     def _examples(self, symbols: Ints, inputs: Tensors) -> dict[str, Any] | None:

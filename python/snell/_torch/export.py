@@ -15,11 +15,13 @@ from torch.utils import _pytree as pytree
 from snell import _core as s
 from snell import aten
 from snell._torch import nodes
-from snell._torch.attention import attention_in_one_piece
+from snell._torch.assertions import require_number
 from snell._torch.bounds import settle_bounds
 from snell._torch.lowering import Lowering
 from snell._torch.nodes import example
+from snell._torch.size_of_one import Trace, allow_size_of_one
 from snell._torch.sizes import expression
+from snell._torch.tracing import tracing_for_snell
 
 Inputs = Sequence[Any] | Mapping[str, Any]
 
@@ -31,7 +33,7 @@ def export_graph(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any)
     args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
     if isinstance(dynamic_shapes, ShapesCollection | AdditionalInputs):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)  # type: ignore[no-untyped-call]
-    program = _trace(module, *_without_repeats((args, kwargs)), dynamic_shapes)
+    trace, program = _trace(module, *_without_repeats((args, kwargs)), dynamic_shapes)
     signature = program.graph_signature
     placeholders = program.graph.find_nodes(op="placeholder")
     specs = dict(zip(placeholders, signature.input_specs, strict=True))
@@ -50,8 +52,9 @@ def export_graph(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any)
     sizes: list[Any] = [size for node in given for size in example(node).shape]
     unstated = [symbol for symbol in symbols if not _starts_at_two(symbol, program, dynamic_shapes)]
     for environment in {size.node.shape_env for size in sizes if not isinstance(size, int)}:
-        settle_bounds(program.graph_module, environment, symbols, unstated)
-    lowered = Lowering(nodes.main_device(program.graph.nodes), (), constants, symbols)
+        settle_bounds(environment, symbols)
+        allow_size_of_one(trace, program.graph_module, environment, unstated)
+    lowered = Lowering(nodes.main_device(program.graph.nodes), (), constants, symbols, True)
     try:
         for node, name in given.items():
             lowered.declare(node, name, lowered.row_major(example(node)))
@@ -68,7 +71,7 @@ def export_graph(model: Callable[..., Any], inputs: Inputs, dynamic_shapes: Any)
     for expr in lowered.sizes.symbols:
         if not expr.is_Symbol:
             raise s.Error(f"cannot export the size {expr}: a graph has no such arithmetic")
-    return lowered.graph
+    return s._with_guarded_updates(lowered.graph) if updates else lowered.graph
 
 
 class _Function(torch.nn.Module):
@@ -90,12 +93,20 @@ def _without_repeats(tree: Any) -> tuple[Any, Any]:
     return pytree.tree_map_only(torch.Tensor, distinct, tree)  # type: ignore[no-any-return]
 
 
-def _trace(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> ExportedProgram:
-    with torch.no_grad(), attention_in_one_piece():
-        program = torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+def _trace(
+    module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
+) -> tuple[Trace, ExportedProgram]:
+    """The model as it is written, and as it is decomposed for Snell."""
+
+    def export() -> ExportedProgram:
+        with torch.no_grad(), tracing_for_snell():
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
+
+    trace = Trace(export)
+    with torch.no_grad(), tracing_for_snell():
         defaults = torch.export.default_decompositions().materialize()
         composites = {op: function for op, function in defaults.items() if op._can_decompose()}  # type: ignore[attr-defined]
-        return program.run_decompositions(composites | aten.decompositions())  # type: ignore[no-any-return]
+        return trace, trace.program.run_decompositions(composites | aten.decompositions())
 
 
 def _starts_at_two(symbol: sympy.Symbol, program: ExportedProgram, dynamic_shapes: Any) -> bool:
@@ -119,10 +130,11 @@ def _symbols(inputs: Mapping[Node, str]) -> dict[sympy.Symbol, str]:
 def _lower_all(program: ExportedProgram, lowered: Lowering) -> None:
     declared = len(lowered.inputs)
     for node in program.graph.nodes:
-        if node.op != "call_function" or not nodes.devices(node):
-            continue
         try:
-            lowered.add(node)
+            if node.target is torch.ops.aten._assert_scalar.default:
+                require_number(lowered, node)
+            elif node.op == "call_function" and (nodes.devices(node) or nodes.is_assertion(node)):
+                lowered.add(node)
             if len(lowered.inputs) > declared:
                 raise aten.Unsupported(f"it needs the Python value {lowered.inputs[-1].name}")
         except aten.Unsupported as error:

@@ -54,8 +54,10 @@ class Lowering:
         floating: Container[Node],
         constants: Mapping[Node, torch.Tensor],
         symbols: Mapping[sympy.Symbol, str],
+        for_any_device: bool = False,
     ) -> None:
         self.device = device
+        self._for_any_device = for_any_device
         self.graph = s.Graph()
         self.sizes = Sizes(self.graph, symbols)
         self.inputs: list[Port] = []
@@ -185,7 +187,7 @@ class Lowering:
             if isinstance(value, torch.Tensor):
                 require_plain(value)
         args, kwargs = map_aggregate((node.args, node.kwargs), partial(self._argument, same))
-        call = aten.Context(self.graph, node, self.sizes.size)
+        call = aten.Context(self.graph, node, self.sizes.size, self._for_any_device)
         results = aten.lower(node.target, args, kwargs, call)
         if not isinstance(expected, tuple | list):
             return self._as_expected(results, expected)

@@ -51,6 +51,23 @@ def is_mutation(node: Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
 
+def is_assertion(node: Node) -> bool:
+    """Whether it asserts that a tensor's one element is true."""
+    return node.target in (aten._assert_async.default, aten._assert_async.msg)
+
+
+def is_random(node: Node) -> bool:
+    """Whether it draws random numbers. Attention is tagged so even without dropout."""
+    op = node.target
+    if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    for position, each in enumerate(op._schema.arguments):
+        if each.name == "dropout_p":
+            given = node.args[position : position + 1] or [node.kwargs.get(each.name, 0)]
+            return bool(given[0] != 0)
+    return True
+
+
 def devices(node: Node) -> list[torch.device]:
     """Those of its results, but for the meta device, which stands in for random seeds'."""
     value = example(node)

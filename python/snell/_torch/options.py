@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from torch._inductor import list_mode_options
+
 from snell._core import Error
 
 #: Seconds of search for each graph. The other modes have none.
@@ -24,6 +26,8 @@ class Options:
 
 
 def parse_options(mode: str | None, options: Mapping[str, object] | None) -> Options:
+    if mode is not None and mode not in (known := list_mode_options()):
+        raise Error(f"there is no mode {mode!r}; the modes are {', '.join(known)}")
     given = dict(options or {})
     seconds = given.pop("search_seconds", MODES.get(mode or "default", 0))
     if not isinstance(seconds, int | float) or not 0 <= seconds < math.inf:

@@ -37,7 +37,8 @@ class Partition:
         self.unspecified: set[Node] = set()
         #: Copies into inputs, which the last segment does.
         self.updates: list[Node] = []
-        #: What PyTorch does after the last segment: other changes to inputs, and assertions.
+        #: What PyTorch does after the last segment: other changes to inputs, and on a GPU the
+        #: assertions, since Snell's own checks would all share one message there.
         self.epilogue: list[Node] = []
         #: Why each op that Snell should have done is left to PyTorch.
         self.fallbacks: dict[str, str] = {}
@@ -83,7 +84,7 @@ class Partition:
             self._follow(node, node.all_input_nodes[0])
         elif nodes.is_arithmetic(node):
             self.floating.add(node)
-        elif nodes.is_mutation(node) or node.target is aten._assert_async.msg:
+        elif nodes.is_mutation(node) or (nodes.is_assertion(node) and self.device.type != "cpu"):
             _bypass(node)
             self.epilogue.append(node)
         elif node.target is aten._assert_tensor_metadata.default:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
-from torch._functorch import partitioners
+from torch._functorch import compile_utils, partitioners
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -15,6 +15,7 @@ from snell import _core as s
 from snell._torch import nodes
 from snell._torch.call import allows_tf32, snell_device
 from snell._torch.partition import Partition
+from snell._torch.recomputation import with_what_cannot_be_recomputed
 from snell.aten import Unsupported
 
 
@@ -62,11 +63,14 @@ def _choose(
     is_plain = memory_budget == 1 and not any(
         "recompute" in node.meta or nodes.is_mutation(node) for node in graph.nodes
     )
+    saved = None
     if is_plain and nodes.main_device(graph.nodes).type in ("cpu", "cuda"):
         weights = {node.name for node in info.static_lifetime_input_nodes}
         with suppress(Unsupported), _disable_current_modes():
-            return _frontier(graph, info, _recomputed(module, weights))
-    return usual(graph, info, memory_budget=memory_budget)  # type: ignore[no-any-return]
+            saved = _frontier(graph, info, _recomputed(module, weights))
+    if saved is None:
+        saved = usual(graph, info, memory_budget=memory_budget)
+    return with_what_cannot_be_recomputed(graph, info, saved)
 
 
 def _frontier(graph: Graph, info: Any, recomputed: set[Node]) -> list[Node]:
@@ -88,5 +92,10 @@ def _frontier(graph: Graph, info: Any, recomputed: set[Node]) -> list[Node]:
 def split_joint_graph(module: GraphModule, *args: Any, **kwargs: Any) -> Any:
     """PyTorch's own partitioner, but for its choice of what to save."""
     choose = partial(_choose, module, partitioners.choose_saved_values_set)
-    with mock.patch.object(partitioners, "choose_saved_values_set", choose):
+    # PyTorch merges equal calls unless the op is in this list, which lacks many random ops.
+    draws = [compile_utils.get_aten_target(x) for x in module.graph.nodes if nodes.is_random(x)]
+    with (
+        mock.patch.object(partitioners, "choose_saved_values_set", choose),
+        mock.patch.object(compile_utils, "rand_ops", [*compile_utils.rand_ops, *draws]),
+    ):
         return partitioners.min_cut_rematerialization_partition(module, *args, **kwargs)

@@ -1,6 +1,7 @@
 """Which of PyTorch's own decompositions run before the table is consulted."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -70,6 +71,52 @@ def _only_for_floats(function: Callable[..., Any]) -> Callable[..., Any]:
     return decompose
 
 
+def _checks_places(unpool: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch's decomposition lets an index reach into another channel."""
+
+    def decompose(x: torch.Tensor, places: torch.Tensor, size: Sequence[int], *rest: Any) -> Any:
+        inside = (places >= 0) & (places < math.prod(size))
+        aten._assert_async.msg(inside.all(), "max_unpool: an index is out of range")
+        return unpool(x, places, size, *rest)
+
+    return decompose
+
+
+def _reduced(losses: torch.Tensor, reduction: int) -> torch.Tensor:
+    """ATen numbers the reductions: none, mean, sum."""
+    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
+
+
+def _binary_cross_entropy(
+    x: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None = None, reduction: int = 1
+) -> torch.Tensor:
+    """PyTorch 2.11's decomposition gives NaN or a wrong loss where eager refuses."""
+    inside = (x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)
+    message = "binary_cross_entropy: all elements of input and target should be between 0 and 1"
+    aten._assert_async.msg(inside.all(), message)
+    p, t = (each.to(torch.promote_types(x.dtype, torch.float32)) for each in (x, target))
+    losses = (t - 1) * (-p).log1p().clamp(min=-100) - t * p.log().clamp(min=-100)
+    return _reduced(losses if weight is None else losses * weight, reduction).to(x.dtype)
+
+
+def multilabel_margin_loss(
+    x: torch.Tensor, target: torch.Tensor, reduction: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """PyTorch 2.11's decomposition also counts the labels after the first -1."""
+    scores, labels = (each if each.dim() == 2 else each.reshape(1, -1) for each in (x, target))
+    classes = scores.size(1)
+    inside = (labels >= -1) & (labels < classes)
+    aten._assert_async.msg(inside.all(), "multilabel_margin_loss: a target is out of range")
+    counts = (labels < 0).cumsum(1) == 0
+    named = labels[:, :, None] == torch.arange(classes, device=x.device)
+    is_target = (named & counts[:, :, None]).any(1)
+    wide = scores.to(torch.promote_types(x.dtype, torch.float32))
+    margins = (1 - wide.gather(1, labels * counts)[:, :, None] + wide[:, None, :]).clamp(min=0)
+    pairs = counts[:, :, None] & ~is_target[:, None, :]
+    losses = (margins.where(pairs, 0).sum((1, 2)) / classes).reshape(x.shape[:-1])
+    return _reduced(losses, reduction).to(x.dtype), is_target.to(x.dtype).reshape(target.shape)
+
+
 @cache
 def decompositions() -> dict[OperatorBase, Callable[..., Any]]:
     packets = [getattr(aten, name) for name in BEYOND_CORE.split()]
@@ -77,4 +124,10 @@ def decompositions() -> dict[OperatorBase, Callable[..., Any]]:
     # These would truncate to other integers than eager's.
     for op, function in get_decompositions([aten.linspace, aten.logspace]).items():
         known[op] = _only_for_floats(function)
+    for op in (aten.max_unpool2d.default, aten.max_unpool3d.default):
+        known[op] = _checks_places(known[op])
+    known[aten.binary_cross_entropy.default] = _binary_cross_entropy
+    known[aten.multilabel_margin_loss_forward.default] = multilabel_margin_loss
+    # This would draw other numbers than eager's, and take any number for a probability.
+    known.pop(aten.bernoulli.default, None)
     return {op: function for op, function in known.items() if op not in TABLE} | SORTS

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from snell import _core as s
-from snell._core import DType, Tensor
+from snell._core import Dim, DType, Tensor
 from snell.aten.table import (
     Lowering,
     Operand,
@@ -47,7 +47,7 @@ for name, function in namesakes(
     "abs neg sign floor ceil trunc frac round exp exp2 expm1 log log2 log10 log1p sqrt rsqrt "
     "reciprocal sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf erfc erfinv lgamma "
     "digamma sigmoid silu gelu relu leaky_relu softplus mish hardsigmoid hardswish isnan isinf "
-    "signbit mul div floor_divide remainder fmod pow maximum minimum fmax fmin copysign atan2 "
+    "signbit mul div pow maximum minimum fmax fmin copysign atan2 "
     "hypot logaddexp xlogy clamp lerp eq ne lt le gt ge logical_not logical_and logical_or "
     "logical_xor bitwise_not bitwise_and bitwise_or bitwise_xor bitwise_left_shift "
     "bitwise_right_shift"
@@ -66,7 +66,7 @@ def _own(x: Tensor, number: float) -> float:
     return number if x.dtype in FLOATS else int(number)
 
 
-def _scaled(x: Operand, alpha: Any) -> Any:
+def scaled(x: Operand, alpha: Any) -> Any:
     if not isinstance(alpha, Tensor) and alpha == 1:
         return x
     if not isinstance(x, Tensor):
@@ -76,18 +76,40 @@ def _scaled(x: Operand, alpha: Any) -> Any:
 
 @elementwise("add")
 def add(a: Operand, b: Operand, alpha: Operand) -> Tensor:
-    return s.add(a, _scaled(b, alpha))
+    return s.add(a, scaled(b, alpha))
 
 
 @elementwise("sub")
 def sub(a: Operand, b: Operand, alpha: Operand) -> Tensor:
-    return s.sub(a, _scaled(b, alpha))
+    return s.sub(a, scaled(b, alpha))
+
+
+def _divisor(b: Operand) -> Operand:
+    """Eager PyTorch refuses an integer divisor of zero, as Snell does, except on a GPU."""
+    call = context()
+    if call.dtype() in FLOATS or call.for_any_device or not call.example().is_cuda:
+        return b
+    if not isinstance(b, Tensor) and not isinstance(b, Dim):
+        return b or 1
+    if isinstance(b, Dim) and b.min > 0:
+        return b
+    whole = as_result(b) if isinstance(b, Tensor) else s.full(call.graph, [], b, call.dtype())
+    return s.where(whole == 0, 1, whole)
+
+
+def _divides(function: Lowering) -> Lowering:
+    return lambda a, b: function(a, _divisor(b))
+
+
+for name, function in namesakes("floor_divide remainder fmod"):
+    elementwise(name)(_divides(function))
 
 
 @elementwise("div", "Tensor_mode", "Scalar_mode")
 def div(a: Operand, b: Operand, rounding: str | None) -> Tensor:
     if rounding is None:
         return s.div(a, b)
+    b = _divisor(b)
     if rounding == "floor":
         return s.floor_divide(a, b)
     if context().dtype() in FLOATS:
@@ -135,6 +157,11 @@ def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
 @lowers(torch.ops.prims.convert_element_type.default, torch.ops.prims.device_put.default)
 def same(x: Tensor, *_: object) -> Tensor:
     return as_result(x)
+
+
+@lowers(aten._assert_async.default, aten._assert_async.msg)
+def assertion(x: Tensor, message: str = "an assertion on a tensor has failed") -> None:
+    x.graph.require(s.to(x, DType.BOOL), message)
 
 
 @lowers(aten.copy.default)

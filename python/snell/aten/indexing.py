@@ -7,6 +7,7 @@ import torch
 
 from snell import _core as s
 from snell._core import DType, Tensor
+from snell.aten.elementwise import scaled
 from snell.aten.table import (
     LONGEST_SORT,
     Operand,
@@ -125,9 +126,24 @@ def index(x: Tensor, indices: Subscripts) -> Tensor:
 def _add_slices(x: Tensor, axis: int, index: Tensor, values: Tensor) -> Tensor:
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     slices = s.reshape(s.expand(values, [*before, *index.shape, *after]), [*before, -1, *after])
-    wrapped = s.where(index < 0, index + x.size(axis), index)
-    column = s.reshape(wrapped, [*[1] * len(before), -1, *[1] * len(after)])
+    column = s.reshape(index, [*[1] * len(before), -1, *[1] * len(after)])
     return s._add_by_sorting(x, axis, column, slices)
+
+
+def _from_start(index: Tensor, size: Size) -> Tensor:
+    return s.where(index < 0, index + size, index)
+
+
+@lowers(aten.index_add.default)
+def index_add(x: Tensor, axis: int, index: Tensor, source: Tensor, alpha: Operand) -> Tensor:
+    """PyTorch's decomposition would count a negative index from the end, which eager refuses."""
+    base, index = widen(with_an_axis(x)), with_an_axis(index)
+    axis %= base.dim()
+    shape = base.shape
+    shape[axis] = index.size(0)
+    slices = s.to(scaled(assume(with_an_axis(source), shape), alpha), base.dtype)
+    add = _add_slices if _adds_by_sorting(index, 0) else s.index_add
+    return _shaped(add(base, axis, index, slices))
 
 
 @lowers(aten.index_put.default, aten._unsafe_index_put.default)
@@ -139,7 +155,8 @@ def index_put(x: Tensor, indices: Subscripts, values: Tensor, accumulate: bool) 
         if not accumulate:
             return s.index_put(x, indices, values)
         if len(places) == 1 and given is not None and _adds_by_sorting(s.flatten(given), 0):
-            return _add_slices(widen(x), places[0], given, widen(values))
+            wrapped = _from_start(given, x.size(places[0]))
+            return _add_slices(widen(x), places[0], wrapped, widen(values))
         return s.index_put(widen(x), indices, widen(values), True)
     mask = _masks(indices)[0]
     behind = x.dim() - places[0] - mask.dim()
@@ -153,8 +170,7 @@ def index_put(x: Tensor, indices: Subscripts, values: Tensor, accumulate: bool) 
 @lowers(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
 def index_fill(x: Tensor, axis: int, index: Tensor, value: Operand) -> Tensor:
     base = with_an_axis(x)
-    wrapped = s.where(index < 0, index + base.size(axis), index)
-    return _shaped(s.index_fill(base, axis, wrapped, value))
+    return _shaped(s.index_fill(base, axis, _from_start(index, base.size(axis)), value))
 
 
 @lowers(aten.put.default)
@@ -189,7 +205,10 @@ def bucketize(values: Operand, boundaries: Tensor, out_int32: bool, right: bool)
 def repeat_interleave(repeats: Tensor, size: Size | None) -> Tensor:
     if size is None:
         raise Unsupported("the size of its result depends on data")
-    places = s.arange(repeats.graph, 0, context().shape()[0])
+    graph, count = repeats.graph, context().shape()[0]
+    graph.require(repeats >= 0, "repeat_interleave: the repeats cannot be negative")
+    graph.require(s.sum(repeats) == count, "repeat_interleave: output_size must be the repeats' sum")
+    places = s.arange(graph, 0, count)
     return s.searchsorted(s.cumsum(repeats, 0), places, True)
 
 

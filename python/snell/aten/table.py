@@ -61,6 +61,8 @@ class Context:
     node: torch.fx.Node
     #: Converts one of PyTorch's sizes or strides.
     size: Callable[[int | torch.SymInt], Size]
+    #: Whether the graph is being exported, and so may run elsewhere than it was traced.
+    for_any_device: bool = False
 
     def example(self, result: int = 0) -> torch.Tensor:
         value = self.node.meta["val"]

@@ -278,6 +278,11 @@ class Cuda : public Backend {
     return capturing == 0;
   }
 
+  void* own_queue() override {
+    const Context::Use use(context_);
+    return context_.stream;
+  }
+
  private:
   /// Code that is compiled already runs without it.
   const Nvrtc& nvrtc() const {
