@@ -7,6 +7,11 @@
 #include <string_view>
 #include <vector>
 
+// The installed CMake package defines this, to tell the library where its snell-worker is.
+#ifdef SNELL_INSTALLED_WORKER
+extern "C" [[gnu::weak]] const char snell_installed_worker[] = SNELL_INSTALLED_WORKER;
+#endif
+
 namespace snell {
 
 class Backend;

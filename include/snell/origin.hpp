@@ -31,6 +31,9 @@ Origin primitive_of(const Tensor& x);
 /// spelled more plainly. Later releases may name more ops. The compiler reads none of this, and a
 /// graph file does not keep it.
 std::optional<Origin> named_op_of(const Tensor& x);
+/// Returns `result`, and names it "same" with the operand `plainer`. Its gradient goes through
+/// that.
+Tensor same_as(const Tensor& plainer, const Tensor& result);
 
 /// For a tensor that the primitive "view" made, and `values` of its shape: a tensor shaped like the
 /// view's operand, in which each place has the sum of the values where the view reads that place.

@@ -107,6 +107,11 @@ std::vector<Tensor> grad(const Tensor& y, const std::vector<Tensor>& xs, const T
     if (!is_float(x.dtype()))
       throw Error("grad: cannot differentiate with respect to " + type_and_shape(x));
     if (x.graph() != y.graph()) throw Error("grad: a tensor belongs to another graph");
+    if (primitive_of(x).op == "literal") {
+      throw Error("grad: " + type_and_shape(x) +
+                  " is filled with a number, and so is one tensor with every other use of that "
+                  "number: make it an input or a constant");
+    }
     reached.insert(number_of(x));
   }
 

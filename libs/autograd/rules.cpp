@@ -40,18 +40,32 @@ Tensor sums_from_the_end(const Tensor& x, int axis) {
   return flip(cumsum(flip(x, axis), axis), axis);
 }
 
-/// A zero cannot be divided by, so the product is made again without it. A row's second zero has
-/// no gradient, but it has a second derivative.
+/// The gradient of a running product along the last axis, in n log n and with no division. Each
+/// element gets the product of those before it, times the sum s[i] = g[i] + x[i + 1] · s[i + 1].
+Tensor running_product_slopes(const Tensor& x, const Tensor& g) {
+  constexpr int64_t longest = int64_t{1} << 40;
+  const Dim length = x.size(-1);
+  const auto later = [&](const Tensor& y, int64_t distance) {
+    return narrow(pad(y, {0, distance}), -1, distance, length);
+  };
+  Tensor sums = g, factors = later(x, 1);
+  for (int64_t distance = 1; distance < std::min(length.max(), longest); distance *= 2) {
+    sums = sums + factors * later(sums, distance);
+    factors = factors * later(factors, distance);
+  }
+  return cumprod(narrow(pad(x, {1, 0}, 1), -1, 0, length), -1) * sums;
+}
+
+/// Past a row's first zero nothing matters, and that zero cannot be divided by. Later zeros do
+/// matter to higher derivatives, so those take the slower form.
 Tensor through_running_product(const Use& u) {
   const int axis = u.origin.axis;
-  const Tensor is_zero = u.x() == 0, zeros_so_far = cumsum(is_zero, axis);
-  Tensor slope = sums_from_the_end(u.g * u.y, axis) / where(is_zero, 1, u.x());
-  for (const int nth : {1, 2}) {
-    const Tensor is_nth = is_zero & (zeros_so_far == nth);
-    const Tensor without = cumprod(where(is_nth, 1, u.x()), axis);
-    slope = where(is_nth, sums_from_the_end(u.g * without, axis), slope);
-  }
-  return slope;
+  const Tensor is_zero = u.x() == 0, is_first = is_zero & (cumsum(is_zero, axis) == 1);
+  const Tensor without = cumprod(where(is_first, 1, u.x()), axis);
+  const Tensor slopes = running_product_slopes(movedim(u.x(), axis, -1), movedim(u.g, axis, -1));
+  return same_as(movedim(slopes, -1, axis),
+                 where(is_first, sums_from_the_end(u.g * without, axis),
+                       sums_from_the_end(u.g * u.y, axis) / where(is_zero, 1, u.x())));
 }
 
 Tensor places_along(const Tensor& x, int axis) {

@@ -57,6 +57,16 @@ std::optional<std::pair<Term, bool>> edge_of(const Term& low, const Term& high, 
   return std::pair(holds_early ? gap : map(Op::Add, {gap, index_term(1)}), holds_early);
 }
 
+/// Whether one side of a comparison passes the end of its type's range somewhere along the axis.
+Term wraps(const Term& side, const Expr& axis) {
+  const int64_t step = slope(side, axis).value_or(0);
+  const Term first = substitute(side, {{id_of(axis), 0}});
+  // Sizes and indices are numbers, which never wrap.
+  if (step == 0 || cast(DType::I64, first)->kind == Kind::Index) return number(DType::Bool, 0);
+  const Term last = substitute(side, {{id_of(axis), extent_of(axis) - 1}});
+  return step > 0 ? map(Op::LessThan, {last, first}) : map(Op::LessThan, {first, last});
+}
+
 /// Skips the part of the range where `low < high` has the value `truth`.
 void skip(Loop& loop, const Term& low, const Term& high, bool truth) {
   // Either operand of a maximum can decide, which makes |i − j| < n a window.
@@ -65,8 +75,11 @@ void skip(Loop& loop, const Term& low, const Term& high, bool truth) {
   }
   const auto found = edge_of(low, high, loop.axis);
   if (!found) return;
-  const auto& [edge, holds_early] = *found;
-  if (truth == holds_early) {
+  const bool skips_start = truth == found->second;
+  const Term edge =
+      map(Op::Select, {map(Op::Or, {wraps(low, loop.axis), wraps(high, loop.axis)}),
+                       index_term(skips_start ? 0 : extent_of(loop.axis)), found->first});
+  if (skips_start) {
     loop.begin = map(Op::Max, {loop.begin, edge});
   } else {
     loop.end = map(Op::Select, {map(Op::LessThan, {edge, loop.end}), edge, loop.end});

@@ -114,7 +114,7 @@ Tensor scatter_reduce(const Tensor& x, int axis, const Tensor& index, const Tens
     const Tensor count = add_up(ones(x.graph(), x.shape(), DType::I64), 1);
     // No count is zero, and clamping it spares each run the check of that.
     return as_type(is_float(x.dtype()) ? total / count : floor_divide(total, clamp(count, 1)),
-              x.dtype());
+                   x.dtype());
   }
   if (reduction != "prod" && reduction != "amax" && reduction != "amin") {
     fail("{}: the reduction is \"sum\", \"prod\", \"mean\", \"amax\" or \"amin\", not \"{}\"", op,

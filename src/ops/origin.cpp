@@ -132,4 +132,8 @@ Tensor ops::named(Name op, const std::vector<Tensor>& operands, const Tensor& re
   return result;
 }
 
+Tensor same_as(const Tensor& plainer, const Tensor& result) {
+  return ops::named("same", {plainer}, result);
+}
+
 }  // namespace snell

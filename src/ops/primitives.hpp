@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/checks.hpp"
+#include "snell/origin.hpp"
 
 namespace snell::ops {
 
@@ -46,9 +47,6 @@ Tensor restore_axes(const Tensor& x, const std::vector<int>& axes);
 
 /// Returns `result`, and has `named_op_of` say this of it, in place of any earlier name.
 Tensor named(Name op, const std::vector<Tensor>& operands, const Tensor& result, int axis = 0);
-inline Tensor same_as(const Tensor& plainer, const Tensor& result) {
-  return named("same", {plainer}, result);
-}
 
 /// Every prefix of an Add, Mul or Max.
 Tensor scan(Op op, const Tensor& x, int axis);

@@ -190,13 +190,22 @@ TEST(Grad, IsSmoothWhereOnlyThePrimitivesHaveAKink) {
   EXPECT_THAT(SLOPES(xlogy(x, 3), 0), ElementsAre(DoubleNear(std::log(3), 1e-6)));
 }
 
-TEST(Grad, OfAProductHasTheRightSecondDerivativeAtZeros) {
+TEST(Grad, OfAProductHasTheRightHigherDerivativesAtZeros) {
+  EXPECT_THAT(SLOPES(grad(sum(grad(prod(x), x)), x), 0, 0, 0, 5), ElementsAre(10, 10, 10, 0));
   EXPECT_THAT(SLOPES(grad(prod(x), x), 0, 0, 3), ElementsAre(3, 3, 0));
   EXPECT_THAT(SLOPES(grad(prod(x), x), 2, 0, 5, 0), ElementsAre(0, 10, 0, 10));
   EXPECT_THAT(SLOPES(grad(prod(x), x), 2, 0, 0, 0), ElementsAre(0, 0, 0, 0));
   EXPECT_THAT(SLOPES(grad(sum(cumprod(x, 0)), x), 0, 0, 3), ElementsAre(4, 4, 0));
 }
 #undef SLOPES
+
+TEST(Grad, WithRespectToAPlainNumberIsRefused) {
+  Graph graph;
+  const Tensor x = graph.input("x", {3}), probe = zeros_like(x);
+  // The zeros of `where` are the same tensor, and would add to its gradient.
+  EXPECT_THAT([&] { grad(sum(where(x > 0, x + probe, 0)), probe); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("make it an input")));
+}
 
 TEST(Grad, StopsAtDetachAndAtIntegers) {
   EXPECT_THAT(slopes([](const Tensor& x) { return x * detach(x); }, {3}), ElementsAre(3));

@@ -24,7 +24,7 @@ Tensor fields(GraphBuilder& b, int bits) {
 }
 
 Tensor product(const Tensor& x, const Tensor& weights) {
-  return linear(to(to(x, F16), F32), to(to(reshape(weights, {rows, -1}), F16), F32));
+  return linear(widen(to(x, F16)), widen(to(reshape(weights, {rows, -1}), F16)));
 }
 
 Spelling with_weights(const std::function<Tensor(GraphBuilder&)>& weights) {

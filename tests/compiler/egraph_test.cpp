@@ -78,13 +78,14 @@ TEST(EGraph, FoldsOfEqualClassesAreEqual) {
 TEST(EGraph, ExtractsTheLeastWorkFirstAndNamesItsRules) {
   const Expr k = make_axis(0, 8);
   const Term scale = load(2, DType::F32, {0});
-  const Term scaled = fold(Op::Add, k, map(Op::Mul, {scale, load(1, DType::F32, {k})}));
+  const Term half = cast(DType::F32, load(1, DType::F16, {k}));
+  const Term scaled = fold(Op::Add, k, map(Op::Mul, {scale, half}));
   EGraph egraph;
   const Term root = egraph.add(scaled);
   egraph.saturate(fold_rules());
   const std::vector<Derived> terms = egraph.extract(root, 3);
   ASSERT_EQ(terms.size(), 2);
-  EXPECT_TRUE(same(terms[0].term, map(Op::Mul, {scale, total(1)})));
+  EXPECT_TRUE(same(terms[0].term, map(Op::Mul, {scale, fold(Op::Add, k, half)})));
   EXPECT_EQ(terms[0].rules, std::set<std::string_view>{"factor"});
   EXPECT_TRUE(same(terms[1].term, scaled));
   EXPECT_TRUE(terms[1].rules.empty());

@@ -52,9 +52,10 @@ TEST(Rules, FactorMovesFixedTermsOutOfASum) {
     const Tensor whole = p.integers({rows, n}, -99, 99), scale = p.integers({rows, 1}, 1, 9);
     const Tensor half = to(to(w, DType::F16), p.type);
     return one_of(p, {[&] { return sum(x * c, 1); }, [&] { return sum(c * x * 0.5 * w, 1); },
-                      [&] { return sum(to(whole, p.type) * c * w, 1); },
+                      [&] { return sum(to(to(whole, DType::I8), p.type) * c * w, 1); },
                       [&] { return sum(x * (half / c), 1); }, [&] { return matmul(x * 0.25, w); },
-                      [&] { return sum(x / c * w, 1); }, [&] { return sum(c / (w + 3) * x, 1); },
+                      [&] { return sum(to(to(whole, DType::I8), p.type) / c * x, 1); },
+                      [&] { return sum(c / (w + 3) * x, 1); },
                       [&] {
                         return sum(expand(c, {rows, n}), 1);
                       },
@@ -192,6 +193,18 @@ TEST(Rules, ShrinkTakesBoundsFromTheWholeRangeOfIntegers) {
     });
     const Tensor place = arange(p.graph, n, type);
     return sum(where(p.spelling(2) ? place < edge : edge < place, p.reals({4, n}), 0), 1);
+  });
+}
+
+TEST(Rules, ShrinkSkipsNothingThatAWrappedIntegerUnmasks) {
+  fuzz("shrink", 40, [](Problem& p) {
+    const Dim n = p.length();
+    const Tensor start = p.input({4, 1}, DType::I32, [&] {
+      return p.dice.pick({-0x1p31 + 1, 0x1p31 - 2, -1.0, 3.0});
+    });
+    const Tensor place = arange(p.graph, n, DType::I32);
+    const Tensor moved = p.dice.chance(0.5) ? start + place : start - place;
+    return sum(where(p.spelling(2) ? moved < 2 : moved > 2, p.reals({4, n}), 0), 1);
   });
 }
 

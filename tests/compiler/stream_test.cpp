@@ -20,7 +20,7 @@ Tensor times_blocks(GraphBuilder& b, const Tensor& x, int64_t outputs, Quantizat
   QuantizedMatrix matrix{format};
   for (const auto& [name, part] : part_types(format, x.size(-1)))
     matrix.parts[name] = b.constant({outputs, part.width.max()}, part.dtype);
-  return linear(to(to(x, F16), F32), to(to(dequantize(matrix), F16), F32));
+  return linear(widen(to(x, F16)), widen(to(dequantize(matrix), F16)));
 }
 
 /// More rows than one round finishes, and a last tile that is ragged.

@@ -10,7 +10,7 @@ import snell
 import torch
 import torch.nn.functional as F
 from snell._torch import options
-from support import DEVICE, assert_same, check, copies, needs_cuda, randn, strictly, tensor
+from support import DEVICE, assert_same, check, copies, needs_cuda, randn, strictly
 from torch import nn
 
 pytestmark = pytest.mark.filterwarnings("ignore:snell. PyTorch runs")

@@ -35,9 +35,12 @@ def test_a_wrong_kernel_is_named(tmp_path, monkeypatch):
 
     graph = snell.Graph()
     graph.output("y", graph.input("x", [8], snell.DType.F32) * 3)
-    assert torch.from_dlpack(snell.compile(graph, device="cpu").run({"x": x})["y"])[0] == 9
+    assert (
+        torch.from_dlpack(snell.compile(graph, device=snell.Device("cpu")).run({"x": x})["y"])[0]
+        == 9
+    )
     with pytest.raises(snell.Error, match=message):
-        snell.compile(graph, device="cpu", check=True).run({"x": x})
+        snell.compile(graph, device=snell.Device("cpu"), check=True).run({"x": x})
 
 
 def test_right_kernels_pass_forwards_and_backwards():

@@ -12,7 +12,17 @@ import pytest
 import snell
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_same, check, interpreted, needs_cuda, quickly, randn, strictly, tensor
+from support import (
+    DEVICE,
+    assert_same,
+    check,
+    interpreted,
+    needs_cuda,
+    quickly,
+    randn,
+    strictly,
+    tensor,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:snell. PyTorch runs")
 needs_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="as in eager, it would end the CUDA context")

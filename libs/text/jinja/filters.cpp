@@ -81,16 +81,6 @@ Value title(In value, Args) {
   return result;
 }
 
-Value escape(In value, Args) {
-  static const std::map<char, std::string_view> entities = {
-      {'&', "&amp;"}, {'<', "&lt;"}, {'>', "&gt;"}, {'"', "&#34;"}, {'\'', "&#39;"}};
-  std::string result;
-  for (const char byte : str(value)) {
-    result += entities.contains(byte) ? entities.at(byte) : std::string_view(&byte, 1);
-  }
-  return result;
-}
-
 Value format(In value, Args args) {
   Dict named;
   for (const auto& [name, argument] : args.named) named.set(name, argument);
@@ -296,6 +286,7 @@ Value with_default(In value, Args args) {
 
 Value length(In value, Args) { return length_of(value); }
 Value to_string(In value, Args) { return str(value); }
+Value escape(In value, Args) { return Value::markup(html(value)); }
 
 const std::map<std::string_view, Value (*)(In, Args)> filters = {
     {"abs", [](In value, Args) { return apply_operator("*", value, value.number() < 0 ? -1 : 1); }},
@@ -331,7 +322,7 @@ const std::map<std::string_view, Value (*)(In, Args)> filters = {
     {"replace", replace},
     {"reverse", reverse},
     {"round", round},
-    {"safe", to_string},
+    {"safe", [](In value, Args) { return Value::markup(str(value)); }},
     {"select", select<true, false>},
     {"selectattr", select<true, true>},
     {"sort", sort},

@@ -76,7 +76,10 @@ Value arithmetic(std::string_view op, const Value& left, const Value& right) {
   if (left.is_number() && right.is_number()) {
     return real_arithmetic(op, left.number(), right.number());
   }
-  if (op == "+" && both<std::string>(left, right)) return left.string() + right.string();
+  if (op == "+" && both<std::string>(left, right)) {
+    if (left.is_markup() || right.is_markup()) return Value::markup(html(left) + html(right));
+    return left.string() + right.string();
+  }
   if (op == "+" && both<List>(left, right) && left.list_kind() == right.list_kind()) {
     List items = left.list();
     items.insert(items.end(), right.list().begin(), right.list().end());

@@ -93,6 +93,16 @@ std::string repr(const Value& value) {
   return fmt::format("<{}>", value.type_name());
 }
 
+std::string html(const Value& value) {
+  static const std::map<char, std::string_view> entities = {
+      {'&', "&amp;"}, {'<', "&lt;"}, {'>', "&gt;"}, {'"', "&#34;"}, {'\'', "&#39;"}};
+  if (value.is_markup()) return value.string();
+  std::string result;
+  for (const char byte : str(value))
+    result += entities.contains(byte) ? entities.at(byte) : std::string_view(&byte, 1);
+  return result;
+}
+
 std::string format_percent(std::string_view format, const Value& values) {
   const List queue = values.list_kind() == ListKind::Tuple ? values.list() : List{values};
   size_t used = 0;

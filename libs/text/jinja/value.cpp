@@ -49,6 +49,12 @@ Value::Value(std::string text) : weight_(text.size()) {
   data_ = std::make_shared<const std::string>(std::move(text));
 }
 
+Value Value::markup(std::string text) {
+  Value value(std::move(text));
+  value.is_markup_ = true;
+  return value;
+}
+
 Value::Value(LongInteger number) : weight_(number.digits.size()) {
   data_ = std::make_shared<const LongInteger>(std::move(number));
 }

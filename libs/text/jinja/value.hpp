@@ -78,6 +78,8 @@ class Value {
   Value(double number) : data_(number) {}
   Value(std::string text);
   Value(std::string_view text) : Value(std::string(text)) {}
+  /// Text that counts as HTML already. Other text that `+` joins to it is escaped.
+  static Value markup(std::string text);
   Value(const char* text) : Value(std::string(text)) {}
   Value(List items, ListKind kind = ListKind::Plain);
   Value(Dict entries);
@@ -107,6 +109,7 @@ class Value {
 
   Value or_else(const Value& fallback) const { return is_defined() ? *this : fallback; }
   ListKind list_kind() const { return list_kind_; }
+  bool is_markup() const { return is_markup_; }
   bool truth() const;
   std::string_view type_name() const;
 
@@ -131,6 +134,7 @@ class Value {
   uint32_t weight_ = 0;
   uint16_t depth_ = 0;
   ListKind list_kind_ = ListKind::Plain;
+  bool is_markup_ = false;
 };
 
 /// Keeps the order in which keys were first set.

@@ -1,8 +1,8 @@
 """The forward values that a backward graph must be given, because it cannot make them again.
 
 A random op would draw other numbers. A float that is computed again may differ in its last bits,
-since the two graphs are fused and rounded differently. That is harmless in arithmetic, but not where
-the float is compared: the gradient of a maximum goes to the elements that equal the maximum.
+since the two graphs are fused and rounded differently. That is harmless in arithmetic, but not
+where the float is compared: the gradient of a maximum goes to the elements that equal the maximum.
 """
 
 from collections.abc import Callable, Iterable

@@ -207,7 +207,9 @@ def repeat_interleave(repeats: Tensor, size: Size | None) -> Tensor:
         raise Unsupported("the size of its result depends on data")
     graph, count = repeats.graph, context().shape()[0]
     graph.require(repeats >= 0, "repeat_interleave: the repeats cannot be negative")
-    graph.require(s.sum(repeats) == count, "repeat_interleave: output_size must be the repeats' sum")
+    graph.require(
+        s.sum(repeats) == count, "repeat_interleave: output_size must be the repeats' sum"
+    )
     places = s.arange(graph, 0, count)
     return s.searchsorted(s.cumsum(repeats, 0), places, True)
 

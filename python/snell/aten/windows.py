@@ -21,7 +21,9 @@ def _spread_back(
 ) -> Tensor:
     """With strides of 1 it is a plain convolution too, which stores no products on the way."""
     axes = weight.dim() - 2
-    sweeps = zip(weight.shape[2:], *(_for_each_axis(axes, x) for x in (padding, dilation)))
+    sweeps = zip(
+        weight.shape[2:], *(_for_each_axis(axes, x) for x in (padding, dilation)), strict=True
+    )
     margins: list[Any] = [(size - 1) * gap - margin for size, margin, gap in sweeps]
     if set(stride) != {1} or not all(isinstance(each, int) and each >= 0 for each in margins):
         extra = [step - 1 for step in stride]
