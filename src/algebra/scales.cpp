@@ -158,11 +158,14 @@ std::vector<Term> factor_scales(const Term& member, const Look& look) {
   return same(result, member) ? std::vector<Term>() : std::vector{result};
 }
 
-/// Σ_j (Σ_k a·b)·c → Σ_k a·(Σ_j b·c), where a is free of j and it saves work. If b·c might leave
-/// the range of f32, the new sums are in f64, and so have to save much more.
+/// Σ_j (Σ_k a·b)·c → Σ_k a·(Σ_j b·c), where a is free of j and it saves work. The new sums may be
+/// far larger than the old ones, and then cancel. So for floats they are in f64, and have to save
+/// more.
 std::vector<Term> exchange_sums(const Term& member, const Look& look) {
   const auto outer = as_sum(member, fresh_id(member));
-  if (!outer) return {};
+  if (!outer || member->type == DType::F64) return {};
+  const bool widens = is_float(member->type);
+  const DType type = widens ? DType::F64 : member->type;
   std::vector<Term> results;
   const std::vector<Term> parts = factors(outer->body);
   for (size_t i = 0; i < parts.size(); i++) {
@@ -176,14 +179,6 @@ std::vector<Term> exchange_sums(const Term& member, const Look& look) {
       if (!depends_on(group(a), inner->axis)) continue;
       b_and_c.insert(b_and_c.end(), parts.begin(), parts.begin() + static_cast<ptrdiff_t>(i));
       b_and_c.insert(b_and_c.end(), parts.begin() + static_cast<ptrdiff_t>(i) + 1, parts.end());
-      const auto stays_in_range = [&](const std::vector<Term>& list) {
-        return std::ranges::count_if(list, [&](const Term& part) {
-                 return !is_moderate(part, outer->axis, look);
-               }) <= 1;
-      };
-      const bool widens = is_float(member->type) && !(stays_in_range(a) && stays_in_range(b_and_c));
-      if (widens && member->type == DType::F64) continue;
-      const DType type = widens ? DType::F64 : member->type;
       for (std::vector<Term>* list : {&a, &b_and_c}) {
         for (Term& part : *list) part = cast(type, part);
       }

@@ -105,8 +105,8 @@ struct GraphData {
     int axis;
   };
   std::map<int, OpName> names;
-  std::set<int>
-      written_casts;       ///< The casts to a half that `to` made. Only the tensor API reads it.
+  /// The casts to a half that `to` made. Only the tensor API reads it.
+  std::set<int> written_casts;
   bool from_file = false;  ///< Then nobody vouches for its index maps, as the ops do for theirs.
 
   /// Verifies the node, and returns its number or that of an equal one.

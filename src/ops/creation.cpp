@@ -57,12 +57,45 @@ Tensor ops::as_type(const Tensor& x, DType type) {
   return add_node(x.graph(), primitive::Map{Op::Cast}, type, x.shape(), {x});
 }
 
+namespace {
+
+/// The operands whose elements a node passes on unchanged, but perhaps for their sign or type.
+std::span<const int> passed_on(const GraphData& graph, const Node& node) {
+  using namespace primitive;
+  const std::span<const int> all = node.operands;
+  if (const auto* function = node.as<Map>()) {
+    const auto* factor = graph.nodes[all[0]].as<Literal>();
+    const bool negates = function->op == Op::Mul && factor && factor->value.real() == -1;
+    if (function->op == Op::Select || negates) return all.subspan(1);
+    return function->op == Op::Max || function->op == Op::Cast ? all : all.first(0);
+  }
+  const bool adds = (node.as<Reduce>() && node.as<Reduce>()->op != Op::Max) ||
+                    (node.as<Scan>() && node.as<Scan>()->op != Op::Max);
+  return adds ? all.first(0) : all;
+}
+
+/// Whether some of a half's elements are those that `to` has cast down, with no arithmetic since.
+bool comes_from_written_cast(const GraphData& graph, int id) {
+  std::set<int> seen;
+  for (std::vector<int> pending = {id}; !pending.empty();) {
+    const int next = pending.back();
+    pending.pop_back();
+    if (graph.written_casts.contains(next)) return true;
+    for (const int operand : passed_on(graph, graph.nodes[next])) {
+      if (is_float(graph.nodes[operand].type) && seen.insert(operand).second)
+        pending.push_back(operand);
+    }
+  }
+  return false;
+}
+
+}  // namespace
+
 Tensor ops::as_written(const Tensor& x) {
-  const GraphData& graph = GraphAccess::data(x.graph());
-  int source = GraphAccess::node(x.graph(), x);
-  while (graph.nodes[source].as<primitive::View>() || graph.nodes[source].as<primitive::Detach>())
-    source = graph.nodes[source].operands[0];
-  if (!graph.written_casts.contains(source)) return x;
+  const Graph graph = x.graph();
+  if (!is_half(x.dtype()) ||
+      !comes_from_written_cast(GraphAccess::data(graph), GraphAccess::node(graph, x)))
+    return x;
   // A half that is read as bits has to be rounded first.
   return same_as(x, bitcast(bitcast(x, DType::I16), x.dtype()));
 }

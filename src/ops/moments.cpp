@@ -19,6 +19,20 @@ Tensor unit_of_elements(const Tensor& x, const std::vector<int>& axes) {
   return clamp(bitcast(exponent, x.dtype()), 1 / limit, limit);
 }
 
+/// The median of three elements, so that no one outlier is taken. None is at an edge, where padding
+/// and first tokens differ from the rest.
+Tensor typical_element(const Tensor& x, const std::vector<int>& axes) {
+  const auto at = [&](int64_t sevenths) {
+    Shape shape = x.shape();
+    for (const int axis : axes) shape[axis] = 1;
+    std::vector<Expr> index = make_axes(shape);
+    for (const int axis : axes) index[axis] = x.size(axis) * sevenths / 7;
+    return guarded_view(x, shape, index, {});
+  };
+  const Tensor a = at(2), b = at(4), c = at(5);
+  return maximum(minimum(a, b), minimum(maximum(a, b), c));
+}
+
 /// A variance in the working type, with the reduced axes kept: `scaled` times `unit` squared.
 struct Variance {
   Variance(Name op, const Tensor& x, const AxisList& given, double correction)
@@ -48,12 +62,10 @@ struct Variance {
 }  // namespace
 
 Moments::Moments(const Tensor& x, const std::vector<int>& axes) {
-  Shape shape = x.shape();
-  for (const int axis : axes) shape[axis] = 1;
-  const Tensor first = detach(guarded_view(x, shape, make_axes(shape), {}));
-  const Tensor shifted = x - first;
+  const Tensor pivot = typical_element(detach(x), axes);
+  const Tensor shifted = x - pivot;
   const Tensor shifted_mean = reduce(Op::Add, shifted, axes, true) / count_along(x, axes);
-  mean = first + shifted_mean;
+  mean = pivot + shifted_mean;
   centred = shifted - shifted_mean;
   sum_of_squares = reduce(Op::Add, centred * centred, axes, true);
 }

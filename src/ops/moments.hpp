@@ -5,7 +5,7 @@
 
 namespace snell::ops {
 
-/// Moments along some axes, which the sums keep. They are taken about the first element: so an
+/// Moments along some axes, which the sums keep. They are taken about one of the elements: so an
 /// offset that all elements share costs no digits, and equal elements have exactly no variance.
 struct Moments {
   /// `x` is in its working type.

@@ -242,7 +242,14 @@ class Analysis {
         const auto members = std::span(t->operands[0]->operands).subspan(2);
         const bool reads_state =
             std::ranges::any_of(members, [](const Term& m) { return m->stateful; });
-        return is_plain_sum(members[t->id]) && !reads_state ? t : nullptr;
+        // Weights that are the same in every round may cancel, and should do so before the parts
+        // have grown.
+        const auto is_weight = [&](const Term& factor) {
+          return depends_on(factor, t->operands[0]->index[0]) && !depends_on(factor, loop.axis);
+        };
+        const Term& own = members[t->id];
+        const bool is_weighted = std::ranges::any_of(snell::factors(own->operands[0]), is_weight);
+        return is_plain_sum(own) && !reads_state && !is_weighted ? t : nullptr;
       }
       if (!is_map(t, Op::Mul)) return nullptr;
       const Term left = find(t->operands[0]);

@@ -55,6 +55,20 @@ const std::map<std::string, Tensor (*)(Hard&)> hard_programs = {
      [](Hard& h) {
        return cumsum(h.input({h.graph.symbol("n", 1, 1 << 20, 8)}, 0.1, 0, 50021), 0);
      }},
+    {"running_product",
+     [](Hard& h) {
+       return cumprod(h.input({2, 50021}, 0.99999, 0), 1);
+     }},
+    {"mean_of_a_product_that_cancels",
+     [](Hard& h) {
+       const Tensor differences = eye(h.graph, 64, 32) - roll(eye(h.graph, 64, 32), {1}, {0});
+       return mean(matmul(h.input({300, 64}, 1e5, 100), differences), 0);
+     }},
+    {"norm_beside_an_outlier",
+     [](Hard& h) {
+       const Tensor x = where(arange(h.graph, 4096) == 0, 1e4, h.input({2, 4096}, 0, 1));
+       return slice(layer_norm(x, {4096}), 1, 1, 9);
+     }},
     {"norm_of_constant_rows",
      [](Hard& h) {
        return layer_norm(h.input({3, 768}, 10000.1, 0), {768}) + 1;

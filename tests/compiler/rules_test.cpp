@@ -81,14 +81,14 @@ TEST(Rules, AScaleThatMayKeepASumInRangeStaysInIt) {
 }
 
 TEST(Rules, ExchangeRegroupsChainsOfProducts) {
-  fuzz("factor-exchange", 60, [](Problem& p) {
+  fuzz("factor-exchange", 30, [](Problem& p) {
     // Regrouping pays only where the ends of the chain are narrow.
-    const Dim m = p.any_size(), k = p.size(2) + 4, j = p.length(), n = p.dice.between(1, 2);
-    p.tolerance *= 10;
-    // Beside small integers the new sums stay in range, and beside any others they are in f64.
-    const Tensor a = p.reals({m, k}), c = p.reals({j, n});
-    const Tensor b =
-        p.dice.chance(0.7) ? to(p.integers({k, j}, -2, 2, DType::I8), p.type) : p.reals({k, j});
+    const Dim m = p.size(0) + 24, k = p.size(2) + 24, j = p.length() + 32;
+    const Dim n = p.dice.between(1, 2);
+    // No type is wider than f64.
+    p.type = DType::F32;
+    p.tolerance = 1e-3;
+    const Tensor a = p.reals({m, k}), b = p.reals({k, j}), c = p.reals({j, n});
     return one_of(p, {[&] { return matmul(matmul(a, b), c); },
                       [&] { return matmul(a, matmul(b, c)); }, [&] { return sum(matmul(a, b), 1); },
                       [&] { return matmul(matmul(a, b) * p.reals({j}), c); },

@@ -35,6 +35,18 @@ HARD = {
         copies(0.0, 4),
     ),
     "guarded norm": (guarded_norm, noise(5, 1031, scale=1e-25)),
+    "guarded norm of huge rows": (guarded_norm, noise(5, 1031, scale=1e18)),
+    "variance far from zero": (lambda x: x.var(), noise(10**5, offset=1e5)),
+    "scaled operands": (
+        lambda a, b, s: (a * s) @ (b * s),
+        noise(7, 300, scale=1e20),
+        noise(300, 5, scale=1e20),
+        copies(1e-20),
+    ),
+    "a product that leaves the range": (
+        lambda x: x.cumprod(0)[-1:],
+        lambda: torch.tensor([1e-30, 1e-30, 1e30, 1e30]),
+    ),
     "tiny deviation": (lambda x: x.std(1), noise(5, 300, scale=1e-25)),
     "subnormal exponentials": (lambda x: x.exp() * 1e30, noise(5, 300, scale=0.3, offset=-89)),
     "subnormal weights": (
@@ -69,6 +81,9 @@ def test_the_deviation_of_equal_elements_has_no_gradient():
         lambda x: x - x.bfloat16().float(),
         lambda x: x - x.bfloat16(),
         lambda x: x.half().view(2, 2).T.double().contiguous(),
+        lambda x: torch.empty_like(x, dtype=torch.half).copy_(x).float(),
+        lambda x: torch.cat([x.half(), x.half().flip(0).abs()]).clamp(min=1).float(),
+        lambda x: x.half()[(x > 2).long() + 1].masked_fill(x < 1, 2).float(),
     ],
 )
 def test_a_written_round_trip_rounds(function):
@@ -86,6 +101,16 @@ def test_an_infinite_weight_meets_no_padding(stride, dilation):
     expected = function(x.double(), weight.double()).float()
     assert not expected.isnan().any()
     torch.testing.assert_close(strictly(function)(x.to(DEVICE), weight.to(DEVICE)).cpu(), expected)
+
+
+def test_an_infinite_weight_spoils_no_more_of_a_gradient_than_in_eager():
+    x, weight = torch.rand(1, 2, 5, 5, device=DEVICE), torch.rand(3, 2, 3, 3, device=DEVICE)
+    weight[1, 0, 0, 1] = torch.inf
+    ours, eager = (
+        torch.autograd.grad(each(x.requires_grad_(), weight).sum(), x)[0]
+        for each in (strictly(lambda x, w: F.conv2d(x, w)), F.conv2d)
+    )
+    torch.testing.assert_close(ours[eager.isfinite()], eager[eager.isfinite()])
 
 
 @pytest.mark.parametrize("where", PLACES)

@@ -51,7 +51,8 @@ def _recording_conditions(at_one: Substitute | None) -> Iterator[set[sympy.Basic
             caller = sys._getframe(1).f_globals.get("__name__", "")
             if not isinstance(result, torch.SymBool) or caller.startswith(TRACERS):
                 return result
-            expr, hints = expression(result), result.node.shape_env.backed_var_to_val
+            environment: Any = result.node.shape_env
+            expr, hints = expression(result), environment.backed_var_to_val
             if not expr.free_symbols <= hints.keys():
                 return result  # It depends on data, so it can only be asserted.
             asked = expr if at_one is None else at_one(expr)

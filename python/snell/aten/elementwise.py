@@ -87,7 +87,7 @@ def sub(a: Operand, b: Operand, alpha: Operand) -> Tensor:
 def _divisor(b: Operand) -> Operand:
     """Eager PyTorch refuses an integer divisor of zero, as Snell does, except on a GPU."""
     call = context()
-    if call.dtype() in FLOATS or call.for_any_device or not call.example().is_cuda:
+    if call.dtype() in FLOATS or not call.runs_on("cuda"):
         return b
     if not isinstance(b, Tensor) and not isinstance(b, Dim):
         return b or 1
@@ -166,4 +166,4 @@ def assertion(x: Tensor, message: str = "an assertion on a tensor has failed") -
 
 @lowers(aten.copy.default)
 def copy(x: Tensor, source: Tensor) -> Tensor:
-    return s.expand(_aligned(source), x.shape)
+    return s.expand(_aligned(as_result(source)), x.shape)

@@ -35,9 +35,15 @@ lowers(aten.min.default)(s.amin)
 lowers(aten.max.dim)(s.max)
 lowers(aten.min.dim)(s.min)
 lowers(aten.cumsum.default)(lambda x, axis, _: s.cumsum(as_result(x), axis))
-lowers(aten.cumprod.default)(lambda x, axis, _: s.cumprod(as_result(x), axis))
 lowers(aten._softmax.default)(lambda x, axis, _: s.softmax(as_result(x), axis))
 lowers(aten._log_softmax.default)(lambda x, axis, _: s.log_softmax(as_result(x), axis))
+
+
+@lowers(aten.cumprod.default)
+def cumprod(x: Tensor, axis: int, _: object) -> Tensor:
+    """On the CPU eager multiplies in f64, so a product can leave the range of f32 and return."""
+    is_wide = context().dtype() == DType.F32 and context().runs_on("cpu")
+    return s.cumprod(as_result(x), axis, DType.F64 if is_wide else None)
 
 
 @lowers(aten._safe_softmax.default)
@@ -79,21 +85,21 @@ lowers(*overloads("all", "default", "dim", "dims"))(_tests(s.all))
 
 def accurate_mean(x: Tensor, axes: int | Sequence[int]) -> Tensor:
     """With the axes kept. Taken about an element, it is the better one where it is far from 0."""
-    about_first, variance = s._moments(x, axes)
-    return s.where(variance < about_first * about_first, about_first, s.mean(x, axes, True))
+    about_element, variance = s._moments(x, axes)
+    return s.where(variance < about_element * about_element, about_element, s.mean(x, axes, True))
 
 
 @lowers(aten.var.correction)
 def var(x: Tensor, axes: Axes, correction: float | None, keepdim: bool) -> Tensor:
     given = 1 if correction is None else correction
     # On a GPU eager's squares overflow as plain ones do, so the pass that scales them is saved.
-    function = s._unscaled_var if context().example().is_cuda else s.var
+    function = s._unscaled_var if context().runs_on("cuda") else s.var
     return function(widen(x), _listed(axes), given, keepdim)
 
 
 @lowers(aten.std.correction)
 def std(x: Tensor, axes: Axes, correction: float | None, keepdim: bool) -> Tensor:
-    if context().example().is_cuda:
+    if context().runs_on("cuda"):
         return s.sqrt(var(x, axes, correction, keepdim))
     return s.stddev(widen(x), _listed(axes), 1 if correction is None else correction, keepdim)
 

@@ -68,6 +68,10 @@ class Context:
         value = self.node.meta["val"]
         return value if isinstance(value, torch.Tensor) else value[result]
 
+    def runs_on(self, device_type: str) -> bool:
+        """Whether it is sure to run there. Eager's devices differ in some corners."""
+        return not self.for_any_device and self.example().device.type == device_type
+
     def dtype(self, result: int = 0) -> DType:
         return DTYPES[self.example(result).dtype]
 

@@ -8,7 +8,7 @@ import torch
 
 from snell import _core as s
 from snell._core import Tensor
-from snell.aten.table import Size, assume, lowers, overloads, widen
+from snell.aten.table import Size, assume, context, lowers, overloads, widen
 
 aten = torch.ops.aten
 Ints = Sequence[int]
@@ -19,13 +19,17 @@ lowers(aten.convolution.default)(s.convolution)
 def _spread_back(
     grad: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int
 ) -> Tensor:
-    """With strides of 1 it is a plain convolution too, which stores no products on the way."""
+    """With strides of 1 it is a plain convolution too, which stores no products on the way.
+
+    That multiplies padding, so an infinite weight gives NaN, as it does in eager only on a GPU.
+    """
     axes = weight.dim() - 2
     sweeps = zip(
         weight.shape[2:], *(_for_each_axis(axes, x) for x in (padding, dilation)), strict=True
     )
     margins: list[Any] = [(size - 1) * gap - margin for size, margin, gap in sweeps]
-    if set(stride) != {1} or not all(isinstance(each, int) and each >= 0 for each in margins):
+    is_plain = set(stride) == {1} and all(isinstance(each, int) and each >= 0 for each in margins)
+    if not is_plain or not context().runs_on("cuda"):
         extra = [step - 1 for step in stride]
         return s.convolution(grad, weight, None, stride, padding, dilation, True, extra, groups)
     swapped = s.flatten(s.transpose(s.unflatten(weight, 0, [groups, -1]), 1, 2), 0, 1)

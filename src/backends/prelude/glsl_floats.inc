@@ -105,9 +105,10 @@ Turns in_turns(u64 mantissa, i32 exponent) {
   }                                                                                                \
   T quick_exp2(T x) { return op_exp2(x); }                                                         \
   T scaled_div(T a, T b) { return a / b; }                                                         \
+  T correction(T lost) { return isnan(lost) || isinf(lost) || lost == 0 ? T(-0.0) : lost; }        \
   T lost_by_adding(T a, T b, T sum) {                                                              \
     precise T lost = b - (sum - a);                                                                \
-    return isnan(lost) || isinf(lost) ? T(0) : lost;                                               \
+    return correction(lost);                                                                       \
   }                                                                                                \
   T op_tanh(T x) {                                                                                 \
     precise T y = min(abs(x), T(20)) * T(2.88539008177792681lf), n = roundEven(y), f = y - n;      \
