@@ -70,6 +70,13 @@ def test_blank_arguments_are_an_empty_object(server, blank):
     assert arguments_in(shown(server, [calling(blank)])[0][0]) == [{}]
 
 
+def test_arguments_may_be_an_object_and_a_result_may_be_null(server):
+    messages = [*HELLO, calling({}, {"a": [LONG]}), {"role": "tool", "content": None}]
+    _, first, result, second = shown(server, messages)[0]
+    assert arguments_in(first) + arguments_in(second) == [{}, {"a": [LONG]}]
+    assert result["content"] == ""
+
+
 def test_a_long_integer_reaches_the_template_whole(server):
     tools = [{"type": "function", "function": {"name": "add", "parameters": {"maximum": LONG}}}]
     (message,), *rest = shown(server, [calling(json.dumps({"a": LONG}))], tools, -LONG)

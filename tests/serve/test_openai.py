@@ -223,11 +223,18 @@ def test_calls_of_tools_come_whole_or_streamed(client):
     assert chat(client, tool_choice="none", **options).choices[0].message.content == 2 * CALL
 
 
-def test_a_call_in_thinking_that_the_prompt_has_opened_stays_text(client):
+@pytest.mark.parametrize("mark", ["<think>\n", "<think>\nOkay,"])
+def test_a_call_in_thinking_that_the_prompt_has_opened_stays_text(client, mark):
     options = {"tools": TOOLS, "logit_bias": {CALLING: 100}, "max_completion_tokens": 1}
-    extra = {"chat_template_kwargs": {"mark": "<think>\n"}}
+    extra = {"chat_template_kwargs": {"mark": mark}}
     (choice,) = chat(client, extra_body=extra, **options).choices
     assert (choice.message.content, choice.message.tool_calls) == (CALL, None)
+
+
+def test_a_users_text_opens_no_thinking(client):
+    options = {"tools": TOOLS, "logit_bias": {CALLING: 100}, "max_completion_tokens": 1}
+    (choice,) = chat(client, [{"role": "user", "content": "<think>"}], **options).choices
+    assert len(choice.message.tool_calls) == 1
 
 
 def test_with_no_top_k_every_token_may_be_drawn(client):

@@ -7,9 +7,9 @@ namespace snell::serve {
 namespace {
 
 void expect_reading(ToolFormat format, std::string_view answer, const std::string& text,
-                    const std::vector<ToolCall>& calls, bool starts_thinking = false) {
+                    const std::vector<ToolCall>& calls, Thinking thinking = Thinking::Unknown) {
   for (const size_t piece : {1, 3, 1000}) {
-    ToolCallReader reader({format, {"f", "g"}}, starts_thinking);
+    ToolCallReader reader({format, {"f", "g"}}, thinking);
     std::string shown;
     std::vector<ToolCall> found;
     for (size_t at = 0; at < answer.size(); at += piece) {
@@ -51,7 +51,6 @@ TEST(ToolCalls, ACallThatIsOnlyThoughtOfStaysText) {
   const std::string thought = "<think>I could send " + rejected + " but no.</think>";
   expect_reading(ToolFormat::Qwen, thought + "No.", thought + "No.", {});
   expect_reading(ToolFormat::Qwen, thought + "\n" + wanted, thought, {{"g", "{}"}});
-  expect_reading(ToolFormat::Qwen, wanted + thought + wanted, thought, {{"g", "{}"}, {"g", "{}"}});
   for (const std::string& text : {"\n<think>" + rejected, "<tool_call> is a tag. " + thought}) {
     expect_reading(ToolFormat::Qwen, text, text, {});
   }
@@ -62,12 +61,51 @@ TEST(ToolCalls, ACallThatIsOnlyThoughtOfStaysText) {
 }
 
 TEST(ToolCalls, ThePromptMayHaveStartedTheThinking) {
-  EXPECT_TRUE(opens_thinking("assistant\n<think>\n"));
-  EXPECT_FALSE(opens_thinking("assistant\n<think>\n\n</think>\n\n"));
-  EXPECT_FALSE(opens_thinking("user\nWhat is <think>?\nassistant\n"));
+  EXPECT_EQ(thinking_after("assistant\n<think>\n"), Thinking::Open);
+  EXPECT_EQ(thinking_after("assistant\n<think>\nOkay,"), Thinking::Open);
+  EXPECT_EQ(thinking_after("assistant\n<think>\n\n</think>\n\n"), Thinking::Closed);
+  EXPECT_EQ(thinking_after("assistant\n"), Thinking::Unknown);
   expect_reading(ToolFormat::Qwen, rejected + "</think>" + wanted, rejected + "</think>",
-                 {{"g", "{}"}}, true);
-  expect_reading(ToolFormat::Llama, R"({"name": "f"})", R"({"name": "f"})", {}, true);
+                 {{"g", "{}"}}, Thinking::Open);
+  expect_reading(ToolFormat::Llama, R"({"name": "f"})", R"({"name": "f"})", {}, Thinking::Open);
+}
+
+TEST(ToolCalls, AMentionOfThinkingHidesNoCall) {
+  for (const std::string text : {"<think>a</think>Write <think>.", "Write <think>."}) {
+    expect_reading(ToolFormat::Qwen, text + wanted, text, {{"g", "{}"}});
+  }
+  expect_reading(ToolFormat::Qwen, "<think></think>" + wanted + "</think>",
+                 "<think></think></think>", {{"g", "{}"}});
+  expect_reading(ToolFormat::Qwen, wanted + "</think>", "</think>", {{"g", "{}"}},
+                 Thinking::Closed);
+}
+
+TEST(ToolCalls, ThinkingMayHaveNoOpeningTag) {
+  const std::string thought = "I could send " + rejected + " but no.</think>";
+  expect_reading(ToolFormat::Qwen, thought + "No.", thought + "No.", {});
+  expect_reading(ToolFormat::Qwen, thought + wanted, thought, {{"g", "{}"}});
+  expect_reading(ToolFormat::Qwen, R"(<tool_call>{"name": "f", "arguments": {"a": "</think>"}})",
+                 "", {{"f", R"({"a": "</think>"})"}});
+}
+
+TEST(ToolCalls, SpecialTokensOpenThinkingOnlyAtTheStartAndCloseItAnywhere) {
+  ToolCallReader reader({ToolFormat::Qwen, {"f", "g"}});
+  std::vector<ToolCall> calls;
+  std::string shown = reader.push(rejected, false, calls);
+  for (const char* token : {"</think>", "<think>"}) shown += reader.push_special(token);
+  shown += reader.push(wanted, true, calls);
+  EXPECT_EQ(shown, rejected);
+  EXPECT_EQ(calls, (std::vector<ToolCall>{{"g", "{}"}}));
+}
+
+TEST(ToolCalls, AMalformedCallStaysTextAndHidesNoOther) {
+  for (const std::string call : {R"({"name": "f", "args": {"a": 1}})", R"({"name": "f", "a": 1})",
+                                 R"({"name": "f", "arguments": {"a": 1})"}) {
+    const std::string text = "<tool_call>" + call + "</tool_call>";
+    expect_reading(ToolFormat::Qwen, text + wanted, text, {{"g", "{}"}});
+    expect_reading(ToolFormat::Llama, call, call, {});
+  }
+  expect_reading(ToolFormat::Llama, R"({"type": "function", "name": "f"})", "", {{"f", "{}"}});
 }
 
 TEST(ToolCalls, ArgumentsAreTheModelsOwnText) {

@@ -28,7 +28,7 @@ Choice::Choice(const CompletionRequest& request, size_t index,
       index_(index),
       tokenizer_(tokenizer),
       has_logprobs_(request.orders[index].options.logprobs.has_value()),
-      reader_(request.tools, request.starts_thinking) {
+      reader_(request.tools, request.thinking) {
   if (!tokenizer) return;
   const std::vector<int32_t>& prompt = request.orders[index].prompt;
   stream_.emplace(*tokenizer, request.stop, prompt);
@@ -41,14 +41,14 @@ void Choice::push(NextToken token) {
   if (token.finish_reason) finish_reason_ = "length";
   const bool stopped = token.finish_reason == FinishReason::Stop || (stream_ && stream_->stopped());
   if (stopped) finish_reason_ = "stop";
-  text_ += reader_.push(text, is_finished(), calls_);
   if (request_.tools.format != ToolFormat::None && tokenizer_->decode({&token.id, 1}).empty()) {
     text_ +=
         reader_.push_special(tokenizer_->decode({&token.id, 1}, /*skip_special_tokens=*/false));
   }
+  text_ += reader_.push(text, is_finished(), calls_);
   const bool has_enough = !request_.parallel_tool_calls && !calls_.empty();
   if (has_enough) calls_.resize(1);
-  if (has_enough || (stopped && calls_taken_ + calls_.size() > 0)) finish_reason_ = "tool_calls";
+  if (has_enough || (stopped && !calls_.empty())) finish_reason_ = "tool_calls";
   tokens_.push_back(std::move(token));
 }
 

@@ -37,6 +37,15 @@ std::string_view member_text(std::string_view object, std::string_view name) {
   return found;
 }
 
+std::vector<std::string_view> item_texts(std::string_view array) {
+  std::vector<std::string_view> items;
+  if (!array.starts_with('[')) return items;
+  for (size_t at = 1; array[at = array.find_first_not_of(", \t\r\n", at)] != ']';) {
+    at += items.emplace_back(array.substr(at, value_length(array.substr(at)))).size();
+  }
+  return items;
+}
+
 void append_item(std::string& items, std::string_view item) {
   items.append(items.empty() ? "" : ",").append(item);
 }

@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace snell::serve {
 
@@ -15,6 +16,8 @@ size_t value_length(std::string_view text);
 /// The value of a member of `object`, which must be a valid JSON object. Empty if there is none; of
 /// several with that name, the last.
 std::string_view member_text(std::string_view object, std::string_view name);
+/// The items of a valid array, as they were written. Any other value has none.
+std::vector<std::string_view> item_texts(std::string_view array);
 
 /// Adds to the inside of a JSON list or object.
 void append_item(std::string& items, std::string_view item);

@@ -42,10 +42,13 @@ std::string read_content(Parameters& message) {
   return text;
 }
 
-PastCall read_past_call(Parameters& call) {
+PastCall read_past_call(Parameters& call, std::string_view text) {
   call.only("type", R"("function")");
   Parameters function = call.object("function");
-  std::string arguments = function.text("arguments").value_or("");
+  const OrderedJson* given = function.find("arguments");
+  std::string arguments = given && given->is_object()
+                              ? std::string(member_text(member_text(text, "function"), "arguments"))
+                              : function.text("arguments").value_or("");
   if (arguments.find_first_not_of(json_blanks) == arguments.npos) arguments = "{}";
   try {
     parse_bounded(arguments);
@@ -58,20 +61,21 @@ PastCall read_past_call(Parameters& call) {
                       json_string(id), json_string(function.required_text("name")), arguments)};
 }
 
-PastMessage read_message(Parameters& message) {
+PastMessage read_message(Parameters& message, std::string_view text) {
   std::string role = message.required_text("role");
   if (role == "developer") role = "system";
   if (role != "system" && role != "user" && role != "assistant" && role != "tool") {
     throw message.error("role", "must be system, developer, user, assistant or tool");
   }
-  if (role != "assistant") message.required("content");
+  if (role != "assistant" && role != "tool") message.required("content");
   PastMessage result;
   result.members = {{"role", role}, {"content", read_content(message)}};
   for (const char* name : {"name", "tool_call_id", "reasoning_content", "thinking", "reasoning"}) {
-    if (const auto text = message.text(name)) result.members[name] = *text;
+    if (const auto value = message.text(name)) result.members[name] = *value;
   }
+  const std::vector<std::string_view> calls = item_texts(member_text(text, "tool_calls"));
   for (Parameters& call : message.objects("tool_calls"))
-    result.calls.push_back(read_past_call(call));
+    result.calls.push_back(read_past_call(call, calls.at(result.calls.size())));
   // Clients send an answer back as they got it.
   for (const char* name : {"annotations", "parsed", "refusal"}) message.find(name);
   message.refuse_the_rest();
@@ -124,9 +128,11 @@ void append_call_by_call(std::string& list, const PastMessage& message,
 
 }  // namespace
 
-std::string read_messages(Parameters& body, bool one_call_a_turn) {
+std::string read_messages(Parameters& body, std::string_view text, bool one_call_a_turn) {
   std::vector<PastMessage> messages;
-  for (Parameters& message : body.objects("messages")) messages.push_back(read_message(message));
+  const std::vector<std::string_view> texts = item_texts(member_text(text, "messages"));
+  for (Parameters& message : body.objects("messages"))
+    messages.push_back(read_message(message, texts.at(messages.size())));
   if (messages.empty()) throw body.error("messages", "must have a message");
   const auto is_result = [](const PastMessage& each) { return each.members["role"] == "tool"; };
   std::string list;

@@ -67,10 +67,7 @@ Tools read_tools(Parameters& body, const ServedModel& served) {
 
 /// The prompt. The template's variables are cut from `text`, the body as it was written.
 std::string lay_out_chat(Parameters& body, std::string_view text, const ServedModel& served,
-                         const Tools& tools) {
-  if (!served.chat_template) {
-    throw body.error("messages", "needs a chat template, and the model has none");
-  }
+                         const Tools& tools, const std::string& messages) {
   // Of two members with one name, the later counts.
   std::string variables = R"("add_generation_prompt":true)";
   if (const OrderedJson* given = body.find("chat_template_kwargs")) {
@@ -79,7 +76,7 @@ std::string lay_out_chat(Parameters& body, std::string_view text, const ServedMo
     const std::string_view object = member_text(text, "chat_template_kwargs");
     if (!given->empty()) append_item(variables, object.substr(1, object.size() - 2));
   }
-  append_item(variables, R"("messages":)" + read_messages(body, served.one_call_a_turn));
+  append_item(variables, R"("messages":)" + messages);
   if (!tools.names.empty())
     append_item(variables, fmt::format(R"("tools":{})", member_text(text, "tools")));
   try {
@@ -89,14 +86,31 @@ std::string lay_out_chat(Parameters& body, std::string_view text, const ServedMo
   }
 }
 
+/// What the template puts after the last message's text, which a mark at its end shows.
+std::string generation_prompt(Parameters& body, std::string_view text, const ServedModel& served,
+                              const Tools& tools, const std::string& messages) {
+  const std::string mark = "SnellEndOfMessage";
+  OrderedJson marked = OrderedJson::parse(messages);
+  marked.back()["content"].get_ref<std::string&>() += mark;
+  const std::string prompt = lay_out_chat(body, text, served, tools, marked.dump());
+  return prompt.substr(std::min(prompt.rfind(mark), prompt.size()));
+}
+
 /// Returns the prompt, and fills in what `request` says of tools and thinking.
 std::vector<int32_t> read_chat(Parameters& body, std::string_view text, const ServedModel& served,
                                CompletionRequest& request) {
   request.tools = read_tools(body, served);
   request.parallel_tool_calls = body.flag("parallel_tool_calls").value_or(true);
   const Tokenizer& tokenizer = tokenizer_for(body, "messages", served);
-  const std::string prompt = lay_out_chat(body, text, served, request.tools);
-  request.starts_thinking = opens_thinking(prompt);
+  if (!served.chat_template) {
+    throw body.error("messages", "needs a chat template, and the model has none");
+  }
+  const std::string messages = read_messages(body, text, served.one_call_a_turn);
+  const std::string prompt = lay_out_chat(body, text, served, request.tools, messages);
+  if (request.tools.format != ToolFormat::None) {
+    request.thinking =
+        thinking_after(generation_prompt(body, text, served, request.tools, messages));
+  }
   try {
     return tokenizer.encode(prompt, /*add_special_tokens=*/false);
   } catch (const Error& error) {

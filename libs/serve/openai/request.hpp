@@ -29,7 +29,7 @@ struct CompletionRequest {
   bool return_token_ids = false;
   Tools tools;
   bool parallel_tool_calls = true;
-  bool starts_thinking = false;  ///< Whether the prompt has opened the model's thinking.
+  Thinking thinking = Thinking::Unknown;  ///< As the prompt leaves it.
 };
 
 /// Throws HttpError, naming the parameter, for whatever cannot be honoured.

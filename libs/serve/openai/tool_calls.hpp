@@ -19,8 +19,15 @@ enum class ToolFormat : uint8_t {
 ToolFormat tool_format_of(const ChatTemplate& layout);
 /// Whether the template shows a message with one call, but refuses or cuts one with two.
 bool takes_one_call_a_turn(const ChatTemplate& layout);
-/// Whether the prompt ends with <think>, so that the answer starts in the middle of thinking.
-bool opens_thinking(std::string_view prompt);
+
+enum class Thinking : uint8_t {
+  Unknown,  ///< No tag has come. Some models think without opening it, and only close it.
+  Open,
+  Closed,
+};
+
+/// How the answer starts, given the text that the template puts after the last message.
+Thinking thinking_after(std::string_view generation_prompt);
 
 struct Tools {
   ToolFormat format = ToolFormat::None;
@@ -34,32 +41,45 @@ struct ToolCall {
   bool operator==(const ToolCall&) const = default;
 };
 
-/// What only looks like a call, or names no tool, stays text. So does all that lies between <think>
-/// and </think>, where a model weighs calls that it may not make.
+/// What only looks like a call, or names no tool, stays text. So does the thinking, where a model
+/// weighs calls that it may not make. Only the prompt or the start of the answer opens it, and the
+/// first </think> closes it. That tag may come with no opening one, so calls are held back until
+/// the answer ends.
 class ToolCallReader {
  public:
-  explicit ToolCallReader(Tools tools, bool is_thinking = false)
-      : tools_(std::move(tools)), is_thinking_(is_thinking) {}
+  explicit ToolCallReader(Tools tools, Thinking thinking = Thinking::Unknown)
+      : tools_(std::move(tools)), thinking_(thinking) {}
 
-  /// Returns the text that is known to be no part of a call, and adds to `calls`.
+  /// Returns the text that is known to be no part of a call, and adds to `calls` at the end.
   std::string push(std::string_view text, bool at_end, std::vector<ToolCall>& calls);
-  /// The same for a special token, which shows no text, but may start or end the thinking.
+  /// The same for a special token, which shows no text, but may open or close the thinking.
   std::string push_special(std::string_view token);
 
  private:
-  // Each of these three reads as far as it can, or until the thinking starts or ends.
+  /// What a <tool_call> tag starts: a call, or else only the tag's own text.
+  struct Tagged {
+    size_t end;
+    std::optional<ToolCall> call;
+  };
+
   std::string read_thinking(bool at_end);
+  std::string read_unopened_thinking(bool at_end);
   std::string read_llama(bool at_end, std::vector<ToolCall>& calls);
   std::string read_qwen(bool at_end, std::vector<ToolCall>& calls);
+  /// The next <tool_call> that an object follows, or may still follow.
+  size_t find_call_tag(size_t from) const;
+  Tagged read_tagged(size_t start) const;
   std::optional<ToolCall> parse(std::string_view text) const;
+  /// What is held from the first character at or after `at` that is not blank.
+  std::string_view after_blanks(size_t at) const;
   /// The length of what is held, less an end that may be the start of `tag`.
   size_t length_before_partial(std::string_view tag) const;
   std::string release(size_t bytes);
 
   Tools tools_;
-  bool is_thinking_;
+  Thinking thinking_;
+  bool is_at_start_ = true;
   std::string held_;
-  bool follows_call_ = false;
 };
 
 }  // namespace snell::serve
