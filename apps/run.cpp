@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <fstream>
 #include <iostream>
 
 #include "json.hpp"
@@ -12,6 +13,8 @@
 
 namespace snell::cli {
 namespace {
+
+namespace fs = std::filesystem;
 
 class Conversation {
  public:
@@ -96,19 +99,45 @@ bool stdin_is_ready() {
   return poll(&input, 1, /*timeout=*/1000) > 0;
 }
 
-/// What is piped or redirected into a command that has a --prompt too.
-std::string read_piped_text() {
-  const distributed::World world;
-  if (world.size() > 1) {
-    // mpirun gives the first rank a pipe even where its own stdin is a terminal, which never ends.
-    if (world.gather(world.rank() == 0 && stdin_is_ready() ? "ready" : "")[0] == "ready")
-      return read_stdin();
-    note("snell: nothing has come on stdin, so only --prompt is used");
-    return "";
+/// The folder in /proc of a process's parent. Empty if there is none.
+fs::path parent_of(const fs::path& process) {
+  std::ifstream status(process / "status");
+  for (std::string name, id; status >> name && std::getline(status >> std::ws, id);) {
+    if (name == "PPid:") return "/proc/" + id;
   }
+  return {};
+}
+
+/// mpirun gives the first rank a pipe even where its own stdin is a terminal, so that pipe may
+/// never end. This finds the ancestor that writes to the pipe, and looks at its stdin.
+bool stdin_relays_terminal() {
+  std::error_code error;
+  const auto target = [&](const fs::path& link) { return fs::read_symlink(link, error).string(); };
+  const std::string own = target("/proc/self/fd/0");
+  if (!own.starts_with("pipe:")) return false;
+  fs::path launcher = "/proc/self";
+  // A script between the two has the same stdin as this process.
+  while (!launcher.empty() && target(launcher / "fd/0") == own) launcher = parent_of(launcher);
+  const std::string input = target(launcher / "fd/0");
+  if (!input.starts_with("/dev/pts/") && !input.starts_with("/dev/tty")) return false;
+  for (fs::directory_iterator file(launcher / "fd", error), end; file != end;
+       file.increment(error)) {
+    if (target(file->path()) == own) return true;
+  }
+  return false;
+}
+
+bool stdin_is_piped() {
   // nohup leaves stdin open for writing only.
   const int flags = fcntl(STDIN_FILENO, F_GETFL);
-  if (flags < 0 || (flags & O_ACCMODE) == O_WRONLY || stdin_is_terminal()) return "";
+  if (flags < 0 || (flags & O_ACCMODE) == O_WRONLY || isatty(STDIN_FILENO)) return false;
+  return distributed::World().size() == 1 || !stdin_relays_terminal();
+}
+
+/// What is piped or redirected into a command that has a --prompt too.
+std::string read_piped_text() {
+  // The first rank is the one that reads, so it decides for all.
+  if (distributed::World().gather(stdin_is_piped() ? "piped" : "")[0].empty()) return "";
   if (!stdin_is_ready())
     note("snell: waiting for stdin, which follows --prompt; add </dev/null if there is none");
   return read_stdin();

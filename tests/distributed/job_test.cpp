@@ -1,5 +1,7 @@
 // Whole jobs, as mpirun starts them.
+#include <fcntl.h>
 #include <gmock/gmock.h>
+#include <unistd.h>
 
 #include <iterator>
 
@@ -164,6 +166,22 @@ TEST_F(MpiJob, AModelThatIsTooLargeForOneRankAnswersOnTwo) {
   const Outcome refused = shell(mpirun(2) + run + " --prompt x --memory 100000");
   EXPECT_EQ(refused.status, 1);
   EXPECT_THAT(refused.err, testing::ContainsRegex("over 2 device.* needs [34][0-9]{5} bytes"));
+}
+
+TEST_F(MpiJob, APipeIsWaitedForAndATerminalIsNot) {
+  // A prompt that is too long is refused with its length, before anything is compiled.
+  const std::string run = mpirun(2) + snell + " run . --device cpu --context 1 --raw --prompt ab";
+  const Outcome piped = shell(
+      "(for i in $(seq 600); do grep -q stdin stderr && break; sleep 0.1; done; printf cd) | "
+      "timeout 60 " +
+      run);
+  EXPECT_THAT(piped.err, HasSubstr("the prompt has 7 tokens"));
+
+  const int terminal = posix_openpt(O_RDWR | O_NOCTTY);
+  ASSERT_TRUE(terminal >= 0 && unlockpt(terminal) == 0);
+  const Outcome typed = shell("timeout 60 " + run + " <" + ptsname(terminal));
+  close(terminal);
+  EXPECT_THAT(typed.err, HasSubstr("the prompt has 3 tokens"));
 }
 
 }  // namespace
