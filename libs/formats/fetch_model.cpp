@@ -90,6 +90,24 @@ void add_to_cache(HubClient& hub, const HubCache& cache, const std::string& comm
             [&](const fs::path& partial) { hub.download(file, partial, on_progress); });
 }
 
+/// A cache that was copied without its links no longer says what its files' checksums are.
+std::vector<std::string> files_without_etag(const HubCache& cache, const std::string& commit) {
+  std::vector<std::string> files = files_below(cache.snapshot(commit), /*depth=*/8);
+  std::erase_if(files, [&](const std::string& file) { return !cache.lacks_etag(commit, file); });
+  return files;
+}
+
+void learn_etags(HubClient& hub, const HubCache& cache, const std::string& commit) {
+  for (const std::string& name : files_without_etag(cache, commit)) {
+    if (const auto file = hub.find(commit, name).file) cache.note_etag(commit, name, file->etag);
+  }
+}
+
+/// Nearly every model has these, so a 404 that is not the Hub's own may well be a fault.
+bool is_usual_file(const std::string& file) {
+  return file == "generation_config.json" || file == "tokenizer_config.json";
+}
+
 /// Takes every file from the one commit, so that an upload meanwhile cannot mix two versions.
 fs::path download(HubClient& hub, const HubCache& cache, const RemoteModel& model,
                   const std::string& tag, ModelFiles files, const ProgressCallback& on_progress) {
@@ -109,6 +127,12 @@ fs::path download(HubClient& hub, const HubCache& cache, const RemoteModel& mode
           "the model has {}, but the server answered HTTP 404 for it; try again later", file));
     } else if (found.is_known_absent) {
       cache.note_absent(model.commit, file);
+    } else if (model.listed.empty() && is_usual_file(file) && files != ModelFiles::Config) {
+      // Config is only a first look, which would double the warning.
+      print_warning(
+          fmt::format("{} goes without {}: the server answered HTTP 404, and does not say "
+                      "whether the model has that file",
+                      folder.string(), file));
     }
     return found.file.has_value();
   };
@@ -166,7 +190,9 @@ fs::path model_on_hub(const ModelId& id, const std::string& tag, ModelFiles file
   const std::optional<std::string> commit = cache.commit_of(id.revision);
   std::optional<fs::path> cached;
   if (const auto model = commit ? find_cached(cache, *commit, tag, files) : std::nullopt) {
-    if (settings.offline || (model->is_whole && is_commit_hash(id.revision))) return model->path;
+    const bool is_settled = model->is_whole && is_commit_hash(id.revision) &&
+                            files_without_etag(cache, *commit).empty();
+    if (settings.offline || is_settled) return model->path;
     cached = model->path;
   }
 
@@ -177,17 +203,20 @@ fs::path model_on_hub(const ModelId& id, const std::string& tag, ModelFiles file
         "also needs HF_TOKEN",
         settings.cache.string()));
   }
+  // A checksum that is learned now may show a cached file to be damaged.
+  const auto is_still_cached = [&] { return cached && find_cached(cache, *commit, tag, files); };
   RemoteModel remote;
   try {
     hub.set_patient(!cached);
     remote = find_remote(hub, id, tag, files, cached && has_file(*cached));
+    learn_etags(hub, cache, remote.commit);
   } catch (const Error&) {
-    if (cached) return *cached;
+    if (is_still_cached()) return *cached;
     throw;
   }
   hub.set_patient(true);
   // What the list shows a cached model to lack, such as an adapter, cannot be done without.
-  if (remote.commit == commit && !remote.listed.empty()) cached.reset();
+  if ((remote.commit == commit && !remote.listed.empty()) || !is_still_cached()) cached.reset();
   return updated_or_cached(cached, on_progress, [&](const ProgressCallback& report) {
     fs::path path = download(hub, cache, remote, tag, files, report);
     move_revision(cache, id.revision, tag, remote.commit);
@@ -202,7 +231,8 @@ fs::path file_on_hub(const ModelId& id, const std::string& name,
   const std::optional<std::string> commit = cache.commit_of(id.revision);
   std::optional<fs::path> cached;
   if (commit && cache.holds(*commit, name)) cached = cache.snapshot(*commit) / name;
-  if (cached && (settings.offline || is_commit_hash(id.revision))) return *cached;
+  const bool is_settled = is_commit_hash(id.revision) && !cache.lacks_etag(id.revision, name);
+  if (cached && (settings.offline || is_settled)) return *cached;
 
   HubClient hub(settings, id.repository);
   if (settings.offline)
@@ -219,6 +249,8 @@ fs::path file_on_hub(const ModelId& id, const std::string& name,
     throw hub.failure("no such folder, and the Hub has no " + name + " for this model");
   }
   const RemoteFile& file = *found.file;
+  cache.note_etag(file.commit, name, file.etag);
+  if (cached && !cache.holds(*commit, name)) cached.reset();
   hub.set_patient(true);
   return updated_or_cached(cached, on_progress, [&](const ProgressCallback& report) {
     if (!cache.holds(file.commit, name)) add_to_cache(hub, cache, file.commit, file, report);

@@ -56,15 +56,16 @@ std::string stamp_of(const fs::path& file) {
                      fraction == 0 ? "" : fmt::format("{:09}", fraction));
 }
 
-/// A small file may differ from its checksum because somebody edited it, and that work is kept.
-void keep_if_small(const fs::path& blob) {
-  constexpr uintmax_t most_bytes = 50'000'000;
+/// A file may differ from its checksum because somebody edited it, so it is moved beside `blob`.
+void set_aside(const fs::path& file, const fs::path& blob) {
   std::error_code error;
-  if (!has_file(blob) || fs::file_size(blob, error) > most_bytes) return;
-  const fs::path kept = fmt::format("{}.changed-{}", blob.string(), std::time(nullptr));
-  fs::copy_file(blob, kept, fs::copy_options::overwrite_existing, error);
-  if (error) throw file_error(kept, "cannot create: " + error.message());
-  print_warning("the file that did not match its checksum is kept as " + kept.string());
+  if (!fs::is_regular_file(fs::symlink_status(file, error))) return;
+  fs::path kept;
+  for (std::time_t time = std::time(nullptr); kept.empty() || has_file(kept); time++)
+    kept = fmt::format("{}.changed-{}", blob.string(), time);
+  if (::rename(file.c_str(), kept.c_str()) != 0) throw errno_error(kept, "create");
+  print_warning("the file that did not match its checksum is kept as " + kept.string() +
+                "; delete it unless it holds your own edits");
 }
 
 void link_to_blob(const fs::path& link, const fs::path& blob) {
@@ -100,10 +101,29 @@ fs::path HubCache::snapshot(const std::string& commit) const {
 bool HubCache::holds(const std::string& commit, const std::string& file) const {
   const fs::path link = snapshot(commit) / file;
   if (!has_file(link)) return false;
-  // On a file system without links, nothing tells a file's ETag.
+  const std::string etag = etag_of(commit, file);
+  return etag.empty() || is_sound(etag, link);
+}
+
+bool HubCache::lacks_etag(const std::string& commit, const std::string& file) const {
+  return has_file(snapshot(commit) / file) && etag_of(commit, file).empty();
+}
+
+std::string HubCache::etag_of(const std::string& commit, const std::string& file) const {
+  const fs::path link = snapshot(commit) / file;
   std::error_code error;
-  const std::string etag = fs::read_symlink(link, error).filename();
-  return error || is_sound(etag, link);
+  std::string etag = fs::read_symlink(link, error).filename();
+  if (!error) return etag;
+  if (etags_.contains(link)) return etags_.at(link);
+  std::getline(std::ifstream(folder_ / ".snell_etags" / commit / file), etag);
+  return etag;
+}
+
+void HubCache::note_etag(const std::string& commit, const std::string& file,
+                         const std::string& etag) const {
+  if (!lacks_etag(commit, file)) return;
+  etags_[snapshot(commit) / file] = etag;
+  try_to_write(folder_ / ".snell_etags" / commit / file, etag);
 }
 
 bool HubCache::is_sound(const std::string& etag, const fs::path& file) const {
@@ -159,11 +179,13 @@ void HubCache::add(const std::string& commit, const std::string& file, const std
   if (!has_file(blob) || !is_sound(etag, blob)) {
     const fs::path partial = blob.string() + ".snell.incomplete";
     complete(partial);
-    keep_if_small(blob);
+    set_aside(blob, blob);
     if (::rename(partial.c_str(), blob.c_str()) != 0) throw errno_error(blob, "create");
     note_checked(etag, stamp_of(blob));
   }
+  set_aside(link, blob);
   link_to_blob(link, blob);
+  note_etag(commit, file, etag);
   std::error_code ignored;
   fs::remove(folder_ / ".no_exist" / commit / file, ignored);
 }

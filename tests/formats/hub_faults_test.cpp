@@ -10,6 +10,12 @@ class HubFault : public FetchModel {
   fs::path mark_of(const std::string& file) const {
     return repository_ / ".no_exist" / hub_.commit / file;
   }
+  int blobs_of_size(size_t bytes) const {
+    int count = 0;
+    for (const auto& entry : fs::directory_iterator(repository_ / "blobs"))
+      count += entry.file_size() == bytes;
+    return count;
+  }
   std::string weights_with_a_hole() const {
     return std::string(weights_).replace(1000, 1000, 1000, '\0');
   }
@@ -67,10 +73,41 @@ TEST_F(HubFault, BlobIsReadAgainOnlyWhenItsSizeOrTimeChanges) {
 TEST_F(HubFault, EditedFileIsKeptWhenItIsReplaced) {
   write(fetch() / "chat_template.jinja", "my own template");
   EXPECT_EQ(read_text_file(fetch() / "chat_template.jinja"), "template");
-  std::vector<std::string> contents;
-  for (const auto& entry : fs::directory_iterator(repository_ / "blobs"))
-    contents.push_back(read_text_file(entry.path()));
-  EXPECT_EQ(std::ranges::count(contents, "my own template"), 1);
+  EXPECT_EQ(blobs_of_size(std::string("my own template").size()), 1);
+
+  constexpr size_t large = 60'000'000;
+  fs::resize_file(weights_blob(), large);
+  EXPECT_TRUE(fetch_weights() == weights_);
+  EXPECT_EQ(blobs_of_size(large), 1);
+}
+
+TEST_F(HubFault, CacheWithoutLinksIsCheckedOnceTheHubCanBeAsked) {
+  for (const std::string& revision : {hub_.branch, hub_.commit}) {
+    fs::remove_all(repository_);
+    const fs::path snapshot = fetch();
+    for (const auto& [name, content] : hub_.files) {
+      fs::remove(snapshot / name);
+      write(snapshot / name, name == "model.safetensors" ? weights_ + "!" : content);
+    }
+    fs::remove_all(repository_ / "blobs");
+    fetch_model("acme/tiny@" + revision, ModelFiles::All);
+    EXPECT_TRUE(read_text_file(snapshot / "model.safetensors") == weights_);
+    EXPECT_EQ(blobs_of_size(weights_.size() + 1), 1);
+    EXPECT_FALSE(fs::is_symlink(snapshot / "config.json"));
+  }
+  write(fetch() / "config.json", "damaged later");
+  set("HF_HUB_OFFLINE", "1");
+  expect_error(fetch, {"HF_HUB_OFFLINE"});
+}
+
+TEST_F(HubFault, WithoutTheApiAPlainNotFoundForAUsualFileGivesAWarning) {
+  hub_.has_api = false;
+  hub_.files["generation_config.json"] = "{}";
+  hub_.fail("HEAD", "generation_config.json", 404, 2);
+  testing::internal::CaptureStderr();
+  fetch();
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              testing::HasSubstr("without generation_config.json"));
 }
 
 TEST_F(HubFault, ProxysNotFoundIsNeitherBelievedNorRecorded) {
