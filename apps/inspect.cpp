@@ -4,8 +4,6 @@
 #include "json.hpp"
 #include "model.hpp"
 #include "snell/cache.hpp"
-#include "snell/gguf.hpp"
-#include "snell/tokenizer.hpp"
 
 namespace snell::cli {
 namespace {
@@ -20,10 +18,8 @@ void print_count(std::string_view verb, size_t kernels, bool json) {
 
 void tokenize(const std::string& model) {
   StatusLine status;
-  const auto path = fetch_model(model, ModelFiles::Tokenizer, show_downloads(status));
+  const Tokenizer tokenizer = load_tokenizer(model, show_downloads(status));
   status.clear();
-  const Tokenizer tokenizer =
-      std::filesystem::is_directory(path) ? Tokenizer(path) : Tokenizer(Gguf(path));
   Json(tokenizer.encode_fitted(read_stdin())).print();
 }
 

@@ -172,12 +172,18 @@ void add_run(CLI::App& app, Arguments& arguments) {
   command.callback([&] { run(arguments.model, arguments.run, arguments.json); });
 }
 
+/// For the commands that show no tokens.
+ModelArguments for_timing(ModelArguments model) {
+  model.options.ignore_unsupported_settings = true;
+  return model;
+}
+
 void add_tune(CLI::App& app, Arguments& arguments) {
   CLI::App& command = add_generating_command(
       app, "tune", "Search for faster kernels (120 s by default), for later runs too", arguments);
   command.callback([&] {
     if (command.count("--search") == 0) arguments.model.search_seconds = 120;
-    tune(arguments.model, arguments.json);
+    tune(for_timing(arguments.model), arguments.json);
   });
 }
 
@@ -193,7 +199,7 @@ void add_bench(CLI::App& app, Arguments& arguments) {
       ->check(count_from(1));
   command.add_option("--batch", batch, "Decode this many sequences at once, as `serve` does")
       ->check(count_from(1, 1024));
-  command.callback([&] { bench(arguments.model, arguments.bench, arguments.json); });
+  command.callback([&] { bench(for_timing(arguments.model), arguments.bench, arguments.json); });
 }
 
 void add_perplexity(CLI::App& app, Arguments& arguments) {
@@ -244,7 +250,8 @@ void add_explain(CLI::App& app, Arguments& arguments) {
           "Only plan the split, for the devices that this JSON file describes")
       ->type_name("FILE")
       ->excludes("--device", "--html", "--memory", "--search");
-  command.callback([&] { explain(arguments.model, arguments.explain, arguments.json); });
+  command.callback(
+      [&] { explain(for_timing(arguments.model), arguments.explain, arguments.json); });
 }
 
 void add_store_options(CLI::App& command, serve::StoreOptions& store) {

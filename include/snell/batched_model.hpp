@@ -33,8 +33,8 @@ struct SequenceOptions {
   std::optional<uint64_t> seed;
   bool ignore_eos = false;  ///< And the model's stop strings.
   /// Taken from the logit of a token that has been generated: once, and once for each time.
-  double presence_penalty = 0;
-  double frequency_penalty = 0;
+  std::optional<double> presence_penalty;  ///< These two are the model's own by default, or 0.
+  std::optional<double> frequency_penalty;
   std::map<int32_t, double> logit_bias;
   /// Asks for each token's log-probability, and for this many of the likeliest tokens.
   std::optional<int> logprobs;

@@ -26,6 +26,9 @@ class ChatTemplate {
  public:
   /// The template of the model in `folder`, or nothing if it has none.
   static std::optional<ChatTemplate> load(const std::filesystem::path& folder);
+  /// The same, with the special tokens of the tokenizer in another folder, if that names any.
+  static std::optional<ChatTemplate> load(const std::filesystem::path& folder,
+                                          const std::filesystem::path& tokenizer_folder);
   static std::optional<ChatTemplate> load(const Gguf& gguf);
 
   /// `special_tokens` become variables, such as `bos_token`. Throws Error on a syntax error.

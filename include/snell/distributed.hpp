@@ -122,6 +122,8 @@ class Shards {
 
   /// Writes the state as it stands into the graphs' own buffers, on every rank.
   void collect();
+  /// Fills this rank's shard of a state with zeros.
+  void clear(const Buffer& state);
 
  private:
   struct Data;

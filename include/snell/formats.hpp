@@ -72,9 +72,9 @@ void write_safetensors(const std::filesystem::path& path,
 
 /// How much of a model is needed.
 enum class ModelFiles {
-  Tokenizer,  ///< tokenizer.json, and the files that hold its settings.
+  Tokenizer,  ///< tokenizer.json and its settings, or else adapter_config.json.
   Config,     ///< config.json, and whichever tokenizer, chat and generation files the model has.
-  All,        ///< Those, and the weights, with an adapter's if there is one.
+  All,        ///< Those, and the weights: only an adapter's, if there is one.
 };
 
 /// A file's first report gives what an earlier run left; its last has done_bytes == total_bytes.

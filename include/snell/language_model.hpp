@@ -22,6 +22,7 @@
 #include "snell/formats.hpp"
 #include "snell/program.hpp"
 #include "snell/quantize.hpp"
+#include "snell/tokenizer.hpp"
 
 namespace snell {
 
@@ -51,7 +52,14 @@ struct ModelOptions {
   std::optional<Device> target;
   /// Told of what loads but may not be meant, such as unread tensors. By default, stderr is.
   std::function<void(std::string_view)> on_warning;
+  /// Passes over generation settings that are not supported, such as `num_beams`, in place of
+  /// refusing them. It is for timing a model, when nobody reads its tokens.
+  bool ignore_unsupported_settings = false;
 };
+
+/// The tokenizer that a LanguageModel would use. Only the tokenizer's files are downloaded.
+Tokenizer load_tokenizer(std::string_view model,
+                         const std::function<void(const DownloadProgress&)>& on_download = {});
 
 /// How the next token is chosen, with transformers' meanings. What is left open comes from
 /// generation_config.json, whose other settings apply too (see docs/models.md). A temperature, a
@@ -114,7 +122,7 @@ struct ModelGraph {
 class LanguageModel {
  public:
   /// `model` is a folder, a GGUF file or a Hugging Face id, as for `fetch_model`. A LoRA adapter
-  /// in the folder is applied, to the base model that it names if the folder has no other weights.
+  /// in the folder is applied to the base model that it names, or to a local folder's own weights.
   explicit LanguageModel(std::string_view model, const ModelOptions& options = {});
   LanguageModel(LanguageModel&&) noexcept;
   LanguageModel& operator=(LanguageModel&&) noexcept;

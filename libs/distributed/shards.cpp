@@ -281,6 +281,10 @@ Program Shards::compile(const Graph& graph, CompileOptions options) {
   }
 }
 
+void Shards::clear(const Buffer& state) {
+  if (data_->is_present && data_->store) data_->store->clear(state);
+}
+
 void Shards::collect() {
   if (!data_->is_present) throw Error("this cluster is only described, so it has no state");
   if (data_->store) data_->store->collect_state();

@@ -197,6 +197,13 @@ void Store::reset_state() const {
   for (const Entry& entry : entries_) reset(entry);
 }
 
+void Store::clear(const Buffer& state) const {
+  const auto found = known_.find(key_of(state));
+  if (found == known_.end() || !found->second->is_state || !found->second->shard) return;
+  const Buffer& shard = *found->second->shard;
+  if (shard.bytes() > 0) shard.write(std::vector<std::byte>(shard.bytes()).data(), shard.bytes());
+}
+
 void Store::copy_again(const Buffer& original) {
   for (const Entry& entry : entries_) {
     if (entry.whole.data() == original.data()) reset(entry);

@@ -35,6 +35,7 @@ class Store : public StateCopies, public std::enable_shared_from_this<Store> {
   /// Gives the shards of the state the values of the whole buffers, or the reverse.
   void reset_state() const;
   void collect_state();
+  void clear(const Buffer& state) const;
 
   void write_back() override;
   void copy_again(const Buffer& original) override;

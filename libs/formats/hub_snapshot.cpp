@@ -78,8 +78,7 @@ bool means_gguf(const std::vector<std::string>& files, const std::string& tag) {
 }
 
 std::vector<std::string> main_files(ModelFiles files) {
-  if (files == ModelFiles::Tokenizer) return {"tokenizer.json"};
-  return {"config.json", hub_adapter_settings};
+  return {files == ModelFiles::Tokenizer ? "tokenizer.json" : "config.json", hub_adapter_settings};
 }
 
 std::vector<std::string> optional_files(ModelFiles files, const std::vector<std::string>& listed) {
@@ -100,17 +99,17 @@ std::vector<std::string> optional_files(ModelFiles files, const std::vector<std:
 
 std::optional<std::string> obtain_required(const fs::path& snapshot, ModelFiles files,
                                            const Obtain& obtain) {
-  if (files == ModelFiles::Tokenizer)
-    return obtain("tokenizer.json") ? std::nullopt : std::optional<std::string>("tokenizer.json");
-  // An adapter may come alone, and name its base model.
-  const bool has_adapter = has_file(snapshot / hub_adapter_settings);
-  const bool has_config = has_file(snapshot / "config.json");
-  if (!has_config && !has_adapter) return "config.json";
-  if (files != ModelFiles::All) return std::nullopt;
-  if (auto missing = has_config ? obtain_weights(snapshot, obtain) : std::nullopt) {
-    if (!has_adapter || *missing != weights_file_name) return missing;
+  // An adapter names its base model, which supplies what the adapter lacks.
+  if (files == ModelFiles::Tokenizer) {
+    if (obtain("tokenizer.json") || obtain(hub_adapter_settings)) return std::nullopt;
+    return "tokenizer.json";
   }
-  if (has_adapter && !obtain(hub_adapter_weights)) return hub_adapter_weights;
+  const bool has_adapter = has_file(snapshot / hub_adapter_settings);
+  if (!has_adapter && !has_file(snapshot / "config.json")) return "config.json";
+  if (files != ModelFiles::All) return std::nullopt;
+  if (!has_adapter) return obtain_weights(snapshot, obtain);
+  // As in transformers, weights beside it go unused: it may have been merged into them already.
+  if (!obtain(hub_adapter_weights)) return hub_adapter_weights;
   return std::nullopt;
 }
 

@@ -201,7 +201,7 @@ std::string Adapter::base_model(const fs::path& folder) {
   const Options options(folder);
   std::string name = options.text("base_model_name_or_path");
   if (name.empty()) {
-    throw options.error("base_model_name_or_path is missing, and the folder has no model");
+    throw options.error("base_model_name_or_path is missing, so the adapter has no model");
   }
   std::error_code ignored;
   const std::string revision = options.text("revision");

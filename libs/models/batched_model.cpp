@@ -98,8 +98,8 @@ void BatchedModel::check(std::span<const int32_t> prompt, const SequenceOptions&
     if (std::abs(value) <= 1e6) return;
     throw Error(fmt::format("{} is {}, but must be from -1e6 to 1e6", name, value));
   };
-  check_shift("presence_penalty", options.presence_penalty);
-  check_shift("frequency_penalty", options.frequency_penalty);
+  check_shift("presence_penalty", options.presence_penalty.value_or(0));
+  check_shift("frequency_penalty", options.frequency_penalty.value_or(0));
   for (const auto& [id, bias] : options.logit_bias) {
     check_shift("a logit_bias", bias);
     if (id >= 0 && id < vocabulary_size()) continue;

@@ -229,7 +229,6 @@ Config read_config(Settings& file, const Family& family) {
   config.storage = {family.parts, family.prefixes, family.norms_lack_one, family.layers_transposed};
   config.weights_file = read_weights_file(file);
   config.dtype = read_dtype(file);
-  config.generation = read_generation_config(file, config.vocabulary);
   return config;
 }
 
@@ -245,9 +244,11 @@ Config read_config(const fs::path& folder) {
   }
   Config config = read_config(file, family);
   if (const fs::path path = folder / "generation_config.json"; fs::exists(path)) {
-    const std::vector<int32_t> ids = config.generation.eos_ids;
+    const std::vector<int32_t> ids = file.integers("eos_token_id");
     config.generation = read_generation_config(Settings::from_json(path), config.vocabulary);
     config.generation.eos_ids.insert(config.generation.eos_ids.begin(), ids.begin(), ids.end());
+  } else {
+    config.generation = read_generation_config(file, config.vocabulary);
   }
   return config;
 }

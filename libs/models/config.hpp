@@ -82,7 +82,8 @@ struct Config {
 Config read_config(const std::filesystem::path& folder);
 Config read_config(const Gguf& file);
 
-/// What both of those share. `file` has transformers' names, and gains the family's defaults.
+/// What both of those share: all but `generation`. `file` has transformers' names, and gains the
+/// family's defaults.
 Config read_config(Settings& file, const Family& family);
 
 }  // namespace snell::models

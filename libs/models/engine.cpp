@@ -34,6 +34,10 @@ bool has_nan(const std::vector<float>& values) {
   return std::ranges::any_of(values, [](float value) { return std::isnan(value); });
 }
 
+bool penalises_answer(const GenerationConfig& settings) {
+  return settings.presence_penalty != 0 || settings.frequency_penalty != 0;
+}
+
 void store_table(const Buffer& table, const std::vector<float>& values) {
   table.write(values.data(), table.bytes());
 }
@@ -100,13 +104,15 @@ Tensor Engine::apply_tables(const Tensor& logits, const Tensor& token) const {
     return decode_inputs().contains(name) ? graph.input(name, logits.shape())
                                           : graph.state(name, data);
   };
-  // The prompt's last token is counted with the answer's, which the repetition penalty treats
-  // alike.
   const Tensor before = table("counts", counts_);
   const Tensor counts = index_add(before, 0, token, ones(graph, {1}));
   graph.update(before, counts);
-  return penalised(logits, {table("biases", biases_), counts},
-                   {graph.state("repetition_penalty", repetition_penalty_)});
+  Penalties penalties{graph.state("repetition_penalty", repetition_penalty_)};
+  if (const GenerationConfig& own = config_.generation; penalises_answer(own)) {
+    penalties.presence = full(graph, {}, own.presence_penalty);
+    penalties.frequency = full(graph, {}, own.frequency_penalty);
+  }
+  return penalised(logits, {table("biases", biases_), counts}, penalties);
 }
 
 Graph Engine::decode_graph(int64_t reach) const {
@@ -264,7 +270,8 @@ int64_t Engine::prefill(std::span<const int32_t> prompt) {
 }
 
 void Engine::set_sampling(const Sampling& sampling, const AnswerRules& rules, uint64_t seed) {
-  variant_ = {sampling.filters, rules.has_biases() || sampling.repetition_penalty != 1};
+  variant_ = {sampling.filters, rules.has_biases() || sampling.repetition_penalty != 1 ||
+                                    penalises_answer(config_.generation)};
   store(seed_, seed);
   store(temperature_, sampling.temperature);
   store(top_k_, sampling.top_k);
@@ -286,7 +293,9 @@ bool Engine::recompute_if_long() {
 void Engine::start_answer(AnswerRules& rules, std::span<const int32_t> prompt) {
   if (!variant_.has_tables) return;
   store_table(biases_, rules.biases(prompt));
-  store_table(counts_, rules.counts(prompt));
+  std::vector<float> counts = rules.counts(prompt);
+  counts[prompt.back()] -= 1;  // The first step counts it, though it is no part of the answer.
+  store_table(counts_, counts);
 }
 
 int32_t Engine::decode(AnswerRules& rules, bool may_go_on) {
@@ -316,11 +325,10 @@ int32_t Engine::decode(AnswerRules& rules, bool may_go_on) {
 void Engine::wipe_cache() {
   next_step_ = nullptr;
   cached_.clear();
-  if (shards_) return;  // The ranks' shards are out of reach.
-  const std::vector<std::byte> zeros(memory_.cache[0].keys.bytes());
+  const std::vector<std::byte> zeros(shards_ ? 0 : memory_.cache[0].keys.bytes());
   for (const auto& [keys, values] : memory_.cache) {
-    keys.write(zeros.data(), zeros.size());
-    values.write(zeros.data(), zeros.size());
+    for (const Buffer& state : {keys, values})
+      shards_ ? shards_->clear(state) : state.write(zeros.data(), zeros.size());
   }
 }
 

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "settings.hpp"
 
@@ -11,9 +12,8 @@ namespace {
 
 std::optional<int64_t> read_whole_number(const Settings& file, const std::string& name) {
   if (!file.has(name)) return std::nullopt;
-  const std::vector<int32_t> values = file.integers(name);
-  if (values.size() != 1) throw file.refusal(name, "but must be one number");
-  return values[0];
+  // No context or vocabulary is larger, so any greater number means the same.
+  return file.unbounded(name) > INT32_MAX ? INT32_MAX : file.integers(name)[0];
 }
 
 double read_share(const Settings& file, const std::string& name, double fallback) {
@@ -53,11 +53,20 @@ void read_filters(const Settings& file, GenerationConfig& result) {
 void read_token_rules(const Settings& file, int64_t vocabulary, GenerationConfig& result) {
   const bool is_penalty_off = file.number("penalty_last_n", -1) == 0;  // llama.cpp's setting
   result.repetition_penalty = is_penalty_off ? 1 : file.positive("repetition_penalty", 1);
+  const auto penalty = [&](const char* name) {
+    const double value = file.number(name, 0);
+    if (std::abs(value) > 2) throw file.refusal(name, "but must be from -2 to 2");
+    return value;
+  };
+  result.presence_penalty = penalty("presence_penalty");
+  result.frequency_penalty = penalty("frequency_penalty");
   result.no_repeat_ngram_size = read_whole_number(file, "no_repeat_ngram_size").value_or(0);
   for (const std::string& pair : file.items("sequence_bias")) {
     const std::vector<std::string> parts = file.items(pair);
     if (parts.size() != 2) throw file.refusal(pair, "but must be a list of token ids and a bias");
-    result.sequence_bias[read_token_ids(file, parts[0], vocabulary)] = file.number(parts[1]);
+    const bool is_ban = file.unbounded(parts[1]) == -INFINITY;
+    result.sequence_bias[read_token_ids(file, parts[0], vocabulary)] =
+        is_ban ? -INFINITY : file.number(parts[1]);
   }
   for (const std::string& word : file.items("bad_words_ids")) {
     result.bad_words_ids.push_back(read_token_ids(file, word, vocabulary));
@@ -74,10 +83,12 @@ void read_token_rules(const Settings& file, int64_t vocabulary, GenerationConfig
 void read_endings(const Settings& file, GenerationConfig& result) {
   result.min_length = read_whole_number(file, "min_length");
   result.min_new_tokens = read_whole_number(file, "min_new_tokens");
+  result.max_length = read_whole_number(file, "max_length");
   // Older versions of transformers wrote their default of 20 into config.json.
-  const bool is_default = file.has("model_type") && file.number("max_length", 0) == 20;
-  if (!is_default) result.max_length = read_whole_number(file, "max_length");
-  if (file.has("max_new_tokens")) result.max_new_tokens = file.size("max_new_tokens");
+  if (file.has("model_type") && result.max_length == 20) result.max_length.reset();
+  result.max_new_tokens = read_whole_number(file, "max_new_tokens");
+  if (result.max_new_tokens.value_or(1) < 1)
+    throw file.refusal("max_new_tokens", "but must be above 0");
   result.stop_strings = file.texts("stop_strings");
   result.eos_ids = file.integers("eos_token_id");
 }

@@ -23,6 +23,8 @@ struct GenerationConfig {
   double eta_cutoff = 0;
 
   double repetition_penalty = 1;
+  double presence_penalty = 0;  ///< These two have OpenAI's meanings; transformers lacks them.
+  double frequency_penalty = 0;
   int64_t no_repeat_ngram_size = 0;
   /// Added to the logit of a sequence's last token, when the text ends with its other tokens.
   std::map<std::vector<int32_t>, double> sequence_bias;

@@ -89,8 +89,8 @@ class GgufReader {
     const Family& family = find_family();
     read_numbers(family);
     read_windows();
-    read_yarn_amplitude();
     read_rope_scaling();
+    const std::optional<std::string> doubt = read_yarn_amplitude();
     read_generation();
     const std::optional<double> scale = take("attention.scale");
     if (take("attention.causal") == 0) settings_.set("is_causal", key("attention.causal"), false);
@@ -99,6 +99,8 @@ class GgufReader {
     settings_.add_defaults(family.gguf_defaults);
     settings_.add_defaults(R"("dtype": "float16")");
     Config config = read_config(settings_, family);
+    config.generation = read_generation_config(settings_, config.vocabulary);
+    if (doubt) config.warnings.push_back(*doubt);
     for (LayerConfig& layer : config.layers) {
       if (std::ssize(config.layers) == family.gguf_layers_scaled_by_width) {
         layer.score_scale = std::sqrt(config.heads) / std::sqrt(config.width);
@@ -187,14 +189,28 @@ class GgufReader {
     return read_vector(tensor, name);
   }
 
-  /// llama.cpp's converter writes either of two settings of config.json under this one key.
-  /// `attention_factor` is the whole amplitude, which YaRN raises above 1. `attn_factor` is 1, or
-  /// less to cancel that rise, and neither transformers nor llama.cpp reads it.
-  void read_yarn_amplitude() {
+  /// llama.cpp's converter writes either of two settings of config.json under this one key, and
+  /// does not record which. `attention_factor` is the whole amplitude, which YaRN raises above 1.
+  /// `attn_factor` is usually 1, or less to cancel that rise, and transformers does not read it.
+  /// Returns a warning, unless both readings give the same amplitude.
+  std::optional<std::string> read_yarn_amplitude() {
     const std::string suffix = "rope.scaling.yarn_attn_factor";
     const std::optional<double> value = take(suffix);
-    if (!value) return;
-    set(*value > 1 ? "rope_scaling.attention_factor" : "rope_scaling.attn_factor", suffix, value);
+    if (!value || settings_.text("rope_scaling.rope_type") != "yarn") return std::nullopt;
+    const bool is_amplitude = *value > 1;
+    if (is_amplitude) set("rope_scaling.attention_factor", suffix, value);
+    const double factor = settings_.number("rope_scaling.factor", 1);
+    const double usual = 1 + 0.1 * std::log(std::max(factor, 1.0));
+    if (std::abs(*value - usual) < 1e-4) return std::nullopt;
+    const std::string whole = fmt::format("attention_factor (an amplitude of {:g})", *value);
+    const std::string unread = fmt::format("attn_factor (no effect: an amplitude of {:g})", usual);
+    return settings_
+        .error(fmt::format("{} is {:g}, and is read as config.json's {}. The converter writes {} "
+                           "under the same key; "
+                           "if the model had that, run its folder in place of this file",
+                           key(suffix), *value, is_amplitude ? whole : unread,
+                           is_amplitude ? unread : whole))
+        .what();
   }
 
   /// Llama 3's scaling and LongRoPE both come as tensors that divide the frequencies.

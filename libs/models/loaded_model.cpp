@@ -57,6 +57,21 @@ bool has_model_weights(const fs::path& folder) {
       [&](const char* name) { return exists(symlink_status(folder / name)); });
 }
 
+/// An adapter's folder may hold GGUF files too, which `fetch_model` would choose.
+fs::path fetch_first(std::string_view model, ModelFiles files,
+                     const std::function<void(const DownloadProgress&)>& on_download) {
+  return !model.empty() && Adapter::is_in(model) ? model : fetch_model(model, files, on_download);
+}
+
+/// Whether `folder`, where `model` was found, has an adapter for the base model that it names. As
+/// in transformers, only a local folder's own model takes that one's place: on the Hub, weights
+/// beside an adapter often have it merged in.
+bool needs_base_model(std::string_view model, const fs::path& folder, bool random_weights) {
+  const bool has_own_model = folder == model && fs::exists(folder / "config.json") &&
+                             (random_weights || has_model_weights(folder));
+  return Adapter::is_in(folder) && !has_own_model;
+}
+
 std::string describe_unread(std::span<const std::string> names) {
   constexpr size_t most_named = 20;
   const std::span<const std::string> named = names.first(std::min(names.size(), most_named));
@@ -69,22 +84,17 @@ std::string describe_unread(std::span<const std::string> names) {
 }  // namespace
 
 Origin::Origin(std::string_view model, const ModelOptions& options) {
-  const auto fetch = [&](ModelFiles files) {
-    return fetch_model(model, files, options.on_download);
-  };
   // The settings come first, so that a model that is refused is not downloaded.
-  path_ = !model.empty() && Adapter::is_in(model) ? fs::path(model) : fetch(ModelFiles::Config);
+  path_ = fetch_first(model, ModelFiles::Config, options.on_download);
   if (!fs::is_directory(path_)) {
     gguf_.emplace(path_);
     return;
   }
-  const bool has_config = fs::exists(path_ / "config.json");
-  if (has_config || !Adapter::is_in(path_)) config();
-  if (!options.random_weights && path_ != model) path_ = fetch(ModelFiles::All);
-  if (!Adapter::is_in(path_)) return;
-  adapter_ = path_;
-  if (!has_config || !(options.random_weights || has_model_weights(path_)))
-    find_base_model(options);
+  if (!needs_base_model(model, path_, options.random_weights)) config();
+  if (!options.random_weights && path_ != model)
+    path_ = fetch_model(model, ModelFiles::All, options.on_download);
+  if (Adapter::is_in(path_)) adapter_ = path_;
+  if (needs_base_model(model, path_, options.random_weights)) find_base_model(options);
 }
 
 void Origin::find_base_model(const ModelOptions& options) {
@@ -115,6 +125,12 @@ WeightSource Origin::weights(const ModelOptions& options) const {
                                     weights_file_name, index_file_name))
                       .what());
   }
+  if (adapter_ == path_) {
+    warn(options,
+         error("the adapter is applied on top of this folder's weights, as in transformers; "
+               "if it is merged into them already, move adapter_config.json away")
+             .what());
+  }
   WeightSource source(settings, Checkpoint(named.empty() ? path_ : path_ / named),
                       adapter_ ? std::optional(Adapter(*adapter_)) : std::nullopt);
   if (!source.unread().empty()) warn(options, error(describe_unread(source.unread())).what());
@@ -123,16 +139,18 @@ WeightSource Origin::weights(const ModelOptions& options) const {
 
 std::optional<Tokenizer> Origin::tokenizer() const {
   if (gguf_ && gguf_->contains("tokenizer.ggml.tokens")) return Tokenizer(*gguf_);
-  for (const fs::path& folder : {adapter_.value_or(path_), path_}) {
-    if (fs::exists(folder / "tokenizer.json")) return Tokenizer(folder);
-  }
-  return std::nullopt;
+  if (gguf_ || !fs::exists(tokenizer_folder() / "tokenizer.json")) return std::nullopt;
+  return Tokenizer(tokenizer_folder());
+}
+
+fs::path Origin::tokenizer_folder() const {
+  return adapter_ && fs::exists(*adapter_ / "tokenizer.json") ? *adapter_ : path_;
 }
 
 std::optional<ChatTemplate> Origin::chat_template() const {
   if (gguf_) return ChatTemplate::load(*gguf_);
-  std::optional<ChatTemplate> own = adapter_ ? ChatTemplate::load(*adapter_) : std::nullopt;
-  return own ? own : ChatTemplate::load(path_);
+  const auto own = adapter_ ? ChatTemplate::load(*adapter_, tokenizer_folder()) : std::nullopt;
+  return own ? own : ChatTemplate::load(path_, tokenizer_folder());
 }
 
 Error Origin::error(std::string_view cause) const {
@@ -146,6 +164,7 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
   std::optional<Tokenizer> tokenizer = origin.tokenizer();
   const WeightSource source = origin.weights(options);
   Config config = source.config();
+  if (options.ignore_unsupported_settings) config.generation.refusals = {};
   if (options.quantize != Quantization::None && !options.random_weights && !source.dtype()) {
     throw origin.error(fmt::format("is quantised already, so it cannot be quantised to {}",
                                    name_of(options.quantize)));
@@ -191,3 +210,16 @@ void check_prompt(std::span<const int32_t> prompt, int64_t context, int64_t voca
 }
 
 }  // namespace snell::models
+
+namespace snell {
+
+Tokenizer load_tokenizer(std::string_view model,
+                         const std::function<void(const DownloadProgress&)>& on_download) {
+  std::filesystem::path path = models::fetch_first(model, ModelFiles::Tokenizer, on_download);
+  if (models::needs_base_model(model, path, /*random_weights=*/false) &&
+      !exists(path / "tokenizer.json"))
+    path = fetch_model(models::Adapter::base_model(path), ModelFiles::Tokenizer, on_download);
+  return is_directory(path) ? Tokenizer(path) : Tokenizer(Gguf(path));
+}
+
+}  // namespace snell

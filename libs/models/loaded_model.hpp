@@ -25,6 +25,7 @@ class Origin {
 
  private:
   void find_base_model(const ModelOptions& options);
+  std::filesystem::path tokenizer_folder() const;
 
   std::filesystem::path path_;
   std::optional<std::filesystem::path> adapter_;

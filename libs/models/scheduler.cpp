@@ -27,18 +27,21 @@ ModelReport Scheduler::compile(const ModelSearch& search) {
 
 uint64_t Scheduler::add(std::vector<int32_t> prompt, const SequenceOptions& options) {
   const int64_t length = std::ssize(prompt);
+  const GenerationConfig& own = model_.config.generation;
+  const double presence = options.presence_penalty.value_or(own.presence_penalty);
+  const double frequency = options.frequency_penalty.value_or(own.frequency_penalty);
   waiting_.push_back({.number = ++last_number_,
                       .options = options,
                       .rules = {model_.config, length, options.max_tokens, options.logit_bias},
                       .draw = {.sampling = resolve_sampling(options.sampling, model_.config),
                                .seed = options.seed ? *options.seed : fresh_seed(),
-                               .presence_penalty = static_cast<float>(options.presence_penalty),
-                               .frequency_penalty = static_cast<float>(options.frequency_penalty),
+                               .presence_penalty = static_cast<float>(presence),
+                               .frequency_penalty = static_cast<float>(frequency),
                                .logprobs = options.logprobs},
                       .tokens = std::move(prompt),
                       .prompt_tokens = length,
                       .table = {options.tenant}});
-  const std::vector<std::string>& stops = model_.config.generation.stop_strings;
+  const std::vector<std::string>& stops = own.stop_strings;
   if (!stops.empty() && !options.ignore_eos) {
     waiting_.back().text.emplace(model_.tokenizer.value(), stops, waiting_.back().tokens);
   }

@@ -125,6 +125,11 @@ double Settings::number(const std::string& name, std::optional<double> fallback)
   return value;
 }
 
+double Settings::unbounded(const std::string& name) const {
+  const double value = get<double>(name, std::nullopt);
+  return std::isinf(value) ? value : number(name);
+}
+
 double Settings::positive(const std::string& name, std::optional<double> fallback) const {
   const double value = number(name, fallback);
   if (has(name) && value <= 0) throw refusal(name, "but must be above 0");

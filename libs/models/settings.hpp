@@ -45,6 +45,8 @@ class Settings {
   bool has_object(const std::string& name) const;
   std::string text(const std::string& name, std::optional<std::string> fallback = {}) const;
   double number(const std::string& name, std::optional<double> fallback = {}) const;
+  /// A number that may be infinite.
+  double unbounded(const std::string& name) const;
   double positive(const std::string& name, std::optional<double> fallback = {}) const;
   /// Token ids and positions are 32-bit, which also keeps products of two sizes in range.
   int64_t size(const std::string& name, std::optional<int64_t> fallback = {},

@@ -90,6 +90,17 @@ void read_special_tokens(const json& settings, SpecialTokens& tokens) {
   }
 }
 
+SpecialTokens special_tokens_in(const fs::path& folder) {
+  const json config = read_settings(folder / "tokenizer_config.json");
+  // The older file has the last word, unless the config is of the kind that made it needless.
+  SpecialTokens tokens;
+  read_special_tokens(config, tokens);
+  if (!config.contains("added_tokens_decoder")) {
+    read_special_tokens(read_settings(folder / "special_tokens_map.json"), tokens);
+  }
+  return tokens;
+}
+
 SpecialTokens special_tokens_of(const Gguf& gguf) {
   const std::vector<std::string> vocabulary = gguf.texts("tokenizer.ggml.tokens");
   SpecialTokens tokens;
@@ -165,6 +176,11 @@ struct ChatTemplate::State {
 };
 
 std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder) {
+  return load(folder, folder);
+}
+
+std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder,
+                                               const fs::path& tokenizer_folder) {
   const fs::path config_file = folder / "tokenizer_config.json";
   const fs::path processor_file = folder / "chat_template.json";
   const json config = read_settings(config_file);
@@ -177,12 +193,8 @@ std::optional<ChatTemplate> ChatTemplate::load(const fs::path& folder) {
     jinja::fail("{}: no template is named 'default'", sources.begin()->second.origin);
   }
 
-  // The older file has the last word, unless the config is of the kind that made it needless.
-  SpecialTokens tokens;
-  read_special_tokens(config, tokens);
-  if (!config.contains("added_tokens_decoder")) {
-    read_special_tokens(read_settings(folder / "special_tokens_map.json"), tokens);
-  }
+  SpecialTokens tokens = special_tokens_in(tokenizer_folder);
+  if (tokens.empty()) tokens = special_tokens_in(folder);
 
   std::optional<Source> tool_use;
   if (sources.contains("tool_use")) tool_use = sources.at("tool_use");

@@ -181,6 +181,14 @@ TEST_F(Cli, TokenizeNeedsOnlyTheTokenizerAndKeepsEveryByte) {
             json({256, 0xC3, 0xA9, 0, 257, '\r', '\n'}));
 }
 
+TEST_F(Cli, TokenizeTakesTheTokenizerOfAnAdaptersBaseModel) {
+  fs::create_directory(tiny_.folder / "tuned");
+  tiny_.write(
+      "tuned/adapter_config.json",
+      json{{"peft_type", "LORA"}, {"base_model_name_or_path", tiny_.folder.string()}}.dump());
+  EXPECT_EQ(json_of({"tokenize", tiny_.folder / "tuned"}, "a"), json({256, 'a'}));
+}
+
 TEST_F(Cli, BenchNeedsOnlyTheConfigAndItsFiguresAgree) {
   for (const char* name : {"tokenizer.json", "model.safetensors", "tokenizer_config.json"}) {
     fs::remove(tiny_.folder / name);

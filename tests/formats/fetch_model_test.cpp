@@ -131,13 +131,14 @@ TEST_F(FetchModel, WholeWeightsComeBeforeAnIndexAndItsShards) {
   EXPECT_FALSE(fs::exists(fetch() / "1.safetensors"));
 }
 
-TEST_F(FetchModel, AdapterComesWithTheWeights) {
+TEST_F(FetchModel, AdapterComesInPlaceOfTheWeights) {
   hub_.files["adapter_config.json"] = "{}";
   expect_error(fetch, {"has no adapter_model.safetensors", "only safetensors"});
   hub_.files["adapter_model.safetensors"] = "adapter";
   EXPECT_FALSE(fs::exists(fetch_model("acme/tiny", Config) / "adapter_model.safetensors"));
   EXPECT_EQ(read_text_file(fetch() / "adapter_model.safetensors"), "adapter");
   EXPECT_EQ(read_text_file(fetch() / "adapter_config.json"), "{}");
+  EXPECT_FALSE(fs::exists(fetch() / "model.safetensors"));
 }
 
 TEST_F(FetchModel, AdapterMayComeAlone) {

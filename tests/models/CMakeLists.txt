@@ -8,7 +8,7 @@ snell_settings(tiny_model)
 snell_test(models adapter_test.cpp folder_test.cpp generate_test.cpp graph_test.cpp long_rope_test.cpp
   page_pool_test.cpp)
 target_include_directories(models_test PRIVATE ${PROJECT_SOURCE_DIR}/libs)
-target_link_libraries(models_test PRIVATE snell::models tiny_model)
+target_link_libraries(models_test PRIVATE snell::models mock_hub tiny_model)
 
 add_executable(print_logits print_logits.cpp)
 target_include_directories(print_logits PRIVATE ${PROJECT_SOURCE_DIR}/libs)

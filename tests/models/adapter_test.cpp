@@ -1,5 +1,7 @@
 // Where an adapter and its base model are found, and what is refused. tests/reference compares the
 // logits with PEFT's.
+#include "../core/surroundings.hpp"
+#include "../formats/mock_hub.hpp"
 #include "interpreted_model.hpp"
 #include "support.hpp"
 
@@ -51,6 +53,35 @@ TEST_F(AdapterFolder, ItsOwnTemplateComesBeforeTheBaseModels) {
   EXPECT_EQ(load_adapter().encode_chat({{"user", "a"}}), load().encode_chat({{"user", "a"}}));
   tiny_.write("tuned/chat_template.jinja", "[{{ messages[0].content }}]");
   EXPECT_EQ(load_adapter().encode_chat({{"user", "a"}}), ids_of("[a]"));
+}
+
+TEST_F(AdapterFolder, ItsTemplateHasTheSpecialTokensOfTheBaseModelsTokenizer) {
+  save("tuned");
+  tiny_.write("tuned/chat_template.jinja", "{{ bos_token }}");
+  EXPECT_EQ(load_adapter().encode_chat({{"user", "a"}}), ids_of("", {TinyModel::bos}));
+}
+
+TEST_F(AdapterFolder, BesideTheFoldersOwnWeightsItIsAppliedWithAWarning) {
+  save(".");
+  std::string warnings;
+  load({.on_warning = [&](std::string_view warning) { warnings += warning; }});
+  EXPECT_THAT(warnings, testing::HasSubstr("the adapter is applied on top"));
+}
+
+TEST_F(AdapterFolder, OnTheHubItGoesOnTheModelThatItNamesAndNotOnTheWeightsBesideIt) {
+  save("tuned");
+  MockHub hub;
+  for (const char* name : {"adapter_config.json", "adapter_model.safetensors"})
+    hub.files[name] = read_text_file(folder_ / name);
+  hub.files["config.json"] = read_text_file(tiny_.folder / "config.json");
+  hub.files["model.safetensors"] = "merged weights, which must not be read";
+  const ScopedVariable endpoint("HF_ENDPOINT", hub.endpoint()), direct("no_proxy", "*");
+  const ScopedVariable cache("HF_HUB_CACHE", folder_ / "hub"), online("HF_HUB_OFFLINE", "0");
+  const ScopedVariable no_token("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1");
+  EXPECT_EQ(load_tokenizer("acme/tiny").encode("a"), load().encode("a"));
+  EXPECT_EQ(logits("acme/tiny"), logits(folder_));
+  for (const auto& request : hub.take_requests())
+    EXPECT_FALSE(request.path.ends_with("/model.safetensors"));
 }
 
 TEST_F(AdapterFolder, ASettingThatCannotBeAppliedIsRefusedByName) {

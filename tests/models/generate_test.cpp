@@ -113,6 +113,20 @@ TEST_F(Generate, ALengthThatIsAnOldDefaultOrIsPassedAlreadyLimitsNothing) {
   EXPECT_EQ(load().generate(ids_of(">ab>")).ids.size(), TinyModel::context - 3);
 }
 
+TEST_F(Generate, AnEndlessLengthLimitsNothingAndAnEndlessBiasBans) {
+  tiny_.script(ids_of(">ab>"));
+  tiny_.write("generation_config.json", R"({"max_length": 1e30, "max_new_tokens": Infinity})");
+  EXPECT_EQ(load().generate(start).ids.size(), TinyModel::context);
+  tiny_.write("generation_config.json", R"({"sequence_bias": [[[97], -Infinity]]})");
+  EXPECT_NE(load().generate(start, {.max_tokens = 1}).ids, ids_of("a"));
+}
+
+TEST_F(Generate, ASettingThatGenerationConfigSupersedesIsNotRead) {
+  tiny_.configure("repetition_penalty", "0");
+  tiny_.write("generation_config.json", "{}");
+  EXPECT_NO_THROW(load());
+}
+
 TEST_F(Generate, ASettingThatIsNotSupportedIsRefusedByNameWhenItWouldMatter) {
   const auto load_with = [&](const std::string& name, const std::string& value) {
     tiny_.write("generation_config.json", "{\"" + name + "\": " + value + "}");

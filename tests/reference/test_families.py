@@ -4,13 +4,14 @@ The decoder's graph is interpreted for every case, which is cheap, and compiled 
 """
 
 import json
+import math
 
 import gguf
 import numpy
 import pytest
 import torch
 from checkpoints import random_model, random_prompts, write_gguf
-from harness import DEVICE, deviation, reference_logits, refusal, snell_logits, whole
+from harness import DEVICE, attempt, deviation, reference_logits, refusal, snell_logits, whole
 
 CONTEXT = 64
 WINDOW = 5
@@ -181,6 +182,21 @@ def test_a_gguf_file_has_the_yarn_amplitude_of_its_folder(tmp_path, check, setti
     model.save_pretrained(tmp_path)
     write_gguf(model, tmp_path / "model.gguf")
     check(model, tmp_path, tmp_path / "model.gguf")
+
+
+@pytest.mark.parametrize(
+    ("amplitude", "reading"),
+    [(1.0, "attn_factor"), (1.3, "attention_factor"), (1 + 0.1 * math.log(YARN["factor"]), None)],
+)
+def test_a_yarn_amplitude_that_has_two_readings_names_the_one_taken(tmp_path, amplitude, reading):
+    rope = YARN | {"attention_factor": amplitude}
+    write_gguf(random_model(**settings_of("qwen3") | {"rope_scaling": rope}), tmp_path / "m.gguf")
+    result = attempt(
+        "print_logits", tmp_path / "m.gguf", "interpreter", "f32", "none", CONTEXT, stdin="0\n"
+    )
+    assert result.returncode == 0
+    warning = result.stderr.decode()
+    assert f"is read as config.json's {reading}" in warning if reading else not warning
 
 
 @pytest.mark.parametrize(("case", "cause"), [("gpt2", "n_positions"), ("llama-dynamic", "dynamic")])

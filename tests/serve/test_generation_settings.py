@@ -83,6 +83,20 @@ def test_a_caller_overrides_the_penalty(tmp_path, own_arguments, model, tokenize
         assert server.metrics()["snell_preemptions_total"] > 0
 
 
+def test_the_models_presence_and_frequency_penalties_count(tmp_path, own_arguments, tokenizer):
+    # The prompt's own "a" must not count against the answer's.
+    settings = {"sequence_bias": [[tokenizer.encode(c).ids, 30.0] for c in "abc"]}
+    penalties = {"presence_penalty": 1.5, "frequency_penalty": 2}
+    configure(tmp_path, settings | penalties)
+    own = run(own_arguments, "a", "--max-tokens", TOKENS)["output_ids"]
+    with serving(own_arguments) as server:
+        by_default, given, off = (
+            complete(server, "a", max_tokens=TOKENS, **options)[0]["token_ids"]
+            for options in [{}, penalties, dict.fromkeys(penalties, 0)]
+        )
+    assert own == by_default == given != off
+
+
 def test_the_models_length_and_stop_strings_end_an_answer(tmp_path, own_arguments, tokenizer):
     bias = [[tokenizer.encode(pair).ids, 50.0] for pair in ["ab", "bc", "cd", "de", ">e", "ee"]]
     configure(tmp_path, {"sequence_bias": bias, "max_new_tokens": 6, "stop_strings": ["cd"]})
@@ -162,3 +176,11 @@ def test_a_setting_that_is_not_supported_is_refused_at_the_start(tmp_path, own_a
     result = attempt("snell", *command, *own_arguments)
     assert result.returncode == 1
     assert b"generation_config.json: num_beams is 4, which is not supported" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "command", [["explain"], ["bench", "--repeats", 1], ["tune", "--search", 0.01]]
+)
+def test_such_a_setting_stops_no_command_that_shows_no_tokens(tmp_path, own_arguments, command):
+    configure(tmp_path, {"num_beams": 4})
+    assert snell_json(*command, *own_arguments)

@@ -163,8 +163,8 @@ SequenceOptions read_options(Parameters& body, bool is_chat, const ServedModel& 
   }
   options.seed = body.integer("seed", INT64_MIN, INT64_MAX);
   options.ignore_eos = body.flag("ignore_eos").value_or(false);
-  options.presence_penalty = body.number("presence_penalty", -2, 2).value_or(0);
-  options.frequency_penalty = body.number("frequency_penalty", -2, 2).value_or(0);
+  options.presence_penalty = body.number("presence_penalty", -2, 2);
+  options.frequency_penalty = body.number("frequency_penalty", -2, 2);
   options.logit_bias = read_biases(body, served.model.vocabulary_size());
   if (!is_chat) {
     options.max_tokens = options.max_tokens.value_or(16);
