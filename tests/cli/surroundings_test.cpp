@@ -91,5 +91,14 @@ TEST_F(Surroundings, AContainerOfVersionOneSeesItsOwnGroupAsTheTopOne) {
   EXPECT_EQ(cgroup_cores(cache_.folder), 2);
 }
 
+TEST_F(Surroundings, AModelMustFitTheContainersMemory) {
+  const ScopedVariable groups("MOCK_CGROUP", put("memory.max", "12345\n").parent_path());
+  const ScopedVariable mock("LD_PRELOAD", SNELL_CONTAINER);
+  const ScopedVariable despite_the_mock("ASAN_OPTIONS", "verify_asan_link_order=0");
+  const Outcome outcome =
+      snell_command(tiny_, {"run", tiny_.folder, "--device", "cpu", "--dtype", "f16"}, "a");
+  EXPECT_THAT(outcome.err, testing::HasSubstr("and 12345 are free"));
+}
+
 }  // namespace
 }  // namespace snell

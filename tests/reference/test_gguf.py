@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 from gguf_files import Type, load_dequantized, stored_tensors, write_gguf
-from harness import DEVICE, deviation, reference_logits, snell_json, snell_logits
+from harness import BUILD, DEVICE, deviation, reference_logits, snell_json, snell_logits
 from huggingface_hub import snapshot_download
 from tokenizers import ByteLevelBPETokenizer
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -110,6 +110,19 @@ def mixed(tmp_path_factory):
     assert len(parts) == 2
     load_dequantized(model, stored_tensors(*parts))
     return folder, model, tokenizer
+
+
+def test_no_kernel_of_a_q8_0_file_deviates_with_int8_activations(tmp_path):
+    # A width of 64 is too small to show the fault.
+    save_random_llama(tmp_path, 576)
+    write_gguf(tmp_path, tmp_path / "q8.gguf", lambda name: Type.Q8_0, pre_tokenizer="gpt-2")
+    options = ["--device", DEVICE, "--context", "32", "--activations", "int8", "--search", "3"]
+    # In the shared cache, kernels that have results already would not be checked.
+    environment = os.environ | {"SNELL_CACHE_DIR": str(tmp_path / "cache")}
+    command = [BUILD / "snell", "tune", tmp_path / "q8.gguf", *options, "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
+    assert json.loads(result.stdout)["decode"]["first_seconds"] > 0
+    assert "deviates" not in result.stderr
 
 
 def in_f32(command, model, *flags):
