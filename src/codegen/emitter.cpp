@@ -132,10 +132,13 @@ bool Emitter::is_simd(Axes axes) const {
   return !target_.lanes_are_threads && places(schedule_, axes, &Digits::lanes) > 1;
 }
 
-Expr Emitter::group_start(int axis, const Point& point) const {
+int Emitter::register_offset(int axis, const Point& point) const {
   const Digits& digits = schedule_[axis];
-  const int offset =
-      point[axis] / digits.vector * digits.lanes * digits.vector + point[axis] % digits.vector;
+  return point[axis] / digits.vector * digits.lanes * digits.vector + point[axis] % digits.vector;
+}
+
+Expr Emitter::group_start(int axis, const Point& point) const {
+  const int offset = register_offset(axis, point);
   return axes_[axis].tile_start + axes_[axis].start + (offset - offset % axes_[axis].group);
 }
 
@@ -205,6 +208,8 @@ Value Emitter::compute(const Term& term, const Point& point) {
   const auto own_key = [&] {
     return key(mix(member_key(term), hash(term->index[0])), nest_.span(term).tile, point);
   };
+  if (const auto staged = staged_.find(term->hash); staged != staged_.end())
+    return read_buffer(staged->second, point);
   switch (term->kind) {
     case Kind::Literal:
       return code_.literal(term->type, term->value);

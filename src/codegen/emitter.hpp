@@ -61,6 +61,12 @@ class Emitter {
     Expr offset;  ///< Of the first.
   };
 
+  /// An operand that the current loop reads from shared memory.
+  struct Staged {
+    const Layout::Buffer* buffer;
+    Expr slot;
+  };
+
   // emitter.cpp: positions and maps.
   void place_threads();
   std::vector<Expr> locate_job(const Shape& counts);
@@ -71,6 +77,8 @@ class Emitter {
   void for_each_point(Axes axes, Point point, const std::function<void(const Point&)>& visit) const;
   static Hash key(Hash name, Axes axes, const Point& point);
   bool is_simd(Axes axes) const;
+  /// How far along the axis this register's element is from the thread's first.
+  int register_offset(int axis, const Point& point) const;
   Expr group_start(int axis, const Point& point) const;
   Expr position(int axis, const Point& point) const;
   /// With `inside`, SIMD lanes past the extent repeat the last element too.
@@ -119,6 +127,12 @@ class Emitter {
   int64_t reserve(DType type, int64_t count);
   static Hash state_key(const Nest::Fold& fold, size_t member, const Point& point);
   Partial& state(const Nest::Fold& fold, size_t member, const Point& point);
+
+  // buffers.cpp
+  bool is_staged(int axis) const { return nest_.axes[axis].can_stage && schedule_[axis].slots > 1; }
+  std::string place_in(const Layout::Buffer& buffer, const Expr& slot, const Point& point);
+  void fill_buffers(int fold_axis, const Expr& step, const Expr& slot, Scope* scope);
+  Value read_buffer(const Staged& staged, const Point& point);
 
   // products.cpp
   std::string body_with_channels() const;
@@ -169,6 +183,8 @@ class Emitter {
   std::unordered_map<Hash, Value> stateful_;   ///< The same, until a fold's state moves on.
   std::unordered_map<Hash, Partial> running_;  ///< By member, axis and point.
   std::unordered_map<Hash, Value> previous_;   ///< Likewise.
+  std::map<Hash, Staged> staged_;              ///< By term.
+  std::map<const Layout::Buffer*, int64_t> buffer_starts_;
   std::map<const Nest::Member*, Sums> sums_;
   std::map<std::string, Value> taken_;       ///< By the channel and its tile.
   std::map<Scope*, std::vector<int>> held_;  ///< The channels that each scope takes a slot of.

@@ -100,12 +100,13 @@ std::vector<int> Emitter::fold_in_levels(const Nest::Fold& fold, const Point& po
                      code_.index(ceil_div(bound(1), length)));
     return {};
   }
-  // Beside matrix instructions, masks would be much of the threads' work. So the tiles that need
-  // none have a loop of their own.
+  // Beside matrix instructions or staged operands, masks would be much of the threads' work. So the
+  // tiles that need none have a loop of their own.
   const bool uses_threads = std::ranges::any_of(
       fold.members, [](const Nest::Member& each) { return !each.product || each.product->left; });
   const bool has_edges = known_divisor(extent) % tile != 0 || !end_masks(fold.loop).empty();
-  if (uses_threads && has_edges && nest_.axes[id].role >= Nest::Role::Columns) {
+  const bool is_tiled = nest_.axes[id].role >= Nest::Role::Columns || is_staged(id);
+  if (uses_threads && has_edges && is_tiled) {
     Expr unmasked = extreme(fold.loop.end, false, extent) / tile;
     if (!levels_of(nest_, fold, schedule_, target_).empty()) unmasked = min(unmasked, bound(1));
     const Value edge = code_.index(max(unmasked, bound(0)));
@@ -153,15 +154,27 @@ std::vector<int> Emitter::loop(const Nest::Fold& fold, const Point& point, Scope
                                const Values& range, const Carried& carried) {
   const int id = id_of(fold.loop.axis);
   const Expr steps = ceil_div(nest_.axes[id].extent, schedule_[id].tile());
+  const auto fill = [&](const Expr& number, Scope* scope) {
+    fill_buffers(id, min(number, steps - 1), number % 2, scope);
+  };
+  if (is_staged(id)) fill(code_.variable(range[0], steps + 1), parent);
   const Value counter = code_.open_loop(parent, index_type(steps));
+  const Expr number = code_.variable(counter, steps);
   axes_[id].loop = counter.scope;
-  axes_[id].tile_start = code_.variable(counter, steps) * schedule_[id].tile();
+  axes_[id].tile_start = number * schedule_[id].tile();
+  for (const Layout::Buffer& buffer : layout_.buffers) {
+    if (buffer.fold_axis == id) staged_[buffer.operand->term->hash] = {&buffer, number % 2};
+  }
   for (const auto& [partial, variable] : carried)
     partial->value = code_.snapshot(counter.scope, variable.type, variable.simd, variable.text);
+  // The next tile's loads come before it, and a compiler cannot put them off past a barrier.
+  if (is_staged(id)) code_.barrier(counter.scope);
   step(fold, point, counter.scope);
+  if (is_staged(id)) fill(number + 1, counter.scope);
   carry(carried, counter.scope);
   std::vector<int> kept = end_step(counter.scope, &fold);
   code_.close_loop(counter, range[0], range[1]);
+  if (is_staged(id)) code_.barrier(parent);
   return kept;
 }
 

@@ -343,6 +343,7 @@ Nest::Nest(const Form& form, size_t stage)
       rows(stage < form.matrix_rows.size() ? form.matrix_rows[stage] : -1),
       operands(form.operands) {
   const Analysis analysis(*this, form.bounded_length);
+  if (rows < 0 && !form.first_local) find_operands(*this);
   if (!form.first_local) return;
   pace = stage + 1 == form.stages.size() ? Pace::Streamed : Pace::Alone;
   find_stream(*this, *form.first_local);

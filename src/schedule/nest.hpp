@@ -60,6 +60,7 @@ struct Nest {
     Axes around = 0;       ///< What its fold depends on.
     Axes meets = 0;        ///< Those that some value varies with as well.
     Role role = Role::Free;
+    bool can_stage = false;  ///< Whether its fold has any `operands`.
   };
 
   /// An operand that arrives through a ring of slots in shared memory.
@@ -92,9 +93,20 @@ struct Nest {
     Plain,
   };
 
+  /// A part of a fold's terms that lacks some of their axes, so that many of them use one value of
+  /// it. A schedule may stage it in shared memory.
+  struct Operand {
+    Term term;
+    Axes axes = 0, users = 0;      ///< Its own, and those of the terms that use it.
+    std::vector<size_t> accesses;  ///< Its loads that run along the fold.
+    std::vector<int> order;        ///< Its axes, the one that is most contiguous in memory first.
+    int loaded_bytes = 0;          ///< Of an element of its largest load.
+  };
+
   struct Fold {
     Loop loop;
     std::vector<Member> members;
+    std::vector<Operand> operands;
     Addends addends = Addends::None;
     bool has_products = false;
     bool parked = false;  ///< In a stream, the warps' parts are added up after several tiles.
@@ -165,6 +177,8 @@ struct Nest {
   std::vector<std::pair<Span, Span>> reused;  ///< A value, and its users where they have more axes.
 };
 
+/// Fills in the folds' `operands`.
+void find_operands(Nest& nest);
 /// Fills in what is for streams.
 void find_stream(Nest& nest, size_t first_local);
 

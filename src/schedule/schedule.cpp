@@ -39,8 +39,9 @@ const char* check_digits(const Nest::Axis& axis, const Digits& digits, const Tar
 const char* check_role(const Nest& nest, int axis, Digits digits) {
   using enum Nest::Role;
   const Nest::Axis& own = nest.axes[axis];
-  const bool has_slots = own.role != Free &&
-                         (own.folded || axis == nest.rows || (axis == nest.columns && nest.outlet));
+  const bool has_slots =
+      own.role == Free ? own.can_stage
+                       : own.folded || axis == nest.rows || (axis == nest.columns && nest.outlet);
   if ((digits.slots > 1 && !has_slots) || (digits.band > 1 && axis != nest.rows))
     return "a digit has no meaning for its axis";
   if (own.role == Free)
@@ -191,8 +192,10 @@ Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target)
   if (nest.rows >= 0) {
     lay_out_channels(nest, schedule, layout);
     share_registers(nest, target, layout);
-  } else if (layout.warps > 1) {
-    layout.shared_bytes = shared_bytes(nest, schedule);
+  } else {
+    if (layout.warps > 1) layout.shared_bytes = shared_bytes(nest, schedule);
+    if (const char* problem = lay_out_buffers(nest, schedule, target, layout))
+      return refuse(problem);
   }
   if (nest.pace != Nest::Pace::Jobs) return refuse(lay_out_stream(nest, schedule, target, layout));
   if (layout.shared_bytes > (nest.rows >= 0 ? target.matrix.shared_bytes : target.shared_bytes))

@@ -18,9 +18,10 @@ namespace snell {
 
 struct Digits {
   int serial = 1, warps = 1, registers = 1, lanes = 1, vector = 1;
-  /// With matrix instructions. For a fold, the slots in the channels that its loop fills. For the
-  /// rows, the same for the loop over jobs: more than one keeps a job on each unit to the end. For
-  /// the columns, more than one sends the results out through shared memory.
+  /// For a fold, how many tiles of its operands shared memory holds at once. Without matrix
+  /// instructions, 1 means that each thread loads its own, and 2 that they are staged. For the rows
+  /// of matrix instructions, the same for the loop over jobs: more than one keeps a job on each
+  /// unit to the end. For their columns, more than one sends the results out through shared memory.
   int slots = 1;
   /// For the rows: this many tiles of them go through the columns together.
   int band = 1;
@@ -63,6 +64,18 @@ struct Layout {
   double shared_bytes = 0;
   /// For each thread that fills the channels, and for each of the others.
   int producer_registers = 0, consumer_registers = 0;
+  /// Two slots in shared memory, each for a tile of a staged operand.
+  struct Buffer {
+    const Nest::Operand* operand;
+    int fold_axis;
+    /// How the tile is spread over the threads that fill it. Its `lanes` count across warps.
+    Schedule copy;
+    std::vector<int> thread_strides;  ///< By axis, of those lanes.
+    int threads = 1;                  ///< That take part in the copy.
+    std::vector<int> strides;         ///< By axis, in a slot.
+    int elements = 0;                 ///< In a slot.
+  };
+  std::vector<Buffer> buffers;
   /// For a stream. In shared memory come the locals, the folds' tables, the ring and its barriers.
   struct Copy {
     Nest::Rows rows;  ///< Their start is in terms of the tile's.
@@ -76,6 +89,9 @@ struct Layout {
 };
 Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target);
 
+/// Its part for the operands that are staged. Returns the problem.
+const char* lay_out_buffers(const Nest& nest, const Schedule& schedule, const Target& target,
+                            Layout& layout);
 /// Its part for a streamed form. Returns the problem.
 const char* lay_out_stream(const Nest& nest, const Schedule& schedule, const Target& target,
                            Layout& layout);

@@ -35,6 +35,25 @@ double blocks(const Nest::Access& access, double run, double granule, const Exte
   return count * std::ceil(run / granule);
 }
 
+/// The cycles that shared memory takes to give `bytes` to each lane of a warp. It serves one row of
+/// its banks in a cycle, to a group of lanes that would fill the row, or to twice as many if they
+/// read in pairs. Different places in one bank take turns.
+template <class FirstByte>
+int shared_cycles(int bytes, int lanes, const FirstByte& first_byte) {
+  constexpr int row_bytes = 128;
+  const bool in_pairs = first_byte(0) == first_byte(1) || first_byte(0) == first_byte(2);
+  const int group = std::min(lanes, row_bytes / bytes * (in_pairs ? 2 : 1));
+  std::array<int, row_bytes> places{}, turns{};
+  int count = 0;
+  for (int lane = 0; lane < group; lane++) {
+    const int place = first_byte(lane);
+    if (std::ranges::count(std::span(places).first(count), place) > 0) continue;
+    places[count++] = place;
+    turns[place % row_bytes / bytes]++;
+  }
+  return lanes / group * std::ranges::max(turns);
+}
+
 double touched_bytes(const Nest& nest, const Nest::Access& access, double granule) {
   const auto whole = [&](int axis) {
     return std::pair(static_cast<double>(nest.axes[axis].length), 1.0);
@@ -52,10 +71,12 @@ class Estimator {
         layout_(layout),
         threaded_(target.lanes_are_threads) {
     count_trips();
-    for (const auto& [span, cost] : nest.work)
-      instructions_ += is_finishing(span)
-                           ? 0
-                           : cost * points(schedule, span.tile) * trips(span.spread) * share(span);
+    for (const auto& [span, cost] : nest.work) {
+      if (is_finishing(span)) continue;
+      instructions_ +=
+          cost * points(digits_for(span), span.tile) * trips(span.spread) * share(span);
+    }
+    for (const Layout::Buffer& buffer : layout.buffers) add_buffer(buffer);
     for (const auto& [hash, fold] : nest.folds) add_fold(fold);
     for (const Nest::Access& access : nest.accesses) add_access(access);
     add_reused_registers();
@@ -162,8 +183,13 @@ class Estimator {
         instructions_ * std::max(1.0, threaded_ ? spills : std::min(spills, 1.6 + 0.1 * spills));
     // A core unpacks, converts and takes dot products on different units.
     const double issue_rate = target_.issue_rate * (!threaded_ && nest_.has_dots ? 2 : 1);
-    const double per_job = smooth_max(warps * instructions / issue_rate, warps * requests_,
-                                      job_bytes_ / target_.cache_rate);
+    // Warps that meet at every step wait for the fullest of a unit's four schedulers. But their
+    // loads overlap their arithmetic: the factor is fitted to products of f32 on an H200.
+    const bool stages = !layout_.buffers.empty();
+    const double issuing = stages && warps > 4 ? std::ceil(warps / 4) * 4 : warps;
+    const double per_job =
+        (stages ? 0.68 : 1) * smooth_max(issuing * instructions / issue_rate, warps * requests_,
+                                         job_bytes_ / target_.cache_rate);
     const double throughput =
         std::ceil(jobs_ / target_.units) * per_job + unit_bytes_ / target_.cache_rate;
 
@@ -188,6 +214,44 @@ class Estimator {
     const double tail = threaded_ ? alone * target_.cycle_seconds : 0;
     const double busy = std::max(throughput * target_.cycle_seconds, jobs_ * target_.job_seconds);
     return smooth_max(memory, busy, latency * target_.cycle_seconds) + tail;
+  }
+
+  /// A staged operand is computed with the digits of its copy.
+  const Schedule& digits_for(const Nest::Span& span) const {
+    for (const Layout::Buffer& buffer : layout_.buffers) {
+      if ((span.tile & only(buffer.fold_axis)) != 0 && (span.tile & ~buffer.operand->axes) == 0)
+        return buffer.copy;
+    }
+    return schedule_;
+  }
+
+  /// Its writes to shared memory and its reads from there. `add_access` counts its loads.
+  void add_buffer(const Layout::Buffer& buffer) {
+    const Nest::Operand& operand = *buffer.operand;
+    const double rounds = trips(operand.users);
+    const auto bytes = static_cast<int>(size_of(operand.term->type));
+    const int adjacent =
+        *std::ranges::find_if(operand.order, [&](int axis) { return buffer.strides[axis] == 1; });
+    for (const bool writes : {true, false}) {
+      const Schedule& digits = writes ? buffer.copy : schedule_;
+      const int width = std::min(digits[adjacent].vector, target_.access_bytes / bytes);
+      const auto first_byte = [&](int lane) {
+        int place = 0;
+        for (const int axis : operand.order) {
+          const int stride = writes ? buffer.thread_strides[axis] : layout_.strides[axis].lane;
+          place += lane / stride % digits[axis].lanes * digits[axis].vector * buffer.strides[axis];
+        }
+        return place * bytes;
+      };
+      const double count = points(digits, operand.axes) / width;
+      instructions_ += rounds * (2 + count);
+      // The factor is fitted: a warp also waits for its turn at shared memory.
+      requests_ += 1.3 * rounds * count * shared_cycles(width * bytes, target_.lanes, first_byte);
+    }
+    stalls_ += rounds * barrier_latency / target_.memory_latency;
+    // The compiler reads one element of the fold ahead, or a whole wide load of them.
+    const int ahead = adjacent == buffer.fold_axis ? schedule_[adjacent].vector : 1;
+    registers_ += ahead * points(schedule_, operand.axes & ~only(buffer.fold_axis)) * bytes / 4;
   }
 
   /// On a CPU, the shifts and masks of scalars beside dot instructions are constants once they are
@@ -280,7 +344,9 @@ class Estimator {
     bool exchanges = false;
     for (const Nest::Member& member : fold.members) {
       const double count = points(schedule_, member.span.tile);
-      registers_ += waits_in_memory ? 0 : count * static_cast<double>(states);
+      const size_t words =
+          threaded_ && fold.loop.members[&member - fold.members.data()]->type == DType::F64 ? 2 : 1;
+      registers_ += waits_in_memory ? 0 : count * static_cast<double>(states * words);
       instructions_ += waits_in_memory ? count * rounds : 0;
       if (member.product) {
         if (fold.loop.members[&member - fold.members.data()]->stateful)
@@ -288,7 +354,7 @@ class Estimator {
         add_product(*member.product, axis);
         continue;
       }
-      if (is_ragged(axis) && !fold.has_products)
+      if (is_ragged(axis) && !fold.has_products && schedule_[axis].slots == 1)
         instructions_ += count * schedule_[axis].points() * rounds;
       if (member.deferred) continue;
       const int warps = fold.parked ? 1 : places(schedule_, member.over, &Digits::warps);
@@ -342,24 +408,30 @@ class Estimator {
       return;
     }
     if (is_finishing(access.span)) return;
+    const Schedule& digits = digits_for(access.span);
+    const bool is_staged = &digits != &schedule_;
     const double rounds = trips(access.span.spread);
     double width = 1;
     for_each_axis(threaded_ ? access.contiguous : 0, [&](int axis) {
       const auto aligned = static_cast<double>(
-          std::gcd(schedule_[axis].vector, known_divisor(nest_.axes[axis].extent)));
+          std::gcd(digits[axis].vector, known_divisor(nest_.axes[axis].extent)));
       width = std::max(width, std::min(aligned, target_.access_bytes / access.element_bytes));
     });
-    const double count = points(schedule_, access.span.tile) / width;
+    const double count = points(digits, access.span.tile) / width;
     const bool gathers =
         !threaded_ && places(schedule_, access.span.tile & ~access.contiguous, &Digits::lanes) > 1;
     instructions_ += rounds * (1 + count * (gathers                       ? 3 * target_.lanes
                                             : threaded_ || nest_.has_dots ? 1
                                                                           : 0.5));
     for_each_axis(access.span.tile, [&](int axis) {
-      instructions_ += is_ragged(axis) ? schedule_[axis].registers * trips(only(axis)) * 2 : 0;
+      instructions_ += is_ragged(axis) ? digits[axis].registers * trips(only(axis)) * 2 : 0;
     });
+    // The threads of a copy span several warps. One warp's are along the most contiguous axes.
+    int lanes_left = target_.lanes;
     const auto of_warp = [&](int axis) {
-      return std::pair<double, double>(schedule_[axis].lanes, schedule_[axis].vector);
+      const int lanes = std::min(digits[axis].lanes, lanes_left);
+      lanes_left /= lanes;
+      return std::pair<double, double>(lanes, digits[axis].vector);
     };
     (access.stores && nest_.rows >= 0 ? storing_ : requests_) +=
         rounds * count *
@@ -387,7 +459,9 @@ class Estimator {
     // The loads of one loop are in flight together.
     if (!threaded_) return;
     const Axes loops = loops_of(access.span.spread);
-    if (!in_flight_.contains(loops)) stalls_ += rounds * (cached ? 0.5 : 1);
+    // A staged tile is loaded a step ahead, so the step's arithmetic hides part of the wait.
+    const double hidden = is_staged ? instructions_ / target_.memory_latency : 0;
+    if (!in_flight_.contains(loops)) stalls_ += std::max(0.0, rounds * (cached ? 0.5 : 1) - hidden);
     double& words = in_flight_[loops];
     words += count * std::ceil(width * access.element_bytes / 4);
     most_in_flight_ = std::max(most_in_flight_, words);

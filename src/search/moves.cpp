@@ -35,7 +35,8 @@ bool is_open(const Nest& nest, const Schedule& schedule, int axis, int Digits::*
   using enum Nest::Role;
   const Nest::Role role = nest.axes[axis].role;
   const auto has_tiles = [&](int of) { return nest.axes[of].extent.max() > schedule[of].tile(); };
-  if (role == Free) return place != &Digits::slots && place != &Digits::band;
+  if (role == Free)
+    return place == &Digits::slots ? nest.axes[axis].can_stage : place != &Digits::band;
   if (role == Rows)
     return place == &Digits::slots || place == &Digits::warps ||
            (place == &Digits::band && nest.columns >= 0 && has_tiles(nest.columns));
@@ -50,7 +51,8 @@ std::vector<Move> moves_from(const Nest& nest, const Target& target, const Sched
     for (const auto place : Digits::places) {
       if (place == &Digits::serial && (nest.axes[axis].folded || nest.pace != Nest::Pace::Jobs))
         continue;
-      if (!target.lanes_are_threads && (place == &Digits::warps || place == &Digits::vector))
+      if (!target.lanes_are_threads &&
+          (place == &Digits::warps || place == &Digits::vector || place == &Digits::slots))
         continue;
       if (!is_open(nest, schedule, axis, place)) continue;
       const int now = schedule[axis].*place;
@@ -84,8 +86,15 @@ bool is_snug(const Nest& nest, const Target& target, const Schedule& schedule) {
 
 double descend(const Nest& nest, const Target& target, Schedule& schedule, bool in_pairs) {
   double cost = estimate(nest, schedule, target);
+  // A staged schedule's speed turns on its registers, which the estimate knows only roughly. So a
+  // descent keeps to the start's staging, and leaves a staged start only for a clear gain.
+  const auto is_staging = [&](const Move& move) {
+    return move.place == &Digits::slots && nest.axes[move.axis].can_stage;
+  };
+  const double enough = lay_out(nest, schedule, target).buffers.empty() ? 0.998 : 0.92;
   for (bool moved = true; moved;) {
-    const std::vector<Move> moves = moves_from(nest, target, schedule);
+    std::vector<Move> moves = moves_from(nest, target, schedule);
+    std::erase_if(moves, is_staging);
     Schedule best = schedule;
     Schedule trial;
     const auto consider = [&](const Move& a, const Move& b) {
@@ -93,7 +102,7 @@ double descend(const Nest& nest, const Target& target, Schedule& schedule, bool 
       trial[a.axis].*a.place = a.size;
       trial[b.axis].*b.place = b.size;
       const double other = is_snug(nest, target, trial) ? estimate(nest, trial, target) : INFINITY;
-      if (other >= cost * 0.998) return;
+      if (other >= cost * enough) return;
       cost = other;
       best = trial;
     };
@@ -187,6 +196,43 @@ Schedule start_streamed(const Nest& nest, const Target& target, size_t kind) {
   return schedule;
 }
 
+struct Warps {
+  int rows, columns, fold;
+};
+
+/// Each of a fold's two operands has an axis of its own, along which a thread takes up to eight
+/// elements. Nothing if no fold is like that.
+std::optional<Schedule> start_with_buffers(const Nest& nest, const Target& target, Warps warps) {
+  const auto longest = [&](Axes axes) {
+    int found = -1;
+    for_each_axis(axes, [&](int axis) {
+      if (found < 0 || nest.axes[axis].length >= nest.axes[found].length) found = axis;
+    });
+    return found;
+  };
+  for (const auto& [hash, fold] : nest.folds) {
+    if (fold.operands.size() < 2 || !target.lanes_are_threads) continue;
+    const Axes left = fold.operands.front().axes, right = fold.operands.back().axes;
+    const int one = longest(left & ~right), other = longest(right & ~left);
+    if (one < 0 || other < 0) continue;
+    // The later axis is the more contiguous one in most results.
+    const auto [rows, columns] = std::minmax(one, other);
+    Schedule schedule(nest.axes.size());
+    schedule[id_of(fold.loop.axis)] = {.warps = warps.fold, .registers = 8, .slots = 2};
+    schedule[rows] = {.warps = warps.rows, .registers = 2, .lanes = target.lanes / 8, .vector = 4};
+    schedule[columns] = {.warps = warps.columns, .registers = 2, .lanes = 8, .vector = 4};
+    for (const int axis : {rows, columns}) {
+      for (const auto place : {&Digits::warps, &Digits::registers, &Digits::vector}) {
+        while (schedule[axis].*place > 1 && schedule[axis].tile() / 2 >= nest.axes[axis].length)
+          schedule[axis].*place /= 2;
+      }
+    }
+    if (is_snug(nest, target, schedule) && !lay_out(nest, schedule, target).problem)
+      return schedule;
+  }
+  return std::nullopt;
+}
+
 /// Tiles of middling size, and then of twice the rows or the columns, where they fit.
 Schedule start_with_products(const Nest& nest, const Target& target, size_t kind) {
   Schedule schedule = least_schedule(nest);
@@ -223,6 +269,11 @@ std::vector<Schedule> starting_schedules(const Nest& nest, const Target& target,
   if ((thorough || nest.pace != Nest::Pace::Jobs) && nest.rows < 0 && target.lanes_are_threads &&
       !nest.axes.empty())
     starts.push_back(start_with_rows(nest, target));
+  // Smaller tiles make more jobs, which then split the fold among their warps.
+  for (const Warps warps : {Warps{4, 2, 1}, {2, 2, 1}, {4, 1, 1}, {2, 1, 1}, {2, 1, 2}}) {
+    if (auto start = start_with_buffers(nest, target, warps)) starts.push_back(std::move(*start));
+    if (!thorough) break;
+  }
   return starts;
 }
 

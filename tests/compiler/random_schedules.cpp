@@ -114,6 +114,23 @@ static Candidate random_candidate(const Step& step, Space& space, const Target& 
   return candidate;
 }
 
+/// Moves on at random until some operands are staged, if that can be found.
+static void stage_operands(const Nest& nest, const Target& target, Schedule& schedule,
+                           Random& random) {
+  if (std::ranges::none_of(nest.axes, &Nest::Axis::can_stage)) return;
+  const std::vector<Schedule> starts = starting_schedules(nest, target, true);
+  for (int tries = 0; tries < 100; tries++) {
+    const Schedule& start = tries % 2 == 0 ? schedule : starts[draw(random, starts.size())];
+    Schedule next = wander(nest, target, start, static_cast<int>(draw(random, 6)), random);
+    for (size_t axis = 0; axis < next.size(); axis++)
+      next[axis].slots = nest.axes[axis].can_stage && draw(random, 4) > 0 ? 2 : 1;
+    const Layout layout = lay_out(nest, next, target);
+    if (layout.problem || layout.buffers.empty() || layout.statements > 1500) continue;
+    schedule = std::move(next);
+    return;
+  }
+}
+
 static Plan plan_for(std::string_view rule, const Graph& graph, Space& space) {
   return make_plan(graph, [&](const Kernel& kernel) {
     const double cost = space.cost(kernel);
@@ -180,16 +197,21 @@ static Candidate candidate_for(std::string_view rule, const Step& step, Space& s
 }
 
 RandomSchedules::RandomSchedules(const Graph& graph, const Target& target, uint64_t seed,
-                                 std::string_view preferred)
+                                 std::string_view preferred, bool stages)
     : space_(target),
       plan_(preferred.empty() ? random_plan(graph, space_, seed)
                               : plan_for(preferred, graph, space_)) {
   Random random(seed);
   for (const Step& step : plan_.steps) {
     if (candidates_.contains(step.hash)) continue;
-    const Candidate& candidate = candidates_[step.hash] =
+    Candidate& candidate = candidates_[step.hash] =
         preferred.empty() ? random_candidate(step, space_, target, random)
                           : candidate_for(preferred, step, space_, target, random);
+    for (size_t k = 0; stages && k < candidate.size(); k++) {
+      const Form& form = space_.form(*step.kernels[k], candidate[k]);
+      for (size_t stage = 0; stage < candidate[k].stages.size(); stage++)
+        stage_operands(Nest(form, stage), target, candidate[k].stages[stage], random);
+    }
     drafts_[step.hash] = space_.draft(step, candidate);
   }
   if (debug_level() >= 2) fmt::print(stderr, "{}", str());

@@ -26,8 +26,9 @@ class RandomSchedules {
  public:
   /// An even seed plans with the cost model, and an odd one with random costs.
   /// With a `preferred` rule, kernels fuse as long as they keep a form from it, and take one.
+  /// With `stages`, operands go through shared memory wherever a schedule for that is found.
   RandomSchedules(const snell::Graph& graph, const snell::Target& target, uint64_t seed,
-                  std::string_view preferred = {});
+                  std::string_view preferred = {}, bool stages = false);
 
   /// Whether some kernel's form was derived by the rule.
   bool uses(std::string_view rule);

@@ -192,6 +192,11 @@ def _holds_at(module: GraphModule, values: Mapping[sympy.Symbol, sympy.Integer])
             interpreter.run(*map(stand_in, module.graph.find_nodes(op="placeholder")))
     except (RuntimeError, IndexError, ValueError):
         return False
+    # On fake tensors, PyTorch 2.11 selects any index.
+    for node in module.graph.find_nodes(op="call_function", target=aten.select.int):
+        x, axis, index = interpreter.fetch_args_kwargs_from_env(node)[0]
+        if isinstance(index, int) and not -x.size(axis) <= index < x.size(axis):
+            return False
     return all(
         list(value.shape) == shape(node)
         for node, value in interpreter.env.items()

@@ -1,0 +1,128 @@
+// Staging in shared memory. Where many threads of a job need the same operand of a fold, they can
+// compute each tile of it once, together, and then all read it from shared memory.
+#include <algorithm>
+#include <numeric>
+
+#include "schedule/schedule.hpp"
+
+namespace snell {
+namespace {
+
+/// Narrower values would have to share the words of shared memory.
+constexpr size_t least_element_bytes = 4;
+
+/// Fills in what follows from the operand's loads. Returns false if none runs along the fold.
+bool find_loads(const Nest& nest, int fold_axis, Nest::Operand& operand) {
+  const Nest::Access* widest = nullptr;
+  for (size_t i = 0; i < nest.accesses.size(); i++) {
+    const Nest::Access& access = nest.accesses[i];
+    if ((access.span.tile & only(fold_axis)) == 0 || !contains(operand.term, access.term)) continue;
+    operand.accesses.push_back(i);
+    if (!widest || access.total_bytes > widest->total_bytes) widest = &access;
+  }
+  if (!widest) return false;
+  operand.loaded_bytes = static_cast<int>(widest->element_bytes);
+  for (const auto& [stride, axis] : widest->strides) operand.order.push_back(axis);
+  for_each_axis(operand.axes & ~widest->span.tile,
+                [&](int axis) { operand.order.push_back(axis); });
+  return true;
+}
+
+/// Adds the largest parts of `term` that have fewer axes than its `users`, and hold no fold.
+void add_operands(const Nest& nest, Nest::Fold& fold, const Term& term, Axes users) {
+  if (!depends_on(term, fold.loop.axis)) return;
+  Nest::Operand operand{term, nest.span(term).tile, users};
+  const bool can_stage = term->height == 0 && !term->stateful && operand.axes != users &&
+                         size_of(term->type) >= least_element_bytes;
+  if (can_stage) {
+    const auto is_it = [&](const Nest::Operand& other) { return same(other.term, term); };
+    if (std::ranges::none_of(fold.operands, is_it) &&
+        find_loads(nest, id_of(fold.loop.axis), operand))
+      fold.operands.push_back(std::move(operand));
+  } else if (term->kind == Kind::Map) {
+    for (const Term& part : term->operands) add_operands(nest, fold, part, users);
+  }
+}
+
+/// Spreads a tile over all the job's threads, so that neighbours load neighbouring elements.
+void spread_copy(const Schedule& schedule, int threads, int access_bytes, Layout::Buffer& buffer) {
+  const Nest::Operand& operand = *buffer.operand;
+  int elements = 1;
+  for (const int axis : operand.order) elements *= static_cast<int>(schedule[axis].tile());
+  const int share = elements / std::gcd(elements, threads);
+  buffer.copy = schedule;
+  buffer.thread_strides.resize(schedule.size());
+  for (const int axis : operand.order) {
+    const auto tile = static_cast<int>(schedule[axis].tile());
+    const int widest = axis == operand.order[0] ? access_bytes / operand.loaded_bytes : 1;
+    const int vector = std::gcd(std::gcd(tile, widest), share);
+    const int along = std::gcd(tile / vector, threads / buffer.threads);
+    buffer.copy[axis] = {.registers = tile / vector / along, .lanes = along, .vector = vector};
+    buffer.thread_strides[axis] = buffer.threads;
+    buffer.threads *= along;
+  }
+}
+
+/// What a reader holds in adjacent registers is adjacent in shared memory too. Each row is padded
+/// by one wide load, which puts the rows' starts in different banks.
+void arrange_tile(const Nest& nest, const Schedule& schedule, int access_bytes,
+                  Layout::Buffer& buffer) {
+  std::vector<int> order = buffer.operand->order;
+  std::ranges::stable_sort(order, std::greater(), [&](int axis) {
+    return std::tuple(schedule[axis].vector, schedule[axis].lanes, !nest.axes[axis].folded);
+  });
+  const int wide = access_bytes / static_cast<int>(size_of(buffer.operand->term->type));
+  buffer.strides.resize(schedule.size());
+  buffer.elements = 1;
+  for (const int axis : order) {
+    buffer.strides[axis] = buffer.elements;
+    buffer.elements *= static_cast<int>(schedule[axis].tile());
+    if (axis == order[0]) buffer.elements = (buffer.elements + 2 * wide - 1) / wide * wide;
+  }
+}
+
+}  // namespace
+
+void find_operands(Nest& nest) {
+  for (auto& [hash, fold] : nest.folds) {
+    // The first tile is loaded before the loop, so there has to be one.
+    if (extent_of(fold.loop.axis).min() < 1) continue;
+    for (size_t k = 0; k < fold.members.size(); k++) {
+      const Term& body = fold.loop.members[k]->operands[0];
+      add_operands(nest, fold, body, nest.span(body).tile);
+    }
+    nest.axes[id_of(fold.loop.axis)].can_stage = !fold.operands.empty();
+  }
+}
+
+const char* lay_out_buffers(const Nest& nest, const Schedule& schedule, const Target& target,
+                            Layout& layout) {
+  for (const auto& [hash, fold] : nest.folds) {
+    const int axis = id_of(fold.loop.axis);
+    if (schedule[axis].slots == 1) continue;
+    if (!target.lanes_are_threads || schedule[axis].slots != 2)
+      return "staging takes two slots of a GPU's shared memory";
+    if (nest.axes[axis].extent.max() <= schedule[axis].tile()) return "a staged fold has no loop";
+    const size_t before = layout.buffers.size();
+    for (const Nest::Operand& operand : fold.operands) {
+      const Axes others = operand.users & ~operand.axes;
+      if (places(schedule, others, &Digits::lanes) * places(schedule, others, &Digits::warps) == 1)
+        continue;
+      double bytes = 2 * static_cast<double>(size_of(operand.term->type));
+      for (const int own : operand.order) bytes *= static_cast<double>(schedule[own].tile());
+      if (bytes > target.shared_bytes) return "it needs too much shared memory";
+      Layout::Buffer& buffer = layout.buffers.emplace_back(Layout::Buffer{&operand, axis});
+      spread_copy(schedule, layout.warps * target.lanes, target.access_bytes, buffer);
+      arrange_tile(nest, schedule, target.access_bytes, buffer);
+      layout.shared_bytes +=
+          2.0 * buffer.elements * static_cast<double>(size_of(operand.term->type));
+      layout.statements += 6 * points(buffer.copy, operand.axes);
+      if (points(buffer.copy, operand.axes) > target.registers)
+        return "a thread has too much of a staged tile to copy";
+    }
+    if (layout.buffers.size() == before) return "no two threads share an operand to stage";
+  }
+  return nullptr;
+}
+
+}  // namespace snell

@@ -1,0 +1,94 @@
+// Operands that go through shared memory keep their meaning, whatever computes them.
+#include "graph_builder.hpp"
+#include "host_cuda.hpp"
+#include "random_schedules.hpp"
+#include "snell/ops.hpp"
+
+namespace snell {
+namespace {
+
+const std::map<std::string, Tensor (*)(GraphBuilder&)> staged_programs = {
+    {"ragged_product",
+     [](GraphBuilder& b) {
+       const Dim depth = b.symbol(77);
+       const Tensor x = b.input({b.symbol(45), depth});
+       return matmul(x, b.input({depth, 37}));
+     }},
+    {"transposed_batch",
+     [](GraphBuilder& b) {
+       const Tensor x = transpose(b.input({2, 48, 32}, DType::F64), 1, 2);
+       return linear(x, b.constant({24, 48}, DType::F64));
+     }},
+    {"padded_convolution",
+     [](GraphBuilder& b) {
+       const Tensor x = b.input({2, 6, 7, 9});
+       return conv2d(x, b.input({12, 6, 3, 3}), {}, {.padding = {1}});
+     }},
+    {"looked_up_integers",
+     [](GraphBuilder& b) {
+       const Tensor table = b.constant({30, 40}, DType::I8);
+       const Tensor rows = to(embedding(b.indices({20}, 30), table), DType::I32);
+       return matmul(rows, to(b.input({40, 16}, DType::I8), DType::I32));
+     }},
+    {"farthest_apart",
+     [](GraphBuilder& b) {
+       const Tensor x = b.input({20, 1, 50});
+       return amax(abs(x - b.input({24, 50})), 2);
+     }},
+    {"triangular_product",
+     [](GraphBuilder& b) {
+       const Tensor x = tril(b.input({70, 70}));
+       return matmul(x, b.input({70, 20}));
+     }},
+    {"product_within_a_fold",
+     [](GraphBuilder& b) {
+       const Tensor x = b.input({20, 64});
+       return logsumexp(linear(x, b.input({90, 64})) * 0.1, 1);
+     }},
+};
+
+/// The name of a program, a kind of device, and a seed.
+using Staging = testing::TestWithParam<std::tuple<std::string, std::string, uint64_t>>;
+
+std::vector<std::string> staged_program_names() {
+  std::vector<std::string> names;
+  for (const auto& [name, build] : staged_programs) names.push_back(name);
+  return names;
+}
+
+INSTANTIATE_TEST_SUITE_P(InSharedMemory, Staging,
+                         testing::Combine(testing::ValuesIn(staged_program_names()),
+                                          testing::Values("host_cuda", "gpu"),
+                                          testing::ValuesIn(test_seeds(2))),
+                         [](const auto& info) {
+                           return fmt::format("{}_{}_{}", std::get<0>(info.param),
+                                              std::get<1>(info.param), std::get<2>(info.param));
+                         });
+
+TEST_P(Staging, AgreesWithTheInterpreter) {
+  const auto& [name, kind, seed] = GetParam();
+  if (devices_of_kind(kind).empty()) GTEST_SKIP() << why_missing(kind);
+  for (const Device& device : devices_of_kind(kind)) {
+    GraphBuilder builder(device);
+    builder.output(staged_programs.at(name)(builder));
+    // An even seed leaves the product fused, as the cost model has it.
+    RandomSchedules schedules(builder.result.graph, device.backend()->target(), 2 * seed, {}, true);
+    SCOPED_TRACE(schedules.str());
+    ASSERT_THAT(schedules.str(), testing::HasSubstr("q2"));
+    EXPECT_TRUE(schedules.parse_back());
+    const Runner runner = schedules.runner(device, true);
+    for (uint64_t draw = 0; draw < 3; draw++) ASSERT_TRUE(agrees(builder.result, runner, draw));
+  }
+}
+
+TEST(StagingFirst, ALargeProductOfFloatsStartsStaged) {
+  Graph graph;
+  graph.output("y", linear(graph.input("x", {2048, 1024}), graph.input("w", {3072, 1024})));
+  const Target target = describe_cuda(h200());
+  Space space(target);
+  const Plan plan = make_plan(graph, [&](const Kernel& kernel) { return space.cost(kernel); });
+  EXPECT_THAT(space.print(plan.steps[0], space.first(plan.steps[0])), testing::HasSubstr("q2"));
+}
+
+}  // namespace
+}  // namespace snell
