@@ -11,10 +11,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-template <class T, class... Base>
-T number(const std::string& text, Base... base) {
-  T value = 0;
-  std::from_chars(text.data(), text.data() + text.size(), value, base...);
+Hash parse_hash(const std::string& text) {
+  Hash value = 0;
+  std::from_chars(text.data(), text.data() + text.size(), value, 16);
   return value;
 }
 
@@ -83,8 +82,7 @@ std::vector<Results::Winner> Results::winners(Hash kernel) {
              "device = ? ORDER BY foreign_one",
              {hex(kernel), kind_})) {
       found.push_back(
-          {{row[0], number<Hash>(row[1], 16), number<double>(row[2]), number<double>(row[3])},
-           row[4] == "1"});
+          {{row[0].text, parse_hash(row[1].text), row[2].real, row[3].real}, row[4].integer == 1});
     }
   });
   return found;
@@ -103,7 +101,7 @@ std::vector<Hash> Results::tried(Hash kernel) {
   attempt(false, [&](Database& database) {
     for (const auto& row : database.query(
              "SELECT source FROM trials WHERE kernel = ? AND device = ?", {hex(kernel), kind_}))
-      sources.push_back(number<Hash>(row[0], 16));
+      sources.push_back(parse_hash(row[0].text));
   });
   return sources;
 }
@@ -130,8 +128,8 @@ std::vector<cache::Entry> cache::list() {
       "device, kernel",
       listed_winners);
   for (const auto& row : Database(results_file(), false).query(sql)) {
-    entries.push_back({row[0], row[1], row[2], number<double>(row[3]), number<double>(row[4]),
-                       number<int64_t>(row[5])});
+    entries.push_back(
+        {row[0].text, row[1].text, row[2].text, row[3].real, row[4].real, row[5].integer});
   }
   return entries;
 }

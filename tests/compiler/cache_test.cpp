@@ -144,7 +144,7 @@ TEST_F(Cache, AWinnerOfAnotherReleaseIsUsedIfItIsStillLegal) {
   compile_and_check(search_for(2));
   Database database(results_file(), true);
   const std::string other =
-      database.query("SELECT candidate FROM trials WHERE candidate != ?", {first}).at(0).at(0);
+      database.query("SELECT candidate FROM trials WHERE candidate != ?", {first}).at(0).at(0).text;
   const std::pair<std::string, std::string> cases[] = {{other, other}, {"f99 z:z", first}};
   for (const auto& [stored, used] : cases) {
     database.query("UPDATE winners SET source = '1', seconds = 1, candidate = ?", {stored});

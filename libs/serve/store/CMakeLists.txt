@@ -9,7 +9,7 @@ add_library(snell_store STATIC
   tensors.cpp
   worker.cpp)
 target_link_libraries(snell_store PRIVATE
-  snell_serve snell::formats snell_json fmt::fmt PkgConfig::xxhash SQLite::SQLite3 Threads::Threads)
+  snell_serve snell::formats snell_json fmt::fmt PkgConfig::xxhash Threads::Threads)
 target_compile_definitions(snell_store PRIVATE SNELL_VERSION="${PROJECT_VERSION}")
 # The work is in the kernels, and more optimising would only lengthen the build.
 target_compile_options(snell_store PRIVATE -O1)

@@ -2,7 +2,6 @@
 
 #include <dirent.h>
 #include <fmt/core.h>
-#include <sqlite3.h>
 #include <sys/file.h>
 #include <unistd.h>
 #include <xxhash.h>
@@ -37,11 +36,6 @@ void sync_folder(const fs::path& path) {
   if (fsync(dirfd(open_folder(path).get())) != 0) throw errno_error(path, "write");
 }
 
-std::string text_at(sqlite3_stmt* row, int column) {
-  const auto* text = reinterpret_cast<const char*>(sqlite3_column_text(row, column));
-  return text ? text : "";
-}
-
 }  // namespace
 
 Catalog::Catalog(const fs::path& root)
@@ -54,19 +48,15 @@ Catalog::Catalog(const fs::path& root)
     throw file_error(root, "another server has this store open");
   lock_ = folder;
 
-  sqlite3* database = nullptr;
-  sqlite3_open(file_.c_str(), &database);
-  database_.reset(database, sqlite3_close);
-  sqlite3_busy_timeout(database, 5000);
-  int version = 0;
-  execute("PRAGMA user_version", {}, [&](auto* row) { version = sqlite3_column_int(row, 0); });
+  database_.emplace(file_, /*creates=*/true);
+  const int64_t version = execute("PRAGMA user_version").at(0).at(0).integer;
   if (version > store_version) {
     throw file_error(
         file_, fmt::format("its format is version {}, and this Snell reads up to {}: upgrade it",
                            version, store_version));
   }
   if (version == 0) {
-    // With no list of them, every upload would count as unfinished.
+    // A new, empty database lists no uploads, so the clean-up below would delete them all.
     if (fs::exists(graphs_)) throw file_error(graphs_, "exists, but store.sqlite lists no store");
     for (const char* statement : store_schema) execute(statement);
   }
@@ -81,33 +71,18 @@ Catalog::Catalog(const fs::path& root)
   }
 }
 
-void Catalog::execute(const char* sql, const std::vector<Value>& values,
-                      const std::function<void(sqlite3_stmt*)>& take_row) {
+std::vector<Sqlite::Row> Catalog::execute(const char* sql, const Arguments& arguments) try {
   const std::scoped_lock lock(mutex_);
-  sqlite3_stmt* statement = nullptr;
-  int status = sqlite3_prepare_v2(database_.get(), sql, -1, &statement, nullptr);
-  const std::shared_ptr<sqlite3_stmt> owner(statement, sqlite3_finalize);
-  for (int place = 1; const Value& value : values) {
-    if (const auto* text = std::get_if<std::string>(&value))
-      sqlite3_bind_text64(statement, place, text->data(), text->size(), nullptr, SQLITE_UTF8);
-    if (const auto* real = std::get_if<double>(&value))
-      sqlite3_bind_double(statement, place, *real);
-    if (const auto* whole = std::get_if<int64_t>(&value))
-      sqlite3_bind_int64(statement, place, *whole);
-    place++;
-  }
-  while (statement && (status = sqlite3_step(statement)) == SQLITE_ROW) {
-    if (take_row) take_row(statement);
-  }
-  if (status != SQLITE_DONE)
-    throw HttpError(500, file_error(file_, sqlite3_errmsg(database_.get())).what());
+  return database_->query(sql, arguments);
+} catch (const Error& error) {
+  throw HttpError(500, error.what());
 }
 
-void Catalog::write(bool durably, const char* sql, const std::vector<Value>& values) {
+void Catalog::write(bool durably, const char* sql, const Arguments& arguments) {
   const std::scoped_lock lock(mutex_);
   try {
     execute(durably ? "PRAGMA synchronous = FULL" : "PRAGMA synchronous = NORMAL");
-    execute(sql, values);
+    execute(sql, arguments);
   } catch (const Error& error) {
     if (durably) throw;
     fmt::print(stderr, "snell: warning: {}\n", error.what());
@@ -123,13 +98,11 @@ std::string Catalog::make_folder() const {
 
 std::vector<Upload> Catalog::uploads() {
   std::vector<Upload> list;
-  execute("SELECT name, version, folder, interface, bytes, search_seconds, plan FROM models", {},
-          [&](sqlite3_stmt* row) {
-            list.push_back({text_at(row, 0), sqlite3_column_int64(row, 1), text_at(row, 2),
-                            text_at(row, 3), sqlite3_column_int64(row, 4),
-                            sqlite3_column_double(row, 5),
-                            static_cast<Upload::Plan>(sqlite3_column_int(row, 6))});
-          });
+  for (const Sqlite::Row& row : execute(
+           "SELECT name, version, folder, interface, bytes, search_seconds, plan FROM models")) {
+    list.push_back({row[0].text, row[1].integer, row[2].text, row[3].text, row[4].integer,
+                    row[5].real, static_cast<Upload::Plan>(row[6].integer)});
+  }
   return list;
 }
 
@@ -158,11 +131,9 @@ void Catalog::charge(const std::string& key, const Usage& usage) {
 
 std::vector<Usage> Catalog::usage(const std::string& key) {
   std::vector<Usage> list;
-  execute("SELECT model, requests, seconds FROM usage WHERE key = ? ORDER BY model",
-          {fingerprint(key)}, [&](sqlite3_stmt* row) {
-            list.push_back(
-                {text_at(row, 0), sqlite3_column_int64(row, 1), sqlite3_column_double(row, 2)});
-          });
+  const char* sql = "SELECT model, requests, seconds FROM usage WHERE key = ? ORDER BY model";
+  for (const Sqlite::Row& row : execute(sql, {fingerprint(key)}))
+    list.push_back({row[0].text, row[1].integer, row[2].real});
   return list;
 }
 

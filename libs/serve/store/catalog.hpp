@@ -4,15 +4,11 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <memory>
 #include <mutex>
-#include <string>
-#include <variant>
-#include <vector>
+#include <optional>
 
-struct sqlite3;
-struct sqlite3_stmt;
+#include "snell/sqlite.hpp"
 
 namespace snell::serve {
 
@@ -24,7 +20,7 @@ struct Upload {
   std::string folder;
   std::string interface;  ///< As JSON.
   int64_t bytes = 0;
-  double search_seconds = 0;  ///< So far.
+  double search_seconds = 0;  ///< Spent searching for its kernels so far.
   Plan plan = Plan::First;
 };
 
@@ -44,26 +40,26 @@ class Catalog {
   std::filesystem::path path_of(const std::string& folder) const { return graphs_ / folder; }
 
   std::vector<Upload> uploads();
-  /// These two return when the change, and the upload's folder, would survive a power cut.
+  /// put() and erase() return only once the change, and the upload's folder, are synced to disk.
   void put(const Upload& upload);
   void erase(const std::string& name);
-  /// These two survive the end of the process. They warn if they fail.
+  /// note_search() and charge() do not sync, so a power cut may lose them. A failure only warns.
   void note_search(const Upload& upload);
   void charge(const std::string& key, const Usage& usage);
   std::vector<Usage> usage(const std::string& key);
 
-  /// What stands for an API key on disk.
+  /// A hash of an API key, which is stored in place of the key.
   static std::string fingerprint(const std::string& key);
 
  private:
-  using Value = std::variant<int64_t, double, std::string>;
-  void execute(const char* sql, const std::vector<Value>& values = {},
-               const std::function<void(sqlite3_stmt*)>& take_row = {});
-  void write(bool durably, const char* sql, const std::vector<Value>& values);
+  using Arguments = std::vector<Sqlite::Argument>;
+  /// Takes the lock, and reports a failure as HTTP status 500.
+  std::vector<Sqlite::Row> execute(const char* sql, const Arguments& arguments = {});
+  void write(bool durably, const char* sql, const Arguments& arguments);
 
   std::filesystem::path file_, graphs_;
   std::shared_ptr<void> lock_;
-  std::shared_ptr<sqlite3> database_;
+  std::optional<Sqlite> database_;  ///< Opened once the folder is locked.
   std::recursive_mutex mutex_;
 };
 
