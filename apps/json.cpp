@@ -1,24 +1,23 @@
 #include "json.hpp"
 
-#include <nlohmann/json.hpp>
-
 #include "terminal.hpp"
 
 namespace snell::cli {
 
-Json::Json(const std::string& text)
-    : text_(nlohmann::json(text).dump(-1, ' ', /*ensure_ascii=*/false,
-                                      nlohmann::json::error_handler_t::replace)) {}
-
-Json::Json(double number) : text_(nlohmann::json(number).dump()) {}
-
 Json Json::object(const Members& members) {
-  Json result;
-  for (const auto& [name, value] : members) result.append(Json(name).text_ + ": " + value.text_);
-  result.text_ = "{" + result.text_ + "}";
+  Json result(nlohmann::ordered_json::object());
+  for (const auto& [name, member] : members) result.value_[name] = member.value_;
   return result;
 }
 
-void Json::print() const { print_result(text_ + "\n"); }
+void Json::print() const {
+  // Only the library's multi-line form has a space after each colon. Its lines are joined again,
+  // with a space after each comma.
+  std::string line;
+  for (const char c : value_.dump(0, ' ', false, nlohmann::json::error_handler_t::replace)) {
+    if (c != '\n' || line.ends_with(',')) line += c == '\n' ? ' ' : c;
+  }
+  print_result(line + "\n");
+}
 
 }  // namespace snell::cli

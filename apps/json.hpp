@@ -1,11 +1,8 @@
-// A JSON value, kept as its text: the command only ever writes JSON.
+// What a command prints for `--json`. nlohmann-json holds the value and writes it.
 #pragma once
 
-#include <concepts>
+#include <nlohmann/json.hpp>
 #include <optional>
-#include <string>
-#include <utility>
-#include <vector>
 
 namespace snell::cli {
 
@@ -13,19 +10,13 @@ class Json {
  public:
   using Members = std::vector<std::pair<std::string, Json>>;
 
-  Json(const std::string& text);
-  Json(const char* text) : Json(std::string(text)) {}
-  /// NaN and the infinities become null.
-  Json(double number);
-  Json(bool truth) : text_(truth ? "true" : "false") {}
-  template <std::integral T>
-  Json(T number) : text_(std::to_string(number)) {}
+  /// A string, a bool or a number. NaN and the infinities are printed as null.
+  Json(const auto& value) : value_(value) {}
   template <class T>
-  Json(const std::optional<T>& value) : text_(value ? Json(*value).text_ : "null") {}
+  Json(const std::optional<T>& value) : value_(value ? Json(*value).value_ : nullptr) {}
   template <class T>
-  Json(const std::vector<T>& items) {
-    for (const T& item : items) append(Json(item).text_);
-    text_ = "[" + text_ + "]";
+  Json(const std::vector<T>& items) : value_(nlohmann::ordered_json::array()) {
+    for (const T& item : items) value_.push_back(Json(item).value_);
   }
   static Json object(const Members& members);
 
@@ -33,10 +24,7 @@ class Json {
   void print() const;
 
  private:
-  Json() = default;
-  void append(const std::string& item) { text_ += (text_.empty() ? "" : ", ") + item; }
-
-  std::string text_;
+  nlohmann::ordered_json value_;
 };
 
 }  // namespace snell::cli

@@ -1,4 +1,5 @@
-// JSON files as Python writes them. This header is not installed: link snell_json to use it.
+// Reading JSON files as Python writes them, and writing JSON text. This header is not installed:
+// link snell_json to use it.
 #pragma once
 
 #include <filesystem>
@@ -51,6 +52,11 @@ void restore_non_finite(Json& value) {
 }
 
 }  // namespace detail
+
+/// Compact JSON. Bytes that are not UTF-8 become U+FFFD.
+inline std::string json_text(const nlohmann::json& value) {
+  return value.dump(-1, ' ', /*ensure_ascii=*/false, nlohmann::json::error_handler_t::replace);
+}
 
 /// Refuses JSON that would take too much stack or memory once it is parsed. The largest
 /// tokenizer.json files have about two million values.

@@ -15,7 +15,7 @@ add_library(snell_serve STATIC
 target_include_directories(snell_serve PUBLIC ${PROJECT_SOURCE_DIR}/libs)
 target_link_libraries(snell_serve
   PUBLIC snell::models
-  PRIVATE fmt::fmt httplib::httplib PkgConfig::utf8proc snell_json Threads::Threads)
+  PRIVATE fmt::fmt httplib::httplib snell_json Threads::Threads)
 snell_settings(snell_serve)
 # GCC 12 sees overlapping copies in std::string where there are none.
 target_compile_options(snell_serve PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)

@@ -1,10 +1,10 @@
 #include <fmt/core.h>
 #include <strings.h>
-#include <utf8proc.h>
 
 #include <algorithm>
 #include <optional>
 
+#include "formats/json.hpp"
 #include "serve/http/state.hpp"
 
 namespace snell::serve {
@@ -29,7 +29,8 @@ std::optional<std::vector<std::string>> match_path(std::string_view pattern,
 
 std::string_view first_segment(std::string_view path) { return path.substr(0, path.find('/', 1)); }
 
-/// Its time depends on the length of `given` alone. `key` is not empty.
+/// Compares in a time that depends only on the length of `given`, so that timing does not reveal
+/// the key. `key` must not be empty.
 bool is_key(std::string_view given, std::string_view key) {
   volatile size_t difference = given.size() ^ key.size();
   for (size_t i = 0; i < given.size(); i++) {
@@ -40,24 +41,7 @@ bool is_key(std::string_view given, std::string_view key) {
 
 }  // namespace
 
-std::string json_string(std::string_view text) {
-  std::string quoted = "\"";
-  while (!text.empty()) {
-    utf8proc_int32_t code = 0;
-    const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(text.data());
-    const utf8proc_ssize_t length = utf8proc_iterate(bytes, std::ssize(text), &code);
-    if (length < 0) {
-      quoted += "\uFFFD";
-    } else if (code < ' ') {
-      quoted += fmt::format("\\u{:04x}", code);
-    } else {
-      if (code == '"' || code == '\\') quoted += '\\';
-      quoted += text.substr(0, length);
-    }
-    text.remove_prefix(std::max<utf8proc_ssize_t>(length, 1));
-  }
-  return quoted + '"';
-}
+std::string json_string(std::string_view text) { return json_text(text); }
 
 std::string openai_error(const HttpError& error) {
   const char* type = error.status >= 500   ? "server_error"

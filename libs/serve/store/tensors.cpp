@@ -128,10 +128,6 @@ std::string integer_text(DType type, const char* element) {
 
 std::string_view datatype_of(DType type) { return datatypes[static_cast<size_t>(type)]; }
 
-std::string json_text(const json& value) {
-  return value.dump(-1, ' ', false, json::error_handler_t::replace);
-}
-
 const json* find_member(const json& object, const char* name, const json& example) {
   if (!object.is_object())
     throw Error(fmt::format("an object is needed in place of {:.40}", json_text(object)));

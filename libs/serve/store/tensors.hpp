@@ -1,8 +1,8 @@
-// Tensors as the Open Inference Protocol spells them. The store and its workers do so too.
+// Tensors in the format of the Open Inference Protocol, which clients use. The store and its worker
+// processes exchange tensors in the same format.
 #pragma once
 
-#include <nlohmann/json.hpp>
-
+#include "formats/json.hpp"
 #include "snell/graph.hpp"
 
 namespace snell::serve {
@@ -15,8 +15,6 @@ struct TensorMessage {
 
 /// "FP32" and so on. Empty for a type that the protocol lacks.
 std::string_view datatype_of(DType type);
-/// What is not UTF-8 becomes U+FFFD.
-std::string json_text(const nlohmann::json& value);
 
 /// The member of an object, or null. Throws Error if it is of another kind than `example`.
 const nlohmann::json* find_member(const nlohmann::json& object, const char* name,
@@ -26,7 +24,7 @@ const nlohmann::json& need_member(const nlohmann::json& object, const char* name
 /// Throws Error, naming it, if `object` has a parameter that is not `known`.
 void allow_parameter(const nlohmann::json& object, std::string_view known);
 
-/// The list may be anybody's. Nothing is allocated before its data has been seen to be there.
+/// The list is untrusted, so a tensor is allocated only after checking that all its data is there.
 Buffers read_tensors(const nlohmann::json& list, std::string_view data);
 /// The tensor's entry in a list, as JSON. With `data`, its elements are appended there.
 std::string write_tensor(const std::string& name, const Buffer& tensor, std::string* data);
