@@ -10,7 +10,7 @@ dependencies:
   - ninja
   - pkg-config
   - cli11
-  - cpp-httplib
+  - cpp-httplib=0.18.7
   - fmt
   - libcurl
   - libsqlite

@@ -37,11 +37,14 @@ snell_pkg_config_package(xxhash libxxhash libxxhash-dev xxhash)
 snell_pkg_config_package(pcre2 libpcre2-8 libpcre2-dev pcre2)
 snell_pkg_config_package(utf8proc libutf8proc libutf8proc-dev libutf8proc)
 
-# Upstream describes cpp-httplib to CMake, and Debian to pkg-config.
-find_package(httplib QUIET)
+# conda-forge's cpp-httplib has a CMake package, and Debian's has a pkg-config file. The server
+# implements httplib::Stream, which has other methods in releases after 0.18.
+find_package(httplib 0.18 QUIET)
 if(NOT TARGET httplib::httplib)
   snell_pkg_config_package(httplib cpp-httplib libcpp-httplib-dev cpp-httplib)
-  if(httplib_FOUND)
+  if(httplib_VERSION VERSION_GREATER_EQUAL 0.19)
+    message(FATAL_ERROR "cpp-httplib ${httplib_VERSION} is too new: build with SNELL_CONDA=1 ./dev")
+  elseif(httplib_FOUND)
     add_library(httplib::httplib ALIAS PkgConfig::httplib)
   endif()
 endif()

@@ -1,7 +1,7 @@
 // One connection. cpp-httplib parses its requests and writes its responses.
 //
-// The socket is ours, since some of the library's releases cannot bound a request's head, close
-// after a body that was refused, or tell a handler that its client has gone.
+// Snell reads and writes the socket itself, because the library cannot limit the size of a
+// request's headers, close after a refused body, or tell a handler that its client has gone.
 #include <fmt/core.h>
 #include <httplib.h>
 #include <poll.h>
@@ -18,10 +18,10 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t max_head_bytes = 64 << 10;
-/// A body must arrive at this rate, once it has had the timeout.
+/// A request gets the timeout to arrive, plus one second for each this many bytes that it has sent.
 constexpr double least_bytes_per_second = 16 << 10;
 
-/// The library's releases differ in which of these they ask for, so none says `override`.
+/// The socket as the library reads and writes it, with limits on size and time.
 class SocketStream final : public httplib::Stream {
  public:
   SocketStream(int socket, std::chrono::milliseconds timeout)
@@ -49,8 +49,9 @@ class SocketStream final : public httplib::Stream {
     }
   }
 
-  ssize_t read(char* to, size_t size) {
-    if (unread_.empty() && allowed_ > 0 && wait_readable()) {
+  ssize_t read(char* to, size_t size) override {
+    if (unread_.empty() && allowed_ > 0 &&
+        is_ready(POLLIN, std::min<Clock::duration>(timeout_, deadline_ - Clock::now()))) {
       unread_ = {buffer_, static_cast<size_t>(std::max<ssize_t>(
                               recv(socket_, buffer_, sizeof buffer_, MSG_DONTWAIT), 0))};
       deadline_ += std::chrono::duration_cast<Clock::duration>(
@@ -63,7 +64,7 @@ class SocketStream final : public httplib::Stream {
     return count > 0 ? static_cast<ssize_t>(count) : -1;
   }
 
-  ssize_t write(const char* from, size_t size) {
+  ssize_t write(const char* from, size_t size) override {
     for (size_t done = 0; done < size;) {
       const ssize_t count = send(socket_, from + done, size - done, MSG_DONTWAIT | MSG_NOSIGNAL);
       if (count < 0 && !(errno == EAGAIN && is_ready(POLLOUT, timeout_))) {
@@ -75,17 +76,11 @@ class SocketStream final : public httplib::Stream {
     return static_cast<ssize_t>(size);
   }
 
-  bool is_readable() const { return !unread_.empty(); }
-  bool is_writable() const { return true; }
-  bool wait_readable() const {
-    return is_readable() ||
-           is_ready(POLLIN, std::min<Clock::duration>(timeout_, deadline_ - Clock::now()));
-  }
-  bool wait_writable() const { return true; }
-  void get_remote_ip_and_port(std::string&, int&) const {}
-  void get_local_ip_and_port(std::string&, int&) const {}
-  socket_t socket() const { return socket_; }
-  time_t duration() const { return 0; }
+  bool is_readable() const override { return !unread_.empty(); }
+  bool is_writable() const override { return true; }
+  void get_remote_ip_and_port(std::string&, int&) const override {}
+  void get_local_ip_and_port(std::string&, int&) const override {}
+  socket_t socket() const override { return socket_; }
 
  private:
   static bool wait(pollfd* events, int count, Clock::duration time) {
@@ -113,7 +108,8 @@ class SocketStream final : public httplib::Stream {
 /// One request and its response.
 class Exchange final : public Request {
  public:
-  /// Leaves the library nothing to route, compress, cut into ranges or parse as a form.
+  /// Keeps a copy of `head`, and strips the original so that the library does not route, compress,
+  /// serve ranges or parse forms.
   Exchange(HttpServer::State& server, SocketStream& stream, httplib::Request& head)
       : stream_(stream), head_(head), dispatch_(server) {
     head.path = "/";
@@ -132,7 +128,7 @@ class Exchange final : public Request {
   }
   std::string query(const std::string& name) const override { return head_.get_param_value(name); }
   bool is_abandoned() const override { return stream_.is_closed(); }
-  /// Some proxies speak it. It has no chunks, so a stream ends with its connection.
+  /// Some proxies use HTTP/1.0. It has no chunked encoding, so a stream ends by closing the socket.
   bool is_http_1_0() const { return head_.version == "HTTP/1.0"; }
   bool body_is_pending() const { return body_is_pending_; }
 
@@ -141,7 +137,7 @@ class Exchange final : public Request {
     const size_t limit = dispatch_.max_body();
     const HttpError too_large(413, fmt::format("the body is over the limit of {} bytes", limit));
     if (length_ > limit) throw too_large;
-    stream_.allow(2 * limit + max_head_bytes);  // Chunks have heads of their own.
+    stream_.allow(2 * limit + max_head_bytes);  // Room for the chunks' own headers.
     size_t total = 0;
     const bool is_whole = (*std::exchange(reader_, nullptr))([&](const char* data, size_t size) {
       if ((total += size) <= limit) take({data, size});
@@ -187,7 +183,7 @@ class Connection final : httplib::Server {
  public:
   Connection(HttpServer::State& server, int socket)
       : server_(server), stream_(socket, server.options.timeout) {
-    svr_sock_ = socket;  // Without one, the library takes itself to be shutting down.
+    svr_sock_ = socket;  // Otherwise the library assumes that the server is shutting down.
     set_payload_max_length(SIZE_MAX);
     const HandlerWithContentReader with_body = [this](const auto&, auto& out, const auto& reader) {
       exchange_->answer(out, &reader);
@@ -224,7 +220,8 @@ class Connection final : httplib::Server {
            !stream_.has_failed() && server_.stops == 0;
   }
 
-  /// Later releases take the two ends' addresses as well.
+  /// The one call that differs between Debian's 0.11 and conda-forge's 0.18, which also takes the
+  /// addresses of both ends. No release is packaged by both.
   bool process(auto& self, bool& closed) {
     const auto start = [this](httplib::Request& head) {
       exchange_.emplace(server_, stream_, head);
@@ -247,7 +244,7 @@ void serve_connection(HttpServer::State& server, int socket) {
   try {
     Connection(server, socket).serve();
   } catch (const std::exception&) {
-    // A stream broke off, and its client finds the connection cut.
+    // A streamed response failed midway. The client sees the connection close.
   }
 }
 
