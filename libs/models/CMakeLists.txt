@@ -6,13 +6,16 @@ snell_library(models
   batched_model.cpp
   config.cpp
   decoder.cpp
+  device_weight.cpp
   engine.cpp
   families.cpp
+  format_choice.cpp
   generation_config.cpp
   gguf_config.cpp
   language_model.cpp
   loaded_model.cpp
   matrix_maker.cpp
+  matrix_values.cpp
   page_pool.cpp
   panels.cpp
   quantization_config.cpp
