@@ -10,14 +10,17 @@
 #include <snell/tokenizer.hpp>
 #include <snell/training.hpp>
 
+#include "llama.hpp"
+
 using namespace snell;
 
 namespace {
 
 constexpr int64_t rank = 8, context = 64;
 
-/// weight + B·A. B starts at zero, so training starts from the model as it is.
-Tensor adapted(const nn::Parameters& p, int64_t in, int64_t out, Trainer& trainer) {
+/// Adds B·A to the weight. B starts at zero, so training starts from the model as it is.
+void adapt(nn::Linear& layer, const nn::Parameters& p, Trainer& trainer) {
+  const int64_t out = *layer.weight.size(0).constant(), in = *layer.weight.size(1).constant();
   const std::string prefix = "base_model.model." + p.name("lora_");
   std::seed_seq seed(prefix.begin(), prefix.end());
   std::mt19937 random(seed);
@@ -27,42 +30,21 @@ Tensor adapted(const nn::Parameters& p, int64_t in, int64_t out, Trainer& traine
         std::uniform_real_distribution<float>(-1, 1)(random) / std::sqrt(static_cast<float>(in));
   const Tensor down = trainer.parameter(prefix + "A.weight", Buffer(values, {rank, in}));
   const Tensor up = trainer.parameter(prefix + "B.weight", Buffer(DType::F32, {out, rank}));
-  return p.get("weight", {out, in}) + matmul(up, down);
+  layer.weight = layer.weight + matmul(up, down);
 }
 
 Tensor llama(const nn::Parameters& p, const nn::Config& config, const Tensor& ids,
              Trainer& trainer) {
-  config.expect(R"({"model_type": "llama", "hidden_act": "silu", "rope_scaling": null,
-                    "attention_bias": false, "mlp_bias": false})");
-  config["rope_parameters"].expect(R"({"rope_type": "default"})");
-  const int64_t width = config["hidden_size"].size(), inner = config["intermediate_size"].size();
-  const int64_t heads = config["num_attention_heads"].size(),
-                size = config["head_dim"].size(width / heads);
-  const int64_t shared = config["num_key_value_heads"].size(heads) * size,
-                words = config["vocab_size"].size();
-  const double base =
-      config["rope_parameters"]["rope_theta"].number(config["rope_theta"].number(10000));
+  const nn::Parameters layers = p / "model" / "layers";
+  std::vector<nn::TransformerBlock> blocks = llama_blocks(ids.graph(), layers, config);
+  const int64_t width = config["hidden_size"].size(), words = config["vocab_size"].size();
   const double eps = config["rms_norm_eps"].number();
-  const nn::RotaryEmbedding rotary{
-      ids.graph().constant(Buffer(nn::rotary_frequencies(size, base), {size / 2}))};
   const nn::Embedding embed(p / "model" / "embed_tokens", words, width);
   Tensor x = embed(ids);
-  for (int64_t i = 0; i < config["num_hidden_layers"].size(); i++) {
-    const nn::Parameters layer = p / "model" / "layers" / i, attention = layer / "self_attn",
-                         mlp = layer / "mlp";
-    const nn::TransformerBlock block{
-        .attention_norm = nn::RMSNorm(layer / "input_layernorm", width, eps),
-        .attention = {.query =
-                          nn::Linear(adapted(attention / "q_proj", width, heads * size, trainer)),
-                      .key = {attention / "k_proj", width, shared, false},
-                      .value = nn::Linear(adapted(attention / "v_proj", width, shared, trainer)),
-                      .output = {attention / "o_proj", heads * size, width, false},
-                      .heads = heads,
-                      .rotary = rotary},
-        .mlp_norm = nn::RMSNorm(layer / "post_attention_layernorm", width, eps),
-        .mlp = nn::GatedMLP{{mlp / "gate_proj", width, inner, false},
-                            {mlp / "up_proj", width, inner, false},
-                            {mlp / "down_proj", inner, width, false}}};
+  for (int64_t i = 0; nn::TransformerBlock & block : blocks) {
+    const nn::Parameters attention = layers / i++ / "self_attn";
+    adapt(block.attention.query, attention / "q_proj", trainer);
+    adapt(block.attention.value, attention / "v_proj", trainer);
     x = block(x, {.is_causal = true});
   }
   const bool tied = config["tie_word_embeddings"].flag(false);

@@ -7,6 +7,7 @@
 #include <snell/nn.hpp>
 #include <snell/tokenizer.hpp>
 
+#include "llama.hpp"
 #include "media/image.hpp"
 
 using namespace snell;
@@ -55,36 +56,16 @@ struct Llama {
 
   /// A program that reads `x`, [tokens, width], and gives the likeliest token after it.
   Program compile_next(const nn::Parameters& model, Tensor x, const Tensor& positions) {
-    config.expect(R"({"model_type": "llama", "hidden_act": "silu", "attention_bias": false,
-                      "mlp_bias": false, "rope_scaling": null})");
-    config["rope_parameters"].expect(R"({"rope_type": "default"})");
+    Graph graph = x.graph();
+    const auto blocks = llama_blocks(graph, model / "model.text_model.layers", config);
     const int64_t heads = config["num_attention_heads"].size();
     const int64_t kv_heads = config["num_key_value_heads"].size(heads);
     const int64_t size = config["head_dim"].size(width / heads);
-    const int64_t inner = config["intermediate_size"].size();
     const double eps = config["rms_norm_eps"].number(1e-6);
-    const double base =
-        config["rope_parameters"]["rope_theta"].number(config["rope_theta"].number(1e4));
-    Graph graph = x.graph();
-    const nn::RotaryEmbedding rotary{
-        graph.constant({nn::rotary_frequencies(size, base), {size / 2}})};
-
-    for (int64_t i = 0; i < config["num_hidden_layers"].size(); i++) {
-      const nn::Parameters p = model / "model.text_model.layers" / i;
-      const nn::TransformerBlock block{
-          .attention_norm = nn::RMSNorm(p / "input_layernorm", width, eps),
-          .attention = {.query = {p / "self_attn.q_proj", width, heads * size, false},
-                        .key = {p / "self_attn.k_proj", width, kv_heads * size, false},
-                        .value = {p / "self_attn.v_proj", width, kv_heads * size, false},
-                        .output = {p / "self_attn.o_proj", heads * size, width, false},
-                        .heads = heads,
-                        .rotary = rotary},
-          .mlp_norm = nn::RMSNorm(p / "post_attention_layernorm", width, eps),
-          .mlp = nn::GatedMLP{{p / "mlp.gate_proj", width, inner, false},
-                              {p / "mlp.up_proj", width, inner, false},
-                              {p / "mlp.down_proj", inner, width, false}}};
+    for (int64_t i = 0; i < std::ssize(blocks); i++) {
       if (i == std::ssize(caches)) caches.push_back({{kv_heads, context, size}, device});
-      x = block(x, {.positions = positions, .cache = caches[i].states(graph, std::to_string(i))});
+      x = blocks[i](x,
+                    {.positions = positions, .cache = caches[i].states(graph, std::to_string(i))});
     }
     x = nn::RMSNorm(model / "model.text_model.norm", width, eps)(slice(x, 0, -1));
     x = nn::Linear(model / "lm_head", width, config["vocab_size"].size(), false)(x);

@@ -2,7 +2,8 @@
 add_executable(ranks_test ranks/external_test.cpp ranks/model_test.cpp ranks/random_test.cpp
   ranks/search_test.cpp ranks/splits_test.cpp ranks/training_test.cpp)
 target_link_libraries(ranks_test PRIVATE
-  snell::distributed snell::autograd snell::models test_support tiny_model GTest::gmock GTest::gtest_main)
+  snell::distributed snell::autograd snell::models snell::nn test_support tiny_model
+  GTest::gmock GTest::gtest_main)
 target_compile_options(ranks_test PRIVATE -O0)
 snell_settings(ranks_test)
 

@@ -7,7 +7,7 @@
 #include "comparison.hpp"
 #include "expect_error.hpp"
 #include "snell/distributed.hpp"
-#include "snell/ops.hpp"
+#include "snell/nn.hpp"
 
 namespace snell::distributed {
 
@@ -42,7 +42,8 @@ inline Runner runner_of(Shards& shards, const Graph& graph, Engine engine = Engi
   return [program = shards.compile(graph)](const Buffers& inputs) { return program.run(inputs); };
 }
 
-/// A small transformer, whose sizes no number of ranks divides.
+/// A transformer of one block, whose sizes do not divide evenly among the ranks. Its two `layers`
+/// are the attention and the MLP.
 struct Transformer {
   static constexpr int64_t batch = 5, heads = 3, head_size = 4, width = 10, hidden = 13,
                            vocabulary = 11, layers = 2;
@@ -54,24 +55,18 @@ struct Transformer {
       return by_name[name] = w;
     };
     ids = graph.input("ids", {batch, tokens}, DType::I32);
-    Tensor x = embedding(ids, weight("embedding", vocabulary, width));
-    for (int layer = 0; layer < layers; layer++) {
-      const std::string number = std::to_string(layer);
-      const Tensor normed = rms_norm(x, {width});
-      if (layer % 2 == 1) {
-        const Tensor up = silu(linear(normed, weight("up" + number, hidden, width)));
-        x = x + linear(up, weight("down" + number, width, hidden));
-        continue;
-      }
-      const auto project = [&](const std::string& name) {
-        const Tensor flat = linear(normed, weight(name + number, heads * head_size, width));
-        return transpose(unflatten(flat, 2, {heads, head_size}), 1, 2);
-      };
-      const Tensor queries = project("query"), keys = project("key"), values = project("value");
-      const Tensor mixed = scaled_dot_product_attention(queries, keys, values, {.is_causal = true});
-      x = x + linear(flatten(transpose(mixed, 1, 2), 2),
-                     weight("out" + number, width, heads * head_size));
-    }
+    const Tensor embedded = embedding(ids, weight("embedding", vocabulary, width));
+    const auto layer = [&](const std::string& name, int64_t in, int64_t out) {
+      return nn::Linear(weight(name, out, in));
+    };
+    constexpr int64_t inner = heads * head_size;
+    const nn::TransformerBlock block{
+        .attention_norm = nn::RMSNorm(),
+        .attention = {layer("query0", width, inner), layer("key0", width, inner),
+                      layer("value0", width, inner), layer("out0", inner, width), heads},
+        .mlp_norm = nn::RMSNorm(),
+        .mlp = nn::MLP{layer("up1", width, hidden), layer("down1", hidden, width), silu}};
+    const Tensor x = block(embedded, {.is_causal = true});
     logits = linear(x, weight("head", vocabulary, width));
   }
 
