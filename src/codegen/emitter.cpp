@@ -208,8 +208,10 @@ Value Emitter::compute(const Term& term, const Point& point) {
   const auto own_key = [&] {
     return key(mix(member_key(term), hash(term->index[0])), nest_.span(term).tile, point);
   };
-  if (const auto staged = staged_.find(term->hash); staged != staged_.end())
-    return read_buffer(staged->second, point);
+  if (const auto staged = staged_.find(term->hash); staged != staged_.end()) {
+    const auto& [buffer, slot] = staged->second;
+    return read_buffer(*buffer, place_in(*buffer, slot, point));
+  }
   switch (term->kind) {
     case Kind::Literal:
       return code_.literal(term->type, term->value);

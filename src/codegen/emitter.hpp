@@ -130,9 +130,14 @@ class Emitter {
 
   // buffers.cpp
   bool is_staged(int axis) const { return nest_.axes[axis].can_stage && schedule_[axis].slots > 1; }
-  std::string place_in(const Layout::Buffer& buffer, const Expr& slot, const Point& point);
+  Expr place_in(const Layout::Buffer& buffer, const Expr& slot, const Point& point) const;
+  std::string word_at(const Layout::Buffer& buffer, const Expr& place);
+  Value word_of(const Layout::Buffer& buffer, const Point& point);
   void fill_buffers(int fold_axis, const Expr& step, const Expr& slot, Scope* scope);
-  Value read_buffer(const Staged& staged, const Point& point);
+  Value read_buffer(const Layout::Buffer& buffer, const Expr& place);
+  Values read_fragment(const Staged& staged, const Point& point);
+  void multiply_staged(const Nest::Fold& fold, const Layout::Multiplication& product,
+                       const Point& point);
 
   // products.cpp
   std::string body_with_channels() const;

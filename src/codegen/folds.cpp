@@ -105,7 +105,8 @@ std::vector<int> Emitter::fold_in_levels(const Nest::Fold& fold, const Point& po
   const bool uses_threads = std::ranges::any_of(
       fold.members, [](const Nest::Member& each) { return !each.product || each.product->left; });
   const bool has_edges = known_divisor(extent) % tile != 0 || !end_masks(fold.loop).empty();
-  const bool is_tiled = nest_.axes[id].role >= Nest::Role::Columns || is_staged(id);
+  const bool is_tiled =
+      nest_.axes[id].role >= Nest::Role::Columns || (is_staged(id) && !layout_.multiplication(id));
   if (uses_threads && has_edges && is_tiled) {
     Expr unmasked = extreme(fold.loop.end, false, extent) / tile;
     if (!levels_of(nest_, fold, schedule_, target_).empty()) unmasked = min(unmasked, bound(1));
@@ -193,6 +194,8 @@ void Emitter::repair(const Nest::Fold& fold, size_t k, const Point& point) {
 
 void Emitter::step(const Nest::Fold& fold, const Point& point, Scope* scope) {
   const int axis = id_of(fold.loop.axis);
+  if (const auto* product = layout_.multiplication(axis))
+    return multiply_staged(fold, *product, point);
   const std::vector<Term>& members = fold.loop.members;
   const auto accumulate = [&](size_t k, const Point& at) {
     const Term& body = members[k]->operands[0];

@@ -2,6 +2,7 @@
 // and for every value the axes that it varies with. Schedules, costs and code all start from it.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 
 #include "algebra/contraction.hpp"
@@ -110,6 +111,13 @@ struct Nest {
     Addends addends = Addends::None;
     bool has_products = false;
     bool parked = false;  ///< In a stream, the warps' parts are added up after several tiles.
+
+    /// Null if the term is none of its `operands`.
+    const Operand* operand(const Term& term) const {
+      const auto found = std::ranges::find_if(
+          operands, [&](const Operand& each) { return same(each.term, term); });
+      return found == operands.end() ? nullptr : &*found;
+    }
   };
 
   /// A load or a store, as the cost model sees it.

@@ -42,7 +42,8 @@ const char* check_role(const Nest& nest, int axis, Digits digits) {
   const bool has_slots =
       own.role == Free ? own.can_stage
                        : own.folded || axis == nest.rows || (axis == nest.columns && nest.outlet);
-  if ((digits.slots > 1 && !has_slots) || (digits.band > 1 && axis != nest.rows))
+  if ((digits.slots > 1 && !has_slots) || (digits.band > 1 && axis != nest.rows) ||
+      (digits.instruction > 1 && !(own.can_stage && digits.slots > 1)))
     return "a digit has no meaning for its axis";
   if (own.role == Free)
     return nest.rows >= 0 && digits.warps > 1 ? "only rows span warps beside matrix instructions"
@@ -119,7 +120,9 @@ std::vector<int64_t> levels_of(const Nest& nest, const Nest::Fold& fold, const S
   /// Past this many elements for one thread, the outermost level just gets longer.
   constexpr int64_t most_elements = 1 << 26;
   // A matrix instruction keeps its own sums, in one chain.
-  if (fold.addends == None || fold.has_products) return {};
+  const int axis = id_of(fold.loop.axis);
+  const Digits& digits = schedule[axis];
+  if (fold.addends == None || fold.has_products || digits.instruction > 1) return {};
   // A mean is subtracted from its data, which magnifies its error, so it gets the shortest chains.
   // Products get those of the vendors' libraries: on a GPU, each level doubles their registers.
   int64_t chain = nest.rows >= 0             ? 8192
@@ -127,8 +130,6 @@ std::vector<int64_t> levels_of(const Nest& nest, const Nest::Fold& fold, const S
                   : fold.addends == Weighted ? 256
                   : target.lanes_are_threads ? 4096
                                              : 512;
-  const int axis = id_of(fold.loop.axis);
-  const Digits& digits = schedule[axis];
   const int64_t steps =
       std::min(nest.axes[axis].extent.max() / digits.tile(), most_elements / digits.points());
   std::vector<int64_t> levels;
@@ -182,9 +183,14 @@ Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target)
         return refuse("a product's sums need more registers than a thread has");
     }
   }
+  if (nest.rows < 0) {
+    if (layout.warps > 1) layout.shared_bytes = shared_bytes(nest, schedule);
+    if (const char* problem = lay_out_buffers(nest, schedule, target, layout))
+      return refuse(problem);
+  }
   double unrolled = 0;
   for (const auto& [span, cost] : nest.work) {
-    const double count = points(schedule, span.tile);
+    const double count = layout.operations(schedule, span.tile);
     layout.statements += count * (cost + 1);
     unrolled += (count - 1) * (cost + 1);
   }
@@ -192,10 +198,6 @@ Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target)
   if (nest.rows >= 0) {
     lay_out_channels(nest, schedule, layout);
     share_registers(nest, target, layout);
-  } else {
-    if (layout.warps > 1) layout.shared_bytes = shared_bytes(nest, schedule);
-    if (const char* problem = lay_out_buffers(nest, schedule, target, layout))
-      return refuse(problem);
   }
   if (nest.pace != Nest::Pace::Jobs) return refuse(lay_out_stream(nest, schedule, target, layout));
   if (layout.shared_bytes > (nest.rows >= 0 ? target.matrix.shared_bytes : target.shared_bytes))

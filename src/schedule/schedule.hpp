@@ -25,12 +25,15 @@ struct Digits {
   int slots = 1;
   /// For the rows: this many tiles of them go through the columns together.
   int band = 1;
+  /// For a staged fold: the depth of the row of `Target::instructions` that multiplies, or 1 for
+  /// none.
+  int instruction = 1;
 
   /// The digits' sizes, in the order above, and their letters.
-  static constexpr std::array places = {&Digits::serial, &Digits::warps,  &Digits::registers,
-                                        &Digits::lanes,  &Digits::vector, &Digits::slots,
-                                        &Digits::band};
-  static constexpr std::string_view letters = "swrlvqb";
+  static constexpr std::array places = {&Digits::serial, &Digits::warps,      &Digits::registers,
+                                        &Digits::lanes,  &Digits::vector,     &Digits::slots,
+                                        &Digits::band,   &Digits::instruction};
+  static constexpr std::string_view letters = "swrlvqbm";
 
   int points() const { return registers * vector; }  ///< In one thread.
   int64_t tile() const { return int64_t{warps} * registers * lanes * vector; }
@@ -68,14 +71,34 @@ struct Layout {
   struct Buffer {
     const Nest::Operand* operand;
     int fold_axis;
+    Term term;   ///< What is stored: the operand, or for a matrix instruction its narrow source.
+    DType type;  ///< Of a word, which holds `packing` neighbours along the fold.
+    int packing = 1;
+    /// If a matrix instruction reads it: how, and which axis it takes as the operand's rows.
+    const FragmentLayout* fragments = nullptr;
+    int own_axis = -1;
     /// How the tile is spread over the threads that fill it. Its `lanes` count across warps.
     Schedule copy;
     std::vector<int> thread_strides;  ///< By axis, of those lanes.
     int threads = 1;                  ///< That take part in the copy.
-    std::vector<int> strides;         ///< By axis, in a slot.
+    std::vector<int> strides;         ///< By axis, in elements.
     int elements = 0;                 ///< In a slot.
+
+    int words() const { return elements / packing; }
   };
   std::vector<Buffer> buffers;
+  /// A staged fold that runs on a matrix instruction, and the axes that the instruction takes.
+  struct Multiplication {
+    const Instruction* instruction;
+    int depth, rows, columns;
+  };
+  std::vector<Multiplication> multiplications;
+  /// Null if that fold has none.
+  const Multiplication* multiplication(int fold_axis) const;
+  /// The digits with which a value over these axes is computed: a staged operand has its copy's.
+  const Schedule& digits_for(const Schedule& schedule, Axes axes) const;
+  /// How often a thread's code holds an operation over these axes.
+  double operations(const Schedule& schedule, Axes axes) const;
   /// For a stream. In shared memory come the locals, the folds' tables, the ring and its barriers.
   struct Copy {
     Nest::Rows rows;  ///< Their start is in terms of the tile's.
@@ -92,6 +115,13 @@ Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target)
 /// Its part for the operands that are staged. Returns the problem.
 const char* lay_out_buffers(const Nest& nest, const Schedule& schedule, const Target& target,
                             Layout& layout);
+/// What the instruction would take for this factor of a product, or null if its type does not suit.
+Term as_operand_of(const Instruction& instruction, const Term& factor);
+/// Whether each of the fold's members is a sum of products of two operands that it can take.
+bool suits(const Instruction& instruction, const Nest::Fold& fold);
+/// Adds the fold's `Multiplication` to the layout. Returns the problem.
+const char* choose_instruction(const Nest::Fold& fold, const Schedule& schedule,
+                               const Target& target, Layout& layout);
 /// Its part for a streamed form. Returns the problem.
 const char* lay_out_stream(const Nest& nest, const Schedule& schedule, const Target& target,
                            Layout& layout);

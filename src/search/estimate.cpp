@@ -74,7 +74,7 @@ class Estimator {
     for (const auto& [span, cost] : nest.work) {
       if (is_finishing(span)) continue;
       instructions_ +=
-          cost * points(digits_for(span), span.tile) * trips(span.spread) * share(span);
+          cost * layout.operations(schedule, span.tile) * trips(span.spread) * share(span);
     }
     for (const Layout::Buffer& buffer : layout.buffers) add_buffer(buffer);
     for (const auto& [hash, fold] : nest.folds) add_fold(fold);
@@ -187,9 +187,11 @@ class Estimator {
     // loads overlap their arithmetic: the factor is fitted to products of f32 on an H200.
     const bool stages = !layout_.buffers.empty();
     const double issuing = stages && warps > 4 ? std::ceil(warps / 4) * 4 : warps;
-    const double per_job =
+    const double by_threads =
         (stages ? 0.68 : 1) * smooth_max(issuing * instructions / issue_rate, warps * requests_,
                                          job_bytes_ / target_.cache_rate);
+    const double per_job =
+        product_cycles_ > 0 ? smooth_max(by_threads, issuing * product_cycles_) : by_threads;
     const double throughput =
         std::ceil(jobs_ / target_.units) * per_job + unit_bytes_ / target_.cache_rate;
 
@@ -216,39 +218,46 @@ class Estimator {
     return smooth_max(memory, busy, latency * target_.cycle_seconds) + tail;
   }
 
-  /// A staged operand is computed with the digits of its copy.
-  const Schedule& digits_for(const Nest::Span& span) const {
-    for (const Layout::Buffer& buffer : layout_.buffers) {
-      if ((span.tile & only(buffer.fold_axis)) != 0 && (span.tile & ~buffer.operand->axes) == 0)
-        return buffer.copy;
-    }
-    return schedule_;
-  }
-
   /// Its writes to shared memory and its reads from there. `add_access` counts its loads.
   void add_buffer(const Layout::Buffer& buffer) {
     const Nest::Operand& operand = *buffer.operand;
     const double rounds = trips(operand.users);
-    const auto bytes = static_cast<int>(size_of(operand.term->type));
+    const auto bytes = static_cast<int>(size_of(buffer.type));
     const int adjacent =
         *std::ranges::find_if(operand.order, [&](int axis) { return buffer.strides[axis] == 1; });
-    for (const bool writes : {true, false}) {
-      const Schedule& digits = writes ? buffer.copy : schedule_;
-      const int width = std::min(digits[adjacent].vector, target_.access_bytes / bytes);
+    const auto add = [&](double words, int together, const auto& place_of_lane) {
+      const int width = std::min(together, target_.access_bytes / bytes);
       const auto first_byte = [&](int lane) {
-        int place = 0;
-        for (const int axis : operand.order) {
-          const int stride = writes ? buffer.thread_strides[axis] : layout_.strides[axis].lane;
-          place += lane / stride % digits[axis].lanes * digits[axis].vector * buffer.strides[axis];
-        }
-        return place * bytes;
+        return place_of_lane(lane) / buffer.packing * bytes;
       };
-      const double count = points(digits, operand.axes) / width;
-      instructions_ += rounds * (2 + count);
+      instructions_ += rounds * (2 + words / width);
       // The factor is fitted: a warp also waits for its turn at shared memory.
-      requests_ += 1.3 * rounds * count * shared_cycles(width * bytes, target_.lanes, first_byte);
-    }
+      requests_ +=
+          1.3 * rounds * words / width * shared_cycles(width * bytes, target_.lanes, first_byte);
+    };
+    const auto add_by_digits = [&](const Schedule& digits, const auto& lane_stride) {
+      add(points(digits, operand.axes) / buffer.packing, digits[adjacent].vector / buffer.packing,
+          [&](int lane) {
+            int place = 0;
+            for (const int axis : operand.order)
+              place += lane / lane_stride(axis) % digits[axis].lanes * digits[axis].vector *
+                       buffer.strides[axis];
+            return place;
+          });
+    };
+    add_by_digits(buffer.copy, [&](int axis) { return buffer.thread_strides[axis]; });
     stalls_ += rounds * barrier_latency / target_.memory_latency;
+    if (const FragmentLayout* fragments = buffer.fragments) {
+      const double words = points(schedule_, operand.axes) * schedule_[buffer.own_axis].lanes /
+                           (buffer.packing * target_.lanes);
+      add(words, fragments->registers(), [&](int lane) {
+        const Cell cell = fragments->cell(lane, 0);
+        return cell.row * buffer.strides[buffer.own_axis] + cell.column;
+      });
+      registers_ += words * bytes / 8;
+      return;
+    }
+    add_by_digits(schedule_, [&](int axis) { return layout_.strides[axis].lane; });
     // The compiler reads one element of the fold ahead, or a whole wide load of them.
     const int ahead = adjacent == buffer.fold_axis ? schedule_[adjacent].vector : 1;
     registers_ += ahead * points(schedule_, operand.axes & ~only(buffer.fold_axis)) * bytes / 4;
@@ -354,6 +363,9 @@ class Estimator {
         add_product(*member.product, axis);
         continue;
       }
+      if (const auto* product = layout_.multiplication(axis))
+        product_cycles_ +=
+            rounds * count * schedule_[axis].points() * target_.lanes / product->instruction->rate;
       if (is_ragged(axis) && !fold.has_products && schedule_[axis].slots == 1)
         instructions_ += count * schedule_[axis].points() * rounds;
       if (member.deferred) continue;
@@ -408,7 +420,7 @@ class Estimator {
       return;
     }
     if (is_finishing(access.span)) return;
-    const Schedule& digits = digits_for(access.span);
+    const Schedule& digits = layout_.digits_for(schedule_, access.span.tile);
     const bool is_staged = &digits != &schedule_;
     const double rounds = trips(access.span.spread);
     double width = 1;
@@ -460,7 +472,8 @@ class Estimator {
     if (!threaded_) return;
     const Axes loops = loops_of(access.span.spread);
     // A staged tile is loaded a step ahead, so the step's arithmetic hides part of the wait.
-    const double hidden = is_staged ? instructions_ / target_.memory_latency : 0;
+    const double hidden =
+        is_staged ? (instructions_ + 4 * product_cycles_) / target_.memory_latency : 0;
     if (!in_flight_.contains(loops)) stalls_ += std::max(0.0, rounds * (cached ? 0.5 : 1) - hidden);
     double& words = in_flight_[loops];
     words += count * std::ceil(width * access.element_bytes / 4);

@@ -36,7 +36,8 @@ bool is_open(const Nest& nest, const Schedule& schedule, int axis, int Digits::*
   const Nest::Role role = nest.axes[axis].role;
   const auto has_tiles = [&](int of) { return nest.axes[of].extent.max() > schedule[of].tile(); };
   if (role == Free)
-    return place == &Digits::slots ? nest.axes[axis].can_stage : place != &Digits::band;
+    return place == &Digits::slots ? nest.axes[axis].can_stage
+                                   : place != &Digits::band && place != &Digits::instruction;
   if (role == Rows)
     return place == &Digits::slots || place == &Digits::warps ||
            (place == &Digits::band && nest.columns >= 0 && has_tiles(nest.columns));
@@ -200,9 +201,22 @@ struct Warps {
   int rows, columns, fold;
 };
 
+/// The digits that place the sums along one side as the instruction does, for this many elements.
+Digits digits_of_sums(const Instruction& instruction, int Cell::*side, int warps, int elements) {
+  Digits digits{.warps = warps, .vector = elements};
+  for (const Cell& step : instruction.sums.lane_steps) {
+    if (step.*side == 0) continue;
+    digits.lanes *= 2;
+    digits.vector = std::min(digits.vector, step.*side);
+  }
+  digits.registers = elements / digits.lanes / digits.vector;
+  return digits;
+}
+
 /// Each of a fold's two operands has an axis of its own, along which a thread takes up to eight
-/// elements. Nothing if no fold is like that.
-std::optional<Schedule> start_with_buffers(const Nest& nest, const Target& target, Warps warps) {
+/// elements, or a warp several of the `instruction`. Nothing if no fold is like that.
+std::optional<Schedule> start_with_buffers(const Nest& nest, const Target& target, Warps warps,
+                                           const Instruction* instruction) {
   const auto longest = [&](Axes axes) {
     int found = -1;
     for_each_axis(axes, [&](int axis) {
@@ -211,26 +225,50 @@ std::optional<Schedule> start_with_buffers(const Nest& nest, const Target& targe
     return found;
   };
   for (const auto& [hash, fold] : nest.folds) {
-    if (fold.operands.size() < 2 || !target.lanes_are_threads) continue;
+    if (fold.operands.size() < 2 || (instruction && !suits(*instruction, fold))) continue;
     const Axes left = fold.operands.front().axes, right = fold.operands.back().axes;
-    const int one = longest(left & ~right), other = longest(right & ~left);
-    if (one < 0 || other < 0) continue;
+    int rows = longest(left & ~right), columns = longest(right & ~left);
+    if (rows < 0 || columns < 0) continue;
     // The later axis is the more contiguous one in most results.
-    const auto [rows, columns] = std::minmax(one, other);
-    Schedule schedule(nest.axes.size());
-    schedule[id_of(fold.loop.axis)] = {.warps = warps.fold, .registers = 8, .slots = 2};
-    schedule[rows] = {.warps = warps.rows, .registers = 2, .lanes = target.lanes / 8, .vector = 4};
-    schedule[columns] = {.warps = warps.columns, .registers = 2, .lanes = 8, .vector = 4};
-    for (const int axis : {rows, columns}) {
-      for (const auto place : {&Digits::warps, &Digits::registers, &Digits::vector}) {
-        while (schedule[axis].*place > 1 && schedule[axis].tile() / 2 >= nest.axes[axis].length)
-          schedule[axis].*place /= 2;
+    if (rows > columns) std::swap(rows, columns);
+    for (int tries = 0; tries < 2; tries++, std::swap(rows, columns)) {
+      Schedule schedule(nest.axes.size());
+      Digits& depth = schedule[id_of(fold.loop.axis)];
+      depth = {.warps = warps.fold, .registers = 8, .slots = 2};
+      schedule[rows] = {
+          .warps = warps.rows, .registers = 2, .lanes = target.lanes / 8, .vector = 4};
+      schedule[columns] = {.warps = warps.columns, .registers = 2, .lanes = 8, .vector = 4};
+      if (instruction) {
+        depth.registers = depth.instruction = instruction->depth;
+        schedule[rows] = digits_of_sums(*instruction, &Cell::row, warps.rows, 32);
+        schedule[columns] = digits_of_sums(*instruction, &Cell::column, warps.columns, 64);
       }
+      for (const int axis : {rows, columns}) {
+        for (const auto place : {&Digits::warps, &Digits::registers, &Digits::vector}) {
+          while (schedule[axis].*place > 1 && schedule[axis].tile() / 2 >= nest.axes[axis].length)
+            schedule[axis].*place /= 2;
+        }
+      }
+      if (is_snug(nest, target, schedule) && !lay_out(nest, schedule, target).problem)
+        return schedule;
     }
-    if (is_snug(nest, target, schedule) && !lay_out(nest, schedule, target).problem)
-      return schedule;
   }
   return std::nullopt;
+}
+
+/// With scalar arithmetic, and with each matrix instruction that suits.
+void add_staged_starts(const Nest& nest, const Target& target, bool thorough,
+                       std::vector<Schedule>& starts) {
+  std::vector<const Instruction*> ways = {nullptr};
+  for (const Instruction& instruction : target.instructions) ways.push_back(&instruction);
+  for (const Instruction* way : ways) {
+    // Smaller tiles make more jobs, which then split the fold among their warps.
+    for (const Warps warps : {Warps{4, 2, 1}, {2, 2, 1}, {4, 1, 1}, {2, 1, 1}, {2, 1, 2}}) {
+      if (auto start = start_with_buffers(nest, target, warps, way))
+        starts.push_back(std::move(*start));
+      if (!thorough) break;
+    }
+  }
 }
 
 /// Tiles of middling size, and then of twice the rows or the columns, where they fit.
@@ -269,11 +307,7 @@ std::vector<Schedule> starting_schedules(const Nest& nest, const Target& target,
   if ((thorough || nest.pace != Nest::Pace::Jobs) && nest.rows < 0 && target.lanes_are_threads &&
       !nest.axes.empty())
     starts.push_back(start_with_rows(nest, target));
-  // Smaller tiles make more jobs, which then split the fold among their warps.
-  for (const Warps warps : {Warps{4, 2, 1}, {2, 2, 1}, {4, 1, 1}, {2, 1, 1}, {2, 1, 2}}) {
-    if (auto start = start_with_buffers(nest, target, warps)) starts.push_back(std::move(*start));
-    if (!thorough) break;
-  }
+  if (target.lanes_are_threads) add_staged_starts(nest, target, thorough, starts);
   return starts;
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "snell/dtype.hpp"
+#include "target/instruction.hpp"
 
 namespace snell {
 
@@ -103,6 +104,7 @@ struct Target {
   std::vector<DType> missing_types;
 
   MatrixUnit matrix;
+  std::vector<Instruction> instructions;  ///< For folds whose operands are staged.
   DotUnit dots;
   StreamUnit stream;
   std::vector<std::string> rules_off;  ///< By the caller.

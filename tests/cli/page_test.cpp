@@ -19,7 +19,10 @@ class CliPage : public testing::Test {
     Graph graph;
     Tensor x = graph.input("<script>alert(\"x\" & 'y')</script>", {width, width});
     const Tensor w = graph.input("w", {width, width});
-    for (int layer = 0; layer < layers; layer++) x = matmul(w, matmul(x, x));
+    for (int layer = 0; layer < layers; layer++) {
+      x = matmul(w, x);
+      x = matmul(x, x);
+    }
     graph.output("y", x);
     graph.save(graph_);
   }

@@ -115,8 +115,8 @@ static Candidate random_candidate(const Step& step, Space& space, const Target& 
 }
 
 /// Moves on at random until some operands are staged, if that can be found.
-static void stage_operands(const Nest& nest, const Target& target, Schedule& schedule,
-                           Random& random) {
+static void stage_operands(const Nest& nest, const Target& target, Staged staged,
+                           Schedule& schedule, Random& random) {
   if (std::ranges::none_of(nest.axes, &Nest::Axis::can_stage)) return;
   const std::vector<Schedule> starts = starting_schedules(nest, target, true);
   for (int tries = 0; tries < 100; tries++) {
@@ -126,6 +126,7 @@ static void stage_operands(const Nest& nest, const Target& target, Schedule& sch
       next[axis].slots = nest.axes[axis].can_stage && draw(random, 4) > 0 ? 2 : 1;
     const Layout layout = lay_out(nest, next, target);
     if (layout.problem || layout.buffers.empty() || layout.statements > 1500) continue;
+    if (staged == Staged::OnInstructions && layout.multiplications.empty()) continue;
     schedule = std::move(next);
     return;
   }
@@ -197,7 +198,7 @@ static Candidate candidate_for(std::string_view rule, const Step& step, Space& s
 }
 
 RandomSchedules::RandomSchedules(const Graph& graph, const Target& target, uint64_t seed,
-                                 std::string_view preferred, bool stages)
+                                 std::string_view preferred, Staged staged)
     : space_(target),
       plan_(preferred.empty() ? random_plan(graph, space_, seed)
                               : plan_for(preferred, graph, space_)) {
@@ -207,10 +208,10 @@ RandomSchedules::RandomSchedules(const Graph& graph, const Target& target, uint6
     Candidate& candidate = candidates_[step.hash] =
         preferred.empty() ? random_candidate(step, space_, target, random)
                           : candidate_for(preferred, step, space_, target, random);
-    for (size_t k = 0; stages && k < candidate.size(); k++) {
+    for (size_t k = 0; staged != Staged::ByChance && k < candidate.size(); k++) {
       const Form& form = space_.form(*step.kernels[k], candidate[k]);
       for (size_t stage = 0; stage < candidate[k].stages.size(); stage++)
-        stage_operands(Nest(form, stage), target, candidate[k].stages[stage], random);
+        stage_operands(Nest(form, stage), target, staged, candidate[k].stages[stage], random);
     }
     drafts_[step.hash] = space_.draft(step, candidate);
   }

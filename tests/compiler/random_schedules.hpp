@@ -22,13 +22,15 @@ void expect_nvrtc_builds(const std::vector<std::string>& sources,
 /// The largest error, over the root mean square of what is expected.
 double error_of(const snell::Buffer& actual, const snell::Buffer& expected);
 
+/// Whether operands go through shared memory wherever a schedule for that is found.
+enum class Staged : uint8_t { ByChance, Anyhow, OnInstructions };
+
 class RandomSchedules {
  public:
   /// An even seed plans with the cost model, and an odd one with random costs.
   /// With a `preferred` rule, kernels fuse as long as they keep a form from it, and take one.
-  /// With `stages`, operands go through shared memory wherever a schedule for that is found.
   RandomSchedules(const snell::Graph& graph, const snell::Target& target, uint64_t seed,
-                  std::string_view preferred = {}, bool stages = false);
+                  std::string_view preferred = {}, Staged staged = Staged::ByChance);
 
   /// Whether some kernel's form was derived by the rule.
   bool uses(std::string_view rule);

@@ -72,12 +72,55 @@ TEST_P(Staging, AgreesWithTheInterpreter) {
     GraphBuilder builder(device);
     builder.output(staged_programs.at(name)(builder));
     // An even seed leaves the product fused, as the cost model has it.
-    RandomSchedules schedules(builder.result.graph, device.backend()->target(), 2 * seed, {}, true);
+    RandomSchedules schedules(builder.result.graph, device.backend()->target(), 2 * seed, {},
+                              Staged::Anyhow);
     SCOPED_TRACE(schedules.str());
     ASSERT_THAT(schedules.str(), testing::HasSubstr("q2"));
     EXPECT_TRUE(schedules.parse_back());
     const Runner runner = schedules.runner(device, true);
     for (uint64_t draw = 0; draw < 3; draw++) ASSERT_TRUE(agrees(builder.result, runner, draw));
+  }
+}
+
+/// The type of the operands, a kind of device, and a seed.
+using OnInstructions = testing::TestWithParam<std::tuple<DType, std::string, uint64_t>>;
+
+INSTANTIATE_TEST_SUITE_P(Products, OnInstructions,
+                         testing::Combine(testing::Values(DType::I8, DType::F64),
+                                          testing::Values("host_cuda", "gpu"),
+                                          testing::ValuesIn(test_seeds(4))),
+                         [](const auto& info) {
+                           return fmt::format("{}_{}_{}", name_of(std::get<0>(info.param)),
+                                              std::get<1>(info.param), std::get<2>(info.param));
+                         });
+
+TEST_P(OnInstructions, AgreeWithTheInterpreterInEveryLayoutAndAtRaggedEdges) {
+  const auto& [type, kind, seed] = GetParam();
+  if (devices_of_kind(kind).empty()) GTEST_SKIP() << why_missing(kind);
+  for (const Device& device : devices_of_kind(kind)) {
+    const Target& target = device.backend()->target();
+    if (target.instructions.empty()) continue;
+    GraphBuilder builder(device);
+    const int64_t longest = type == DType::I8 ? 160 : 24;
+    const Dim depth = seed % 3 == 0 ? longest : builder.symbol(longest - 3);
+    const auto operand = [&, type = type](const Dim& rows, bool transposed) {
+      const Tensor x = transposed ? transpose(builder.input({depth, rows}, type), 0, 1)
+                                  : builder.input({rows, depth}, type);
+      return type == DType::I8 ? to(x, DType::I32) : x;
+    };
+    const Tensor left = operand(36, seed % 2 == 1);
+    builder.output(linear(left, operand(20, seed / 2 % 2 == 1)) + 1);
+    RandomSchedules schedules(builder.result.graph, target, 2 * seed, {}, Staged::OnInstructions);
+    SCOPED_TRACE(schedules.str());
+    ASSERT_THAT(schedules.str(), testing::HasSubstr("q2m"));
+    EXPECT_TRUE(schedules.parse_back());
+    const Runner runner = schedules.runner(device, true);
+    for (uint64_t draw = 0; draw < 2; draw++) ASSERT_TRUE(agrees(builder.result, runner, draw));
+    if (kind != "host_cuda" || seed > 0) continue;
+    CudaHardware ampere = h200();
+    ampere.capability = 80;
+    for (const CudaHardware& hardware : {h200(), ampere})
+      expect_nvrtc_builds(schedules.sources(), hardware);
   }
 }
 

@@ -31,6 +31,7 @@ struct Hardware {
   virtual void access(const void* address, u64 bytes, u64 alignment, bool writes) = 0;
   virtual void barrier(const void* site) = 0;
   virtual u32 shuffle_xor(u32 x, int distance, const void* site) = 0;
+  virtual int thread() = 0;
   virtual void wait() = 0;
   virtual char* shared_memory(u64 bytes, int most_threads) = 0;
   virtual char* dynamic_shared_memory(int most_threads) = 0;
@@ -69,6 +70,27 @@ FUNCTION u32 permute_bytes(u32 a, u32 b, u32 selector) {
     result |= (selector >> 4 * i & 8 ? byte / 128 * 255 : byte) << 8 * i;
   }
   return result;
+}
+UNCHECKED FUNCTION int own_lane() { return hardware->thread() % 32; }
+FUNCTION u32 from_lane(u32 x, int lane) { return shuffle_xor(x, own_lane() ^ lane); }
+FUNCTION f64 from_lane(f64 x, int lane) {
+  const u64 bits = __builtin_bit_cast(u64, x), low = from_lane(u32(bits), lane);
+  return __builtin_bit_cast(f64, u64(from_lane(u32(bits >> 32), lane)) << 32 | low);
+}
+FUNCTION void add_product(f64& sum, f64 a, f64 b) { sum = fma(a, b, sum); }
+FUNCTION void add_product(i32& sum, u32 a, u32 b) {
+  for (int i = 0; i < 32; i += 8) sum = u32(sum) + i8(a >> i) * i8(b >> i);
+}
+// Lane 4g + t has words t and t + 4 of rows g and g + 8 and of column g, and those rows' sums in columns 2t and 2t + 1.
+template <class Sum, class Word> FUNCTION void mma_words(Sum (&d)[4], Word a0, Word a1, Word a2, Word a3, Word b0, Word b1) {
+  const int g = own_lane() / 4, t = own_lane() % 4;
+  for (int k = 0; k < 8; k++) {
+    const Word upper = from_lane(k < 4 ? a0 : a2, 4 * g + k % 4), lower = from_lane(k < 4 ? a1 : a3, 4 * g + k % 4);
+    for (int c = 0; c < 2; c++) {
+      const Word right = from_lane(k < 4 ? b0 : b1, 4 * (2 * t + c) + k % 4);
+      add_product(d[c], upper, right), add_product(d[2 + c], lower, right);
+    }
+  }
 }
 UNCHECKED FUNCTION void wait_for_earlier_launches() { hardware->wait(); }
 FUNCTION void load_streaming(u32* to, const void* from) {
@@ -119,6 +141,7 @@ class Hardware {
   virtual void access(const void* address, uint64_t bytes, uint64_t alignment, bool writes) = 0;
   virtual void barrier(const void* site) = 0;
   virtual uint32_t shuffle_xor(uint32_t x, int distance, const void* site) = 0;
+  virtual int thread() = 0;
   virtual void wait() = 0;
   virtual char* shared_memory(uint64_t bytes, int most_threads) = 0;
   virtual char* dynamic_shared_memory(int most_threads) = 0;
@@ -174,6 +197,7 @@ class Machine final : public Hardware {
   uint32_t shuffle_xor(uint32_t x, int distance, const void* site) override {
     return block_.shuffle_xor(x, distance, site);
   }
+  int thread() override { return block_.thread(); }
   void wait() override { has_waited_[block_.thread()] = true; }
 
   char* shared_memory(uint64_t bytes, int most_threads) override {

@@ -67,7 +67,7 @@ void ThreadBlock::stop_at(State state, const void* site) {
 void ThreadBlock::barrier(const void* site) { stop_at(State::AtBarrier, site); }
 
 uint32_t ThreadBlock::shuffle_xor(uint32_t value, int distance, const void* site) {
-  if (distance < 1 || distance >= lanes) fault("a shuffle leaves its warp");
+  if (distance < 0 || distance >= lanes) fault("a shuffle leaves its warp");
   fibers_[current_].given = value;
   fibers_[current_].distance = distance;
   stop_at(State::AtShuffle, site);

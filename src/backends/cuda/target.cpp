@@ -42,6 +42,33 @@ std::string define_wgmma(DType type, int columns) {
                 R"("r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]))");
 }
 
+/// mma.sync. The depth may be in any order that both operands share, so a lane takes 16 adjacent
+/// bytes of a row, which one load from shared memory gives it.
+std::vector<Instruction> matrix_instructions(bool hopper) {
+  const FragmentLayout sums{{{0, 2}, {0, 4}, {1, 0}, {2, 0}, {4, 0}}, {{0, 1}, {8, 0}}};
+  const std::vector<Cell> byte_lanes = {{0, 16}, {0, 32}, {1, 0}, {2, 0}, {4, 0}};
+  return {{.function = "multiply_i8",
+           .operand = DType::I8,
+           .sum = DType::I32,
+           .rows = 16,
+           .columns = 8,
+           .depth = 64,
+           .left = {byte_lanes, {{0, 4}, {0, 8}, {8, 0}}},
+           .right = {byte_lanes, {{0, 4}, {0, 8}}},
+           .sums = sums,
+           .rate = hopper ? 2500.0 : 1200.0},
+          {.function = "multiply_f64",
+           .operand = DType::F64,
+           .sum = DType::F64,
+           .rows = 16,
+           .columns = 8,
+           .depth = 8,
+           .left = {sums.lane_steps, {{0, 1}, {8, 0}}},
+           .right = {sums.lane_steps, {{0, 1}}},
+           .sums = sums,
+           .rate = hopper ? 128.0 : 64.0}};
+}
+
 }  // namespace
 
 Target describe_cuda(const CudaHardware& hardware) {
@@ -66,6 +93,7 @@ Target describe_cuda(const CudaHardware& hardware) {
                  .trades_registers = hopper,
                  .define = hopper ? define_wgmma : nullptr,
                  .byte_depth = hopper ? 512 : 0},
+      .instructions = matrix_instructions(hopper),
       .dots = {.exist = true, .takes_signed = true, .takes_shorts = true, .looks_up_halves = true},
       // A lone job's limit has left its reserve out once.
       .stream = {.shared_bytes = hopper ? (hardware.shared_bytes - reserved_shared_bytes) / 2 : 0,
