@@ -1,4 +1,4 @@
-// Reading single elements of a tensor, wherever it lies.
+// Reads single elements of a tensor, from the host, a device or a repeating pattern.
 #pragma once
 
 #include <unordered_map>

@@ -7,10 +7,10 @@
 namespace snell {
 namespace {
 
-/// A store as two terms of its free axes: where it writes, and what is there in the end.
+/// A store as two terms over its free axes: the offset that it writes, and the final value there.
 struct Written {
   Term offset, value;
-  Term chain;  ///< The fold in `value` that adds one term after another, if there is one.
+  Term chain;  ///< The fold in `value`, if the kernel must accumulate it sequentially.
 };
 
 Written written_by(const Kernel& kernel, const Term& store) {
@@ -97,7 +97,8 @@ class StoreSampler {
     }
   }
 
-  /// The last corner, the first, and then anywhere with a liking for edges.
+  /// The position for sample `number`: the last, then the first, then random with a bias to the
+  /// ends.
   int64_t position(int64_t number, int64_t extent) {
     const uint64_t kind = number < 2 ? number : random_() % 8;
     return kind == 0 ? extent - 1 : kind == 1 ? 0 : static_cast<int64_t>(random_() % extent);
@@ -117,7 +118,8 @@ class StoreSampler {
     double limit = INFINITY;
     for (int64_t number = 0;
          number < 2 || (number * length < effort_.results && runner_.work() < limit); number++) {
-      // Neighbours along the last axis mostly share their inner folds.
+      // If one result alone exceeds the budget, move only along the last axis, where neighbours
+      // mostly share their inner folds.
       const bool stays = number > 0 && first > effort_.work && further < first / 2;
       for (size_t i = 0; i + 1 < axes_.size() && !stays; i++)
         runner_.bind(axes_[i], position(number, extents_[i]));
@@ -177,7 +179,8 @@ Reference::Reference(const Kernel& kernel, std::span<Elements> tensors,
   std::ranges::sort(stores, {}, &TermNode::id);
   for (const Term& store : stores) {
     const Written written = written_by(kernel, store);
-    // A scatter adds into memory, where equal terms are all rounded the same way.
+    // A scatter accumulates in memory, where equal addends all round the same way. So its error
+    // grows linearly with the length, and a scan's with the square root.
     if (written.chain) {
       runner.add_chain(written.chain, store->write == Write::Scan
                                           ? TermRunner::Chain{store->type, 0.5}
@@ -212,7 +215,8 @@ void Reference::add_samples(int param, const std::map<int64_t, Versions>& values
   }
   double& mean_size = mean_sizes_[param];
   for (const double size : sizes) mean_size += size / static_cast<double>(sizes.size());
-  // Seven versions may lie close together by chance, so the other results have a say.
+  // One result's seven perturbed versions may lie close together by chance, so no tolerance is less
+  // than the median over all results.
   const double usual_size = median_of(sizes), usual_tolerance = median_of(tolerances);
   const bool may_skip_terms = has_long_sums(kernel_);
 
@@ -228,7 +232,8 @@ void Reference::add_samples(int param, const std::map<int64_t, Versions>& values
         samples_.push_back({param, offset, make_scalar(type, value), absolute});
       continue;
     }
-    // Where the terms may overflow in their own types, a kernel may or may not.
+    // Skip a result that may overflow in the terms' own types: a correct kernel may or may not
+    // overflow.
     const double spread = spread_of(versions);
     const double tolerance = std::max(tolerance_of(versions), usual_tolerance);
     if (std::isnan(spread) || std::isinf(make_scalar(type, std::abs(value) + tolerance).real()))
@@ -248,7 +253,8 @@ Reference::Verdict Reference::judge(std::span<const Scalar> got) const {
     double excess = INFINITY, deviation = 1;
     if (is_float(kernel_.params[sample.param].type)) {
       const double value = sample.value.real();
-      // A sum that has been regrouped may meet 0 times infinity, or infinities of both signs.
+      // A reassociated sum may give NaN for an infinity: from 0 times infinity, or from infinities
+      // of both signs.
       if (std::isnan(got[i].real()) && (std::isnan(value) || (std::isinf(value) && regroups)))
         continue;
       if (const double error = std::abs(got[i].real() - value); std::isfinite(error)) {

@@ -6,13 +6,13 @@
 
 namespace snell {
 
-/// How much of a kernel's results to evaluate. Two of them always are.
+/// Limits on how many of a kernel's results are evaluated. At least two always are.
 struct Effort {
   double work = 0;      ///< Scalar operations, besides those of the first result.
-  int64_t results = 0;  ///< For each tensor that the kernel writes.
+  int64_t results = 0;  ///< The most results for each tensor that the kernel writes.
   Hash seed = 0;
-  /// Whether to leave out the results that the terms, in their own types, do not get finite and
-  /// accurate.
+  /// Whether to skip the results that are not finite and accurate when the terms are evaluated in
+  /// their own types.
   bool only_accurate = false;
 };
 
@@ -26,7 +26,8 @@ class Reference {
   };
 
   struct Verdict {
-    /// The largest error, relative to the element's size and the others'.
+    /// The largest error, relative to the element's magnitude plus the mean magnitude in its
+    /// tensor.
     double deviation = 0;
     /// The sample that is farthest beyond its tolerance, if any is.
     std::optional<size_t> wrong;

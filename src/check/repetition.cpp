@@ -6,7 +6,7 @@
 namespace snell {
 namespace {
 
-/// A longer period saves nothing, and the product of two might overflow.
+/// Treats a very long period as none (0): it saves no work, and the product of two might overflow.
 int64_t if_short(int64_t period) { return period < INT32_MAX ? period : 0; }
 int64_t common_period(int64_t a, int64_t b) { return if_short(std::lcm(a, b)); }
 

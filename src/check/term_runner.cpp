@@ -12,7 +12,7 @@ namespace {
 
 /// A value at each position of a chunk.
 struct Column {
-  std::vector<Scalar> exact;       ///< The first versions. There is one if it is the same for all.
+  std::vector<Scalar> exact;       ///< The f64 values; only one if it is the same at all positions.
   std::vector<Versions> versions;  ///< Only if `is_rounded`.
   bool is_rounded = false;         ///< Whether any other version differs from the first.
 
@@ -68,7 +68,7 @@ AllowedRounding::AllowedRounding(const Kernel& kernel, const Target& target) {
   if (target.dots.exist && target.dots.digits > 0) levels = target.dots.digits == 1 ? 127 : 16256;
   if (!kernel.operands || !target.matrix.takes(*kernel.operands)) return;
   operands = rounding_of(*kernel.operands);
-  // TF32 has the digits of an f16.
+  // TF32 has as many significant bits as f16.
   operands->unit = std::max(operands->unit, rounding_of(DType::F16).unit);
   const auto in_bytes = [&](const Param& param) {
     return is_byte_float(param.type) && target.matrix.takes(param.type);
@@ -76,13 +76,14 @@ AllowedRounding::AllowedRounding(const Kernel& kernel, const Target& target) {
   sum_bias = std::ranges::any_of(kernel.params, in_bytes) ? 0x1p-10 : 0x1p-13;
 }
 
-/// Terms without the insides of their folds, as a list of operations on columns along one axis.
+/// A term compiled to a list of operations, each of which computes a column of values along one
+/// axis. A fold inside the term is one operation, with a block of its own.
 class TermRunner::Block {
  public:
   struct Node {
     std::function<void(Column&)> compute;
-    bool varies = false;  ///< Along the block's axis.
-    int64_t stamp = -1;   ///< Of the chunk that the column is for.
+    bool varies = false;  ///< Whether it varies along the block's axis.
+    int64_t stamp = -1;   ///< Identifies the chunk that `column` was computed for.
     Column column;
   };
 
@@ -111,7 +112,7 @@ class TermRunner::Block {
     return *known;
   }
 
-  /// The term of a sum, as matrix instructions may compute it.
+  /// An addend of a sum, with its factors rounded as matrix instructions may round them.
   Node& add_product(const Term& term, const Rounding& rounding) {
     if (!is_map(term, Op::Mul)) return add_rounded(add(term), rounding);
     return add_map(term, {&add_rounded(add(term->operands[0]), rounding),
@@ -219,7 +220,7 @@ class TermRunner::Block {
     });
   }
 
-  /// A side that the whole chunk leaves out is not computed, which skips masked folds.
+  /// A branch that no position in the chunk selects is not computed, which skips masked folds.
   Node& add_select(Node& condition, Node& yes, Node& no) {
     return add_node(condition.varies || yes.varies || no.varies, [&, this](Column& y) {
       const Column& holds = column(condition);
@@ -251,7 +252,7 @@ class TermRunner::Block {
     });
   }
 
-  /// Nothing if the function's results are exact, or if rounding is what it does.
+  /// How the result of `op` is rounded. Nothing if it is exact, or if `op` is itself a rounding.
   std::optional<Rounding> rounding_after(Op op, DType type) const {
     if (!is_float(type) || !info(op).continuous || op == Op::Max) return std::nullopt;
     Rounding rounding = rounding_of(type);
@@ -325,8 +326,8 @@ struct TermRunner::Fold {
   /// Each factor that may be small integers, with the product of the others.
   std::vector<std::pair<Block::Node*, Block::Node*>> quantised;
   int64_t extent = 0, period = 0;
-  std::vector<std::pair<const int64_t*, int64_t>> outer;  ///< Its free axes: position and period.
-  std::unordered_map<Hash, Versions> results;             ///< By those positions.
+  std::vector<std::pair<const int64_t*, int64_t>> outer;  ///< Each free axis's position and period.
+  std::unordered_map<Hash, Versions> results;             ///< Memoised by those positions.
 };
 
 TermRunner::TermRunner(const Kernel& kernel, std::span<Elements> tensors,
@@ -395,7 +396,7 @@ Versions TermRunner::add_floats(Fold& fold, int64_t begin, int64_t end) {
     sum.end_block();
     tick_();
   });
-  // Adding in levels errs by a few roundings of the sum of the sizes.
+  // The error of a blocked summation is a few roundings of the sum of the addends' magnitudes.
   constexpr double roundings_in_levels = 8;
   const Rounding rounding = rounding_of(fold.term->type);
   double error = rounding.unit * std::clamp(sum.count() - 1, 0.0, roundings_in_levels);
@@ -414,7 +415,7 @@ Versions TermRunner::run_fold(Fold& fold) {
   if (const auto found = fold.results.find(place); found != fold.results.end())
     return found->second;
 
-  // An enclosing fold may have an axis of the same name.
+  // An enclosing fold's axis may have the same id, so its position is saved and restored.
   int64_t& position = positions_[id_of(fold.term->operands[0]->index[0])];
   const int64_t enclosing = position;
   fold.block.restart();

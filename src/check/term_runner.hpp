@@ -18,10 +18,11 @@ using Tick = std::function<void()>;
 struct AllowedRounding {
   AllowedRounding(const Kernel& kernel, const Target& target);
 
-  std::optional<Rounding> operands;  ///< Of the products that may run on matrix instructions.
-  double sum_bias = 0;               ///< Those instructions truncate their sums.
-  /// What multiplies small integers may be rounded to this many steps up to the largest value in
-  /// its block. 0 if it may not.
+  /// How the operands of products that may run on matrix instructions are rounded.
+  std::optional<Rounding> operands;
+  double sum_bias = 0;  ///< The relative bias from those instructions truncating their sums.
+  /// Activations that multiply quantised weights may be rounded to this many levels between 0 and
+  /// the largest magnitude in their block. 0 if they may not be rounded.
   double levels = 0;
 };
 
@@ -32,7 +33,7 @@ class TermRunner {
 
   /// How the rounding error of a sum may grow with its length.
   struct Chain {
-    DType type;     ///< That each partial sum is rounded to.
+    DType type;     ///< The type that each partial sum is rounded to.
     double growth;  ///< The error is in proportion to this power of the length.
   };
 
@@ -41,7 +42,8 @@ class TermRunner {
              const Target& target, const Tick& tick);
   ~TermRunner();
 
-  /// Says that this fold adds one term after another. Any other adds in levels.
+  /// Marks a fold as accumulated sequentially. Every other fold is assumed to use blocked
+  /// summation.
   void add_chain(const Term& fold, Chain chain) { chains_.emplace(fold->hash, chain); }
   void bind(const Expr& axis, int64_t value) { positions_[id_of(axis)] = value; }
   /// The term at `count` positions of a free axis, from `first`. The other axes must be bound.

@@ -7,7 +7,8 @@
 namespace snell {
 namespace {
 
-/// From 0.5 to 1.5 in size, with either sign. Each version takes its own byte of the hash.
+/// A pseudo-random perturbation of magnitude 0.5 to 1.5, with either sign. Each version uses its
+/// own byte of the hash.
 double move_of(Hash hash, int version) {
   const auto byte = static_cast<int8_t>(hash >> 8 * version);
   return byte / 128.0 + std::copysign(0.5, static_cast<double>(byte));
@@ -18,7 +19,7 @@ double side_of(Hash hash, int version) { return ((hash >> version / 2) ^ version
 
 Hash hash_of_value(const Versions& x) { return mix(0, x[0].bits); }
 
-/// From version 2 on, they lie at the ends of what a right kernel may have computed.
+/// Moves versions 2 and up to the ends of the interval in which a correct kernel's value may lie.
 Versions stretched(Versions x) {
   const double reach = spread_factor * spread_of(x);
   const Hash hash = hash_of_value(x);
@@ -27,7 +28,8 @@ Versions stretched(Versions x) {
   return x;
 }
 
-/// If rounding has taken half of a divisor away in some version, it might take all of it.
+/// If rounding has halved a divisor in some version, it might also make it 0. Version 1 then tries
+/// that.
 Versions perhaps_zero(Versions x) {
   const auto is_halved = [&](Scalar each) { return each.real() / x[0].real() <= 0.5; };
   if (std::ranges::any_of(x, is_halved)) x[1] = Scalar::from_real(0);
@@ -75,7 +77,8 @@ Rounding rounding_of(DType type) {
     case DType::F32:
       return {0x1p-24, 0x1p-149, FLT_MAX};
     default:
-      // The first version is rounded too, so two right results differ by more than one rounding.
+      // In f64 the reference itself is rounded, so two correct results may differ by more than one
+      // rounding.
       return {0x1p-51, 0x1p-1074, DBL_MAX};
   }
 }
@@ -108,7 +111,7 @@ Versions apply_to_versions(Op op, DType result, DType operand, const Versions* x
   if (is_float(operand)) {
     if (op == Op::Div || op == Op::Recip || op == Op::Rsqrt || op == Op::Log2)
       operands[count - 1] = perhaps_zero(x[count - 1]);
-    // A sine is as exact as the reduction of its argument.
+    // The accuracy of a sine or a cosine is limited by the range reduction of its argument.
     if (op == Op::Sin || op == Op::Cos) rounding_of(operand).disturb(operands[0], false);
     if (!info(op).continuous && !compares && !widens) operands[0] = stretched(x[0]);
   }

@@ -1,10 +1,10 @@
 // Arithmetic that shows how much rounding can change a result.
 //
 // Every value has eight versions. The first is computed in f64. In the others, each inexact result
-// is moved up or down by about one rounding error of its own type, and overflows and underflows as
-// that type does. How far the versions end up apart is how far a right kernel may be from the
-// first, whatever cancellation lies between. The moves follow from a hash of the value, so equal
-// values move alike and a tie stays a tie.
+// is perturbed by about one rounding error of its own type, and overflows and underflows as that
+// type does. The spread of the final versions shows how far a correct kernel may be from the first,
+// including the effect of any cancellation. Each perturbation comes from a hash of the value, so
+// equal values are perturbed alike and a tie stays a tie.
 #pragma once
 
 #include <array>
@@ -17,7 +17,7 @@ namespace snell {
 inline constexpr int version_count = 8;
 using Versions = std::array<Scalar, version_count>;
 
-/// A right kernel is within this many times the spread of the first version.
+/// A correct kernel differs from the first version by at most this many times the spread.
 inline constexpr double spread_factor = 6;
 
 /// The largest distance from the first version of a float to another. NaN unless all are finite.
@@ -32,7 +32,8 @@ struct Rounding {
   double largest = 0;
 
   bool is_exact(double x) const;
-  /// Moves every version but the first, unless it is exact and `may_be_exact`.
+  /// Perturbs every version but the first. With `may_be_exact`, values that the type holds exactly
+  /// are left alone.
   void disturb(Versions& x, bool may_be_exact) const;
 };
 Rounding rounding_of(DType type);
@@ -54,7 +55,8 @@ class UnorderedSum {
 
   /// How many of the terms were not 0.
   double count() const { return count_; }
-  /// Moves the versions by `error` times the sum of the terms' sizes, and `bias` times the result.
+  /// The sum, perturbed by `error` times the sum of the addends' magnitudes plus `bias` times the
+  /// result.
   Versions finish(const Rounding& rounding, double error, double bias) const;
 
  private:

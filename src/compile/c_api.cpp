@@ -8,7 +8,7 @@
 struct snell_program {
   snell::Program program;
   snell::Ports ports;
-  std::vector<snell_tensor> inputs, outputs;  ///< Their names are in `ports`.
+  std::vector<snell_tensor> inputs, outputs;  ///< Their names point into `ports`.
 };
 
 struct snell_file {
@@ -50,7 +50,7 @@ std::vector<snell_tensor> declare(const std::vector<Port>& ports) {
   return tensors;
 }
 
-/// Without data, the buffers stand only for their types and shapes.
+/// Unless `with_data`, the buffers carry only types and shapes, and must not be read.
 Buffers wrap_all(const std::vector<Port>& ports, const snell_tensor* tensors, bool with_data) {
   Buffers buffers;
   for (size_t i = 0; i < ports.size(); i++) {

@@ -8,13 +8,13 @@
 namespace snell {
 namespace {
 
-/// In scalar operations, of which a core evaluates about 10⁸ in a second.
+/// Budgets for the reference, in scalar operations. A core evaluates about 10⁸ in a second.
 constexpr double work_for_a_run = 2e7, least_work_for_a_step = 2e4;
-/// A kernel that has not run before gets this much at least.
+/// The least budget for a step on its first run.
 constexpr double work_for_a_new_step = 2e7;
 constexpr int64_t most_results = 1 << 18;
-/// If one result takes more than this, and far more than reading the kernel's operands, the kernel
-/// is checked on data that repeats.
+/// A kernel is checked on periodic data instead of the caller's if one result takes more work than
+/// the first limit, and more than the second for each element of the kernel's parameters.
 constexpr double most_work_on_own_data = 5e8, most_work_for_an_element = 100;
 
 class Checker {
@@ -55,7 +55,7 @@ class Checker {
   /// One of a step's kernels.
   struct Part {
     const Kernel* kernel;
-    size_t first;  ///< Its first parameter's place among the step's.
+    size_t first;  ///< The index of its first parameter in the step's slots.
     std::shared_ptr<Reference> reference;
   };
 

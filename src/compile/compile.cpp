@@ -25,7 +25,8 @@ Device device_for(const Graph& graph) {
   return {"auto"};
 }
 
-/// A copy that later changes do not reach, and that holds no constant but those on the device.
+/// A private copy of the graph, with its live constants moved to the device and the dead ones
+/// dropped.
 Graph placed_on(const Device& device, const Graph& graph) {
   Graph copy;
   GraphData& data = GraphAccess::data(copy) = GraphAccess::data(graph);
@@ -67,7 +68,8 @@ Target target_for(const Device& device, const CompileOptions& options) {
   return target;
 }
 
-/// The cost model's answers hold for one build of it.
+/// The cache key for a graph's cost estimates. It includes the time when Snell was built, since
+/// another build may estimate differently.
 std::string subject_of_notes(const Graph& graph, const Target& target) {
   std::error_code ignored;
   const auto built = std::filesystem::last_write_time(own_executable(), ignored);
@@ -76,7 +78,7 @@ std::string subject_of_notes(const Graph& graph, const Target& target) {
                      graph.str());
 }
 
-/// Gives a space the answers that the cache has for a graph.
+/// Loads a graph's cached cost estimates into a `Space`. `keep` writes them back if they changed.
 class Notes {
  public:
   Notes(const Graph& graph, Backend& backend, Space& space)
@@ -97,7 +99,7 @@ class Notes {
   std::string subject_, recalled_;
 };
 
-/// For each step, its pin or its stored winner if it has one, else the cost model's choice.
+/// Chooses each step's candidate: the pinned one, else the stored winner, else the cost model's.
 Selections select(const Plan& plan, Space& space, Results& results, Backend& backend,
                   const Steering& steering) {
   Selections selections = stored_winners(plan, space, results, backend, steering.pins);
@@ -149,8 +151,8 @@ size_t arena_bytes(const Plan& plan, const Selections& selections) {
   return place(leases);
 }
 
-/// The planner knows nothing of the arena's gaps or of a kernel's own temporaries, so it aims lower
-/// until they fit too.
+/// The planner counts neither the arena's fragmentation nor a kernel's own temporaries. So this
+/// plans again with a lower limit until the whole arena fits.
 std::pair<Plan, Selections> plan_within_limit(const Graph& graph, const CompileOptions& options,
                                               Space& space, Results& results, Backend& backend) {
   constexpr int most_tries = 8;

@@ -1,5 +1,6 @@
-// The compiled file: a container whose description is `Contents`, in the fields that are listed
-// here. Changing a list, or what a kernel expects of its launch, makes a new version.
+// The compiled file: a container whose description is an encoded `Contents`. The `fields` and
+// `fields_of` functions here define the format. Changing one, or changing what a kernel expects of
+// its launch, requires a new format version.
 #include <algorithm>
 
 #include "backends/devices.hpp"
@@ -15,7 +16,7 @@ namespace {
 
 constexpr FileFormat compiled_format{"compiled", 2, size_t{1} << 32};
 
-/// Memory that any number of tensors, of any of the programs, lie in.
+/// The data of a buffer, which any number of tensors in any of the file's programs may share.
 struct Block {
   int64_t bytes = 0;
   std::string checksum;  ///< Empty for zeros, which take no room in the file.
@@ -25,11 +26,11 @@ struct Block {
 struct SavedProgram {
   std::string name, instruction_set, hardware;
   Permissions permissions;
-  std::string graph;  ///< A block's number stands for each tensor's data.
+  std::string graph;  ///< As text, with a block's number in place of each tensor's data.
   Plan plan;
   std::vector<int> blocks;  ///< By slot, or -1.
   std::vector<Hash> steps;
-  std::vector<Routine> routines;  ///< For those steps.
+  std::vector<Routine> routines;  ///< One for each of `steps`.
   Report report;
 
   void fields(auto& visit) {
@@ -109,7 +110,7 @@ Contents read_contents(const Container& file) {
   return contents;
 }
 
-/// Empty if this machine can run the program's code, which is then loaded.
+/// Loads the program's machine code. Returns why it cannot run here, or "" on success.
 std::string load_code_of(SavedProgram& saved, Backend& backend) {
   try {
     if (std::string reason = backend.obstacle(saved.instruction_set); !reason.empty())

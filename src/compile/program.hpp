@@ -1,24 +1,24 @@
-// What is behind a Program.
+// The implementation of a Program.
 #pragma once
 
 #include "runtime/executable.hpp"
 
 namespace snell {
 
-/// What the caller has allowed the compiler. It holds too when a file's graph is compiled again.
+/// The caller's permissions. They are saved, and apply again if a file's graph is recompiled.
 struct Permissions {
   bool libraries = true;
   bool tf32 = false;
   int activation_bits = 0;
 };
 
-/// By node: whether a plan for the whole graph would keep it in memory. The inputs that are named
-/// as `weights` are taken for state.
+/// By node: whether a plan for the whole graph would keep it in memory. The inputs named in
+/// `weights` are treated as state.
 std::vector<bool> stored_nodes(const Graph& graph, const std::set<std::string>& weights,
                                const CompileOptions& options);
 
-/// For a plan from a file, whose steps have no terms: gives them those of a new plan for the graph,
-/// and returns what checks them. Empty if the new plan has other steps.
+/// The steps of a plan from a file have no terms to check against. This plans the graph again,
+/// copies the terms into `plan`, and returns the checker. Empty if the new plan's steps differ.
 StepRunner checker_for_loaded_plan(Plan& plan, const Graph& graph, const Permissions& permissions,
                                    const Device& device);
 
@@ -34,7 +34,7 @@ struct Program::Data {
   Graph graph;  ///< Its own copy, which shares its constants with the plan.
   Permissions permissions;
   Device device;
-  std::string instruction_set;  ///< Of its machine code.
+  std::string instruction_set;  ///< What its machine code was built for.
   Executable executable;
   Report report;
 };

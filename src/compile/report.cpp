@@ -8,7 +8,8 @@
 namespace snell {
 namespace {
 
-/// Without casts, and without repairs, which are made only once for a tile.
+/// The nest's arithmetic operations. Casts are not counted, nor are repairs, which run only once
+/// for each tile.
 double count_operations(const Nest& nest) {
   const auto points = [&](const Term& term) {
     double count = 1;
@@ -24,7 +25,7 @@ double count_operations(const Nest& nest) {
     }
   }
   walk(group(values), [&](const Term& term) {
-    // A dot product of four bytes has three additions.
+    // A dot product of four bytes is four multiplications and three additions.
     if (term->kind == Kind::Map && term->op != Op::Cast && term->op != Op::Bitcast)
       count += points(term) * (term->op == Op::Dot ? 7 : 1);
     return term->kind != Kind::Fold;

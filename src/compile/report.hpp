@@ -1,4 +1,4 @@
-// The account that a compiled program gives of itself.
+// Builds a program's Report: each kernel's terms, rules, schedule and time.
 #pragma once
 
 #include "search/search.hpp"

@@ -11,7 +11,7 @@
 namespace snell {
 namespace {
 
-/// How many boxes one index may take.
+/// The most boxes that are examined for one index.
 constexpr int most_boxes = 2000;
 
 struct Interval {
@@ -33,7 +33,7 @@ Interval product(Interval a, Interval b) {
 Interval combined(Atom::Kind kind, Interval a, Interval b) {
   if (kind == Atom::Kind::Min) return {std::min(a.low, b.low), std::min(a.high, b.high)};
   if (kind == Atom::Kind::Max) return {std::max(a.low, b.low), std::max(a.high, b.high)};
-  b = {std::max<int64_t>(b.low, 1), std::max<int64_t>(b.high, 1)};  // As every divisor is.
+  b = {std::max<int64_t>(b.low, 1), std::max<int64_t>(b.high, 1)};  // Divisors are at least 1.
   const Interval quotient = hull({floor_div(a.low, b.low), floor_div(a.low, b.high),
                                   floor_div(a.high, b.low), floor_div(a.high, b.high)});
   if (kind == Atom::Kind::Div) return quotient;
@@ -131,11 +131,13 @@ void Access::check(std::span<const int64_t> symbols) const {
     count = product(count, {1, std::max<int64_t>(size, 1)});
   }
   for (const Expr& e : index) range_of(e, box, symbols);
-  // A load is made outside the loops that its address does not depend on, even if they are empty.
+  // Loads are hoisted out of the loops that their address does not depend on, even empty ones. So a
+  // load is skipped only if an axis of its own index is empty, or if the shape always is.
   const auto is_empty = [&](int axis) { return sizes[axis] == 0; };
   if (std::ranges::count(shape, Dim(0)) > 0 || std::ranges::any_of(axes_in(index), is_empty))
     return;
-  // Such a load's value is then unused, and no buffer is quite empty.
+  // A load that is hoisted out of an empty loop may read element 0 of an empty axis: its value is
+  // unused, and every buffer has room for one element.
   const int64_t least = std::ranges::count(sizes, 0) > 0 ? 1 : 0;
   for (size_t axis = 0; axis < extents.size(); axis++) {
     const int64_t extent = std::max(evaluate(extents[axis], symbols), least);

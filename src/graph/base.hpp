@@ -1,4 +1,4 @@
-// What every layer uses: errors, hashes and the debug dial.
+// What every layer uses: errors, hashes and the debug level.
 #pragma once
 
 #include <fmt/core.h>
@@ -11,13 +11,13 @@
 
 namespace snell {
 
-/// Throws the error that a user's mistake deserves.
+/// Throws Error, for a user's mistake.
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
   throw Error(fmt::format(format, std::forward<Args>(args)...));
 }
 
-/// States one of Snell's own invariants.
+/// Asserts one of Snell's own invariants: throws InternalError unless it holds.
 inline void ensure(bool holds, const char* what) {
   if (!holds) throw InternalError(std::string("internal error: ") + what);
 }
@@ -68,7 +68,8 @@ struct Overloaded : Cases... {
 template <class... Cases>
 Overloaded(Cases...) -> Overloaded<Cases...>;
 
-/// $SNELL_DEBUG: 1 prints timings and launches, 2 the graph and terms, 3 the search, 4 source.
+/// $SNELL_DEBUG: 1 prints the time of each phase, 2 adds the graph, the plan and the terms, 3 the
+/// decisions of the planner and the search, and 4 the source.
 int debug_level();
 void warn(const std::string& message);
 

@@ -72,7 +72,7 @@ int add_index_fault(GraphData& graph, const Node& node) {
   const bool clamped = is_clamped(graph, graph.nodes[node.operands[1]], last);
   if (clamped && last.min() >= 0) return no_fault;
   const Shape shape = graph.nodes[node.operands[1]].shape;
-  // A clamped index is out of range only in an empty axis, as 0 is.
+  // A clamped index is out of range only if the axis is empty, so checking the index 0 is enough.
   const int index = clamped ? graph.add({Literal{}, DType::I64, shape, {}})
                             : graph.add({Map{Op::Cast}, DType::I64, shape, {node.operands[1]}});
   const auto bound = [&](const Expr& value) {
@@ -83,7 +83,8 @@ int add_index_fault(GraphData& graph, const Node& node) {
   return add_any(graph, graph.add({Map{Op::Or}, DType::Bool, shape, {under, over}}));
 }
 
-/// The scatters that make `next` from `state`. Empty if anything else but views takes part.
+/// The chain of scatters that leads from `state` to `next`. Empty if the chain holds anything but
+/// scatters, views and detaches.
 std::vector<int> scatters_between(const GraphData& graph, int state, int next) {
   std::vector<int> scatters;
   for (int id = next; id != state; id = graph.nodes[id].operands[0]) {
@@ -144,7 +145,8 @@ GraphData with_check_outputs(const GraphData& graph) {
 }
 
 GraphData with_guarded_updates(const GraphData& graph) {
-  // An update by scatters has to stay in place, so its scatters are guarded and not its value.
+  // An update by scatters has to stay in place. So on a failure the scatters' indices are disabled,
+  // instead of selecting between the old value and the new.
   std::set<int> scatters, scattered_states;
   for (const auto& [state, next] : graph.updates) {
     for (const int scatter : scatters_between(graph, state, next)) {

@@ -17,21 +17,21 @@ struct FileFormat {
   size_t longest_description;
 };
 
-/// Of a buffer on the host.
+/// The bytes of a buffer, which must be on the host.
 std::string_view raw_bytes(const Buffer& host);
 inline std::string checksum(std::string_view bytes) { return hex(hash_text(bytes)); }
 
-/// Replaces what is there all at once, and returns when the file would survive a power cut.
+/// Replaces the file atomically, and returns once it would survive a power cut.
 void write_container(const std::filesystem::path& path, const FileFormat& format,
                      std::string_view description, const std::vector<Buffer>& data);
 
 class Container {
  public:
-  /// Lets `use` read the file. An error in there then names it.
+  /// Opens the file and calls `use`. An Error from `use` is thrown again with the file's name.
   static void open(const std::filesystem::path& path, const FileFormat& format,
                    const std::function<void(Container&)>& use);
 
-  /// Of the format that it was written in.
+  /// The version of the format that the file was written in.
   int version() const { return version_; }
   const std::string& description() const { return description_; }
   /// The next tensor, on the host.
@@ -49,14 +49,14 @@ class Container {
   std::string description_;
 };
 
-/// The words of a text, which one byte of white space follows each.
+/// Reads the words of a text. Each word is followed by one byte of white space.
 struct WordReader {
   std::string_view rest;
 
   std::string_view take(size_t length);
   std::string_view word() { return take(rest.find_first_of(" \n")); }
   int64_t number();
-  /// A number from 0 up to, and without, `limit`.
+  /// Reads a number in [0, limit).
   size_t count(size_t limit);
 };
 

@@ -39,9 +39,9 @@ std::pair<int64_t, int64_t> bounds(const Monomial& monomial) {
   return {low, high};
 }
 
-/// Bounding each term on its own cannot see that b * n - b is not negative. A sum of products of
-/// sizes is least where each size is least if, in terms of each one's excess over that, no
-/// coefficient is negative.
+/// A lower bound on a sum of products of sizes, for cases such as b * n - b >= 0 that bounding each
+/// term separately misses. Write each size as its minimum plus an excess, and expand. If no product
+/// of excesses has a negative coefficient, the sum is least where every size is at its minimum.
 std::optional<int64_t> least_at_corner(const std::vector<Monomial>& sum) {
   const auto is_size = [](const AtomPtr& x) { return x->kind != Atom::Kind::Axis && x->min >= 0; };
   const auto of_sizes = [&](const Monomial& m) {

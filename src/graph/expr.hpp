@@ -27,7 +27,7 @@ struct Atom {
   Expr a, b;
   int64_t min = 0, max = 0;
   Hash hash = 0;
-  std::string name;                  ///< A symbol's, for messages alone.
+  std::string name;                  ///< A symbol's name, used only in messages.
   std::shared_ptr<const void> term;  ///< What a loaded atom holds; only the algebra looks inside.
 
   bool is_variable() const { return kind <= Kind::Loaded; }

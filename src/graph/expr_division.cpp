@@ -18,7 +18,8 @@ Expr upper_bound(const Expr& e) {
                                                 [](const AtomPtr& atom) { return atom->min >= 0; });
     Expr product = monomial.coefficient;
     for (const AtomPtr& atom : monomial.atoms) {
-      // Past some length the atom is its own bound: multiplying out would take exponential time.
+      // Once the product is long, keep the atom itself: multiplying out would take exponential
+      // time.
       if (monomials(product).size() > 64) {
         product = product * to_expr(atom);
       } else if (grows && (atom->kind == Kind::Axis || atom->kind == Kind::Loaded)) {
@@ -78,7 +79,8 @@ std::optional<std::pair<int64_t, Division>> drop_low_digits(const Expr& a, const
   return std::nullopt;
 }
 
-/// A size that may be 0 divides only where a tensor is empty, and the result is then unused.
+/// The divisor, raised to at least 1. A size of 0 is a divisor only where a tensor is empty, and
+/// the result is then unused.
 Expr positive(const Expr& b) {
   if (b.max() <= 0) fail("a size is divided by {}", b.str());
   return max(b, 1);
@@ -109,7 +111,7 @@ Dim operator/(const Dim& a, const Dim& b) {
     return whole + digits->second.whole / (b / digits->first);
   const Atom* inner = as_atom(rest);
   if (inner && inner->kind == Kind::Div) return whole + inner->a / (inner->b * b);
-  // The divisor may have been proved positive by more than its bounds.
+  // The divisor may have been proved positive symbolically, while its interval still includes 0.
   const int64_t least = std::max<int64_t>(divisor.min(), 1);
   const int64_t low = divide_bound(rest.min(), rest.min() < 0 ? least : divisor.max());
   const int64_t high = divide_bound(rest.max(), rest.max() < 0 ? divisor.max() : least);

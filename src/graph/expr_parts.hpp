@@ -1,4 +1,4 @@
-// What the two halves of the expression module share.
+// What expr.cpp and expr_division.cpp share.
 #pragma once
 
 #include "graph/expr.hpp"
@@ -6,7 +6,7 @@
 namespace snell {
 
 Monomial make_monomial(int64_t coefficient, std::vector<AtomPtr> atoms);
-/// Completes the atom's hash. An atom whose bounds meet is that constant.
+/// Completes the atom's hash. An atom whose two bounds are equal becomes that constant.
 Expr make_atom(Atom atom);
 
 /// For b > 0.

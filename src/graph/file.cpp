@@ -1,5 +1,5 @@
-// The graph file: a container whose description is words apart by white space, and whose data is
-// that of each constant and state in turn. docs/pytorch.md has the grammar.
+// The graph file: a container whose description is words separated by white space, and whose data
+// is that of each constant and state in turn. docs/pytorch.md has the grammar.
 #include "graph/file.hpp"
 
 #include <algorithm>
@@ -12,7 +12,8 @@ namespace {
 
 using namespace primitive;
 
-// What a file may ask for. Multiplying sums out, and finding names, take more than linear time.
+// Limits on a file, since expanding products of sums and looking up names take more than linear
+// time.
 constexpr FileFormat graph_format{"graph", 2, 256 << 20};
 constexpr int deepest_expression = 200;
 constexpr size_t most_terms = 256;
@@ -217,7 +218,7 @@ class Reader : WordReader {
     symbols_.push_back(graph_.symbol(name, min, max, number()));
   }
 
-  /// A braced list's members are evaluated in order.
+  /// This relies on a braced list's members being evaluated from left to right.
   Primitive primitive(DType type, const Shape& shape) {
     const std::string_view kind = word();
     if (kind == "input") return Input{new_name(kind)};

@@ -62,7 +62,7 @@ class Interpreter {
  private:
   struct Value {
     Index sizes;
-    std::optional<Buffer> data;  // A view has none: broadcasts would be vast.
+    std::optional<Buffer> data;  // Not for a view: a stored broadcast could be huge.
   };
 
   int64_t evaluate_at(const Expr& e, const Index& index) const {

@@ -57,8 +57,8 @@ struct View {
 struct Gather {
   int axis;
 };
-/// (base, indices, values): a copy of base in which [indices[i, j], j] is set to, or raised by,
-/// values[i, j], in order of i, for axis 0.
+/// (base, indices, values): a copy of base in which values[i, j] replaces, or is added to, the
+/// element [indices[i, j], j], in order of i, for axis 0.
 struct Scatter {
   int axis;
   bool add;
@@ -95,8 +95,8 @@ struct GraphData {
   std::vector<Atom> symbols;  ///< By id.
   std::map<std::string, int> outputs;
   std::map<int, int> updates;           ///< From a state's node to its next value.
-  std::unordered_map<Hash, int> known;  ///< So that equal nodes are one node.
-  /// From a bool with no axes, which must be true in every run, to the message if it is not.
+  std::unordered_map<Hash, int> known;  ///< Nodes by hash, so that equal nodes are merged.
+  /// The conditions given to Graph::require, each a scalar bool's node, with their error messages.
   std::map<int, std::string> checks;
   /// What `named_op_of` tells libraries. Nothing below the tensor API reads it.
   struct OpName {
@@ -107,7 +107,9 @@ struct GraphData {
   std::map<int, OpName> names;
   /// The casts to a half that `to` made. Only the tensor API reads it.
   std::set<int> written_casts;
-  bool from_file = false;  ///< Then nobody vouches for its index maps, as the ops do for theirs.
+  /// If so, its index maps are untrusted and must be checked. Those that the ops build are in range
+  /// by construction.
+  bool from_file = false;
 
   /// Verifies the node, and returns its number or that of an equal one.
   int add(Node node);
@@ -115,7 +117,7 @@ struct GraphData {
   std::vector<bool> live() const;
 };
 
-/// How the tensor API and the compiler get behind the public handles.
+/// Gives the tensor API and the compiler access to the internals of Graph and Tensor.
 struct GraphAccess {
   static GraphData& data(const Graph& graph) { return *graph.data_; }
   static Graph graph(const Tensor& tensor);
@@ -124,12 +126,13 @@ struct GraphAccess {
   static Tensor tensor(const Graph& graph, int node);
 };
 
-/// Adds a primitive. Ops report a user's mistakes first, in their own name.
+/// Adds a primitive. An op checks its arguments before it calls this, so that an error names the
+/// op.
 Tensor add_node(const Graph& graph, Primitive primitive, DType type, Shape shape,
                 const std::vector<Tensor>& operands = {});
 
-/// What a node computes for each element of `shape`: integers that must fit in 64 bits, of which
-/// the first ones must also lie within `extents`.
+/// The index expressions that a node evaluates for each element of `shape`. All must fit in 64
+/// bits, and index[i] must lie in [0, extents[i]) for each i that `extents` has.
 struct Access {
   Shape shape;
   std::vector<Expr> index;
@@ -154,7 +157,8 @@ struct Signature {
   std::vector<Port> inputs;
   std::vector<Atom> symbols;
   std::vector<Access> accesses;  ///< To be checked before a run, if the graph is from a file.
-  /// Why a run may fail: for an index, and then for each of the graph's checks in turn.
+  /// The messages of a failed run: for an index out of range, and then for each of the graph's
+  /// checks.
   std::vector<std::string> check_messages = {index_out_of_range};
 
   Signature() = default;
@@ -174,10 +178,10 @@ inline constexpr const char* failed_check_output = "<failed check>";
 inline bool is_hidden_output(std::string_view name) {
   return name == in_range_output || name == failed_check_output;
 }
-/// A copy of the graph with the first of those outputs if it has anything to check, and with the
-/// second if it has more than indices to check.
+/// A copy of the graph with `in_range_output` if it has anything to check, and with
+/// `failed_check_output` if it has checks other than of indices.
 GraphData with_check_outputs(const GraphData& graph);
-/// A copy of the graph in which a run that fails stores nothing that was made after the failure in
+/// A copy of the graph in which a failed run writes nothing that was computed after the failure to
 /// its state or its inputs. Each update then has to wait for the checks before it.
 GraphData with_guarded_updates(const GraphData& graph);
 

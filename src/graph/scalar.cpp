@@ -27,7 +27,7 @@ uint64_t encode(DType type, Scalar value) {
   if (type == DType::F32) return std::bit_cast<uint32_t>(static_cast<float>(x));
   if (type == DType::BF16) return std::bit_cast<uint32_t>(static_cast<float>(x)) >> 16;
   if (type == DType::E5M2) return encode(DType::F16, value) >> 8;
-  if (type == DType::E4M3)  // Over 256, it is an f16 whose exponent's top bit is 0.
+  if (type == DType::E4M3)  // Divided by 256, it is an f16 whose exponent's top bit is 0.
     return (std::signbit(x) ? 0x80 : 0) |
            (std::isnan(x) ? 0x7f : encode(DType::F16, Scalar::from_real(std::abs(x) / 256)) >> 7);
   if (type != DType::F16) return value.bits;

@@ -41,7 +41,7 @@ enum class Op : uint8_t {
   // On words of four bytes. Only the rules make these.
   Dot,     ///< The sum of the bytes' products. They are signed in an i32; a u64 has four i16.
   Lookup,  ///< (two u64 that hold 16 bytes, a word of numbers under 16): those bytes.
-  /// The same for the eight half bytes of a word, lowest first, if no entry is over 127: a u64.
+  /// Lookup for the eight nibbles of a word, lowest first, giving a u64. No entry may exceed 127.
   LookupHalves,
 };
 

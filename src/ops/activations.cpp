@@ -11,7 +11,8 @@ namespace {
 /// The chance that a standard normal number is above `size`, to the precision of `result`.
 Tensor normal_tail(const Tensor& size, DType result) {
   if (result == DType::F64) return erfc(size * (1 / sqrt2)) * 0.5;
-  // Minimax fits of its log2, which fall without end. Their errors in it are 3e-7 and 1e-8.
+  // Minimax fits of the tail's log2, which go to -infinity for large arguments. Their errors in the
+  // tail are 3e-7 and 1e-8.
   const std::vector<double> coarse = {
       -1, -1.15109134, -0.459254712, -5.25611676e-2, 7.39746448e-3, -5.20448724e-4};
   const std::vector<double> fine = {-1,

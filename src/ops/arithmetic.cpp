@@ -36,7 +36,8 @@ bool is_never_zero(const GraphData& graph, int id) {
          is_never_zero(graph, node.operands[1]);
 }
 
-/// Has each run check the divisor of an integer division, unless it cannot be zero.
+/// Prepares the operands of a division. For integers, adds a run-time check that the divisor is not
+/// zero, unless that is known.
 Operands prepare_division(Name op, const TensorLike& a, const TensorLike& b) {
   const Operands x = prepare_numbers(op, a, b);
   Graph graph = x.b.graph();
@@ -53,7 +54,7 @@ Operands prepare_division(Name op, const TensorLike& a, const TensorLike& b) {
 
 Tensor negative(const Tensor& x) { return map(Op::Mul, {literal_like(x, -1), x}); }
 
-/// Where division toward zero, which left `rest`, has gone above the floor.
+/// True where truncating division, whose remainder is `rest`, gave a quotient above the floor.
 Tensor rounded_up(const Tensor& rest, const Tensor& divisor) {
   return (rest != 0) & ((rest < 0) ^ (divisor < 0));
 }

@@ -6,7 +6,8 @@
 namespace snell::ops {
 namespace {
 
-/// Bounds alone lose the tie between n and n / 2 or min(n, 8), so such atoms are opened in turn.
+/// Whether e <= 0 always. Interval bounds lose the relation between n and n / 2 or min(n, 8), so
+/// such atoms are expanded one at a time.
 bool never_positive(const Expr& e) {
   if (provably_less(e, 1)) return true;
   for (const Monomial& term : monomials(e)) {

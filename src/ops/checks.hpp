@@ -16,7 +16,8 @@ bool at_most(const Dim& a, const Dim& b);
 
 /// The axis counted from the start, among the axes of `x` and `extra` more.
 int checked_axis(Name op, const Tensor& x, int axis, int extra = 0);
-/// Sorted; all of them for an empty list. A scalar has none, though it answers to 0 and -1.
+/// The axes in sorted order, or all axes for an empty list. A scalar has none, but accepts 0 and
+/// -1.
 std::vector<int> checked_axes(Name op, const Tensor& x, const AxisList& list);
 /// The same, and none of them can be empty.
 std::vector<int> nonempty_axes(Name op, const Tensor& x, const AxisList& list);

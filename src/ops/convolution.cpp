@@ -104,7 +104,8 @@ Tensor convolve(Name op, const Tensor& x, const Tensor& weight, const Tensor& bi
     if (final_place.max() < 0) refuse("the window is larger than the padded input");
     shape.push_back(max(final_place + 1, 0));
   }
-  // The channels go last, to be read several at a time, unless there are only a few.
+  // In the window, channels go last so that they can be read with vector loads, if their number is
+  // a multiple of 8.
   const int channel = known_divisor(in) % 8 == 0 ? axes : 0;
   window.insert(window.begin() + channel, in);
   shape.insert(shape.end(), {groups, out, numel(window)});

@@ -96,7 +96,7 @@ Tensor ops::as_written(const Tensor& x) {
   if (!is_half(x.dtype()) ||
       !comes_from_written_cast(GraphAccess::data(graph), GraphAccess::node(graph, x)))
     return x;
-  // A half that is read as bits has to be rounded first.
+  // The round trip through bits forces the half to be rounded.
   return same_as(x, bitcast(bitcast(x, DType::I16), x.dtype()));
 }
 

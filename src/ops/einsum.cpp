@@ -132,7 +132,7 @@ Tensor einsum(std::string_view equation, const std::vector<Tensor>& operands) {
     require_same_type("einsum", operands[0], operands[i]);
     Labels needed = parsed.output;
     for (size_t later = i + 1; later < operands.size(); later++) needed += parsed.inputs[later];
-    // What only this operand has is summed before it is multiplied.
+    // Labels that only this operand has are summed out before it is multiplied.
     const Labels shared = needed + (i > 0 ? factors[0].labels : "");
     factors.push_back(contract({{operands[i], parsed.inputs[i]}}, shared, parsed.sizes));
     factors = {contract(factors, needed, parsed.sizes)};

@@ -9,7 +9,7 @@ using namespace ops;
 using std::numbers::ln2, std::numbers::log2e, std::numbers::pi;
 namespace {
 
-/// Beyond this, 1 is lost beside a square, even in f64.
+/// Above this, x² + 1 rounds to x², even in f64.
 constexpr double huge = 0x1p28;
 
 Tensor instruction(const Tensor& x, Op op) {
@@ -69,7 +69,7 @@ Tensor log1p(const Tensor& x) {
 
 Tensor logaddexp(const TensorLike& a, const TensorLike& b) {
   const Operands x = prepare("logaddexp", a, b, true);
-  // Equal infinities have no difference.
+  // The difference of equal infinities would be NaN.
   const Tensor gap = where(x.a == x.b, 0, magnitude(x.a - x.b));
   return as_type(named("logaddexp", {x.a, x.b}, maximum(x.a, x.b) + log1p(exp(-gap))), x.result);
 }
@@ -77,7 +77,7 @@ Tensor logaddexp(const TensorLike& a, const TensorLike& b) {
 Tensor xlogy(const TensorLike& x, const TensorLike& y) {
   const auto [a, b, result] = prepare("xlogy", x, y, true);
   const Tensor product = a * log(b);
-  // This has the slope at a = 0, but would give -0 there.
+  // This form has the right gradient at a = 0, but its value there could be -0.
   const Tensor smooth = where((a == 0) & ((b <= 0) | isinf(b)), 0, product);
   return as_type(same_as(smooth, where((a == 0) & ~isnan(b), 0, product)), result);
 }

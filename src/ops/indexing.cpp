@@ -46,12 +46,12 @@ Tensor write_at(Name op, const Tensor& x, int axis, const Tensor& index, const T
   const auto* tensor = std::get_if<Tensor>(&source.value);
   const Tensor values = tensor ? corner(*tensor, index.shape())
                                : filled(op, x.graph(), index.shape(), source, x.dtype());
-  // One element for each row of a tensor that holds no data: the result need not be stored.
+  // A scatter of one element into each row of a literal becomes a select, which need not be stored.
   Shape one_each = x.shape();
   one_each[axis] = 1;
   if (primitive_of(x).op == "literal" && index.shape() == one_each && numel(x.shape()).min() > 0) {
     const Tensor places = iota(x.graph(), x.shape(), make_axis(axis, x.size(axis)), DType::I64);
-    // Looking the places up has the run check them.
+    // The gather is there so that the run checks the indices' range.
     return where(places == gather(places, axis, index), add ? x + values : values, x);
   }
   return add_node(x.graph(), primitive::Scatter{axis, add}, x.dtype(), x.shape(),
@@ -112,7 +112,7 @@ Tensor scatter_reduce(const Tensor& x, int axis, const Tensor& index, const Tens
     const Tensor total = add_up(widen(x), widen(source));
     if (reduction == "sum") return as_type(total, x.dtype());
     const Tensor count = add_up(ones(x.graph(), x.shape(), DType::I64), 1);
-    // No count is zero, and clamping it spares each run the check of that.
+    // No count is zero, and the clamp shows that, so the division needs no run-time check.
     return as_type(is_float(x.dtype()) ? total / count : floor_divide(total, clamp(count, 1)),
                    x.dtype());
   }
@@ -147,7 +147,7 @@ Tensor masked_scatter(const Tensor& x, const Tensor& mask, const Tensor& source)
   require_bool("masked_scatter", "mask", mask);
   require_same_type("masked_scatter", x, source);
   const Tensor chosen = Common("masked_scatter", {x, mask}).as(mask, DType::Bool);
-  // The element put in front is for the places before the first chosen one.
+  // The padding in front is read by the positions before the first true element of the mask.
   const Tensor turns = cumsum(flatten(chosen), 0, index_type(numel(chosen.shape())));
   return where(chosen, reshape(gather(pad(flatten(source), {1, 0}), 0, turns), chosen.shape()), x);
 }
@@ -155,7 +155,7 @@ Tensor masked_scatter(const Tensor& x, const Tensor& mask, const Tensor& source)
 Tensor one_hot(const Tensor& ids, const Dim& classes) {
   require_integer("one_hot", "ids", ids);
   require_sizes("one_hot", {classes});
-  // Looking the ids up has the run check them.
+  // The lookup is there so that the run checks the ids' range.
   const Tensor all = arange(ids.graph(), classes);
   return as_type(embedding(ids, unsqueeze(all, 1)) == all, DType::I64);
 }

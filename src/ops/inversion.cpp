@@ -1,5 +1,6 @@
-// Turning a view round. Its index map is solved for the view's own axes, which leaves another view
-// and a sum over what the equations do not fix: a broadcast's axes, a window's taps.
+// The transpose of a view, for gradients. The view's index map is solved for its own axes. That
+// gives another view, and a sum over what the equations leave free: a broadcast's axes, a window's
+// taps.
 #include <algorithm>
 
 #include "ops/primitives.hpp"
@@ -9,7 +10,7 @@ namespace snell {
 using namespace ops;
 namespace {
 
-/// Axes with lower ids are unknown. These are places in the view's operand.
+/// Axes with lower ids are the unknowns. Those from this id on index the view's operand.
 constexpr int first_place = 1000;
 
 class Inversion {
@@ -31,7 +32,8 @@ class Inversion {
     }
   }
 
-  /// The view's axes, from a place and the unknowns, wherever no guard is negative.
+  /// `solution` gives the view's axes in terms of the operand's index and the `unknowns` that
+  /// remain. It holds wherever no guard is negative.
   std::vector<Expr> solution, guards, unknowns;
 
  private:
@@ -63,7 +65,8 @@ class Inversion {
     guards.insert(guards.end(), {value, extent(unknown) - 1 - value});
   }
 
-  /// step * unknown + rest = right. A leading digit is best, and else the longest unknown.
+  /// Solves step * unknown + rest = right. Prefers an unknown with 0 <= rest < step, and else the
+  /// one with the largest extent.
   bool solve_linear(const Expr& left, const Expr& right) {
     struct {
       Expr unknown, step, rest;
@@ -92,7 +95,7 @@ class Inversion {
     return true;
   }
 
-  /// What a quotient or a remainder has lost becomes a new unknown.
+  /// Inverts a division or a remainder. The part that it discarded becomes a new unknown.
   bool undo_division(const Expr& left, const Expr& right) {
     const Expr bare = left - offset_of(left), value = right - offset_of(left);
     const Atom* atom = as_atom(bare);
@@ -123,7 +126,7 @@ class Inversion {
   int next_id_;
 };
 
-/// Right for any map, and linear, but serial.
+/// The fallback: correct for any index map and linear in work, but serial.
 Tensor sum_by_scatter(const primitive::View& map, const Shape& source, const Tensor& values) {
   const Shape shape = values.shape();
   const Expr place = max(min(flatten(map.index, source), numel(source) - 1), 0);

@@ -116,7 +116,8 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target, std::string_vie
   }
   const Tensor ignored = as_type(target, DType::I64) == ignore_index;
   const Tensor classes = unsqueeze(where(ignored, 0, target), axis);
-  // Only the one element of log_softmax, whose gradient then needs no sum along the classes.
+  // Compute only the target's element of log_softmax, so that the gradient needs no sum over
+  // classes.
   const Tensor shifted = widen(logits) - detach(reduce(Op::Max, widen(logits), {axis}, true));
   const Tensor picked = gather(shifted, axis, classes) - log(sum(exp(shifted), axis, true));
   const Tensor losses = where(ignored, 0, -squeeze(picked, axis));
@@ -144,7 +145,8 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
                            : size.constant() ? TensorLike(1 / std::sqrt(*size.constant()))
                                              : rsqrt(full(query.graph(), {}, size, keys.dtype()));
   const Tensor scores = apply_masks(op, products * scale, options);
-  // Rounding the weights as a half-precision softmax would lets matrix instructions multiply them.
+  // Round the weights to the query's type, as a half-precision softmax would, so that matrix
+  // instructions can multiply them.
   const auto mix = [&](const Tensor& by) {
     const Tensor weights = widen(as_type(softmax(by, -1), query.dtype()));
     return dot_matrices(weights, values);

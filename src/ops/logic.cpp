@@ -7,7 +7,8 @@ namespace snell {
 using namespace ops;
 namespace {
 
-/// The two sides of a comparison. Beside an 8-bit float, a number might not keep its size.
+/// The two sides of a comparison, in a common type. 8-bit floats are compared in f32, since a
+/// number on the other side might not fit in 8 bits.
 std::vector<Tensor> sides(Name op, const TensorLike& a, const TensorLike& b) {
   const Common common(op, {a, b});
   const DType type = is_byte_float(common.type) ? DType::F32 : common.type;

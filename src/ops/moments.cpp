@@ -8,8 +8,8 @@ namespace snell {
 using namespace ops;
 namespace {
 
-/// The power of two that is nearest below the largest element's size, if it and its reciprocal are
-/// normal numbers. Dividing by it is exact, and keeps squares from overflow and underflow.
+/// The largest magnitude rounded down to a power of two, clamped so that it and its reciprocal are
+/// normal numbers. Dividing by it is exact, and keeps squares from overflowing or underflowing.
 Tensor unit_of_elements(const Tensor& x, const std::vector<int>& axes) {
   const bool is_f64 = x.dtype() == DType::F64;
   const Tensor largest = reduce(Op::Max, magnitude(detach(x)), axes, true);

@@ -5,13 +5,15 @@
 
 namespace snell::ops {
 
-/// Moments along some axes, which the sums keep. They are taken about one of the elements: so an
-/// offset that all elements share costs no digits, and equal elements have exactly no variance.
+/// Moments along some axes, which are kept with size 1. One of the elements is subtracted first, so
+/// that an offset common to all of them costs no precision, and equal elements have a variance of
+/// exactly 0.
 struct Moments {
   /// `x` is in its working type.
   Moments(const Tensor& x, const std::vector<int>& axes);
 
-  /// Its error is small beside the elements' spread, but need not be small beside itself.
+  /// Its error is small relative to the elements' spread, but not always relative to the mean
+  /// itself.
   Tensor mean;
   Tensor centred;
   Tensor sum_of_squares;  ///< Of the centred elements.

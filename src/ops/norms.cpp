@@ -93,7 +93,8 @@ Tensor batch_norm(const Tensor& x, const Tensor& mean, const Tensor& var, const 
   };
   Tensor scale = rsqrt(channels("variance", var) + eps);
   if (weight.defined()) scale = scale * channels("weight", weight);
-  // The mean goes first: scaled by itself, a large one would take the result's digits with it.
+  // Subtract the mean before scaling: scaling a large mean separately would lose digits to
+  // cancellation.
   const Tensor scaled = (wide - channels("mean", mean)) * scale;
   return as_type(bias.defined() ? scaled + channels("bias", bias) : scaled, x.dtype());
 }

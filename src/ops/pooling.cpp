@@ -11,7 +11,7 @@ struct Slide {
   Expr first;
   int64_t dilation = 1;
   Expr end;      ///< No position from here on is in the window.
-  Expr divisor;  ///< Its factor in an average's.
+  Expr divisor;  ///< This axis's factor in the divisor of an average.
 };
 
 int first_pooled_axis(Name op, const Tensor& x, size_t axes) {
@@ -95,7 +95,7 @@ Tensor windows(const Tensor& x, const std::vector<Slide>& slides, Scalar fill) {
   return guarded_view(x, shape, index, fill, guards);
 }
 
-/// A small window is written out, which makes its pooling elementwise.
+/// Reduces the last axis. A small window is unrolled, which makes its pooling elementwise.
 Tensor fold_window(Op op, const Tensor& x) {
   constexpr int64_t small = 9;
   const std::optional<int64_t> size = x.size(-1).constant();
@@ -113,7 +113,8 @@ ValuesAndIndices greatest(const Tensor& x, const std::vector<Slide>& slides) {
   const Expr offset = flatten(splice(make_axes(x.shape()), 0, begin, {}), plane);
   const DType type = index_type(numel(plane));
   const Tensor place = windows(iota(x.graph(), x.shape(), offset, type), slides, {-1});
-  // Only what is compared with a fold of itself is sure to keep its bits.
+  // Compare with a real reduction and not the unrolled one: only then are both sides sure to have
+  // the same bits.
   const Tensor wins = (seen == reduce(Op::Max, seen, {x.dim()}, true)) & (place >= 0);
   // The last NaN wins, else the first of the greatest values.
   const Tensor rank = where(isnan(seen), place, where(wins, ~place, identity(Op::Max, type).bits));

@@ -63,7 +63,8 @@ Dim count_along(const Tensor& x, const std::vector<int>& axes) {
 }
 
 Tensor reduce(Op op, const Tensor& x, const std::vector<int>& axes, bool keepdim) {
-  // A large reduction takes its last axis alone: a product inside it then keeps a free axis.
+  // A large reduction reduces its last axis separately, so that a matrix product inside it keeps a
+  // free axis.
   constexpr int64_t large = 1 << 16;
   const Dim count = count_along(x, axes);
   Tensor result = x;

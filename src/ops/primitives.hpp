@@ -14,7 +14,8 @@ constexpr bool is_half(DType type) { return type == DType::F16 || type == DType:
 constexpr DType working_type(DType type) {
   return is_half(type) || is_byte_float(type) ? DType::F32 : type;
 }
-/// A cast within an op. Unlike the caller's own `to`, it never obliges a half to be rounded.
+/// A cast inside an op's implementation. Unlike a user's `to`, it never forces a half to be
+/// rounded.
 Tensor as_type(const Tensor& x, DType type);
 /// `x`, but sure to be rounded if it is a half that the caller has made with `to`.
 Tensor as_written(const Tensor& x);
@@ -45,7 +46,8 @@ Tensor reduce(Op op, const Tensor& x, const std::vector<int>& axes, bool keepdim
 /// Puts the sorted `axes` back, with size 1.
 Tensor restore_axes(const Tensor& x, const std::vector<int>& axes);
 
-/// Returns `result`, and has `named_op_of` say this of it, in place of any earlier name.
+/// Returns `result`, and records the op and operands that `named_op_of` reports for it, in place of
+/// any earlier ones.
 Tensor named(Name op, const std::vector<Tensor>& operands, const Tensor& result, int axis = 0);
 
 /// Every prefix of an Add, Mul or Max.

@@ -29,7 +29,8 @@ Shape shape_of(Name op, const std::vector<TensorLike>& arguments) {
   return shape;
 }
 
-/// Tensors with axes decide; then 0-d tensors, then numbers, may each raise the kind.
+/// The promoted type. Tensors with axes decide it. Then 0-d tensors, and then numbers, change it
+/// only if they are of a higher kind (bool, integer, float).
 DType type_of(Name op, const std::vector<TensorLike>& arguments) {
   std::optional<DType> tiers[3];
   for (const TensorLike& x : arguments) {
@@ -86,7 +87,7 @@ Common::Common(Name op, const std::vector<TensorLike>& arguments)
       type(type_of(op, arguments)) {}
 
 Tensor Common::as(const TensorLike& x, DType wanted) const {
-  // Promotion to another type is a cast that the caller has written, if without words.
+  // An implicit promotion counts as a cast that the user wrote, so it rounds as `to` does.
   const bool is_promoted = as_tensor(x) && as_tensor(x)->dtype() != type;
   return spread(graph, shape, is_promoted ? as_written(*as_tensor(x)) : x, wanted);
 }

@@ -11,7 +11,7 @@ Tensor on_reals(const Tensor& x, const std::function<Tensor(const Tensor&)>& fun
 /// The same, and leaves the op's name on the result.
 Tensor on_reals(Name op, const Tensor& x, const std::function<Tensor(const Tensor&)>& function);
 
-/// A power under 1 of what is never negative. It counts as flat at 0.
+/// x to a power under 1, for x >= 0. Its gradient at 0 is taken to be 0.
 Tensor root(const Tensor& x, double exponent);
 
 /// The coefficients start with the constant.

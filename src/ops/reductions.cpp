@@ -16,7 +16,8 @@ Tensor first_greatest(Name op, const Tensor& x, std::optional<int> axis, bool ke
   const Dim extent = x.size(axes[0]);
   const DType type = index_type(extent);
   if (size_of(x.dtype()) <= 4 && type == DType::I32) {
-    // With its index in the same word, a value is read once, and so need not be stored.
+    // Pack each value and its index into one word, so that the value is read once and need not be
+    // stored.
     const Tensor to_end =
         iota(x.graph(), x.shape(), extent - 1 - make_axis(axes[0], extent), DType::I64);
     const Tensor words = as_type(ordered_keys(x), DType::I64) << 32 | to_end;

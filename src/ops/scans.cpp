@@ -35,7 +35,8 @@ ValuesAndIndices running_greatest(Name op, const Tensor& x, int given_axis) {
 }  // namespace
 
 Tensor ops::scan(Op op, const Tensor& x, int axis) {
-  // A Scan takes its axis in one thread. A few long rows are cut into many short ones.
+  // A Scan runs along its axis in one thread. So if there are few rows and they are long, cut them
+  // into many short blocks.
   constexpr int64_t block = 64, long_row = 1024, many_rows = 4096;
   const Dim length = x.size(axis);
   if (typical(length) <= long_row || typical(numel(x.shape())) / typical(length) >= many_rows)

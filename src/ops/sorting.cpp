@@ -74,7 +74,7 @@ Tensor sort_words(const Dim& length, const Dim& count, const Words& extended) {
   int64_t run = std::min(longest, counted_run);
   int64_t needed = run;
   while (needed < std::min(count.max(), longest)) needed *= 2;
-  // Runs that are cut short must be whole.
+  // If merged runs will be truncated to `needed` words, pad the length to a multiple of that.
   const int64_t unit = needed < longest ? needed : run;
   Tensor words = sort_runs(extended(ceil_div(length, unit) * unit), run);
   for (int64_t covered = run; covered < longest; covered *= 2) {
@@ -143,7 +143,8 @@ ValuesAndIndices first_in_order(Name op, const Tensor& x, int axis, std::optiona
   }
   const Tensor rows = movedim(x, axis, -1), keys = ordered_keys(rows);
   const Tensor order = order_of(descending ? ~keys : keys, count.value_or(length));
-  // A half might otherwise keep digits that its key lacks, and so be out of order.
+  // Gather a half as bits. Otherwise it might keep f32 digits that its key lacks, and be out of
+  // order.
   const Tensor values = same_as(
       at(rows, order),
       is_half(x.dtype()) ? bitcast(at(bitcast(rows, I16), order), x.dtype()) : at(rows, order));
@@ -207,7 +208,7 @@ Tensor searchsorted(const Tensor& sorted, const Tensor& values, bool right) {
   }
   const Dim length = sorted.size(-1);
   const Tensor none = zeros(values.graph(), values.shape(), index_type(2 * length));
-  // The element put behind is read in place of those of an empty axis.
+  // If the axis may be empty, pad it with one element for the search to read.
   const Tensor table = length.min() > 0 ? sorted : pad(sorted, {0, 1});
   const auto is_before = [&](const Tensor& count) {
     const Tensor place = clamp_index(count - 1, table.size(-1));
@@ -227,7 +228,7 @@ Tensor ops::scatter_by_sorting(const Tensor& x, int axis, const Tensor& index, c
   const Tensor given = lifted(index), values = lifted(source);
   const int last = x.dim() - 1;
   const Tensor places = positions(x.graph(), resized(given, x.size(axis)), last);
-  // Looking the indices up has the run check them.
+  // The gather is there so that the run checks the indices' range.
   const auto [sorted, order] = sort(gather(places, last, given));
   const Tensor totals =
       scan_by_doubling(at(values, broadcast(order, values.shape())), last, combine, sorted);

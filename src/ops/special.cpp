@@ -38,7 +38,7 @@ Tensor bernoulli_series(const Tensor& x, const Weight& weight) {
 Tensor positive_lgamma(const Tensor& x) {
   const Tensor series = bernoulli_series(x, [](double n) { return 1 / (n * (n - 1)); });
   const Tensor stirling = (x - 0.5) * (log(x) - 1) + (std::log(2 * pi) - 1) / 2 + series / x;
-  // gamma(x + 1) = x * gamma(x) leads to a point beside 2, where lgamma is 0.
+  // gamma(x + 1) = x * gamma(x) reduces the argument to a point near 2, where lgamma is 0.
   const Tensor whole = round(x), rest = x - whole;
   Tensor steps = where(whole == 0, x * (x + 1), where(whole == 1, x, 1));
   for (int k = 2; k < far; k++) steps = where(whole > k, steps * (rest + k), steps);

@@ -36,7 +36,7 @@ struct Subscript {
       const Tensor astray = (wrapped < 0) | (wrapped >= size);
       outside = i == 0 ? astray : outside | astray;
     }
-    // An index that is out of its own range must not pass for one in the next row.
+    // An index that is out of range on its own axis must not alias a valid element of the next row.
     if (count > 1) place = where(outside, -1, place);
   }
 

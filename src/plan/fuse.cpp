@@ -17,12 +17,12 @@ constexpr int lookahead = 8;
 struct Summary {
   int terms = 0;
   int folds = 0;
-  int arithmetic = 0;  ///< Leaving out casts of loads.
-  int dearest = 0;     ///< Of its operations.
+  int arithmetic = 0;  ///< The total cost of its operations, without casts of loads.
+  int dearest = 0;     ///< The cost of its most expensive operation.
   bool has_floats = false;
   bool only_moves_floats = true;
-  double volume = 0;       ///< Of its largest term.
-  std::vector<int> loads;  ///< By parameter: at how many different indices.
+  double volume = 0;       ///< How many values its largest fold body or store has.
+  std::vector<int> loads;  ///< By parameter: how many different indices it is loaded at.
 };
 
 Summary summarise(const Kernel& kernel) {
@@ -52,7 +52,7 @@ Term inlined(const Region& consumer, int param, const Region& producer,
   const Term value = renumber_params(producer.store()->operands[0], numbers);
   const std::vector<Expr>& axes = producer.store()->index;
   return rewrite(consumer.kernel->root, [&](const Term& t, Rewriter& self) {
-    // A half is loaded and widened, and is computed wide.
+    // A half is loaded and then cast to f32. The producer computes in f32, so replace the cast too.
     const Term& read =
         is_map(t, Op::Cast) && t->operands[0]->type != value->type ? t->operands[0] : t;
     if (read->kind != Kind::Load || read->id != param) return self.descend(t);
@@ -82,20 +82,21 @@ class Fuser {
       if (movable(t) && is_used_once(t)) inline_everywhere(t);
     }
     set_prices();
-    // What ends a fold joins it before it can be spread over its own users. This adds no work, so
-    // only a clear loss in the estimate counts against it.
+    // Fuse a reduction with its epilogue before the epilogue is copied into consumers. This adds no
+    // work, so it is refused only if the estimate is clearly worse.
     for (int t = 0; t < count; t++) {
       if (movable(t) && !regions_.tensors[t].constant && is_only_finished(t))
         inline_if_faster(t, 1, 1.25);
     }
-    // A map that is clearly better not stored goes first. Once a fold has been inlined into it for
-    // a small gain, it would be too dear to repeat.
+    // Next, inline the elementwise tensors for which that is a clear gain. If a reduction were
+    // first inlined into one of them for a small gain, it would become too expensive to recompute.
     for (int t = count; t-- > 0;) {
       if (movable(t) && !regions_.tensors[t].constant &&
           summary(regions_.list.at(2 * t)).folds == 0)
         inline_if_faster(t, 1, 0.9);
     }
-    // Once a fold and its user have both inlined what they read, they may share that work.
+    // The second pass retries what the first refused: once a reduction and its consumer have both
+    // inlined their operands, they may have work in common.
     for (const int most : {lookahead, 1}) {
       for (int t = count; t-- > 0;) {
         drop_if_unused(t);
@@ -119,9 +120,10 @@ class Fuser {
     return entry->second;
   }
 
-  /// Memory counts too. Making a tensor is dearer the more it outgrows all that it is made from,
-  /// so that a program's memory does not grow with the square of its inputs. A product with
-  /// weights that are state only grows in step with them.
+  /// Sets the factor by which each tensor's time is multiplied if it is stored. The factor rises as
+  /// the tensor outgrows the inputs that it comes from, so that a program's memory does not grow
+  /// with the square of its inputs. A product with weights that are state is exempt: it grows only
+  /// linearly with them.
   void set_prices() {
     constexpr double dearest = 8;
     std::vector<double> origins;
@@ -137,7 +139,8 @@ class Fuser {
         for (const int x : reads) origin += origins[x];
       }
       origins.push_back(std::min(origin, elements));
-      // What a fold makes of it has to be stored in any case.
+      // The result of a reduction over this tensor is stored in any case, so only growth beyond
+      // that size is penalised.
       double result = 0;
       for (const int id : users_[t]) {
         const Region& user = regions_.list.at(id);
@@ -148,7 +151,8 @@ class Fuser {
     }
   }
 
-  /// Views, padding, masks, and constants that are smaller in the form they came in.
+  /// Whether the tensor is cheap enough to recompute in every consumer: a view, padding, a mask, or
+  /// a constant that is smaller in its original form, such as quantised weights.
   bool is_free_to_repeat(int t) {
     const Region& region = regions_.list.at(2 * t);
     const Summary& own = summary(region);
@@ -175,7 +179,7 @@ class Fuser {
            summary(user).volume <= summary(region).volume;
   }
 
-  /// Whether its one user turns each of its elements into one element.
+  /// Whether the tensor's only consumer is an epilogue: it turns each element into one element.
   bool is_only_finished(int t) {
     if (users_[t].size() != 1) return false;
     const Region& user = regions_.list.at(*users_[t].begin());
@@ -189,7 +193,8 @@ class Fuser {
     return one_to_one;
   }
 
-  /// Whether a user would repeat so much of its work that no estimate is needed.
+  /// Whether a consumer would recompute this reduction so often that inlining can be refused
+  /// without asking the cost model.
   bool is_hopeless(int t) {
     constexpr double widest_tile = 64;
     const double own = summary(regions_.list.at(2 * t)).volume;
@@ -199,7 +204,8 @@ class Fuser {
              double repeats = 1;
              walk(user.store(), [&](const Term& term) {
                if (term->kind != Kind::Load || term->id != user.param_of(t)) return true;
-               // Only inside a fold: elsewhere a job's own loop can keep the value.
+               // Only loads inside a fold count. Elsewhere a job can compute the value once,
+               // outside its loop.
                if (term->axes.empty() || id_of(term->axes[0]) >= 0) return true;
                double unused = 1;
                for (const Expr& axis : user.store()->axes)
@@ -212,8 +218,9 @@ class Fuser {
            });
   }
 
-  /// A sum that is made twice may differ in its last bits, and so exceed its own maximum. The
-  /// exponential of the difference must not be stored from it.
+  /// Whether inlining would compute a sum twice, for its maximum and for a stored exp(sum -
+  /// maximum). The two copies may differ in their last bits, so the sum could exceed its own
+  /// maximum.
   bool meets_its_maximum(int t) {
     if (!regions_.maximised[t] || summary(regions_.list.at(2 * t)).folds == 0) return false;
     int loads = 0;
@@ -236,7 +243,7 @@ class Fuser {
     return exponential && loads > 1;
   }
 
-  /// A fold would cost an update its work in place.
+  /// Don't inline a reduction into a state update: the update could no longer run in place.
   bool feeds_an_update(int t) {
     return summary(regions_.list.at(2 * t)).folds > 0 &&
            std::ranges::any_of(users_[t], [&](int id) {
@@ -250,7 +257,8 @@ class Fuser {
     double before = 0, after = 0;
   };
 
-  /// Inlines it, unless that is ruled out, and gives the seconds of the regions that changed.
+  /// Inlines tensor `t`, unless that is ruled out. Returns the estimated seconds of the regions
+  /// that changed, before and after.
   std::optional<Costs> try_inlining(int t, Undo& undo) {
     const size_t mark = undo.size();
     if (users_[t].size() > max_users || (price_[t] == 1 && is_hopeless(t)) ||
@@ -269,7 +277,8 @@ class Fuser {
     return costs;
   }
 
-  /// Inlining one tensor may pay only once those that it needs are inlined too.
+  /// Inlines `first` if the estimate falls below `slack` times the old one. That may happen only
+  /// once its operands are inlined too, so up to `most` tensors are tried together.
   void inline_if_faster(int first, int most, double slack) {
     Undo undo;
     std::set<int> frontier = {first};
@@ -304,7 +313,8 @@ class Fuser {
     restore(undo, 0);
   }
 
-  /// Together they change the estimate by `change`. But one's gain may only hide another's loss.
+  /// Inlining all of `chosen` changes the estimate by `change`. One tensor's gain may hide
+  /// another's loss, so this leaves out each tensor without which the estimate is better.
   void inline_those_that_pay(std::vector<int> chosen, double change) {
     Undo undo;
     for (const int spared : std::vector(chosen.begin(), chosen.end() - 1)) {
@@ -341,7 +351,8 @@ class Fuser {
     return true;
   }
 
-  /// Memoised by structure, so that equal layers cost what one does.
+  /// The consumer with tensor `t` inlined. Memoised by the kernels' structure, so that a model's
+  /// repeated layers are composed only once.
   Region compose(const Region& consumer, int t) {
     const Region& producer = regions_.list.at(2 * t);
     const int param = consumer.param_of(t);
@@ -376,7 +387,7 @@ class Fuser {
     }
   }
 
-  /// A region with no kernel removes the old one.
+  /// Replaces region `id`, or removes it if `region` has no kernel.
   void set(int id, Region region) {
     link(id, regions_.list[id], false);
     link(id, region, true);
@@ -394,7 +405,7 @@ class Fuser {
 
   Regions& regions_;
   const CostModel& cost_;
-  std::vector<std::set<int>> users_;  ///< By tensor.
+  std::vector<std::set<int>> users_;  ///< By tensor: the regions that read it.
   std::vector<double> price_;
   std::unordered_map<Hash, Summary> summaries_;
   std::unordered_map<Hash, Composed> composed_;

@@ -1,5 +1,5 @@
-// Two regions that read the same data, or of which one reads the other's result, become one kernel
-// with the results of both.
+// Multi-output fusion. Two regions become one kernel that stores the results of both, if they read
+// the same data or if one reads the other's result.
 #include <algorithm>
 #include <set>
 
@@ -10,7 +10,7 @@ namespace {
 
 using Renaming = std::map<int, Expr>;
 
-/// From the store's axes to an index at which it is read.
+/// Maps each axis of the store to its expression in `index`, where the stored tensor is read.
 Renaming renaming(const Term& store, const std::vector<Expr>& index) {
   Renaming renamed;
   for (size_t axis = 0; axis + 1 < store->index.size(); axis++) {
@@ -35,7 +35,8 @@ bool reads_each_once(const Term& load, const Shape& shape) {
   return rest == 0 && stride == numel(shape);
 }
 
-/// Each axis of `guest` as one of `host` with its extent, so that the two share the most loads.
+/// Maps each axis of `guest` to an axis of `host` with the same extent, choosing the mapping under
+/// which the two share the most loads.
 std::optional<Renaming> sharing_loads(const Term& guest, const Term& host) {
   constexpr size_t most_axes = 5;
   if (guest->axes.size() > host->axes.size() || host->axes.size() > most_axes) return std::nullopt;
@@ -63,8 +64,9 @@ std::optional<Renaming> sharing_loads(const Term& guest, const Term& host) {
   return best;
 }
 
-/// The stores of `host` and then those of `guest`, on the axes of `host`, or null. The two number
-/// their parameters alike, and each one's first store has all of its axes.
+/// The stores of `host` and then those of `guest`, all on the axes of `host`; null if they cannot
+/// be combined. Both must use the same parameter numbers, and the first store of each must have all
+/// of that kernel's axes.
 Term on_common_axes(const Term& guest, const Term& host, const std::vector<Param>& params) {
   constexpr int most_terms = 400;
   const Term& first = guest->operands[0];
@@ -77,7 +79,8 @@ Term on_common_axes(const Term& guest, const Term& host, const std::vector<Param
   if (!axes) axes = sharing_loads(guest, host);
   if (!axes) return nullptr;
   const Term moved = substitute(guest, *axes);
-  // With no element along one of the other axes, no job would run.
+  // If an axis that only the host uses were empty, no job would run, not even for the guest's
+  // stores.
   bool possible = std::ranges::all_of(host->axes, [&](const Expr& axis) {
     return depends_on(moved, axis) || extent_of(axis).min() > 0;
   });
@@ -86,7 +89,7 @@ Term on_common_axes(const Term& guest, const Term& host, const std::vector<Param
     terms++;
     const auto made = std::ranges::find(moved->operands, t->id, &TermNode::id);
     if (t->kind != Kind::Load || made == moved->operands.end()) return self.descend(t);
-    // Any other element is another job's.
+    // The host may read only the element that this job stores: other jobs compute the others.
     possible &= std::equal(t->index.begin(), t->index.end(), (*made)->index.begin());
     return cast(t->type, (*made)->operands[0]);
   });
@@ -128,7 +131,7 @@ class Joiner {
     return std::ranges::any_of(region.writes(), [&](int t) { return regions_.replaced[t] >= 0; });
   }
 
-  /// The nearest regions before it that make or read one of its large operands.
+  /// The nearest earlier regions that write or read one of this region's large operands.
   std::set<int> neighbours(int id) const {
     constexpr int nearest = 3;
     const Region& region = regions_.list.at(id);
@@ -143,7 +146,8 @@ class Joiner {
     return found;
   }
 
-  /// Which of the two's places both can run at, without costing another region its work in place.
+  /// Where in the order the joined kernel can run: at `late`, at `early`, or at neither. The move
+  /// must not stop another region from running in place.
   std::optional<int> common_place(int early, int late) const {
     const Region &first = regions_.list.at(early), &second = regions_.list.at(late);
     const auto between = [&](int t, const auto& matters) {
@@ -165,9 +169,11 @@ class Joiner {
     return is_ready && !replaces_state(second) ? std::optional(early) : std::nullopt;
   }
 
-  /// Returns where the joined region is, if there is one.
+  /// Joins region `late` with the neighbour that gains most. Returns the joined region's id, if
+  /// any.
   std::optional<int> join_with_best(int late) {
-    // Short folds gain little but a launch, which independent kernels share anyway.
+    // Joining short reductions saves little more than a launch, and independent kernels share a
+    // launch anyway.
     constexpr double short_seconds = 8e-6, least_gain = 0.05;
     const Region second = regions_.list.at(late);
     if (!is_plain(second)) return std::nullopt;
@@ -182,7 +188,8 @@ class Joiner {
       const bool has_folds = first.kernel->root->height + second.kernel->root->height > 0;
       // State is overwritten in place only by a kernel without folds.
       if (!place || (has_folds && (replaces_state(first) || replaces_state(second)))) continue;
-      // Unless it reads the other's results, the one with the larger result lends its axes.
+      // The joined kernel takes the axes of the region with the larger result, or of the second
+      // region if that reads the first one's results.
       const bool follows =
           std::ranges::any_of(second.reads(), [&](int t) { return writers_[t] == early; });
       const bool hosts = elements(first.tensors[0]) > elements(second.tensors[0]) && !follows;
@@ -201,7 +208,7 @@ class Joiner {
     return best.place;
   }
 
-  /// Memoised by structure. It has no kernel if the two do not fit together.
+  /// The two regions as one, with no kernel if they cannot be joined. Memoised by their structure.
   Region joined(int guest, int host) {
     constexpr size_t most_stores = 4, most_params = 32;
     const Region &first = regions_.list.at(guest), &second = regions_.list.at(host);
@@ -219,7 +226,8 @@ class Joiner {
     const auto [entry, is_new] = joined_.try_emplace(key);
     Joined& known = entry->second;
     const size_t kept = first.writes().size() - unneeded.size();
-    // Whether to store a region's only result has been decided already.
+    // At least one of the guest's results must stay stored: `fuse` has already decided against
+    // inlining it.
     if (is_new && kept > 0 && kept + second.writes().size() <= most_stores &&
         tensors.size() <= most_params) {
       std::vector<Param> params;
@@ -250,8 +258,8 @@ class Joiner {
 
   Regions& regions_;
   const CostModel& cost_;
-  std::vector<std::set<int>> readers_;  ///< By tensor.
-  std::vector<int> writers_;            ///< By tensor: the last one, or -1.
+  std::vector<std::set<int>> readers_;  ///< By tensor: the regions that read it.
+  std::vector<int> writers_;            ///< By tensor: the last region that writes it, or -1.
   std::unordered_map<Hash, Joined> joined_;
 };
 

@@ -29,12 +29,13 @@ class Lowering {
       return finish(store(0, axes_, read(0, axes_), always(), Write::Scan, axes_[scan->axis],
                           fold_op(scan->op)));
     }
-    // Axes are numbered as they lie in memory.
+    // Number the axes in their order in memory.
     const Order& order = orders_[tensors_[0]];
     std::map<int, Expr> renamed;
     for (const int axis : order)
       renamed.emplace(axis, make_axis(static_cast<int>(renamed.size()), node_.shape[axis]));
-    // A half may stay wide until it is stored, but rounding to fewer bits is part of the meaning.
+    // A half may stay in f32 until it is stored, but an 8-bit float is rounded after every
+    // operation.
     const Term result =
         is_byte_float(node_.type) ? cast(type_, cast(node_.type, value())) : value();
     return finish(substitute(store(0, in_order(axes_, order), result, always()), renamed),
@@ -191,7 +192,8 @@ Regions lower(const GraphData& graph) {
     regions.scattered.push_back(node.as<Scatter>());
     regions.is_state.push_back(node.as<State>());
     if (node.as<Scatter>() || node.as<Scan>()) regions.pinned[id] = true;
-    // A clamped index into an empty tensor is safe only in a buffer, which is never quite empty.
+    // A tensor that may be empty is stored if it is read at a clamped index. That read is safe only
+    // from a buffer, which always has room for one element.
     const bool clamps = node.as<Gather>() || (node.as<View>() && !node.as<View>()->guards.empty());
     if (clamps && numel(graph.nodes[node.operands[0]].shape).min() < 1)
       regions.pinned[node.operands[0]] = true;

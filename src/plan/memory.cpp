@@ -1,5 +1,5 @@
-// Keeping to a limit on memory. A result that waits through the fullest moment of a run is dropped
-// after its last use before that moment, and is made again for its next use.
+// Rematerialisation, to keep to a memory limit. A tensor that is live but unused at the peak of
+// memory use is freed after its last use before the peak, and recomputed for its next use.
 #include <algorithm>
 #include <set>
 
@@ -13,7 +13,8 @@ class Remaker {
   Remaker(std::vector<Region>& order, std::vector<Room>& rooms, const CostModel& cost)
       : order_(order), rooms_(rooms), cost_(cost) {}
 
-  /// False if the peak is within the limit, or if nothing would lower it.
+  /// Recomputes one tensor. Returns false if the peak is within the limit, or if nothing would
+  /// lower it.
   bool lower_peak(double limit) {
     if (survey() <= limit) return false;
     Recipe best;
@@ -38,10 +39,10 @@ class Remaker {
  private:
   struct Recipe {
     int tensor = 0, place = 0;
-    std::set<int> makers;  ///< The regions to run again, by their places.
+    std::set<int> makers;  ///< The regions to run again, by position in the order.
   };
 
-  /// Returns the bytes at the peak.
+  /// Finds each tensor's uses and the peak of memory use. Returns the bytes at the peak.
   double survey() {
     uses_.assign(rooms_.size(), {});
     writes_.assign(rooms_.size(), {});
@@ -63,7 +64,8 @@ class Remaker {
     return most;
   }
 
-  /// With the makers of whatever it needs that is dead at the peak.
+  /// Adds the region that writes `t` to the recipe, and likewise for each of its operands that is
+  /// dead at the peak. Returns false if `t` cannot be recomputed.
   bool add_maker(Recipe& recipe, int t) const {
     constexpr size_t longest = 16;
     if (!rooms_[t].repeatable || writes_[t].size() != 1 || recipe.makers.size() == longest)
@@ -95,7 +97,8 @@ class Remaker {
     drop_unread();
   }
 
-  /// What was made only for later is now made only then.
+  /// Removes the regions whose results are no longer read, now that their readers use recomputed
+  /// ones.
   void drop_unread() {
     std::vector<bool> read(rooms_.size());
     for (size_t at = order_.size(); at-- > 0;) {
@@ -111,7 +114,7 @@ class Remaker {
   std::vector<Region>& order_;
   std::vector<Room>& rooms_;
   const CostModel& cost_;
-  std::vector<std::vector<int>> uses_, writes_;  ///< By tensor: places in the order.
+  std::vector<std::vector<int>> uses_, writes_;  ///< By tensor: positions in the order.
   int peak_ = 0;
 };
 

@@ -1,5 +1,5 @@
-// The order of each intermediate's axes in memory. A result lies as its operands do, so that a
-// permutation moves no data, unless a reshape of it would then need divisions.
+// Layout assignment: the order of each intermediate's axes in memory. A result takes its operands'
+// order, so that a permutation moves no data, unless a later reshape would then need divisions.
 #include <algorithm>
 #include <numeric>
 
@@ -64,7 +64,7 @@ class Orders {
     whole_.push_back(whole);
   }
 
-  /// Sorts the axes that move through memory by their strides, and says whether all of them do.
+  /// Sorts by stride the axes that change `offset`. Returns whether all of the axes change it.
   static bool follow_strides(const Node& node, const Expr& offset, Order& order) {
     std::vector<std::pair<int64_t, int>> moving;
     std::vector<int> places;
@@ -76,7 +76,7 @@ class Orders {
           return atom.kind == Atom::Kind::Symbol ? offset_of(atom.a) : (atom.id == axis) * position;
         });
       };
-      // Two steps, since an index may be divided.
+      // If one step leaves the offset unchanged, try two: the index may be divided.
       const int64_t stride = std::abs(at(1) != at(0) ? at(1) - at(0) : at(2) - at(0));
       all &= mentions(offset, make_axis(axis, node.shape[axis]));
       if (stride == 0) continue;
@@ -88,7 +88,8 @@ class Orders {
     return all;
   }
 
-  /// Passes a wish back through permutations, to the tensor that may be stored.
+  /// Requests an order for node `id`, and passes the request back through permutations to the
+  /// tensor that may be stored.
   void ask(int id, const Order& order) {
     const Node& node = graph_.nodes[id];
     const auto* view = node.as<View>();
@@ -116,7 +117,8 @@ class Orders {
   const GraphData& graph_;
   const std::vector<bool>& fixed_;
   std::vector<int> uses_;
-  std::vector<bool> whole_;  ///< Whether its order comes from memory along all of its axes.
+  /// By node: whether all of its axes take their order from a tensor in memory.
+  std::vector<bool> whole_;
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
-// What the graph lets the compiler do to its numbers: round the operands of a contraction, and
-// compute a value twice.
+// Which numerical changes the graph permits: rounding the operands of a contraction, and computing
+// a value twice.
 #include <algorithm>
 #include <bitset>
 
@@ -23,7 +23,7 @@ int source_of(const GraphData& graph, int id) {
   return node.as<View>() || node.as<Detach>() || widens ? source_of(graph, node.operands[0]) : id;
 }
 
-/// By node: the axes along which it only repeats itself.
+/// By node: the axes along which it is broadcast.
 std::vector<AxisSet> repeating_axes(const GraphData& graph) {
   std::vector<AxisSet> repeats;
   for (const Node& node : graph.nodes) {
@@ -58,7 +58,8 @@ std::optional<DType> operand_type(const GraphData& graph, const std::vector<Axis
     const int id = factors[i];
     const Node& node = graph.nodes[id];
     const Node& source = graph.nodes[source_of(graph, id)];
-    // Past a view, the depth is another axis.
+    // Skip factors that are constant along the summed axis. `depth` names that axis only in nodes
+    // of the same shape: behind a view, the axes are numbered differently.
     if (repeats[id][depth] && node.shape == graph.nodes[sum.operands[0]].shape) continue;
     if (repeats[id].any() || numel(source.shape) != numel(terms.shape)) {
       if (numel(source.shape) != 1) operands.push_back(source.type);
@@ -69,7 +70,7 @@ std::optional<DType> operand_type(const GraphData& graph, const std::vector<Axis
     }
   }
   if (operands.size() < 2) return std::nullopt;
-  // Either half holds an 8-bit float.
+  // Both f16 and bf16 hold any 8-bit float exactly.
   const DType widest = std::ranges::max(operands);
   std::ranges::replace_if(operands, is_byte_float, is_byte_float(widest) ? DType::BF16 : widest);
   const DType type = operands[0];
@@ -81,8 +82,9 @@ bool is_float_sum(const Node& node) {
   return node.as<Reduce>() && node.as<Reduce>()->op == Op::Add && is_float(node.type);
 }
 
-/// The values that both sides of a comparison are made from, short of any sum, unless both sides
-/// take the very same element. So they are compared with their own maximum, neighbour or copy.
+/// The values that both sides of a comparison are computed from, looking no further back than a
+/// float sum. A value is left out if both sides take the very same element of it. What remains is
+/// compared with its own maximum, neighbour or copy.
 std::vector<int> compared_with_themselves(const GraphData& graph, const Node& comparison) {
   constexpr int left = 1, right = 2, moved = 4;
   std::map<int, int> reached;
@@ -104,8 +106,8 @@ std::vector<int> compared_with_themselves(const GraphData& graph, const Node& co
   return found;
 }
 
-/// Such a value must have the same bits on both sides, and a sum that is made twice may not. So the
-/// sums that it is made from are stored.
+/// A value that is compared with itself must have the same bits on both sides, and a sum that is
+/// computed twice may not. So the sums that it is computed from are pinned: they must be stored.
 void pin_compared_sums(const GraphData& graph, const std::vector<bool>& live, Regions& regions) {
   std::vector<bool> compared(live.size());
   for (size_t id = live.size(); id-- > 0;) {

@@ -96,7 +96,8 @@ class Placement {
   std::vector<Slot> slots;
 
  private:
-  /// A next value that nothing reads goes last, when the old one is most likely dead.
+  /// Orders the regions. A state update whose result nothing reads goes last, where the old value
+  /// is most likely dead and can be overwritten in place.
   void put_in_order() {
     std::set<int> read;
     for (const auto& [id, region] : regions_.list) {
@@ -116,7 +117,7 @@ class Placement {
 
   bool is_result(int t) const { return updated_.contains(t) || outputs_.contains(t); }
 
-  /// Whether the tensor that a copy makes can have the storage of the one that it copies.
+  /// Whether the copy at position `at` can be dropped, with its result using its source's storage.
   bool can_take_over(int at) const {
     const int to = order[at].tensors[0];
     const int from = order[at].tensors[1];
@@ -140,7 +141,8 @@ class Placement {
     return updated_.contains(t) && can_overwrite(updated_.at(t), at, store);
   }
 
-  /// A large intermediate takes the place of one like it that it is the last to read.
+  /// For a large intermediate: an operand of the same type and size that it can overwrite, because
+  /// this kernel is the operand's last reader.
   std::optional<int> operand_to_overwrite(int at, const Term& store) const {
     constexpr double large = 1 << 20;
     const auto is_scratch = [&](int t) {
@@ -168,8 +170,8 @@ class Placement {
 
   const GraphData& graph_;
   const Regions& regions_;
-  std::vector<int> home_;       ///< The tensor whose storage each one has.
-  std::vector<int> last_read_;  ///< Of a home: by any tensor that lives there.
+  std::vector<int> home_;       ///< By tensor: its home, the tensor whose storage it uses.
+  std::vector<int> last_read_;  ///< By home: the last position at which its storage is read.
   std::map<int, int> updated_;  ///< From a next value to its state.
   std::map<int, std::string> outputs_;
   std::set<int> copied_;
@@ -181,7 +183,8 @@ bool overlap(const std::vector<int>& a, const std::vector<int>& b) {
   return std::ranges::find_first_of(a, b) != a.end();
 }
 
-/// A product that does much with each element fills the device, and is searched faster by itself.
+/// Whether the kernel may share a launch. A compute-bound matrix product does not: it fills the
+/// device by itself, and the search improves it faster alone.
 bool wants_company(const Kernel& kernel) {
   constexpr double most_uses = 100;
   double elements = 0, work = 0;
@@ -193,8 +196,8 @@ bool wants_company(const Kernel& kernel) {
   return work <= most_uses * elements;
 }
 
-/// Puts a kernel in the earliest of the last few steps that it is independent of. External calls
-/// keep their order.
+/// Adds a kernel to the earliest of the last `reach` steps that it can join without breaking a
+/// dependency, or else to a new step. External calls keep their order.
 void add_kernel(std::vector<Step>& steps, const Region& on_slots, size_t reach) {
   constexpr size_t max_kernels = 4;
   const auto& [kernel, slots, external] = on_slots;
@@ -249,7 +252,8 @@ Plan make_plan(const Graph& graph, const CostModel& cost, std::optional<size_t> 
   }
   const auto is_scratch = [&](int slot) { return plan.slots[slot].kind == Slot::Kind::Scratch; };
   for (const Region& region : placement.order) {
-    // An intermediate that is made in an earlier launch needs its memory for longer.
+    // Under a memory limit, don't move a kernel to an earlier launch: its intermediates would be
+    // live for longer.
     const bool stays = memory_limit && std::ranges::any_of(region.writes(), is_scratch);
     add_kernel(plan.steps, region, stays || !wants_company(*region.kernel) ? 0 : 3);
   }

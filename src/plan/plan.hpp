@@ -5,20 +5,20 @@
 
 namespace snell {
 
-/// Where a tensor lives. Tensors that are made in place share a slot.
+/// A tensor's storage. A tensor that is computed in place shares the slot of the one it overwrites.
 struct Slot {
   enum class Kind : uint8_t {
     Input,
     Output,
     Constant,
     State,
-    Folded,  ///< Made from constants alone, once.
+    Folded,  ///< Computed from constants alone, once, at load.
     Scratch,
   };
   Kind kind;
   Param param;
   std::string name;
-  Buffer data;    ///< A constant's or a state's.
+  Buffer data;    ///< The contents, for a constant or a state.
   int port = -1;  ///< Which of the user's inputs or outputs it is.
 };
 
@@ -41,7 +41,8 @@ struct Plan {
   std::string str() const;
 };
 
-/// The limit is on the scratch slots that are alive at once. A plan may fail to keep to it.
+/// `memory_limit` bounds the bytes of the scratch slots that are live at once. It is a goal: the
+/// plan may exceed it.
 Plan make_plan(const Graph& graph, const CostModel& cost,
                std::optional<size_t> memory_limit = std::nullopt);
 

@@ -10,7 +10,7 @@ namespace snell {
 struct Region {
   std::shared_ptr<const Kernel> kernel;
   std::vector<int> tensors;  ///< By parameter; the first is one that it writes.
-  const primitive::External* external = nullptr;  ///< The call that then works on that one.
+  const primitive::External* external = nullptr;  ///< Called on that tensor after the kernel.
 
   const Term& store() const { return kernel->root->operands[0]; }
   /// The parameter through which it reads the tensor, or 0.
@@ -23,7 +23,7 @@ struct Region {
 bool reads_own_element(const Region& region, const Term& store, int param);
 bool is_copy(const Region& region);
 
-/// The operands' type for a kernel that is made of two.
+/// `Kernel::operands` for the fusion of two kernels: f32 if they permit different types.
 inline std::optional<DType> stricter(std::optional<DType> a, std::optional<DType> b) {
   return !a ? b : !b || a == b ? a : DType::F32;
 }
@@ -32,12 +32,13 @@ inline std::optional<DType> stricter(std::optional<DType> a, std::optional<DType
 struct Regions {
   std::vector<Param> tensors;
   std::vector<bool> pinned;     ///< Must be stored.
-  std::vector<bool> maximised;  ///< Goes into a maximum, element by element.
+  std::vector<bool> maximised;  ///< Feeds a max reduction, directly or through maps and views.
   std::vector<bool> scattered;  ///< Is a scatter's result.
   std::vector<bool> is_state;
   std::vector<int> replaced;  ///< The state or the input whose next value it is, or -1.
-  /// In an order in which they can run. Until regions are joined, tensor t is made by region 2t. If
-  /// it is a scatter's, that copies the base, and region 2t + 1 writes into the copy.
+  /// The regions by id, which is an order in which they can run. Until regions are joined, region
+  /// 2t writes tensor t. For a scatter, region 2t copies the base and region 2t + 1 writes into the
+  /// copy.
   std::map<int, Region> list;
 };
 
@@ -46,7 +47,7 @@ using CostModel = std::function<double(const Kernel&)>;
 
 /// A tensor's axes as they lie in memory, slowest first.
 using Order = std::vector<int>;
-/// By node. Those that are `fixed` are row-major.
+/// Each node's order in memory. The nodes that are `fixed` are row-major.
 std::vector<Order> choose_orders(const GraphData& graph, const std::vector<bool>& fixed);
 inline std::vector<Expr> in_order(const std::vector<Expr>& by_axis, const Order& order) {
   std::vector<Expr> result;
@@ -54,27 +55,27 @@ inline std::vector<Expr> in_order(const std::vector<Expr>& by_axis, const Order&
   return result;
 }
 
-/// By node, if it sums a product of tensors that are each used many times: the type that they came
-/// in, which the graph thereby permits them to be rounded to.
+/// For each node that is a contraction (a sum of products of tensors whose elements are each used
+/// many times): the type that its operands came in. The kernel may round them to that type.
 std::vector<std::optional<DType>> operand_types(const GraphData& graph);
-/// Also pins a value that is compared with its own maximum: it must have the same bits both times,
-/// which a recomputed one may not.
+/// Fills in `Regions::maximised`. Also pins a value that is compared with its own maximum: it must
+/// have the same bits on both sides, which a recomputed value may not.
 void mark_maximised(const GraphData& graph, const std::vector<bool>& live, Regions& regions);
 
 /// One region for each live primitive. Halves are computed in f32, and rounded only where they are
-/// stored or where a rounding decides something.
+/// stored or before a discontinuous operation, such as a comparison.
 Regions lower(const GraphData& graph);
 void fuse(Regions& regions, const CostModel& cost);
 void join_regions(Regions& regions, const CostModel& cost);
 
-/// A place in memory.
+/// A slot, as `keep_within` sees it.
 struct Room {
   Param param;
-  double bytes = 0;         ///< That it takes in the arena.
-  bool repeatable = false;  ///< Whether a second making may stand in for the first.
+  double bytes = 0;         ///< Its size in the arena; 0 if it lives elsewhere.
+  bool repeatable = false;  ///< Whether it may be freed and recomputed.
 };
-/// For regions whose tensors are rooms: repeats some, into new rooms, to bring the bytes that are
-/// alive at once under the limit, or as near as it can.
+/// Recomputes some regions, into new rooms, until the bytes that are live at once are under the
+/// limit, or as near as it can get. The regions' tensors are indices into `rooms`.
 void keep_within(double limit, std::vector<Region>& order, std::vector<Room>& rooms,
                  const CostModel& cost);
 
