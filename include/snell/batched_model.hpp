@@ -31,9 +31,10 @@ struct SequenceOptions {
   std::optional<int64_t> max_tokens;
   SamplingOptions sampling;
   std::optional<uint64_t> seed;
-  bool ignore_eos = false;  ///< And the model's stop strings.
-  /// Taken from the logit of a token that has been generated: once, and once for each time.
-  std::optional<double> presence_penalty;  ///< These two are the model's own by default, or 0.
+  bool ignore_eos = false;  ///< Also ignores the model's stop strings.
+  /// Subtracted from the logit of a token that has been generated: the presence penalty once, and
+  /// the frequency penalty once for each occurrence.
+  std::optional<double> presence_penalty;  ///< Both default to the model's own, or 0.
   std::optional<double> frequency_penalty;
   std::map<int32_t, double> logit_bias;
   /// Asks for each token's log-probability, and for this many of the likeliest tokens.
@@ -47,8 +48,8 @@ struct NextToken {
   int32_t id = 0;
   /// Set on a sequence's last token. Stop means an EOS, or one of the model's stop strings.
   std::optional<FinishReason> finish_reason;
-  int64_t reused_tokens = 0;  ///< Of the prompt: those that the KV cache held already.
-  /// If they were asked for. They are the model's own, before penalties and sampling.
+  int64_t reused_tokens = 0;  ///< Prompt tokens that were already in the KV cache.
+  /// Set if `logprobs` was given. These are the model's own values, before penalties and sampling.
   float logprob = 0;
   std::vector<std::pair<int32_t, float>> alternatives;
   /// If it is set there is no token, and the sequence has ended for this reason.
@@ -60,13 +61,13 @@ struct NextToken {
 struct BatchStatus {
   int64_t running = 0;  ///< Sequences that have room in the KV cache.
   int64_t waiting = 0;
-  int64_t used_tokens = 0;   ///< Of the KV cache, in whole pages, by those that run.
-  int64_t cache_tokens = 0;  ///< All that it holds.
-  int64_t preemptions = 0;   ///< How often one has given up its room, to be computed again later.
+  int64_t used_tokens = 0;   ///< KV cache that running sequences use, in whole pages.
+  int64_t cache_tokens = 0;  ///< The KV cache's capacity.
+  int64_t preemptions = 0;   ///< How often a sequence was evicted, to be recomputed later.
 };
 
-/// Use it from one thread at a time. What is const may be called beside that thread, but for
-/// `is_idle` and `status`.
+/// Use it from one thread at a time. Const methods other than `is_idle` and `status` may also be
+/// called from other threads meanwhile.
 class BatchedModel {
  public:
   /// `options.context` is the most tokens in one sequence.
@@ -84,7 +85,8 @@ class BatchedModel {
   void check(std::span<const int32_t> prompt, const SequenceOptions& options) const;
   /// Queues a sequence, and returns its number.
   uint64_t add(std::vector<int32_t> prompt, const SequenceOptions& options = {});
-  /// Frees its room. One that has ended is ignored.
+  /// Ends a sequence and frees its part of the KV cache. A sequence that has already ended is
+  /// ignored.
   void cancel(uint64_t sequence);
   /// Reads a chunk of the waiting prompts, then gives the next token of each sequence whose prompt
   /// has been read. If it throws, every sequence has been cancelled.
@@ -94,7 +96,8 @@ class BatchedModel {
 
   const std::optional<Tokenizer>& tokenizer() const;
   std::optional<ChatTemplate> chat_template() const;
-  /// The model's own, which end a sequence. Give them to a TextStream to cut them from its text.
+  /// The model's own stop strings, which end a sequence. Give them to a TextStream to cut them from
+  /// its text.
   const std::vector<std::string>& stop_strings() const;
   Device device() const;
   int64_t context() const;

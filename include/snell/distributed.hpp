@@ -12,14 +12,15 @@ namespace snell::distributed {
 /// The processes that mpirun started, or this one alone. Use it from one thread at a time.
 class World {
  public:
-  /// The first one joins the others. Throws Error if mpirun started several and MPI is missing.
+  /// The first World in a process connects to the other ranks. Throws Error if mpirun started
+  /// several and MPI is missing.
   World();
   int rank() const;
   int size() const;
   /// As Device, but "auto" and "cuda" give each rank of a host its own GPU, and by default the
   /// ranks of a host divide its cores.
   Device device(std::string_view name = "auto", int threads = 0) const;
-  /// What each rank gives, by rank. Every rank must call it.
+  /// All-gather: every rank's `bytes`, by rank. Every rank must call it.
   std::vector<std::string> gather(const std::string& bytes) const;
 };
 
@@ -30,14 +31,14 @@ struct Link {
 
 /// Equal devices, numbered host by host.
 struct Cluster {
-  Device device;  ///< One like them. It may be absent, as "cuda:sm_90" is.
+  Device device;  ///< A device of their kind. It may be compile-only, such as "cuda:sm_90".
   int devices = 1;
   int per_host = 1;
   double memory = 0;  ///< The bytes that each device may use.
   Link near, far;     ///< Within a host, and between hosts.
 };
 
-/// The ranks form `stages` meshes, one after another.
+/// How a graph is divided among ranks. They form `stages` pipeline stages, each a mesh of devices.
 struct Split {
   /// Splits this axis, and every axis that the graph's primitives tie to it.
   struct Axis {
@@ -47,7 +48,8 @@ struct Split {
     bool in_micro_batches = false;
   };
   std::vector<int> mesh;  ///< Up to three sizes. Neighbours in the first are neighbouring ranks.
-  /// Where two meet in one tensor and share a dimension of the mesh, the earlier one is split.
+  /// If a tensor has two of these axes, and they share a dimension of the mesh, only the earlier is
+  /// split.
   std::vector<Axis> axes;
   int stages = 1;
   int micro_batches = 1;
@@ -62,7 +64,7 @@ struct Job {
 
 /// A split, and what it costs at the symbols' typical sizes.
 struct Plan {
-  /// Of one graph.
+  /// The cost of one graph.
   struct Run {
     std::string name;
     double seconds = 0;       ///< Predicted.
@@ -74,8 +76,8 @@ struct Plan {
   std::string description;
   std::vector<Run> runs;
   double bytes = 0;                 ///< On the fullest device: constants, state and intermediates.
-  double constant_bytes = 0;        ///< The most that one device holds of the constants,
-  double whole_constant_bytes = 0;  ///< and their size.
+  double constant_bytes = 0;        ///< The most bytes of constants on one device.
+  double whole_constant_bytes = 0;  ///< The size of all constants, unsplit.
 
   std::string str() const;
 };
@@ -91,7 +93,7 @@ class Shards {
   ~Shards();
 
   const Device& device() const;
-  /// If it is present, the first call measures its links.
+  /// If the cluster is present, the first call measures its links.
   const Cluster& cluster();
   int devices() const;
   double memory() const;
@@ -108,7 +110,7 @@ class Shards {
   /// The same for several graphs, along the axes of the first one's buffers and inputs.
   void choose(const std::vector<Job>& jobs, const CompileOptions& options = {});
   void choose(const Graph& graph, const Split& split);
-  /// The chosen one, and then its nearest rivals. Empty until one is chosen.
+  /// The chosen plan, and then the runners-up. Empty until a split is chosen.
   const std::vector<Plan>& plans() const;
   /// Times a split, and neither chooses it nor changes any state.
   Plan measure(const Graph& graph, const Split& split, const CompileOptions& options = {});

@@ -1,4 +1,4 @@
-// Somebody else's code as a step of a program: a collective, say.
+// Calling the user's own code, such as a collective, as a step of a program.
 #pragma once
 
 #include <functional>
@@ -12,9 +12,9 @@ namespace snell {
 /// `stream`, which is usually being captured: that work is then replayed without another call.
 using ExternalCall = std::function<void(void* data, size_t bytes, void* stream)>;
 
-/// What `call` makes of a copy of `x`. A run makes all of its graph's calls, in the order in which
-/// they were added, even if nothing uses their results, but none for a shape that is always empty.
-/// A search and Program::time leave them out. Such a graph cannot be saved.
+/// A copy of `x`, after `call` has changed it. A run makes all of its graph's calls, in the order
+/// in which they were added, even if nothing uses their results, but none for a shape that is
+/// always empty. A search and Program::time leave them out. Such a graph cannot be saved.
 Tensor external(const Tensor& x, ExternalCall call);
 
 }  // namespace snell

@@ -108,8 +108,9 @@ class FileDraft {
     throw Error("cannot write " + destination_.string() + ": " + reason);
   }
 
-  /// Another host's lock may not show here. So unless a draft is this host's, for this destination,
-  /// it must also be an hour old. An empty one may be about to be locked.
+  /// Removes a draft that no process has locked. Another host's lock may not be visible here, so a
+  /// draft must also be an hour old, unless this host made it for this destination. An empty draft
+  /// may be about to be locked, so it too must be that old.
   void remove_if_abandoned(const std::filesystem::path& draft) const {
     const int other = ::open(draft.c_str(), O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
     if (other < 0) return;

@@ -77,7 +77,8 @@ enum class ModelFiles {
   All,        ///< Those, and the weights: only an adapter's, if there is one.
 };
 
-/// A file's first report gives what an earlier run left; its last has done_bytes == total_bytes.
+/// In a file's first report, done_bytes is what an earlier run had downloaded. In its last,
+/// done_bytes == total_bytes.
 struct DownloadProgress {
   std::string file;
   uint64_t done_bytes = 0;

@@ -34,15 +34,16 @@ struct ModelOptions {
   std::optional<Device> device;  ///< "auto" by default.
   /// Of the weights and the KV cache: f32, f16 or bf16. By default, the checkpoint's.
   std::optional<DType> dtype;
-  /// For the matrices that are stored in floats. A wholly quantised model is refused.
+  /// Quantises the matrices that are stored as floats. An error if all are quantised already.
   Quantization quantize = Quantization::None;
-  /// Makes the weights up, so that config.json is the only file needed.
+  /// Uses random weights, so that config.json is the only file needed.
   bool random_weights = false;
   /// Tokens that the KV cache holds. By default the model's own, at most 8,192, reduced to fit.
   std::optional<int64_t> context;
   std::function<void(const DownloadProgress&)> on_download;
   bool libraries = true;  ///< Whether a search may choose a vendor's kernels.
-  /// Whether what multiplies a matrix of integer codes may be rounded to 8 bits, as in llama.cpp.
+  /// Whether activations that multiply integer-quantised weights may be rounded to 8 bits, as in
+  /// llama.cpp.
   bool int8_activations = false;
   Steering steering;
   /// Splits a LanguageModel among ranks, on the shards' device. Each rank must then make the same
@@ -50,10 +51,11 @@ struct ModelOptions {
   std::shared_ptr<distributed::Shards> shards;
   /// What `graphs()` will be compiled for, if not `device`. The weights are laid out to suit it.
   std::optional<Device> target;
-  /// Told of what loads but may not be meant, such as unread tensors. By default, stderr is.
+  /// Called with warnings from loading, such as tensors that were never read. By default they go to
+  /// stderr.
   std::function<void(std::string_view)> on_warning;
-  /// Passes over generation settings that are not supported, such as `num_beams`, in place of
-  /// refusing them. It is for timing a model, when nobody reads its tokens.
+  /// Ignores generation settings that are not supported, such as `num_beams`, instead of refusing
+  /// them. It is for timing a model, when nobody reads its tokens.
   bool ignore_unsupported_settings = false;
 };
 
@@ -78,9 +80,9 @@ struct GenerateOptions {
   /// By default the model's own limit, or else until the context is full.
   std::optional<int64_t> max_tokens;
   SamplingOptions sampling;
-  std::optional<uint64_t> seed;   ///< By default, another on every call.
+  std::optional<uint64_t> seed;   ///< By default, a new seed on every call.
   std::vector<std::string> stop;  ///< The text ends just before the first of these.
-  bool ignore_eos = false;        ///< And the model's own stop strings.
+  bool ignore_eos = false;        ///< Also ignores the model's own stop strings.
 };
 
 enum class FinishReason : uint8_t {
@@ -91,10 +93,10 @@ enum class FinishReason : uint8_t {
 
 struct Generation {
   std::string text;
-  std::vector<int32_t> ids;  ///< With the token that stopped it.
+  std::vector<int32_t> ids;  ///< Including the token that stopped it.
   FinishReason finish_reason = FinishReason::Length;
-  /// The prompt less its last token, which the first decode step takes, and less the start that
-  /// the KV cache held already.
+  /// How many prompt tokens were prefilled. That leaves out the prefix that was already in the KV
+  /// cache, and the last token, which the first decode step takes.
   int64_t prefill_tokens = 0;
   double prefill_seconds = 0;  ///< Wall-clock, without compiling.
   double decode_seconds = 0;
@@ -152,7 +154,7 @@ class LanguageModel {
   /// Compiles now what `generate` would compile on first use, and searches if given a budget.
   ModelReport compile(const SamplingOptions& sampling = {}, const ModelSearch& search = {});
 
-  /// Chooses now the split that compiling would choose. Its shards have the plans.
+  /// Chooses now the split among ranks that compiling would choose. Shards::plans then reports it.
   void choose_split();
 
   /// For a caller with a loop of its own. "prefill" and "decode" take `tokens`, and the `position`

@@ -12,7 +12,7 @@ namespace snell {
 struct Origin {
   std::string op;
   std::vector<Tensor> operands;
-  int axis = 0;                ///< For those that work along one.
+  int axis = 0;                ///< For ops that work along an axis.
   std::string name;            ///< An input's or a state's.
   std::optional<Buffer> data;  ///< A constant's or a state's.
 };

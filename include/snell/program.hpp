@@ -25,7 +25,7 @@ struct SearchProgress {
 /// Overrules the compiler, to study it. The names and the schedules' notation are not stable.
 struct Steering {
   std::set<std::string> rules_off;
-  /// Schedules by their kernels' names, as a report has both. These kernels are not searched.
+  /// Fixed schedules by kernel name, both spelled as in a report. These kernels are not searched.
   std::map<std::string, std::string> pins;
 };
 
@@ -38,11 +38,11 @@ struct CompileOptions {
   bool libraries = true;
   /// Whether products of f32 matrices may round their operands to TF32's 11 significant bits.
   bool tf32 = false;
-  /// 16 or 8 allows what multiplies a matrix of small integers to be rounded to integers of that
-  /// width, block by block, for dot instructions. 0 does not.
+  /// With 16 or 8, activations that multiply integer-quantised weights may be rounded to integers
+  /// of that width, block by block, so that dot instructions can be used. With 0 they may not.
   int activation_bits = 0;
-  /// The most bytes that intermediates may take, at the symbols' typical sizes. To keep to it, a
-  /// result is dropped and made again later. If that is not enough, compile throws OutOfMemory.
+  /// The most bytes that intermediates may take, at the symbols' typical sizes. To keep to it, some
+  /// are freed and recomputed later. If that is not enough, compile throws OutOfMemory.
   std::optional<size_t> memory_limit;
   /// Inputs like the real ones: the search takes sizes, indices and masks from them, and from the
   /// state as it stands. The search leaves the state as it found it.
@@ -66,9 +66,10 @@ struct KernelReport {
   std::optional<double> measured_seconds;  ///< Known once it has been searched.
   std::optional<double> deviation;  ///< Its relative error against the unoptimised terms in f64.
   double limit_seconds = 0;         ///< Its bytes over the device's bandwidth.
-  double bytes = 0;                 ///< That one launch reads and writes, each counted once.
-  double operations = 0;            ///< Of arithmetic in one launch; a multiply-add is two.
-  /// Whether its data decides how far a loop runs. All but a measured time then assume halfway.
+  double bytes = 0;                 ///< What one launch reads and writes, each byte counted once.
+  double operations = 0;            ///< Arithmetic in one launch; a multiply-add counts as two.
+  /// Whether a loop's bounds depend on data. If so, every figure but the measured time assumes that
+  /// the loop runs halfway.
   bool work_varies = false;
   std::vector<size_t> feeds;  ///< The kernels that read what it writes, by place in the list.
   std::vector<std::string> tensors;  ///< The inputs, outputs and state that it uses, by name.
@@ -79,8 +80,8 @@ struct Report {
   std::vector<KernelReport> kernels;  ///< In the order of their first launches.
   /// For each launch of a run in turn, its kernel's place in that list. A file does not keep it.
   std::vector<size_t> launches;
-  /// The device's limits as the cost model has them, each for a second: bytes from memory, plain
-  /// operations, and those of matrix or dot instructions (0 if it has none).
+  /// The device's peak rates in the cost model, per second: bytes from memory, ordinary operations,
+  /// and operations on matrix or dot instructions (0 if it has none).
   double bandwidth = 0, plain_rate = 0, product_rate = 0;
   size_t scratch_bytes = 0;  ///< The arena of intermediates, at the symbols' typical sizes.
   SearchProgress search;     ///< How this compilation's search ended.
@@ -122,8 +123,9 @@ class Program {
   /// Returns when the run is done. The results are new buffers on the host, except for those named
   /// in `outputs`, which are written there. Buffers on the program's device are used in place.
   Buffers run(const Buffers& inputs = {}, const Buffers& outputs = {}) const;
-  /// A run with no inputs, which may begin at once: it does on CUDA, if no result is over 1 KB.
-  /// Otherwise it waits until the function is called for its results. Call each once, in order.
+  /// Starts a run with no inputs, and returns a function that gives its results. On CUDA the run
+  /// begins at once, if no result is over 1 KB. Otherwise it begins when the function is called.
+  /// Call each such function once, in the order of the starts.
   [[nodiscard]] std::function<Buffers()> start() const;
   /// On a GPU it returns once the launches are in the stream, and waits for nothing.
   void issue(const Invocation& invocation) const;
@@ -137,8 +139,8 @@ class Program {
   bool checks_indices() const;
   /// The reasons that a failed check can give. The first is always an index out of range.
   std::vector<std::string> check_messages() const;
-  /// The device's seconds for a run on each of these inputs, issued back to back. The state
-  /// moves on as in so many runs, and the results are dropped.
+  /// The device's total seconds for one run on each of these inputs, issued back to back. The state
+  /// is updated by each run, and the results are dropped.
   double time(const std::vector<Buffers>& inputs) const;
   const Report& report() const;
   Device device() const;

@@ -27,7 +27,7 @@ struct QuantizedMatrix {
   std::optional<int64_t> block;
 };
 
-/// The weights that share one scale. What is left open is the whole axis.
+/// The weights that share one scale. A size that is not set means the whole axis.
 struct ScaleTile {
   std::optional<int64_t> rows;
   std::optional<int64_t> columns;

@@ -15,7 +15,7 @@
 
 namespace snell {
 
-/// All that a run must keep in order to go on, as named buffers on one device. A shared handle.
+/// Everything that is needed to resume training, as named buffers on one device. A shared handle.
 class TrainingState {
  public:
   explicit TrainingState(Device device = {});

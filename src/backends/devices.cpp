@@ -68,7 +68,7 @@ std::shared_ptr<Backend> open_named(std::string_view name, int threads, bool to_
     try {
       return open_gpu(families[0], 0, to_compile);
     } catch (const Error& error) {
-      // With no driver at all, nobody expects a GPU.
+      // Warn only if there is an NVIDIA driver: without one, the user does not expect a GPU.
       static std::atomic_flag warned;
       if (open_library("libcuda.so.1") && !warned.test_and_set())
         warn(fmt::format("using the CPU, since {}", error.what()));

@@ -4,7 +4,8 @@
 
 namespace snell {
 
-/// The largest go first, each into the lowest gap among those that it is alive with.
+/// Greedy by size: the largest lease goes first, each into the lowest gap among the leases whose
+/// lifetimes overlap its own.
 size_t place(std::vector<Lease>& leases) {
   constexpr size_t alignment = 256;
   std::vector<Lease*> order;

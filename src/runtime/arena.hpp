@@ -8,7 +8,7 @@ namespace snell {
 
 struct Lease {
   size_t bytes = 0;
-  int first = 0, last = 0;  ///< The steps that use it.
+  int first = 0, last = 0;  ///< The first and last steps that use it.
   size_t offset = 0;
 };
 

@@ -16,7 +16,7 @@ using Libraries = std::vector<std::shared_ptr<const Library>>;
 /// A loaded kernel.
 struct Function {
   virtual ~Function() = default;
-  int stack_bytes = 0;  ///< For a GPU's thread. They are mostly registers that have spilled.
+  int stack_bytes = 0;  ///< Local memory for each GPU thread: mostly spilled registers.
 };
 
 struct Call {
@@ -30,7 +30,8 @@ struct Batch {
   virtual ~Batch() = default;
   /// Returns when they are done, with the seconds that they took if `timed`.
   virtual double run(bool timed = false) = 0;
-  /// A run in two parts. The device's later work, copies too, follows it.
+  /// An asynchronous run: `start`, then `wait`. Later work on the device, including copies, is
+  /// ordered after it.
   virtual void start() { run(); }
   virtual void wait() {}
 };
@@ -44,7 +45,8 @@ class Backend {
   virtual std::string description() const = 0;
   virtual const Target& target() const = 0;
   virtual double bandwidth() = 0;
-  /// Those that are installed. `compile` and `load` take their offers too.
+  /// The vendor libraries that are installed. `compile` and `load` also accept the text of their
+  /// offers.
   virtual Libraries libraries() const { return {}; }
 
   /// Whether a call's function may be a `Library::Function` that works in this device's memory.
@@ -62,7 +64,7 @@ class Backend {
   virtual size_t free_bytes() = 0;
   /// Zeroed, and aligned to 64 bytes at least. Throws OutOfMemory.
   virtual std::shared_ptr<void> allocate(size_t bytes) = 0;
-  /// The host's memory, which kernels can write to, slowly. Null if there is no such thing.
+  /// Host memory that kernels can write to, though slowly. Null if the device has none.
   virtual std::shared_ptr<void> allocate_on_host(size_t /*bytes*/) { return nullptr; }
   /// Either side may be the host's memory or the device's.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
@@ -75,13 +77,14 @@ class Backend {
   virtual std::unique_ptr<Batch> record(std::vector<Call> calls) = 0;
   /// Runs the calls in a queue of the caller's, if the device has queues, and does not wait.
   virtual void issue(std::vector<Call> calls, void* /*queue*/) { record(std::move(calls))->run(); }
-  /// Waits for all the work in such a queue. Returns false at once if the queue only records work.
+  /// Waits for all the work in a caller's queue. Returns false at once if the queue is being
+  /// captured.
   virtual bool finish(void* /*queue*/) { return true; }
   /// The device's own queue, in which batches run and copies are made. Null if it has none.
   virtual void* own_queue() { return nullptr; }
 };
 
-/// Host memory, as Backend::allocate promises it.
+/// Host memory with the guarantees of Backend::allocate.
 std::shared_ptr<void> allocate_host(size_t bytes);
 
 }  // namespace snell

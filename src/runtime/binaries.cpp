@@ -1,4 +1,5 @@
-// A file is a tag, the hash of the binary, and the binary. Any other file is built again.
+// A cache file holds a tag, the binary's hash, and the binary. If they do not match, the kernel is
+// built again.
 #include "runtime/binaries.hpp"
 
 #include <atomic>
@@ -21,7 +22,8 @@ std::string header(std::string_view binary) {
   return fmt::format("{}1 {:016x}\n", binary_tag, hash_text(binary));
 }
 
-/// Whether Snell wrote it: a kernel, a draft of one, or the split that won a timing.
+/// Whether Snell wrote this file: a compiled kernel, a partly written file, or the cached choice of
+/// how to split a graph among devices.
 bool is_cache_file(const fs::path& path) {
   const auto is_hash = [](std::string_view text, size_t digits) {
     return text.size() == digits && text.find_first_not_of("0123456789abcdef") == text.npos;

@@ -1,5 +1,6 @@
-// Values as bytes: numbers as they lie in memory, a list as its length and its items, and a struct
-// as the fields that it shows to a visitor, through `fields(visit)` or `fields_of(visit, value)`.
+// Binary serialisation. A number is stored as it is in memory, a list as its length and its items,
+// and a struct as the fields that `fields(visit)` or `fields_of(visit, value)` passes to the
+// visitor.
 #pragma once
 
 #include <cstring>

@@ -14,7 +14,7 @@ using SlotKind = Slot::Kind;
 
 constexpr size_t mailbox_bytes = 1024;
 
-/// Kernels move this many bytes at once on a GPU.
+/// GPU kernels load and store 16 bytes at once, so a device buffer must be aligned to that.
 bool is_aligned(const Buffer& buffer) {
   return buffer.on_host() || reinterpret_cast<uintptr_t>(buffer.data()) % 16 == 0;
 }
@@ -25,7 +25,7 @@ bool overlap(const Buffer& a, const Buffer& b) {
          start(b) < start(a) + a.bytes();
 }
 
-/// Its arguments are an address and a number of bytes.
+/// Runs an external call as a launch, whose arguments are an address and a number of bytes.
 struct ExternalFunction : Library::Function {
   explicit ExternalFunction(std::shared_ptr<const ExternalCall> body) : body(std::move(body)) {}
   void launch(const Call& call, void* queue) const override {
@@ -45,7 +45,8 @@ std::vector<Call> without_external(std::vector<Call> calls) {
   return calls;
 }
 
-/// Throws if a check has failed, and else returns the results without the hidden ones.
+/// Throws if one of the run's checks failed. Otherwise returns the results, without the hidden
+/// outputs.
 Buffers checked(Buffers results, const Signature& signature) {
   const auto in_range = results.extract(in_range_output);
   const auto failed = results.extract(failed_check_output);
@@ -57,7 +58,7 @@ Buffers checked(Buffers results, const Signature& signature) {
 }  // namespace
 
 size_t bytes_of(const Param& param, std::span<const int64_t> symbols) {
-  // No size counts as 0, so that a clamped index always has an element to read.
+  // An empty axis counts as 1, so that a clamped index always has an element to read.
   auto bytes = static_cast<double>(size_of(param.type));
   for (const int64_t size : evaluate(param.shape, symbols))
     bytes *= static_cast<double>(std::max<int64_t>(size, 1));
@@ -112,7 +113,8 @@ void Executable::run_step_by_step(const std::vector<int64_t>& symbols,
   for (size_t at = 0; at < plan_.steps.size(); at++) {
     const Step& step = plan_.steps[at];
     const std::vector<Call> calls = calls_of(at, 1, symbols, addresses);
-    // One at a time, since a kernel reads constants before it waits for the one before it.
+    // Launch one at a time: a kernel reads its constants before it waits for the previous launch,
+    // which here may be what writes them.
     const auto launch = [&](std::span<const Call> some) {
       for (const Call& call : some) backend_.record({call})->run();
     };
@@ -146,7 +148,7 @@ Executable::Binding Executable::binding_for(std::vector<int64_t> symbols, const 
     const bool is_output = slot.kind == SlotKind::Output;
     if (slot.kind != SlotKind::Input && !(is_output && outputs.contains(slot.name))) continue;
     const Buffer& buffer = (is_output ? outputs : inputs).at(slot.name);
-    // Copying a little costs less than recording again for a new address.
+    // Copying a small host buffer costs less than recording the batch again for a new address.
     constexpr size_t small = 4096;
     if (!buffer.is_on(device_) || !is_aligned(buffer) ||
         buffer.bytes() <= (buffer.on_host() ? small : 0))
@@ -412,7 +414,8 @@ double Executable::time(std::span<const Buffers> inputs) {
     return batch() ? batch()->run(true) : 0;
   }
   std::vector<Call> calls;
-  std::vector<std::shared_ptr<void>> arenas;  // One run's may be replaced by the next one's.
+  // Keeps each run's arena alive: the next `bind` may replace it.
+  std::vector<std::shared_ptr<void>> arenas;
   for (const Buffers& one : inputs) {
     Binding binding = binding_for(one);
     for (size_t id = 0; id < plan_.slots.size(); id++) {

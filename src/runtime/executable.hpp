@@ -42,12 +42,13 @@ class Executable {
              StepRunner step_runner = {});
 
   Buffers run(const Buffers& inputs, const Buffers& outputs);
-  /// As Program::start, but empty where the run has to wait until its results are asked for.
+  /// As Program::start, but returns an empty function if the run cannot start before its results
+  /// are asked for.
   std::function<Buffers()> start();
   void issue(const Invocation& invocation);
-  /// With only the steps of a run.
+  /// The plan without the steps that ran at load.
   const Plan& plan() const { return plan_; }
-  /// With those that ran at load too.
+  /// The plan including the steps that ran at load.
   Plan whole_plan() const;
   const std::map<Hash, Routine>& routines() const { return routines_; }
   /// The arena's size for the intermediates alone.
@@ -56,10 +57,11 @@ class Executable {
   // For the search. The last two change the state as a run does.
 
   void replace(Hash step, Routine routine);
-  /// Runs a step at a time, and shows each one the addresses of all the slots beforehand.
+  /// Runs one step at a time. Before each, calls `visit` with the step and the addresses of all
+  /// slots.
   void trace(const Buffers& inputs,
              const std::function<void(const Step&, const std::vector<void*>&)>& visit);
-  /// The device's seconds for a run on each.
+  /// The device's total seconds for one run on each set of inputs.
   double time(std::span<const Buffers> inputs);
 
  private:
@@ -70,7 +72,8 @@ class Executable {
     bool operator==(const Binding&) const = default;
   };
 
-  /// A recording with mailboxes of its own, which a later run leaves alone.
+  /// A batch for one asynchronous run. It has mailboxes of its own, so a later run cannot overwrite
+  /// its results.
   struct Flight {
     std::map<int, std::shared_ptr<void>> mailbox;
     std::shared_ptr<void> arena;
@@ -86,13 +89,13 @@ class Executable {
   Binding binding_for(const Buffers& inputs) const {
     return binding_for(plan_.signature.bind(inputs), inputs, {});
   }
-  /// For each slot, and then for each step's temporaries.
+  /// One lease for each slot, and then one for each temporary of each step.
   std::vector<Lease> leases(const Binding& binding) const;
   void lay_out_scratch(const std::vector<int64_t>& symbols);
   void bind(Binding binding, const Buffers& inputs);
   void use_mailbox(Binding& binding, const Buffers& results);
   bool is_updated(const Slot& slot) const;
-  /// The calls of `count` steps. `addresses` are as the leases are numbered.
+  /// The calls of `count` steps. `addresses` is indexed like the result of `leases`.
   std::vector<Call> calls_of(size_t first, size_t count, const std::vector<int64_t>& symbols,
                              const std::vector<void*>& addresses) const;
   std::vector<Call> calls_of(size_t first, size_t count) const {
@@ -113,11 +116,13 @@ class Executable {
   std::optional<std::vector<int64_t>> admitted_;
   std::shared_ptr<void> arena_;
   size_t arena_bytes_ = 0;
-  /// By slot. A small result goes straight to the host, since each copy would take some 10 us.
+  /// By slot: host memory that a kernel writes a small result straight into, since a copy from the
+  /// device would take some 10 us.
   std::map<int, std::shared_ptr<void>> mailbox_;
   std::optional<Binding> bound_;
-  std::vector<void*> addresses_;  ///< As the leases are numbered.
-  /// The intermediates' places in the caller's scratch, for the latest symbols.
+  std::vector<void*> addresses_;  ///< Indexed like the result of `leases`.
+  /// The intermediates' offsets in the caller's scratch memory, for the latest values of the
+  /// symbols.
   struct {
     std::optional<std::vector<int64_t>> symbols;
     std::vector<Lease> leases;

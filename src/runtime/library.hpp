@@ -1,4 +1,4 @@
-// Somebody else's kernels, as candidates for the search.
+// Kernels from vendor libraries such as cuBLASLt, as candidates for the search.
 #pragma once
 
 #include "algebra/rules.hpp"
@@ -9,9 +9,10 @@ namespace snell {
 /// A library's way to compute a whole kernel. It is launched like a generated one, and its
 /// workspace is a parameter after the kernel's own.
 struct Offer {
-  /// Stands for source and for machine code alike. It starts with the library's name.
+  /// Serves as both the kernel's source and its binary. It starts with the library's name.
   std::string text;
-  /// A call has their values in `Grid::sizes`, and after them which address each parameter is.
+  /// A call's `Grid::sizes` holds the values of these, and then the index in its arguments of each
+  /// parameter's address.
   Shape sizes;
   int64_t workspace_bytes = 0;
 };
@@ -24,7 +25,7 @@ class Library {
 
   virtual ~Library() = default;
   virtual std::string_view name() const = 0;
-  /// For a form of one stage.
+  /// The library's kernel for `form`, if it has one. The form must have a single stage.
   virtual std::optional<Offer> offer(const Form& form, const Target& target) const = 0;
   virtual std::shared_ptr<const Function> load(const std::string& text) const = 0;
 };

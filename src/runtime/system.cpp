@@ -97,7 +97,7 @@ std::shared_ptr<void> allocate_host(size_t bytes) {
     if (!memory) throw out_of_memory();
     return {std::memset(memory, 0, padded), std::free};
   }
-  // The kernel would grant more than it has, and kill the process on first use.
+  // Linux would overcommit, and then kill the process when the memory is first used.
   if (bytes > 64 * large && bytes > host_free_bytes()) throw out_of_memory();
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw out_of_memory();
@@ -114,7 +114,7 @@ int host_cores() {
         read_file(fmt::format("/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list", cpu));
     cores.insert(siblings.value_or(std::to_string(cpu)));
   }
-  // A container's quota: threads that spin beyond it would be throttled.
+  // Keep within a container's CPU quota: threads that spin beyond it would be throttled.
   const int count = static_cast<int>(cores.size());
   return std::min(count, static_cast<int>(std::ceil(cgroup_cores().value_or(count))));
 }

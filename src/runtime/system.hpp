@@ -45,8 +45,8 @@ void* find_symbol(void* library, const char* name);
 /// Loads a shared library from memory, and returns the address of `symbol`, which keeps it loaded.
 std::shared_ptr<void> load_code(const std::string& library, const char* symbol);
 
-/// A child that talks over its standard input and output. It dies with this object, and with the
-/// thread that started it, whatever ends them.
+/// A child process, connected by its standard input and output. It is killed when this object is
+/// destroyed, or when the thread that started it ends for any reason.
 class Process {
  public:
   enum class Role : uint8_t {
@@ -71,7 +71,8 @@ class Process {
   int socket_ = -1;
 };
 
-/// For a worker whose parent is killed: a compiler's own children would otherwise run on.
+/// Makes SIGTERM end this worker's whole process group. Otherwise a compiler's own children would
+/// keep running after the worker's parent is killed.
 void end_tools_with_this_process();
 
 /// A file that lives in memory, and that child processes can open by its path.

@@ -32,8 +32,8 @@ class Config {
   bool flag(std::optional<bool> fallback = {}) const;
   std::string text(const std::optional<std::string>& fallback = {}) const;
 
-  /// For what a model takes for granted. `settings` is a JSON object, and each of its members that
-  /// is here too must have the same value.
+  /// Checks settings that the model's code assumes. `settings` is a JSON object, and each of its
+  /// members that is here too must have the same value.
   void expect(std::string_view settings) const;
   /// Throws an Error that says that this value is not supported.
   [[noreturn]] void refuse() const;

@@ -29,7 +29,7 @@ Tensor fmod(const TensorLike& a, const TensorLike& b);
 Tensor pow(const TensorLike& base, const TensorLike& exponent);
 Tensor maximum(const TensorLike& a, const TensorLike& b);
 Tensor minimum(const TensorLike& a, const TensorLike& b);
-/// These two pass over a NaN.
+/// If one argument is NaN, these two return the other.
 Tensor fmax(const TensorLike& a, const TensorLike& b);
 Tensor fmin(const TensorLike& a, const TensorLike& b);
 Tensor clamp(const Tensor& x, const std::optional<TensorLike>& min,

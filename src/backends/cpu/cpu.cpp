@@ -50,7 +50,7 @@ class CpuBatch : public Batch {
 
 constexpr int64_t read_job_bytes = 1 << 16;
 
-/// The library's search for a byte reads with the widest loads that the machine has.
+/// Reads memory to measure bandwidth. memchr uses the widest loads that the machine has.
 void read_memory(const void* start, int64_t first, int64_t end) {
   const void* volatile found = std::memchr(static_cast<const char*>(start) + first * read_job_bytes,
                                            0, (end - first) * read_job_bytes);

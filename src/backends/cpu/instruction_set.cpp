@@ -83,7 +83,7 @@ Target describe_cpu(const InstructionSet& set, int threads) {
   return target;
 }
 
-/// Contraction is off so that only the generator decides where a rounding is skipped.
+/// FMA contraction is off, so that only Snell's code generator decides where a rounding is skipped.
 std::vector<std::string> kernel_options(const InstructionSet& set) {
   return words_of(
       fmt::format("-O2 {} -ffp-contract=off -fno-math-errno -fno-trapping-math "

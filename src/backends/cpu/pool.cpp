@@ -5,8 +5,8 @@
 namespace snell {
 namespace {
 
-/// Launches are microseconds apart, so threads spin. They give way soon, in case the thread that
-/// they wait for needs the core.
+/// Launches are microseconds apart, so threads spin. They soon yield, in case the thread that they
+/// wait for needs the core.
 void relax(int spins) {
   if (spins > 1000) return std::this_thread::yield();
 #if defined(__x86_64__)
@@ -53,7 +53,8 @@ void Pool::serve() {
   }
 }
 
-/// Threads wait for jobs and not for each other, so one that is late holds up nothing.
+/// Runs jobs from each task in turn. A thread waits for a task's jobs to finish, not for the other
+/// threads to arrive, so a thread that wakes late delays nobody.
 void Pool::take_part(std::span<Task> tasks) const {
   for (Task& task : tasks) {
     const int64_t least = task.jobs / (int64_t{16} * threads_) + 1;

@@ -35,7 +35,7 @@ class Pool {
   std::mutex turn_;
   std::atomic<std::span<Task>*> tasks_ = nullptr;
   std::atomic<int> round_ = 0;
-  std::atomic<int> inside_ = 0;  ///< Helpers that may be looking at the tasks.
+  std::atomic<int> inside_ = 0;  ///< How many helper threads may be reading `tasks_`.
   std::atomic<bool> closing_ = false;
   std::vector<std::thread> helpers_;
 };

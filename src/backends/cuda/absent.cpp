@@ -1,4 +1,4 @@
-// A GPU that is in another machine: code can be built for it, and not run.
+// A backend for cross-compiling: it builds code for a GPU in another machine, and cannot run it.
 #include <cstring>
 
 #include "backends/cuda/cuda.hpp"
@@ -45,7 +45,7 @@ class AbsentGpu : public Backend {
 }  // namespace
 
 std::shared_ptr<Backend> open_absent_gpu(std::string_view instruction_set) {
-  // The cost model takes each generation to be one of its cards.
+  // The cost model uses one representative card for each generation.
   const CudaHardware cards[] = {
       {"sm_80, as an A100", 80, 108, 2048, 1.41e9, 40 << 20, 2039e9, 163 << 10},
       {"sm_86, as an A10", 86, 72, 1536, 1.695e9, 6 << 20, 600e9, 99 << 10},

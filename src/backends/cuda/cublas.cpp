@@ -21,7 +21,8 @@ constexpr uint32_t in_compute_type = 2;
 
 int data_type(DType type) { return type == DType::F16 ? 2 : type == DType::BF16 ? 14 : 0; }
 
-/// The strides of an access along the axes, if it has nothing else in its index. 0 is no axis.
+/// The strides of a load or a store along `axes`, if its index is exactly a linear combination of
+/// them. An axis that is the constant 0 is absent.
 std::optional<Shape> strides_of(const Term& access, const std::vector<Expr>& axes) {
   Shape strides;
   Expr whole = 0;
@@ -55,7 +56,8 @@ std::optional<bool> describe(const Term& access, Expr rows, Expr columns, const 
   return transposed;
 }
 
-/// The sizes are four for each of A, B and D, and the batch. The text has the rest.
+/// A call's sizes are four for each of A, B and D (see `describe`), and then the batch size. The
+/// offer's text gives the types, the transpositions and which parameters are A and B.
 class Product : public Library::Function {
  public:
   Product(void* library, const std::string& text) : library_(library) {
@@ -129,7 +131,7 @@ class Product : public Library::Function {
   void* handle_ = nullptr;
   int type_ = 0, compute_ = 0;
   std::array<int32_t, 2> transposed_{}, params_{};
-  // For the latest sizes, and guarded by the context.
+  // Descriptors for the latest sizes. The CUDA context's mutex guards them.
   mutable std::vector<int64_t> sizes_;
   mutable Opaque operation_{}, algorithm_{};
   mutable std::array<Opaque, 3> layouts_{};
@@ -154,7 +156,8 @@ class Cublas : public Library {
       const Term& load = loads.emplace_back(is_map(x, Op::Cast) ? x->operands[0] : x);
       if (load->kind != Kind::Load || load->type != type) return std::nullopt;
     }
-    // D's rows are contiguous, and they are A's.
+    // cuBLASLt is column-major: D's contiguous axis is its rows, and A is the operand that has that
+    // axis.
     const auto contiguous = std::ranges::find_if(store->axes, [&](const Expr& axis) {
       return slope(index_term(store->index[0]), axis) == 1;
     });

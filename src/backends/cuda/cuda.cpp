@@ -87,8 +87,9 @@ class Context {
 struct CudaFunction : Function {
   Handle module;
   void* entry = nullptr;
-  int declared_bytes = 0;        ///< Of shared memory.
-  mutable int shared_limit = 0;  ///< Guarded by the context.
+  int declared_bytes = 0;  ///< The kernel's static shared memory.
+  /// Its limit on dynamic shared memory. The context's mutex guards it.
+  mutable int shared_limit = 0;
 };
 
 void launch_all(const std::vector<Call>& calls, const CudaHardware& hardware, void* stream) {
@@ -284,7 +285,7 @@ class Cuda : public Backend {
   }
 
  private:
-  /// Code that is compiled already runs without it.
+  /// Opens NVRTC on first use, so that code that is already compiled runs without it.
   const Nvrtc& nvrtc() const {
     const std::scoped_lock lock(nvrtc_mutex_);
     return nvrtc_ ? *nvrtc_ : nvrtc_.emplace(driver_version() / 1000, hardware_.capability);
@@ -318,7 +319,8 @@ std::vector<uint64_t> arguments_of(const Call& launch, bool for_copy_engine) {
                                                     static_cast<uint64_t>(map.stride),
                                                     static_cast<uint64_t>(map.box_rows),
                                                     static_cast<uint64_t>(map.element_bytes)};
-    // The third dimension, in steps of 16 bytes, takes up all the other axes of an index.
+    // The tensor map's third dimension has a stride of 16 bytes, so its coordinate can express the
+    // offset from all the other axes of an index.
     const uint64_t sizes[] = {encoded[1], encoded[2], uint64_t{1} << 31};
     const uint64_t strides[] = {encoded[5] * encoded[3], 16};
     const uint32_t box[] = {static_cast<uint32_t>(MatrixUnit::panel_bytes / map.element_bytes),

@@ -10,26 +10,27 @@ namespace snell {
 int count_cuda_devices();
 /// Makes no context until memory or a kernel needs one.
 std::shared_ptr<Backend> open_cuda(int ordinal);
-/// The same GPU with the prelude of the other generations, so that one machine can test both.
+/// The same GPU with the prelude for GPUs other than Hopper, so that one machine can test both
+/// preludes.
 std::shared_ptr<Backend> open_cuda_as_ampere(int ordinal);
 /// For compiling only. `instruction_set` is such as "sm_90".
 std::shared_ptr<Backend> open_absent_gpu(std::string_view instruction_set);
-/// A kernel's arguments: its maps, and then the call's own.
+/// A kernel's argument words: its tensor maps, and then the call's own arguments.
 std::vector<uint64_t> arguments_of(const Call& launch, bool for_copy_engine);
 
 struct CudaHardware {
   std::string name;
   int capability = 0;  ///< 90 for sm_90.
   int multiprocessors = 0;
-  int resident_threads = 0;  ///< On one multiprocessor.
+  int resident_threads = 0;  ///< On one SM.
   double clock_hertz = 0;
   double cache_bytes = 0;
   double bandwidth = 0;
-  int shared_bytes = 0;  ///< The most that a job can ask for.
+  int shared_bytes = 0;  ///< The most shared memory that a thread block can have.
   bool as_ampere = false;
 
   std::string instruction_set() const { return "sm_" + std::to_string(capability); }
-  /// And the warpgroup instructions, which no other generation has.
+  /// Whether it has Hopper's TMA, and with it `wgmma`, which no other generation has.
   bool has_copy_engine() const { return capability == 90 && !as_ampere; }
 };
 Target describe_cuda(const CudaHardware& hardware);

@@ -41,7 +41,8 @@ enum class Attribute : int {  // NOLINT(performance-enum-size): the driver takes
   MostSharedBytes = 97,
 };
 
-/// CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: it may start before the last one ends.
+/// CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: a launch may start before the previous
+/// one ends.
 struct EarlyStart {
   int id = 6;
   alignas(8) int value[16] = {1};

@@ -19,13 +19,13 @@ int call(void* library, const char* name, Args... args) {
   return reinterpret_cast<int (*)(Args...)>(function)(args...);
 }
 
-/// Contraction is off so that only the generator decides where a rounding is skipped.
+/// FMA contraction is off, so that only Snell's code generator decides where a rounding is skipped.
 std::vector<std::string> options(int capability) {
   return {fmt::format("--gpu-architecture=sm_{}{}", capability, capability == 90 ? "a" : ""),
           "--std=c++17", "--fmad=false", "-w"};
 }
 
-/// A library that does not list its GPUs is taken to know this one.
+/// An NVRTC that cannot list its architectures is assumed to support this one.
 bool builds_for(void* library, int capability) {
   if (!find_symbol(library, "nvrtcGetSupportedArchs")) return true;
   int count = 0;
@@ -35,7 +35,8 @@ bool builds_for(void* library, int capability) {
   return std::ranges::count(capabilities, capability) > 0;
 }
 
-/// Bare names come first: once a library is open, the loader gives that one for its name.
+/// Names without a folder come first: once a library has been opened by its path, the loader
+/// returns that one for the bare name.
 std::vector<std::string> nvrtc_paths(int newest_major) {
   std::vector<std::string> paths;
   for (int major = newest_major; major >= oldest_major; major--) {
@@ -94,7 +95,8 @@ Nvrtc::Nvrtc(int newest_major, int capability) {
     if (unused) close_library(unused);
   }
   if (library_) {
-    // NVRTC opens this by name alone, which finds it outside the loader's path only if it is open.
+    // NVRTC opens its builtins library by bare name. Outside the loader's search path, that works
+    // only if the library is already open.
     open_library(std::filesystem::path(best).replace_filename(
         fmt::format("libnvrtc-builtins.so.{}.{}", major_, minor_)));
     return;

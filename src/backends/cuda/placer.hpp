@@ -1,6 +1,7 @@
-// The GPU puts a job wherever there is room, and a launch starts while those before it still run.
-// Two jobs of a stream could then share a unit and leave another idle, as would those of every
-// stream after it. That cannot happen while each launch puts exactly one job on every unit.
+// Keeps streamed kernels spread evenly over the SMs. The GPU puts a thread block on any SM that has
+// room, and a launch starts while earlier ones still run. Two blocks of a streamed kernel could
+// then share an SM and leave another idle, and every later streamed kernel would inherit the
+// imbalance. That cannot happen as long as each launch puts exactly one block on every SM.
 #pragma once
 
 #include <algorithm>
@@ -9,22 +10,23 @@
 
 namespace snell {
 
-/// What a job takes of a unit's shared memory beyond what it asks for.
+/// The shared memory that each thread block takes beyond what it asks for.
 inline constexpr int reserved_shared_bytes = 1024;
 
-/// Sizes the launches of a batch, in their order.
+/// Chooses the grid size and the shared memory of each launch of a batch, in order.
 class Placer {
  public:
   struct Launch {
     int64_t jobs;
     int shared_bytes;
-    bool waits;  ///< Until the GPU is empty.
+    bool waits;  ///< Whether it must wait for all earlier launches to end.
   };
 
   Placer(int units, bool has_streams) : units_(units), least_jobs_(has_streams ? units : 0) {}
 
-  /// A short launch gets idle jobs, and over half of the room that is left beside the last stream.
-  /// After a long one, a stream waits.
+  /// A launch with no more blocks than there are SMs is padded with idle blocks, and each block
+  /// asks for over half of the shared memory that is left beside the last streamed kernel, so an SM
+  /// takes only one. After a larger launch, the next streamed kernel waits until the GPU is empty.
   Launch place(const Grid& grid, int declared_bytes) {
     constexpr int granule = 128;
     Launch launch{std::clamp<int64_t>(grid.jobs, least_jobs_, UINT32_MAX), grid.shared_bytes,
@@ -41,13 +43,13 @@ class Placer {
     return launch;
   }
 
-  /// For a launch of another's making.
+  /// Call this after a library's or an external launch, whose blocks may be anywhere.
   void lose_track() { is_even_ = false; }
 
  private:
   int units_, least_jobs_;
   bool is_even_ = false;
-  int room_ = 0;  ///< Bytes of shared memory, on every unit.
+  int room_ = 0;  ///< The bytes of shared memory that are still free on each SM.
 };
 
 }  // namespace snell

@@ -9,7 +9,7 @@
 namespace snell::vulkan {
 namespace {
 
-/// Each device has 2^56 of them from here, and uses none twice.
+/// Where stand-in addresses (see `allocate`) start. Each device has 2^56 of them, and reuses none.
 constexpr uint64_t first_stand_in = uint64_t{1} << 62;
 constexpr size_t staging_bytes = 16 << 20;
 constexpr double spinning_seconds = 0.01;
@@ -93,7 +93,7 @@ Owner Context::allocate(size_t bytes) {
         fmt::format("out of memory on vulkan:{}: {} bytes are needed and {} are free{}", ordinal_,
                     bytes, free_bytes(), more));
   };
-  // Some drivers would take the rest from the host, and be slow without a word.
+  // Some drivers would silently fall back to host memory, which is slow.
   if (bytes > free_bytes()) throw refusal("");
   if (const uint64_t most = adapter.hardware.max_buffer_bytes - 64; bytes > most)
     throw refusal(fmt::format(", but one buffer holds at most {}", most));
@@ -211,7 +211,8 @@ void Context::start(VkCommandBuffer commands, VkFence done) {
 }
 
 void Context::wait(VkFence done) {
-  // A thread that sleeps is woken tens of microseconds late, and a discrete GPU needs no core.
+  // Spin first: a sleeping thread wakes tens of microseconds late, and a discrete GPU does not need
+  // the CPU core.
   const Stopwatch watch;
   while (adapter.hardware.is_discrete && watch.seconds() < spinning_seconds &&
          SNELL_VK(GetFenceStatus)(device, done) == VK_NOT_READY)

@@ -14,7 +14,7 @@ using Owner = std::shared_ptr<void>;
 struct Block {
   VkBuffer buffer = nullptr;
   size_t bytes = 0;
-  uint64_t address = 0;    ///< For kernels.
+  uint64_t address = 0;    ///< Its device address, for kernels.
   char* mapped = nullptr;  ///< If the host can reach it.
   Owner memory_owner, buffer_owner;
 };
@@ -23,11 +23,12 @@ class Context {
  public:
   Context(const Adapter& adapter, int ordinal);
 
-  /// A device's addresses may be those of the host's memory too. So this gives a stand-in, which is
-  /// neither an address in the host nor a symbol's value.
+  /// A device address may coincide with a host address. So this returns a stand-in address, which
+  /// cannot be mistaken for a host address or for a symbol's value.
   Owner allocate(size_t bytes);
   Owner allocate_on_host(size_t bytes);
-  /// The device's address for either kind of memory, and any other word as it is.
+  /// The device address for a result of `allocate` or `allocate_on_host`. Any other argument word
+  /// is returned unchanged.
   uint64_t resolve(uint64_t word);
   void copy(void* to, const void* from, size_t bytes);
   size_t free_bytes();
@@ -38,7 +39,7 @@ class Context {
   /// Returns when it is done.
   void run(VkCommandBuffer commands);
   std::shared_ptr<VkFence_T> make_fence();
-  /// A run in two parts.
+  /// An asynchronous run: `start`, then `wait`.
   void start(VkCommandBuffer commands, VkFence done);
   void wait(VkFence done);
 
@@ -49,12 +50,12 @@ class Context {
 
   const Adapter& adapter;
   VkDevice device;
-  VkPipelineLayout layout = nullptr;  ///< Of every kernel.
-  std::recursive_mutex mutex;         ///< For the queue, the commands' pool and the blocks.
+  VkPipelineLayout layout = nullptr;  ///< Shared by all kernels.
+  std::recursive_mutex mutex;         ///< Guards the queue, the command pool and the blocks.
 
  private:
   struct Place {
-    const Block* block;  ///< Null in the host's memory.
+    const Block* block;  ///< Null for ordinary host memory.
     size_t offset;
   };
   Place locate(uint64_t word, size_t bytes) const;
@@ -66,12 +67,13 @@ class Context {
   VkCommandPool pool_ = nullptr;
   std::shared_ptr<VkFence_T> done_;
   Block staging_;
-  std::map<uint64_t, Block> blocks_;  ///< By stand-in, or by its address in the host.
+  std::map<uint64_t, Block> blocks_;  ///< By stand-in address, or by host address if it is mapped.
   uint64_t next_stand_in_;
   size_t taken_ = 0;
 };
 
-/// What follows in these stages sees what came before in those.
+/// Makes what earlier commands wrote in the `before` stages visible to later commands in the
+/// `after` stages.
 void barrier(VkCommandBuffer commands, VkPipelineStageFlags before, VkPipelineStageFlags after);
 
 }  // namespace snell::vulkan

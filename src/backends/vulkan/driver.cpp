@@ -24,7 +24,7 @@ bool lists(const std::vector<VkExtensionProperties>& extensions, std::string_vie
   return std::ranges::any_of(extensions, [&](const auto& x) { return x.extensionName == name; });
 }
 
-/// The layer reports on the thread that made the call.
+/// The validation layer's pending message. The layer reports on the thread that made the call.
 std::string& complaint() {
   thread_local std::string text;
   return text;
@@ -39,7 +39,7 @@ VkBool32 note_complaint(VkDebugUtilsMessageSeverityFlagBitsEXT, VkDebugUtilsMess
 VkInstance create_instance() {
   const bool validates = environment("SNELL_VULKAN_VALIDATE") == "1";
   const char* layer = "VK_LAYER_KHRONOS_validation";
-  // Without it, the loader hides MoltenVK.
+  // Without this extension, the loader hides MoltenVK.
   const char* portability = VK_KHR_PORTABILITY_ENUMERATION_EXTENSION_NAME;
   const bool portable = lists(
       enumerate<VkExtensionProperties>(SNELL_VK(EnumerateInstanceExtensionProperties), nullptr),
@@ -93,7 +93,7 @@ const std::vector<VkPhysicalDevice>& physical_devices() {
   return devices;
 }
 
-/// A chain, for asking and for enabling.
+/// The pNext chain of feature structures, used both to query features and to enable them.
 struct Features {
   VkPhysicalDeviceVulkan13Features v13{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES};
   VkPhysicalDeviceVulkan12Features v12{VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_2_FEATURES, &v13};
@@ -201,7 +201,7 @@ void Adapter::read_limits() {
   }
 }
 
-/// One that does no graphics leaves the display alone.
+/// Prefers a compute-only queue family, which does not hold up the display.
 void Adapter::choose_queue() {
   const auto families =
       enumerate<VkQueueFamilyProperties>(SNELL_VK(GetPhysicalDeviceQueueFamilyProperties), handle);
@@ -227,7 +227,7 @@ VkDevice Adapter::open() const {
                                       .queueFamilyIndex = queue_family,
                                       .queueCount = 1,
                                       .pQueuePriorities = &priority};
-  const char* subset = "VK_KHR_portability_subset";  // Where it is offered, it must be taken.
+  const char* subset = "VK_KHR_portability_subset";  // Must be enabled if the device offers it.
   const VkDeviceCreateInfo info{.sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
                                 .pNext = &features.v10,
                                 .queueCreateInfoCount = 1,

@@ -6,7 +6,7 @@
 
 #include "backends/vulkan/vulkan.hpp"
 
-/// A function of the loader's; and a call of one that can fail.
+/// SNELL_VK looks a function up in the loader. SNELL_VK_CALL also calls it, and checks its result.
 #define SNELL_VK(name) reinterpret_cast<PFN_vk##name>(vulkan::find("vk" #name))
 #define SNELL_VK_CALL(name, ...) vulkan::check(SNELL_VK(name)(__VA_ARGS__), "vk" #name)
 
@@ -20,17 +20,17 @@ void check(VkResult result, std::string_view name);
 struct Adapter {
   /// Throws Error if there is no such device, or if it lacks what every kernel needs.
   explicit Adapter(int ordinal);
-  /// With just the features that `hardware` has.
+  /// Creates a logical device with exactly the features that `hardware` lists.
   VkDevice open() const;
   /// The first type among `allowed` that has these properties, or -1.
   int memory_type(uint32_t allowed, VkMemoryPropertyFlags wanted) const;
-  /// Of the heap that buffers go in, of which this process has taken so much.
+  /// The free bytes in the heap that holds buffers, given that this process has allocated `taken`.
   size_t free_bytes(size_t taken) const;
 
   VkPhysicalDevice handle;
   VulkanHardware hardware;
   uint32_t queue_family = 0;
-  double tick_seconds = 0;  ///< Of timestamps; 0 if there are none.
+  double tick_seconds = 0;  ///< The length of a timestamp's tick; 0 if there are no timestamps.
   uint64_t tick_mask = 0;
 
  private:

@@ -9,7 +9,8 @@ namespace {
 
 using Command = std::vector<std::string>;
 
-/// From SPIR-V 1.6 on, a kernel's subgroups may be of any size. Optimising is left to the driver.
+/// Targets Vulkan 1.2, because from SPIR-V 1.6 on a kernel's subgroups may be of any size.
+/// Optimising is left to the driver.
 Command glslc() {
   if (find_program("glslc").empty())
     fail("there is no glslc on PATH: install Debian's glslc or conda's shaderc");

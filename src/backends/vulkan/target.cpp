@@ -9,7 +9,8 @@
 namespace snell {
 namespace {
 
-/// `precise` leaves it to the generator to decide where a rounding is skipped.
+/// `precise` turns FMA contraction off, so that only Snell's code generator decides where a
+/// rounding is skipped.
 constexpr Syntax glsl{.constant = {"precise {0} {1} = {2};"},
                       .real = {"{0}({1:#}lf)"},
                       .logical = {"bool(u32({0}) {1} u32({2}))"},
@@ -38,7 +39,7 @@ std::string prelude_for(const VulkanHardware& hardware) {
       "KEEPS_NANS {:d}\n{}{}",
       hardware.lanes, hardware.pushed_arguments(), hardware.has_dots, hardware.keeps_nans,
       prelude::glsl, prelude::glsl_floats);
-  // What C++ has templates for.
+  // GLSL has no templates, so each instance of the prelude's generic functions is a macro.
   for (int type = 0; type <= static_cast<int>(DType::F64); type++) {
     text +=
         fmt::format("#define convert_{0} {0}\n#define bitcast_{0}(x) from_word_{0}(bits_of(x))\n",
@@ -62,8 +63,8 @@ std::vector<DType> missing_types(const VulkanHardware& hardware) {
 
 }  // namespace
 
-/// Vulkan tells limits, but no speeds. Those here are a usual GPU's for each of its units, and only
-/// order the candidates.
+/// Vulkan reports limits, but no speeds. The speeds here are those of a typical GPU's compute unit,
+/// and serve only to rank candidates.
 Target describe_vulkan(const VulkanHardware& hardware) {
   const int units = hardware.units > 0 ? hardware.units : hardware.is_discrete ? 48 : 12;
   const int resident = hardware.resident_threads > 0 ? hardware.resident_threads : 1024;

@@ -79,7 +79,8 @@ class CommandBuffer : public Batch {
     return context_.resolve(reinterpret_cast<uintptr_t>(memory.get()));
   }
 
-  /// They go to the device's memory too, if any call has more than can be pushed.
+  /// Resolves the calls' arguments to device addresses. If any call has more arguments than fit in
+  /// push constants, all of them are also copied to device memory.
   void store_arguments() {
     std::vector<uint64_t> words;
     bool overflows = false;
@@ -129,7 +130,7 @@ class Vulkan : public Backend {
   std::string name() const override { return fmt::format("vulkan:{}", ordinal_); }
   std::string description() const override { return adapter_.hardware.name; }
   const Target& target() const override { return target_; }
-  /// A kernel is written for one model's limits.
+  /// Names the GPU's model, since a kernel is generated for that model's limits.
   std::string instruction_set() const override {
     const VulkanHardware& own = adapter_.hardware;
     return fmt::format("spirv-{:04x}-{:04x}-{}-{}", own.vendor, own.model, own.lanes,

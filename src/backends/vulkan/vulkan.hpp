@@ -13,22 +13,25 @@ struct VulkanHardware {
   bool is_discrete = false;
   int units = 0, resident_threads = 0;  ///< 0 if the driver does not say.
   int lanes = 0, max_threads = 0, shared_bytes = 0;
-  int pushed_bytes = 0;   ///< Of arguments.
-  uint32_t max_jobs = 0;  ///< In one dispatch.
+  int pushed_bytes = 0;   ///< The size of the push constants.
+  uint32_t max_jobs = 0;  ///< The most workgroups in one dispatch.
   uint64_t max_buffer_bytes = 0;
   bool has_8_bits = false, has_16_bits = false, has_f64 = false;
-  bool has_dots = false;    ///< As instructions.
-  bool keeps_nans = false;  ///< Whether a kernel can insist on NaNs, infinities and signed zeros.
+  bool has_dots = false;  ///< Whether dot products of bytes are accelerated.
+  /// Whether a kernel can require that NaNs, infinities and signed zeros are preserved.
+  bool keeps_nans = false;
 
-  /// Two words of the pushed ones are the backend's own.
+  /// How many arguments fit in push constants. The backend uses two words itself: the first job's
+  /// number, and the address of the arguments in memory.
   int pushed_arguments() const { return pushed_bytes / 8 - 2; }
 };
 Target describe_vulkan(const VulkanHardware& hardware);
 
 struct VulkanOptions {
-  /// Vulkan has no rating of a device's bandwidth. If this gives none for the name, it is measured.
+  /// Gives the rated bandwidth of a device by name, which Vulkan does not report. If it gives none,
+  /// the bandwidth is measured.
   std::function<double(const std::string& name)> rating;
-  /// For tests: changes what the device is taken to be.
+  /// For tests: edits the description of the hardware.
   std::function<void(VulkanHardware&)> alter;
 };
 
@@ -37,7 +40,8 @@ int count_vulkan_devices();
 /// Makes no logical device until memory or a kernel needs one.
 std::shared_ptr<Backend> open_vulkan(int ordinal, VulkanOptions options = {});
 
-/// These throw Error if their program is not installed, or with its message.
+/// These run glslc or spirv-cross. They throw Error if the program is not installed, or if it
+/// fails.
 std::string glsl_compiler();
 std::string compile_glsl(const std::string& source);
 std::string translate_to_metal(const std::string& spirv);
