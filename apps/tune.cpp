@@ -10,6 +10,14 @@
 namespace snell::cli {
 namespace {
 
+constexpr const char* schedule_legend = R"(
+A schedule gives the kernel's form (f), and splits each free axis (i) and folded axis (k) into digits.
+"|" separates the kernels of a launch, and ";" the stages of a form.
+  s  rounds of a loop      w  warps      r  registers      l  lanes      v  adjacent registers
+  q  tiles in shared memory at once      b  tiles of rows that go through the columns together
+  m  the depth of a matrix instruction
+)";
+
 Json search_json(const SearchProgress& search) {
   return Json::object({{"first_seconds", search.first_seconds},
                        {"best_seconds", search.best_seconds},
@@ -120,6 +128,7 @@ void explain(const ModelArguments& given, const ExplainArguments& arguments, boo
       text += fmt::format("{}== {} ==\n", text.empty() ? "" : "\n", name);
     text += report.str(with_source);
   }
+  text += schedule_legend;
   print_result(shards ? text + "\n" + splits_text(*shards) : text);
 }
 

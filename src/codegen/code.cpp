@@ -8,8 +8,16 @@
 namespace snell {
 namespace {
 
-/// Goes backwards, so that `needed` has a value's name by the time its definition is reached.
-std::string slice(const Scope& scope, std::set<std::string>& needed) {
+std::vector<int> numbers_of(const Values& values) {
+  std::vector<int> numbers;
+  for (const Value& value : values) {
+    if (value.number >= 0) numbers.push_back(value.number);
+  }
+  return numbers;
+}
+
+/// Goes backwards, so that `needed` has a value's number by the time its definition is reached.
+std::string slice(const Scope& scope, std::set<int>& needed) {
   const std::string indent(2 * static_cast<size_t>(scope.depth + 1), ' ');
   std::string text;
   for (auto statement = scope.statements.rbegin(); statement != scope.statements.rend();
@@ -17,8 +25,7 @@ std::string slice(const Scope& scope, std::set<std::string>& needed) {
     const std::string body = statement->body ? slice(*statement->body, needed) : "";
     if (body.empty() && !statement->produces && !needed.contains(statement->defines)) continue;
     const std::string& line = statement->text;
-    for (size_t at = line.find('v'); at != std::string::npos; at = line.find('v', at + 1))
-      needed.insert(line.substr(at, line.find_first_not_of("0123456789", at + 1) - at));
+    needed.insert(statement->uses.begin(), statement->uses.end());
     text.insert(0, body.empty() ? fmt::format("{}{}\n", indent, line)
                                 : fmt::format("{0}ROLLED\n{0}{1}\n{2}{0}}}\n", indent, line, body));
   }
@@ -63,13 +70,14 @@ Value Code::name(const std::string& type, Value result, const std::string& text,
                  const Values& operands) {
   const auto [entry, is_new] = known_.try_emplace(type + text);
   if (!is_new) return entry->second;
+  result.number = names_;
   result.text = fresh_name();
   result.scope = scope_of(operands);
   for (const Value& operand : operands) {
     if (operand.scope == result.scope) result.phase = std::max(result.phase, operand.phase);
   }
-  result.scope->statements.push_back(
-      {syntax_.constant(type, result.text, text), result.phase, nullptr, result.text});
+  result.scope->statements.push_back({syntax_.constant(type, result.text, text), result.phase,
+                                      nullptr, result.number, numbers_of(operands)});
   return entry->second = result;
 }
 
@@ -140,8 +148,11 @@ void Code::statement(Scope* scope, std::string text) {
   scope->statements.push_back({std::move(text), Phase::Compute});
 }
 
-void Code::produce(Scope* scope, std::string text) {
-  scope->statements.push_back({.text = std::move(text), .phase = Phase::Compute, .produces = true});
+void Code::produce(Scope* scope, std::string text, const Values& uses) {
+  scope->statements.push_back({.text = std::move(text),
+                               .phase = Phase::Compute,
+                               .uses = numbers_of(uses),
+                               .produces = true});
 }
 
 void Code::barrier(Scope* scope) {
@@ -158,7 +169,7 @@ void Code::close_loop(const Value& counter, const Value& begin, const Value& end
   Scope& parent = *counter.scope->parent;
   const std::string head = fmt::format("for ({0} {1} = {0}({2}); {1} < {3}; {1}++) {{",
                                        name_of(counter.type), counter.text, begin.text, end.text);
-  parent.statements.push_back({head, Phase::Compute, counter.scope});
+  parent.statements.push_back({head, Phase::Compute, counter.scope, -1, numbers_of({begin, end})});
   if (counter.scope->last_barrier > 0) parent.last_barrier = parent.statements.size();
 }
 
@@ -178,7 +189,7 @@ void Code::print(const Scope& scope, const std::string& waiting, std::string& te
 }
 
 std::string Code::producer_text() const {
-  std::set<std::string> needed;
+  std::set<int> needed;
   return slice(scopes_.front(), needed);
 }
 

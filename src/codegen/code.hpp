@@ -20,7 +20,8 @@ struct Scope {
     std::string text;  ///< Of a loop, its head.
     Phase phase;
     const Scope* body = nullptr;
-    std::string defines;
+    int defines = -1;       ///< The number of the value, if it names one.
+    std::vector<int> uses;  ///< The numbers of the values that it is made from.
     bool produces = false;  ///< It is for the warp that fills the channels.
   };
   Scope* parent = nullptr;
@@ -38,6 +39,7 @@ struct Value {
   bool simd = false;
   /// If it is one element of a wider load: that load's name and the element's number.
   std::string part;
+  int number = -1;  ///< Of the named value that `text` is, or is a part of.
 };
 using Values = std::vector<Value>;
 inline std::string list(const Values& values) {
@@ -76,7 +78,8 @@ class Code {
   Value snapshot(Scope* scope, DType type, bool simd, const std::string& text,
                  bool assignable = false);
   void statement(Scope* scope, std::string text);
-  void produce(Scope* scope, std::string text);
+  /// A statement for the warps that fill rings. They compute only the values that it `uses`.
+  void produce(Scope* scope, std::string text, const Values& uses = {});
   std::string fresh_name() { return fmt::format("v{}", names_++); }
   void barrier(Scope* scope);
   Scope* root() { return &scopes_.front(); }

@@ -117,8 +117,10 @@ void Emitter::gather(int channel, Scope* scope) {
       if (window.condition) wanted = code_.infix(wanted, "&", uniform(window.condition, position));
       const Value from = code_.address(window.access->type, fmt::format("p{}", window.access->id),
                                        uniform(window.access->index[0], position));
-      code_.produce(scope, fmt::format("c{}.put({}, {}, {}, {});", channel, panel, row, from.text,
-                                       wanted.text));
+      code_.produce(
+          scope,
+          fmt::format("c{}.put({}, {}, {}, {});", channel, panel, row, from.text, wanted.text),
+          {from, wanted});
     }
   }
   code_.produce(scope, fmt::format("c{}.close();", channel));
@@ -136,8 +138,8 @@ Value Emitter::take(int channel) {
     gather(channel, scope);
   } else {
     const std::string who = nest_.gathers ? fmt::format("if (warp == {}) ", layout_.warps) : "";
-    code_.produce(scope, fmt::format("{0}c{1}.fill(maps + {1}, {2});", who, channel,
-                                     list(corner(window, 0, 0))));
+    const Values at = corner(window, 0, 0);
+    code_.produce(scope, fmt::format("{0}c{1}.fill(maps + {1}, {2});", who, channel, list(at)), at);
   }
   held_[scope].push_back(channel);
   return entry->second =

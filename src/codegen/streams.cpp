@@ -44,8 +44,9 @@ void Emitter::fill_slot(Scope* scope) {
                                      uniform(rows.start, start) * rows.element_bytes);
     const Expr count =
         min(nest_.axes[rows.axis].extent - start(rows.axis), schedule_[rows.axis].tile());
-    code_.produce(scope, fmt::format("stream.put({}, {}, {});", offset, from.text,
-                                     code_.index(count * rows.length * rows.element_bytes).text));
+    const Value bytes = code_.index(count * rows.length * rows.element_bytes);
+    code_.produce(scope, fmt::format("stream.put({}, {}, {});", offset, from.text, bytes.text),
+                  {from, bytes});
   }
   code_.produce(scope, "stream.close();");
 }

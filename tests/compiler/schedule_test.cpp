@@ -10,7 +10,8 @@ namespace {
 constexpr uint64_t draws = 4;
 
 void expect_agreement(const RandomGraph& random, const Device& device, uint64_t seed) {
-  RandomSchedules schedules(random.graph, device.backend()->target(), seed);
+  RandomSchedules schedules(random.graph, device.backend()->target(), seed, {},
+                            seed % 3 == 2 ? Staged::Anyhow : Staged::ByChance);
   SCOPED_TRACE(schedules.str());
   EXPECT_TRUE(schedules.parse_back());
   const Runner runners[] = {schedules.runner(device, true), schedules.runner(device, false)};
