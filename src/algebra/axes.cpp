@@ -1,7 +1,7 @@
 // The rules for free axes: one becomes two, and several become one.
 #include <algorithm>
 
-#include "algebra/rules.hpp"
+#include "algebra/rewrites.hpp"
 
 namespace snell {
 namespace {
@@ -23,6 +23,7 @@ Expr stride_of(const Term& root, const Expr& axis) {
 
 }  // namespace
 
+/// split-axes: a free axis that an index divides by a constant becomes two axes.
 Term split_free_axes(const Term& root) {
   for (const Expr& axis : root->axes) {
     const auto size = is_ordered(root, axis) ? std::nullopt : block_size(root, axis);
@@ -37,6 +38,7 @@ Term split_free_axes(const Term& root) {
   return root;
 }
 
+/// merge-axes: free axes i and j become one, if every index uses them only as i · extent(j) + j.
 Term merge_free_axes(const Term& root) {
   for (const Expr& high : root->axes) {
     for (const Expr& low : root->axes) {
@@ -52,21 +54,18 @@ Term merge_free_axes(const Term& root) {
   return root;
 }
 
+/// Makes these free axes one, which comes last, even if indices must then divide it.
 Term join_free_axes(const Term& root, std::vector<Expr> axes) {
   std::ranges::stable_sort(axes, {},
                            [&](const Expr& axis) { return -typical(stride_of(root, axis)); });
-  Shape shape;
-  for (const Expr& axis : axes) shape.push_back(extent_of(axis));
+  const Shape shape = extents_of(axes);
   const std::vector<Expr> digits = unflatten(make_axis(fresh_id(root), numel(shape)), shape);
   std::map<int, Expr> replaced;
   for (size_t i = 0; i < axes.size(); i++) replaced[id_of(axes[i])] = digits[i];
-  return renumber(rewrite(substitute(root, replaced), [](const Term& t, Rewriter& self) {
-    Term inner = self.descend(t);
-    if (t->kind != Kind::Load && t->kind != Kind::Store) return inner;
-    TermNode node = *inner;
-    node.index[0] = flatten(node.index, {1});
-    return make(std::move(node));
-  }));
+  const auto simplify_index = [](TermNode& access) {
+    access.index[0] = flatten(access.index, {1});
+  };
+  return renumber(edit_accesses(substitute(root, replaced), simplify_index));
 }
 
 }  // namespace snell

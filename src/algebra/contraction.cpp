@@ -42,7 +42,8 @@ std::optional<Contraction> as_contraction(const Term& member, const Expr& depth,
 std::vector<std::optional<Contraction>> contractions(const Loop& loop, const Expr& rows) {
   std::vector<std::optional<Contraction>> found;
   for (const Term& member : loop.members) found.push_back(as_contraction(member, loop.axis, rows));
-  // Threads agree at every step on a state that others read, which only a maximum can bear.
+  // If a member reads another's accumulator, the threads must merge their copies of that one at
+  // every step. A maximum can be merged repeatedly; a sum would count its elements twice.
   for (const Term& member : loop.members) {
     const Term running = state_of(Kind::Running, member, loop.axis);
     if (member->op != Op::Max && contains(group(loop.members), running))

@@ -11,7 +11,7 @@ struct Contraction {
   Expr columns;
 };
 
-/// By member: the contraction that it is, if it is one and the rest of the fold allows it.
+/// For each member of the loop: its operands, if it can run as a matrix product with these rows.
 std::vector<std::optional<Contraction>> contractions(const Loop& loop, const Expr& rows);
 
 inline bool widens_byte_float(const Term& term) {
@@ -19,12 +19,5 @@ inline bool widens_byte_float(const Term& term) {
 }
 
 inline int64_t length_of(const Expr& axis) { return typical(extent_of(axis)); }
-
-/// The forms of `form` whose contractions have their operands as the target wants them: for matrix
-/// instructions on this type, or in panels for SIMD registers.
-std::vector<Form> packed_forms(const Form& form, DType type, const Target& target);
-
-/// For a form of one stage whose folds are plain. Nothing if it has no contraction that suits.
-std::optional<Form> narrowed_form(const Form& form, const Target& target);
 
 }  // namespace snell

@@ -12,7 +12,7 @@ constexpr size_t max_members = 256;
 
 /// The arithmetic in a term if each distinct part is computed once.
 double work(const Term& root) {
-  // Repairs touch the state alone, once for many elements.
+  // A repair reads only accumulators, and runs once for many elements, so it counts for less.
   const std::function<bool(const Term&)> only_state = [&](const Term& t) {
     if (t->kind != Kind::Map) return t->kind == Kind::Literal || t->stateful;
     return t->stateful && std::all_of(t->operands.begin(), t->operands.end(), only_state);
@@ -48,9 +48,9 @@ int EGraph::find(int id) const {
   return classes_[id].parent == id ? id : find(classes_[id].parent);
 }
 
-Term EGraph::add(const Term& term) { return cut(term, false); }
+Term EGraph::add(const Term& term) { return folds_to_reads(term, false); }
 
-Term EGraph::cut(const Term& term, bool keep_root) {
+Term EGraph::folds_to_reads(const Term& term, bool keep_root) {
   return rewrite(term, [&](const Term& t, Rewriter& self) {
     if (t->kind == Kind::Read) {
       TermNode read = *self.descend(t);
@@ -69,7 +69,7 @@ Term EGraph::cut(const Term& term, bool keep_root) {
 }
 
 bool EGraph::insert(int id, Derived member) {
-  member.term = cut(member.term, true);
+  member.term = folds_to_reads(member.term, true);
   id = find(id);
   const auto [owner, is_new] =
       owners_.try_emplace(mix(member.term->hash, hash(classes_[id].axes)), id);
@@ -94,8 +94,8 @@ void EGraph::restore_congruence() {
   }
 }
 
-std::string_view EGraph::saturate(std::span<const Rule> rules) {
-  const Look look = [&](const Term& read) {
+std::string_view EGraph::saturate(std::span<const FoldRule> rules) {
+  const MembersOf members_of = [&](const Term& read) {
     std::vector<Term> members;
     for (const Derived& member : classes_[find(read->id)].members)
       members.push_back(instantiate(member.term, read->index));
@@ -106,8 +106,8 @@ std::string_view EGraph::saturate(std::span<const Rule> rules) {
     for (int id = 0; id < std::ssize(classes_); id++) {
       for (const Derived& member : std::vector(classes_[id].members)) {
         if (owners_.size() > max_members) return "the limit on members";
-        for (const Rule& rule : rules) {
-          for (const Term& term : rule.apply(member.term, look)) {
+        for (const FoldRule& rule : rules) {
+          for (const Term& term : rule.apply(member.term, members_of)) {
             Derived derived{term, member.rules};
             derived.rules.insert(rule.name);
             changed |= insert(id, std::move(derived));
@@ -122,7 +122,7 @@ std::string_view EGraph::saturate(std::span<const Rule> rules) {
 }
 
 const std::vector<Derived>& EGraph::best(int id, size_t count) {
-  // While a class is being extracted it is empty, which rules out the members that go in a circle.
+  // A class's entry is empty while it is being extracted, so members in a cycle yield nothing.
   const auto [entry, is_new] = extracted_.try_emplace(find(id));
   if (!is_new) return entry->second;
   std::vector<Derived> terms;
@@ -133,8 +133,8 @@ const std::vector<Derived>& EGraph::best(int id, size_t count) {
   return entry->second = std::move(terms);
 }
 
-/// The member with the best term for every class that it reads, and with one class at a time
-/// varied.
+/// Terms for a member: one with the best term of every class that it reads, and then those in which
+/// a single class has one of its other terms.
 std::vector<Derived> EGraph::expand(const Derived& member, size_t count) {
   std::set<int> children;
   walk(member.term, [&](const Term& t) {

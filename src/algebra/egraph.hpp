@@ -9,14 +9,15 @@
 
 namespace snell {
 
-/// The members of the class that a Read names, at its index.
-using Look = std::function<std::vector<Term>(const Term& read)>;
+/// Given a Read, returns the members of the class that it reads, at the Read's index.
+using MembersOf = std::function<std::vector<Term>(const Term& read)>;
 
-struct Rule {
+/// Returns terms that are equal to `member`, or none.
+using FoldRewrite = std::vector<Term> (*)(const Term& member, const MembersOf& members_of);
+
+struct FoldRule {
   std::string_view name;
-  /// Terms that are equal to `member`.
-  std::vector<Term> (*apply)(const Term& member, const Look& look);
-  bool needs_f64 = false;  ///< Whether it may widen what it rewrites.
+  FoldRewrite apply;
 };
 
 /// A term, and the names of the rules that led to it.
@@ -29,8 +30,8 @@ class EGraph {
  public:
   /// The term with each fold replaced by a Read of its class.
   Term add(const Term& term);
-  /// Applies the rules until nothing is new or a limit is met. Returns which of the two it was.
-  std::string_view saturate(std::span<const Rule> rules);
+  /// Applies the rules until nothing is new or a limit is met. Returns why it stopped.
+  std::string_view saturate(std::span<const FoldRule> rules);
   /// Up to `count` terms without Reads that are equal to `term`, those with the least work first.
   std::vector<Derived> extract(const Term& term, size_t count);
 
@@ -42,7 +43,8 @@ class EGraph {
   };
 
   int find(int id) const;
-  Term cut(const Term& term, bool keep_root);
+  /// Replaces each fold by a Read of its class, except the term itself if `keep_root` is set.
+  Term folds_to_reads(const Term& term, bool keep_root);
   /// Returns whether the e-graph changed.
   bool insert(int id, Derived member);
   void restore_congruence();

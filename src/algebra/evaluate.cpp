@@ -8,7 +8,7 @@
 
 namespace snell {
 
-int64_t& Evaluator::place_of(int axis) {
+int64_t& Evaluator::position_of(int axis) {
   for (auto& [id, position] : axes_) {
     if (id == axis) return position;
   }
@@ -18,14 +18,14 @@ int64_t& Evaluator::place_of(int axis) {
 int64_t Evaluator::value(const Expr& e) {
   return evaluate(e, [&](const Atom& atom) -> int64_t {
     if (atom.kind == Atom::Kind::Symbol) return symbols_[atom.id];
-    if (atom.kind == Atom::Kind::Axis) return place_of(atom.id);
+    if (atom.kind == Atom::Kind::Axis) return position_of(atom.id);
     return std::max<int64_t>(std::min(value(term_of(atom)).bits, value(atom.a) - 1), 0);
   });
 }
 
 Hash Evaluator::point(const Term& term) {
   Hash result = term->hash;
-  for (const Expr& axis : term->axes) result = mix(result, place_of(id_of(axis)));
+  for (const Expr& axis : term->axes) result = mix(result, position_of(id_of(axis)));
   return result;
 }
 
@@ -73,9 +73,9 @@ const std::vector<Scalar>& Evaluator::run(const Term& fold) {
   const std::span<const Term> members = std::span(fold->operands).subspan(2);
   const int64_t begin = std::max<int64_t>(value(fold->operands[0]).bits, 0);
   const int64_t end = std::min(value(fold->operands[1]).bits, value(extent_of(axis)));
-  // A fold nested deeper in an enclosing one may have an axis of the same name.
-  const int64_t shadowed = place_of(id_of(axis));
-  // It may also have an equal member, such as a count.
+  // An enclosing fold may have an axis with the same id, so save its position.
+  const int64_t shadowed = position_of(id_of(axis));
+  // It may also have an equal member, such as a count, so save its accumulators too.
   auto enclosing = std::pair(std::exchange(running_, {}), std::exchange(previous_, {}));
   std::vector<Scalar> states;
   for (const Term& member : members) states.push_back(identity(member->op, member->type));

@@ -11,7 +11,7 @@ class Evaluator {
   Evaluator(std::vector<int64_t> symbols, Loader loader)
       : symbols_(std::move(symbols)), loader_(std::move(loader)) {}
 
-  void bind(const Expr& axis, int64_t value) { place_of(id_of(axis)) = value; }
+  void bind(const Expr& axis, int64_t value) { position_of(id_of(axis)) = value; }
   Scalar value(const Term& term);
   int64_t value(const Expr& e);
 
@@ -19,7 +19,7 @@ class Evaluator {
   Scalar compute(const Term& term);
   const std::vector<Scalar>& run(const Term& fold);
   Hash point(const Term& term);
-  int64_t& place_of(int axis);
+  int64_t& position_of(int axis);
 
   std::vector<int64_t> symbols_;
   Loader loader_;

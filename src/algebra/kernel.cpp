@@ -5,13 +5,7 @@
 namespace snell {
 
 Term renumber_params(const Term& root, const std::vector<int>& numbers) {
-  return rewrite(root, [&](const Term& t, Rewriter& self) {
-    Term inner = self.descend(t);
-    if ((t->kind != Kind::Load && t->kind != Kind::Store) || numbers[t->id] == t->id) return inner;
-    TermNode node = *inner;
-    node.id = numbers[t->id];
-    return make(std::move(node));
-  });
+  return edit_accesses(root, [&](TermNode& access) { access.id = numbers[access.id]; });
 }
 
 Kernel make_kernel(const std::vector<Param>& params, const Term& root, std::vector<int>& used,
@@ -34,13 +28,10 @@ Kernel make_kernel(const std::vector<Param>& params, const Term& root, std::vect
 }
 
 Term flatten_indices(const std::vector<Param>& params, const Term& root) {
-  return rewrite(root, [&](const Term& t, Rewriter& self) {
-    Term inner = self.descend(t);
-    if (t->kind != Kind::Load && t->kind != Kind::Store) return inner;
-    TermNode node = *inner;
-    node.index = {flatten(inner->index, params[t->id].shape)};
-    if (t->kind == Kind::Store) node.index.push_back(inner->index.back());
-    return make(std::move(node));
+  return edit_accesses(root, [&](TermNode& access) {
+    std::vector<Expr> index = {flatten(access.index, params[access.id].shape)};
+    if (access.kind == Kind::Store) index.push_back(access.index.back());
+    access.index = std::move(index);
   });
 }
 

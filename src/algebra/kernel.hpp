@@ -1,4 +1,5 @@
-// A kernel is a store to parameter 0, in a group. It runs for every value of its free axes.
+// A kernel's root is a Group that holds one Store, to parameter 0. The store runs for every value
+// of its free axes.
 #pragma once
 
 #include "algebra/term.hpp"
@@ -8,13 +9,13 @@ namespace snell {
 struct Param {
   DType type;
   Shape shape;
-  bool constant = false;  ///< No run changes it.
+  bool constant = false;  ///< Whether its contents are the same in every run, as weights are.
 };
 
 struct Kernel {
   std::vector<Param> params;
   Term root;
-  /// The type that the operands of its contractions may be rounded to. None if it has none.
+  /// The type that the operands of its matrix products may be rounded to. Empty without products.
   std::optional<DType> operands;
   Hash hash = 0;  ///< Its name: kernels that differ only in which tensors they use are one kernel.
 };

@@ -6,13 +6,14 @@
 #include <cmath>
 
 #include "algebra/contraction.hpp"
+#include "algebra/rewrites.hpp"
 
 namespace snell {
 namespace {
 
 using enum DType;
 
-// Clear of the ids that a Rewriter opens folds on.
+// Above the axis ids that a Rewriter uses.
 constexpr int block_id = 600, within_id = 601, word_id = 602, byte_id = 603;
 constexpr int digit_bits = 7;
 
@@ -46,7 +47,8 @@ std::optional<Bytes> loaded_bytes(const Term& term, const Expr& axis) {
                least, least + 255};
 }
 
-/// Nothing unless each byte of the result follows from the same byte of what is loaded.
+/// Computes four values of an integer term at once, in one u32. Returns nothing unless each byte of
+/// the result depends only on the same byte of the loaded words.
 std::optional<Bytes> as_bytes(const Term& term, const Expr& axis) {
   if (!is_integer(term->type)) return std::nullopt;
   if (term->kind == Kind::Literal && term->value.bits >= 0 && term->value.bits < 256)
@@ -86,8 +88,7 @@ std::optional<Bytes> as_bytes(const Term& term, const Expr& axis) {
   return most < 256 && result.fits(term->type) ? std::optional(result) : std::nullopt;
 }
 
-/// scale·(bytes + shift) + offset, where only the bytes vary within a block. The offset may be
-/// null.
+/// scale·(bytes + shift) + offset, where only the bytes vary within a block. `offset` may be null.
 struct Affine {
   Bytes bytes;
   double shift = 0;
@@ -126,49 +127,49 @@ std::optional<Affine> as_affine(const Term& term, const Expr& within) {
   return is_exact ? result : std::nullopt;
 }
 
-/// Numbers that are the low halves of a run of words' bytes, then the high halves, and so on.
-struct Halves {
+/// 4-bit numbers in this order: the low nibbles of `run` words, then their high nibbles, and so on.
+struct Nibbles {
   Term word, shift;
   int64_t run = 1;
 };
 
-std::optional<Halves> as_halves(const Term& numbers) {
+std::optional<Nibbles> as_nibbles(const Term& numbers) {
   if (!is_map(numbers, Op::And) || !is_number(numbers->operands[1], 0x0f0f0f0f))
     return std::nullopt;
   const Term& masked = numbers->operands[0];
   if (!is_map(masked, Op::And) || !is_map(masked->operands[0], Op::ShiftRight)) return std::nullopt;
-  Halves halves{masked->operands[0]->operands[0], masked->operands[0]->operands[1]};
-  const std::vector<Expr>& axes = halves.shift->axes;
-  const Term all_ones = repeated(map(Op::ShiftRight, {number(U32, 255), halves.shift}));
+  Nibbles nibbles{masked->operands[0]->operands[0], masked->operands[0]->operands[1]};
+  const std::vector<Expr>& axes = nibbles.shift->axes;
+  const Term all_ones = repeated(map(Op::ShiftRight, {number(U32, 255), nibbles.shift}));
   if (axes.size() != 1 || id_of(axes[0]) != word_id || !same(masked->operands[1], all_ones))
     return std::nullopt;
   const int64_t count = extent_of(axes[0]).max();
   const auto at = [](const Term& x, int64_t word) { return substitute(x, {{word_id, word}}); };
-  while (halves.run < count && is_number(at(halves.shift, halves.run), 0)) halves.run++;
-  bool regular = count % (2 * halves.run) == 0;
+  while (nibbles.run < count && is_number(at(nibbles.shift, nibbles.run), 0)) nibbles.run++;
+  bool regular = count % (2 * nibbles.run) == 0;
   for (int64_t word = 0; regular && word < count; word++) {
-    const int64_t high = word / halves.run % 2;
-    regular = is_number(at(halves.shift, word), high == 1 ? 4 : 0) &&
-              same(at(halves.word, word), at(halves.word, word - high * halves.run));
+    const int64_t high = word / nibbles.run % 2;
+    regular = is_number(at(nibbles.shift, word), high == 1 ? 4 : 0) &&
+              same(at(nibbles.word, word), at(nibbles.word, word - high * nibbles.run));
   }
-  return regular ? std::optional(halves) : std::nullopt;
+  return regular ? std::optional(nibbles) : std::nullopt;
 }
 
-/// Looks entries of seven bits up for all the halves of a word at once. They then come in the order
-/// of the halves, so this returns the place that each element of the block has moved to.
-Expr look_up_halves(Term& word, const Expr& within) {
+/// Rewrites `word` to look up all eight nibbles of a word at once, in a table of 7-bit entries.
+/// That reorders the block, so this returns the new position of element `within`.
+Expr look_up_nibbles(Term& word, const Expr& within) {
   if (!is_map(word, Op::And) || !is_map(word->operands[0], Op::Lookup) ||
       !is_number(word->operands[1], 0x7f7f7f7f))
     return within;
   const std::vector<Term> x = word->operands[0]->operands;
-  const auto halves = as_halves(x[2]);
-  if (!halves) return within;
+  const auto nibbles = as_nibbles(x[2]);
+  if (!nibbles) return within;
   const auto masked = [](const Term& table) {
     return map(Op::And, {table, literal(U64, {0x7f7f7f7f7f7f7f7f})});
   };
-  const Term all = map(Op::LookupHalves, {masked(x[0]), masked(x[1]), halves->word});
-  word = cast(U32, map(Op::ShiftRight, {all, cast(U64, times(halves->shift, number(U32, 8)))}));
-  const int64_t bytes = 4 * halves->run;
+  const Term all = map(Op::LookupHalves, {masked(x[0]), masked(x[1]), nibbles->word});
+  word = cast(U32, map(Op::ShiftRight, {all, cast(U64, times(nibbles->shift, number(U32, 8)))}));
+  const int64_t bytes = 4 * nibbles->run;
   const Expr high = within / bytes % 2;
   const Expr byte = within % 4;
   return within - high * bytes - byte + byte / 2 * bytes + byte % 2 * 2 + high;
@@ -178,7 +179,7 @@ class Narrower {
  public:
   Narrower(Form& form, const DotUnit& dots) : form_(form), dots_(dots) {}
 
-  /// Null if the sum is not of that kind.
+  /// The sum on dot instructions. Null unless it multiplies small integers by a reused operand.
   Term narrow(const Plain& sum) {
     constexpr double least_reuse = 16;
     for (int64_t size = 256; size >= 16; size /= 2) {
@@ -213,8 +214,8 @@ class Narrower {
 
   Term block_sum(Affine weight, const Term& x, const Expr& block, const Expr& within) {
     auto& [bytes, shift, scale, offset] = weight;
-    const Expr moved = dots_.looks_up_halves ? look_up_halves(bytes.word, within) : within;
-    // Flipping the top bit turns one kind of byte into the other.
+    const Expr moved = dots_.looks_up_halves ? look_up_nibbles(bytes.word, within) : within;
+    // Flipping the top bit converts between signed and unsigned bytes, and shifts them by 128.
     const bool flips = dots_.takes_signed ? bytes.most > 127 : bytes.least < 0;
     if (flips) bytes.word = map(Op::Xor, {bytes.word, number(U32, 0x80808080)});
     if (flips) shift += bytes.least < 0 ? -128 : 128;
@@ -224,10 +225,9 @@ class Narrower {
     std::vector<Expr> axes = x->axes;
     std::erase_if(axes, [&](const Expr& axis) { return axis == within || axis == block; });
     if (!block.constant()) axes.push_back(block);
-    Shape shape;
-    for (const Expr& axis : axes) shape.push_back(extent_of(axis));
+    const Shape shape = extents_of(axes);
     const Expr at = flatten(axes, shape);
-    const int first = stage(x, at, numel(shape), within, moved, offset ? 1 : shift);
+    const int first = quantise(x, at, numel(shape), within, moved, offset ? 1 : shift);
 
     const Expr word = make_axis(word_id, extent_of(within) / 4);
     Term whole;
@@ -245,10 +245,11 @@ class Narrower {
     return times(scale, shift == 0 ? products : plus(products, total));
   }
 
-  /// Stores, in parameters from the one returned: each block's unit, `weight` times its sum, and
-  /// the digits of x in that unit, each where it has `moved`. No digit is -128.
-  int stage(const Term& x, const Expr& at, const Expr& blocks, const Expr& within,
-            const Expr& moved, double weight) {
+  /// Adds the stage that quantises x, and returns the first of its new parameters. They hold each
+  /// block's quantisation step (`unit`), `weight` times each block's sum, and then x / unit as one
+  /// i16 or as one or two i8 digits, at position `moved` in the block. No digit is -128.
+  int quantise(const Term& x, const Expr& at, const Expr& blocks, const Expr& within,
+               const Expr& moved, double weight) {
     const auto [entry, is_new] =
         staged_.try_emplace(hash_of(x->hash, hash(at), hash(moved), Scalar::from_real(weight).bits),
                             form_.params.size());
@@ -258,10 +259,10 @@ class Narrower {
     const Term size = map(Op::Max, {x, times(x, number(F32, -1))});
     const Term peak = map(Op::Max, {fold(Op::Max, within, size), number(F32, 0x1p-100)});
     const Term unit = times(peak, number(F32, 1 / most));
-    // Adding this leaves the nearest whole number in the low bits.
-    const Term anchor = number(F32, 0x1.8p23);
-    const Term anchored = plus(times(x, map(Op::Div, {number(F32, most), peak})), anchor);
-    const Term whole = plus(cast(I32, anchored, Op::Bitcast), number(I32, -0x4b400000));
+    // Adding 1.5·2²³ to an f32 rounds it, and leaves the integer in the low bits of the sum.
+    const Term rounder = number(F32, 0x1.8p23);
+    const Term rounded = plus(times(x, map(Op::Div, {number(F32, most), peak})), rounder);
+    const Term whole = plus(cast(I32, rounded, Op::Bitcast), number(I32, -0x4b400000));
     const Term total = times(unit, cast(F32, fold(Op::Add, within, whole)));
 
     std::vector<Term> stores;
@@ -277,7 +278,7 @@ class Narrower {
     const Term high = map(Op::ShiftRight, {plus(whole, number(I32, 64)), number(I32, digit_bits)});
     const Term low = plus(whole, times(high, number(I32, -(1 << digit_bits))));
     if (in_shorts()) {
-      add(cast(I32, anchored, Op::Bitcast), I16, place, count);
+      add(cast(I32, rounded, Op::Bitcast), I16, place, count);
     } else {
       for (const Term& digit : dots_.digits == 1 ? std::vector{whole} : std::vector{high, low})
         add(digit, I8, place, count);
@@ -293,10 +294,11 @@ class Narrower {
 
 }  // namespace
 
-std::optional<Form> narrowed_form(const Form& form, const Target& target) {
-  if (!target.dots.exist || target.dots.digits == 0) return std::nullopt;
+/// Takes a form of one stage, whose folds have not been fused or repaired.
+std::vector<Form> narrow_operands(const Form& form, const Derivation& derivation) {
+  constexpr size_t terms_kept = 2;
   Form result{form.params, {}, form.rules};
-  Narrower narrower(result, target.dots);
+  Narrower narrower(result, derivation.target.dots);
   int next_id = 500;
   const Term rest = rewrite(form.stages[0], [&](const Term& t, Rewriter& self) {
     if (t->height == 0) return t;
@@ -304,10 +306,11 @@ std::optional<Form> narrowed_form(const Form& form, const Target& target) {
     const Term narrowed = sum && sum->op == Op::Add ? narrower.narrow(*sum) : nullptr;
     return narrowed ? narrowed : self.descend(t);
   });
-  if (result.stages.empty()) return std::nullopt;
+  if (result.stages.empty()) return {};
   result.stages.push_back(rest);
-  result.rules.insert("narrow");
-  return result;
+  std::vector<Form> forms = apply_fold_rules(result, terms_kept, derivation);
+  for (Form& each : forms) each = apply_replacing_rules(each, derivation);
+  return forms;
 }
 
 }  // namespace snell

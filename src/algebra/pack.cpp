@@ -1,7 +1,10 @@
-// pack: an earlier stage stores an operand of a contraction the way that the target wants it.
+// matrix, pack: a sum of products runs on matrix instructions, or on a CPU's SIMD registers. An
+// earlier stage may pack an operand, which is to store it in the type and layout that those need.
 #include <algorithm>
+#include <numeric>
 
 #include "algebra/contraction.hpp"
+#include "algebra/rewrites.hpp"
 #include "algebra/window.hpp"
 
 namespace snell {
@@ -9,11 +12,12 @@ namespace {
 
 class Packer {
  public:
-  /// Without `eager`, an operand is stored only if there is no other way.
+  /// With `eager`, every operand that might gain is packed; without it, only those that must be.
   Packer(Form& form, Expr rows, const Target& target, bool eager)
       : form_(form), rows_(std::move(rows)), target_(target), eager_(eager) {}
 
-  /// Adds the stage, and says whether it is left with a contraction that can run.
+  /// Adds the stage to the form, after those that pack its operands. Returns whether it has a
+  /// contraction, and all of its contractions can run.
   bool add(const Term& stage) {
     const Term packed = rewrite(stage, [&](const Term& t, Rewriter& self) {
       if (t->kind != Kind::Fold) return t->height > 0 ? self.descend(t) : t;
@@ -27,14 +31,14 @@ class Packer {
     });
     form_.stages.push_back(packed);
     form_.matrix_rows.push_back(target_.lanes_are_threads ? id_of(rows_) : -1);
-    return any_ && possible_;
+    return has_product_ && possible_;
   }
 
  private:
   Term pack(const Loop& loop, const Term& old, const Contraction& contraction) {
     const auto [left, right] = target_.lanes_are_threads
                                    ? for_matrices(contraction, old->operands[0], loop.axis)
-                                   : for_lanes(contraction, loop.axis);
+                                   : for_simd(contraction, loop.axis);
     if (!possible_ || (same(left, contraction.left) && same(right, contraction.right))) return old;
     const Term body = map(Op::Mul, {left, right});
     if (old->operands.size() == 1) return member(Op::Add, body);
@@ -43,10 +47,11 @@ class Packer {
                   replace(old->operands[1], previous(old), previous(member(Op::Add, body))));
   }
 
-  /// The right operand has to be a window. The left one can be computed in registers.
+  /// The right operand must be copied to shared memory, so it has to be a Window. The left one may
+  /// be computed in registers.
   std::pair<Term, Term> for_matrices(Contraction contraction, const Term& body, const Expr& depth) {
     const DType type = form_.operands;
-    // A factor that went over to the other f16 operand might take either out of range.
+    // Keep f16 operands as written: moving a factor from one to the other might overflow either.
     if (type == DType::F16) {
       const bool swapped = depends_on(body->operands[1], rows_);
       contraction.left = body->operands[swapped];
@@ -56,18 +61,19 @@ class Packer {
                    depends_on(contraction.left, depth) && depends_on(contraction.right, depth);
       if (!possible_) return {contraction.left, contraction.right};
     }
-    const auto prepared = [&](const Term& operand, const Expr& own, bool must) {
+    const auto prepared = [&](const Term& operand, const Expr& own, bool must_pack) {
       const auto window = operand_window(operand, type, own, depth);
-      const bool stays = window ? !window->gathered || !eager_ : !must && !eager_;
+      const bool stays = window ? !window->gathered || !eager_ : !must_pack && !eager_;
       const Term result = stays ? operand : stored(operand, type, depth);
-      const bool is_cut = type == DType::F32 && window && window->gathered && same(result, operand);
-      return is_cut ? from_rounded_copy(operand, window->access) : result;
+      const bool is_truncated =
+          type == DType::F32 && window && window->gathered && same(result, operand);
+      return is_truncated ? from_rounded_copy(operand, window->access) : result;
     };
     const Term left = prepared(contraction.left, rows_, is_byte_float(type));
     const Term right = prepared(contraction.right, contraction.columns, true);
-    any_ = true;
+    has_product_ = true;
     possible_ &= operand_window(right, type, contraction.columns, depth).has_value();
-    // Nothing may be rounded to 8 bits, and registers hold no such operand.
+    // 8-bit operands must be 8-bit already, and the instructions read both from shared memory.
     const auto is_exact = [&](const Term& x) {
       return widens_byte_float(x) && x->operands[0]->type == type;
     };
@@ -80,26 +86,28 @@ class Packer {
       return x->stateful || is_map(x, Op::Cast) || operand_window(x, type, own, depth);
     };
     possible_ &=
-        type != DType::F16 || !form_.rules.contains("factor") ||
+        type != DType::F16 || !has_property(form_, FormProperty::MovedScale) ||
         (is_safe(contraction.left, rows_) && is_safe(contraction.right, contraction.columns));
     return {left, right};
   }
 
   /// SIMD lanes lie along the rows, which come in panels. The other operand is broadcast.
-  std::pair<Term, Term> for_lanes(const Contraction& contraction, const Expr& depth) {
+  std::pair<Term, Term> for_simd(const Contraction& contraction, const Expr& depth) {
     constexpr int64_t least_reuse = 8;
     const auto [left, right, columns] = contraction;
     if (volume(group({left, right})) < least_reuse * volume(left)) return {left, right};
     const Term panels = stored(left, DType::F32, depth, 2 * target_.lanes);
-    any_ |= !same(panels, left);
+    has_product_ |= !same(panels, left);
     return {panels, eager_ && right->kind != Kind::Load ? stored(right, DType::F32, depth) : right};
   }
 
-  /// With the depth last, or followed only by a `panel` of rows.
+  /// Packs the operand and returns a load of it, or returns the operand if it should not be stored.
+  /// The depth is the innermost axis in memory, unless a `panel` of rows comes inside it.
   Term stored(const Term& operand, DType type, const Expr& depth, int panel = 1) {
-    // Whether to store what a fold makes is the planner's choice.
+    // The planner decides whether a fold's result is stored, so leave such operands alone.
     if (operand->stateful || operand->height > 0) return operand;
-    // A large intermediate is never stored. Constants may have as few as two bits an element.
+    // Don't store an operand that is much larger than what it is computed from. A constant's bytes
+    // count double, since quantised weights may have as few as two bits an element.
     double read = 0;
     walk(operand, [&](const Term& t) {
       if (t->kind == Kind::Load)
@@ -129,8 +137,8 @@ class Packer {
     return cast(DType::F32, load(entry->second, type, {offset}));
   }
 
-  /// What is gathered reaches the instruction as it lies in memory, and an f32 is then cut short
-  /// to TF32, always toward zero. So the operand reads a copy that has been rounded.
+  /// A gathered f32 reaches the instruction unchanged, and is then truncated to TF32, which biases
+  /// the sum toward zero. So make the operand read a copy that is rounded to nearest.
   Term from_rounded_copy(const Term& operand, const Term& access) {
     const auto [entry, is_new] = stored_.try_emplace(hash_of(access->id), form_.params.size());
     if (is_new) {
@@ -159,14 +167,15 @@ class Packer {
   Expr rows_;
   const Target& target_;
   bool eager_;
-  bool any_ = false;
+  bool has_product_ = false;
   bool possible_ = true;
-  int next_id_ = 500;  ///< Clear of the ids that a Rewriter opens folds on.
+  int next_id_ = 500;  ///< Above the axis ids that a Rewriter uses.
   std::map<Hash, int> stored_;
 };
 
-/// The free axes, in classes that the same loads in folds vary with. The longest come first.
-std::vector<std::vector<Expr>> alike_axes(const Term& stage) {
+/// The candidates for a product's rows: the free axes, grouped by which loads in the folds depend
+/// on them. The longest groups come first, and so do the longest axes in a group.
+std::vector<std::vector<Expr>> row_candidates(const Term& stage) {
   std::map<Hash, std::vector<Expr>> by_loads;
   for (const Expr& axis : stage->axes) {
     Hash loads = 0;
@@ -189,11 +198,11 @@ std::vector<std::vector<Expr>> alike_axes(const Term& stage) {
   return classes;
 }
 
-}  // namespace
-
+/// The forms whose contractions have their operands as the target needs them: of this type for
+/// matrix instructions, or in panels for SIMD registers.
 std::vector<Form> packed_forms(const Form& form, DType type, const Target& target) {
   constexpr size_t most_choices_of_rows = 2;
-  /// An axis that fills this many rows is worth trying without those that are like it.
+  /// An axis this long is also tried as the rows by itself, without the rest of its group.
   constexpr int64_t enough_rows = 128;
   std::vector<Form> forms;
   const Term first = renumber(form.stages[0]);
@@ -213,7 +222,7 @@ std::vector<Form> packed_forms(const Form& form, DType type, const Target& targe
     }
   };
   size_t choices = 0;
-  for (const std::vector<Expr>& axes : alike_axes(first)) {
+  for (const std::vector<Expr>& axes : row_candidates(first)) {
     const size_t before = forms.size();
     const bool joins = target.lanes_are_threads && axes.size() > 1;
     if (joins ? length_of(axes[0]) >= enough_rows
@@ -226,6 +235,32 @@ std::vector<Form> packed_forms(const Form& form, DType type, const Target& targe
     if (forms.size() > before && ++choices == most_choices_of_rows) break;
   }
   return forms;
+}
+
+}  // namespace
+
+std::vector<Form> pack_operands(const Form& form, const Derivation& derivation) {
+  return packed_forms(form, *derivation.kernel.operands, derivation.target);
+}
+
+/// matrix-8: products of 8-bit floats run on matrix instructions. That rounds no operand, so it
+/// needs no permission. The instructions add less precisely than f32, so long sums go in blocks.
+std::vector<Form> pack_fp8_operands(const Form& form, const Derivation& derivation) {
+  const Target& target = derivation.target;
+  std::optional<DType> type;
+  Form blocked = form;
+  blocked.stages[0] = rewrite(form.stages[0], [&](const Term& t, Rewriter& self) {
+    const auto sum = as_plain(t, fresh_id(t));
+    const std::vector<Term> parts = sum ? factors(sum->body) : std::vector<Term>();
+    if (parts.size() != 2 || !std::ranges::all_of(parts, widens_byte_float))
+      return t->height > 0 ? self.descend(t) : t;
+    type = parts[0]->operands[0]->type;
+    const Expr& depth = extent_of(sum->axis);
+    const int64_t size = std::gcd(known_divisor(depth), target.matrix.byte_depth);
+    return depth.max() > target.matrix.byte_depth && size >= 64 ? in_blocks(*sum, size) : t;
+  });
+  if (!type) return {};
+  return packed_forms(apply_replacing_rules(blocked, derivation), *type, target);
 }
 
 }  // namespace snell

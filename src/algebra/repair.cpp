@@ -1,10 +1,11 @@
-// Repair: a fold that needs another's final value a runs beside it, on a's value so far, and
-// corrects its state b with h(b, a, a′) whenever a moves. h follows from how a enters the body.
+// The repair rules turn two passes into one, as online softmax does. One fold, the follower, needs
+// the final value a of another, its leader. It runs in the leader's loop instead, on a's value so
+// far. Whenever a changes to a′, the repair h(b, a, a′) corrects the follower's accumulator b.
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
 
-#include "algebra/rules.hpp"
+#include "algebra/rewrites.hpp"
 
 namespace snell {
 namespace {
@@ -13,18 +14,18 @@ Term minus(const Term& a, const Term& b) {
   return map(Op::Add, {a, map(Op::Mul, {number(b->type, -1), b})});
 }
 
-/// A Read that is fixed over a fold's axis, and is itself a fold over that range.
+/// A fold whose final value the follower reads, and that runs over the follower's range.
 struct Leader {
   Term read;
   Term member;  ///< Opened on the same axis.
 };
 
-std::vector<Leader> leaders(const Plain& follower, Op op, const Look& look) {
+std::vector<Leader> leaders(const Plain& follower, Op op, const MembersOf& members_of) {
   std::vector<Leader> found;
   if (extent_of(follower.axis).min() < 1) return found;
   walk(follower.body, [&](const Term& t) {
     if (t->kind != Kind::Read || depends_on(t, follower.axis)) return true;
-    for (const Term& seen : look(t)) {
+    for (const Term& seen : members_of(t)) {
       const auto plain = as_plain(seen, id_of(follower.axis));
       if (plain && plain->op == op && plain->axis == follower.axis)
         found.push_back({t, member(op, plain->body)});
@@ -34,9 +35,9 @@ std::vector<Leader> leaders(const Plain& follower, Op op, const Look& look) {
   return found;
 }
 
-/// The one exponential that depends on `a`, if the term is a multiple of it. If it is masked,
-/// `unmasked` receives what `v` is wherever it is not.
-Term scale_in(const Term& term, const Term& a, const Term& v, Term& unmasked) {
+/// The one exponential that depends on `a`, if the term is a multiple of it. If a Select masks the
+/// exponential, `unmasked` receives `v`, simplified for the elements that the mask keeps.
+Term exponential_in(const Term& term, const Term& a, const Term& v, Term& unmasked) {
   if (is_map(term, Op::Exp2)) return term;
   const std::vector<Term>& x = term->operands;
   if (term->kind != Kind::Map ||
@@ -47,7 +48,7 @@ Term scale_in(const Term& term, const Term& a, const Term& v, Term& unmasked) {
     const bool selects = term->op == Op::Select && i > 0 && is_number(x[3 - i], 0);
     if (selects) unmasked = replace(unmasked ? unmasked : v, x[0], number(DType::Bool, i == 1));
     if (selects || term->op == Op::Mul || (term->op == Op::Div && i == 0))
-      return scale_in(x[i], a, v, unmasked);
+      return exponential_in(x[i], a, v, unmasked);
   }
   return nullptr;
 }
@@ -70,9 +71,9 @@ void add_linear(Linear& sum, const Term& term, double weight, int depth = 0) {
   sum.try_emplace(term->hash, term, 0).first->second.second += weight;
 }
 
-/// Whether `shift` is `a`, perhaps raised to a floor or with its infinities replaced. One that fell
-/// as `a` rose would make the repair overflow.
-bool follows(const Term& shift, const Term& a) {
+/// Whether `shift` is `a`, perhaps clamped from below or with its infinities replaced. A shift that
+/// fell as `a` rose would make the repair overflow.
+bool tracks_maximum(const Term& shift, const Term& a) {
   double last = -INFINITY;
   for (const double x : {double{-FLT_MAX}, -1e30, -100.0, -1.0, 0.0, 1.0, 100.0, 1e30}) {
     const Term given = number(a->type, x);
@@ -84,7 +85,8 @@ bool follows(const Term& shift, const Term& a) {
   return true;
 }
 
-/// Matches exponent = k·(v − shift) + what is fixed, with k > 0, so that it stays bounded.
+/// Matches exponent = k·(v − shift) + c, where c does not depend on the axis and k > 0, so that the
+/// exponent is bounded above. Returns k and the shift.
 std::optional<std::pair<double, Term>> match_exponent(const Term& exponent, const Term& v,
                                                       const Term& a, const Expr& axis) {
   Linear sum;
@@ -93,7 +95,7 @@ std::optional<std::pair<double, Term>> match_exponent(const Term& exponent, cons
       sum.begin(), sum.end(), [&](const auto& entry) { return contains(entry.second.first, a); });
   if (shift == sum.end()) return std::nullopt;
   const std::pair result(-shift->second.second, shift->second.first);
-  if (!(result.first > 0) || !follows(result.second, a)) return std::nullopt;
+  if (!(result.first > 0) || !tracks_maximum(result.second, a)) return std::nullopt;
   sum.erase(shift);
   add_linear(sum, v, -result.first);
   for (const auto& [key, entry] : sum) {
@@ -117,7 +119,7 @@ Term shifted(std::span<const Term> moments, const Term& shift) {
   return total;
 }
 
-/// Whether the condition holds where x is the greatest, a NaN perhaps counting as such.
+/// Whether the condition is x = a, or is x = a or x is NaN.
 bool marks_greatest(const Term& condition, const Term& x, const Term& a) {
   const auto is_equal = [&](const Term& t) {
     return same(t, map(Op::Equal, {x, a})) || same(t, map(Op::Equal, {a, x}));
@@ -134,13 +136,13 @@ bool marks_greatest(const Term& condition, const Term& x, const Term& a) {
 }  // namespace
 
 /// Σ u·exp2(k·(v − a)) with a = max v:  h = b·exp2(k·(a − a′)).
-std::vector<Term> repair_scale(const Term& term, const Look& look) {
+std::vector<Term> repair_scale(const Term& term, const MembersOf& members_of) {
   const auto sum = as_plain(term, fresh_id(term));
   if (!sum || sum->op != Op::Add || !is_float(term->type)) return {};
-  for (const Leader& leader : leaders(*sum, Op::Max, look)) {
+  for (const Leader& leader : leaders(*sum, Op::Max, members_of)) {
     const Term& v = leader.member->operands[0];
     Term unmasked;
-    const Term scale = scale_in(sum->body, leader.read, v, unmasked);
+    const Term scale = exponential_in(sum->body, leader.read, v, unmasked);
     if (!scale || leader.read->type != term->type) continue;
     auto match = match_exponent(scale->operands[0], v, leader.read, sum->axis);
     if (!match && unmasked)
@@ -173,15 +175,15 @@ std::vector<Term> repair_scale(const Term& term, const Look& look) {
 }
 
 /// Σ u·(x − a)^p with a made from a sum:  carry the moments about the mean so far, which needs a
-/// count, and shift them as it moves. Σx/N would not do: its shifts cancel catastrophically. So
-/// would a mean of elements that have little weight, and so u may only be a mask.
-std::vector<Term> repair_moments(const Term& term, const Look& look) {
+/// count, and shift them as it moves. Centring on the partial Σx/N would cancel catastrophically.
+/// So would centring on elements of little weight, which is why u may only be a mask of 0 and 1.
+std::vector<Term> repair_moments(const Term& term, const MembersOf& members_of) {
   const auto sum = as_plain(term, fresh_id(term));
   if (!sum || sum->op != Op::Add || !is_float(term->type)) return {};
   const auto is_mask = [](const Term& weight) {
     return is_map(weight, Op::Cast) && weight->operands[0]->type == DType::Bool;
   };
-  for (const Leader& leader : leaders(*sum, Op::Add, look)) {
+  for (const Leader& leader : leaders(*sum, Op::Add, members_of)) {
     std::vector<Term> weights, centred;
     for (const Term& part : factors(sum->body))
       (contains(part, leader.read) ? centred : weights).push_back(part);
@@ -214,7 +216,7 @@ std::vector<Term> repair_moments(const Term& term, const Look& look) {
     }
     const Term all = close(loop);
     for (int k = 0; k < std::ssize(moments); k++) moments[k] = pick(all, 1 + k);
-    // Any other sum is now independent of this fold, so tuple can merge the two.
+    // If the leader is some other sum, this fold no longer needs it, and tuple can fuse the two.
     if (same(leader.member, total)) offset = replace(offset, leader.read, pick(all, 0));
     const Term result = shifted(moments, map(Op::Add, {mean(pick(all, 0), pick(all, 1)), offset}));
     // Rounding must not take a sum of even powers below 0.
@@ -224,12 +226,12 @@ std::vector<Term> repair_moments(const Term& term, const Look& look) {
 }
 
 /// Fold Select(x = a, u, identity) with a = max x:  h = the identity if a moved, else b.
-std::vector<Term> repair_choice(const Term& term, const Look& look) {
+std::vector<Term> repair_choice(const Term& term, const MembersOf& members_of) {
   const auto plain = as_plain(term, fresh_id(term));
   if (!plain || !is_map(plain->body, Op::Select)) return {};
   const std::vector<Term>& choice = plain->body->operands;
   const Term nothing = literal(term->type, identity(plain->op, term->type));
-  for (const Leader& leader : leaders(*plain, Op::Max, look)) {
+  for (const Leader& leader : leaders(*plain, Op::Max, members_of)) {
     if (!same(choice[2], nothing) || contains(choice[1], leader.read)) continue;
     if (!marks_greatest(choice[0], leader.member->operands[0], leader.read)) continue;
     const Term now = state_of(Kind::Running, leader.member, plain->axis);

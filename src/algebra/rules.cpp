@@ -1,107 +1,123 @@
-// The table of the e-graph's rules, the simplest of them, and what they all share.
-#include "algebra/rules.hpp"
-
+// The table of rules, and the conditions under which its rows apply.
 #include <algorithm>
+
+#include "algebra/rewrites.hpp"
 
 namespace snell {
 namespace {
 
-/// Σ Select(c, 0, f)·g → Select(c, 0, Σ f·g), where c is free of the axis.
-std::vector<Term> hoist_select(const Term& member, const Look&) {
-  const auto sum = as_plain(member, fresh_id(member));
-  if (!sum || sum->op != Op::Add) return {};
-  for (const Term& part : factors(sum->body)) {
-    if (!is_map(part, Op::Select) || depends_on(part->operands[0], sum->axis)) continue;
-    for (const int zero : {1, 2}) {
-      if (!is_number(part->operands[zero], 0) || !depends_on(part, sum->axis)) continue;
-      std::vector<Term> choice = part->operands;
-      choice[3 - zero] = fold(Op::Add, sum->axis, replace(sum->body, part, choice[3 - zero]));
-      return {map(Op::Select, choice)};
-    }
-  }
-  return {};
+bool always(const Form&, const Derivation&) { return true; }
+bool on_gpu(const Form&, const Derivation& d) { return d.target.lanes_are_threads; }
+bool has_one_stage(const Form& form, const Derivation&) { return form.stages.size() == 1; }
+bool on_dots(const Form& form, const Derivation&) { return uses_dot_instructions(form); }
+
+bool target_has_f64(const Form&, const Derivation& d) {
+  return std::ranges::count(d.target.missing_types, DType::F64) == 0;
 }
 
-/// Fold_k f(k / n, k % n) → Fold_b Fold_i f(b, i)
-std::vector<Term> split_blocks(const Term& member, const Look&) {
-  const auto plain = as_plain(member, fresh_id(member));
-  const auto size = plain ? block_size(plain->body, plain->axis) : std::nullopt;
-  if (!size) return {};
-  return {in_blocks(*plain, *size)};
+bool has_exchanged_sums(const Form& form, const Derivation&) {
+  return has_property(form, FormProperty::ExchangedSums);
+}
+
+/// A sum in blocks suits scalar arithmetic, but is too short for a matrix instruction's K axis.
+bool suits_matrix_unit(const Form& form, const Derivation& d) {
+  return d.kernel.operands && d.target.matrix.takes(*d.kernel.operands) &&
+         !has_property(form, FormProperty::SumInBlocks);
+}
+
+/// Whether this form suits the matrix unit, while no form so far does, even after the stage rule.
+bool alone_suits_matrix_unit(const Form& form, const Derivation& d) {
+  return suits_matrix_unit(form, d) && std::ranges::none_of(d.forms, [&](const Form& other) {
+           return suits_matrix_unit(other, d) || !store_outer_terms(other, d).empty();
+         });
+}
+
+bool suits_simd(const Form&, const Derivation& d) {
+  return d.kernel.operands && !d.target.lanes_are_threads && d.target.lanes > 1;
+}
+
+bool suits_fp8_unit(const Form&, const Derivation& d) {
+  return d.kernel.operands && d.target.matrix.takes(DType::E4M3);
+}
+
+/// The target must have dot instructions, and `activation_bits` must allow the rounding.
+bool may_narrow(const Form&, const Derivation& d) {
+  return d.target.dots.exist && d.target.dots.digits > 0;
+}
+
+Term unchanged(const Term& stage) { return stage; }
+
+std::vector<Form> with_flat_indices(const Form& form, const Derivation&) {
+  return {{form.params, {flatten_indices(form.params, form.stages[0])}, form.rules}};
 }
 
 }  // namespace
 
-std::span<const Rule> fold_rules() {
-  static constexpr Rule rules[] = {
-      {"factor", factor_scales},        {"factor-exchange", exchange_sums, true},
-      {"shrink-select", hoist_select},  {"split-blocks", split_blocks},
-      {"repair-scale", repair_scale},   {"repair-moments", repair_moments},
-      {"repair-choice", repair_choice},
+/// Stored search results and pins name a form by its number, which the order of the rows decides.
+std::span<const Rule> rule_table() {
+  using enum RuleInput;
+  using enum RulePlacement;
+  using enum FormProperty;
+  static constexpr Rule table[] = {
+      // Put the kernel's store and free axes in their simplest form.
+      {"", Initial, always, drop_needless_order, Replace},
+      {"last-write", Initial, on_gpu, keep_last_writes, Replace},
+      {"", Initial, always, with_flat_indices, Replace},
+      {"split-axes", Initial, always, split_free_axes, Replace},
+      {"merge-axes", Initial, always, merge_free_axes, Replace},
+
+      // The algebra of one fold. The e-graph applies these rows together, until nothing is new.
+      {"factor", Folds, always, factor_scales, Beside, MovedScale},
+      {"factor-exchange", Folds, target_has_f64, exchange_sums, Beside, ExchangedSums},
+      {"shrink-select", Folds, always, hoist_select, Beside},
+      {"split-blocks", Folds, always, split_blocks, Beside, SumInBlocks},
+      {"repair-scale", Folds, always, repair_scale, Beside},
+      {"repair-moments", Folds, always, repair_moments, Beside},
+      {"repair-choice", Folds, always, repair_choice, Beside},
+
+      // Fuse loops, and skip what is masked. The search also gets one form whose loops are not
+      // fused, and one whose sums are not in blocks if the matrix unit needs that.
+      {"tuple", EachForm, always, merge_folds, Replace},
+      {"", Cheapest, always, unchanged, Last},
+      {"tuple", Prepared, alone_suits_matrix_unit, merge_folds, Last},
+      {"shrink", EachForm, always, shrink_folds, Replace},
+
+      // Move a fold into a launch of its own.
+      {"factor-exchange", EachForm, has_exchanged_sums, store_repeated_sum, Beside},
+      {"stage", EachForm, has_one_stage, store_outer_terms, Beside},
+      {"split", FirstForm, always, split_longest_fold, Beside},
+
+      // Use what the target has.
+      {"matrix", EachForm, suits_matrix_unit, pack_operands, Last},
+      {"pack", EachForm, suits_simd, pack_operands, Last},
+      {"rank", Prepared, on_gpu, group_additions, Last},
+      {"matrix-8", Cheapest, suits_fp8_unit, pack_fp8_operands, Last},
+      {"narrow", Prepared, may_narrow, narrow_operands, Last},
+      {"stream", FirstForm, always, stream_constants, Last},
+      {"stream", EachForm, on_dots, stream_constants, Last},
   };
-  return rules;
+  return table;
 }
 
-std::optional<Plain> as_plain(const Term& term, int axis_id) {
-  if (term->kind != Kind::Pick || term->operands[0]->operands.size() != 3) return std::nullopt;
-  const Loop loop = open(term->operands[0], axis_id);
-  if (loop.bounded()) return std::nullopt;
-  return Plain{loop.members[0]->op, loop.axis, loop.members[0]->operands[0]};
-}
-
-std::vector<Term> factors(const Term& term) {
-  constexpr size_t most = 16;  // Repeated squaring would otherwise unfold without bound.
-  std::vector<Term> parts = {term};
-  for (size_t i = 0; i < parts.size() && parts.size() < most;) {
-    const Term part = parts[i];
-    if (!is_map(part, Op::Mul)) {
-      i++;
-      continue;
-    }
-    parts[i] = part->operands[1];
-    parts.insert(parts.begin() + static_cast<ptrdiff_t>(i), part->operands[0]);
+std::vector<std::string_view> rule_names() {
+  std::vector<std::string_view> names;
+  for (const Rule& rule : rule_table()) {
+    if (!rule.name.empty() && std::ranges::count(names, rule.name) == 0) names.push_back(rule.name);
   }
-  return parts;
+  return names;
 }
 
-Term product(DType type, std::span<const Term> factors) {
-  Term result = number(type, 1);
-  for (const Term& part : factors) result = map(Op::Mul, {result, part});
-  return result;
+FormProperty property_from(std::string_view rule) {
+  const auto row = std::ranges::find(rule_table(), rule, &Rule::name);
+  return row == rule_table().end() ? FormProperty::None : row->gives;
 }
 
-std::optional<int64_t> block_size(const Term& term, const Expr& axis) {
-  std::optional<int64_t> least;
-  walk(term, [&](const Term& t) {
-    for (const Expr& e : t->index) {
-      for_each_atom(e, [&](const AtomPtr& atom) {
-        const bool divides = atom->kind == Atom::Kind::Div || atom->kind == Atom::Kind::Mod;
-        const auto size = atom->b.constant();
-        if (!divides || atom->a != axis || !size || known_divisor(extent_of(axis)) % *size != 0)
-          return;
-        least = std::min(*size, least.value_or(*size));
-      });
-    }
-    return depends_on(t, axis);
-  });
-  return least;
+bool has_property(const Form& form, FormProperty property) {
+  return std::ranges::count(form.rules, property, property_from) > 0;
 }
 
-Term in_blocks(const Plain& plain, int64_t size) {
-  const int id = std::max(id_of(plain.axis) + 1, fresh_id(plain.body));
-  const Expr block = make_axis(id, extent_of(plain.axis) / size);
-  const Expr within = make_axis(id + 1, size);
-  const Term body = substitute(plain.body, {{id_of(plain.axis), block * size + within}});
-  return fold(plain.op, block, fold(plain.op, within, body));
-}
-
-std::vector<Term> outer_folds(const Term& term) {
-  std::vector<Term> folds;
-  walk(term, [&](const Term& t) {
-    if (t->kind == Kind::Fold) folds.push_back(t);
-    return t->kind != Kind::Fold && t->height > 0;
-  });
-  return folds;
+bool uses_dot_instructions(const Form& form) {
+  return any_part(form.stages.back(), [](const Term& t) { return is_map(t, Op::Dot); });
 }
 
 }  // namespace snell

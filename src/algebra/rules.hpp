@@ -1,75 +1,96 @@
-// The rules. Those that rewrite one fold live in the e-graph. Those that are about what a whole
-// kernel shares or skips (tuple, shrink, split) work on the terms that come out of it.
+// Forms, and the rules that derive them. A form is one way to compute a kernel, and the search
+// times the forms against each other. Every rule is a row of the table in rules.cpp, and the driver
+// in forms.cpp applies the rows in order.
 #pragma once
 
+#include <variant>
+
 #include "algebra/egraph.hpp"
+#include "algebra/folds.hpp"
 #include "algebra/kernel.hpp"
 #include "target/target.hpp"
 
 namespace snell {
 
-std::span<const Rule> fold_rules();
-/// Of these, and of the rules for whole kernels.
-std::vector<std::string_view> rule_names();
-
-/// tuple: independent folds over equal ranges become one fold of a tuple.
-Term merge_folds(const Term& root);
-/// shrink: records where every body of a fold is its identity, so that those parts can be skipped.
-Term shrink_folds(const Term& root);
-/// The comparisons that a loop's end was made from, with the value that each has before the end.
-std::map<Hash, bool> end_masks(const Loop& loop);
-/// split: a fold becomes a fold of `parts` partial folds.
-Term split_fold(const Term& fold, int64_t parts, int fresh);
-/// split, for free axes: one that is divided by a constant becomes two.
-Term split_free_axes(const Term& root);
-/// merge-axes: two free axes become one, if every index has them as its digits.
-Term merge_free_axes(const Term& root);
-/// These free axes become one, the last, whatever divisions that takes.
-Term join_free_axes(const Term& root, std::vector<Expr> axes);
-
-/// One way to compute a kernel, as stages that run in order. Parameters past the kernel's own hold
-/// what one stage leaves for the next. Indices are flat.
+/// One way to compute a kernel, as stages that run in order. Parameters past the kernel's own are
+/// temporary buffers, which one stage writes and a later one reads. Indices are flat offsets.
 struct Form {
   std::vector<Param> params;
   std::vector<Term> stages;
-  std::set<std::string_view> rules;
-  /// For the first stages: the free axis that matrix instructions take as their rows, or -1.
+  std::set<std::string_view> rules;  ///< The names of the rules that led to it.
+  /// By stage: the free axis that matrix instructions take as their rows. A stage that uses none
+  /// has -1, or is past the end of this list.
   std::vector<int> matrix_rows;
-  DType operands = DType::F32;  ///< Of those instructions, which take an f32 as TF32.
-  int64_t bounded_length = 0;   ///< How much of a fold with bounds usually runs, if that is known.
-  /// If it is streamed: the first parameter that lives in shared memory. All the stages are then
-  /// one launch, and each job of the last one first runs the others by itself.
+  DType operands = DType::F32;  ///< The operand type of those instructions. F32 means TF32.
+  int64_t bounded_length = 0;   ///< How many steps a fold with bounds usually takes; 0 if unknown.
+  /// For a streamed form: the first parameter that lives in shared memory. All the stages are then
+  /// one launch, and each job of the last stage first runs the earlier stages for itself.
   std::optional<size_t> first_local;
 };
 
-/// For a form of one stage. Nothing unless it adds at loaded places, in order.
-std::optional<Form> ranked_form(Form form);
-
-/// Equal ways to compute a kernel. There is always at least one.
-std::vector<Form> derive_forms(const Kernel& kernel, const Target& target = {});
-
-// ---- What the rules share ----
-
-/// A fold of one member with no repair and no bounds, opened.
-struct Plain {
-  Op op;
-  Expr axis;
-  Term body;
+/// The driver's state for one kernel. Conditions and rewrites may read it.
+struct Derivation {
+  const Kernel& kernel;
+  const Target& target;
+  std::vector<Form> forms;  ///< Those derived so far.
+  Form prepared;            ///< The kernel as it went into the e-graph.
+  Form cheapest;            ///< The form with the least arithmetic, as it came out of the e-graph.
 };
-std::optional<Plain> as_plain(const Term& term, int axis_id);
-/// The operands of nested products.
-std::vector<Term> factors(const Term& term);
-Term product(DType type, std::span<const Term> factors);
-/// The least constant that an index in the term divides `axis` by, and that divides its extent.
-std::optional<int64_t> block_size(const Term& term, const Expr& axis);
-Term in_blocks(const Plain& plain, int64_t size);
-/// The folds in a term that no other fold in it encloses.
-std::vector<Term> outer_folds(const Term& term);
 
-std::vector<Term> factor_scales(const Term& member, const Look& look);
-std::vector<Term> exchange_sums(const Term& member, const Look& look);
-std::vector<Term> repair_scale(const Term& member, const Look& look);
-std::vector<Term> repair_moments(const Term& member, const Look& look);
-std::vector<Term> repair_choice(const Term& member, const Look& look);
+/// What a rule is applied to.
+enum class RuleInput : uint8_t {
+  Initial,    ///< the kernel's only form, before the e-graph
+  Folds,      ///< each fold in the e-graph
+  EachForm,   ///< each form derived so far
+  FirstForm,  ///< only the first of those
+  Prepared,   ///< `Derivation::prepared`
+  Cheapest,   ///< `Derivation::cheapest`
+};
+
+/// Where a rule's results go in the list of forms.
+enum class RulePlacement : uint8_t {
+  Replace,  ///< in place of the form that was rewritten
+  Beside,   ///< directly after that form; for a fold, into its class in the e-graph
+  Last,     ///< at the end of the list
+};
+
+/// A fact about a form that its terms do not show. A row says which one its results have.
+enum class FormProperty : uint8_t {
+  None,
+  MovedScale,     ///< A factor has left a sum, so the sum's operands may have a wider range.
+  ExchangedSums,  ///< Two nested sums have changed places.
+  SumInBlocks,    ///< What was one fold is now a fold over blocks.
+};
+
+/// Rewrites a form's last stage, or returns it unchanged. Equal forms are then listed only once.
+using StageRewrite = Term (*)(const Term& stage);
+/// Returns forms that compute what `form` does, or none.
+using FormRewrite = std::vector<Form> (*)(const Form& form, const Derivation& derivation);
+
+struct Rule {
+  /// For `explain` and `--rule-off`. Rows may share a name. A row that has none is always on.
+  std::string_view name;
+  RuleInput input;
+  bool (*applies)(const Form& form, const Derivation& derivation);
+  /// A FoldRewrite if the input is Folds, and otherwise either of the others.
+  std::variant<FoldRewrite, StageRewrite, FormRewrite> rewrite;
+  RulePlacement placement;
+  FormProperty gives = FormProperty::None;
+};
+
+std::span<const Rule> rule_table();
+/// The names in the table, each once.
+std::vector<std::string_view> rule_names();
+/// The property that the named rule gives to its results.
+FormProperty property_from(std::string_view rule);
+bool has_property(const Form& form, FormProperty property);
+bool uses_dot_instructions(const Form& form);
+
+/// The forms of a kernel. There is always at least one.
+std::vector<Form> derive_forms(const Kernel& kernel, const Target& target = {});
+/// Puts the form's last stage through the e-graph. Returns up to `count` forms, the cheapest first.
+std::vector<Form> apply_fold_rules(const Form& form, size_t count, const Derivation& derivation);
+/// Applies the rows that replace each form, for a later row whose result has missed them.
+Form apply_replacing_rules(Form form, const Derivation& derivation);
 
 }  // namespace snell

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "algebra/rules.hpp"
+#include "algebra/rewrites.hpp"
 
 namespace snell {
 namespace {
@@ -59,18 +59,19 @@ std::optional<Plain> as_sum(const Term& term, int axis_id) {
 }
 
 /// Whether the term is exp2(k·(v − max v)), perhaps masked: at most 1, and 1 somewhere on the axis.
-bool is_share(const Term& term, const Expr& axis, const Look& look) {
+bool is_softmax_term(const Term& term, const Expr& axis, const MembersOf& members_of) {
   Term inside = term;
   while (is_map(inside, Op::Select))
     inside = inside->operands[is_number(inside->operands[1], 0) ? 2 : 1];
-  return is_map(inside, Op::Exp2) && !repair_scale(fold(Op::Add, axis, term), look).empty();
+  return is_map(inside, Op::Exp2) && !repair_scale(fold(Op::Add, axis, term), members_of).empty();
 }
 
-/// Whether multiplying by the term leaves a value about as far from overflow and underflow as it
-/// was. That holds for small integers, f16, the shares of a softmax, and products of a few of them.
-bool is_moderate(const Term& term, const Expr& axis, const Look& look) {
+/// Whether multiplying by the term keeps a value about as far from overflow and underflow as it
+/// was. That holds for small integers, f16, the exponentials of a softmax, and products of a few of
+/// them.
+bool is_bounded(const Term& term, const Expr& axis, const MembersOf& members_of) {
   constexpr double most_bits = 40;
-  return magnitudes_of(term).within(most_bits) || is_share(term, axis, look);
+  return magnitudes_of(term).within(most_bits) || is_softmax_term(term, axis, members_of);
 }
 
 /// A factor of a sum's body that is the same all along the axis.
@@ -78,11 +79,11 @@ struct Scale {
   Term value;
   bool divides = false;
   Term rest;  ///< The body without it, grouped as it was.
-  /// The rest, as the values that the scale meets in turn when the body is computed as written.
-  std::vector<Term> partners;
+  /// The other factors, in the order in which the body as written multiplies the scale by them.
+  std::vector<Term> other_factors;
 };
 
-/// Each such factor of a term that depends on the axis.
+/// The scales in a term. The term itself must depend on the axis.
 std::vector<Scale> scales_in(const Term& term, const Expr& axis, int depth = 0) {
   constexpr int deepest = 6;  // Repeated squaring would otherwise unfold without bound.
   const bool divides = is_map(term, Op::Div) && is_float(term->type);
@@ -99,33 +100,34 @@ std::vector<Scale> scales_in(const Term& term, const Expr& axis, int depth = 0) 
       std::vector<Term> operands = term->operands;
       operands[side] = scale.rest;
       scale.rest = map(term->op, operands);
-      scale.partners.push_back(other);
+      scale.other_factors.push_back(other);
       scales.push_back(std::move(scale));
     }
   }
   return scales;
 }
 
-/// Whether the scale is one over a sum of shares, and so lies between 1 and one over their number.
-bool is_softmax_scale(const Scale& scale, const Look& look) {
+/// Whether the scale is one over a softmax's denominator, and so lies between 1 / n and 1.
+bool is_softmax_scale(const Scale& scale, const MembersOf& members_of) {
   const bool inverts = is_map(scale.value, Op::Recip);
   const Term& total = inverts ? scale.value->operands[0] : scale.value;
   return inverts != scale.divides && total->kind == Kind::Read &&
-         std::ranges::any_of(look(total), [&](const Term& seen) {
+         std::ranges::any_of(members_of(total), [&](const Term& seen) {
            const auto sum = as_sum(seen, fresh_id(seen));
-           return sum && is_share(sum->body, sum->axis, look);
+           return sum && is_softmax_term(sum->body, sum->axis, members_of);
          });
 }
 
-bool may_leave(const Scale& scale, const Expr& axis, const Look& look) {
-  /// A constant this near to 1 does no more than adding up in another order may do.
+bool can_leave_sum(const Scale& scale, const Expr& axis, const MembersOf& members_of) {
+  /// A constant this near to 1 changes the range no more than adding in another order may.
   constexpr double harmless_bits = 5;
   if (!is_float(scale.value->type)) return true;
-  const auto is_wild = [&](const Term& term) { return !is_moderate(term, axis, look); };
-  // Without the scale, the terms are about as large as the one wild factor is by itself.
-  if (!is_wild(scale.partners[0]) && std::ranges::count_if(scale.partners, is_wild) <= 1)
+  const auto is_unbounded = [&](const Term& term) { return !is_bounded(term, axis, members_of); };
+  // With at most one unbounded factor, the unscaled terms are about as large as that factor.
+  if (!is_unbounded(scale.other_factors[0]) &&
+      std::ranges::count_if(scale.other_factors, is_unbounded) <= 1)
     return true;
-  if (is_softmax_scale(scale, look)) return true;
+  if (is_softmax_scale(scale, members_of)) return true;
   const auto is_reused = [&](const Term& factor) {
     return depends_on(factor, axis) && factor->axes.size() < scale.rest->axes.size();
   };
@@ -133,35 +135,35 @@ bool may_leave(const Scale& scale, const Expr& axis, const Look& look) {
          is_map(scale.rest, Op::Mul) && std::ranges::any_of(scale.rest->operands, is_reused);
 }
 
-Term sum_without_scales(const Term& body, const Expr& axis, const Look& look) {
+Term sum_without_scales(const Term& body, const Expr& axis, const MembersOf& members_of) {
   for (const Scale& scale : scales_in(body, axis)) {
-    if (!may_leave(scale, axis, look)) continue;
-    const Term sum = sum_without_scales(scale.rest, axis, look);
+    if (!can_leave_sum(scale, axis, members_of)) continue;
+    const Term sum = sum_without_scales(scale.rest, axis, members_of);
     if (!scale.divides) return map(Op::Mul, {scale.value, sum});
-    // The reciprocal of any other divisor might overflow.
-    return is_softmax_scale(scale, look) ? map(Op::Mul, {map(Op::Recip, {scale.value}), sum})
-                                         : map(Op::Div, {sum, scale.value});
+    // Only a softmax's denominator is inverted: any other divisor's reciprocal might overflow.
+    return is_softmax_scale(scale, members_of) ? map(Op::Mul, {map(Op::Recip, {scale.value}), sum})
+                                               : map(Op::Div, {sum, scale.value});
   }
   return fold(Op::Add, axis, body);
 }
 
 }  // namespace
 
-/// Σ c·f → c·Σ f, where c is free of the axis and the sum is not empty (∞·0 is not 0).
-std::vector<Term> factor_scales(const Term& member, const Look& look) {
+/// Σ c·f → c·Σ f, where c does not depend on the axis and the sum is not empty (∞·0 is not 0).
+std::vector<Term> factor_scales(const Term& member, const MembersOf& members_of) {
   const auto sum = as_sum(member, fresh_id(member));
   if (!sum) return {};
   const Term result =
       depends_on(sum->body, sum->axis)
-          ? sum_without_scales(sum->body, sum->axis, look)
+          ? sum_without_scales(sum->body, sum->axis, members_of)
           : map(Op::Mul, {sum->body, fold(Op::Add, sum->axis, number(member->type, 1))});
   return same(result, member) ? std::vector<Term>() : std::vector{result};
 }
 
-/// Σ_j (Σ_k a·b)·c → Σ_k a·(Σ_j b·c), where a is free of j and it saves work. The new sums may be
-/// far larger than the old ones, and then cancel. So for floats they are in f64, and have to save
-/// more.
-std::vector<Term> exchange_sums(const Term& member, const Look& look) {
+/// Σ_j (Σ_k a·b)·c → Σ_k a·(Σ_j b·c), where a does not depend on j and that saves work. The new
+/// sums may be far larger than the old ones, and then cancel. So floats are summed in f64, and must
+/// save more work to pay for that.
+std::vector<Term> exchange_sums(const Term& member, const MembersOf& members_of) {
   const auto outer = as_sum(member, fresh_id(member));
   if (!outer || member->type == DType::F64) return {};
   const bool widens = is_float(member->type);
@@ -170,7 +172,7 @@ std::vector<Term> exchange_sums(const Term& member, const Look& look) {
   const std::vector<Term> parts = factors(outer->body);
   for (size_t i = 0; i < parts.size(); i++) {
     if (parts[i]->kind != Kind::Read || !depends_on(parts[i], outer->axis)) continue;
-    for (const Term& seen : look(parts[i])) {
+    for (const Term& seen : members_of(parts[i])) {
       const auto inner = as_sum(seen, id_of(outer->axis) + 1);
       if (!inner) continue;
       std::vector<Term> a, b_and_c;

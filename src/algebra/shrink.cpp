@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
-#include "algebra/rules.hpp"
+#include "algebra/rewrites.hpp"
 
 namespace snell {
 namespace {
 
-/// The term if `condition` has the value `truth`. What is masked out absorbs whatever it meets.
+/// The term, simplified for `condition` having the value `truth`. Here 0·x is 0 and −∞ + x is −∞,
+/// even if x is NaN.
 Term assuming(const Term& term, const Term& condition, bool truth) {
   return rewrite(term, [&](const Term& t, Rewriter& self) {
     if (same(t, condition)) return number(DType::Bool, truth);
@@ -26,7 +27,8 @@ Term assuming(const Term& term, const Term& condition, bool truth) {
   });
 }
 
-bool silences(const Loop& loop, const Term& condition, bool truth) {
+/// Whether every member's body is its identity where `condition` has the value `truth`.
+bool masks_every_body(const Loop& loop, const Term& condition, bool truth) {
   return std::ranges::all_of(loop.members, [&](const Term& member) {
     const Term body = assuming(member->operands[0], condition, truth);
     return member->op == Op::Add
@@ -35,7 +37,7 @@ bool silences(const Loop& loop, const Term& condition, bool truth) {
   });
 }
 
-/// Where `low < high` changes along the axis, and its value before that.
+/// The position on the axis at which `low < high` flips, and its value before that position.
 std::optional<std::pair<Term, bool>> edge_of(const Term& low, const Term& high, const Expr& axis) {
   const auto left = slope(low, axis);
   const auto right = slope(high, axis);
@@ -61,7 +63,7 @@ std::optional<std::pair<Term, bool>> edge_of(const Term& low, const Term& high, 
 Term wraps(const Term& side, const Expr& axis) {
   const int64_t step = slope(side, axis).value_or(0);
   const Term first = substitute(side, {{id_of(axis), 0}});
-  // Sizes and indices are numbers, which never wrap.
+  // Arithmetic on sizes and indices never overflows.
   if (step == 0 || cast(DType::I64, first)->kind == Kind::Index) return number(DType::Bool, 0);
   const Term last = substitute(side, {{id_of(axis), extent_of(axis) - 1}});
   return step > 0 ? map(Op::LessThan, {last, first}) : map(Op::LessThan, {first, last});
@@ -69,7 +71,7 @@ Term wraps(const Term& side, const Expr& axis) {
 
 /// Skips the part of the range where `low < high` has the value `truth`.
 void skip(Loop& loop, const Term& low, const Term& high, bool truth) {
-  // Either operand of a maximum can decide, which makes |i − j| < n a window.
+  // Each operand of a maximum gives a bound of its own, so |i − j| < n bounds both ends.
   if (const Term& side = truth ? high : low; is_map(side, Op::Max)) {
     for (const Term& x : side->operands) skip(loop, truth ? low : x, truth ? x : high, truth);
   }
@@ -89,7 +91,7 @@ void skip(Loop& loop, const Term& low, const Term& high, bool truth) {
 void shrink(Loop& loop, const Term& comparison) {
   const std::vector<Term>& sides = comparison->operands;
   for (const bool truth : {false, true}) {
-    if (is_integer(sides[0]->type) && silences(loop, comparison, truth))
+    if (is_integer(sides[0]->type) && masks_every_body(loop, comparison, truth))
       skip(loop, sides[0], sides[1], truth);
   }
 }
@@ -105,6 +107,22 @@ std::vector<Term> comparisons(const Loop& loop) {
 }
 
 }  // namespace
+
+/// Σ Select(c, 0, f)·g → Select(c, 0, Σ f·g), where c does not depend on the axis.
+std::vector<Term> hoist_select(const Term& member, const MembersOf&) {
+  const auto sum = as_plain(member, fresh_id(member));
+  if (!sum || sum->op != Op::Add) return {};
+  for (const Term& part : factors(sum->body)) {
+    if (!is_map(part, Op::Select) || depends_on(part->operands[0], sum->axis)) continue;
+    for (const int zero : {1, 2}) {
+      if (!is_number(part->operands[zero], 0) || !depends_on(part, sum->axis)) continue;
+      std::vector<Term> choice = part->operands;
+      choice[3 - zero] = fold(Op::Add, sum->axis, replace(sum->body, part, choice[3 - zero]));
+      return {map(Op::Select, choice)};
+    }
+  }
+  return {};
+}
 
 std::map<Hash, bool> end_masks(const Loop& loop) {
   std::map<Hash, bool> masks;

@@ -1,17 +1,20 @@
-// split: a fold is a fold of partial folds.
-#include "algebra/rules.hpp"
+// The rules that turn a fold into a fold of partial folds.
+#include <algorithm>
+#include <bit>
+
+#include "algebra/rewrites.hpp"
 
 namespace snell {
 namespace {
 
-/// The part of `whole` that the free axis `part` names.
+/// The fold over one part of `whole`'s range. The free axis `part` says which.
 Term partial_fold(const Loop& whole, const Expr& part, int axis_id) {
   const Expr& extent = extent_of(whole.axis);
   const Expr& parts = extent_of(part);
   Expr length = ceil_div(extent, parts);
-  if (length == 1) length = 2;  // An axis of one element is no axis.
+  if (length == 1) length = 2;  // An axis of extent 1 would simplify to the constant 0.
   Loop loop(make_axis(axis_id, length));
-  // Dealing the elements out in turn keeps every part busy, whatever the bounds turn out to be.
+  // With bounds, the parts take elements round-robin, so all have work whatever the bounds are.
   const Expr position = whole.bounded() ? loop.axis * parts + part : part * length + loop.axis;
   if (whole.bounded()) {
     loop.begin = map(Op::Div, {whole.begin, index_term(parts)});
@@ -30,7 +33,7 @@ Term partial_fold(const Loop& whole, const Expr& part, int axis_id) {
         const auto guarded = [&](const Term& x) {
           return map(Op::Select, {exists, x, literal(t->type, identity(t->op, t->type))});
         };
-        // A sum of products stays one.
+        // Mask each factor, so that a sum of products is still recognised as a matrix product.
         Term& body = node.operands[0];
         body = t->op == Op::Add && is_map(body, Op::Mul)
                    ? map(Op::Mul, {guarded(body->operands[0]), guarded(body->operands[1])})
@@ -43,6 +46,7 @@ Term partial_fold(const Loop& whole, const Expr& part, int axis_id) {
 
 }  // namespace
 
+/// A fold over `parts` partial folds. Axis ids from `fresh` up must be unused.
 Term split_fold(const Term& fold, int64_t parts, int fresh) {
   const Loop whole = open(fold, fresh);
   Loop outer(make_axis(fresh + 1, parts));
@@ -53,7 +57,7 @@ Term split_fold(const Term& fold, int64_t parts, int fresh) {
     places[member_key(old)] = k;
     outer.members.push_back(member(old->op, pick(partial, k)));
     if (old->operands.size() == 1) continue;
-    // One repair brings both the arriving part and the state up to the new running values.
+    // The repair is used twice: on the partial result that is added, and on the accumulator.
     const auto repair = [&](bool of_part) {
       return rewrite(old->operands[1], [&](const Term& t, Rewriter& self) {
         if (t->kind != Kind::Running && t->kind != Kind::Previous)
@@ -68,6 +72,41 @@ Term split_fold(const Term& fold, int64_t parts, int fresh) {
     outer.members[k] = member(old->op, outer.members[k]->operands[0], repair(false));
   }
   return close(outer);
+}
+
+/// Fold_k f(k / n, k % n) → Fold_b Fold_i f(b, i)
+std::vector<Term> split_blocks(const Term& member, const MembersOf&) {
+  const auto plain = as_plain(member, fresh_id(member));
+  const auto size = plain ? block_size(plain->body, plain->axis) : std::nullopt;
+  if (!size) return {};
+  return {in_blocks(*plain, *size)};
+}
+
+/// split: spreads the longest fold over more jobs, for a kernel that has few outputs (split-K).
+/// One stage stores the partial results, and a second folds them.
+std::vector<Form> split_longest_fold(const Form& whole, const Derivation&) {
+  const Term& root = whole.stages[0];
+  const auto length = [](const Term& fold) { return typical(extent_of(fold->index[0])); };
+  const std::vector<Term> folds = outer_folds(root);
+  if (folds.empty()) return {};
+  const Term longest = *std::ranges::max_element(folds, {}, length);
+  if (length(longest) < 1024 || volume(longest) > 16.0 * static_cast<double>(length(longest)))
+    return {};
+  const auto most =
+      static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(length(longest) / 512, 4, 2048)));
+  std::vector<Form> forms;
+  for (const int64_t parts : {most, most / 4}) {
+    if (parts < 4) continue;
+    Form form = whole;
+    const Term outer = split_fold(longest, parts, fresh_id(root));
+    form.stages[0] = replace(root, longest, outer);
+    const auto is_partial = [&](const Term& fold) {
+      const bool inside = !fold->axes.empty() && id_of(fold->axes.back()) >= fresh_id(root);
+      return inside && extent_of(fold->axes.back()) == parts;
+    };
+    std::ranges::move(store_fold(std::move(form), is_partial), std::back_inserter(forms));
+  }
+  return forms;
 }
 
 }  // namespace snell

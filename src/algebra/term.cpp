@@ -6,7 +6,7 @@
 namespace snell {
 namespace {
 
-/// The expression that an i64 term is, if it is one.
+/// The term as an index expression, if it is an Index or a small i64 literal.
 std::optional<Expr> as_index(const Term& term) {
   if (term->kind == Kind::Index) return term->index[0];
   constexpr int64_t small = int64_t{1} << 40;
@@ -52,8 +52,9 @@ Term simplify_map(const TermNode& node) {
   return nullptr;
 }
 
-/// A member is known by its key, so a fold must have each once. Null if it does.
-Term pick_without_twin(const Term& fold, int index) {
+/// Members are identified by their keys, so no two in a fold may be equal. Returns the same pick
+/// from the fold without a duplicate member, or null if it has no duplicate.
+Term pick_without_duplicate(const Term& fold, int index) {
   const std::span<const Term> members = std::span(fold->operands).subspan(2);
   for (int late = 1; late < std::ssize(members); late++) {
     for (int early = 0; early < late; early++) {
@@ -71,7 +72,7 @@ Term simplify(const TermNode& node) {
   if (node.kind == Kind::Index && node.index[0].constant())
     return literal(DType::I64, {offset_of(node.index[0])});
   if (node.kind != Kind::Pick) return nullptr;
-  if (Term fewer = pick_without_twin(node.operands[0], node.id)) return fewer;
+  if (Term fewer = pick_without_duplicate(node.operands[0], node.id)) return fewer;
   const Expr& axis = node.operands[0]->index[0];
   const Term& picked = node.operands[0]->operands[2 + node.id];
   const bool repeats =
@@ -229,6 +230,16 @@ bool depends_on(const Term& term, const Expr& axis) {
   return std::find(term->axes.begin(), term->axes.end(), axis) != term->axes.end();
 }
 
+bool has_all_axes_of(const Term& term, const Term& other) {
+  return std::ranges::all_of(other->axes, [&](const Expr& axis) { return depends_on(term, axis); });
+}
+
+Shape extents_of(std::span<const Expr> axes) {
+  Shape shape;
+  for (const Expr& axis : axes) shape.push_back(extent_of(axis));
+  return shape;
+}
+
 double volume(const Term& term) {
   double count = 1;
   for (const Expr& axis : term->axes) count *= static_cast<double>(typical(extent_of(axis)));
@@ -241,7 +252,7 @@ int fresh_id(const Term& term) {
 
 std::optional<int64_t> slope(const Term& term, const Expr& axis) {
   if (!depends_on(term, axis)) return 0;
-  // Narrower integers wrap too soon to be treated as numbers.
+  // Narrower integers overflow too easily to have a constant slope.
   if (term->type != DType::I32 && term->type != DType::I64) return std::nullopt;
   if (term->kind == Kind::Index) {
     for (const Monomial& monomial : monomials(term->index[0])) {

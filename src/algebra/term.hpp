@@ -1,7 +1,9 @@
 // Terms: tensor programs in index notation, as immutable DAGs that are equal when their hashes are.
 //
-// Free axes have ids from 0 up. A fold's own axis is named by the depth of the folds inside it
-// (-1, -2, ...), so equal folds are equal terms. To work inside one, `open` it on a free axis.
+// A fold is a reduction loop. It carries one accumulator or several, called its members.
+//
+// Free axes have ids from 0 up. A fold's own axis has minus the fold's height as its id (-1 for an
+// innermost fold), so equal folds are equal terms. To work inside a fold, `open` it on a free axis.
 // Every load is in range for every value of its axes, so none needs a guard.
 #pragma once
 
@@ -17,16 +19,16 @@ struct TermNode;
 using Term = std::shared_ptr<const TermNode>;
 
 enum class Kind : uint8_t {
-  Literal,   ///< `value`
-  Index,     ///< `index[0]`, as an i64
-  Load,      ///< parameter `id` at `index`; a type wider than its own takes several elements
-  Read,      ///< e-class `id` at `index`; only inside the e-graph
-  Map,       ///< `op` of the operands
-  Fold,      ///< a Loop over `index[0]`; the operands are its begin, its end and its members
-  Member,    ///< folds `operands[0]` with `op`; `operands[1]`, if there is one, is its repair
-  Pick,      ///< the result of member `id` of the fold `operands[0]`
-  Running,   ///< inside a fold: the state of an earlier member, with the current elements in it
-  Previous,  ///< inside a repair: the state of a member before the current elements
+  Literal,  ///< `value`
+  Index,    ///< `index[0]`, as an i64
+  Load,     ///< parameter `id` at `index`; a type wider than the parameter's reads several elements
+  Read,     ///< e-class `id` at `index`; only inside the e-graph
+  Map,      ///< `op` of the operands
+  Fold,     ///< a Loop over `index[0]`; the operands are its begin, its end and its members
+  Member,   ///< accumulates `operands[0]` with `op`; `operands[1]`, if any, is its repair
+  Pick,     ///< the result of member `id` of the fold `operands[0]`
+  Running,  ///< inside a fold: an earlier member's accumulator, after the current step
+  Previous,  ///< inside a repair: a member's accumulator, before the current step
   Store,     ///< writes `operands[0]` to parameter `id` if `operands[1]`; see `store`
   Group,     ///< several terms
 };
@@ -44,14 +46,14 @@ struct TermNode {
   std::vector<Term> operands;
 
   // Derived by `make`.
-  std::vector<Term> loaded;  ///< The values that `index` holds.
-  std::vector<Expr> axes;    ///< The free ones, by id.
+  std::vector<Term> loaded;  ///< The terms that `index` depends on, as in a gather.
+  std::vector<Expr> axes;    ///< Its free axes, sorted by id.
   int height = 0;            ///< How deep the folds in it nest.
-  bool stateful = false;     ///< Whether it reads the state of an enclosing fold.
+  bool stateful = false;     ///< Whether it reads an accumulator of an enclosing fold.
   Hash hash = 0;
 };
 
-/// Completes a node, and folds constants.
+/// Makes a term of a node: simplifies it, and fills in the derived fields.
 Term make(TermNode node);
 
 Term literal(DType type, Scalar value);
@@ -71,9 +73,11 @@ inline Term term_of(const Atom& loaded) {
   return std::static_pointer_cast<const TermNode>(loaded.term);
 }
 
-/// A fold from the inside. It takes the axis a few elements at a time, in any order. For each such
-/// step, member by member, the state is repaired and then the body's values are folded in. Two
-/// partial states merge likewise. Outside [begin, end) every body is its identity.
+/// An opened fold. It takes the axis a few elements at a time, in any order. In each such step,
+/// member by member, the accumulator is repaired and then the body's values are added to it. A
+/// repair is a term that corrects an accumulator when an earlier member's has changed, as online
+/// softmax rescales its sum. Two partial results merge in the same way. Outside [begin, end), every
+/// body is the identity of its op.
 struct Loop {
   Expr axis;
   Term begin, end;
@@ -84,13 +88,13 @@ struct Loop {
 };
 
 Term member(Op op, const Term& body, const Term& repair = nullptr);
-/// `kind` is Running or Previous. A member is known by its op and its body.
+/// Reads a member's accumulator. `kind` is Running or Previous. The op and the body identify it.
 Term state_of(Kind kind, const Term& member, const Expr& axis);
 inline Hash member_key(const Term& term) { return hash_of(term->op, term->operands[0]->hash); }
 Term close(const Loop& loop);
 Loop open(const Term& fold, int axis_id);
 Term pick(const Term& fold, int index);
-/// The plain fold of `body` over `axis`.
+/// The ordinary reduction of `body` over `axis`.
 Term fold(Op op, const Expr& axis, const Term& body);
 
 inline int id_of(const Expr& axis) { return as_atom(axis)->id; }
@@ -99,6 +103,9 @@ inline bool same(const Term& a, const Term& b) { return a->hash == b->hash; }
 inline bool is_map(const Term& term, Op op) { return term->kind == Kind::Map && term->op == op; }
 bool is_number(const Term& term, double value);
 bool depends_on(const Term& term, const Expr& axis);
+/// Whether `term` depends on every free axis of `other`.
+bool has_all_axes_of(const Term& term, const Term& other);
+Shape extents_of(std::span<const Expr> axes);
 /// How many values the term has, over its free axes at their typical sizes.
 double volume(const Term& term);
 /// An id that no free axis of the term has.
@@ -110,6 +117,8 @@ std::optional<int64_t> slope(const Term& term, const Expr& axis);
 
 /// Visits each distinct node once, parents first, and goes inside those for which `visit` is true.
 void walk(const Term& term, const std::function<bool(const Term&)>& visit);
+/// Whether `test` holds for the term or for any node in it.
+bool any_part(const Term& term, const std::function<bool(const Term&)>& test);
 bool contains(const Term& term, const Term& part);
 
 /// Replaces free axes, by id.
@@ -119,7 +128,8 @@ Term instantiate(const Term& term, std::span<const Expr> index);
 /// Renames the free axes 0, 1, ... in order.
 Term renumber(const Term& term);
 
-/// Rebuilds a term, taking each distinct node once. The step sees the insides of folds opened.
+/// Rebuilds a term, calling `step` once for each distinct node. `descend` opens each fold on a free
+/// axis, so the step sees that axis as free inside the fold.
 class Rewriter {
  public:
   using Step = std::function<Term(const Term&, Rewriter&)>;
@@ -138,6 +148,8 @@ inline Term rewrite(const Term& root, Rewriter::Step step) {
   return Rewriter(root, std::move(step))(root);
 }
 Term replace(const Term& term, const Term& from, const Term& to);
+/// Calls `edit` on a copy of every load and store in the term, and puts the copy in its place.
+Term edit_accesses(const Term& root, const std::function<void(TermNode& access)>& edit);
 /// The node with each operand and each loaded index replaced by `change` of it.
 TermNode with_children(const Term& term, const std::function<Term(const Term&)>& change);
 

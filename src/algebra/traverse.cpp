@@ -141,10 +141,14 @@ void walk(const Term& term, const std::function<bool(const Term&)>& visit) {
   walk_once(term, visit, seen);
 }
 
-bool contains(const Term& term, const Term& part) {
+bool any_part(const Term& term, const std::function<bool(const Term&)>& test) {
   bool found = false;
-  walk(term, [&](const Term& t) { return !(found |= same(t, part)); });
+  walk(term, [&](const Term& t) { return !(found |= test(t)); });
   return found;
+}
+
+bool contains(const Term& term, const Term& part) {
+  return any_part(term, [&](const Term& t) { return same(t, part); });
 }
 
 TermNode with_children(const Term& term, const Change& change) { return rebuilt(term, change, {}); }
@@ -155,8 +159,8 @@ Term substitute(const Term& term, const std::map<int, Expr>& axes) {
     const auto found = axes.find(id_of(axis));
     return found != axes.end() && found->second != axis;
   };
-  // An index that holds a fold renames the folds that it lands in, perhaps to an enclosing one's
-  // name. They are then opened on axes that no term has.
+  // A new index that contains a fold makes the folds around it taller, which changes the ids of
+  // their axes, perhaps to that of an enclosing fold. So those folds are opened on unused ids.
   int next_id = 1 << 20;
   bool deepens = false;
   for (const auto& [id, index] : axes) {
@@ -207,6 +211,16 @@ Term replace(const Term& term, const Term& from, const Term& to) {
   return Rewriter(group({term, to}), [&](const Term& t, Rewriter& self) {
     return same(t, from) ? to : t->height < from->height ? t : self.descend(t);
   })(term);
+}
+
+Term edit_accesses(const Term& root, const std::function<void(TermNode& access)>& edit) {
+  return rewrite(root, [&](const Term& t, Rewriter& self) {
+    Term inner = self.descend(t);
+    if (t->kind != Kind::Load && t->kind != Kind::Store) return inner;
+    TermNode node = *inner;
+    edit(node);
+    return make(std::move(node));
+  });
 }
 
 std::string to_string(const Term& term) {

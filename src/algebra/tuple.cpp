@@ -1,17 +1,13 @@
-// tuple: folds that do not need each other, over one range, share a loop and what it loads.
+// tuple: independent folds over the same range are fused into one loop, and share their loads.
 #include <algorithm>
 
-#include "algebra/rules.hpp"
+#include "algebra/rewrites.hpp"
 
 namespace snell {
 namespace {
 
-bool within(const Term& a, const Term& b) {
-  return std::ranges::all_of(a->axes, [&](const Expr& axis) { return depends_on(b, axis); });
-}
-
 bool can_share(const Term& a, const Term& b) {
-  return (within(a, b) || within(b, a)) && !contains(a, b) && !contains(b, a);
+  return (has_all_axes_of(a, b) || has_all_axes_of(b, a)) && !contains(a, b) && !contains(b, a);
 }
 
 Term merge(const Term& scope, const Term& a, const Term& b) {
@@ -19,8 +15,9 @@ Term merge(const Term& scope, const Term& a, const Term& b) {
   std::vector<Term> members = loop.members;
   const size_t first = members.size();
   for (const Term& other : open(b, fresh_id(scope)).members) members.push_back(other);
-  // Products come last, so that they can run on into the next step. A member has at least the axes
-  // of any whose state it reads, so it stays behind those.
+  // Sort by the number of axes. That puts matrix products last, where they can overlap the next
+  // step. A member has at least the axes of any whose accumulator it reads, so it stays after
+  // those.
   loop.members = members;
   std::ranges::stable_sort(loop.members, {}, [](const Term& each) { return each->axes.size(); });
   const Term both = close(loop);
@@ -35,7 +32,7 @@ Term merge(const Term& scope, const Term& a, const Term& b) {
   });
 }
 
-/// Cuts `a` into blocks if that gives it the loops of `b`.
+/// Splits `a` into blocks if its two loops then have the extents of `b` and of a fold inside `b`.
 Term match_blocks(const Term& scope, const Term& a, const Term& b) {
   const auto plain = as_plain(pick(a, 0), fresh_id(scope));
   if (!plain) return nullptr;

@@ -5,7 +5,7 @@
 namespace snell {
 namespace {
 
-/// Whether the load and its condition treat each aligned unit along the axis as a whole.
+/// Whether each aligned 16 bytes along the axis are contiguous, and are all masked or all unmasked.
 bool moves_in_units(const Term& load, const Term& condition, const Expr& along) {
   const int unit = unit_of(load->type);
   const Term both = group({load, condition});
@@ -60,7 +60,7 @@ std::optional<Window> operand_window(const Term& operand, DType type, const Expr
     condition = condition ? map(Op::And, {condition, load->operands[0]}) : load->operands[0];
   if (is_map(load, Op::Cast)) load = load->operands[0];
   if (load->kind != Kind::Load || load->type != type) return std::nullopt;
-  // Only halves can be transposed on their way to an instruction.
+  // Matrix instructions can transpose only 16-bit operands.
   const auto suits = [&](const Expr& along) { return along == depth || size_of(type) == 2; };
   auto window = condition ? std::nullopt : as_window(load, type, own, depth);
   if (window && suits(window->along)) return window;

@@ -5,22 +5,24 @@
 
 namespace snell {
 
-/// An access at along + stride · across + rest, which a copy engine can follow. Or one that is
-/// gathered: each 16 bytes along it have an address of their own, or are zeros.
+/// A tile of a load or a store. If it is strided, its offset is along + stride · across + rest, and
+/// a copy engine (TMA) can move it. If it is gathered, each 16 bytes along it have an address of
+/// their own, or are zeros.
 struct Window {
   Term access;         ///< A load or a store, with a flat index.
-  Expr along, across;  ///< Axes.
-  Expr stride, rest;   ///< In elements, and aligned. Not if it is gathered.
+  Expr along, across;  ///< The contiguous axis, and the other one.
+  Expr stride, rest;   ///< In elements, aligned to 16 bytes. Unused if it is gathered.
   bool gathered = false;
-  Term condition;  ///< If there are zeros: where there are none.
+  Term condition;  ///< Where this is false the elements are zeros. Null if nothing is masked.
 };
 
-/// The elements in 16 bytes.
+/// How many elements of this type fit in 16 bytes.
 inline int unit_of(DType type) { return 16 / static_cast<int>(size_of(type)); }
 
-/// Never a gathered one. `type` is that of the elements in memory.
+/// The access as a strided window over axes a and b. `type` is that of the elements in memory.
 std::optional<Window> as_window(const Term& access, DType type, const Expr& a, const Expr& b);
-/// The window that an operand is, if it only widens or masks a load of this type.
+/// A product's operand as a window, if it only widens or masks a load of this type. `own` is the
+/// operand's row or column axis, and `depth` is the axis that is summed over.
 std::optional<Window> operand_window(const Term& operand, DType type, const Expr& own,
                                      const Expr& depth);
 

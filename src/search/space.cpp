@@ -48,7 +48,7 @@ Hash Space::key(const Step& step) {
       key = variant.offer ? mix(key, hash_text(variant.offer->text)) : key;
     if (kernel->operands == DType::F32 && target_.matrix.takes(DType::F32)) key = mix(key, 1);
     const bool narrows = std::ranges::any_of(
-        variants(*kernel), [](const Variant& each) { return each.form.rules.contains("narrow"); });
+        variants(*kernel), [](const Variant& each) { return uses_dot_instructions(each.form); });
     if (narrows) key = mix(key, 1 + target_.dots.digits);
   }
   return key;

@@ -1,7 +1,7 @@
 // The e-graph stops, says why, and gives only finite terms.
 #include <gtest/gtest.h>
 
-#include "algebra/rules.hpp"
+#include "algebra/rewrites.hpp"
 
 using namespace snell;
 
@@ -21,7 +21,7 @@ std::optional<int> param_of(const Term& term) {
   return plain && plain->body->kind == Kind::Load ? std::optional(plain->body->id) : std::nullopt;
 }
 
-std::string_view stop_of(const Rule& rule) {
+std::string_view stop_of(const FoldRule& rule) {
   EGraph egraph;
   const Term root = egraph.add(total(1));
   const std::string_view stop = egraph.saturate({&rule, 1});
@@ -30,19 +30,19 @@ std::string_view stop_of(const Rule& rule) {
 }
 
 TEST(EGraph, StopsWhenNothingIsNew) {
-  EXPECT_EQ(
-      stop_of({"swap", [](const Term& t, const Look&) { return Terms{total(3 - *param_of(t))}; }}),
-      "saturation");
+  EXPECT_EQ(stop_of({"swap", [](const Term& t,
+                                const MembersOf&) { return Terms{total(3 - *param_of(t))}; }}),
+            "saturation");
 }
 
 TEST(EGraph, StopsARuleThatNeverEnds) {
-  EXPECT_EQ(
-      stop_of({"next", [](const Term& t, const Look&) { return Terms{total(*param_of(t) + 1)}; }}),
-      "the limit on rounds");
+  EXPECT_EQ(stop_of({"next", [](const Term& t,
+                                const MembersOf&) { return Terms{total(*param_of(t) + 1)}; }}),
+            "the limit on rounds");
 }
 
 TEST(EGraph, StopsARuleThatMultiplies) {
-  const auto branch = [](const Term& t, const Look&) {
+  const auto branch = [](const Term& t, const MembersOf&) {
     const int first = 3 * *param_of(t);
     return Terms{total(first), total(first + 1), total(first + 2)};
   };
@@ -50,9 +50,9 @@ TEST(EGraph, StopsARuleThatMultiplies) {
 }
 
 TEST(EGraph, NeverExtractsAMemberThatReadsItself) {
-  const Rule circle{"circle", [](const Term& t, const Look&) {
-                      return param_of(t) ? Terms{map(Op::Max, {t, t})} : Terms{};
-                    }};
+  const FoldRule circle{"circle", [](const Term& t, const MembersOf&) {
+                          return param_of(t) ? Terms{map(Op::Max, {t, t})} : Terms{};
+                        }};
   EGraph egraph;
   const Term root = egraph.add(total(1));
   EXPECT_EQ(egraph.saturate({&circle, 1}), "saturation");
@@ -62,9 +62,9 @@ TEST(EGraph, NeverExtractsAMemberThatReadsItself) {
 }
 
 TEST(EGraph, FoldsOfEqualClassesAreEqual) {
-  const Rule equate{"equate", [](const Term& t, const Look&) {
-                      return param_of(t) == 1 ? Terms{total(2)} : Terms{};
-                    }};
+  const FoldRule equate{"equate", [](const Term& t, const MembersOf&) {
+                          return param_of(t) == 1 ? Terms{total(2)} : Terms{};
+                        }};
   const auto outer = [](int param) {
     const Expr j = make_axis(0, 4);
     return fold(Op::Max, j, map(Op::Add, {load(3, DType::F32, {j}), total(param)}));
@@ -82,7 +82,8 @@ TEST(EGraph, ExtractsTheLeastWorkFirstAndNamesItsRules) {
   const Term scaled = fold(Op::Add, k, map(Op::Mul, {scale, half}));
   EGraph egraph;
   const Term root = egraph.add(scaled);
-  egraph.saturate(fold_rules());
+  const FoldRule factor{"factor", factor_scales};
+  egraph.saturate({&factor, 1});
   const std::vector<Derived> terms = egraph.extract(root, 3);
   ASSERT_EQ(terms.size(), 2);
   EXPECT_TRUE(same(terms[0].term, map(Op::Mul, {scale, fold(Op::Add, k, half)})));

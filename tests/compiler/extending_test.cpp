@@ -31,7 +31,7 @@ TEST(Extending, AnOpIsAFunctionOfOtherOps) {
 }
 
 /// Σ (f + c) → Σ f + n·c, for integers, where c is free of the axis and n is its extent.
-std::vector<Term> hoist_addend(const Term& member, const Look&) {
+std::vector<Term> hoist_addend(const Term& member, const MembersOf&) {
   const auto sum = as_plain(member, fresh_id(member));
   if (!sum || sum->op != Op::Add || !is_integer(member->type) || !is_map(sum->body, Op::Add))
     return {};

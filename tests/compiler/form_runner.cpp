@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "algebra/evaluate.hpp"
+#include "algebra/rewrites.hpp"
 
 using namespace snell;
 

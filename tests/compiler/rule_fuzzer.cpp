@@ -47,7 +47,7 @@ double value_of(const Term& term, uint64_t seed) {
 
 }  // namespace
 
-::testing::AssertionResult keeps_values(const Rule& rule, int* fired) {
+::testing::AssertionResult keeps_values(const FoldRule& rule, int* fired) {
   int rewritten = 0;
   for (uint64_t seed = 0; seed < 400; seed++) {
     Dice dice(seed);
@@ -72,12 +72,31 @@ double value_of(const Term& term, uint64_t seed) {
 }
 
 TEST(Rules, EachInTheTableKeepsTheValuesOfRandomTerms) {
-  for (const Rule& rule : fold_rules()) EXPECT_TRUE(keeps_values(rule));
+  for (const Rule& rule : rule_table()) {
+    if (rule.input != RuleInput::Folds) continue;
+    EXPECT_TRUE(keeps_values({rule.name, std::get<FoldRewrite>(rule.rewrite)}));
+  }
+}
+
+TEST(Rules, EachRowIsOneThatTheDriverCanApply) {
+  for (const Rule& rule : rule_table()) {
+    EXPECT_EQ(rule.input == RuleInput::Folds, std::holds_alternative<FoldRewrite>(rule.rewrite))
+        << rule.name;
+    // Only a form of the list can be replaced, and there is just one before the e-graph.
+    const bool replaces = rule.placement == RulePlacement::Replace;
+    if (rule.input != RuleInput::EachForm && rule.input != RuleInput::FirstForm) {
+      EXPECT_EQ(replaces, rule.input == RuleInput::Initial) << rule.name;
+    }
+    if (rule.gives != FormProperty::None) {
+      EXPECT_EQ(property_from(rule.name), rule.gives)
+          << "it must be the first row of " << rule.name;
+    }
+  }
 }
 
 TEST(Rules, RandomTermsExposeARuleThatForgetsItsCondition) {
   // Max c·f → c·Max f, which holds only if c is not negative.
-  const auto careless = [](const Term& member, const Look&) -> std::vector<Term> {
+  const auto careless = [](const Term& member, const MembersOf&) -> std::vector<Term> {
     const auto plain = as_plain(member, fresh_id(member));
     if (!plain || !is_map(plain->body, Op::Mul)) return {};
     const std::vector<Term>& x = plain->body->operands;

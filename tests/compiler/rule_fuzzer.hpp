@@ -7,4 +7,4 @@
 
 /// Whether every term that the rule leads to has the value of the one that it came from. `fired`
 /// is set to the number of terms that it rewrote.
-::testing::AssertionResult keeps_values(const snell::Rule& rule, int* fired = nullptr);
+::testing::AssertionResult keeps_values(const snell::FoldRule& rule, int* fired = nullptr);

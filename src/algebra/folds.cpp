@@ -1,0 +1,69 @@
+#include "algebra/folds.hpp"
+
+#include <algorithm>
+
+namespace snell {
+
+std::optional<Plain> as_plain(const Term& term, int axis_id) {
+  if (term->kind != Kind::Pick || term->operands[0]->operands.size() != 3) return std::nullopt;
+  const Loop loop = open(term->operands[0], axis_id);
+  if (loop.bounded()) return std::nullopt;
+  return Plain{loop.members[0]->op, loop.axis, loop.members[0]->operands[0]};
+}
+
+std::vector<Term> factors(const Term& term) {
+  constexpr size_t most = 16;  // Repeated squaring would otherwise unfold without bound.
+  std::vector<Term> parts = {term};
+  for (size_t i = 0; i < parts.size() && parts.size() < most;) {
+    const Term part = parts[i];
+    if (!is_map(part, Op::Mul)) {
+      i++;
+      continue;
+    }
+    parts[i] = part->operands[1];
+    parts.insert(parts.begin() + static_cast<ptrdiff_t>(i), part->operands[0]);
+  }
+  return parts;
+}
+
+Term product(DType type, std::span<const Term> factors) {
+  Term result = number(type, 1);
+  for (const Term& part : factors) result = map(Op::Mul, {result, part});
+  return result;
+}
+
+std::optional<int64_t> block_size(const Term& term, const Expr& axis) {
+  std::optional<int64_t> least;
+  walk(term, [&](const Term& t) {
+    for (const Expr& e : t->index) {
+      for_each_atom(e, [&](const AtomPtr& atom) {
+        const bool divides = atom->kind == Atom::Kind::Div || atom->kind == Atom::Kind::Mod;
+        const auto size = atom->b.constant();
+        if (!divides || atom->a != axis || !size || known_divisor(extent_of(axis)) % *size != 0)
+          return;
+        least = std::min(*size, least.value_or(*size));
+      });
+    }
+    return depends_on(t, axis);
+  });
+  return least;
+}
+
+Term in_blocks(const Plain& plain, int64_t size) {
+  const int id = std::max(id_of(plain.axis) + 1, fresh_id(plain.body));
+  const Expr block = make_axis(id, extent_of(plain.axis) / size);
+  const Expr within = make_axis(id + 1, size);
+  const Term body = substitute(plain.body, {{id_of(plain.axis), block * size + within}});
+  return fold(plain.op, block, fold(plain.op, within, body));
+}
+
+std::vector<Term> outer_folds(const Term& term) {
+  std::vector<Term> folds;
+  walk(term, [&](const Term& t) {
+    if (t->kind == Kind::Fold) folds.push_back(t);
+    return t->kind != Kind::Fold && t->height > 0;
+  });
+  return folds;
+}
+
+}  // namespace snell

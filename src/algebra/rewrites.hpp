@@ -1,0 +1,52 @@
+// The rewrites that the table of rules names, by file. Each is explained where it is defined.
+#pragma once
+
+#include "algebra/rules.hpp"
+
+namespace snell {
+
+// axes.cpp
+Term split_free_axes(const Term& root);
+Term merge_free_axes(const Term& root);
+Term join_free_axes(const Term& root, std::vector<Expr> axes);
+
+// narrow.cpp
+std::vector<Form> narrow_operands(const Form& form, const Derivation& derivation);
+
+// pack.cpp
+std::vector<Form> pack_operands(const Form& form, const Derivation& derivation);
+std::vector<Form> pack_fp8_operands(const Form& form, const Derivation& derivation);
+
+// repair.cpp
+std::vector<Term> repair_scale(const Term& member, const MembersOf& members_of);
+std::vector<Term> repair_moments(const Term& member, const MembersOf& members_of);
+std::vector<Term> repair_choice(const Term& member, const MembersOf& members_of);
+
+// scales.cpp
+std::vector<Term> factor_scales(const Term& member, const MembersOf& members_of);
+std::vector<Term> exchange_sums(const Term& member, const MembersOf& members_of);
+
+// scatter.cpp
+Term drop_needless_order(const Term& root);
+Term keep_last_writes(const Term& root);
+std::vector<Form> group_additions(const Form& form, const Derivation& derivation);
+
+// shrink.cpp
+std::vector<Term> hoist_select(const Term& member, const MembersOf& members_of);
+Term shrink_folds(const Term& root);
+
+// split.cpp
+std::vector<Term> split_blocks(const Term& member, const MembersOf& members_of);
+Term split_fold(const Term& fold, int64_t parts, int fresh);
+std::vector<Form> split_longest_fold(const Form& form, const Derivation& derivation);
+
+// stage.cpp
+std::vector<Form> store_fold(Form form, const std::function<bool(const Term& fold)>& wanted);
+std::vector<Form> store_outer_terms(const Form& form, const Derivation& derivation);
+std::vector<Form> store_repeated_sum(const Form& form, const Derivation& derivation);
+std::vector<Form> stream_constants(const Form& form, const Derivation& derivation);
+
+// tuple.cpp
+Term merge_folds(const Term& root);
+
+}  // namespace snell
