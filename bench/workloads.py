@@ -100,6 +100,12 @@ def gated_pair_attention(
 PROGRAMS: dict[str, Function] = {
     "linear": lambda x, w: F.linear(x, w),
     "fp8_linear": lambda x, w: F.linear(x.float(), w.float()).bfloat16(),
+    "f32_a_b": lambda a, b: a @ b,
+    "f32_a_bT": lambda a, b: a @ b.T,
+    "f32_aT_b": lambda a, b: a.T @ b,
+    "f32_aT_bT": lambda a, b: a.T @ b.T,
+    "f64_a_bT": lambda a, b: a @ b.T,
+    "int8_a_bT": lambda a, b: torch._int_mm(a.to(torch.int8), b.to(torch.int8).T),
     "softmax": lambda x: x.softmax(-1),
     "rms_norm": rms_norm,
     "mlp": mlp,
@@ -140,7 +146,7 @@ class Workload:
 
     def make_peer(self) -> Function:
         if self.peer == "cuBLAS":
-            return F.linear
+            return PROGRAMS[self.program]
         if self.peer == "cuBLASLt":
             one = torch.ones((), device="cuda")
             return lambda x, w: torch._scaled_mm(x, w.T, one, one, out_dtype=torch.bfloat16)
@@ -166,6 +172,10 @@ def linear(m: int, k: int, n: int) -> Workload:
     return Workload("linear", "cuBLAS", [((m, k), 1), matrix(n, k)])
 
 
+def product(program: str, dtype: torch.dtype) -> Workload:
+    return Workload(program, "cuBLAS", [((4096, 4096), 20)] * 2, dtype)
+
+
 def gated(rows: int) -> Workload:
     weights = [matrix(14336, 4096), matrix(14336, 4096), matrix(4096, 14336)]
     return Workload("mlp", "Inductor", [((rows, 4096), 1), ((4096,), 1), *weights])
@@ -188,6 +198,9 @@ WORKLOADS = [
     linear(1, 4096, 14336),
     linear(1000, 777, 3001),
     Workload("fp8_linear", "cuBLASLt", [((8192, 8192), 1)] * 2, torch.float8_e4m3fn),
+    *(product(f"f32_{a}_{b}", torch.float32) for a in ("a", "aT") for b in ("b", "bT")),
+    product("f64_a_bT", torch.float64),
+    product("int8_a_bT", torch.int8),
     Workload("softmax", "Inductor", [((16384, 4096), 1)]),
     Workload("rms_norm", "Inductor", [((16384, 4096), 1), ((4096,), 1)]),
     gated(1),

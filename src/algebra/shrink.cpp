@@ -62,11 +62,13 @@ std::optional<std::pair<Term, bool>> edge_of(const Term& low, const Term& high, 
 /// Whether one side of a comparison passes the end of its type's range somewhere along the axis.
 Term wraps(const Term& side, const Expr& axis) {
   const int64_t step = slope(side, axis).value_or(0);
-  const Term first = substitute(side, {{id_of(axis), 0}});
-  // Arithmetic on sizes and indices never overflows.
-  if (step == 0 || cast(DType::I64, first)->kind == Kind::Index) return number(DType::Bool, 0);
-  const Term last = substitute(side, {{id_of(axis), extent_of(axis) - 1}});
-  return step > 0 ? map(Op::LessThan, {last, first}) : map(Op::LessThan, {first, last});
+  // An index is a number, which never overflows.
+  if (step == 0 || cast(DType::I64, side)->kind == Kind::Index) return number(DType::Bool, 0);
+  const auto at = [&](const Expr& place) {
+    return cast(DType::I64, substitute(side, {{id_of(axis), place}}));
+  };
+  const Term from = at(0), to = at(extent_of(axis) - 1);
+  return step > 0 ? map(Op::LessThan, {to, from}) : map(Op::LessThan, {from, to});
 }
 
 /// Skips the part of the range where `low < high` has the value `truth`.

@@ -37,7 +37,8 @@ Tensor overlap_and_add(Name op, const Tensor& x, const Tensor& weight, Shape sha
   const int axes = x.dim() - 2;
   const Shape image = x.shape(), kernel = weight.shape();
   const Shape window(kernel.begin() + 2, kernel.end());
-  const Dim in = kernel[0] / options.groups, out = kernel[1];
+  const Dim in = kernel[0] / options.groups;
+  const Dim& out = kernel[1];
 
   // The products are [batch, places..., group, tap and out, in].
   Shape all = splice(image, 1, 2, {});

@@ -119,6 +119,8 @@ void find_operands(Nest& nest) {
   for (auto& [hash, fold] : nest.folds) {
     // The first tile is loaded before the loop, so there has to be one.
     if (extent_of(fold.loop.axis).min() < 1) continue;
+    // A staged loop may be written twice, and an inner fold would then need its tables twice.
+    if (group(fold.loop.members)->height > 0) continue;
     for (size_t k = 0; k < fold.members.size(); k++) {
       const Term& body = fold.loop.members[k]->operands[0];
       add_operands(nest, fold, body, nest.span(body).tile);

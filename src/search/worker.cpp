@@ -49,7 +49,7 @@ std::string find_worker() {
   for (const std::string& name : std::vector<std::string>{
            folder / "snell-worker", snell_installed_worker ? snell_installed_worker : "",
            folder / "../bin/snell-worker", "snell-worker",
-           SNELL_INSTALLED_PROGRAMS "/snell-worker"}) {
+           std::filesystem::path(SNELL_INSTALLED_PROGRAMS) / "snell-worker"}) {
     if (name.empty()) continue;
     if (std::string path = find_program(name); !path.empty()) return path;
   }

@@ -168,6 +168,13 @@ TEST_P(Rounding, AnInfiniteWeightOfATransposedConvolutionMeetsNoPadding) {
               testing::ElementsAre(INFINITY, INFINITY, 1, 1, 1, 1));
 }
 
+TEST_P(Rounding, ARunningSumStandsStillAtZeros) {
+  const Tensor place = arange(hard_.graph, 40), zero = hard_.input({40}, 0, 0);
+  const std::vector<double> sums =
+      run(cumsum(where(place == 0, 2.25, where(place == 1, 16777215, zero)), 0));
+  EXPECT_THAT(std::vector(sums.begin() + 1, sums.end()), testing::Each(16777218));
+}
+
 /// Cut short to TF32 this is 1, and rounded it is 1 + 2⁻¹⁰.
 constexpr double nearly_next = 1 + 0x1p-10 - 0x1p-20;
 

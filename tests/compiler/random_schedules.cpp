@@ -152,7 +152,14 @@ static void vary_products(const Nest& nest, const Target& target, Schedule& sche
     const Layout layout = lay_out(nest, next, target);
     if (!layout.problem && layout.statements < most_statements) schedule = std::move(next);
   };
-  set(nest.rows, &Digits::warps, dice.pick({4, 4, 4, 8, 8, 12, 16}));
+  // Beside 16 warps, ptxas may find no registers for an operand, and a search then drops the
+  // kernel.
+  const bool all_copied = std::ranges::all_of(nest.folds, [](const auto& entry) {
+    return std::ranges::none_of(entry.second.members, [](const Nest::Member& member) {
+      return member.product && member.product->left;
+    });
+  });
+  set(nest.rows, &Digits::warps, dice.pick({4, 4, 4, 8, 8, 12, all_copied ? 16 : 8}));
   set(nest.rows, &Digits::band, dice.pick({1, 2, 3, 16}));
   for (int axis = 0; axis < std::ssize(schedule); axis++) {
     const int whole = static_cast<int>(nest.axes[axis].length + 15) / 16 * 2;

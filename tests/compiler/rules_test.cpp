@@ -203,7 +203,8 @@ TEST(Rules, ShrinkSkipsNothingThatAWrappedIntegerUnmasks) {
       return p.dice.pick({-0x1p31 + 1, 0x1p31 - 2, -1.0, 3.0});
     });
     const Tensor place = arange(p.graph, n, DType::I32);
-    const Tensor moved = p.dice.chance(0.5) ? start + place : start - place;
+    const Tensor near_end = unsqueeze(arange(p.graph, 0x7ffffffb, 0x7fffffff, 1, DType::I32), 1);
+    const Tensor moved = p.dice.pick({start + place, start - place, near_end + place});
     return sum(where(p.spelling(2) ? moved < 2 : moved > 2, p.reals({4, n}), 0), 1);
   });
 }

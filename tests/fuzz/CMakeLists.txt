@@ -14,11 +14,11 @@ endif()
 
 # Of the core and the models, only what reading a graph and a model's settings needs.
 set(sources
-  src/graph/accesses src/graph/base src/graph/container src/graph/expr src/graph/expr_division
-  src/graph/file src/graph/graph
+  src/graph/accesses src/graph/base src/graph/checks src/graph/container src/graph/expr
+  src/graph/expr_division src/graph/file src/graph/graph
   src/graph/scalar src/runtime/buffer src/runtime/cgroup src/runtime/system
-  libs/models/config libs/models/families libs/models/gguf_config libs/models/quantization_config
-  libs/models/rotary libs/models/settings libs/models/weights)
+  libs/models/config libs/models/families libs/models/generation_config libs/models/gguf_config
+  libs/models/quantization_config libs/models/rotary libs/models/settings libs/models/weights)
 list(TRANSFORM sources REPLACE ".+" "${PROJECT_SOURCE_DIR}/\\0.cpp")
 add_library(fuzz_core STATIC ${sources})
 target_include_directories(fuzz_core PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)

@@ -11,7 +11,7 @@ namespace {
 class LongRope : public ModelTest {
  protected:
   static constexpr int64_t original = 24;
-  static constexpr int64_t answer = 5;
+  static constexpr int64_t answer = 3;
 
   LongRope() { set_factors(tiny_, 1, 8); }
 

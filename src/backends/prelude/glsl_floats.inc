@@ -107,7 +107,7 @@ Turns in_turns(u64 mantissa, i32 exponent) {
   T scaled_div(T a, T b) { return a / b; }                                                         \
   T correction(T lost) { return isnan(lost) || isinf(lost) || lost == 0 ? T(-0.0) : lost; }        \
   T lost_by_adding(T a, T b, T sum) {                                                              \
-    precise T lost = b - (sum - a);                                                                \
+    precise T lost = (a - (sum - (sum - a))) + (b - (sum - a));                                    \
     return correction(lost);                                                                       \
   }                                                                                                \
   T op_tanh(T x) {                                                                                 \

@@ -50,7 +50,8 @@ template <class T> FUNCTION T op_min(T a, T b) { return a < b ? a : b; }
 template <class T> FUNCTION T op_recip(T x) { return 1 / x; }
 // What rounding has lost, to be added back. If that is 0 or not finite it is -0, which adds nothing.
 template <class T> FUNCTION T correction(T lost) { return (lost - lost == 0) & (lost != 0) ? lost : -T{}; }
-template <class T> FUNCTION T lost_by_adding(T a, T b, T sum) { return correction(b - (sum - a)); }
+// It is exact, whichever addend is the larger (Knuth's two-sum).
+template <class T> FUNCTION T lost_by_adding(T a, T b, T sum) { return correction((a - (sum - (sum - a))) + (b - (sum - a))); }
 
 // For indices: the divisor is positive.
 template <class T> FUNCTION T unsigned_div(T a, T b) { return T(wrapping<T>(a) / wrapping<T>(b)); }
