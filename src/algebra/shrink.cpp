@@ -59,11 +59,26 @@ std::optional<std::pair<Term, bool>> edge_of(const Term& low, const Term& high, 
   return std::pair(holds_early ? gap : map(Op::Add, {gap, index_term(1)}), holds_early);
 }
 
+/// The term as an index expression, if it is only arithmetic on indices and is sure to fit its
+/// type.
+std::optional<Expr> exact_index(const Term& term) {
+  constexpr int64_t small = int64_t{1} << 40;
+  if (term->kind == Kind::Index) return term->index[0];
+  std::optional<Expr> result;
+  if (term->kind == Kind::Literal && term->value.bits > -small && term->value.bits < small)
+    result = term->value.bits;
+  if (is_map(term, Op::Cast) || is_map(term, Op::Add) || is_map(term, Op::Mul)) {
+    const auto a = exact_index(term->operands.front()), b = exact_index(term->operands.back());
+    if (a && b) result = term->op == Op::Cast ? *a : term->op == Op::Add ? *a + *b : *a * *b;
+  }
+  const bool fits_i32 = result && result->min() >= INT32_MIN && result->max() <= INT32_MAX;
+  return term->type == DType::I64 || (term->type == DType::I32 && fits_i32) ? result : std::nullopt;
+}
+
 /// Whether one side of a comparison passes the end of its type's range somewhere along the axis.
 Term wraps(const Term& side, const Expr& axis) {
   const int64_t step = slope(side, axis).value_or(0);
-  // An index is a number, which never overflows.
-  if (step == 0 || cast(DType::I64, side)->kind == Kind::Index) return number(DType::Bool, 0);
+  if (step == 0 || exact_index(side)) return number(DType::Bool, 0);
   const auto at = [&](const Expr& place) {
     return cast(DType::I64, substitute(side, {{id_of(axis), place}}));
   };

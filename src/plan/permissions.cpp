@@ -124,6 +124,34 @@ void pin_compared_sums(const GraphData& graph, const std::vector<bool>& live, Re
   }
 }
 
+/// In y − Σ y, with y = s · x for a sum s, the two may cancel exactly, and then s must have the
+/// same bits in both. So s is pinned if x is an input of its size, since it then costs little
+/// memory.
+void pin_centred_sums(const GraphData& graph, const std::vector<bool>& live, Regions& regions) {
+  const auto source = [&](int id) {
+    const Expr count = numel(graph.nodes[id].shape);
+    while (graph.nodes[id].as<View>() &&
+           numel(graph.nodes[graph.nodes[id].operands[0]].shape) == count)
+      id = graph.nodes[id].operands[0];
+    return id;
+  };
+  std::vector<int> users(live.size());
+  for (size_t id = 0; id < live.size(); id++) {
+    for (const int operand : graph.nodes[id].operands) users[operand] += live[id] ? 1 : 0;
+  }
+  for (size_t id = 0; id < live.size(); id++) {
+    if (!live[id] || !is_float_sum(graph.nodes[id])) continue;
+    const int terms = graph.nodes[id].operands[0];
+    if (users[terms] < 2 || !is_op(graph.nodes[terms], Op::Mul)) continue;
+    for (const int side : {0, 1}) {
+      const std::vector<int>& factors = graph.nodes[terms].operands;
+      const int sum = source(factors[side]);
+      if (is_float_sum(graph.nodes[sum]) && graph.nodes[source(factors[1 - side])].as<Input>())
+        regions.pinned[sum] = true;
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<std::optional<DType>> operand_types(const GraphData& graph) {
@@ -138,6 +166,7 @@ std::vector<std::optional<DType>> operand_types(const GraphData& graph) {
 
 void mark_maximised(const GraphData& graph, const std::vector<bool>& live, Regions& regions) {
   pin_compared_sums(graph, live, regions);
+  pin_centred_sums(graph, live, regions);
   std::vector<bool>& maximised = regions.maximised;
   maximised.resize(graph.nodes.size());
   for (size_t id = 0; id < live.size(); id++) {

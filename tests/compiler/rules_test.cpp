@@ -1,6 +1,7 @@
 // Every form that the rules derive means what the graph does.
 #include <cmath>
 
+#include "algebra/rewrites.hpp"
 #include "form_runner.hpp"
 #include "random_graph.hpp"
 #include "rule_problem.hpp"
@@ -207,6 +208,16 @@ TEST(Rules, ShrinkSkipsNothingThatAWrappedIntegerUnmasks) {
     const Tensor moved = p.dice.pick({start + place, start - place, near_end + place});
     return sum(where(p.spelling(2) ? moved < 2 : moved > 2, p.reals({4, n}), 0), 1);
   });
+}
+
+TEST(Rules, AMaskOfIndicesIsKnownToHoldUpToTheLoopsEnd) {
+  const Expr row = make_axis(0, 100), column = make_axis(1, 100);
+  const Term back =
+      map(Op::Add, {index_term(row), map(Op::Mul, {number(DType::I64, -1), index_term(column)})});
+  const Term body = map(Op::Select, {map(Op::LessThan, {back, number(DType::I64, 0)}),
+                                     number(DType::F32, 0), load(1, DType::F32, {column})});
+  const Term shrunk = shrink_folds(fold(Op::Add, column, body));
+  EXPECT_EQ(end_masks(open(shrunk->operands[0], 1)).size(), 1);
 }
 
 TEST(Rules, ALongFoldIsSplit) {

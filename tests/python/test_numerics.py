@@ -113,6 +113,30 @@ def test_an_infinite_weight_spoils_no_more_of_a_gradient_than_in_eager():
     torch.testing.assert_close(ours[eager.isfinite()], eager[eager.isfinite()])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_group_norm_far_from_zero_has_accurate_gradients(dtype):
+    def gradients(function, *inputs):
+        leaves = [x.detach().requires_grad_() for x in inputs[:3]]
+        return torch.autograd.grad(function(*leaves), leaves, inputs[3])
+
+    def norm(x, weight, bias):
+        return F.group_norm(x, 2, weight, bias)
+
+    offset, bound = (100, 2e-5) if dtype == torch.float32 else (1, 1e-2)
+    makers = [noise(3, 6, 50, 9, offset=offset), noise(6), noise(6), noise(3, 6, 50, 9, offset=1)]
+    inputs = [make().to(DEVICE, dtype) for make in makers]
+    exact = gradients(norm, *(x.double() for x in inputs))
+    assert (
+        max(random_programs.relative_errors(gradients(strictly(norm), *inputs), exact)) < 5 * bound
+    )
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="these seeds are hard for the host model's schedules")
+@pytest.mark.parametrize("seed", [50285, 50918])
+def test_gradients_that_cancel_in_eager_cancel_in_snell(seed):
+    assert random_programs.judge(seed, "host-cuda") == "right"
+
+
 @pytest.mark.parametrize("where", PLACES)
 def test_random_programs_are_as_accurate_as_eager(where):
     first = 100 * PLACES.index(where)

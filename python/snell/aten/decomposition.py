@@ -117,6 +117,35 @@ def multilabel_margin_loss(
     return _reduced(losses, reduction).to(x.dtype), is_target.to(x.dtype).reshape(target.shape)
 
 
+def _group_norm_backward(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    mean: torch.Tensor,
+    inverse_deviation: torch.Tensor,
+    weight: torch.Tensor | None,
+    batch: Any,
+    channels: Any,
+    places: Any,
+    groups: int,
+    wanted: Sequence[bool],
+) -> tuple[torch.Tensor | None, ...]:
+    """PyTorch's decomposition subtracts the mean only after summing, which cancels far from 0."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    shape = (batch, groups, channels // groups, places)
+    slopes = grad.to(wide).reshape(shape)
+    centre, scale = (
+        each.to(wide).reshape(batch, groups, 1, 1) for each in (mean, inverse_deviation)
+    )
+    normed = (x.to(wide).reshape(shape) - centre) * scale
+    gain = 1 if weight is None else weight.to(wide).reshape(groups, channels // groups, 1)
+    of_gain, of_bias = (slopes * normed).sum(3, True), slopes.sum(3, True)
+    along, level = ((each * gain).sum(2, True) / (shape[2] * places) for each in (of_gain, of_bias))
+    of_x = ((slopes * gain - level - normed * along) * scale).reshape(x.shape).to(x.dtype)
+    own = x.dtype if weight is None else weight.dtype
+    results = (of_x, *(each.sum(0).reshape(channels).to(own) for each in (of_gain, of_bias)))
+    return tuple(each if want else None for each, want in zip(results, wanted, strict=True))
+
+
 @cache
 def decompositions() -> dict[OperatorBase, Callable[..., Any]]:
     packets = [getattr(aten, name) for name in BEYOND_CORE.split()]
@@ -128,6 +157,7 @@ def decompositions() -> dict[OperatorBase, Callable[..., Any]]:
         known[op] = _checks_places(known[op])
     known[aten.binary_cross_entropy.default] = _binary_cross_entropy
     known[aten.multilabel_margin_loss_forward.default] = multilabel_margin_loss
+    known[aten.native_group_norm_backward.default] = _group_norm_backward
     # This would draw other numbers than eager's, and take any number for a probability.
     known.pop(aten.bernoulli.default, None)
     return {op: function for op, function in known.items() if op not in TABLE} | SORTS
