@@ -59,7 +59,7 @@ std::optional<Plain> as_sum(const Term& term, int axis_id) {
 }
 
 /// Whether the term is exp2(k·(v − max v)), perhaps masked: at most 1, and 1 somewhere on the axis.
-bool is_softmax_term(const Term& term, const Expr& axis, const MembersOf& members_of) {
+bool is_shifted_exponential(const Term& term, const Expr& axis, const MembersOf& members_of) {
   Term inside = term;
   while (is_map(inside, Op::Select))
     inside = inside->operands[is_number(inside->operands[1], 0) ? 2 : 1];
@@ -67,11 +67,10 @@ bool is_softmax_term(const Term& term, const Expr& axis, const MembersOf& member
 }
 
 /// Whether multiplying by the term keeps a value about as far from overflow and underflow as it
-/// was. That holds for small integers, f16, the exponentials of a softmax, and products of a few of
-/// them.
+/// was. That holds for small integers, f16, shifted exponentials, and products of a few of them.
 bool is_bounded(const Term& term, const Expr& axis, const MembersOf& members_of) {
   constexpr double most_bits = 40;
-  return magnitudes_of(term).within(most_bits) || is_softmax_term(term, axis, members_of);
+  return magnitudes_of(term).within(most_bits) || is_shifted_exponential(term, axis, members_of);
 }
 
 /// A factor of a sum's body that is the same all along the axis.
@@ -107,14 +106,14 @@ std::vector<Scale> scales_in(const Term& term, const Expr& axis, int depth = 0) 
   return scales;
 }
 
-/// Whether the scale is one over a softmax's denominator, and so lies between 1 / n and 1.
-bool is_softmax_scale(const Scale& scale, const MembersOf& members_of) {
+/// Whether the scale is one over a sum of n shifted exponentials, and so lies between 1 / n and 1.
+bool is_one_over_exponentials(const Scale& scale, const MembersOf& members_of) {
   const bool inverts = is_map(scale.value, Op::Recip);
   const Term& total = inverts ? scale.value->operands[0] : scale.value;
   return inverts != scale.divides && total->kind == Kind::Read &&
          std::ranges::any_of(members_of(total), [&](const Term& seen) {
            const auto sum = as_sum(seen, fresh_id(seen));
-           return sum && is_softmax_term(sum->body, sum->axis, members_of);
+           return sum && is_shifted_exponential(sum->body, sum->axis, members_of);
          });
 }
 
@@ -127,7 +126,7 @@ bool can_leave_sum(const Scale& scale, const Expr& axis, const MembersOf& member
   if (!is_unbounded(scale.other_factors[0]) &&
       std::ranges::count_if(scale.other_factors, is_unbounded) <= 1)
     return true;
-  if (is_softmax_scale(scale, members_of)) return true;
+  if (is_one_over_exponentials(scale, members_of)) return true;
   const auto is_reused = [&](const Term& factor) {
     return depends_on(factor, axis) && factor->axes.size() < scale.rest->axes.size();
   };
@@ -140,9 +139,10 @@ Term sum_without_scales(const Term& body, const Expr& axis, const MembersOf& mem
     if (!can_leave_sum(scale, axis, members_of)) continue;
     const Term sum = sum_without_scales(scale.rest, axis, members_of);
     if (!scale.divides) return map(Op::Mul, {scale.value, sum});
-    // Only a softmax's denominator is inverted: any other divisor's reciprocal might overflow.
-    return is_softmax_scale(scale, members_of) ? map(Op::Mul, {map(Op::Recip, {scale.value}), sum})
-                                               : map(Op::Div, {sum, scale.value});
+    // A divisor between 1 and n has a safe reciprocal. Any other divisor's might overflow.
+    return is_one_over_exponentials(scale, members_of)
+               ? map(Op::Mul, {map(Op::Recip, {scale.value}), sum})
+               : map(Op::Div, {sum, scale.value});
   }
   return fold(Op::Add, axis, body);
 }

@@ -37,7 +37,7 @@ Value Emitter::word_of(const Layout::Buffer& buffer, const Point& point) {
     elements.push_back(ends_between_words ? element : or_zero(element, at));
   }
   if (buffer.packing == 1) return or_zero(elements[0], point);
-  // Elements of wider loads are picked from those, which takes fewer instructions.
+  // If every element comes from a vector load, they are picked straight from the loaded words.
   const bool are_parts =
       std::ranges::none_of(elements, [](const Value& x) { return x.part.empty(); });
   const std::string call = fmt::format(

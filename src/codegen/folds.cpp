@@ -168,7 +168,8 @@ std::vector<int> Emitter::loop(const Nest::Fold& fold, const Point& point, Scope
   }
   for (const auto& [partial, variable] : carried)
     partial->value = code_.snapshot(counter.scope, variable.type, variable.simd, variable.text);
-  // The next tile's loads come before it, and a compiler cannot put them off past a barrier.
+  // The barrier makes the last step's writes visible. The next tile's loads are printed above it,
+  // which keeps the GPU's compiler from delaying them until their values are needed.
   if (is_staged(id)) code_.barrier(counter.scope);
   step(fold, point, counter.scope);
   if (is_staged(id)) fill(number + 1, counter.scope);

@@ -124,9 +124,9 @@ void pin_compared_sums(const GraphData& graph, const std::vector<bool>& live, Re
   }
 }
 
-/// In y − Σ y, with y = s · x for a sum s, the two may cancel exactly, and then s must have the
-/// same bits in both. So s is pinned if x is an input of its size, since it then costs little
-/// memory.
+/// Take y = s · x, where s is a sum. If y is both summed and used again, as in y − Σ y, the two
+/// uses may cancel exactly, but only if s has the same bits in both. So s is stored, provided that
+/// x is an input of the same size: then storing it costs no more memory than that input does.
 void pin_centred_sums(const GraphData& graph, const std::vector<bool>& live, Regions& regions) {
   const auto source = [&](int id) {
     const Expr count = numel(graph.nodes[id].shape);

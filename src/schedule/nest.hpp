@@ -98,10 +98,9 @@ struct Nest {
   /// it. A schedule may stage it in shared memory.
   struct Operand {
     Term term;
-    Axes axes = 0, users = 0;      ///< Its own, and those of the terms that use it.
-    std::vector<size_t> accesses;  ///< Its loads that run along the fold.
-    std::vector<int> order;        ///< Its axes, the one that is most contiguous in memory first.
-    int loaded_bytes = 0;          ///< Of an element of its largest load.
+    Axes axes = 0, users = 0;  ///< Its own, and those of the terms that use it.
+    std::vector<int> order;    ///< Its axes, the one that is most contiguous in memory first.
+    int loaded_bytes = 0;      ///< Of an element of its largest load.
   };
 
   struct Fold {

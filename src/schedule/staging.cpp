@@ -11,13 +11,12 @@ namespace {
 /// Narrower values would have to share the words of shared memory.
 constexpr size_t least_element_bytes = 4;
 
-/// Fills in what follows from the operand's loads. Returns false if none runs along the fold.
+/// Sets the operand's `order` and `loaded_bytes` from its largest load that varies along the fold.
+/// Returns false if it has no such load.
 bool find_loads(const Nest& nest, int fold_axis, Nest::Operand& operand) {
   const Nest::Access* widest = nullptr;
-  for (size_t i = 0; i < nest.accesses.size(); i++) {
-    const Nest::Access& access = nest.accesses[i];
+  for (const Nest::Access& access : nest.accesses) {
     if ((access.span.tile & only(fold_axis)) == 0 || !contains(operand.term, access.term)) continue;
-    operand.accesses.push_back(i);
     if (!widest || access.total_bytes > widest->total_bytes) widest = &access;
   }
   if (!widest) return false;
@@ -28,12 +27,12 @@ bool find_loads(const Nest& nest, int fold_axis, Nest::Operand& operand) {
   return true;
 }
 
-/// Adds the largest parts of `term` that have fewer axes than its `users`, and hold no fold.
+/// Adds the largest parts of `term` that have fewer axes than its `users`.
 void add_operands(const Nest& nest, Nest::Fold& fold, const Term& term, Axes users) {
   if (!depends_on(term, fold.loop.axis)) return;
   Nest::Operand operand{term, nest.span(term).tile, users};
-  const bool can_stage = term->height == 0 && !term->stateful && operand.axes != users &&
-                         size_of(term->type) >= least_element_bytes;
+  const bool can_stage =
+      !term->stateful && operand.axes != users && size_of(term->type) >= least_element_bytes;
   if (can_stage) {
     if (!fold.operand(term) && find_loads(nest, id_of(fold.loop.axis), operand))
       fold.operands.push_back(std::move(operand));
@@ -98,7 +97,7 @@ void arrange_tile(const Nest& nest, const Schedule& schedule, int access_bytes,
   }
 }
 
-/// The buffer for an operand, but for its copy and its strides.
+/// Says what an operand's buffer stores. `spread_copy` and `arrange_tile` fill in the rest.
 Layout::Buffer buffer_for(const Nest::Operand& operand, int fold_axis, const Layout& layout) {
   Layout::Buffer buffer{&operand, fold_axis, operand.term, operand.term->type};
   if (const Layout::Multiplication* product = layout.multiplication(fold_axis)) {
@@ -119,7 +118,8 @@ void find_operands(Nest& nest) {
   for (auto& [hash, fold] : nest.folds) {
     // The first tile is loaded before the loop, so there has to be one.
     if (extent_of(fold.loop.axis).min() < 1) continue;
-    // A staged loop may be written twice, and an inner fold would then need its tables twice.
+    // A staged loop is emitted twice if its last tiles need masks. A fold inside it would then
+    // reserve its shared memory twice, which the layout does not count.
     if (group(fold.loop.members)->height > 0) continue;
     for (size_t k = 0; k < fold.members.size(); k++) {
       const Term& body = fold.loop.members[k]->operands[0];

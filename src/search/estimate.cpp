@@ -183,8 +183,9 @@ class Estimator {
         instructions_ * std::max(1.0, threaded_ ? spills : std::min(spills, 1.6 + 0.1 * spills));
     // A core unpacks, converts and takes dot products on different units.
     const double issue_rate = target_.issue_rate * (!threaded_ && nest_.has_dots ? 2 : 1);
-    // Warps that meet at every step wait for the fullest of a unit's four schedulers. But their
-    // loads overlap their arithmetic: the factor is fitted to products of f32 on an H200.
+    // A staged fold has a barrier in every step, so all its warps wait for whichever of the SM's
+    // four schedulers has the most of them. But its loads overlap its arithmetic: the factor for
+    // that is fitted to products of f32 on an H200.
     const bool stages = !layout_.buffers.empty();
     const double issuing = stages && warps > 4 ? std::ceil(warps / 4) * 4 : warps;
     const double by_threads =

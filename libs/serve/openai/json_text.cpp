@@ -5,16 +5,20 @@
 
 namespace snell::serve {
 
+size_t skip_string(std::string_view text, size_t at) {
+  if (at >= text.size() || text[at] != '"') return at;
+  for (at++; at < text.size() && text[at] != '"'; at++) {
+    if (text[at] == '\\') at++;
+  }
+  return std::min(at, text.size());
+}
+
 size_t value_length(std::string_view text) {
   if (text.find_first_of("{[\"") != 0)
     return std::min(text.find_first_of(",]} \t\r\n"), text.size());
   int depth = 0;
-  bool in_string = false;
-  for (size_t at = 0; at < text.size(); at++) {
+  for (size_t at = skip_string(text, 0); at < text.size(); at = skip_string(text, at + 1)) {
     const char c = text[at];
-    if (c == '"') in_string = !in_string;
-    if (in_string && c == '\\') at++;
-    if (in_string) continue;
     depth += (c == '{' || c == '[') - (c == '}' || c == ']');
     if (depth <= 0) return at + 1;
   }

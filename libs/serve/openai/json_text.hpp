@@ -10,6 +10,10 @@ namespace snell::serve {
 /// What JSON allows between its tokens.
 inline constexpr const char* json_blanks = " \t\r\n";
 
+/// If a string starts at `at`, the place of its closing quote, or the text's end if it has none.
+/// Otherwise `at` itself.
+size_t skip_string(std::string_view text, size_t at);
+
 /// The length of the JSON value that `text` starts with, or all of it if that never ends.
 size_t value_length(std::string_view text);
 

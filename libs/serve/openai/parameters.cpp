@@ -2,18 +2,16 @@
 
 #include <fmt/core.h>
 
+#include "serve/openai/json_text.hpp"
+
 namespace snell::serve {
 
 OrderedJson parse_bounded(std::string_view text) {
   constexpr size_t max_depth = 48;
   constexpr int max_members = 1024;  // Each is looked for among all before it.
   std::vector<int> members;
-  bool in_string = false;
-  for (size_t at = 0; at < text.size(); at++) {
+  for (size_t at = skip_string(text, 0); at < text.size(); at = skip_string(text, at + 1)) {
     const char c = text[at];
-    if (c == '"') in_string = !in_string;
-    if (in_string && c == '\\') at++;
-    if (in_string) continue;
     if (c == '[' || c == '{') members.push_back(0);
     if ((c == ']' || c == '}') && !members.empty()) members.pop_back();
     if (members.size() > max_depth) {
