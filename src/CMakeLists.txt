@@ -1,5 +1,6 @@
 # The preludes of generated code are built in as strings.
-foreach(prelude scalar simd nvidia threads bytes hopper ampere channels streams glsl glsl_floats)
+foreach(prelude scalar simd nvidia threads bytes hopper ampere mma rings streams glsl glsl_floats
+        glsl_matrices)
   set(file ${CMAKE_CURRENT_SOURCE_DIR}/backends/prelude/${prelude}.inc)
   file(READ ${file} ${prelude}_text)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})

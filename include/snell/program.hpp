@@ -74,6 +74,7 @@ struct KernelReport {
   std::vector<size_t> feeds;  ///< The kernels that read what it writes, by place in the list.
   std::vector<std::string> tensors;  ///< The inputs, outputs and state that it uses, by name.
   std::string source;
+  std::string tiles;  ///< Its stages in the tile IR. A file does not keep it.
 };
 
 struct Report {

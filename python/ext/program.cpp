@@ -49,6 +49,7 @@ void bind_program(nb::module_& module) {
       .def_ro("name", &KernelReport::name)
       .def_ro("count", &KernelReport::count)
       .def_ro("terms", &KernelReport::terms)
+      .def_ro("tiles", &KernelReport::tiles)
       .def_ro("rules", &KernelReport::rules)
       .def_ro("schedule", &KernelReport::schedule)
       .def_ro("estimated_seconds", &KernelReport::estimated_seconds)

@@ -6,7 +6,7 @@ namespace snell {
 namespace {
 
 std::optional<Contraction> as_contraction(const Term& member, const Expr& depth, const Expr& rows) {
-  if (member->op != Op::Add || member->type != DType::F32) return std::nullopt;
+  if (member->op != Op::Add) return std::nullopt;
   const std::vector<Term> parts = factors(member->operands[0]);
   std::vector<Term> left;
   std::ranges::copy_if(parts, std::back_inserter(left),
@@ -27,7 +27,7 @@ std::optional<Contraction> as_contraction(const Term& member, const Expr& depth,
       right.push_back(part);
     }
   }
-  Contraction found{product(DType::F32, left), product(DType::F32, right)};
+  Contraction found{product(member->type, left), product(member->type, right)};
   if (!depends_on(with_rows, depth) || !depends_on(found.right, depth) || found.right->stateful)
     return std::nullopt;
   for (const Expr& axis : found.right->axes) {
@@ -39,9 +39,11 @@ std::optional<Contraction> as_contraction(const Term& member, const Expr& depth,
 
 }  // namespace
 
-std::vector<std::optional<Contraction>> contractions(const Loop& loop, const Expr& rows) {
+std::vector<std::optional<Contraction>> contractions(const Loop& loop, const Expr& rows,
+                                                     DType type) {
   std::vector<std::optional<Contraction>> found;
-  for (const Term& member : loop.members) found.push_back(as_contraction(member, loop.axis, rows));
+  for (const Term& member : loop.members)
+    found.push_back(member->type == type ? as_contraction(member, loop.axis, rows) : std::nullopt);
   // If a member reads another's accumulator, the threads must merge their copies of that one at
   // every step. A maximum can be merged repeatedly; a sum would count its elements twice.
   for (const Term& member : loop.members) {

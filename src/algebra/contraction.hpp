@@ -11,11 +11,14 @@ struct Contraction {
   Expr columns;
 };
 
-/// For each member of the loop: its operands, if it can run as a matrix product with these rows.
-std::vector<std::optional<Contraction>> contractions(const Loop& loop, const Expr& rows);
+/// For each member of the loop: its operands, if it can run as a matrix product with these rows
+/// and sums of this type.
+std::vector<std::optional<Contraction>> contractions(const Loop& loop, const Expr& rows,
+                                                     DType type);
 
-inline bool widens_byte_float(const Term& term) {
-  return is_map(term, Op::Cast) && is_byte_float(term->operands[0]->type);
+/// What a cast converts, or else the term itself.
+inline const Term& uncast(const Term& term) {
+  return is_map(term, Op::Cast) ? term->operands[0] : term;
 }
 
 inline int64_t length_of(const Expr& axis) { return typical(extent_of(axis)); }

@@ -32,9 +32,9 @@ std::vector<Form> results_of(const Rule& rule, const Form& form, const Derivatio
 }
 
 void drop_duplicates(std::vector<Form>& forms) {
-  std::set<std::tuple<Hash, std::vector<int>, std::optional<size_t>>> seen;
+  std::set<std::pair<Hash, std::vector<int>>> seen;
   std::erase_if(forms, [&](const Form& form) {
-    return !seen.emplace(group(form.stages)->hash, form.matrix_rows, form.first_local).second;
+    return !seen.emplace(group(form.stages)->hash, form.matrix_rows).second;
   });
 }
 
@@ -104,6 +104,7 @@ std::vector<Form> derive_forms(const Kernel& kernel, const Target& target) {
     if (rule.input != RuleInput::Initial && rule.input != RuleInput::Folds)
       apply_rule(rule, derivation);
   }
+  for (Form& form : derivation.forms) form.first_temporary = kernel.params.size();
   return std::move(derivation.forms);
 }
 

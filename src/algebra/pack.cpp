@@ -10,11 +10,17 @@
 namespace snell {
 namespace {
 
+/// Which operands an earlier stage stores.
+enum class Packing : uint8_t {
+  All,   ///< each that might gain
+  Some,  ///< each that could neither be copied as it is nor be computed in registers
+  None,
+};
+
 class Packer {
  public:
-  /// With `eager`, every operand that might gain is packed; without it, only those that must be.
-  Packer(Form& form, Expr rows, const Target& target, bool eager)
-      : form_(form), rows_(std::move(rows)), target_(target), eager_(eager) {}
+  Packer(Form& form, Expr rows, const Target& target, Packing packing)
+      : form_(form), rows_(std::move(rows)), target_(target), packing_(packing) {}
 
   /// Adds the stage to the form, after those that pack its operands. Returns whether it has a
   /// contraction, and all of its contractions can run.
@@ -22,7 +28,7 @@ class Packer {
     const Term packed = rewrite(stage, [&](const Term& t, Rewriter& self) {
       if (t->kind != Kind::Fold) return t->height > 0 ? self.descend(t) : t;
       Loop loop = open(t, next_id_++);
-      const auto found = contractions(loop, rows_);
+      const auto found = contractions(loop, rows_, sum_type());
       for (size_t k = 0; k < found.size(); k++) {
         if (const auto& contraction = found[k])
           loop.members[k] = pack(loop, loop.members[k], *contraction);
@@ -30,13 +36,15 @@ class Packer {
       return self.descend(close(loop));
     });
     form_.stages.push_back(packed);
-    form_.matrix_rows.push_back(target_.lanes_are_threads ? id_of(rows_) : -1);
+    form_.matrix_rows.push_back(form_.instruction ? id_of(rows_) : -1);
     return has_product_ && possible_;
   }
 
  private:
+  DType sum_type() const { return form_.instruction ? form_.instruction->sum : DType::F32; }
+
   Term pack(const Loop& loop, const Term& old, const Contraction& contraction) {
-    const auto [left, right] = target_.lanes_are_threads
+    const auto [left, right] = form_.instruction
                                    ? for_matrices(contraction, old->operands[0], loop.axis)
                                    : for_simd(contraction, loop.axis);
     if (!possible_ || (same(left, contraction.left) && same(right, contraction.right))) return old;
@@ -47,10 +55,10 @@ class Packer {
                   replace(old->operands[1], previous(old), previous(member(Op::Add, body))));
   }
 
-  /// The right operand must be copied to shared memory, so it has to be a Window. The left one may
-  /// be computed in registers.
+  /// An operand must be able to go through shared memory, unless it can be computed in registers.
   std::pair<Term, Term> for_matrices(Contraction contraction, const Term& body, const Expr& depth) {
-    const DType type = form_.operands;
+    const Instruction& instruction = *form_.instruction;
+    const DType type = instruction.operand;
     // Keep f16 operands as written: moving a factor from one to the other might overflow either.
     if (type == DType::F16) {
       const bool swapped = depends_on(body->operands[1], rows_);
@@ -61,29 +69,27 @@ class Packer {
                    depends_on(contraction.left, depth) && depends_on(contraction.right, depth);
       if (!possible_) return {contraction.left, contraction.right};
     }
-    const auto prepared = [&](const Term& operand, const Expr& own, bool must_pack) {
-      const auto window = operand_window(operand, type, own, depth);
-      const bool stays = window ? !window->gathered || !eager_ : !must_pack && !eager_;
+    const auto prepared = [&](const Term& operand, const Expr& own, bool may_be_in_registers) {
+      const auto window = operand_window(operand, own, depth, instruction);
+      const Packing enough = window || may_be_in_registers ? Packing::Some : Packing::None;
+      const bool stays = packing_ >= enough || (window && !window->gathered);
       const Term result = stays ? operand : stored(operand, type, depth);
+      possible_ &= may_be_in_registers || (!result->stateful && result->height == 0);
       const bool is_truncated =
           type == DType::F32 && window && window->gathered && same(result, operand);
       return is_truncated ? from_rounded_copy(operand, window->access) : result;
     };
-    const Term left = prepared(contraction.left, rows_, is_byte_float(type));
-    const Term right = prepared(contraction.right, contraction.columns, true);
+    const Term left = prepared(contraction.left, rows_, instruction.takes_registers);
+    const Term right = prepared(contraction.right, contraction.columns, false);
     has_product_ = true;
-    possible_ &= operand_window(right, type, contraction.columns, depth).has_value();
-    // 8-bit operands must be 8-bit already, and the instructions read both from shared memory.
-    const auto is_exact = [&](const Term& x) {
-      return widens_byte_float(x) && x->operands[0]->type == type;
-    };
+    // Only halves and TF32 may be rounded to. Operands of another type must have it already.
     possible_ &=
-        !is_byte_float(type) || (is_exact(contraction.left) && is_exact(contraction.right) &&
-                                 operand_window(left, type, rows_, depth) &&
-                                 extent_of(depth).max() <= target_.matrix.byte_depth);
+        size_of(type) == 2 || type == instruction.sum ||
+        (uncast(contraction.left)->type == type && uncast(contraction.right)->type == type);
+    possible_ &= instruction.longest_sum == 0 || extent_of(depth).max() <= instruction.longest_sum;
     // Moving a factor out of an f16 operand may have taken it out of range.
     const auto is_safe = [&](const Term& x, const Expr& own) {
-      return x->stateful || is_map(x, Op::Cast) || operand_window(x, type, own, depth);
+      return x->stateful || is_map(x, Op::Cast) || operand_window(x, own, depth, instruction);
     };
     possible_ &=
         type != DType::F16 || !has_property(form_, FormProperty::MovedScale) ||
@@ -98,7 +104,9 @@ class Packer {
     if (volume(group({left, right})) < least_reuse * volume(left)) return {left, right};
     const Term panels = stored(left, DType::F32, depth, 2 * target_.lanes);
     has_product_ |= !same(panels, left);
-    return {panels, eager_ && right->kind != Kind::Load ? stored(right, DType::F32, depth) : right};
+    return {panels, packing_ == Packing::All && right->kind != Kind::Load
+                        ? stored(right, DType::F32, depth)
+                        : right};
   }
 
   /// Packs the operand and returns a load of it, or returns the operand if it should not be stored.
@@ -134,7 +142,7 @@ class Packer {
     const auto [entry, is_new] = stored_.try_emplace(
         mix(renumber(group({operand, index_term(offset)}))->hash, panel), form_.params.size());
     if (is_new) add_stage({type, shape}, offset, operand);
-    return cast(DType::F32, load(entry->second, type, {offset}));
+    return cast(operand->type, load(entry->second, type, {offset}));
   }
 
   /// A gathered f32 reaches the instruction unchanged, and is then truncated to TF32, which biases
@@ -166,7 +174,7 @@ class Packer {
   Form& form_;
   Expr rows_;
   const Target& target_;
-  bool eager_;
+  Packing packing_;
   bool has_product_ = false;
   bool possible_ = true;
   int next_id_ = 500;  ///< Above the axis ids that a Rewriter uses.
@@ -198,9 +206,10 @@ std::vector<std::vector<Expr>> row_candidates(const Term& stage) {
   return classes;
 }
 
-/// The forms whose contractions have their operands as the target needs them: of this type for
-/// matrix instructions, or in panels for SIMD registers.
-std::vector<Form> packed_forms(const Form& form, DType type, const Target& target) {
+/// The forms whose contractions have their operands as the instruction needs them. Without one,
+/// they are in panels for SIMD registers.
+std::vector<Form> packed_forms(const Form& form, const Instruction* instruction,
+                               const Target& target) {
   constexpr size_t most_choices_of_rows = 2;
   /// An axis this long is also tried as the rows by itself, without the rest of its group.
   constexpr int64_t enough_rows = 128;
@@ -211,11 +220,11 @@ std::vector<Form> packed_forms(const Form& form, DType type, const Target& targe
     return forms;
   const auto add = [&](const Term& stage, const Expr& rows) {
     const size_t before = forms.size();
-    for (const bool eager : {true, false}) {
-      Form packed{form.params, {}, form.rules, {}, type};
-      if (target.lanes_are_threads) packed.rules.insert("matrix");
+    for (const Packing packing : {Packing::All, Packing::Some, Packing::None}) {
+      Form packed{form.params, {}, form.rules, {}, instruction};
+      if (instruction) packed.rules.insert("matrix");
       if (!same(stage, first)) packed.rules.insert("merge-axes");
-      if (!Packer(packed, rows, target, eager).add(stage)) break;
+      if (!Packer(packed, rows, target, packing).add(stage)) break;
       packed.stages.insert(packed.stages.end(), form.stages.begin() + 1, form.stages.end());
       if (forms.size() == before || forms.back().stages.size() != packed.stages.size())
         forms.push_back(std::move(packed));
@@ -240,27 +249,33 @@ std::vector<Form> packed_forms(const Form& form, DType type, const Target& targe
 }  // namespace
 
 std::vector<Form> pack_operands(const Form& form, const Derivation& derivation) {
-  return packed_forms(form, *derivation.kernel.operands, derivation.target);
+  const Target& target = derivation.target;
+  return packed_forms(form, target.instruction_for(*derivation.kernel.operands), target);
 }
 
-/// matrix-8: products of 8-bit floats run on matrix instructions. That rounds no operand, so it
-/// needs no permission. The instructions add less precisely than f32, so long sums go in blocks.
-std::vector<Form> pack_fp8_operands(const Form& form, const Derivation& derivation) {
-  const Target& target = derivation.target;
-  std::optional<DType> type;
+/// matrix-8: products of 8-bit floats or integers run on matrix instructions. That rounds
+/// no operand, so it needs no permission. If the instruction adds inexactly, long sums go in
+/// blocks.
+std::vector<Form> pack_byte_operands(const Form& form, const Derivation& derivation) {
+  const Instruction* found = nullptr;
   Form blocked = form;
   blocked.stages[0] = rewrite(form.stages[0], [&](const Term& t, Rewriter& self) {
     const auto sum = as_plain(t, fresh_id(t));
     const std::vector<Term> parts = sum ? factors(sum->body) : std::vector<Term>();
-    if (parts.size() != 2 || !std::ranges::all_of(parts, widens_byte_float))
-      return t->height > 0 ? self.descend(t) : t;
-    type = parts[0]->operands[0]->type;
-    const Expr& depth = extent_of(sum->axis);
-    const int64_t size = std::gcd(known_divisor(depth), target.matrix.byte_depth);
-    return depth.max() > target.matrix.byte_depth && size >= 64 ? in_blocks(*sum, size) : t;
+    for (const Instruction& row : derivation.target.instructions) {
+      const auto is_exact = [&](const Term& x) { return uncast(x)->type == row.operand; };
+      const bool suits = size_of(row.operand) == 1 && t->type == row.sum && parts.size() == 2;
+      if (!suits || !std::ranges::all_of(parts, is_exact)) continue;
+      found = &row;
+      const Expr& depth = extent_of(sum->axis);
+      const int64_t size = std::gcd(known_divisor(depth), row.longest_sum);
+      const bool is_long = row.longest_sum > 0 && depth.max() > row.longest_sum;
+      return is_long && size >= 64 ? in_blocks(*sum, size) : t;
+    }
+    return t->height > 0 ? self.descend(t) : t;
   });
-  if (!type) return {};
-  return packed_forms(apply_replacing_rules(blocked, derivation), *type, target);
+  if (!found) return {};
+  return packed_forms(apply_replacing_rules(blocked, derivation), found, derivation.target);
 }
 
 }  // namespace snell

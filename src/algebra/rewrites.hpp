@@ -15,7 +15,7 @@ std::vector<Form> narrow_operands(const Form& form, const Derivation& derivation
 
 // pack.cpp
 std::vector<Form> pack_operands(const Form& form, const Derivation& derivation);
-std::vector<Form> pack_fp8_operands(const Form& form, const Derivation& derivation);
+std::vector<Form> pack_byte_operands(const Form& form, const Derivation& derivation);
 
 // repair.cpp
 std::vector<Term> repair_scale(const Term& member, const MembersOf& members_of);
@@ -44,7 +44,6 @@ std::vector<Form> split_longest_fold(const Form& form, const Derivation& derivat
 std::vector<Form> store_fold(Form form, const std::function<bool(const Term& fold)>& wanted);
 std::vector<Form> store_outer_terms(const Form& form, const Derivation& derivation);
 std::vector<Form> store_repeated_sum(const Form& form, const Derivation& derivation);
-std::vector<Form> stream_constants(const Form& form, const Derivation& derivation);
 
 // tuple.cpp
 Term merge_folds(const Term& root);

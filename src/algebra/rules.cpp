@@ -9,7 +9,6 @@ namespace {
 bool always(const Form&, const Derivation&) { return true; }
 bool on_gpu(const Form&, const Derivation& d) { return d.target.lanes_are_threads; }
 bool has_one_stage(const Form& form, const Derivation&) { return form.stages.size() == 1; }
-bool on_dots(const Form& form, const Derivation&) { return uses_dot_instructions(form); }
 
 bool target_has_f64(const Form&, const Derivation& d) {
   return std::ranges::count(d.target.missing_types, DType::F64) == 0;
@@ -21,7 +20,7 @@ bool has_exchanged_sums(const Form& form, const Derivation&) {
 
 /// A sum in blocks suits scalar arithmetic, but is too short for a matrix instruction's K axis.
 bool suits_matrix_unit(const Form& form, const Derivation& d) {
-  return d.kernel.operands && d.target.matrix.takes(*d.kernel.operands) &&
+  return d.kernel.operands && d.target.instruction_for(*d.kernel.operands) &&
          !has_property(form, FormProperty::SumInBlocks);
 }
 
@@ -36,9 +35,7 @@ bool suits_simd(const Form&, const Derivation& d) {
   return d.kernel.operands && !d.target.lanes_are_threads && d.target.lanes > 1;
 }
 
-bool suits_fp8_unit(const Form&, const Derivation& d) {
-  return d.kernel.operands && d.target.matrix.takes(DType::E4M3);
-}
+bool has_instructions(const Form&, const Derivation& d) { return !d.target.instructions.empty(); }
 
 /// The target must have dot instructions, and `activation_bits` must allow the rounding.
 bool may_narrow(const Form&, const Derivation& d) {
@@ -91,10 +88,8 @@ std::span<const Rule> rule_table() {
       {"matrix", EachForm, suits_matrix_unit, pack_operands, Last},
       {"pack", EachForm, suits_simd, pack_operands, Last},
       {"rank", Prepared, on_gpu, group_additions, Last},
-      {"matrix-8", Cheapest, suits_fp8_unit, pack_fp8_operands, Last},
+      {"matrix-8", Cheapest, has_instructions, pack_byte_operands, Last},
       {"narrow", Prepared, may_narrow, narrow_operands, Last},
-      {"stream", FirstForm, always, stream_constants, Last},
-      {"stream", EachForm, on_dots, stream_constants, Last},
   };
   return table;
 }

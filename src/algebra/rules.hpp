@@ -21,11 +21,9 @@ struct Form {
   /// By stage: the free axis that matrix instructions take as their rows. A stage that uses none
   /// has -1, or is past the end of this list.
   std::vector<int> matrix_rows;
-  DType operands = DType::F32;  ///< The operand type of those instructions. F32 means TF32.
-  int64_t bounded_length = 0;   ///< How many steps a fold with bounds usually takes; 0 if unknown.
-  /// For a streamed form: the first parameter that lives in shared memory. All the stages are then
-  /// one launch, and each job of the last stage first runs the earlier stages for itself.
-  std::optional<size_t> first_local;
+  const Instruction* instruction = nullptr;  ///< The target's row that those stages use.
+  int64_t bounded_length = 0;  ///< How many steps a fold with bounds usually takes; 0 if unknown.
+  size_t first_temporary = SIZE_MAX;  ///< Among the parameters.
 };
 
 /// The driver's state for one kernel. Conditions and rewrites may read it.

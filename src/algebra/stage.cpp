@@ -1,4 +1,4 @@
-// The rules that decide which stages a form has, and how they are launched.
+// The rules that decide which stages a form has.
 #include <algorithm>
 
 #include "algebra/rewrites.hpp"
@@ -55,20 +55,6 @@ std::vector<Form> store_repeated_sum(const Form& form, const Derivation&) {
   return store_fold(form, [&](const Term& fold) {
     return fresh_id(fold) > fresh_id(root) && !has_all_axes_of(fold, root);
   });
-}
-
-/// stream: a constant of which each output reads its own part, such as a mat-vec's weights, arrives
-/// through a ring in shared memory. The earlier stages join the last one's launch.
-std::vector<Form> stream_constants(const Form& form, const Derivation& derivation) {
-  const Term& stage = form.stages.back();
-  if (derivation.target.stream.shared_bytes == 0 || stage->axes.empty()) return {};
-  const auto is_read_once = [&](const Term& t) {
-    return t->kind == Kind::Load && form.params[t->id].constant && has_all_axes_of(t, stage);
-  };
-  if (!any_part(group(outer_folds(stage)), is_read_once)) return {};
-  Form streamed = form;
-  streamed.first_local = derivation.kernel.params.size();
-  return {streamed};
 }
 
 }  // namespace snell

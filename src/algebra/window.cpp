@@ -52,23 +52,28 @@ std::optional<Window> as_window(const Term& access, DType type, const Expr& a, c
              : std::nullopt;
 }
 
-std::optional<Window> operand_window(const Term& operand, DType type, const Expr& own,
-                                     const Expr& depth) {
+std::optional<Window> operand_window(const Term& operand, const Expr& own, const Expr& depth,
+                                     bool transposes) {
   Term load = operand;
   Term condition;
   for (; is_map(load, Op::Select) && is_number(load->operands[2], 0); load = load->operands[1])
     condition = condition ? map(Op::And, {condition, load->operands[0]}) : load->operands[0];
   if (is_map(load, Op::Cast)) load = load->operands[0];
-  if (load->kind != Kind::Load || load->type != type) return std::nullopt;
-  // Matrix instructions can transpose only 16-bit operands.
-  const auto suits = [&](const Expr& along) { return along == depth || size_of(type) == 2; };
-  auto window = condition ? std::nullopt : as_window(load, type, own, depth);
+  if (load->kind != Kind::Load) return std::nullopt;
+  const auto suits = [&](const Expr& along) { return along == depth || transposes; };
+  auto window = condition ? std::nullopt : as_window(load, load->type, own, depth);
   if (window && suits(window->along)) return window;
   for (const auto& [along, across] : {std::pair(depth, own), std::pair(own, depth)}) {
     if (suits(along) && moves_in_units(load, condition ? condition : index_term(across), along))
       return Window{load, along, across, 0, 0, true, condition};
   }
   return std::nullopt;
+}
+
+std::optional<Window> operand_window(const Term& operand, const Expr& own, const Expr& depth,
+                                     const Instruction& instruction) {
+  const auto window = operand_window(operand, own, depth, instruction.transposes);
+  return window && window->access->type == instruction.operand ? window : std::nullopt;
 }
 
 }  // namespace snell

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "algebra/term.hpp"
+#include "target/instruction.hpp"
 
 namespace snell {
 
@@ -21,9 +22,12 @@ inline int unit_of(DType type) { return 16 / static_cast<int>(size_of(type)); }
 
 /// The access as a strided window over axes a and b. `type` is that of the elements in memory.
 std::optional<Window> as_window(const Term& access, DType type, const Expr& a, const Expr& b);
-/// A product's operand as a window, if it only widens or masks a load of this type. `own` is the
-/// operand's row or column axis, and `depth` is the axis that is summed over.
-std::optional<Window> operand_window(const Term& operand, DType type, const Expr& own,
-                                     const Expr& depth);
+/// An operand as a window over these axes, if it only converts or masks a load. Unless
+/// `transposes`, it must be contiguous along `depth`.
+std::optional<Window> operand_window(const Term& operand, const Expr& own, const Expr& depth,
+                                     bool transposes);
+/// The same, if the instruction can read it as it is. `own` is its row or column axis.
+std::optional<Window> operand_window(const Term& operand, const Expr& own, const Expr& depth,
+                                     const Instruction& instruction);
 
 }  // namespace snell

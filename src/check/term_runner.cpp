@@ -66,12 +66,13 @@ std::vector<int64_t> periods_of(std::span<const Elements> tensors) {
 
 AllowedRounding::AllowedRounding(const Kernel& kernel, const Target& target) {
   if (target.dots.exist && target.dots.digits > 0) levels = target.dots.digits == 1 ? 127 : 16256;
-  if (!kernel.operands || !target.matrix.takes(*kernel.operands)) return;
-  operands = rounding_of(*kernel.operands);
+  const DType type = kernel.operands.value_or(DType::F64);
+  if (type == DType::F64 || !target.instruction_for(type)) return;
+  operands = rounding_of(type);
   // TF32 has as many significant bits as f16.
   operands->unit = std::max(operands->unit, rounding_of(DType::F16).unit);
   const auto in_bytes = [&](const Param& param) {
-    return is_byte_float(param.type) && target.matrix.takes(param.type);
+    return is_byte_float(param.type) && target.instruction_for(param.type);
   };
   sum_bias = std::ranges::any_of(kernel.params, in_bytes) ? 0x1p-10 : 0x1p-13;
 }

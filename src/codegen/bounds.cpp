@@ -43,11 +43,11 @@ Expr Emitter::extreme(const Term& bound, bool greatest, const Expr& extent) {
     return max(min(bound->kind == Kind::Index ? bound->index[0] : bound->value.bits, extent), 0);
   }
   Shape tile;
-  for (const Expr& axis : bound->axes) tile.emplace_back(schedule_[id_of(axis)].tile());
+  for (const Expr& axis : bound->axes) tile.emplace_back(tiling_[id_of(axis)].tile());
   const int64_t count = offset_of(numel(tile));
   const auto lanes = static_cast<int>(std::min<uint64_t>(
       std::bit_ceil<uint64_t>(count), target_.lanes_are_threads ? target_.lanes : 1));
-  const Expr lane = code_.variable({"thread"}, threads()) % lanes;
+  const Expr lane = thread_ % lanes;
   const auto better = [&](const Value& a, const Value& b) {
     return code_.call(greatest ? "op_max" : "op_min", DType::I64, {a, b});
   };

@@ -3,36 +3,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 namespace snell {
-namespace {
-
-std::vector<int> numbers_of(const Values& values) {
-  std::vector<int> numbers;
-  for (const Value& value : values) {
-    if (value.number >= 0) numbers.push_back(value.number);
-  }
-  return numbers;
-}
-
-/// Goes backwards, so that `needed` has a value's number by the time its definition is reached.
-std::string slice(const Scope& scope, std::set<int>& needed) {
-  const std::string indent(2 * static_cast<size_t>(scope.depth + 1), ' ');
-  std::string text;
-  for (auto statement = scope.statements.rbegin(); statement != scope.statements.rend();
-       ++statement) {
-    const std::string body = statement->body ? slice(*statement->body, needed) : "";
-    if (body.empty() && !statement->produces && !needed.contains(statement->defines)) continue;
-    const std::string& line = statement->text;
-    needed.insert(statement->uses.begin(), statement->uses.end());
-    text.insert(0, body.empty() ? fmt::format("{}{}\n", indent, line)
-                                : fmt::format("{0}ROLLED\n{0}{1}\n{2}{0}}}\n", indent, line, body));
-  }
-  return text;
-}
-
-}  // namespace
 
 std::string Code::type_name(DType type, bool simd) {
   return simd ? fmt::format("simd<{}>", name_of(type)) : std::string(name_of(type));
@@ -70,14 +42,12 @@ Value Code::name(const std::string& type, Value result, const std::string& text,
                  const Values& operands) {
   const auto [entry, is_new] = known_.try_emplace(type + text);
   if (!is_new) return entry->second;
-  result.number = names_;
   result.text = fresh_name();
   result.scope = scope_of(operands);
   for (const Value& operand : operands) {
     if (operand.scope == result.scope) result.phase = std::max(result.phase, operand.phase);
   }
-  result.scope->statements.push_back({syntax_.constant(type, result.text, text), result.phase,
-                                      nullptr, result.number, numbers_of(operands)});
+  result.scope->statements.push_back({syntax_.constant(type, result.text, text), result.phase});
   return entry->second = result;
 }
 
@@ -113,8 +83,9 @@ Value Code::convert(DType type, const Value& x, Phase phase) {
   const auto is_short = [](DType t) { return is_float(t) && size_of(t) <= 2; };
   if (x.type == type) return x;
   const bool is_narrow = is_short(x.type) || x.type == DType::I8 || x.type == DType::U8;
-  if (type == DType::F32 && is_narrow && !x.part.empty())
-    return define(type, false, fmt::format("widen_{}({})", name_of(x.type), x.part), {x});
+  if (type == DType::F32 && is_narrow && x.pack_width > 0)
+    return define(type, false, fmt::format("widen_{}({}, {})", name_of(x.type), x.pack, x.element),
+                  {x});
   if (is_short(x.type))
     return convert(type, call(fmt::format("from_{}", name_of(x.type)), DType::F32, {x}));
   if (is_short(type))
@@ -148,11 +119,8 @@ void Code::statement(Scope* scope, std::string text) {
   scope->statements.push_back({std::move(text), Phase::Compute});
 }
 
-void Code::produce(Scope* scope, std::string text, const Values& uses) {
-  scope->statements.push_back({.text = std::move(text),
-                               .phase = Phase::Compute,
-                               .uses = numbers_of(uses),
-                               .produces = true});
+void Code::statement(Scope* scope, const std::optional<Value>& guard, const std::string& text) {
+  statement(scope, guard ? fmt::format("if ({}) {}", guard->text, text) : text);
 }
 
 void Code::barrier(Scope* scope) {
@@ -169,16 +137,16 @@ void Code::close_loop(const Value& counter, const Value& begin, const Value& end
   Scope& parent = *counter.scope->parent;
   const std::string head = fmt::format("for ({0} {1} = {0}({2}); {1} < {3}; {1}++) {{",
                                        name_of(counter.type), counter.text, begin.text, end.text);
-  parent.statements.push_back({head, Phase::Compute, counter.scope, -1, numbers_of({begin, end})});
+  parent.statements.push_back({head, Phase::Compute, counter.scope});
   if (counter.scope->last_barrier > 0) parent.last_barrier = parent.statements.size();
 }
 
 void Code::print(const Scope& scope, const std::string& waiting, std::string& text) const {
   const std::string indent(2 * static_cast<size_t>(scope.depth + 1), ' ');
   for (const Phase phase : {Phase::Independent, Phase::Fetch, Phase::Compute}) {
-    if (in_phases_ && phase == Phase::Fetch && !scope.parent) text += waiting;
+    if (phase == Phase::Fetch && !scope.parent) text += waiting;
     for (const Scope::Statement& statement : scope.statements) {
-      if ((in_phases_ ? statement.phase : Phase::Compute) != phase || statement.produces) continue;
+      if ((in_phases_ ? statement.phase : Phase::Compute) != phase) continue;
       if (statement.body) text += indent + "ROLLED\n";
       text += indent + statement.text + "\n";
       if (!statement.body) continue;
@@ -186,11 +154,6 @@ void Code::print(const Scope& scope, const std::string& waiting, std::string& te
       text += indent + "}\n";
     }
   }
-}
-
-std::string Code::producer_text() const {
-  std::set<int> needed;
-  return slice(scopes_.front(), needed);
 }
 
 std::string Code::text(const std::string& waiting) const {

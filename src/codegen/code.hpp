@@ -20,9 +20,6 @@ struct Scope {
     std::string text;  ///< Of a loop, its head.
     Phase phase;
     const Scope* body = nullptr;
-    int defines = -1;       ///< The number of the value, if it names one.
-    std::vector<int> uses;  ///< The numbers of the values that it is made from.
-    bool produces = false;  ///< It is for the warp that fills the channels.
   };
   Scope* parent = nullptr;
   int depth = 0;
@@ -37,9 +34,9 @@ struct Value {
   Scope* scope = nullptr;  ///< Null for what needs no statement.
   Phase phase = Phase::Independent;
   bool simd = false;
-  /// If it is one element of a wider load: that load's name and the element's number.
-  std::string part;
-  int number = -1;  ///< Of the named value that `text` is, or is a part of.
+  /// If it is one element of a wider load: that load's name, the element's number, and how many.
+  std::string pack;
+  int element = 0, pack_width = 0;
 };
 using Values = std::vector<Value>;
 inline std::string list(const Values& values) {
@@ -78,8 +75,8 @@ class Code {
   Value snapshot(Scope* scope, DType type, bool simd, const std::string& text,
                  bool assignable = false);
   void statement(Scope* scope, std::string text);
-  /// A statement for the warps that fill rings. They compute only the values that it `uses`.
-  void produce(Scope* scope, std::string text, const Values& uses = {});
+  /// The same, only where `guard` holds.
+  void statement(Scope* scope, const std::optional<Value>& guard, const std::string& text);
   std::string fresh_name() { return fmt::format("v{}", names_++); }
   void barrier(Scope* scope);
   Scope* root() { return &scopes_.front(); }
@@ -92,14 +89,16 @@ class Code {
   /// An index that stands for a value in [0, extent).
   Expr variable(const Value& value, const Expr& extent);
   Value index(const Expr& e);
+  /// `e` as a variable of its own, which keeps the indices that it is in simple.
+  Expr named(const Expr& e, const Expr& extent) {
+    return e.constant() ? e : variable(index(e), extent);
+  }
   bool is_simd(const Expr& e) const;
   /// `offset` elements past `pointer`, as an expression.
   Value address(DType type, const std::string& pointer, const Expr& offset);
 
   /// `waiting` goes between the phases that need no earlier launch and those that do.
-  std::string text(const std::string& waiting = "  wait_for_earlier_launches();\n") const;
-  /// The statements that produce, with the loops around them and the values that they need.
-  std::string producer_text() const;
+  std::string text(const std::string& waiting = "") const;
 
  private:
   Value atom(const Atom& atom);

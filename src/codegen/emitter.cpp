@@ -1,4 +1,4 @@
-// Jobs, positions and maps.
+// Positions and maps.
 #include "codegen/emitter.hpp"
 
 #include <algorithm>
@@ -7,119 +7,23 @@
 
 namespace snell {
 
-Emitter::Emitter(const Nest& nest, Schedule schedule, const Target& target, int units)
-    : nest_(nest),
-      schedule_(std::move(schedule)),
-      target_(target),
-      layout_(lay_out(nest, schedule_, target)),
-      code_(target.syntax, target.lanes_are_threads && nest.rows < 0),
-      axes_(nest.axes.size()),
-      shared_bytes_(nest.local_bytes) {
-  if (layout_.problem)
-    fail("the schedule '{}' is not legal: {}", to_string(nest, schedule_), layout_.problem);
-  place_threads();
-  nest.pace == Nest::Pace::Streamed ? run_stream(units) : run_jobs();
-}
-
-void Emitter::place_threads() {
-  const Expr thread = code_.variable({"thread"}, threads());
-  simd_lane_ = code_.variable({.text = "simd_lanes", .simd = true}, target_.lanes);
-  for (int id = 0; id < std::ssize(axes_); id++) {
-    const Digits& digits = schedule_[id];
-    Axis& axis = axes_[id];
-    axis.group = static_cast<int>(std::gcd(digits.vector, known_divisor(nest_.axes[id].extent)));
-    if (!target_.lanes_are_threads) {
-      axis.group = digits.lanes;
-      continue;
-    }
-    // As variables of their own, digits keep the indices that they are in simple.
-    const auto digit = [&](int stride, int size) {
-      return code_.variable(code_.index(thread / stride % size), size);
-    };
-    axis.lane = digit(layout_.strides[id].lane, digits.lanes);
-    axis.warp = digit(layout_.strides[id].warp * target_.lanes, digits.warps);
-    axis.start = axis.warp * (digits.tile() / digits.warps) + axis.lane * digits.vector;
-  }
-}
-
-/// The job's number along each free axis, in their order.
-std::vector<Expr> Emitter::locate_job(const Shape& counts) {
-  const auto named = [&](const Expr& e, const Expr& extent) {
-    return code_.variable(code_.index(e), extent);
-  };
-  const Expr job = code_.variable({"job", index_type(2 * jobs_)}, jobs_);
-  std::vector<Expr> digits = unflatten(job, counts);
-  if (nest_.columns >= 0) {
-    const Expr rows = max(counts.back(), 1);
-    const Expr columns = max(counts.end()[-2], 1);
-    const int band = schedule_[nest_.rows].band;
-    const Expr top = named(job % (rows * columns) / (band * columns) * band, rows);
-    const Expr height = named(max(min(rows - top, band), 1) - 1, band) + 1;
-    const Expr within = named(job % (rows * columns) % (band * columns), band * columns);
-    digits.back() = top + within % height;
-    digits.end()[-2] = within / height;
-  }
-  for (size_t i = 0; i < digits.size(); i++) {
-    // Under a mask the later jobs are mostly the longer ones, and those should start first.
-    const Expr axis = make_axis(nest_.job_order[i], nest_.axes[nest_.job_order[i]].extent);
-    const bool bounds = std::ranges::any_of(
-        nest_.folds, [&](const auto& entry) { return depends_on(entry.second.loop.end, axis); });
-    digits[i] = named(bounds ? counts[i] - 1 - digits[i] : digits[i], counts[i]);
-  }
-  return digits;
-}
-
-void Emitter::run_jobs() {
-  const auto in_one_job = [&](int id) {
-    return nest_.axes[id].ordered || nest_.pace == Nest::Pace::Alone;
-  };
-  std::vector<Expr> tiles;
-  Shape counts;
-  for (const int id : nest_.job_order) {
-    tiles.push_back(ceil_div(nest_.axes[id].extent, schedule_[id].tile()));
-    counts.push_back(in_one_job(id) ? min(tiles.back(), 1)
-                                    : ceil_div(tiles.back(), schedule_[id].serial));
-  }
-  jobs_ = numel(counts);
-  const std::vector<Expr> digits = locate_job(counts);
-  Scope* scope = code_.root();
-  std::vector<std::pair<Value, Value>> loops;
-  for (size_t i = 0; i < counts.size(); i++) {
-    const int id = nest_.job_order[i];
-    const Expr serial = in_one_job(id) ? tiles[i] : schedule_[id].serial;
-    Expr tile = in_one_job(id) ? 0 : digits[i] * serial;
-    if (serial != 1) {
-      const Value end = code_.index(min(serial, tiles[i] - tile));
-      const Value& counter =
-          loops.emplace_back(code_.open_loop(scope, index_type(serial)), end).first;
-      scope = axes_[id].loop = counter.scope;
-      tile = tile + code_.variable(counter, serial);
-    }
-    axes_[id].tile_start = tile * schedule_[id].tile();
-  }
-  Axes stored = 0;
-  for (const Term& access : nest_.root->operands) {
-    stored |= nest_.span(access).tile;
-    store_all(access, scope);
-  }
-  end_step(scope, nullptr);
-  // Past the last barrier, warps that store nothing have nothing to do.
-  if (const auto leader = scope->last_barrier > 0 ? leads(~Axes{0}, stored) : std::nullopt) {
-    const std::string exit =
-        fmt::format("if (!{}) {};", leader->text, scope->parent ? "continue" : "return");
-    scope->statements.insert(
-        scope->statements.begin() + static_cast<ptrdiff_t>(scope->last_barrier),
-        {exit, Phase::Compute});
-  }
-  for (; !loops.empty(); loops.pop_back())
-    code_.close_loop(loops.back().first, code_.index(0), loops.back().second);
+/// From here on, this thread's registers along the axis are those of these digits.
+void Emitter::set_digits(int id, const Digits& digits, const Expr& lane, const Expr& warp) {
+  Axis& axis = axes_[id];
+  tiling_[id] = digits;
+  axis.lane = code_.named(lane % digits.lanes, digits.lanes);
+  axis.warp = code_.named(warp % digits.warps, digits.warps);
+  axis.start = axis.warp * (digits.tile() / digits.warps) + axis.lane * digits.vector;
+  axis.group = target_.lanes_are_threads
+                   ? static_cast<int>(std::gcd(digits.vector, known_divisor(nest_.axes[id].extent)))
+                   : digits.lanes;
 }
 
 void Emitter::for_each_point(Axes axes, Point point,
                              const std::function<void(const Point&)>& visit) const {
   if (axes == 0) return visit(point);
   const int axis = std::countr_zero(axes);
-  for (point[axis] = 0; point[axis] < schedule_[axis].points(); point[axis]++)
+  for (point[axis] = 0; point[axis] < tiling_[axis].points(); point[axis]++)
     for_each_point(axes & ~only(axis), point, visit);
 }
 
@@ -129,17 +33,18 @@ Hash Emitter::key(Hash name, Axes axes, const Point& point) {
 }
 
 bool Emitter::is_simd(Axes axes) const {
-  return !target_.lanes_are_threads && places(schedule_, axes, &Digits::lanes) > 1;
+  return !target_.lanes_are_threads && tiling_.lanes(axes) > 1;
 }
 
-int Emitter::register_offset(int axis, const Point& point) const {
-  const Digits& digits = schedule_[axis];
-  return point[axis] / digits.vector * digits.lanes * digits.vector + point[axis] % digits.vector;
+Expr Emitter::in_tile(int axis, const Point& point) const {
+  const Digits& digits = tiling_[axis];
+  return axes_[axis].start +
+         (point[axis] / digits.vector * digits.lanes * digits.vector + point[axis] % digits.vector);
 }
 
 Expr Emitter::group_start(int axis, const Point& point) const {
-  const int offset = register_offset(axis, point);
-  return axes_[axis].tile_start + axes_[axis].start + (offset - offset % axes_[axis].group);
+  const int within = is_simd(only(axis)) ? 0 : point[axis] % axes_[axis].group;
+  return axes_[axis].tile_start + in_tile(axis, point) - within;
 }
 
 /// A group past the extent repeats the last one, so that every load stays in range.
@@ -179,20 +84,22 @@ std::optional<Value> Emitter::less(const Expr& at, const Expr& extent) {
   return code_.call("op_less", DType::Bool, {index(at), index(extent)}, Phase::Independent);
 }
 
+std::optional<Value> Emitter::both(const std::optional<Value>& a, const std::optional<Value>& b) {
+  return a && b ? code_.infix(*a, "&", *b) : a ? a : b;
+}
+
 std::optional<Value> Emitter::leads(Axes lanes, Axes warps) {
-  if (!target_.lanes_are_threads || owns_element_) return owns_element_;
-  const Expr thread = code_.variable({"thread"}, threads());
+  if (!target_.lanes_are_threads || owns_result_) return owns_result_;
   const bool any_lane = lanes == ~Axes{0};
-  const int count = (any_lane ? target_.lanes : places(schedule_, lanes, &Digits::lanes)) *
-                    places(schedule_, warps, &Digits::warps);
-  if (count == threads()) return std::nullopt;
-  Expr first = any_lane ? thread % target_.lanes : 0;
+  if ((any_lane ? target_.lanes : tiling_.lanes(lanes)) * tiling_.warps(warps) == threads())
+    return std::nullopt;
+  Expr first = any_lane ? thread_ % target_.lanes : 0;
   for_each_axis(any_lane ? 0 : lanes,
                 [&](int id) { first = first + axes_[id].lane * layout_.strides[id].lane; });
   for_each_axis(warps, [&](int id) {
     first = first + axes_[id].warp * layout_.strides[id].warp * target_.lanes;
   });
-  return code_.call("op_equal", DType::Bool, {code_.index(thread), code_.index(first)},
+  return code_.call("op_equal", DType::Bool, {code_.index(thread_), code_.index(first)},
                     Phase::Independent);
 }
 
@@ -208,10 +115,9 @@ Value Emitter::compute(const Term& term, const Point& point) {
   const auto own_key = [&] {
     return key(mix(member_key(term), hash(term->index[0])), nest_.span(term).tile, point);
   };
-  if (const auto staged = staged_.find(term->hash); staged != staged_.end()) {
-    const auto& [buffer, slot] = staged->second;
-    return read_buffer(*buffer, place_in(*buffer, slot, point));
-  }
+  const Layout::Buffer* buffer = buffer_for(term);
+  if (buffer && buffer->mover != Layout::Mover::Stream)
+    return code_.convert(term->type, read_buffer(*buffer, point));
   switch (term->kind) {
     case Kind::Literal:
       return code_.literal(term->type, term->value);
@@ -220,15 +126,11 @@ Value Emitter::compute(const Term& term, const Point& point) {
     case Kind::Load:
       return load(term, point);
     case Kind::Running:
-      return running_.at(own_key()).value;
+      return running_.at(own_key());
     case Kind::Previous:
       return previous_.at(own_key());
-    case Kind::Pick: {
-      const Term& closed = term->operands[0];
-      // The fold is emitted for all the points of its members at once.
-      if (values_.try_emplace(closed->hash).second) fold(closed, point);
-      return state(nest_.folds.at(closed->hash), term->id, point).value;
-    }
+    case Kind::Pick:
+      return state(nest_.folds.at(term->operands[0]->hash), term->id, point);
     default:
       break;
   }
@@ -248,7 +150,8 @@ Value Emitter::compute(const Term& term, const Point& point) {
 
 /// A map by fewer instructions, if what they lose cannot matter there.
 std::optional<Value> Emitter::compute_quickly(const Term& term, const Point& point) {
-  if (term->type != DType::F32) return std::nullopt;
+  const bool has_exact_products = nest_.instruction && nest_.instruction->sum != DType::F32;
+  if (term->type != DType::F32 || has_exact_products) return std::nullopt;
   const auto call = [&](const std::string& function, const std::vector<Term>& operands) {
     Values values;
     for (const Term& operand : operands) values.push_back(value(operand, point));
@@ -260,10 +163,10 @@ std::optional<Value> Emitter::compute_quickly(const Term& term, const Point& poi
   };
   const std::vector<Term>& x = term->operands;
   // What follows from a product is not exact anyway, and what goes into the next one is rounded.
-  const bool inexact = (nest_.rows >= 0 || nest_.has_dots) && term->height > 0;
+  const bool inexact = (nest_.instruction || nest_.has_dots) && term->height > 0;
   const bool rounded = varies_with([](const auto& axis) { return axis.role == Nest::Role::Depth; });
-  const bool is_early_stage = nest_.pace == Nest::Pace::Alone;
-  const bool is_quick = (inexact && nest_.rows >= 0) || is_early_stage;
+  const bool is_early_stage = program_.schedule.hosted && !nest_.is_last_stage;
+  const bool is_quick = (inexact && nest_.instruction) || is_early_stage;
   switch (term->op) {
     case Op::Add:
       for (const int side : {0, 1}) {

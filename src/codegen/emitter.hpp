@@ -1,58 +1,41 @@
-// Writes a nest out under a schedule. There is one method for each tile operation (map, load, fold,
-// product, store) and none for any kind of kernel. Register digits are unrolled: a value is emitted
-// once for each point of them.
+// Spells a tile program out for one thread. Register digits are unrolled: each operation is written
+// once for each point of them, and so is each value of its terms.
 #pragma once
 
-#include <set>
-
 #include "codegen/code.hpp"
-#include "schedule/schedule.hpp"
+#include "tile/program.hpp"
 
 namespace snell {
 
 class Emitter {
  public:
-  /// A streamed nest runs on `units` of the target's.
-  Emitter(const Nest& nest, Schedule schedule, const Target& target, int units = 1);
+  /// Producers run only the copies into rings, and the loops around them.
+  enum class Role : uint8_t { Consumer, Producer };
 
-  /// The body of a function of `job`, `thread`, `shared`, the parameters p0... and the symbols
-  /// n0...
-  std::string body() const { return nest_.rows < 0 ? code_.text() : body_with_channels(); }
-  std::string body_with_stream(const std::string& earlier_stages) const;
-  /// The matrix instructions that the body needs defined.
-  std::string instructions() const;
-  const Layout& layout() const { return layout_; }
-  bool is_persistent() const { return nest_.rows >= 0 && schedule_[nest_.rows].slots > 1; }
+  /// A persistent program runs on `units` of the target's.
+  Emitter(const TileProgram& program, const Target& target, int units, Role role = Role::Consumer);
+
+  /// Statements in terms of `job`, `thread`, `warp`, `shared` and its address `base`, the rings
+  /// c0..., the parameters p0... and the symbols n0...
+  const Code& code() const { return code_; }
+  /// The source of the matrix instructions that they call, by name.
+  const std::map<std::string, std::string>& functions() const { return functions_; }
   const Expr& jobs() const { return jobs_; }
   int threads() const { return target_.lanes_are_threads ? layout_.warps * target_.lanes : 1; }
-  int64_t shared_bytes() const { return shared_bytes_; }
 
  private:
   /// By axis: which of a thread's registers along it.
   using Point = std::vector<int>;
+  using Buffer = Layout::Buffer;
 
   struct Axis {
     Expr start;  ///< Of this thread's first register, within a tile.
     Expr tile_start;
     Expr lane, warp;
     bool interior = false;  ///< The current tile is known to be whole and unmasked.
-    Scope* loop = nullptr;
     /// This many adjacent registers, or the SIMD lanes, are inside the extent or past it together,
     /// but for the lanes of the last such group.
     int group = 1;
-  };
-
-  /// One register of a fold's state.
-  struct Partial {
-    Value value;
-    Op op;
-    Axes over, spread;
-  };
-
-  /// The registers of a product.
-  struct Sums {
-    std::string name;
-    bool overwritten;
   };
 
   /// Adjacent elements that one instruction moves.
@@ -61,31 +44,36 @@ class Emitter {
     Expr offset;  ///< Of the first.
   };
 
-  /// An operand that the current loop reads from shared memory.
-  struct Staged {
-    const Layout::Buffer* buffer;
-    Expr slot;
-  };
+  // loops.cpp: the walk over the program, and the loops over the free axes.
+  void emit(const TileOps& ops, Scope* scope);
+  void emit(const TileOp& op, Scope* scope);
+  void emit_loop(const TileOp& loop, Scope* parent, const Expr& count, const Expr& most,
+                 const std::function<void(const Expr& counter)>& enter);
+  void emit_tiles(const TileOp& loop, Scope* scope);
+  void emit_rounds(const TileOp& loop, Scope* scope);
+  void locate_tile(const Expr& number);
+  void regroup();
+  void leave_early(const TileOps& ops, Scope* scope);
 
   // emitter.cpp: positions and maps.
-  void place_threads();
-  std::vector<Expr> locate_job(const Shape& counts);
-  void run_jobs();
+  void set_digits(int axis, const Digits& digits, const Expr& lane, const Expr& warp);
   Value value(const Term& term, const Point& point);
   Value compute(const Term& term, const Point& point);
   std::optional<Value> compute_quickly(const Term& term, const Point& point);
+  Point origin() const { return Point(axes_.size()); }
   void for_each_point(Axes axes, Point point, const std::function<void(const Point&)>& visit) const;
   static Hash key(Hash name, Axes axes, const Point& point);
   bool is_simd(Axes axes) const;
-  /// How far along the axis this register's element is from the thread's first.
-  int register_offset(int axis, const Point& point) const;
+  /// Where in the tile this register's element is, or its first SIMD lane's.
+  Expr in_tile(int axis, const Point& point) const;
   Expr group_start(int axis, const Point& point) const;
   Expr position(int axis, const Point& point) const;
   /// With `inside`, SIMD lanes past the extent repeat the last element too.
   Expr resolve(const Expr& e, const Point& point, bool inside = true);
-  /// These three give nothing for a condition that always holds.
+  /// These four give nothing for a condition that always holds.
   std::optional<Value> in_range(int axis, const Point& point);
   std::optional<Value> less(const Expr& at, const Expr& extent);
+  std::optional<Value> both(const std::optional<Value>& a, const std::optional<Value>& b);
   /// Whether this is the first of the threads that have the same such digits, if there are several.
   std::optional<Value> leads(Axes lanes, Axes warps);
 
@@ -94,107 +82,104 @@ class Emitter {
   Expr clamp(const Value& index, const Expr& extent);
   Expr uniform(const Expr& e, const Positions& at);
   Value uniform(const Term& term, const Positions& at);
+  Expr at_tile_start(const Expr& e) {
+    return uniform(e, [&](int axis) { return axes_[axis].tile_start; });
+  }
   /// The least or greatest value of a bound over the current tiles, within [0, extent].
   Expr extreme(const Term& bound, bool greatest, const Expr& extent);
 
-  // memory.cpp
+  // memory.cpp: loads and stores.
   Run find_run(const Term& access, const Point& point);
   Value lanes_in_range(int axis, const Point& point);
   void fetch_ahead(const Term& access, const Value& address, int64_t offset);
   Value load(const Term& access, const Point& point, Scope* now = nullptr);
+  Value load_element(DType type, const Value& address, int element, int width, Phase phase,
+                     bool once = false);
+  std::string store_elements(const Value& address, const Values& values) const;
   void store(const Term& access, const Point& point, Scope* scope);
   void store_all(const Term& access, Scope* scope);
   Value scan(const Term& access, const Value& element, Scope* scope);
   Value stored_value(const Term& access, const Point& point, Scope* scope);
 
-  // folds.cpp
-  void fold(const Term& closed, const Point& point);
+  // folds.cpp: a fold's states, and its loop.
   /// Each register of a fold's state, with the variable that takes it round a loop.
-  using Carried = std::vector<std::pair<Partial*, Value>>;
-  Carried start(const Nest::Fold& fold, const Point& point, Scope* scope, bool loops);
-  void carry(const Carried& carried, Scope* scope);
-  std::vector<int> fold_in_levels(const Nest::Fold& fold, const Point& point, Scope* parent,
-                                  Values range, std::span<const int64_t> levels);
-  void merge_part(const Nest::Fold& fold, const Point& point, const Carried& earlier, Scope* scope);
-  std::vector<int> loop(const Nest::Fold& fold, const Point& point, Scope* parent,
-                        const Values& range, const Carried& carried);
-  void step(const Nest::Fold& fold, const Point& point, Scope* scope);
-  void repair(const Nest::Fold& fold, size_t member, const Point& point);
-  void merge(const Nest::Fold& fold, const Point& point);
-  void combine(const std::vector<Partial*>& partials);
-  void exchange(const std::vector<Partial*>& partials);
-  /// Returns where in shared memory.
-  int64_t reserve(DType type, int64_t count);
+  using Carried = std::vector<std::pair<Value*, Value>>;
   static Hash state_key(const Nest::Fold& fold, size_t member, const Point& point);
-  Partial& state(const Nest::Fold& fold, size_t member, const Point& point);
+  Value& state(const Nest::Fold& fold, size_t member, const Point& point);
+  void for_each_state(const Nest::Fold& fold, size_t member,
+                      const std::function<void(Value& state, const Point&)>& visit);
+  Carried start(const Nest::Fold& fold, Scope* scope, bool loops);
+  void carry(const Carried& carried, Scope* scope);
+  void emit_steps(const TileOp& loop, Scope* parent);
+  void emit_parts(const TileOp& loop, Scope* parent, Values range, size_t levels);
+  void emit_range(const TileOp& loop, Scope* parent, const Values& range, const Carried& carried);
+  void merge_part(const Nest::Fold& fold, const Carried& earlier, Scope* scope);
+  void repair(const Nest::Fold& fold, size_t member);
+  void accumulate(const TileOp& op);
 
-  // buffers.cpp
-  bool is_staged(int axis) const { return nest_.axes[axis].can_stage && schedule_[axis].slots > 1; }
-  Expr place_in(const Layout::Buffer& buffer, const Expr& slot, const Point& point) const;
-  std::string word_at(const Layout::Buffer& buffer, const Expr& place);
-  Value word_of(const Layout::Buffer& buffer, const Point& point);
-  void fill_buffers(int fold_axis, const Expr& step, const Expr& slot, Scope* scope);
-  Value read_buffer(const Layout::Buffer& buffer, const Expr& place);
-  Values read_fragment(const Staged& staged, const Point& point);
-  void multiply_staged(const Nest::Fold& fold, const Layout::Multiplication& product,
-                       const Point& point);
-
-  // products.cpp
-  std::string body_with_channels() const;
-  Values corner(const Window& window, const Expr& along, const Expr& across);
-  Scope* scope_of(int channel);
-  void settle(Scope* scope);
-  void gather(int channel, Scope* scope);
-  Value take(int channel);
-  std::vector<int> end_step(Scope* scope, const Nest::Fold* fold);
-  void declare_sums(const Nest::Fold& fold, size_t member, Scope* scope, bool loops);
-  std::string sum_at(const Nest::Member& member, const Point& point) const;
-  void read_sums(const Nest::Fold& fold, size_t member, const Point& point, Scope* scope);
-  Values pairs(const Term& term, Point point, int axis, int first, int count);
-  std::string fragment(const Nest::Product& product, const Point& point, int depth, int at,
-                       Scope* scope);
-  void multiply(const Nest::Fold& fold, std::span<const size_t> members, const Point& point,
-                Scope* scope);
-  void send(const Term& access, const Window& window, Scope* scope);
-
-  // streams.cpp
-  using Tables = std::vector<std::tuple<const Nest::Fold*, size_t, int64_t>>;
-  void run_stream(int units);
-  std::vector<Expr> tile_starts(const Expr& tile);
-  void fill_slot(Scope* scope);
-  Expr into_slot(const Nest::Rows& whole, const Point& point);
-  Expr parked_row(const Nest::Member& member, const Expr& trip, const Positions& offset) const;
-  /// One register of each thread, and its index in shared memory.
+  // merges.cpp: across lanes and warps.
+  /// One register of each thread, and its place in shared memory.
   struct Share {
     Value part;
-    Expr at;
+    Expr byte;
   };
-  std::vector<Share> fold_lanes(std::vector<Share> shares, Op op, Axes over);
-  void park(const Tables& tables, const Expr& trip, Scope* scope);
-  void finish_round(const Tables& tables, const Expr& first_tile, const Expr& trips, Scope* scope);
+  void merge_lanes(const Nest::Fold& fold, size_t member);
+  Expr table_byte(const Nest::Fold& fold, size_t member, const Expr& column, const Point& point);
+  void share(const TileOp& op, Scope* scope);
+  void share_alike(std::vector<Share> shares, Op op, const Nest::Member& member, Scope* scope);
+  void collect(const Nest::Fold& fold, size_t member, Scope* scope);
 
+  // copies.cpp: into buffers and out of them.
+  /// Null unless the threads read this term from a buffer.
+  const Buffer* buffer_for(const Term& term) const;
+  int number_of(const Buffer& buffer) const {
+    return static_cast<int>(&buffer - layout_.buffers.data());
+  }
+  Value shared_address(DType type, const Expr& byte);
+  int width_in(const Buffer& buffer) const;
+  Value address_in(const Buffer& buffer, const Expr& slot_start, const Point& point);
+  Expr slot_start(const Buffer& buffer);
+  Value read_buffer(const Buffer& buffer, const Point& point);
+  void copy_by_threads(const TileOp& op, Scope* scope);
+  void write_run(const Buffer& buffer, const Expr& slot_start, const Point& point, Scope* scope);
+  Values corner(const Buffer& buffer, const Expr& along, const Expr& across);
+  void gather(const Buffer& buffer, Scope* scope);
+  void copy_by_producers(const Buffer& buffer, Scope* scope);
+  Expr into_stream(const Term& load, const Point& point);
+  void send(const Buffer& buffer, Scope* scope);
+
+  // products.cpp: matrix instructions.
+  std::string sum_at(const Nest::Member& member, const Point& point) const;
+  void read_sums(const Nest::Fold& fold, size_t member, Scope* scope);
+  Values pairs(const Term& term, int axis, int first, int count);
+  Value slot_address(const Buffer& buffer);
+  std::string tile(const Buffer& buffer, int depth);
+  std::string fragment(const Nest::Product& product, int depth, Scope* scope);
+  void contract(const TileOp& op, Scope* scope);
+
+  const TileProgram& program_;
   const Nest& nest_;
-  Schedule schedule_;
+  const Layout& layout_;
   const Target& target_;
-  Layout layout_;
+  Role role_;
   Code code_;
+  Expr thread_, simd_lane_;
+  Tiling tiling_;  ///< The schedule's, except in a Copy and after a Regroup.
   std::vector<Axis> axes_;
-  Expr jobs_ = 1;
-  Expr simd_lane_;
-  int64_t shared_bytes_ = 0;
-  Expr slot_;                                  ///< Of the stream, in units of 16 bytes.
-  std::optional<Value> owns_element_;          ///< Once a round of a stream is being finished.
-  std::unordered_map<Hash, Value> values_;     ///< By term and point.
-  std::unordered_map<Hash, Value> stateful_;   ///< The same, until a fold's state moves on.
-  std::unordered_map<Hash, Partial> running_;  ///< By member, axis and point.
-  std::unordered_map<Hash, Value> previous_;   ///< Likewise.
-  std::map<Hash, Staged> staged_;              ///< By term.
-  std::map<const Layout::Buffer*, int64_t> buffer_starts_;
-  std::map<const Nest::Member*, Sums> sums_;
-  std::map<std::string, Value> taken_;       ///< By the channel and its tile.
-  std::map<Scope*, std::vector<int>> held_;  ///< The channels that each scope takes a slot of.
-  std::set<std::pair<Scope*, int>> used_;    ///< Where a product has been issued on a channel.
-  std::set<int> widths_;                     ///< Of the products.
+  bool is_copying_ = false;
+
+  Shape counts_;  ///< Of the jobs' tiles along each free axis, in the jobs' order.
+  Expr jobs_, job_;
+  Expr round_start_, round_tiles_, tile_in_round_;
+  std::optional<Value> owns_result_;  ///< After a Regroup.
+
+  std::unordered_map<Hash, Value> values_;    ///< By term and point.
+  std::unordered_map<Hash, Value> stateful_;  ///< The same, until a fold's state moves on.
+  std::unordered_map<Hash, Value> running_;   ///< By member, axis and point.
+  std::unordered_map<Hash, Value> previous_;  ///< Likewise.
+  std::map<int, Value> slots_;  ///< By buffer: what its last Take gave, or a mark of its last Copy.
+  std::map<const Nest::Member*, std::string> sums_;  ///< The arrays of the products.
+  std::map<std::string, std::string> functions_;
 };
 
 }  // namespace snell

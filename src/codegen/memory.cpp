@@ -53,7 +53,7 @@ void Emitter::fetch_ahead(const Term& access, const Value& address, int64_t offs
     return;
   const int axis = nest_.job_order.back();
   const auto stride = slope(index_term(access->index[0]), make_axis(axis, nest_.axes[axis].extent));
-  const int64_t tile_bytes = stride.value_or(0) * schedule_[axis].tile() * element_bytes;
+  const int64_t tile_bytes = stride.value_or(0) * tiling_[axis].tile() * element_bytes;
   if (tile_bytes < line_bytes) return;
   const int64_t bytes = (least_bytes + tile_bytes - 1) / tile_bytes * tile_bytes;
   code_.statement(code_.scope_of({address}),
@@ -64,22 +64,20 @@ void Emitter::fetch_ahead(const Term& access, const Value& address, int64_t offs
 Value Emitter::load(const Term& access, const Point& point, Scope* now) {
   const Param& param = nest_.params[access->id];
   const DType type = nest_.element_of(access);
-  const Syntax& syntax = code_.syntax();
   std::string pointer = fmt::format("p{}", access->id);
-  if (type != param.type) pointer = syntax.retyped(name_of(type), pointer);
+  if (type != param.type) pointer = code_.syntax().retyped(name_of(type), pointer);
   const Phase phase = param.constant ? Phase::Independent : Phase::Fetch;
   const auto read = [&](bool simd, const std::string& text, const Values& operands) {
     return now ? code_.snapshot(now, type, simd, text)
                : code_.define(type, simd, text, operands, phase);
   };
   // A constant that no other job reads comes straight from memory, and is not worth caching.
-  Axes unused = 0;
-  for (const int axis : nest_.job_order) unused |= only(axis) & ~nest_.span(access).tile;
-  const bool streams = param.constant && unused == 0 && nest_.pace == Nest::Pace::Jobs;
+  const bool once = param.constant && (nest_.free_axes() & ~nest_.span(access).tile) == 0 &&
+                    !layout_.streams() && !program_.schedule.hosted;
   Run run = find_run(access, point);
-  if (const auto rows = nest_.streamed.find(access->hash); rows != nest_.streamed.end()) {
-    pointer = syntax.retyped(name_of(type), "shared");
-    run.offset = run.offset + into_slot(rows->second, point);
+  if (buffer_for(access)) {
+    pointer = code_.syntax().retyped(name_of(type), "shared");
+    run.offset = run.offset + into_stream(access, point);
   }
   if (code_.is_simd(run.offset)) {
     const Value offsets = code_.index(run.offset);
@@ -88,7 +86,7 @@ Value Emitter::load(const Term& access, const Point& point, Scope* now) {
   const int element = target_.lanes_are_threads && run.width > 1 ? point[run.axis] % run.width : 0;
   const Value address = code_.address(type, pointer, run.offset + (now ? element : 0));
   if (run.width > 1 && !target_.lanes_are_threads) {
-    if (streams) fetch_ahead(access, address, offset_of(run.offset));
+    if (once) fetch_ahead(access, address, offset_of(run.offset));
     // Lanes past the extent may hold anything that is in the tensor.
     const Expr end = numel(param.shape) / static_cast<int64_t>(size_of(type) / size_of(param.type));
     const Value count = provably_less(run.offset + target_.lanes - 1, end)
@@ -97,14 +95,30 @@ Value Emitter::load(const Term& access, const Point& point, Scope* now) {
     return read(true, fmt::format("load_lanes({}, {})", address.text, count.text),
                 {address, count});
   }
-  if (run.width == 1 || now)
-    return read(false, syntax.load(name_of(type), address.text), {address});
-  const std::string text =
-      syntax.load_pack(run.width, streams, address.text, run.width * size_of(type));
+  if (now) return read(false, code_.syntax().load(name_of(type), address.text), {address});
+  return load_element(type, address, element, run.width, phase, once);
+}
+
+/// One of `width` adjacent elements that a thread loads together.
+Value Emitter::load_element(DType type, const Value& address, int element, int width, Phase phase,
+                            bool once) {
+  const Syntax& syntax = code_.syntax();
+  if (width == 1)
+    return code_.define(type, false, syntax.load(name_of(type), address.text), {address}, phase);
+  const std::string text = syntax.load_pack(width, once, address.text, width * size_of(type));
   Value result = code_.name(syntax.pack_type(), {.type = type, .phase = phase}, text, {address});
-  result.part = fmt::format("{}, {}", result.text, element);
-  result.text = syntax.part(name_of(type), result.part);
+  std::tie(result.pack, result.element, result.pack_width) =
+      std::tuple(result.text, element, width);
+  result.text = syntax.part(name_of(type), result.pack, element);
   return result;
+}
+
+/// The statement that stores adjacent elements.
+std::string Emitter::store_elements(const Value& address, const Values& values) const {
+  const DType type = values[0].type;
+  if (values.size() == 1) return code_.syntax().store(name_of(type), address.text, values[0].text);
+  return code_.syntax().store_pack(name_of(type), values.size() * size_of(type), address.text,
+                                   list(values));
 }
 
 /// Folds `element` into a total that the loop of `scope` carries, and returns the new total. A long
@@ -165,14 +179,16 @@ Value Emitter::stored_value(const Term& access, const Point& point, Scope* scope
 }
 
 void Emitter::store_all(const Term& access, Scope* scope) {
-  if (nest_.outlet && schedule_[nest_.columns].slots > 1) return send(access, *nest_.outlet, scope);
+  for (const Layout::Buffer& buffer : layout_.buffers) {
+    if (same(buffer.operand->term, access)) return send(buffer, scope);
+  }
   // A load cannot pass a store, so values are made some way ahead of theirs.
   constexpr size_t ahead = 32;
   std::vector<Point> all;
   for_each_point(nest_.span(access).tile, Point(axes_.size()),
                  [&](const Point& point) { all.push_back(point); });
   for (size_t i = 0; i < all.size(); i++) {
-    for (size_t k = i; nest_.rows >= 0 && i % ahead == 0 && k < std::min(i + ahead, all.size());
+    for (size_t k = i; nest_.instruction && i % ahead == 0 && k < std::min(i + ahead, all.size());
          k++)
       value(access->operands[0], all[k]);
     store(access, all[i], scope);
@@ -194,13 +210,11 @@ void Emitter::store(const Term& access, const Point& point, Scope* scope) {
     values.push_back(stored_value(access, at, scope));
   }
   std::optional<Value> guard = leads(axes, axes);
-  const auto require = [&](const std::optional<Value>& more) {
-    if (more) guard = guard ? code_.infix(*guard, "&", *more) : *more;
-  };
+  const auto require = [&](const std::optional<Value>& more) { guard = both(guard, more); };
   if (!is_number(condition, 1)) require(value(condition, point));
   // One of several stores may lack an axis that the others have.
   for (const int axis : nest_.job_order) {
-    if ((axes & only(axis)) == 0) require(less(axes_[axis].tile_start, 1));
+    if ((axes & only(axis)) == 0) require(less(axes_[axis].tile_start + axes_[axis].start, 1));
   }
   const bool in_lanes = run.width > 1 && !packs;
   for_each_axis(axes, [&](int axis) {
@@ -209,21 +223,17 @@ void Emitter::store(const Term& access, const Point& point, Scope* scope) {
   });
 
   const std::string pointer = fmt::format("p{}", access->id);
-  const std::string list = snell::list(values);
   if (values[0].simd && !in_lanes) {
     const Value mask = code_.broadcast(guard.value_or(code_.integer(DType::Bool, 1)));
     return code_.statement(
         scope, fmt::format("scatter({}, {}, {}, {});", pointer,
-                           code_.broadcast(code_.index(run.offset)).text, list, mask.text));
+                           code_.broadcast(code_.index(run.offset)).text, list(values), mask.text));
   }
-  const DType type = nest_.params[access->id].type;
-  const std::string address = code_.address(type, pointer, run.offset).text;
-  const std::string text =
-      in_lanes ? fmt::format("store_lanes({}, {}, {});", address, list,
-                             lanes_in_range(run.axis, point).text)
-      : packs  ? code_.syntax().store_pack(name_of(type), run.width * size_of(type), address, list)
-               : code_.syntax().store(name_of(type), address, list);
-  code_.statement(scope, guard ? fmt::format("if ({}) {}", guard->text, text) : text);
+  const Value address = code_.address(values[0].type, pointer, run.offset);
+  code_.statement(scope, guard,
+                  in_lanes ? fmt::format("store_lanes({}, {}, {});", address.text, list(values),
+                                         lanes_in_range(run.axis, point).text)
+                           : store_elements(address, values));
 }
 
 }  // namespace snell

@@ -27,73 +27,116 @@ int symbol_count(const Nest& nest) {
 }
 
 /// The nests of a part's stages.
-std::vector<const Nest*> nests_of(const Scheduled& part) {
-  std::vector<const Nest*> nests = {part.nest};
-  for (const Scheduled& stage : part.earlier) nests.push_back(stage.nest);
+std::vector<const Nest*> nests_of(const Part& part) {
+  std::vector<const Nest*> nests = {&part.program.nest};
+  for (const TileProgram& stage : part.hosted) nests.push_back(&stage.nest);
   return nests;
 }
 
-double typical_jobs(const Scheduled& part) {
+double typical_jobs(const TileProgram& program) {
   double jobs = 1;
-  for (const int id : part.nest->job_order) {
-    const Nest::Axis& axis = part.nest->axes[id];
-    const int64_t each = part.schedule[id].tile() * part.schedule[id].serial;
+  for (const int id : program.nest.job_order) {
+    const Nest::Axis& axis = program.nest.axes[id];
+    const int64_t each = program.schedule[id].tile() * program.schedule[id].serial;
     const int64_t count = axis.ordered ? 1 : (axis.length + each - 1) / each;
     jobs *= static_cast<double>(count);
   }
   return jobs;
 }
 
-std::string body_of(const Scheduled& part, const Emitter& emitter, const Target& target) {
-  if (part.nest->pace == Nest::Pace::Jobs) return emitter.body();
-  std::string earlier;
-  for (const Scheduled& stage : part.earlier) {
-    earlier += fmt::format("  // {}\n  [&] {{\n{}  }}();\n  barrier();\n",
-                           to_string(*stage.nest, stage.schedule),
-                           Emitter(*stage.nest, stage.schedule, target).body());
-  }
-  return emitter.body_with_stream(earlier);
-}
-
-/// Streamed parts divide the units by the bytes that they read.
-std::vector<int> share_units(const std::vector<Scheduled>& parts, const Target& target) {
-  std::vector<double> bytes;
-  for (const Scheduled& part : parts) {
-    const Layout layout = lay_out(*part.nest, part.schedule, target);
-    bytes.push_back(static_cast<double>(layout.tiles * layout.slot_bytes));
-  }
+/// Streams divide the units by the bytes that they read. Any other part has them all.
+std::vector<int> share_units(const std::vector<Part>& parts, const Target& target) {
+  if (!parts[0].program.layout.streams()) return std::vector(parts.size(), target.units);
+  const auto bytes = [&](size_t i) {
+    const Layout& layout = parts[i].program.layout;
+    return static_cast<double>(layout.tiles * layout.buffers[0].slot_bytes);
+  };
   std::vector<int> units(parts.size(), 1);
   for (auto given = std::ssize(parts); given < target.units; given++) {
     size_t neediest = 0;
     for (size_t i = 0; i < parts.size(); i++)
-      neediest = bytes[i] * units[neediest] > bytes[neediest] * units[i] ? i : neediest;
+      neediest = bytes(i) * units[neediest] > bytes(neediest) * units[i] ? i : neediest;
     units[neediest]++;
   }
   return units;
 }
 
-/// The function for one nest, and the call of it.
-std::pair<std::string, std::string> write_part(size_t number, const Scheduled& part,
-                                               const Emitter& emitter, const std::string& job,
-                                               int first_address, int symbols, const Syntax& syntax,
-                                               const Target& target) {
-  const Nest& nest = *part.nest;
-  const std::string_view job_type = name_of(index_type(2 * emitter.jobs()));
-  std::string declared = fmt::format("{} job, i32 thread{}", job_type, syntax.shared_parameter());
-  std::string passed = fmt::format("{}({}), thread{}", job_type, job, syntax.shared_argument());
-  if (nest.rows >= 0) {
-    declared += fmt::format(", {} jobs, const CopyMap* maps", job_type);
-    passed += ", jobs, reinterpret_cast<const CopyMap*>(arguments.at)";
+/// The prelude's object for a ring.
+std::string declare_ring(const Layout& layout, size_t number, const Target& target) {
+  const Layout::Buffer& ring = layout.buffers[number];
+  if (ring.mover == Layout::Mover::Stream) {
+    const int64_t in_flight = (target.streams.flight_bytes + ring.slot_bytes / 2) / ring.slot_bytes;
+    return fmt::format("  Stream<{}, {}, {}, {}> c{}(shared, {}, thread, {});\n", ring.slots,
+                       ring.slot_bytes, layout.row_copies.size(), std::max<int64_t>(in_flight, 2),
+                       number, ring.offset, layout.warps);
+  }
+  if (ring.operand->use == Nest::Operand::Use::Result)
+    return fmt::format("  Outlet c{}(base + {} + warp * {}, thread);\n", number, ring.offset,
+                       2 * ring.pitch);
+  return fmt::format("  Ring<{}, {}, {}, {}, {}> c{}(base + {}, base + {}, thread, {});\n",
+                     ring.slots, ring.slot_bytes / ring.pitch, ring.pitch / Rings::panel_bytes,
+                     size_of(ring.moved_type()), ring.mover == Layout::Mover::Gather, number,
+                     ring.offset, ring.barriers, layout.warps);
+}
+
+/// The declarations, the producers' code if there are any, and the consumers'.
+std::string body_of(const Part& part, const Emitter& consumers, const Target& target, int units) {
+  const TileProgram& program = part.program;
+  const Layout& layout = program.layout;
+  std::string text;
+  if (layout.has_rings() || program.nest.instruction)
+    text += "  const u32 base = shared_address(shared);\n  const i32 warp = warp_number(thread);\n";
+  if (layout.producer_warps == 0)
+    return text + consumers.code().text(
+                      target.lanes_are_threads ? "  wait_for_earlier_launches();\n" : "");
+  for (const auto& [param, offset] : layout.temporaries) {
+    text += fmt::format("  {0}* p{1} = ({0}*)(shared + {2});\n",
+                        name_of(program.nest.params[param].type), param, offset);
+  }
+  for_each_axis(program.rings(), [&](int number) { text += declare_ring(layout, number, target); });
+  const std::string producers =
+      Emitter(program, target, units, Emitter::Role::Producer).code().text();
+  if (layout.streams()) {
+    std::string hosted;
+    for (const TileProgram& stage : part.hosted) {
+      verify(stage, target);
+      hosted += fmt::format(
+          "  // {}\n  [&] {{\n{}  }}();\n  barrier();\n", to_string(stage.nest, stage.schedule),
+          Emitter(stage, target, 1).code().text("  wait_for_earlier_launches();\n"));
+    }
+    return text + fmt::format("  if (thread >= {}) {{\n{}  return;\n  }}\n{}", consumers.threads(),
+                              producers, consumers.code().text(hosted + "  c0.wait();\n"));
+  }
+  const auto trade = [&](int own, int others) {
+    return own == others ? "" : fmt::format("  keep_registers<{}, {}>();\n", own, others);
+  };
+  return text + fmt::format(
+                    "  start_rings();\n  if (warp >= {}) {{\n{}  if (warp >= {}) return;\n{}  }} "
+                    "else {{\n{}{}  }}\n  finish_copies();\n",
+                    layout.warps, trade(layout.producer_registers, layout.registers),
+                    layout.warps + (layout.gathers() ? layout.producer_warps : 1), producers,
+                    trade(layout.registers, layout.producer_registers), consumers.code().text(""));
+}
+
+/// The head of a part's function, and the call of it.
+std::pair<std::string, std::string> signature_of(size_t number, const Part& part, DType job_type,
+                                                 const std::string& job, int first_address,
+                                                 int symbols, const Syntax& syntax) {
+  const Nest& nest = part.program.nest;
+  std::string declared =
+      fmt::format("{} job, i32 thread{}", name_of(job_type), syntax.shared_parameter());
+  std::string passed =
+      fmt::format("{}({}), thread{}", name_of(job_type), job, syntax.shared_argument());
+  if (part.program.layout.has_rings()) {
+    declared += ", const CopyMap* maps";
+    passed += ", reinterpret_cast<const CopyMap*>(arguments.at)";
   }
   std::set<int> used;
   for (const Nest* stage : nests_of(part)) {
-    walk(stage->root, [&](const Term& t) {
-      if ((t->kind == Kind::Load || t->kind == Kind::Store) && !nest.locals.contains(t->id))
-        used.insert(t->id);
-      return true;
-    });
+    for (const Nest::Access& access : stage->accesses) used.insert(access.term->id);
   }
   for (const int param : used) {
+    if (part.program.layout.temporaries.contains(param)) continue;
     const std::string_view type = name_of(nest.params[param].type);
     declared += fmt::format(", {} p{}", syntax.parameter_type(type), param);
     passed +=
@@ -103,24 +146,24 @@ std::pair<std::string, std::string> write_part(size_t number, const Scheduled& p
     declared += fmt::format(", i64 n{}", symbol);
     passed += fmt::format(", n{}", symbol);
   }
-  return {
-      fmt::format("// {}\n{}FUNCTION void part{}({}) {{\n{}}}\n\n", to_string(nest, part.schedule),
-                  emitter.instructions(), number, declared, body_of(part, emitter, target)),
-      fmt::format("part{}({})", number, passed)};
+  return {fmt::format("FUNCTION void part{}({})", number, declared),
+          fmt::format("part{}({})", number, passed)};
 }
 
-void add_channels(Source& source, const Scheduled& part, const Emitter& emitter,
-                  const Target& target) {
-  const Nest& nest = *part.nest;
-  const auto add = [&](const Window& window, int box_rows) {
-    source.maps.push_back({part.arguments[window.access->id], box_rows, extent_of(window.along),
-                           extent_of(window.across), window.stride, nest.operands});
-  };
-  for (size_t i = 0; i < nest.channels.size(); i++)
-    add(nest.channels[i].window, emitter.layout().rings[i].rows);
-  if (nest.outlet) add(*nest.outlet, 2 * MatrixUnit::row_lanes);
-  source.shared_bytes = static_cast<int>(emitter.layout().shared_bytes);
-  source.threads = emitter.threads() + MatrixUnit::warps * target.lanes;
+/// One for each buffer. Those that the copy engine does not fill get a map that is never used.
+std::vector<Source::Map> maps_of(const Part& part) {
+  std::vector<Source::Map> maps;
+  for (const Layout::Buffer& buffer : part.program.layout.buffers) {
+    if (!buffer.is_ring()) {
+      maps.push_back({0, 1, 1, 1, 1, DType::U8});
+      continue;
+    }
+    const Window& window = buffer.operand->window.value();
+    maps.push_back({part.arguments[window.access->id], buffer.pitch / Rings::panel_bytes,
+                    extent_of(window.along) * buffer.moved_words(), extent_of(window.across),
+                    window.stride * buffer.moved_words(), buffer.moved_type()});
+  }
+  return maps;
 }
 
 }  // namespace
@@ -137,62 +180,64 @@ Grid Source::grid(std::span<const int64_t> symbols) const {
   return grid;
 }
 
-bool can_share_launch(const std::vector<Scheduled>& parts, const Target& target) {
+bool can_share_launch(const std::vector<Part>& parts, const Target& target) {
   constexpr double most_waves = 2;
   int most_warps = 0;
-  for (const Scheduled& part : parts)
-    most_warps = std::max(most_warps, lay_out(*part.nest, part.schedule, target).warps);
-  return std::ranges::all_of(parts, [&](const Scheduled& part) {
-    const Layout layout = lay_out(*part.nest, part.schedule, target);
+  for (const Part& part : parts) most_warps = std::max(most_warps, part.program.layout.warps);
+  return std::ranges::all_of(parts, [&](const Part& part) {
+    const Layout& layout = part.program.layout;
+    if (layout.has_rings() || part.program.nest.instruction) return false;
     if (layout.warps < most_warps && target.whole_barriers && layout.shared_bytes > 0) return false;
     // Idle warps take the room of other jobs.
-    const double waves = typical_jobs(part) * most_warps / (target.units * target.resident_warps);
+    const double waves =
+        typical_jobs(part.program) * most_warps / (target.units * target.resident_warps);
     return 2 * layout.warps > most_warps || waves <= most_waves;
   });
 }
 
-Source generate(const std::vector<Scheduled>& parts, int addresses, const Target& target) {
+Source generate(const std::vector<Part>& parts, int addresses, const Target& target) {
   int symbols = 0;
-  for (const Scheduled& part : parts) {
+  for (const Part& part : parts) {
+    if (const char* problem = part.program.layout.problem)
+      fail("the schedule '{}' is not legal: {}",
+           to_string(part.program.nest, part.program.schedule), problem);
+    verify(part.program, target);
     for (const Nest* nest : nests_of(part)) symbols = std::max(symbols, symbol_count(*nest));
   }
-  const bool streams = parts[0].nest->pace == Nest::Pace::Streamed;
-  const std::vector<int> units =
-      streams ? share_units(parts, target) : std::vector(parts.size(), 1);
+  const Layout& first = parts[0].program.layout;
+  const int producers = first.producer_warps * target.lanes;
+  const std::vector<int> units = share_units(parts, target);
   // A launch beside a stream may be given idle jobs, to take the same room on every unit.
-  const bool may_idle = target.stream.shared_bytes > 0 && parts[0].nest->rows < 0;
+  const bool may_idle = target.streams.shared_bytes > 0 && !first.has_rings();
   Source source;
-  if (streams) {
-    source.threads = (StreamUnit::warps + 1) * target.lanes;
-    source.shared_bytes = target.stream.shared_bytes;
-    source.text = fmt::format("#define barrier barrier_among<{}>\n", source.threads - target.lanes);
+  if (first.has_rings()) source.maps = maps_of(parts[0]);
+  if (producers > 0) {
+    source.shared_bytes =
+        first.streams() ? target.streams.shared_bytes : static_cast<int>(first.shared_bytes);
+    source.text = fmt::format("#define barrier barrier_among<{}>\n", first.warps * target.lanes);
   }
-  int first_address = 0;
+  const int first_address = 16 * static_cast<int>(source.maps.size());
   int64_t shared_bytes = 16;
   Code entry(target.syntax, false);
   const Syntax& syntax = entry.syntax();
   for (size_t i = 0; i < parts.size(); i++) {
-    const Emitter emitter(*parts[i].nest, parts[i].schedule, target, units[i]);
-    if (parts[i].nest->rows >= 0) {
-      add_channels(source, parts[i], emitter, target);
-      first_address = 16 * static_cast<int>(source.maps.size());
-      entry.statement(entry.root(),
-                      fmt::format("const i64 jobs = {};", entry.index(emitter.jobs()).text));
-    }
-    const auto [function, call] =
-        write_part(i, parts[i], emitter, "job - " + entry.index(source.jobs).text, first_address,
-                   symbols, syntax, target);
-    source.text += function;
-    source.jobs = source.jobs +
-                  (emitter.is_persistent() ? min(emitter.jobs(), target.units) : emitter.jobs());
-    source.threads = std::max(source.threads, emitter.threads());
-    shared_bytes = std::max(shared_bytes, emitter.shared_bytes());
-    entry.statement(entry.root(),
-                    parts.size() == 1 && !may_idle
-                        ? call + ";"
-                        : fmt::format("if (job < {}) {{ if (thread < {}) {}; return; }}",
-                                      entry.index(source.jobs).text,
-                                      streams ? source.threads : emitter.threads(), call));
+    const TileProgram& program = parts[i].program;
+    const Emitter emitter(program, target, units[i]);
+    const auto [head, call] =
+        signature_of(i, parts[i], index_type(2 * emitter.jobs()),
+                     "job - " + entry.index(source.jobs).text, first_address, symbols, syntax);
+    source.text += join(emitter.functions(), "", [](const auto& entry) { return entry.second; });
+    source.text += fmt::format("// {}\n{} {{\n{}}}\n\n", to_string(program.nest, program.schedule),
+                               head, body_of(parts[i], emitter, target, units[i]));
+    source.jobs = source.jobs + emitter.jobs();
+    source.threads = std::max(source.threads, emitter.threads() + producers);
+    shared_bytes = std::max(shared_bytes, program.layout.shared_bytes);
+    entry.statement(
+        entry.root(),
+        parts.size() == 1 && !may_idle
+            ? call + ";"
+            : fmt::format("if (job < {}) {{ if (thread < {}) {}; return; }}",
+                          entry.index(source.jobs).text, emitter.threads() + producers, call));
   }
   if (may_idle) entry.statement(entry.root(), "wait_for_earlier_launches();");
   const int first_symbol = first_address + addresses;
@@ -202,10 +247,10 @@ Source generate(const std::vector<Scheduled>& parts, int addresses, const Target
         fmt::format("  const i64 n{} = i64({});\n", symbol, syntax.argument(first_symbol + symbol));
   source.text += entry.text() + "}\n\n";
   const bool is_alone = may_idle && source.jobs.max() <= target.units;
-  source.text += streams               ? fmt::format("ENTRY_WITH_STREAM({})\n", source.threads)
-                 : source.maps.empty() ? fmt::format("ENTRY{}({}, {})\n", is_alone ? "_ALONE" : "",
-                                                     source.threads, shared_bytes)
-                                       : fmt::format("ENTRY_WITH_CHANNELS({})\n", source.threads);
+  source.text += producers > 0 ? fmt::format("ENTRY_WITH_{}({})\n",
+                                             first.streams() ? "STREAM" : "RINGS", source.threads)
+                               : fmt::format("ENTRY{}({}, {})\n", is_alone ? "_ALONE" : "",
+                                             source.threads, shared_bytes);
   return source;
 }
 

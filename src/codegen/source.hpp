@@ -1,15 +1,14 @@
 // The text of one launch: a function for each of its nests, and an entry point that hands out jobs.
 #pragma once
 
-#include "schedule/schedule.hpp"
+#include "tile/program.hpp"
 
 namespace snell {
 
-struct Scheduled {
-  const Nest* nest;
-  Schedule schedule;
-  std::vector<int> arguments;      ///< For each parameter, which of the launch's addresses it is.
-  std::vector<Scheduled> earlier;  ///< The other stages, if it is streamed.
+struct Part {
+  TileProgram program;
+  std::vector<int> arguments;       ///< For each parameter, which of the launch's addresses it is.
+  std::vector<TileProgram> hosted;  ///< The earlier stages that each of its jobs runs first.
 };
 
 struct Source {
@@ -29,10 +28,10 @@ struct Source {
 };
 
 /// A launch has the threads of its widest part, and in the others the surplus ones leave at once.
-bool can_share_launch(const std::vector<Scheduled>& parts, const Target& target);
+/// A part with matrix instructions or with rings goes alone, but streams may go with each other.
+bool can_share_launch(const std::vector<Part>& parts, const Target& target);
 
-/// The launch takes `addresses` addresses, and then the symbols' values. A nest with matrix
-/// instructions must be the only part, and streamed ones go only with each other.
-Source generate(const std::vector<Scheduled>& parts, int addresses, const Target& target);
+/// The launch takes `addresses` addresses, and then the symbols' values.
+Source generate(const std::vector<Part>& parts, int addresses, const Target& target);
 
 }  // namespace snell

@@ -50,7 +50,8 @@ void check_types(const Graph& graph, const Device& device) {
 }
 
 std::vector<std::string> checked_rules(const std::set<std::string>& names) {
-  const std::vector<std::string_view> known = rule_names();
+  std::vector<std::string_view> known = rule_names();
+  known.emplace_back("stream");
   for (const std::string& name : names) {
     if (std::ranges::find(known, name) == known.end())
       fail("'{}' is not one of the rules: {}", name, join(known, ", "));
@@ -60,11 +61,12 @@ std::vector<std::string> checked_rules(const std::set<std::string>& names) {
 
 Target target_for(const Device& device, const CompileOptions& options) {
   Target target = device.backend()->target();
-  target.matrix.rounds_f32 = options.tf32;
+  target.allows_tf32 = options.tf32;
   if (options.activation_bits != 0 && options.activation_bits != 8 && options.activation_bits != 16)
     fail("activation_bits must be 0, 8 or 16, not {}", options.activation_bits);
   target.dots.digits = options.activation_bits / 8;
   target.rules_off = checked_rules(options.steering.rules_off);
+  if (options.steering.rules_off.contains("stream")) target.streams = {};
   return target;
 }
 
@@ -74,7 +76,7 @@ std::string subject_of_notes(const Graph& graph, const Target& target) {
   std::error_code ignored;
   const auto built = std::filesystem::last_write_time(own_executable(), ignored);
   return fmt::format("{} {} {} {} {}\n{}", built.time_since_epoch().count(), target.kind,
-                     target.matrix.rounds_f32, target.dots.digits, join(target.rules_off, " "),
+                     target.allows_tf32, target.dots.digits, join(target.rules_off, " "),
                      graph.str());
 }
 

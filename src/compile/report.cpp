@@ -51,9 +51,10 @@ void add_limits(Report& report, const Target& target) {
   const double unit_cycles = target.units / target.cycle_seconds;
   report.bandwidth = target.bandwidth;
   report.plain_rate = 2 * target.lanes * target.issue_rate * unit_cycles;
-  report.product_rate = target.matrix.rate > 0 ? 2 * target.matrix.rate * unit_cycles
-                        : target.dots.exist    ? 4 * report.plain_rate
-                                               : 0;
+  const Instruction* halves = target.instruction_for(DType::F16);
+  report.product_rate = halves              ? 2 * halves->rate * unit_cycles
+                        : target.dots.exist ? 4 * report.plain_rate
+                                            : 0;
 }
 
 KernelReport describe(const Step& step, const Selection& selection, Space& space,
@@ -72,6 +73,8 @@ KernelReport describe(const Step& step, const Selection& selection, Space& space
     for (size_t stage = 0; stage < form.stages.size(); stage++) {
       kernel.terms += to_string(form.stages[stage]);
       const Nest nest(form, stage);
+      if (const auto& stages = selection.candidate[k].stages; !stages.empty())
+        kernel.tiles += to_string(lower(nest, stages[stage], target));
       kernel.bytes += touched_bytes(nest);
       kernel.operations += count_operations(nest);
       kernel.work_varies |= has_bound_from_data(nest);
@@ -130,7 +133,7 @@ std::string Report::str(bool with_source) const {
                         1e6 * kernel.limit_seconds);
     if (kernel.deviation)
       text += fmt::format("  error:    {:.1e} against f64\n", *kernel.deviation);
-    text += (with_source ? kernel.source : "") + "\n";
+    text += kernel.tiles + (with_source ? kernel.source : "") + "\n";
   }
   return text +
          fmt::format("{} launches of {} kernels: {:.1f} µs, with {} bytes of intermediates\n",

@@ -4,12 +4,14 @@
 #include <cmath>
 #include <numeric>
 #include <unordered_set>
+#include <utility>
 
 namespace snell {
 namespace {
 
 using Span = Nest::Span;
 using Role = Nest::Role;
+using Use = Nest::Operand::Use;
 
 Nest::Addends addends_of(const Loop& loop) {
   using enum Nest::Addends;
@@ -32,19 +34,20 @@ class Analysis {
  public:
   Analysis(Nest& nest, int64_t bounded_length) : nest_(nest), bounded_length_(bounded_length) {
     for (const Expr& axis : nest.root->axes) add_axis(extent_of(axis));
-    if (nest.rows >= 0) nest.axes[nest.rows].role = Role::Rows;
+    nest.job_order.resize(nest.axes.size());
+    if (nest.instruction) nest.axes[nest.rows].role = Role::Rows;
     for (const Term& store : nest.root->operands) {
+      add_operands(nest, store->operands[0], axes_of(store));
       visit(store);
       for_each_axis(axes_in(store->index.back()),
                     [&](int axis) { nest.axes[axis].ordered = true; });
     }
     nest.work.assign(work_.begin(), work_.end());
-    for (const auto& [hash, users] : users_) {
-      const Span& own = nest.spans.at(hash);
-      if (users.spread != own.spread) nest.reused.emplace_back(own, users);
+    for (const auto& [hash, reuse] : reuses_) {
+      if (reuse.users.spread != reuse.span.spread) nest.reused.push_back(reuse);
     }
     order_axes();
-    if (nest.rows >= 0) arrange_for_products();
+    if (nest.instruction) arrange_for_products();
   }
 
  private:
@@ -63,14 +66,21 @@ class Analysis {
   }
 
   void add_work(const Span& span, double cost) {
-    work_[span] += cost;
+    work_[{span, operand_}] += cost;
+    // A product's right operand is never spread over the threads as the schedule says.
+    if (operand_ >= 0 && nest_.operands[operand_].use == Use::Right) return;
     for_each_axis(span.spread, [&](int axis) { nest_.axes[axis].meets |= span.spread; });
   }
 
   Span visit(const Term& term) {
     if (const auto found = nest_.spans.find(term->hash); found != nest_.spans.end())
       return found->second;
-    return nest_.spans[term->hash] = analyse(term);
+    const int outer = operand_;
+    const auto own = nest_.scalar_operands.find(term->hash);
+    if (outer < 0 && own != nest_.scalar_operands.end()) operand_ = own->second;
+    const Span span = analyse(term);
+    operand_ = outer;
+    return nest_.spans[term->hash] = span;
   }
 
   Span analyse(const Term& term) {
@@ -86,7 +96,9 @@ class Analysis {
     for (const Term& child : term->loaded) span = span | visit(child);
     for (const Term& child : term->operands) span = span | visit(child);
     for (const Term& child : term->operands) {
-      if (child->kind != Kind::Literal) users_[child->hash] = users_[child->hash] | span;
+      if (child->kind == Kind::Literal) continue;
+      Nest::Reuse& reuse = reuses_[child->hash];
+      reuse = {visit(child), reuse.users | span, operand_};
     }
     nest_.has_dots |= is_map(term, Op::Dot);
     add_work(span, term->kind == Kind::Map ? cost_of(term) : term->kind == Kind::Index ? 1 : 0);
@@ -96,7 +108,7 @@ class Analysis {
 
   double cost_of(const Term& map) const {
     // Beside products, the costly functions have quick instructions.
-    if (nest_.rows >= 0 && is_float(map->type) && map->op != Op::Cast)
+    if (nest_.instruction && is_float(map->type) && map->op != Op::Cast)
       return std::min(info(map->op).cost, map->op == Op::Div ? 1 : 4);
     if (is_map(map, Op::Dot) && map->operands[1]->type == DType::U64) return 2;
     const bool converts =
@@ -108,20 +120,23 @@ class Analysis {
     if (const auto found = nest_.folds.find(closed->hash); found != nest_.folds.end())
       return found->second;
     const int axis = add_axis(extent_of(closed->index[0]));
-    Nest::Fold fold{open(closed, axis), {}};
+    Nest::Fold fold{open(closed, axis), axis};
     describe_axis(nest_.axes[axis], closed, fold.loop);
     fold.addends = addends_of(fold.loop);
-    for (const auto& [comparison, inside] : end_masks(fold.loop))
+    for (const auto& [comparison, inside] : end_masks(fold.loop)) {
       nest_.masks[comparison] = {axis, inside};
-    const auto found = nest_.rows < 0
-                           ? std::vector<std::optional<Contraction>>(fold.loop.members.size())
-                           : contractions(fold.loop, variable(nest_.rows));
+      fold.has_masks = true;
+    }
+    const auto found = nest_.instruction
+                           ? contractions(fold.loop, variable(nest_.rows), nest_.instruction->sum)
+                           : std::vector<std::optional<Contraction>>(fold.loop.members.size());
     const std::vector<Term> factors = defer_factors(fold.loop, found);
     for (const Term& member : fold.loop.members) {
       const size_t k = fold.members.size();
       if (const auto& contraction = found[k]) {
         add_product(fold, *contraction);
       } else {
+        add_operands(nest_, member->operands[0], axes_of(member->operands[0]) | only(axis));
         const Span body = visit(member->operands[0]) | Span{only(axis), only(axis)};
         const Axes inherited =
             factors[k] ? open_fold(factors[k]->operands[0]).members[factors[k]->id].over : 0;
@@ -147,21 +162,12 @@ class Analysis {
 
   Expr variable(int axis) const { return nest_.variable(axis); }
 
-  static Axes axes_of(const Term& term) {
-    Axes axes = 0;
-    for (const Expr& axis : term->axes) axes |= only(id_of(axis));
-    return axes;
-  }
-
   void add_product(Nest::Fold& fold, const Contraction& contraction) {
     const Expr& depth = fold.loop.axis;
-    Nest::Product product{id_of(contraction.columns)};
-
-    product.left_channel = add_channel(contraction.left, variable(nest_.rows), depth);
-    if (product.left_channel < 0) add_work(visit(product.left = contraction.left), 0.5);
-    product.right_channel = add_channel(contraction.right, contraction.columns, depth);
-    ensure(product.right_channel >= 0, "a product's right operand is no window");
-
+    const Nest::Product product{
+        id_of(contraction.columns),
+        add_side(contraction.left, Use::Left, variable(nest_.rows), depth),
+        add_side(contraction.right, Use::Right, contraction.columns, depth)};
     const Axes axes =
         (axes_of(contraction.left) | axes_of(contraction.right)) & ~only(id_of(depth));
     add_work({axes, axes}, 0);
@@ -175,20 +181,22 @@ class Analysis {
     fold.has_products = true;
   }
 
-  int add_channel(const Term& operand, const Expr& own, const Expr& depth) {
-    const auto window = operand_window(operand, nest_.operands, own, depth);
-    if (!window) return -1;
+  /// Returns the operand's number.
+  int add_side(const Term& term, Use use, const Expr& own, const Expr& depth) {
     const auto [entry, is_new] =
-        channels_.try_emplace(mix(operand->hash, hash(window->across)), nest_.channels.size());
-    if (!is_new) {
-      nest_.channels[entry->second].users++;
-      return entry->second;
+        sides_.try_emplace(hash_of(term->hash, hash(own), hash(depth)), nest_.operands.size());
+    if (is_new) {
+      const Instruction& instruction = *nest_.instruction;
+      Nest::Operand operand{term, use, axes_of(term), 0, id_of(own), id_of(depth)};
+      operand.window = operand_window(term, own, depth, instruction);
+      if (!term->stateful && term->height == 0)
+        operand.copied = uncast(term)->type == instruction.operand ? uncast(term) : term;
+      const int outer = std::exchange(operand_, operand.copied ? entry->second : -1);
+      nest_.operands.push_back(std::move(operand));
+      add_work(visit(term), 0.5);
+      operand_ = outer;
     }
-    const Axes axes = axes_of(operand);
-    nest_.channels.push_back({*window, axes});
-    nest_.gathers |= window->gathered;
-    add_access(window->access, {axes, axes});
-    nest_.accesses.back().by_channel = true;
+    nest_.operands[entry->second].products++;
     return entry->second;
   }
 
@@ -204,22 +212,11 @@ class Analysis {
     std::ranges::sort(nest_.job_order, {}, [&](int axis) {
       return axis == nest_.rows ? max_axes + 1 : axis == nest_.columns ? max_axes : axis;
     });
-
-    const Term& store = nest_.root->operands[0];
-    const bool is_plain = store->write == Write::Set && is_number(store->operands[1], 1);
-    const DType type = nest_.params[store->id].type;
-    if (nest_.columns < 0 || !is_plain || type != nest_.operands || size_of(type) != 2) return;
-    // Other results leave directly, so they have to be small.
-    for (const Term& other : std::span(nest_.root->operands).subspan(1)) {
-      if (depends_on(other, variable(nest_.columns))) return;
-    }
-    const auto window = as_window(store, type, variable(nest_.columns), variable(nest_.rows));
-    if (window && id_of(window->along) == nest_.columns) nest_.outlet = window;
   }
 
   void describe_axis(Nest::Axis& axis, const Term& closed, const Loop& loop) const {
     axis.folded = true;
-    for (const Expr& outer : closed->axes) axis.around |= only(id_of(outer));
+    axis.around = axes_of(closed);
     // Half, for a triangle and for a buffer that fills up alike. The search measures the real one.
     if (loop.bounded()) axis.length = bounded_length_ > 0 ? bounded_length_ : (axis.length + 1) / 2;
   }
@@ -267,7 +264,7 @@ class Analysis {
   /// Strides are found by trying the index, so that any expression has one.
   void add_access(const Term& term, const Span& span) {
     const Param& param = nest_.params[term->id];
-    Nest::Access access{span, term->id, static_cast<double>(size_of(nest_.element_of(term))),
+    Nest::Access access{term, span, operand_, static_cast<double>(size_of(nest_.element_of(term))),
                         typical_bytes(param)};
     struct {
       int axis = 0;
@@ -299,8 +296,6 @@ class Analysis {
         stride *= static_cast<double>(nest_.axes[panels.axis].length) / panels.width;
     }
     std::ranges::sort(access.strides);
-    access.term = term;
-    access.stores = term->kind == Kind::Store;
     nest_.accesses.push_back(std::move(access));
   }
 
@@ -318,8 +313,7 @@ class Analysis {
     }
     nest_.lane_order.resize(nest_.axes.size());
     std::iota(nest_.lane_order.begin(), nest_.lane_order.end(), 0);
-    nest_.job_order.assign(nest_.lane_order.begin(),
-                           nest_.lane_order.begin() + std::ssize(nest_.root->axes));
+    std::iota(nest_.job_order.begin(), nest_.job_order.end(), 0);
     std::ranges::stable_sort(nest_.lane_order, {}, [&](int axis) { return -contiguity[axis]; });
     // Neighbouring jobs then share the largest operand, while it is in the cache.
     std::ranges::stable_sort(nest_.job_order, {},
@@ -328,25 +322,31 @@ class Analysis {
 
   Nest& nest_;
   int64_t bounded_length_;
-  std::map<Span, double> work_;
-  std::map<Hash, Span> users_;
-  std::map<Hash, int> channels_;
+  int operand_ = -1;  ///< The one whose term is being visited.
+  std::map<Nest::Work, double> work_;
+  std::map<Hash, Nest::Reuse> reuses_;
+  std::map<Hash, int> sides_;
   std::unordered_map<Hash, Span> states_;  ///< By member and axis.
   std::unordered_set<Hash> deferred_;      ///< By fold and member.
 };
 
 }  // namespace
 
+Axes axes_of(const Term& term) {
+  Axes axes = 0;
+  for (const Expr& axis : term->axes) axes |= only(id_of(axis));
+  return axes;
+}
+
 Nest::Nest(const Form& form, size_t stage)
     : params(form.params),
+      first_temporary(form.first_temporary),
+      is_last_stage(stage + 1 == form.stages.size()),
       root(renumber(form.stages[stage])),
-      rows(stage < form.matrix_rows.size() ? form.matrix_rows[stage] : -1),
-      operands(form.operands) {
+      rows(stage < form.matrix_rows.size() ? form.matrix_rows[stage] : -1) {
+  if (rows >= 0) instruction = form.instruction;
   const Analysis analysis(*this, form.bounded_length);
-  if (rows < 0 && !form.first_local) find_operands(*this);
-  if (!form.first_local) return;
-  pace = stage + 1 == form.stages.size() ? Pace::Streamed : Pace::Alone;
-  find_stream(*this, *form.first_local);
+  describe_operands(*this);
 }
 
 }  // namespace snell

@@ -1,5 +1,5 @@
-// A nest is one stage of a kernel as a tile program: its folds opened, each on an axis of its own,
-// and for every value the axes that it varies with. Schedules, costs and code all start from it.
+// A nest is one stage of a kernel, ready to be scheduled: each fold is opened on an axis of its
+// own, and each value knows the axes that it varies with. Nothing in it depends on a schedule.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +14,10 @@ namespace snell {
 using Axes = uint64_t;
 inline constexpr int max_axes = 64;
 constexpr Axes only(int axis) { return Axes{1} << axis; }
+constexpr bool has(Axes axes, int axis) { return (axes & only(axis)) != 0; }
+/// The one with the highest id, which for folds is the innermost; -1 if there is none.
+constexpr int last_axis(Axes axes) { return max_axes - 1 - std::countl_zero(axes); }
+Axes axes_of(const Term& term);
 
 template <class Visit>
 void for_each_axis(Axes axes, const Visit& visit) {
@@ -38,11 +42,14 @@ struct Nest {
     Depth,  ///< As for columns, in whole instructions.
   };
 
-  /// Who takes the tiles of the free axes.
-  enum class Pace : uint8_t {
-    Jobs,
-    Streamed,  ///< A job on each unit takes its share in turn.
-    Alone,     ///< Each job of a later, streamed stage takes them all.
+  struct Axis {
+    Expr extent;
+    int64_t length = 0;  ///< How much of it is expected to run.
+    bool folded = false;
+    bool ordered = false;  ///< Runs in one thread, in order.
+    Axes around = 0;       ///< What its fold depends on.
+    Axes meets = 0;        ///< Those that some value varies with as well.
+    Role role = Role::Free;
   };
 
   /// Rows of a constant, which follow each other along a free axis. Sizes are in elements.
@@ -53,29 +60,32 @@ struct Nest {
     bool operator==(const Rows&) const = default;
   };
 
-  struct Axis {
-    Expr extent;
-    int64_t length = 0;  ///< How much of it is expected to run.
-    bool folded = false;
-    bool ordered = false;  ///< Runs in one thread, in order.
-    Axes around = 0;       ///< What its fold depends on.
-    Axes meets = 0;        ///< Those that some value varies with as well.
-    Role role = Role::Free;
-    bool can_stage = false;  ///< Whether its fold has any `operands`.
+  /// What a schedule may send through shared memory: a load, a part of a term that lacks some of
+  /// the term's axes, a side of a product, or a product's result on its way out.
+  struct Operand {
+    enum class Use : uint8_t { Scalar, Left, Right, Result };
+    Term term;
+    Use use = Use::Scalar;
+    Axes axes = 0, users = 0;      ///< Its own, and those of the terms that use it.
+    int own = -1, depth = -1;      ///< Its axes in a product.
+    int products = 0;              ///< That read it.
+    Term copied;                   ///< What threads would copy for it. Null if they cannot.
+    std::vector<int> order;        ///< Its axes, the one that is most contiguous in memory first.
+    int loaded_bytes = 4;          ///< Of an element of its largest load.
+    std::optional<Window> window;  ///< If a ring can take its tiles.
+    std::optional<Rows> rows;      ///< If a stream can take it.
   };
 
-  /// An operand that arrives through a ring of slots in shared memory.
-  struct Channel {
-    Window window;
-    Axes axes = 0;
-    int users = 1;
+  /// What must be ready before a term can be computed.
+  struct Needs {
+    std::vector<Term> folds;
+    std::vector<int> operands;
   };
 
   /// A member that runs on matrix instructions.
   struct Product {
-    int columns = 0;
-    Term left;  ///< If it is computed in registers.
-    int left_channel = -1, right_channel = -1;
+    int columns = 0;          ///< The axis.
+    int left = 0, right = 0;  ///< The operands.
   };
 
   struct Member {
@@ -84,6 +94,8 @@ struct Nest {
     /// The result is only a factor in an enclosing sum, which adds the threads' parts up for it.
     bool deferred = false;
     std::optional<Product> product;
+    Needs needs;
+    std::vector<size_t> reads;  ///< The earlier members whose states it uses.
   };
 
   /// What a fold's sums of floats add up, which decides how long one chain of additions may be.
@@ -94,99 +106,87 @@ struct Nest {
     Plain,
   };
 
-  /// A part of a fold's terms that lacks some of their axes, so that many of them use one value of
-  /// it. A schedule may stage it in shared memory.
-  struct Operand {
-    Term term;
-    Axes axes = 0, users = 0;  ///< Its own, and those of the terms that use it.
-    std::vector<int> order;    ///< Its axes, the one that is most contiguous in memory first.
-    int loaded_bytes = 0;      ///< Of an element of its largest load.
-  };
-
   struct Fold {
     Loop loop;
+    int axis = 0;
     std::vector<Member> members;
-    std::vector<Operand> operands;
     Addends addends = Addends::None;
     bool has_products = false;
-    bool parked = false;  ///< In a stream, the warps' parts are added up after several tiles.
-
-    /// Null if the term is none of its `operands`.
-    const Operand* operand(const Term& term) const {
-      const auto found = std::ranges::find_if(
-          operands, [&](const Operand& each) { return same(each.term, term); });
-      return found == operands.end() ? nullptr : &*found;
-    }
+    bool has_masks = false;  ///< Among the nest's `masks`.
+    /// Whether its warps' parts may wait, and be merged after several tiles of the free axes.
+    bool can_wait = false;
   };
 
-  /// A load or a store, as the cost model sees it.
-  struct Access {
+  /// A comparison that has one value throughout a fold's range, up to its end.
+  struct Mask {
+    int axis;
+    bool inside;
+  };
+
+  // Summaries, for limits and costs. Each names the `operand` that it is a part of, or -1.
+  struct Work {
     Span span;
-    int param;
+    int operand;
+    auto operator<=>(const Work&) const = default;
+  };
+  struct Reuse {
+    Span span, users;
+    int operand;
+  };
+  struct Access {
+    Term term;
+    Span span;
+    int operand;
     double element_bytes;
     double total_bytes;
     /// In elements, least first. An index that is divided has a stride under 1.
     std::vector<std::pair<double, int>> strides;
     Axes contiguous = 0;
-    bool by_channel = false;
-    bool stores = false;
-    Term term;
   };
 
   /// Throws Error if the stage has more than `max_axes` axes.
   Nest(const Form& form, size_t stage);
 
   Expr variable(int axis) const { return make_axis(axis, axes[axis].extent); }
+  /// "i0" for a free axis, and "k1" for a folded one.
+  std::string name(int axis) const {
+    return fmt::format("{}{}", axes[axis].folded ? 'k' : 'i', axis);
+  }
   const Span& span(const Term& term) const { return spans.at(term->hash); }
-
+  Axes free_axes() const { return only(static_cast<int>(job_order.size())) - 1; }
   /// What a load or a store moves.
   DType element_of(const Term& access) const {
     return access->kind == Kind::Load ? access->type : params[access->id].type;
   }
 
-  /// The elements in a panel's row, and in one instruction's depth.
-  int panel() const { return MatrixUnit::panel_bytes / static_cast<int>(size_of(operands)); }
-  int depth() const { return MatrixUnit::depth_bytes / static_cast<int>(size_of(operands)); }
-
   std::vector<Param> params;
+  size_t first_temporary;
+  bool is_last_stage;
   Term root;
+  std::vector<Needs> needs;     ///< By store.
   std::vector<Axis> axes;       ///< The free ones first.
   std::map<Hash, Fold> folds;   ///< By their closed terms.
   std::vector<int> job_order;   ///< The free axes, slowest first.
   std::vector<int> lane_order;  ///< All axes, those that are most contiguous in memory first.
   std::unordered_map<Hash, Span> spans;
-
+  std::vector<Operand> operands;
+  std::unordered_map<Hash, int> scalar_operands;  ///< By term.
+  std::map<Hash, Mask> masks;
   bool has_dots = false;
 
-  // For matrix instructions.
-  int rows = -1;     ///< The axis; -1 if none are used.
-  int columns = -1;  ///< The free axis of that role, if there is one.
-  DType operands = DType::F32;
-  std::vector<Channel> channels;
-  bool gathers = false;  ///< For any channel.
-  /// A comparison that has one value throughout a fold's range, up to its end.
-  struct Mask {
-    int axis;
-    bool inside;
-  };
-  std::map<Hash, Mask> masks;
-  std::optional<Window> outlet;  ///< If the result can leave through shared memory.
+  const Instruction* instruction = nullptr;  ///< That its products run on.
+  int rows = -1;                             ///< Their axis.
+  int columns = -1;                          ///< The free axis of that role, if there is one.
 
-  // For streams.
-  Pace pace = Pace::Jobs;
-  std::map<Hash, Rows> streamed;  ///< By load.
-  std::map<int, int64_t> locals;  ///< By parameter: its place in shared memory.
-  int64_t local_bytes = 0;
-
-  // Summaries, for limits and costs.
-  std::vector<std::pair<Span, double>> work;  ///< Instructions for each point.
+  std::vector<std::pair<Work, double>> work;  ///< Instructions for each point.
   std::vector<Access> accesses;
-  std::vector<std::pair<Span, Span>> reused;  ///< A value, and its users where they have more axes.
+  std::vector<Reuse> reused;  ///< The values whose users have more axes.
 };
 
-/// Fills in the folds' `operands`.
-void find_operands(Nest& nest);
-/// Fills in what is for streams.
-void find_stream(Nest& nest, size_t first_local);
+// operands.cpp
+/// Adds the scalar operands in a term that is computed for each element of `users`.
+void add_operands(Nest& nest, const Term& term, Axes users);
+/// Finds the ways in which each operand can be copied, and what each member and store needs.
+void describe_operands(Nest& nest);
 
 }  // namespace snell

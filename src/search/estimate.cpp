@@ -6,6 +6,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "tile/program.hpp"
+
 namespace snell {
 namespace {
 
@@ -13,7 +15,6 @@ constexpr double operation_latency = 4;  // cycles
 constexpr double barrier_latency = 40;
 constexpr double nearest_cache_bytes = 32 << 10;
 
-int last_axis(Axes axes) { return max_axes - 1 - std::countl_zero(axes); }
 double smooth_max(double a, double b, double c = 0) {
   return std::cbrt(a * a * a + b * b * b + c * c * c);
 }
@@ -64,30 +65,31 @@ double touched_bytes(const Nest& nest, const Nest::Access& access, double granul
 
 class Estimator {
  public:
-  Estimator(const Nest& nest, const Schedule& schedule, const Target& target, const Layout& layout)
-      : nest_(nest),
-        schedule_(schedule),
+  Estimator(const TileProgram& program, const Target& target)
+      : nest_(program.nest),
+        schedule_(program.schedule),
+        layout_(program.layout),
         target_(target),
-        layout_(layout),
-        threaded_(target.lanes_are_threads) {
-    count_trips();
-    for (const auto& [span, cost] : nest.work) {
-      if (is_finishing(span)) continue;
-      instructions_ +=
-          cost * layout.operations(schedule, span.tile) * trips(span.spread) * share(span);
+        threaded_(target.lanes_are_threads),
+        fills_(layout_.buffers.size()) {
+    trips_.fill(1);
+    for (const int axis : nest_.job_order) jobs_ *= tiles(axis);
+    add(program.ops, 1, 0);
+    for (const auto& [work, cost] : nest_.work) {
+      if (is_finishing(work.span)) continue;
+      instructions_ += cost * layout_.operations(schedule_, work) * trips(work.span, work.operand) *
+                       share(work.span);
     }
-    for (const Layout::Buffer& buffer : layout.buffers) add_buffer(buffer);
-    for (const auto& [hash, fold] : nest.folds) add_fold(fold);
-    for (const Nest::Access& access : nest.accesses) add_access(access);
+    for (const Nest::Access& access : nest_.accesses) add_access(access);
     add_reused_registers();
     // Beside a ring the registers are set, and the compiler puts off the loads that do not fit.
-    const bool has_ring = nest.rows >= 0 || nest.pace != Nest::Pace::Jobs;
+    const bool has_ring = layout_.producer_warps > 0 || schedule_.hosted;
     registers_ += has_ring ? std::min(most_in_flight_, 16.0) : most_in_flight_;
   }
 
   double seconds() const {
-    if (nest_.rows >= 0) return seconds_with_channels();
-    if (nest_.pace != Nest::Pace::Jobs) return seconds_in_stream();
+    if (layout_.has_rings()) return seconds_with_channels();
+    if (layout_.streams() || schedule_.hosted) return seconds_in_stream();
     // Long code is slow to compile and to fetch.
     return seconds_by_threads() * (1 + layout_.statements / (threaded_ ? 20000 : 5000));
   }
@@ -97,44 +99,34 @@ class Estimator {
   /// do their other work meanwhile.
   double seconds_with_channels() const {
     const double warps = layout_.warps;
-    const double groups = warps / MatrixUnit::warps;
-    const double available = layout_.consumer_registers;
     const double spills = std::max(
-        1.0, 1 + 20 * (registers_ / std::min<double>(available, target_.registers) - 0.95));
-    double copied = 0;
-    double gathering = 0;
-    for (size_t i = 0; i < layout_.rings.size(); i++) {
-      const Layout::Ring& ring = layout_.rings[i];
-      const double fills = trips(nest_.channels[i].axes);
-      copied += fills * ring.slot_bytes();
-      if (const Window& window = nest_.channels[i].window; window.gathered)
-        gathering += fills * ring.panels * ring.rows * (window.condition ? 6 : 3);
-    }
+        1.0, 1 + 20 * (registers_ / std::min<double>(layout_.registers, target_.registers) - 0.95));
+    const double copied = copied_bytes_, gathering = gathering_;
     // A slot is away for as long as a copy takes to start and to arrive.
     double refilling = gathering;
     const double arriving = copied / (1.5 * target_.cache_rate) + gathering / 2;
-    for (size_t i = 0; i < layout_.rings.size(); i++) {
-      const double fills = trips(nest_.channels[i].axes);
-      if (fills > 1) {
+    for (size_t i = 0; i < layout_.buffers.size(); i++) {
+      const double fills = fills_[i];
+      if (fills > 1 && layout_.buffers[i].is_ring()) {
         refilling = std::max(refilling, (fills * 2 * target_.memory_latency + arriving) /
-                                            (layout_.rings[i].slots - 0.7));
+                                            (layout_.buffers[i].slots - 0.7));
       }
     }
     // Threads' own loads take the same path as the products' operands.
     const double multiplying =
-        groups * std::max(product_cycles_, (product_bytes_ + copied / groups) / 128) +
+        std::max(warps * product_cycles_, (warps * product_bytes_ + copied) / 128) +
         warps * requests_;
-    const double alone = product_cycles_ + 1.5 * instructions_ +
-                         2 * stalls_ * target_.memory_latency + MatrixUnit::warps * requests_;
+    const double alone = 4 * product_cycles_ + 1.5 * instructions_ +
+                         2 * stalls_ * target_.memory_latency + 4 * requests_;
     const double others = smooth_max(warps * instructions_ / 4, warps * requests_,
                                      (copied + job_bytes_) / (2 * target_.cache_rate));
     const double between_jobs =
-        warps * storing_ + (schedule_[nest_.rows].slots > 1 ? 1 : 4) * target_.memory_latency;
+        warps * storing_ + (schedule_.persistent ? 1 : 4) * target_.memory_latency;
 
     const double job = 0.85 * std::max({multiplying, alone, refilling, others}) +
                        0.15 * (multiplying + smooth_max(alone, others, refilling));
     // Jobs of uneven length are better handed out as units come free.
-    const bool uneven = schedule_[nest_.rows].slots > 1 && !nest_.masks.empty();
+    const bool uneven = schedule_.persistent && !nest_.masks.empty();
     const double cycles =
         std::ceil(jobs_ / target_.units) * (job * spills + between_jobs) * (uneven ? 1.1 : 1);
     return smooth_max(memory_bytes_ / target_.bandwidth, cycles * target_.cycle_seconds);
@@ -144,21 +136,21 @@ class Estimator {
   /// starts, and memory then keeps pace only if it is emptied much faster.
   double seconds_in_stream() const {
     constexpr double tile_latency = 200;
-    const double spills = std::max(1.0, 1 + 8 * (registers_ / StreamUnit::registers - 0.9));
+    const double spills = std::max(1.0, 1 + 8 * (registers_ / layout_.registers - 0.9));
     const double issuing = layout_.warps * instructions_ * spills / (0.75 * target_.issue_rate);
     const double cycles =
         smooth_max(issuing, layout_.warps * requests_) + stalls_ * target_.memory_latency + chain_;
-    if (nest_.pace == Nest::Pace::Alone)
+    if (!layout_.streams())
       return std::max(cycles - target_.memory_latency, cycles / 4) * target_.cycle_seconds;
     // The factor is fitted to timings of 4-bit products on an H200.
     const double computing = (widens_bytes() ? 1 : 0.6) *
                              (cycles + trips_[nest_.job_order[0]] * tile_latency) *
                              target_.cycle_seconds;
-    const auto slot = static_cast<double>(layout_.slot_bytes);
+    const auto slot = static_cast<double>(layout_.buffers[0].slot_bytes);
     const double bytes = slot * static_cast<double>(layout_.tiles) + memory_bytes_;
-    const double ahead = std::min(bytes, slot * static_cast<double>(layout_.slots) * jobs_) / 3;
+    const double ahead = std::min(bytes, slot * layout_.buffers[0].slots * jobs_) / 3;
     // Large slots cannot keep just the right amount on its way, and small ones take many copies.
-    const double fit = 1 + 0.06 * std::abs(std::log2(3 * slot / target_.stream.flight_bytes));
+    const double fit = 1 + 0.06 * std::abs(std::log2(3 * slot / target_.streams.flight_bytes));
     const double memory =
         (bytes - ahead) * fit / target_.bandwidth * std::max(1.0, 0.9 * target_.units / jobs_);
     return std::max(memory, computing) + 0.25 * computing;
@@ -166,17 +158,14 @@ class Estimator {
 
   /// One at a time, which takes a slower unit.
   bool widens_bytes() const {
-    return !nest_.has_dots && std::ranges::any_of(nest_.streamed, [](const auto& entry) {
-      return entry.second.element_bytes == 1;
+    return !nest_.has_dots && std::ranges::any_of(layout_.row_copies, [](const auto& copy) {
+      return copy.rows.element_bytes == 1;
     });
   }
 
   double seconds_by_threads() const {
     const double warps = layout_.warps;
-    const double available =
-        threaded_
-            ? std::min<double>(target_.registers, target_.unit_registers / (warps * target_.lanes))
-            : target_.registers;
+    const double available = std::min(layout_.registers, target_.registers);
     // On a CPU, a spill costs at most a load and a store for each operation.
     const double spills = 1 + 4 * (registers_ / available - (threaded_ ? 0.8 : 1));
     const double instructions =
@@ -189,7 +178,8 @@ class Estimator {
     const bool stages = !layout_.buffers.empty();
     const double issuing = stages && warps > 4 ? std::ceil(warps / 4) * 4 : warps;
     const double by_threads =
-        (stages ? 0.68 : 1) * smooth_max(issuing * instructions / issue_rate, warps * requests_,
+        (stages ? 0.68 : 1) * smooth_max(issuing * instructions / issue_rate,
+                                         warps * (requests_ + product_bytes_ / 128),
                                          job_bytes_ / target_.cache_rate);
     const double per_job =
         product_cycles_ > 0 ? smooth_max(by_threads, issuing * product_cycles_) : by_threads;
@@ -219,96 +209,119 @@ class Estimator {
     return smooth_max(memory, busy, latency * target_.cycle_seconds) + tail;
   }
 
-  /// Its writes to shared memory and its reads from there. `add_access` counts its loads.
-  void add_buffer(const Layout::Buffer& buffer) {
+  double tiles(int axis) const {
+    return std::ceil(static_cast<double>(nest_.axes[axis].length) /
+                     static_cast<double>(schedule_[axis].tile()));
+  }
+
+  /// Operations that a job runs so many times, within the loops over these axes.
+  void add(const TileOps& ops, double times, Axes loops) {
+    using enum TileOp::Kind;
+    for (const TileOp& op : ops) {
+      if (op.is_loop()) add_loop(op, times, loops);
+      if (op.kind == Start || op.kind == Steps) add_states(op, times);
+      if (op.kind == Copy) add_copy(op.buffer, times);
+      if (op.kind == Barrier && !layout_.streams())
+        stalls_ += times * barrier_latency / target_.memory_latency;
+      for (const size_t k : op.members) {
+        if (op.kind == Contract) add_product(*op.fold, k, times);
+        if (op.kind == Merge || op.kind == Share) add_merge(*op.fold, k, times);
+        if (op.kind == Fold && is_ragged(op.fold->axis) && !op.fold->has_products &&
+            !has(peeled_, op.fold->axis))
+          instructions_ +=
+              times * schedule_.points(op.fold->members[k].span.tile | only(op.fold->axis));
+      }
+    }
+  }
+
+  void add_loop(const TileOp& loop, double times, Axes loops) {
+    using enum TileOp::Kind;
+    double count = 1;
+    if (loop.kind == Round) {
+      count = trips_[nest_.job_order[0]] = std::ceil(jobs_ / target_.units);
+      jobs_ = std::min<double>(jobs_, target_.units);
+      loops = only(nest_.job_order[0]);
+      for (const int axis : nest_.job_order) loops_[axis] = loops;
+    } else if (loop.axis >= 0) {
+      const int serial = schedule_[loop.axis].serial;
+      count = trips_[loop.axis] =
+          serial > 1 ? std::min<double>(serial, tiles(loop.axis)) : tiles(loop.axis);
+      if (!nest_.axes[loop.axis].folded)
+        jobs_ *= std::ceil(tiles(loop.axis) / count) / tiles(loop.axis);
+      loops_[loop.axis] = loops |= only(loop.axis);
+    }
+    if (loop.peels) peeled_ |= only(loop.axis);
+    add(loop.body, times * count, loops);
+    if (loop.kind != Steps) return;
+    const double rounds = times * count;
+    const Axes around = nest_.axes[loop.axis].around;
+    instructions_ += 3 * rounds + (threaded_ ? 0 : 20 * times);
+    // Inside a block, a loop keeps the unpacking's shifts and masks from being constants.
+    if (threaded_ && nest_.has_dots && (around & ~nest_.free_axes()) != 0)
+      instructions_ += 30 * rounds * schedule_.points(around);
+    // A stream has too few warps to hide the loads and the branch of each round.
+    if (layout_.streams() || schedule_.hosted)
+      stalls_ += rounds * 2 * barrier_latency / target_.memory_latency;
+    if (!loop.fold->has_products)
+      chain_ = std::max(chain_, rounds * schedule_[loop.axis].points() * operation_latency);
+  }
+
+  /// A copy into a buffer, and the threads' reads from there. `add_access` counts its loads.
+  void add_copy(int number, double times) {
+    const Layout::Buffer& buffer = layout_.buffers[number];
     const Nest::Operand& operand = *buffer.operand;
-    const double rounds = trips(operand.users);
+    fills_[number] = times;
+    if (buffer.mover == Layout::Mover::Stream) return;
     const auto bytes = static_cast<int>(size_of(buffer.type));
-    const int adjacent =
-        *std::ranges::find_if(operand.order, [&](int axis) { return buffer.strides[axis] == 1; });
-    const auto add = [&](double words, int together, const auto& place_of_lane) {
-      const int width = std::min(together, target_.access_bytes / bytes);
+    const auto add = [&](const Tiling& tiling, double rounds, const auto& lane_stride) {
+      const int width =
+          std::max(std::gcd(tiling[buffer.along].vector, target_.access_bytes / bytes), 1);
       const auto first_byte = [&](int lane) {
-        return place_of_lane(lane) / buffer.packing * bytes;
+        const int byte = buffer.byte_of([&](int axis) {
+          return lane / lane_stride(axis) % tiling[axis].lanes * tiling[axis].vector;
+        });
+        return buffer.swizzled ? byte ^ (byte >> 3 & 0x70) : byte;
       };
-      instructions_ += rounds * (2 + words / width);
+      const double count = tiling.points(operand.axes) / width;
+      instructions_ += rounds * (2 + count);
       // The factor is fitted: a warp also waits for its turn at shared memory.
       requests_ +=
-          1.3 * rounds * words / width * shared_cycles(width * bytes, target_.lanes, first_byte);
+          rounds * count *
+          (threaded_ ? 1.3 * shared_cycles(width * bytes, target_.lanes, first_byte) : 0.5);
     };
-    const auto add_by_digits = [&](const Schedule& digits, const auto& lane_stride) {
-      add(points(digits, operand.axes) / buffer.packing, digits[adjacent].vector / buffer.packing,
-          [&](int lane) {
-            int place = 0;
-            for (const int axis : operand.order)
-              place += lane / lane_stride(axis) % digits[axis].lanes * digits[axis].vector *
-                       buffer.strides[axis];
-            return place;
-          });
-    };
-    add_by_digits(buffer.copy, [&](int axis) { return buffer.thread_strides[axis]; });
-    stalls_ += rounds * barrier_latency / target_.memory_latency;
-    if (const FragmentLayout* fragments = buffer.fragments) {
-      const double words = points(schedule_, operand.axes) * schedule_[buffer.own_axis].lanes /
-                           (buffer.packing * target_.lanes);
-      add(words, fragments->registers(), [&](int lane) {
-        const Cell cell = fragments->cell(lane, 0);
-        return cell.row * buffer.strides[buffer.own_axis] + cell.column;
-      });
-      registers_ += words * bytes / 8;
-      return;
+    if (buffer.is_ring()) {
+      const double filled = times * static_cast<double>(buffer.slot_bytes);
+      copied_bytes_ += filled;
+      if (const Window& window = operand.window.value(); window.gathered)
+        gathering_ += filled / Rings::panel_bytes * (window.condition ? 6 : 3);
+    } else {
+      add(buffer.copy, times, [&](int axis) { return buffer.thread_strides[axis]; });
     }
-    add_by_digits(schedule_, [&](int axis) { return layout_.strides[axis].lane; });
+    if (buffer.is_matrix()) return;
+    add(schedule_, std::max(times, trips(operand.axes)),
+        [&](int axis) { return layout_.strides[axis].lane; });
+    if (buffer.loop < 0) return;
     // The compiler reads one element of the fold ahead, or a whole wide load of them.
-    const int ahead = adjacent == buffer.fold_axis ? schedule_[adjacent].vector : 1;
-    registers_ += ahead * points(schedule_, operand.axes & ~only(buffer.fold_axis)) * bytes / 4;
+    const int ahead = buffer.along == buffer.loop ? schedule_[buffer.loop].vector : 1;
+    registers_ += ahead * schedule_.points(operand.axes & ~only(buffer.loop)) * bytes / 4;
   }
 
   /// On a CPU, the shifts and masks of scalars beside dot instructions are constants once they are
   /// unrolled, and otherwise run on other units.
   double share(const Nest::Span& span) const {
-    const bool is_scalar = places(schedule_, span.tile, &Digits::lanes) == 1;
+    const bool is_scalar = schedule_.lanes(span.tile) == 1;
     const bool on_fold = std::has_single_bit(span.tile) && nest_.axes[last_axis(span.tile)].folded;
     return !threaded_ && nest_.has_dots && is_scalar && on_fold ? 0.1 : 1;
   }
 
   /// What follows a stream's folds is spread over all its threads, and takes next to no time.
   bool is_finishing(const Nest::Span& span) const {
-    return nest_.pace == Nest::Pace::Streamed && span.spread >> nest_.job_order.size() == 0;
+    return layout_.streams() && (span.spread & ~nest_.free_axes()) == 0;
   }
 
   bool encloses_a_fold(int axis) const {
     return std::ranges::any_of(
         nest_.axes, [&](const Nest::Axis& inner) { return (inner.around & only(axis)) != 0; });
-  }
-
-  void count_trips() {
-    Axes serial = 0;
-    const auto add = [&](int axis, Axes outer) {
-      const Nest::Axis& own = nest_.axes[axis];
-      const double tiles =
-          std::ceil(static_cast<double>(own.length) / static_cast<double>(schedule_[axis].tile()));
-      trips_[axis] = own.folded || own.ordered || nest_.pace == Nest::Pace::Alone
-                         ? tiles
-                         : std::min<double>(schedule_[axis].serial, tiles);
-      jobs_ *= std::ceil(tiles / trips_[axis]);
-      const bool loops =
-          trips_[axis] > 1 || (own.folded && own.extent.max() > schedule_[axis].tile());
-      loops_[axis] = loops ? only(axis) | outer : 0;
-    };
-    for (const int axis : nest_.job_order) {
-      add(axis, serial);
-      serial |= loops_[axis];
-    }
-    if (nest_.pace == Nest::Pace::Streamed) {
-      const int first = nest_.job_order[0];
-      trips_[first] = std::ceil(jobs_ / target_.units);
-      jobs_ = std::min<double>(jobs_, target_.units);
-      for (const int axis : nest_.job_order) loops_[axis] = only(first);
-    }
-    for (auto axis = static_cast<int>(nest_.job_order.size()); axis < std::ssize(nest_.axes);
-         axis++)
-      add(axis, loops_of(nest_.axes[axis].around));
   }
 
   Axes loops_of(Axes axes) const {
@@ -324,115 +337,108 @@ class Estimator {
     return count;
   }
 
+  /// The same for a part of an operand, which a buffer may keep.
+  double trips(const Nest::Span& span, int operand) const {
+    const bool is_staged = layout_.buffer_for(operand) != nullptr && !layout_.streams();
+    return std::min(trips(span.spread),
+                    is_staged ? fills_[layout_.buffer_numbers[operand]] : INFINITY);
+  }
+
   bool is_ragged(int axis) const {
     return known_divisor(nest_.axes[axis].extent) % schedule_[axis].tile() != 0;
   }
 
-  void add_fold(const Nest::Fold& fold) {
-    const int axis = id_of(fold.loop.axis);
-    const double rounds = trips(only(axis));
-    const double starts = trips(nest_.axes[axis].around);
-    if (loops_[axis] != 0) {
-      instructions_ += 3 * rounds + (threaded_ ? 0 : 20 * starts);
-      // Inside a block, a loop keeps the unpacking's shifts and masks from being constants.
-      if (threaded_ && nest_.has_dots && nest_.axes[axis].around >> nest_.job_order.size() != 0)
-        instructions_ += 30 * rounds * points(schedule_, nest_.axes[axis].around);
-      // A stream has too few warps to hide the loads and the branch of each round.
-      if (nest_.pace != Nest::Pace::Jobs)
-        stalls_ += rounds * 2 * barrier_latency / target_.memory_latency;
-      if (!fold.has_products)
-        chain_ = std::max(chain_, rounds * schedule_[axis].points() * operation_latency);
-    }
+  void add_states(const TileOp& op, double times) {
+    const Nest::Fold& fold = *op.fold;
     // A core keeps only the innermost loop's sums in registers.
     const bool waits_in_memory =
         !threaded_ && std::ranges::any_of(nest_.folds, [&](const auto& entry) {
-          const int inner = id_of(entry.second.loop.axis);
-          return (nest_.axes[inner].around & only(axis)) != 0 && trips_[inner] >= 8;
+          return has(nest_.axes[entry.second.axis].around, fold.axis) &&
+                 tiles(entry.second.axis) >= 8;
         });
-    // A thread keeps a state for each level of the loop too.
-    const size_t states = threaded_ ? 1 + levels_of(nest_, fold, schedule_, target_).size() : 1;
-    bool exchanges = false;
-    for (const Nest::Member& member : fold.members) {
-      const double count = points(schedule_, member.span.tile);
+    for (size_t k = 0; k < fold.members.size(); k++) {
+      const double count = schedule_.points(fold.members[k].span.tile);
+      // A thread keeps a state for each level of the loop too.
       const size_t words =
-          threaded_ && fold.loop.members[&member - fold.members.data()]->type == DType::F64 ? 2 : 1;
-      registers_ += waits_in_memory ? 0 : count * static_cast<double>(states * words);
-      instructions_ += waits_in_memory ? count * rounds : 0;
-      if (member.product) {
-        if (fold.loop.members[&member - fold.members.data()]->stateful)
-          instructions_ += count * rounds;
-        add_product(*member.product, axis);
-        continue;
-      }
-      if (const auto* product = layout_.multiplication(axis))
-        product_cycles_ +=
-            rounds * count * schedule_[axis].points() * target_.lanes / product->instruction->rate;
-      if (is_ragged(axis) && !fold.has_products && schedule_[axis].slots == 1)
-        instructions_ += count * schedule_[axis].points() * rounds;
-      if (member.deferred) continue;
-      const int warps = fold.parked ? 1 : places(schedule_, member.over, &Digits::warps);
-      const double shuffles =
-          std::log2(places(schedule_, member.over, &Digits::lanes)) + (fold.parked ? 1 : 0);
-      instructions_ += starts * count * (3 * shuffles + (warps > 1 ? 4 + 2 * warps : 0));
-      if (threaded_) requests_ += starts * count * (shuffles + (warps > 1 ? warps : 0));
-      exchanges |= warps > 1;
+          (1 + op.levels.size()) * (fold.loop.members[k]->type == DType::F64 ? 2 : 1);
+      registers_ += waits_in_memory ? 0 : count * static_cast<double>(threaded_ ? words : 1);
+      instructions_ += waits_in_memory ? count * times * tiles(fold.axis) : 0;
     }
-    if (exchanges) stalls_ += starts * barrier_latency / target_.memory_latency;
+  }
+
+  void add_merge(const Nest::Fold& fold, size_t k, double times) {
+    const Nest::Member& member = fold.members[k];
+    const double count = times * schedule_.points(member.span.tile);
+    const bool waits = layout_.streams() && fold.can_wait;
+    const int warps = waits ? 1 : schedule_.warps(member.over);
+    const double shuffles = std::log2(schedule_.lanes(member.over)) + (waits ? 1 : 0);
+    instructions_ += count * (3 * shuffles + (warps > 1 ? 4 + 2 * warps : 0));
+    if (threaded_) requests_ += count * (shuffles + (warps > 1 ? warps : 0));
   }
 
   void from_memory(const Nest::Access& access, double bytes) {
-    double& counted = read_[access.param];
+    double& counted = read_[access.term->id];
     const double fresh = std::min(bytes, access.total_bytes - counted);
     counted += fresh;
     memory_bytes_ += fresh;
     again_bytes_ += bytes - fresh;
   }
 
-  void add_product(const Nest::Product& product, int depth) {
-    const double rounds = trips(only(depth) | nest_.axes[depth].around);
-    // As so many halves.
-    const auto deep = static_cast<double>(schedule_[depth].tile() * size_of(nest_.operands)) / 2;
-    const auto wide = static_cast<double>(schedule_[product.columns].tile());
-    product_cycles_ += rounds * 64 * deep * std::max(wide, 32.0) / target_.matrix.rate;
-    product_bytes_ += rounds * 2 * deep * (wide + (product.left ? 0 : 64));
-    instructions_ += rounds * (20 + deep / 4);
-    if (product.left) registers_ += deep / 4;
+  void add_product(const Nest::Fold& fold, size_t k, double times) {
+    const Nest::Product& product = fold.members[k].product.value();
+    const Instruction& instruction = *nest_.instruction;
+    const auto in_warp = [&](int axis) {
+      return static_cast<double>(schedule_[axis].tile()) / schedule_[axis].warps;
+    };
+    const double rows = in_warp(nest_.rows), columns = in_warp(product.columns);
+    const double bytes = in_warp(fold.axis) * static_cast<double>(size_of(instruction.operand));
+    const bool in_registers = !layout_.buffer_for(product.left);
+    product_cycles_ += times * rows * in_warp(fold.axis) *
+                       std::max(columns, 8.0 * instruction.warps) / instruction.rate;
+    product_bytes_ += times * bytes * (columns / instruction.warps + (in_registers ? 0 : rows));
+    instructions_ += times * (20 + bytes / 8);
+    if (fold.loop.members[k]->stateful)
+      instructions_ += times * schedule_.points(fold.members[k].span.tile);
+    if (in_registers) registers_ += bytes * rows / 128;
+    if (!instruction.is_asynchronous) {
+      instructions_ += times * bytes / 32 * (rows * columns / 128 + (rows + columns) / 16);
+      registers_ += (rows + columns) / 4;
+      return;
+    }
     // One that is made outside the loop is copied in each step.
-    if (product.left && trips(nest_.span(product.left).tile) < rounds)
-      instructions_ += rounds * deep / 4;
+    if (in_registers && trips(nest_.operands[product.left].axes) < times)
+      instructions_ += times * bytes / 8;
     // Inside another loop that multiplies, ptxas waits for each instruction of a loop's products.
-    if (trips_[depth] > 1 && std::ranges::any_of(nest_.folds, [&](const auto& entry) {
-          return entry.second.has_products &&
-                 (nest_.axes[depth].around & only(id_of(entry.second.loop.axis))) != 0;
+    if (trips_[fold.axis] > 1 && std::ranges::any_of(nest_.folds, [&](const auto& entry) {
+          return entry.second.has_products && has(nest_.axes[fold.axis].around, entry.second.axis);
         })) {
-      stalls_ +=
-          rounds * 2 * deep / MatrixUnit::depth_bytes * barrier_latency / target_.memory_latency;
+      stalls_ += times * bytes / 32 * barrier_latency / target_.memory_latency;
     }
     // Unless it can run on into the next step, a product is waited for.
-    if (product.left || trips_[depth] == 1)
-      stalls_ += rounds * barrier_latency / target_.memory_latency;
+    if (in_registers || trips_[fold.axis] == 1)
+      stalls_ += times * barrier_latency / target_.memory_latency;
   }
 
   void add_access(const Nest::Access& access) {
-    if (access.by_channel ||
-        (access.stores && nest_.outlet && schedule_[nest_.columns].slots > 1)) {
-      if (access.total_bytes > target_.cache_bytes / 4 || nest_.params[access.param].constant)
+    const Param& param = nest_.params[access.term->id];
+    const Layout::Buffer* buffer = layout_.streams() ? nullptr : layout_.buffer_for(access.operand);
+    if (buffer && buffer->is_ring()) {
+      if (access.total_bytes > target_.cache_bytes / 4 || param.constant)
         from_memory(access, touched_bytes(nest_, access, 32));
       return;
     }
     if (is_finishing(access.span)) return;
-    const Schedule& digits = layout_.digits_for(schedule_, access.span.tile);
-    const bool is_staged = &digits != &schedule_;
-    const double rounds = trips(access.span.spread);
+    const Tiling& digits = buffer ? buffer->copy : schedule_;
+    const bool is_staged = buffer != nullptr && buffer->slots == 2;
+    const double rounds = trips(access.span, access.operand);
     double width = 1;
     for_each_axis(threaded_ ? access.contiguous : 0, [&](int axis) {
       const auto aligned = static_cast<double>(
           std::gcd(digits[axis].vector, known_divisor(nest_.axes[axis].extent)));
       width = std::max(width, std::min(aligned, target_.access_bytes / access.element_bytes));
     });
-    const double count = points(digits, access.span.tile) / width;
-    const bool gathers =
-        !threaded_ && places(schedule_, access.span.tile & ~access.contiguous, &Digits::lanes) > 1;
+    const double count = digits.points(access.span.tile) / width;
+    const bool gathers = !threaded_ && schedule_.lanes(access.span.tile & ~access.contiguous) > 1;
     instructions_ += rounds * (1 + count * (gathers                       ? 3 * target_.lanes
                                             : threaded_ || nest_.has_dots ? 1
                                                                           : 0.5));
@@ -446,11 +452,14 @@ class Estimator {
       lanes_left /= lanes;
       return std::pair<double, double>(lanes, digits[axis].vector);
     };
-    (access.stores && nest_.rows >= 0 ? storing_ : requests_) +=
+    (access.term->kind == Kind::Store && layout_.has_rings() ? storing_ : requests_) +=
         rounds * count *
         (threaded_ ? blocks(access, width * access.element_bytes, 128, of_warp) : 0.5);
 
-    if (nest_.locals.contains(access.param) || nest_.streamed.contains(access.term->hash)) return;
+    const auto operand = nest_.scalar_operands.find(access.term->hash);
+    const bool is_streamed = layout_.streams() && operand != nest_.scalar_operands.end() &&
+                             layout_.buffer_for(operand->second) != nullptr;
+    if (is_streamed || layout_.temporaries.contains(access.term->id)) return;
 
     const double sector = threaded_ ? 32 : 64;
     const auto of_job = [&](int axis) {
@@ -465,8 +474,7 @@ class Estimator {
         for_job > nearest_cache_bytes ? rounds / trips_of_own(access.span.spread) : 1;
     (touched <= nearest_cache_bytes * (threaded_ ? 2 : 1) ? unit_bytes_ : job_bytes_) +=
         for_job * again;
-    const bool cached =
-        !nest_.params[access.param].constant && access.total_bytes < target_.cache_bytes / 4;
+    const bool cached = !param.constant && access.total_bytes < target_.cache_bytes / 4;
     if (!cached) from_memory(access, touched);
 
     // The loads of one loop are in flight together.
@@ -490,22 +498,22 @@ class Estimator {
   /// A value that serves several points waits in a register, but for the most numerous one.
   void add_reused_registers() {
     double most = 0;
-    for (const auto& [own, users] : nest_.reused) {
+    for (const auto& [own, users, operand] : nest_.reused) {
+      if (layout_.buffer_for(operand) && !layout_.streams()) continue;
       // All that a stream's tiles share stays for as long as they last.
-      if (nest_.pace == Nest::Pace::Streamed && loops_of(own.spread) == 0 &&
-          loops_of(users.spread) != 0) {
-        registers_ += points(schedule_, own.tile) *
+      if (layout_.streams() && loops_of(own.spread) == 0 && loops_of(users.spread) != 0) {
+        registers_ += schedule_.points(own.tile) *
                       (nest_.has_dots && target_.dots.takes_shorts ? target_.dots.digits : 1);
         continue;
       }
-      if (points(schedule_, users.tile) == points(schedule_, own.tile)) continue;
+      if (schedule_.points(users.tile) == schedule_.points(own.tile)) continue;
       // The innermost fold's elements pass one at a time.
       const int innermost = last_axis(own.tile);
       // A block's scales are not needed until its dot instructions are done.
       if (!threaded_ && nest_.has_dots && innermost >= 0 && encloses_a_fold(innermost)) continue;
       const bool passes =
           innermost >= 0 && nest_.axes[innermost].folded && last_axis(users.tile) == innermost;
-      const double count = points(schedule_, passes ? own.tile & ~only(innermost) : own.tile);
+      const double count = schedule_.points(passes ? own.tile & ~only(innermost) : own.tile);
       registers_ += count;
       most = std::max(most, count);
     }
@@ -514,9 +522,11 @@ class Estimator {
 
   const Nest& nest_;
   const Schedule& schedule_;
-  const Target& target_;
   const Layout& layout_;
+  const Target& target_;
   bool threaded_;
+  std::vector<double> fills_;  ///< By buffer.
+  Axes peeled_ = 0;
   std::array<double, max_axes> trips_;  ///< Of each axis's own loop in one job.
   std::array<Axes, max_axes> loops_{};  ///< Its loop and those around it.
   double jobs_ = 1;
@@ -533,8 +543,10 @@ class Estimator {
   std::map<Axes, double> in_flight_;  ///< By loop: the registers that its loads fill.
   double most_in_flight_ = 0;
 
-  double job_bytes_ = 0;   ///< From the shared cache, for each job.
-  double unit_bytes_ = 0;  ///< The same, once for each unit.
+  double copied_bytes_ = 0;  ///< Into rings, for each job.
+  double gathering_ = 0;     ///< The cycles that the producers take for that.
+  double job_bytes_ = 0;     ///< From the shared cache, for each job.
+  double unit_bytes_ = 0;    ///< The same, once for each unit.
   double memory_bytes_ = 0;
   double again_bytes_ = 0;  ///< That another access has read already.
   std::vector<double> read_ = std::vector<double>(nest_.params.size());  ///< From memory.
@@ -545,16 +557,16 @@ class Estimator {
 double touched_bytes(const Nest& nest) {
   std::vector<double> by_param(nest.params.size());
   for (const Nest::Access& access : nest.accesses) {
-    by_param[access.param] =
-        std::min(by_param[access.param] + touched_bytes(nest, access, access.element_bytes),
+    by_param[access.term->id] =
+        std::min(by_param[access.term->id] + touched_bytes(nest, access, access.element_bytes),
                  access.total_bytes);
   }
   return std::accumulate(by_param.begin(), by_param.end(), 0.0);
 }
 
 double estimate(const Nest& nest, const Schedule& schedule, const Target& target) {
-  const Layout layout = lay_out(nest, schedule, target);
-  return layout.problem ? INFINITY : Estimator(nest, schedule, target, layout).seconds();
+  const TileProgram program = lower(nest, schedule, target);
+  return program.layout.problem ? INFINITY : Estimator(program, target).seconds();
 }
 
 }  // namespace snell

@@ -1,7 +1,7 @@
 // The cost model. It orders candidates and supplies the first plan; the clock has the last word.
 #pragma once
 
-#include "schedule/schedule.hpp"
+#include "tile/layout.hpp"
 
 namespace snell {
 

@@ -5,10 +5,30 @@
 #include <cmath>
 #include <ranges>
 #include <sstream>
+#include <utility>
 
 #include "search/estimate.hpp"
 
 namespace snell {
+namespace {
+
+double launches_of(const Choice& choice) {
+  return choice.stages.empty() || choice.stages[0].hosted
+             ? 1
+             : static_cast<double>(choice.stages.size());
+}
+
+/// Adds the part to the first of these launches that it can share, or to a new one.
+void add_to_launch(Part part, std::vector<std::vector<Part>>& launches, const Target& target) {
+  for (std::vector<Part>& launch : launches) {
+    launch.push_back(part);
+    if (can_share_launch(launch, target)) return;
+    launch.pop_back();
+  }
+  launches.emplace_back().push_back(std::move(part));
+}
+
+}  // namespace
 
 Routine Draft::load(Backend& backend, std::span<const std::string> binaries) const {
   Routine routine{.temporaries = temporaries};
@@ -26,7 +46,7 @@ std::vector<Space::Variant>& Space::variants(const Kernel& kernel) {
     for (size_t stage = 0; stage < variant.form.stages.size(); stage++)
       variant.nests.emplace_back(variant.form, stage);
     const auto can_run = [&](const Nest& nest) {
-      return !lay_out(nest, least_schedule(nest), target_).problem;
+      return !lay_out(nest, least_schedule(nest, target_), target_).problem;
     };
     if (std::ranges::all_of(variant.nests, can_run)) list.push_back(std::move(variant));
   }
@@ -46,7 +66,7 @@ Hash Space::key(const Step& step) {
   for (const auto& kernel : step.kernels) {
     for (const Variant& variant : variants(*kernel))
       key = variant.offer ? mix(key, hash_text(variant.offer->text)) : key;
-    if (kernel->operands == DType::F32 && target_.matrix.takes(DType::F32)) key = mix(key, 1);
+    if (kernel->operands == DType::F32 && target_.instruction_for(DType::F32)) key = mix(key, 1);
     const bool narrows = std::ranges::any_of(
         variants(*kernel), [](const Variant& each) { return uses_dot_instructions(each.form); });
     if (narrows) key = mix(key, 1 + target_.dots.digits);
@@ -59,10 +79,8 @@ double Space::cost(const Kernel& kernel) {
   if (!is_new) return entry->second;
   try {
     for (size_t form = 0; form < variants(kernel).size() && !variants(kernel)[form].offer; form++) {
-      Choice choice{form};
-      for (const Nest& nest : variants(kernel)[form].nests)
-        choice.stages.push_back(best_schedule(nest, target_, false));
-      entry->second = std::min(entry->second, seconds(kernel, choice));
+      for (const Choice& choice : best_of(kernel, form, false))
+        entry->second = std::min(entry->second, seconds(kernel, choice));
     }
   } catch (const InternalError&) {
     throw;
@@ -75,19 +93,35 @@ double Space::cost(const Kernel& kernel) {
 double Space::seconds(const Kernel& kernel, const Choice& choice) {
   // Nothing is known of a library's speed, except that it is worth measuring.
   if (variants(kernel)[choice.form].offer) return cost(kernel);
-  double total = 0;
+  double total = launches_of(choice) * target_.launch_seconds;
   const std::vector<Nest>& nests = variants(kernel)[choice.form].nests;
   for (size_t stage = 0; stage < nests.size(); stage++)
-    total += snell::estimate(nests[stage], choice.stages[stage], target_) +
-             (nests[stage].pace == Nest::Pace::Alone ? 0 : target_.launch_seconds);
+    total += snell::estimate(nests[stage], choice.stages[stage], target_);
   return total;
 }
 
-Choice Space::best_of(const Kernel& kernel, size_t form) {
+bool Space::streams(const Kernel& kernel, const Choice& choice) {
+  return !choice.stages.empty() &&
+         lay_out(variants(kernel)[choice.form].nests.back(), choice.stages.back(), target_)
+             .streams();
+}
+
+std::vector<Choice> Space::best_of(const Kernel& kernel, size_t form, bool thorough) {
   Variant& variant = variants(kernel)[form];
-  for (size_t stage = variant.best.size(); stage < variant.nests.size(); stage++)
-    variant.best.push_back(best_schedule(variant.nests[stage], target_, true));
-  return {form, variant.best};
+  if (thorough && !variant.best.empty()) return variant.best;
+  std::vector<Choice> choices;
+  // A stream hosts the earlier stages unless they do not fit.
+  for (const Launching launching : {Launching::Plain, Launching::Hosted, Launching::Streamed}) {
+    Choice choice{form};
+    for (const Nest& nest : variant.nests | std::views::reverse) {
+      const auto best = best_schedule(nest, target_, thorough, launching);
+      if (!best) break;
+      choice.stages.insert(choice.stages.begin(), *best);
+    }
+    if (choice.stages.size() == variant.nests.size()) choices.push_back(std::move(choice));
+    if (choices.size() == 2 || variant.offer) break;
+  }
+  return thorough ? variant.best = choices : choices;
 }
 
 std::string Space::notes() const {
@@ -112,15 +146,16 @@ void Space::recall(const std::string& notes) {
 Choice Space::first(const std::shared_ptr<const Kernel>& kernel) {
   const Step alone{{kernel}};
   if (const auto known = parse(alone, firsts_[kernel->hash])) return known->front();
-  Choice best = best_of(*kernel, 0);
+  Choice best = best_of(*kernel, 0)[0];
   for (size_t form = 0; form < variants(*kernel).size() && !variants(*kernel)[form].offer; form++) {
-    Choice other = best_of(*kernel, form);
-    if (debug_level() >= 3) {
-      fmt::print(stderr, "{} could be {} by {}: {:.2f} us\n", hex(kernel->hash),
-                 print(alone, {other}), join(variants(*kernel)[form].form.rules, ", "),
-                 1e6 * seconds(*kernel, other));
+    for (Choice& other : best_of(*kernel, form)) {
+      if (debug_level() >= 3) {
+        fmt::print(stderr, "{} could be {} by {}: {:.2f} us\n", hex(kernel->hash),
+                   print(alone, {other}), join(variants(*kernel)[form].form.rules, ", "),
+                   1e6 * seconds(*kernel, other));
+      }
+      if (seconds(*kernel, other) < seconds(*kernel, best)) best = std::move(other);
     }
-    if (seconds(*kernel, other) < seconds(*kernel, best)) best = std::move(other);
   }
   firsts_[kernel->hash] = print(alone, {best});
   return best;
@@ -135,31 +170,34 @@ Candidate Space::first(const Step& step) {
 std::vector<Candidate> Space::alternatives(const Step& step) {
   const Candidate start = first(step);
   std::vector<Candidate> list;
+  std::vector<std::vector<Choice>> bests(start.size());  // by kernel
   for (size_t k = 0; k < start.size(); k++) {
-    for (size_t form = 0; form < variants(*step.kernels[k]).size(); form++) {
-      const Choice best = list.emplace_back(start)[k] = best_of(*step.kernels[k], form);
-      const std::vector<Nest>& nests = variants(*step.kernels[k])[form].nests;
+    for (size_t form = 0; form < variants(*step.kernels[k]).size(); form++)
+      std::ranges::move(best_of(*step.kernels[k], form), std::back_inserter(bests[k]));
+    for (const Choice& best : bests[k]) {
+      list.emplace_back(start)[k] = best;
+      const Launching launching = !streams(*step.kernels[k], best) ? Launching::Plain
+                                  : best.stages[0].hosted          ? Launching::Hosted
+                                                                   : Launching::Streamed;
+      const std::vector<Nest>& nests = variants(*step.kernels[k])[best.form].nests;
       for (size_t stage = 0; stage < nests.size(); stage++) {
-        for (Schedule& schedule : starting_schedules(nests[stage], target_, true))
+        for (Schedule& schedule : starting_schedules(nests[stage], target_, true, launching))
           (list.emplace_back(start)[k] = best).stages[stage] = std::move(schedule);
       }
     }
   }
   // Kernels share a launch best when they are derived alike.
-  for (size_t form = 0; start.size() > 1 && form < variants(*step.kernels[0]).size(); form++) {
-    const auto kind = [](const Variant& variant) {
-      return std::tuple(variant.form.stages.size(), variant.form.matrix_rows.empty(),
-                        variant.form.first_local.has_value());
-    };
+  const auto kind = [&](size_t k, const Choice& choice) {
+    return std::tuple(choice.stages.size(), form(*step.kernels[k], choice).matrix_rows.empty(),
+                      streams(*step.kernels[k], choice));
+  };
+  for (const Choice& leader : start.size() > 1 ? bests[0] : std::vector<Choice>()) {
     Candidate& alike = list.emplace_back(start);
-    alike[0] = best_of(*step.kernels[0], form);
+    alike[0] = leader;
     for (size_t k = 1; k < start.size(); k++) {
       double least = INFINITY;
-      const std::vector<Variant>& own = variants(*step.kernels[k]);
-      for (size_t other = 0; other < own.size(); other++) {
-        if (own[other].offer || kind(own[other]) != kind(variants(*step.kernels[0])[form]))
-          continue;
-        const Choice choice = best_of(*step.kernels[k], other);
+      for (const Choice& choice : bests[k]) {
+        if (choice.stages.empty() || kind(k, choice) != kind(0, leader)) continue;
         if (const double time = seconds(*step.kernels[k], choice); time < least)
           std::tie(least, alike[k]) = std::pair(time, choice);
       }
@@ -189,11 +227,13 @@ Candidate Space::mutate(const Step& step, Candidate candidate, int moves, Random
   const bool together = draw(random, 2) == 0;
   for (size_t other = 0; other < candidate.size(); other++) {
     Choice& choice = candidate[other];
-    if (other != k && (!together || choice.stages.size() <= stage ||
-                       choice.stages[stage].size() != changed.size()))
-      continue;
+    if (other != k && (!together || choice.stages.size() <= stage)) continue;
+    Schedule& old = choice.stages[stage];
+    const bool is_alike = old.digits.size() == changed.digits.size() &&
+                          old.operands.size() == changed.operands.size() &&
+                          old.hosted == changed.hosted;
     const Nest& own = variants(*step.kernels[other])[choice.form].nests[stage];
-    if (!lay_out(own, changed, target_).problem) choice.stages[stage] = changed;
+    if (is_alike && !lay_out(own, changed, target_).problem) old = changed;
   }
   return candidate;
 }
@@ -204,7 +244,7 @@ Candidate Space::random(const Step& step, Random& random) {
     Choice& choice = candidate.emplace_back(Choice{draw(random, variants(*kernel).size())});
     for (const Nest& nest : variants(*kernel)[choice.form].nests) {
       const auto moves = static_cast<int>(draw(random, 4 * nest.axes.size() + 4));
-      choice.stages.push_back(wander(nest, target_, least_schedule(nest), moves, random));
+      choice.stages.push_back(wander(nest, target_, least_schedule(nest, target_), moves, random));
     }
   }
   return candidate;
@@ -214,10 +254,7 @@ double Space::estimate(const Step& step, const Candidate& candidate) {
   // Its kernels' first stages share a launch, and so do their second ones.
   double working = 0, launching = 0;
   for (size_t k = 0; k < candidate.size(); k++) {
-    const auto is_launched = [](const Nest& nest) { return nest.pace != Nest::Pace::Alone; };
-    const auto stages =
-        std::ranges::count_if(variants(*step.kernels[k])[candidate[k].form].nests, is_launched);
-    const double own = std::max<double>(1, stages) * target_.launch_seconds;
+    const double own = launches_of(candidate[k]) * target_.launch_seconds;
     working += seconds(*step.kernels[k], candidate[k]) - own;
     launching = std::max(launching, own);
   }
@@ -226,19 +263,19 @@ double Space::estimate(const Step& step, const Candidate& candidate) {
 
 Draft Space::draft(const Step& step, const Candidate& candidate) {
   Draft draft;
-  std::vector<std::vector<std::vector<Scheduled>>> stages;  // each one's launches
-  std::vector<Scheduled> streams;
+  std::vector<std::vector<std::vector<Part>>> stages;  // each one's launches
+  std::vector<std::vector<Part>> streams;
   int next_slot = 0;
   for (size_t k = 0; k < candidate.size(); k++) {
     const Variant& variant = variants(*step.kernels[k])[candidate[k].form];
+    const std::vector<Schedule>& schedules = candidate[k].stages;
+    const bool hosts = !schedules.empty() && schedules[0].hosted;
     std::vector<int> arguments;
-    for (size_t param = 0; param < variant.form.first_local.value_or(variant.form.params.size());
-         param++) {
-      const bool is_temporary = param >= step.kernels[k]->params.size();
-      arguments.push_back(is_temporary
-                              ? static_cast<int>(step.slots.size() + draft.temporaries.size())
-                              : next_slot++);
-      if (is_temporary) draft.temporaries.push_back(variant.form.params[param]);
+    for (size_t param = 0; param < step.kernels[k]->params.size(); param++)
+      arguments.push_back(next_slot++);
+    for (size_t param = arguments.size(); !hosts && param < variant.form.params.size(); param++) {
+      arguments.push_back(static_cast<int>(step.slots.size() + draft.temporaries.size()));
+      draft.temporaries.push_back(variant.form.params[param]);
     }
     if (variant.offer) {
       Source& call = draft.launches.emplace_back(Source{variant.offer->text, 1});
@@ -246,30 +283,21 @@ Draft Space::draft(const Step& step, const Candidate& candidate) {
       call.sizes.insert(call.sizes.end(), arguments.begin(), arguments.end());
       draft.calls_library = true;
     }
-    if (variant.form.first_local) {
-      Scheduled& last = streams.emplace_back(
-          Scheduled{&variant.nests.back(), candidate[k].stages.back(), arguments});
-      for (size_t stage = 0; stage + 1 < variant.nests.size(); stage++)
-        last.earlier.push_back({&variant.nests[stage], candidate[k].stages[stage]});
-      continue;
-    }
-    stages.resize(std::max(stages.size(), variant.nests.size()),
-                  std::vector<std::vector<Scheduled>>(1));
-    for (size_t stage = 0; stage < variant.nests.size(); stage++) {
-      // Channels take a whole unit's shared memory, which other jobs should not have to.
-      auto& launch =
-          variant.nests[stage].rows < 0 ? stages[stage][0] : stages[stage].emplace_back();
-      launch.push_back({&variant.nests[stage], candidate[k].stages[stage], arguments});
-      if (can_share_launch(launch, target_)) continue;
-      Scheduled apart = std::move(launch.back());
-      launch.pop_back();
-      stages[stage].push_back({std::move(apart)});
+    stages.resize(std::max(stages.size(), schedules.size()));
+    std::vector<TileProgram> hosted;
+    for (size_t stage = 0; stage < schedules.size(); stage++) {
+      TileProgram program = lower(variant.nests[stage], schedules[stage], target_);
+      if (hosts && stage + 1 < schedules.size()) {
+        hosted.push_back(std::move(program));
+        continue;
+      }
+      auto& launches = program.layout.streams() ? streams : stages[stage];
+      add_to_launch({std::move(program), arguments, std::exchange(hosted, {})}, launches, target_);
     }
   }
   draft.has_stream = !streams.empty();
-  stages.push_back({std::move(streams)});
-  for (const std::vector<Scheduled>& parts : stages | std::views::join) {
-    if (parts.empty()) continue;
+  stages.push_back(std::move(streams));
+  for (const std::vector<Part>& parts : stages | std::views::join) {
     draft.launches.push_back(
         generate(parts, next_slot + static_cast<int>(draft.temporaries.size()), target_));
   }
@@ -306,6 +334,7 @@ std::optional<Candidate> Space::parse(const Step& step, const std::string& text)
       const auto schedule = parse_schedule(nest, part.substr(0, part.find_last_not_of(' ') + 1));
       if (!schedule || lay_out(nest, *schedule, target_).problem) return std::nullopt;
       choice.stages.push_back(*schedule);
+      if (schedule->hosted != choice.stages[0].hosted) return std::nullopt;
     }
   }
   return print(step, candidate) == text ? std::optional(candidate) : std::nullopt;

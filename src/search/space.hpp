@@ -67,13 +67,15 @@ class Space {
   struct Variant {
     Form form;
     std::vector<Nest> nests;
-    std::vector<Schedule> best;  ///< Once it has been asked for.
+    std::vector<Choice> best;    ///< Once it has been asked for.
     std::optional<Offer> offer;  ///< A library's, which has no nests.
   };
 
   std::vector<Variant>& variants(const Kernel& kernel);
-  Choice best_of(const Kernel& kernel, size_t form);
+  /// The cost model's choice for a form, and then its choice as a stream, if it can be one.
+  std::vector<Choice> best_of(const Kernel& kernel, size_t form, bool thorough = true);
   Choice first(const std::shared_ptr<const Kernel>& kernel);
+  bool streams(const Kernel& kernel, const Choice& choice);
   double seconds(const Kernel& kernel, const Choice& choice);
 
   const Target& target_;

@@ -1,51 +1,45 @@
-// A matrix instruction whose operands and sums are all in a warp's registers. It is a row in a
-// target's table, and carries its own layouts: the core knows none of them by name.
+// A matrix instruction is a row in a target's table. The row says where the operands must lie and
+// which thread holds which sum, so the core knows no instruction by name.
 #pragma once
 
-#include <string_view>
-#include <vector>
+#include <string>
 
 #include "snell/dtype.hpp"
 
 namespace snell {
 
-/// A place in a small matrix.
-struct Cell {
-  int row = 0, column = 0;
-  bool operator==(const Cell&) const = default;
-};
-
-/// Which element of a small matrix each register of each lane holds. Every bit that is set in the
-/// lane's number and in the register's number moves the element by that bit's step.
-struct FragmentLayout {
-  std::vector<Cell> lane_steps, register_steps;
-
-  int registers() const { return 1 << register_steps.size(); }
-  Cell cell(int lane, int number) const {
-    Cell sum;
-    for (const auto& [steps, bits] : {std::pair(&lane_steps, lane), {&register_steps, number}}) {
-      for (size_t bit = 0; bit < steps->size(); bit++) {
-        if ((bits >> bit & 1) != 0)
-          sum = {sum.row + (*steps)[bit].row, sum.column + (*steps)[bit].column};
-      }
-    }
-    return sum;
-  }
-};
-
-/// sums[rows, columns] += left[rows, depth] · right[columns, depth]ᵀ
+/// sums[rows, columns] += left[rows, depth] · right[columns, depth]ᵀ, with both operands in shared
+/// memory.
 struct Instruction {
-  /// The prelude's. It takes the registers of left, right and sums, and returns the new sums as
-  /// the array `at`. A register of an operand that is narrower than 32 bits is a u32, which holds
-  /// neighbours along the depth, and which the prelude's `join_TYPE` makes of them.
-  std::string_view function;
-  DType operand, sum;
-  int rows, columns, depth;
-  FragmentLayout left, right, sums;
-  double rate;  ///< Multiply-adds in a cycle on a unit.
+  /// How a warp holds the sums along the rows or the columns. From the most significant digit of
+  /// the position down: a register, a lane, and a register again. The columns take the low digits
+  /// of a lane's number.
+  struct Side {
+    int registers = 1, lanes = 1, vector = 1;
+  };
+  /// What one call computes: a warp's whole tile of sums, for `depth` elements.
+  struct Call {
+    int rows, columns;
+    bool left_in_registers, left_transposed, right_transposed;
+  };
 
-  /// How many elements of an operand one register holds.
-  int packing() const { return size_of(operand) < 4 ? 4 / static_cast<int>(size_of(operand)) : 1; }
+  std::string_view name;
+  DType operand, sum;
+  int depth;
+  Side rows, columns;
+  double rate;  ///< Multiply-adds in a cycle on a unit.
+  /// Returns the source of `function(sums, accumulates, right, left...)`. An operand is the
+  /// prelude's `tile(address, first row or column, first depth, pitch)`, or words from its
+  /// `pair_TYPE`.
+  std::string (*define)(const Instruction& row, const std::string& function, const Call& call);
+
+  /// Whether operands lie in swizzled panels (see `Rings`). If not, they lie in padded rows.
+  bool swizzles = false;
+  bool transposes = false;       ///< Whether an operand may be contiguous across its depth.
+  bool takes_registers = false;  ///< Whether the left one may be in registers, laid out like sums.
+  bool is_asynchronous = false;  ///< Whether it runs on until it is waited for.
+  int warps = 1;                 ///< That issue it together, each for its own rows.
+  int longest_sum = 0;  ///< If it adds less exactly than `sum`: how many products a sum may take.
 };
 
 }  // namespace snell

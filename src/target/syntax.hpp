@@ -36,13 +36,13 @@ struct Syntax {
   // Adjacent elements that move together.
   Spelling pack_type{"auto"};
   Spelling load_pack{"load_pack<{0}, {1}>({2})"};  ///< count, whether it streams, address, bytes
-  Spelling part{"part({1})"};                      ///< type, the pack and the element's number
+  Spelling part{"part({1}, {2})"};                 ///< type, pack, the element's number
   Spelling store_pack{"store_pack({2}, {3});"};    ///< type, bytes, address, values
+  Spelling copy_pack{"copy_pack({1}, {2});"};      ///< bytes, address, a pack
 
   // A job's shared memory.
   Spelling shared_parameter{", char* shared"}, shared_argument{", shared"};
-  Spelling read_shared{"(({0}*)(shared + {1}))[{2}]"};          ///< type, first byte, index
-  Spelling write_shared{"(({0}*)(shared + {1}))[{2}] = {3};"};  ///< the same, and the value
+  Spelling shared_address{"({0}*)(shared + {1} + {2})"};  ///< type, bytes, a constant more
 
   // A launch.
   Spelling argument{"arguments.at[{0}]"};  ///< its number

@@ -4,6 +4,7 @@
 // the lanes are threads; on a CPU there is one warp, and its lanes are those of a SIMD register.
 #pragma once
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -14,29 +15,15 @@ namespace snell {
 
 struct Syntax;
 
-/// Matrix instructions. Each warp holds 16 rows of the sums: lane l has rows l / 4 and l / 4 + 8,
-/// and of every 8 columns the two from 2 * (l % 4). A left operand in registers is laid out alike,
-/// 32 bytes deep. Other operands arrive in shared memory, in panels that are 128 bytes wide.
-struct MatrixUnit {
-  static constexpr int row_lanes = 8, column_lanes = 4, depth_bytes = 32, panel_bytes = 128;
-  /// That make one product together. As many again fill the channels.
-  static constexpr int warps = 4;
+/// Rings in shared memory that producer warps fill with tiles of matrices, for a job that has a
+/// unit to itself. A tile lies in panels, whose rows are 128 bytes wide. A panel is swizzled: the
+/// number of each 16 bytes in a row is XORed with the low three bits of the row's.
+struct Rings {
+  static constexpr int producer_warps = 4, panel_bytes = 128;
   static constexpr int longest_side = 256;  ///< Of a tile.
 
-  double rate = 0;       ///< Multiply-adds of halves in a cycle on a unit; 0 if there are none.
-  int shared_bytes = 0;  ///< For a job.
-  /// Whether the warps that fill the channels give their registers to the others.
-  bool trades_registers = false;
-  /// The source of the instruction for this type and width, unless the prelude has it.
-  std::string (*define)(DType type, int columns) = nullptr;
-  /// How many products of 8-bit floats one of its sums may take, for those are less exact than f32.
-  int byte_depth = 0;
-  bool rounds_f32 = false;  ///< Whether the caller allows TF32.
-
-  bool takes(DType type) const {
-    return rate > 0 && (size_of(type) == 2 || (type == DType::F32 && rounds_f32) ||
-                        (size_of(type) == 1 && byte_depth > 0));
-  }
+  int shared_bytes = 0;           ///< For a job; 0 if there are no rings.
+  bool trades_registers = false;  ///< Whether the producers give their registers to the others.
 };
 
 /// Instructions that add four products of bytes to each lane's sum. One operand's are signed.
@@ -49,9 +36,9 @@ struct DotUnit {
   int digits = 0;  ///< How many bytes the caller allows an operand to be cut to; 0 if it does not.
 };
 
-/// Copies of plain ranges of memory into a ring, for a job that has half a unit to itself. The next
-/// launch has the other half, and fills its own ring meanwhile.
-struct StreamUnit {
+/// A ring that one warp fills with whole rows of constants, for a job that has half a unit to
+/// itself. The next launch has the other half, and fills its own ring meanwhile.
+struct Streams {
   static constexpr int warps = 8;  ///< That compute. One more fills the ring.
   static constexpr int registers = 96;
 
@@ -103,10 +90,11 @@ struct Target {
   bool whole_barriers = false;
   std::vector<DType> missing_types;
 
-  MatrixUnit matrix;
-  std::vector<Instruction> instructions;  ///< For folds whose operands are staged.
+  std::vector<Instruction> instructions;
   DotUnit dots;
-  StreamUnit stream;
+  Rings rings;
+  Streams streams;
+  bool allows_tf32 = false;            ///< By the caller.
   std::vector<std::string> rules_off;  ///< By the caller.
 
   // Speeds, for the cost model.
@@ -120,6 +108,12 @@ struct Target {
   double job_seconds = 0;        ///< From the start of one job to that of the next, on any unit.
   double load_seconds = 0;       ///< That a driver may take to compile what it loads.
   bool slows_when_idle = false;  ///< Whether its clocks drop, and take a while to come back.
+
+  /// The first row for operands of this type, or null. A row for f32 rounds them to TF32.
+  const Instruction* instruction_for(DType type) const {
+    const auto found = std::ranges::find(instructions, type, &Instruction::operand);
+    return found == instructions.end() || (type == DType::F32 && !allows_tf32) ? nullptr : &*found;
+  }
 };
 
 }  // namespace snell

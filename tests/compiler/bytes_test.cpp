@@ -194,7 +194,7 @@ TEST_P(Bytes, AgreeWithTheInterpreter) {
     if (device.name().starts_with("vulkan"))
       device = altered_vulkan(device, [](VulkanHardware& own) { own.has_dots = true; });
     Target target = device.backend()->target();
-    if (rule == "narrow" ? !target.dots.exist : !target.matrix.takes(E4M3))
+    if (rule == "narrow" ? !target.dots.exist : !target.instruction_for(E4M3))
       GTEST_SKIP() << target.kind << " lacks the instructions";
     target.dots.digits = seed % 2 == 1 ? 1 : 2;
     GraphBuilder builder(device);
@@ -211,7 +211,7 @@ TEST_P(Bytes, AgreeWithTheInterpreter) {
       }
     }
     if (kind != "host_cuda") continue;
-    target.matrix.define = describe_cuda(h200()).matrix.define;
+    target.instructions = describe_cuda(h200()).instructions;
     expect_nvrtc_builds(RandomSchedules(builder.result.graph, target, seed, rule).sources(),
                         h200());
   }

@@ -140,7 +140,7 @@ TEST_P(Checked, WhatRoundingExplainsPasses) {
 TEST(Check, HalvesAndTf32OnMatrixInstructionsPass) {
   const ScopedVariable check("SNELL_CHECK", "1");
   Target target = host_cuda().backend()->target();
-  target.matrix.rounds_f32 = true;
+  target.allows_tf32 = true;
   for (const DType type : {DType::BF16, DType::F32}) {
     const RandomGraph random = matrix_graph("computed_queries", type, host_cuda());
     RandomSchedules schedules(random.graph, target, 0, "matrix");

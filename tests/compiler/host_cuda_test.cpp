@@ -90,14 +90,14 @@ struct Pipeline {
         "using Arguments = Words<18, 64>;\n"
         "FUNCTION void run_job(i64 job, i32 thread, char*, const Arguments& arguments) {{\n"
         "  const CopyMap* maps = reinterpret_cast<const CopyMap*>(arguments.at);\n"
-        "  Channel<2, 1, 64, 2, false> c(0, 16384, thread, 4);\n"
-        "  start_channels();\n"
+        "  Ring<2, 1, 64, 2, false> c(0, 16384, thread, 4);\n"
+        "  start_rings();\n"
         "  for (int step = 0; thread >= 128 && step < 6; step++) {{ {1} }}\n"
         "  if (thread >= 128) return;\n"
         "  f32 d[4] = {{}};\n"
         "  const auto multiply = [&](u32 slot) {{\n"
         "    begin_products();\n"
-        "    product_bf16<0, 0>(d, Tile{{slot, 0, 8192}}, Tile{{slot, 0, 8192}}, 1);\n"
+        "    wgmma<1, 2, 0, 0>(d, true, tile(slot, 0, 0, 8192), tile(slot, 0, 0, 8192));\n"
         "    commit_products();\n"
         "  }};\n"
         "  f32* own = pointer<f32>(arguments.at[17]) + 128 * job + thread;\n"
@@ -105,7 +105,7 @@ struct Pipeline {
         "  {3}\n"
         "  *own += d[0];\n"
         "}}\n"
-        "ENTRY_WITH_CHANNELS(160)\n",
+        "ENTRY_WITH_RINGS(160)\n",
         steps, fill, step, end);
     const auto address = [](const Buffer& x) { return reinterpret_cast<uintptr_t>(x.data()); };
     const Grid grid{.jobs = 8, .threads = 160, .shared_bytes = 16384 + 32, .maps = {map}};

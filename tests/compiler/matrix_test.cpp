@@ -41,7 +41,7 @@ std::string case_name(const ::testing::TestParamInfo<Matrix::ParamType>& info) {
 /// So that a persistent job has several tiles to do.
 Target with_few_units(Target target) {
   target.units = 3;
-  target.matrix.rounds_f32 = true;
+  target.allows_tf32 = true;
   return target;
 }
 
@@ -78,7 +78,7 @@ TEST_P(MatrixSource, Builds) {
   ASSERT_TRUE(schedules.uses("matrix"));
   std::vector<std::string> sources = schedules.sources();
   std::erase_if(sources, [](const std::string& source) {
-    return source.find("ENTRY_WITH_CHANNELS") == std::string::npos;
+    return source.find("ENTRY_WITH_RINGS") == std::string::npos;
   });
   expect_nvrtc_builds(sources, hardware);
 }

@@ -183,7 +183,7 @@ TEST_P(Rounding, AGatheredOperandOfTF32IsRounded) {
   const Tensor weight = permute(hard_.input({64, 3, 3, 64}, 1, 0), {0, 3, 1, 2});
   EXPECT_THAT(run(conv2d(x, weight) / (9 * 64), true),
               testing::Each(testing::DoubleNear(nearly_next, 1e-4)));
-  if (GetParam().backend()->target().matrix.rate > 0) {
+  if (GetParam().backend()->target().instruction_for(DType::F16)) {
     EXPECT_THAT(program_.report().str(), testing::HasSubstr("matrix"));
   }
 }

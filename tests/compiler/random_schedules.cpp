@@ -89,9 +89,9 @@ static Plan random_plan(const Graph& graph, Space& space, uint64_t seed) {
 static void distort(const Nest& nest, const Target& target, Schedule& schedule, Random& random) {
   constexpr int sizes[] = {1, 2, 3, 4, 5, 8, 16, 32};
   constexpr double most_statements = 1000;
-  for (size_t tries = 2 * schedule.size(); tries > 0; tries--) {
+  for (size_t tries = 2 * nest.axes.size(); tries > 0; tries--) {
     Schedule next = schedule;
-    Digits& digits = next[draw(random, next.size())];
+    Digits& digits = next[draw(random, nest.axes.size())];
     const auto place = Digits::places[draw(random, Digits::places.size())];
     digits.*place = sizes[draw(random, std::size(sizes))];
     const Layout layout = lay_out(nest, next, target);
@@ -114,69 +114,103 @@ static Candidate random_candidate(const Step& step, Space& space, const Target& 
   return candidate;
 }
 
-/// Moves on at random until some operands are staged, if that can be found.
-static void stage_operands(const Nest& nest, const Target& target, Staged staged,
-                           Schedule& schedule, Random& random) {
-  if (std::ranges::none_of(nest.axes, &Nest::Axis::can_stage)) return;
+/// Stages operands in any way that is legal, if one can be found.
+static void stage_operands(const Nest& nest, const Target& target, Schedule& schedule,
+                           Random& random) {
+  using enum Staging::Way;
+  constexpr Staging ways[] = {{}, {Shared}, {Shared, 2}, {Shared, 2}, {Packed}, {Ring}, {Ring, 3}};
   const std::vector<Schedule> starts = starting_schedules(nest, target, true);
-  for (int tries = 0; tries < 100; tries++) {
+  for (int tries = 0; tries < 100 && !starts.empty() && !schedule.hosted; tries++) {
     const Schedule& start = tries % 2 == 0 ? schedule : starts[draw(random, starts.size())];
     Schedule next = wander(nest, target, start, static_cast<int>(draw(random, 6)), random);
-    for (size_t axis = 0; axis < next.size(); axis++)
-      next[axis].slots = nest.axes[axis].can_stage && draw(random, 4) > 0 ? 2 : 1;
+    for (size_t attempt = 0; attempt < 3 * next.operands.size(); attempt++) {
+      Schedule changed = next;
+      changed.operands[draw(random, next.operands.size())] = ways[draw(random, std::size(ways))];
+      changed.persistent = changed.persistent != (draw(random, 8) == 0);
+      if (!lay_out(nest, changed, target).problem) next = std::move(changed);
+    }
     const Layout layout = lay_out(nest, next, target);
-    if (layout.problem || layout.buffers.empty() || layout.statements > 1500) continue;
-    if (staged == Staged::OnInstructions && layout.multiplications.empty()) continue;
+    if (layout.buffers.empty() || layout.statements > (nest.instruction ? 2500 : 1500)) continue;
     schedule = std::move(next);
     return;
   }
+}
+
+/// Whether the rule leads to a form of the kernel. "stream" stands for one that can be a stream.
+static bool has_form_by(std::string_view rule, const Kernel& kernel, const Target& target) {
+  return std::ranges::any_of(derive_forms(kernel, target), [&](const Form& form) {
+    if (rule != "stream") return form.rules.contains(rule);
+    const Nest last(form, form.stages.size() - 1);
+    return !starting_schedules(last, target, false, Launching::Streamed).empty();
+  });
 }
 
 static Plan plan_for(std::string_view rule, const Graph& graph, Space& space) {
   return make_plan(graph, [&](const Kernel& kernel) {
     const double cost = space.cost(kernel);
     if (std::isinf(cost)) return cost;
-    const bool applies =
-        std::ranges::any_of(derive_forms(kernel, space.target()),
-                            [&](const Form& form) { return form.rules.contains(rule); });
+    const bool applies = has_form_by(rule, kernel, space.target());
     return 1e-5 + (applies ? 1e-14 : 1e-10) * work_of(kernel);
   });
 }
 
-/// Draws afresh each digit that matrix instructions leave open.
+/// Draws afresh each choice that matrix instructions leave open.
 static void vary_products(const Nest& nest, const Target& target, Schedule& schedule, Dice dice) {
   constexpr double most_statements = 2500;
-  const auto set = [&](int axis, int Digits::*place, int size) {
+  const auto attempt = [&](const std::function<void(Schedule&)>& change) {
     Schedule next = schedule;
-    next[axis].*place = size;
+    change(next);
     const Layout layout = lay_out(nest, next, target);
     if (!layout.problem && layout.statements < most_statements) schedule = std::move(next);
   };
+  const auto set = [&](int axis, int Digits::*place, int size) {
+    attempt([&](Schedule& next) { next[axis].*place = size; });
+  };
   // Beside 16 warps, ptxas may find no registers for an operand, and a search then drops the
   // kernel.
-  const bool all_copied = std::ranges::all_of(nest.folds, [](const auto& entry) {
-    return std::ranges::none_of(entry.second.members, [](const Nest::Member& member) {
-      return member.product && member.product->left;
-    });
-  });
-  set(nest.rows, &Digits::warps, dice.pick({4, 4, 4, 8, 8, 12, all_copied ? 16 : 8}));
+  bool all_copied = true;
+  for (size_t i = 0; i < nest.operands.size(); i++)
+    all_copied &= nest.operands[i].products == 0 || schedule.operands[i] != Staging();
+  set(nest.rows, &Digits::warps, dice.pick({2, 4, 4, 4, 8, 8, 12, all_copied ? 16 : 8}));
+  set(nest.rows, &Digits::registers, dice.pick({2, 4, 6}));
   set(nest.rows, &Digits::band, dice.pick({1, 2, 3, 16}));
-  for (int axis = 0; axis < std::ssize(schedule); axis++) {
+  if (nest.columns >= 0) set(nest.columns, &Digits::warps, dice.pick({1, 1, 2}));
+  attempt([&](Schedule& next) { next.persistent = dice.chance(0.7); });
+  for (int axis = 0; axis < std::ssize(nest.axes); axis++) {
     const int whole = static_cast<int>(nest.axes[axis].length + 15) / 16 * 2;
     if (nest.axes[axis].role >= Nest::Role::Columns)
       set(axis, &Digits::registers, dice.pick({2, 3, 4, 6, 8, 8, 16, whole, whole}));
-    if (axis != nest.columns) set(axis, &Digits::slots, dice.pick({1, 2, 2, 3, 5}));
   }
-  if (!nest.outlet || dice.chance(0.3)) return;
-  set(nest.columns, &Digits::registers, dice.pick({8, 8, 16, 24}));
-  set(nest.columns, &Digits::slots, 2);
+  for (size_t i = 0; i < nest.operands.size(); i++) {
+    if (schedule.operands[i] != Staging())
+      attempt([&](Schedule& next) { next.operands[i].slots = dice.pick({1, 2, 2, 3, 5}); });
+    if (nest.operands[i].use != Nest::Operand::Use::Result || dice.chance(0.3)) continue;
+    set(nest.columns, &Digits::registers, dice.pick({8, 8, 16, 24}));
+    attempt([&](Schedule& next) { next.operands[i] = {Staging::Way::Ring, 2}; });
+  }
+}
+
+/// One of the streams that the search would try, a few moves on.
+static Candidate streamed_candidate(const Step& step, Space& space, Random& random) {
+  std::vector<Candidate> streams = space.alternatives(step);
+  std::erase_if(streams, [&](const Candidate& candidate) {
+    return std::ranges::none_of(candidate, [&](const Choice& choice) {
+      return choice.stages.back().persistent &&
+             !space.form(*step.kernels[&choice - candidate.data()], choice).instruction;
+    });
+  });
+  if (streams.empty()) return space.first(step);
+  const Candidate& start = streams[draw(random, streams.size())];
+  const Candidate moved = space.mutate(step, start, static_cast<int>(draw(random, 5)), random);
+  return space.draft(step, moved).has_stream ? moved : start;
 }
 
 static Candidate candidate_for(std::string_view rule, const Step& step, Space& space,
                                const Target& target, Random& random) {
+  if (rule == "stream") return streamed_candidate(step, space, random);
   Candidate candidate = space.random(step, random);
   // Most forms store an operand first, which leaves little for the product's kernel to get wrong.
-  const bool fuses = draw(random, 3) > 0 && rule != "stream";
+  const bool fuses = draw(random, 3) > 0;
   for (size_t k = 0; k < candidate.size(); k++) {
     const auto merit = [&](const Choice& choice) {
       const Form& form = space.form(*step.kernels[k], choice);
@@ -192,10 +226,9 @@ static Candidate candidate_for(std::string_view rule, const Step& step, Space& s
     for (size_t stage = 0; stage < form.stages.size(); stage++) {
       const Nest nest(form, stage);
       Schedule& schedule = candidate[k].stages[stage];
-      if (nest.rows < 0) {
-        schedule = best_schedule(nest, target, false);
-        if (rule == "narrow" || rule == "stream")
-          schedule = wander(nest, target, schedule, draw(random, 5), random);
+      if (!nest.instruction) {
+        schedule = best_schedule(nest, target, false).value_or(schedule);
+        if (rule == "narrow") schedule = wander(nest, target, schedule, draw(random, 5), random);
       } else if (draw(random, 4) > 0) {
         vary_products(nest, target, schedule, Dice(random()));
       }
@@ -218,7 +251,7 @@ RandomSchedules::RandomSchedules(const Graph& graph, const Target& target, uint6
     for (size_t k = 0; staged != Staged::ByChance && k < candidate.size(); k++) {
       const Form& form = space_.form(*step.kernels[k], candidate[k]);
       for (size_t stage = 0; stage < candidate[k].stages.size(); stage++)
-        stage_operands(Nest(form, stage), target, staged, candidate[k].stages[stage], random);
+        stage_operands(Nest(form, stage), target, candidate[k].stages[stage], random);
     }
     drafts_[step.hash] = space_.draft(step, candidate);
   }
@@ -228,6 +261,7 @@ RandomSchedules::RandomSchedules(const Graph& graph, const Target& target, uint6
 
 bool RandomSchedules::uses(std::string_view rule) {
   for (const Step& step : plan_.steps) {
+    if (rule == "stream" && drafts_.at(step.hash).has_stream) return true;
     for (size_t k = 0; k < step.kernels.size(); k++) {
       if (space_.form(*step.kernels[k], candidates_.at(step.hash)[k]).rules.contains(rule))
         return true;

@@ -23,7 +23,7 @@ void expect_nvrtc_builds(const std::vector<std::string>& sources,
 double error_of(const snell::Buffer& actual, const snell::Buffer& expected);
 
 /// Whether operands go through shared memory wherever a schedule for that is found.
-enum class Staged : uint8_t { ByChance, Anyhow, OnInstructions };
+enum class Staged : uint8_t { ByChance, Anyhow };
 
 class RandomSchedules {
  public:

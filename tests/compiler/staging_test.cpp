@@ -40,6 +40,16 @@ const std::map<std::string, Tensor (*)(GraphBuilder&)> staged_programs = {
        const Tensor x = tril(b.input({70, 70}));
        return matmul(x, b.input({70, 20}));
      }},
+    {"transposed_sum",
+     [](GraphBuilder& b) {
+       const Tensor x = b.input({b.symbol(40), 56}, DType::BF16);
+       return transpose(x, 0, 1) + b.input({56, 1}, DType::BF16);
+     }},
+    {"aligned_product",
+     [](GraphBuilder& b) {
+       const Tensor x = b.input({72, 96});
+       return linear(x, b.input({80, 96}));
+     }},
     {"product_within_a_fold",
      [](GraphBuilder& b) {
        const Tensor x = b.input({20, 64});
@@ -48,7 +58,7 @@ const std::map<std::string, Tensor (*)(GraphBuilder&)> staged_programs = {
 };
 
 /// The name of a program, a kind of device, and a seed.
-using Staging = testing::TestWithParam<std::tuple<std::string, std::string, uint64_t>>;
+using StagedProgram = testing::TestWithParam<std::tuple<std::string, std::string, uint64_t>>;
 
 std::vector<std::string> staged_program_names() {
   std::vector<std::string> names;
@@ -56,16 +66,16 @@ std::vector<std::string> staged_program_names() {
   return names;
 }
 
-INSTANTIATE_TEST_SUITE_P(InSharedMemory, Staging,
+INSTANTIATE_TEST_SUITE_P(InSharedMemory, StagedProgram,
                          testing::Combine(testing::ValuesIn(staged_program_names()),
-                                          testing::Values("host_cuda", "gpu"),
+                                          testing::Values("cpu", "host_cuda", "gpu"),
                                           testing::ValuesIn(test_seeds(2))),
                          [](const auto& info) {
                            return fmt::format("{}_{}_{}", std::get<0>(info.param),
                                               std::get<1>(info.param), std::get<2>(info.param));
                          });
 
-TEST_P(Staging, AgreesWithTheInterpreter) {
+TEST_P(StagedProgram, AgreesWithTheInterpreter) {
   const auto& [name, kind, seed] = GetParam();
   if (devices_of_kind(kind).empty()) GTEST_SKIP() << why_missing(kind);
   for (const Device& device : devices_of_kind(kind)) {
@@ -75,7 +85,7 @@ TEST_P(Staging, AgreesWithTheInterpreter) {
     RandomSchedules schedules(builder.result.graph, device.backend()->target(), 2 * seed, {},
                               Staged::Anyhow);
     SCOPED_TRACE(schedules.str());
-    ASSERT_THAT(schedules.str(), testing::HasSubstr("q2"));
+    ASSERT_THAT(schedules.str(), testing::ContainsRegex("x[0-9]+:[maq]"));
     EXPECT_TRUE(schedules.parse_back());
     const Runner runner = schedules.runner(device, true);
     for (uint64_t draw = 0; draw < 3; draw++) ASSERT_TRUE(agrees(builder.result, runner, draw));
@@ -99,7 +109,7 @@ TEST_P(OnInstructions, AgreeWithTheInterpreterInEveryLayoutAndAtRaggedEdges) {
   if (devices_of_kind(kind).empty()) GTEST_SKIP() << why_missing(kind);
   for (const Device& device : devices_of_kind(kind)) {
     const Target& target = device.backend()->target();
-    if (target.instructions.empty()) continue;
+    if (!target.instruction_for(type)) continue;
     GraphBuilder builder(device);
     const int64_t longest = type == DType::I8 ? 160 : 24;
     const Dim depth = seed % 3 == 0 ? longest : builder.symbol(longest - 3);
@@ -110,9 +120,10 @@ TEST_P(OnInstructions, AgreeWithTheInterpreterInEveryLayoutAndAtRaggedEdges) {
     };
     const Tensor left = operand(36, seed % 2 == 1);
     builder.output(linear(left, operand(20, seed / 2 % 2 == 1)) + 1);
-    RandomSchedules schedules(builder.result.graph, target, 2 * seed, {}, Staged::OnInstructions);
+    const std::string_view rule = type == DType::I8 ? "matrix-8" : "matrix";
+    RandomSchedules schedules(builder.result.graph, target, seed, rule);
     SCOPED_TRACE(schedules.str());
-    ASSERT_THAT(schedules.str(), testing::HasSubstr("q2m"));
+    ASSERT_TRUE(schedules.uses(rule));
     EXPECT_TRUE(schedules.parse_back());
     const Runner runner = schedules.runner(device, true);
     for (uint64_t draw = 0; draw < 2; draw++) ASSERT_TRUE(agrees(builder.result, runner, draw));
@@ -120,7 +131,9 @@ TEST_P(OnInstructions, AgreeWithTheInterpreterInEveryLayoutAndAtRaggedEdges) {
     CudaHardware ampere = h200();
     ampere.capability = 80;
     for (const CudaHardware& hardware : {h200(), ampere})
-      expect_nvrtc_builds(schedules.sources(), hardware);
+      expect_nvrtc_builds(
+          RandomSchedules(builder.result.graph, describe_cuda(hardware), seed, rule).sources(),
+          hardware);
   }
 }
 
@@ -130,7 +143,8 @@ TEST(StagingFirst, ALargeProductOfFloatsStartsStaged) {
   const Target target = describe_cuda(h200());
   Space space(target);
   const Plan plan = make_plan(graph, [&](const Kernel& kernel) { return space.cost(kernel); });
-  EXPECT_THAT(space.print(plan.steps[0], space.first(plan.steps[0])), testing::HasSubstr("q2"));
+  EXPECT_THAT(space.print(plan.steps[0], space.first(plan.steps[0])),
+              testing::HasSubstr("x0:m2 x1:m2"));
 }
 
 }  // namespace

@@ -95,11 +95,11 @@ TEST_P(Streams, AgreeWithTheInterpreter) {
   if (devices.empty()) GTEST_SKIP() << why_missing(kind);
   for (const Device& device : devices) {
     Target target = device.backend()->target();
-    if (target.stream.shared_bytes == 0) GTEST_SKIP() << target.kind << " has no streams";
+    if (target.streams.shared_bytes == 0) GTEST_SKIP() << target.kind << " has no streams";
     target.dots.digits = 2;
     // So that these small rings go round.
     target.units = static_cast<int>(3 + seed % 3);
-    target.stream = {.shared_bytes = 16 << 10, .flight_bytes = 2 << 10};
+    target.streams = {.shared_bytes = 16 << 10, .flight_bytes = 2 << 10};
     GraphBuilder builder(device);
     stream_cases.at(name)(builder);
     RandomSchedules schedules(builder.result.graph, target, seed, "stream");
@@ -116,7 +116,7 @@ TEST_P(Streams, AgreeWithTheInterpreter) {
 
 TEST(Stream, LeavesRoomForOneJobOfEachShortLaunch) {
   const Target target = describe_cuda(h200());
-  const Grid stream{target.units, 288, target.stream.shared_bytes};
+  const Grid stream{target.units, 288, target.streams.shared_bytes};
   Placer placer(target.units, true);
   EXPECT_TRUE(placer.place(stream, 0).waits);
   int room = stream.shared_bytes + reserved_shared_bytes;

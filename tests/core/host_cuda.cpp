@@ -77,21 +77,6 @@ FUNCTION f64 from_lane(f64 x, int lane) {
   const u64 bits = __builtin_bit_cast(u64, x), low = from_lane(u32(bits), lane);
   return __builtin_bit_cast(f64, u64(from_lane(u32(bits >> 32), lane)) << 32 | low);
 }
-FUNCTION void add_product(f64& sum, f64 a, f64 b) { sum = fma(a, b, sum); }
-FUNCTION void add_product(i32& sum, u32 a, u32 b) {
-  for (int i = 0; i < 32; i += 8) sum = u32(sum) + i8(a >> i) * i8(b >> i);
-}
-// Lane 4g + t has words t and t + 4 of rows g and g + 8 and of column g, and those rows' sums in columns 2t and 2t + 1.
-template <class Sum, class Word> FUNCTION void mma_words(Sum (&d)[4], Word a0, Word a1, Word a2, Word a3, Word b0, Word b1) {
-  const int g = own_lane() / 4, t = own_lane() % 4;
-  for (int k = 0; k < 8; k++) {
-    const Word upper = from_lane(k < 4 ? a0 : a2, 4 * g + k % 4), lower = from_lane(k < 4 ? a1 : a3, 4 * g + k % 4);
-    for (int c = 0; c < 2; c++) {
-      const Word right = from_lane(k < 4 ? b0 : b1, 4 * (2 * t + c) + k % 4);
-      add_product(d[c], upper, right), add_product(d[2 + c], lower, right);
-    }
-  }
-}
 UNCHECKED FUNCTION void wait_for_earlier_launches() { hardware->wait(); }
 FUNCTION void load_streaming(u32* to, const void* from) {
   for (int i = 0; i < 4; i++) to[i] = static_cast<const u32*>(from)[i];
@@ -308,10 +293,13 @@ class HostCuda : public Backend {
  public:
   HostCuda() : target_(describe_cuda(h200())) {
     target_.kind += ", on the host";
-    target_.prelude = fmt::format("#define FUNCTION inline\n{}{}{}{}{}{}{}{}", prelude::scalar,
-                                  wrappers, prelude::bytes, prelude::threads, pack_checks,
-                                  host_matrix_prelude, prelude::channels, prelude::streams);
-    target_.matrix.define = nullptr;
+    target_.prelude =
+        fmt::format("#define FUNCTION inline\n{}{}{}{}{}{}{}{}{}", prelude::scalar, wrappers,
+                    prelude::bytes, prelude::threads, pack_checks, host_matrix_prelude,
+                    prelude::mma, prelude::rings, prelude::streams);
+    for (Instruction& row : target_.instructions) {
+      if (row.is_asynchronous) row.define = define_host_wgmma;
+    }
   }
 
   std::string name() const override { return "host_cuda"; }

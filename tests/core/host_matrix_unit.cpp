@@ -9,7 +9,7 @@
 
 #include "graph/scalar.hpp"
 
-using snell::MatrixUnit;
+using snell::Rings;
 
 const char* const host_matrix_prelude = R"(
 struct alignas(64) CopyMap { u64 opaque[16]; };
@@ -43,7 +43,7 @@ FUNCTION u32 pair_bf16(f32 low, f32 high) { return to_bf16(low) | u32(to_bf16(hi
 WRAPPER void init_barrier(u32 barrier, int arrivals) { UNIT->init_barrier(barrier, arrivals); }
 WRAPPER void arrive_at_barrier(u32 barrier) { UNIT->arrive(barrier, 0); }
 WRAPPER void wait_for_barrier(u32 barrier, u32 parity) { UNIT->wait_for_barrier(barrier, parity, SITE); }
-FUNCTION void start_channels() { barrier(); wait_for_earlier_launches(); }
+FUNCTION void start_rings() { barrier(); wait_for_earlier_launches(); }
 
 FUNCTION void fence_for_copies() {}
 WRAPPER void copy_unit(u32 to, const void* from, i32 bytes) { UNIT->copy_unit(to, from, bytes); }
@@ -61,17 +61,18 @@ WRAPPER void copy_out(u32 panel, const CopyMap* map, i32 along, i32 across, i32 
 WRAPPER void finish_copies() { UNIT->wait_for_copies_out(0, SITE); }
 
 template <int Own, int Others> FUNCTION void keep_registers() {}
-WRAPPER Operand describe(Tile tile, u32 transposed) { return {tile.slot + tile.offset, tile.panel_bytes, transposed}; }
-#define PRODUCT(type, kind)                                                                               \
-  template <int TransposedLeft, int Transposed, int N>                                                    \
-  WRAPPER void product_##type(f32 (&d)[N], Tile a, Tile b, int accumulates) {                             \
-    UNIT->product(kind, d, 2 * N, nullptr, describe(a, TransposedLeft), describe(b, Transposed), accumulates); \
-  }                                                                                                       \
-  template <int TransposedLeft, int Transposed, int N>                                                    \
-  WRAPPER void product_##type(f32 (&d)[N], Fragment a, Tile b, int accumulates) {                         \
-    UNIT->product(kind, d, 2 * N, a.pair, {}, describe(b, Transposed), accumulates);                     \
-  }
-PRODUCT(f16, 0) PRODUCT(bf16, 1) PRODUCT(f32, 2) PRODUCT(e4m3, 3) PRODUCT(e5m2, 4)
+template <int Transposed, int Bytes> WRAPPER Operand describe(Tile tile) {
+  return {tile.slot + locate<Transposed, Bytes>(tile.pitch, tile.own, tile.depth), tile.pitch, Transposed};
+}
+template <int Kind, int Bytes, int TransposedLeft, int Transposed, int N>
+WRAPPER void wgmma(f32 (&d)[N], bool accumulates, Tile b, Tile a) {
+  UNIT->product(Kind, d, 2 * N, nullptr, describe<TransposedLeft, Bytes>(a), describe<Transposed, Bytes>(b), accumulates);
+}
+template <int Kind, int Bytes, int, int Transposed, int N>
+WRAPPER void wgmma(f32 (&d)[N], bool accumulates, Tile b, u32 a0, u32 a1, u32 a2, u32 a3) {
+  const u32 words[] = {a0, Bytes == 4 ? a2 : a1, Bytes == 4 ? a1 : a2, a3};
+  UNIT->product(Kind, d, 2 * N, words, {}, describe<Transposed, Bytes>(b), accumulates);
+}
 template <int N> FUNCTION void pin(f32 (&)[N]) {}
 WRAPPER void begin_products() { UNIT->begin_products(); }
 WRAPPER void commit_products() { UNIT->commit_products(); }
@@ -80,18 +81,61 @@ template <int StillRunning> WRAPPER void wait_for_products() { UNIT->wait_for_pr
 WRAPPER void copy_once(u32 to, const void* from, u32 bytes, u32 arrived) { UNIT->copy_once(to, from, bytes, arrived); }
 template <int Threads> WRAPPER void barrier_among() { UNIT->barrier_among(Threads, SITE); }
 FUNCTION void gather_lanes() { shuffle_xor(0, 1); }
+
+// For mma.sync. Each lane reads the other lanes' words as the instruction's description places them.
+template <class T> WRAPPER T* at_shared_address(u32 address) { return reinterpret_cast<T*>(hardware->dynamic_shared_memory(1024) + address); }
+template <class T> FUNCTION void hold(T&) {}
+FUNCTION f32 to_tf32(f32 x) { return x == x ? bitcast<f32>(bitcast<u32>(x) + 0x1000 & ~0x1fffu) : x; }
+template <int Transposed> FUNCTION void load_matrices(u32* to, u32 address) {
+  const int g = own_lane() / 4, t = own_lane() % 4;
+  for (int i = 0; i < 4; i++) {
+    const auto half = [&](int row, int column) -> u32 { return *at_shared_address<u16>(from_lane(address, 8 * i + row) + 2 * column); };
+    const u32 low = Transposed ? half(2 * t, g) : half(g, 2 * t);
+    to[i] = low | (Transposed ? half(2 * t + 1, g) : half(g, 2 * t + 1)) << 16;
+  }
+}
+struct of_f16 { static f32 dot(u32 a, u32 b) { return from_f16(a) * from_f16(b) + from_f16(a >> 16) * from_f16(b >> 16); } };
+struct of_bf16 { static f32 dot(u32 a, u32 b) { return from_bf16(a) * from_bf16(b) + from_bf16(a >> 16) * from_bf16(b >> 16); } };
+struct of_f32 { static f32 dot(u32 a, u32 b) { return bitcast<f32>(a & ~0x1fffu) * bitcast<f32>(b & ~0x1fffu); } };
+struct of_i8 { static i32 dot(u32 a, u32 b) { return dot_add(i32(a), i32(b), 0); } };
+struct of_f64 { static f64 dot(f64 a, f64 b) { return a * b; } };
+// Lane 4g + t has words t and t + 4 of rows g and g + 8 and of column g, and those rows' sums in columns 2t and 2t + 1.
+template <class Sum, class Word, class Kind> FUNCTION void mma_words(Sum* d, const Word* a, Word b0, Word b1, Kind) {
+  const int g = own_lane() / 4, t = own_lane() % 4;
+  for (int k = 0; k < 8; k++) {
+    const Word upper = from_lane(a[k / 4 * 2], 4 * g + k % 4), lower = from_lane(a[k / 4 * 2 + 1], 4 * g + k % 4);
+    for (int c = 0; c < 2; c++) {
+      const Word right = from_lane(k < 4 ? b0 : b1, 4 * (2 * t + c) + k % 4);
+      d[c] += Kind::dot(upper, right), d[2 + c] += Kind::dot(lower, right);
+    }
+  }
+}
+FUNCTION void mma_words(f64* d, f64 a0, f64 a1, f64 a2, f64 a3, f64 b0, f64 b1) {
+  const f64 a[] = {a0, a1, a2, a3};
+  mma_words(d, a, b0, b1, of_f64());
+}
 FUNCTION void let_next_launch_start() {}
 
-#define ENTRY_WITH_STREAM ENTRY_WITH_CHANNELS
-#define ENTRY_WITH_CHANNELS(threads) ENTRY_WITH(hardware->dynamic_shared_memory(threads))
+#define ENTRY_WITH_STREAM ENTRY_WITH_RINGS
+#define ENTRY_WITH_RINGS(threads) ENTRY_WITH(hardware->dynamic_shared_memory(threads))
 )";
+
+std::string define_host_wgmma(const snell::Instruction& row, const std::string& function,
+                              const snell::Instruction::Call& call) {
+  using enum snell::DType;
+  constexpr std::array kinds = {F16, BF16, F32, E4M3, E5M2};
+  return fmt::format("#define {} wgmma<{}, {}, {:d}, {:d}>\n", function,
+                     std::ranges::find(kinds, row.operand) - kinds.begin(), size_of(row.operand),
+                     call.left_transposed, call.right_transposed);
+}
 
 namespace {
 
-constexpr uint32_t row_bytes = MatrixUnit::panel_bytes;
+constexpr uint32_t row_bytes = Rings::panel_bytes;
 
-constexpr int warp_rows = 2 * MatrixUnit::row_lanes;
-constexpr int most_depth = MatrixUnit::depth_bytes;
+constexpr int warp_rows = 16;
+constexpr int most_depth = 32;
+constexpr int group_warps = 4;
 
 /// `kind` is 0 for f16, 1 for bf16, 2 for TF32, 3 for e4m3 and 4 for e5m2.
 float widen(uint32_t word, int kind) {
@@ -325,7 +369,7 @@ void HostMatrixUnit::wait_for_products(int still_running, const void* site) {
 
 void HostMatrixUnit::multiply(const Product& product, int warp) {
   const int bytes = product.kind == 2 ? 4 : product.kind > 2 ? 1 : 2;
-  const int depth = MatrixUnit::depth_bytes / bytes;
+  const int depth = most_depth / bytes;
   const auto element = [&](const Operand& x, int own, int k) {
     if (x.transposed && bytes != 2) block_.fault("only halves can be transposed");
     const uint32_t offset = x.transposed ? own / 64 * x.panel_bytes + k * row_bytes + own % 64 * 2
@@ -343,7 +387,7 @@ void HostMatrixUnit::multiply(const Product& product, int warp) {
               ? widen(product.fragments[row % 8 * 4 + word % 4][word / 4 * 2 + row / 8] >>
                           k * bytes % 4 * 8,
                       product.kind)
-              : element(product.left, warp % MatrixUnit::warps * warp_rows + row, k);
+              : element(product.left, warp % group_warps * warp_rows + row, k);
     }
   }
   for (int column = 0; column < product.columns; column++) {
@@ -363,7 +407,7 @@ void HostMatrixUnit::finish() {
   if (!copies_.empty() || !gathers_.empty()) block_.fault("the job ends with a copy on its way");
   for (const auto& [number, warp] : warps_) {
     if (!warp.running.empty()) block_.fault("the job ends with a product running");
-    const auto next = warps_.find(number - number % MatrixUnit::warps + (number + 1) % 4);
+    const auto next = warps_.find(number - number % group_warps + (number + 1) % 4);
     if (warp.history != (next == warps_.end() ? 0 : next->second.history))
       block_.fault("the four warps of a product disagree");
   }

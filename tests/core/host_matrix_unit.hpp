@@ -13,6 +13,9 @@
 
 /// In place of hopper.inc, and of the part of nvidia.inc that only channels use.
 extern const char* const host_matrix_prelude;
+/// In place of the `define` of a row for wgmma.
+std::string define_host_wgmma(const snell::Instruction& row, const std::string& function,
+                              const snell::Instruction::Call& call);
 
 /// The prelude declares the virtual methods in this order. Shared addresses are offsets.
 class HostMatrixUnit {

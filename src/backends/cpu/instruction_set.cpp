@@ -74,6 +74,7 @@ Target describe_cpu(const InstructionSet& set, int threads) {
       "#define FUNCTION inline __attribute__((always_inline))\n#define LANES {}\n#define "
       "LANE_NUMBERS {{{}}}\n{}{}{}",
       target.lanes, join(numbers, ", "), prelude::scalar, prelude::simd, prelude::bytes);
+  target.shared_bytes = 128 << 10;  // On the stack.
   target.cycle_seconds = 1 / 3e9;
   target.issue_rate = 2;
   target.cache_rate = 24;

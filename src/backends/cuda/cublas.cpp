@@ -174,7 +174,7 @@ class Cublas : public Library {
     const auto b = describe(loads[1], sum->axis, columns, batch, offer.sizes);
     if (!a || !b || !describe(store, *contiguous, columns, batch, offer.sizes)) return std::nullopt;
     offer.sizes.push_back(batch == 0 ? 1 : extent_of(batch));
-    const bool rounds = type == DType::F32 && target.matrix.rounds_f32;
+    const bool rounds = type == DType::F32 && target.allows_tf32;
     offer.text =
         fmt::format("{} {} {} {:d} {:d} {} {}\n", library_name, data_type(type),
                     rounds ? compute_tf32 : compute_f32, *a, *b, loads[0]->id, loads[1]->id);

@@ -323,7 +323,7 @@ std::vector<uint64_t> arguments_of(const Call& launch, bool for_copy_engine) {
     // offset from all the other axes of an index.
     const uint64_t sizes[] = {encoded[1], encoded[2], uint64_t{1} << 31};
     const uint64_t strides[] = {encoded[5] * encoded[3], 16};
-    const uint32_t box[] = {static_cast<uint32_t>(MatrixUnit::panel_bytes / map.element_bytes),
+    const uint32_t box[] = {static_cast<uint32_t>(Rings::panel_bytes / map.element_bytes),
                             static_cast<uint32_t>(map.box_rows), 1};
     const uint32_t steps[] = {1, 1, 1};
     if (for_copy_engine) {

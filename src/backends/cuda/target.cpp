@@ -8,65 +8,84 @@ namespace snell {
 namespace {
 
 /// wgmma names each of its sums, so there is a text for each width.
-std::string define_wgmma(DType type, int columns) {
-  const int count = columns / 2;
-  const bool is_half = size_of(type) == 2;
+std::string define_wgmma(const Instruction& row, const std::string& function,
+                         const Instruction::Call& call) {
+  const int count = call.columns / 2;
   std::vector<std::string> names;
   std::vector<std::string> bindings;
   for (int i = 0; i < count; i++) {
     names.push_back(fmt::format("%{}", i));
     bindings.push_back(fmt::format("\"+f\"(d[{}])", i));
   }
-  const auto define = [&](std::string_view left, const std::string& operands,
-                          std::string_view inputs) {
-    return fmt::format(
-        "template <int TransposedLeft, int Transposed>\n"
-        "FUNCTION void product_{0}(f32 (&d)[{1}], {2} a, Tile b, int accumulates) {{\n"
-        "  asm volatile(\"{{.reg .pred p; setp.ne.b32 p, %{1}, 0; "
-        "wgmma.mma_async.sync.aligned.m64n{3}{8} {{{4}}}, {5};}}\"\n"
-        "    : {6}\n    : \"r\"(accumulates), \"l\"(describe(b)), \"n\"(Transposed), {7});\n}}\n",
-        name_of(type), count, left, columns, join(names, ", "), operands, join(bindings, ", "),
-        inputs,
-        fmt::format("k{0}.f32.{1}.{1}", MatrixUnit::depth_bytes / size_of(type),
-                    type == DType::F32 ? "tf32" : name_of(type)));
+  const auto describe = [&](std::string_view name, bool transposed) {
+    return fmt::format("\"l\"(describe<{:d}, {}>({}))", transposed, size_of(row.operand), name);
   };
-  const int b = count + 1;
-  const int a = count + 3;
-  const auto transposes = [&](int flag) { return is_half ? fmt::format(", %{}", flag) : ""; };
-  return define("Tile",
-                fmt::format("%{}, %{}, p, 1, 1{}{}", a, b, transposes(a + 1), transposes(b + 1)),
-                R"("l"(describe(a)), "n"(TransposedLeft))") +
-         define("Fragment",
-                fmt::format("{{%{}, %{}, %{}, %{}}}, %{}, p, 1, 1{}", a, a + 1, a + 2, a + 3, b,
-                            transposes(b + 1)),
-                R"("r"(a.pair[0]), "r"(a.pair[1]), "r"(a.pair[2]), "r"(a.pair[3]))");
+  // The two words that `pair_f32` makes are the first and the third of a fragment.
+  const std::string_view words = row.operand == DType::F32 ? "u32 a0, u32 a2, u32 a1, u32 a3"
+                                                           : "u32 a0, u32 a1, u32 a2, u32 a3";
+  const int a = count + 2;
+  const std::string left = call.left_in_registers
+                               ? fmt::format("{{%{}, %{}, %{}, %{}}}", a, a + 1, a + 2, a + 3)
+                               : fmt::format("%{}", a);
+  std::string flags;
+  if (row.transposes && !call.left_in_registers)
+    flags += fmt::format(", {:d}", call.left_transposed);
+  if (row.transposes) flags += fmt::format(", {:d}", call.right_transposed);
+  return fmt::format(
+      "FUNCTION void {0}(f32 (&d)[{1}], int accumulates, Tile b, {2}) {{\n"
+      "  asm volatile(\"{{.reg .pred p; setp.ne.b32 p, %{1}, 0; "
+      "wgmma.mma_async.sync.aligned.m64n{3}k{4}.f32.{5}.{5} {{{6}}}, {7}, %{8}, p, 1, 1{9};}}\"\n"
+      "    : {10}\n    : \"r\"(accumulates), {11}, {12});\n}}\n",
+      function, count, call.left_in_registers ? words : "Tile a", call.columns, row.depth,
+      row.operand == DType::F32 ? "tf32" : name_of(row.operand), join(names, ", "), left, count + 1,
+      flags, join(bindings, ", "), describe("b", call.right_transposed),
+      call.left_in_registers ? R"("r"(a0), "r"(a1), "r"(a2), "r"(a3))"
+                             : describe("a", call.left_transposed));
 }
 
-/// mma.sync. The depth may be in any order that both operands share, so a lane takes 16 adjacent
-/// bytes of a row, which one load from shared memory gives it.
+std::string define_mma(const Instruction& row, const std::string& function,
+                       const Instruction::Call& call) {
+  const std::string name =
+      row.operand == DType::F64
+          ? "mma_f64_tile<"
+          : fmt::format("mma_tile<of_{}, {}, ", name_of(row.operand), size_of(row.operand));
+  return fmt::format("#define {} {}{}, {:d}, {:d}>\n", function, name, call.rows / 16,
+                     call.left_transposed, call.right_transposed);
+}
+
+/// Each warp holds 16 rows of 8 sums: lane l has rows l / 4 and l / 4 + 8, and the two columns from
+/// 2 * (l % 4).
 std::vector<Instruction> matrix_instructions(bool hopper) {
-  const FragmentLayout sums{{{0, 2}, {0, 4}, {1, 0}, {2, 0}, {4, 0}}, {{0, 1}, {8, 0}}};
-  const std::vector<Cell> byte_lanes = {{0, 16}, {0, 32}, {1, 0}, {2, 0}, {4, 0}};
-  return {{.function = "multiply_i8",
-           .operand = DType::I8,
-           .sum = DType::I32,
-           .rows = 16,
-           .columns = 8,
-           .depth = 64,
-           .left = {byte_lanes, {{0, 4}, {0, 8}, {8, 0}}},
-           .right = {byte_lanes, {{0, 4}, {0, 8}}},
-           .sums = sums,
-           .rate = hopper ? 2500.0 : 1200.0},
-          {.function = "multiply_f64",
-           .operand = DType::F64,
-           .sum = DType::F64,
-           .rows = 16,
-           .columns = 8,
-           .depth = 8,
-           .left = {sums.lane_steps, {{0, 1}, {8, 0}}},
-           .right = {sums.lane_steps, {{0, 1}}},
-           .sums = sums,
-           .rate = hopper ? 128.0 : 64.0}};
+  using enum DType;
+  const auto mma = [](DType operand, DType sum, int depth, double rate) {
+    return Instruction{.name = "mma",
+                       .operand = operand,
+                       .sum = sum,
+                       .depth = depth,
+                       .rows = {.registers = 2, .lanes = 8},
+                       .columns = {.lanes = 4, .vector = 2},
+                       .rate = rate,
+                       .define = define_mma,
+                       .swizzles = true,
+                       .transposes = size_of(operand) == 2 || operand == F64,
+                       .takes_registers = size_of(operand) == 2 || operand == F32};
+  };
+  const auto wgmma = [&](DType operand, int depth, double rate) {
+    Instruction row = mma(operand, F32, depth, rate);
+    row.name = "wgmma";
+    row.define = define_wgmma;
+    row.is_asynchronous = true;
+    row.warps = 4;
+    row.longest_sum = is_byte_float(operand) ? 512 : 0;
+    return row;
+  };
+  if (!hopper) {
+    return {mma(F16, F32, 16, 600), mma(BF16, F32, 16, 600), mma(F32, F32, 8, 300),
+            mma(I8, I32, 32, 1200), mma(F64, F64, 16, 64)};
+  }
+  return {wgmma(F16, 16, 2048),  wgmma(BF16, 16, 2048), wgmma(F32, 8, 1024),
+          wgmma(E4M3, 32, 4096), wgmma(E5M2, 32, 4096), mma(I8, I32, 32, 2500),
+          mma(F64, F64, 16, 128)};
 }
 
 }  // namespace
@@ -75,10 +94,10 @@ Target describe_cuda(const CudaHardware& hardware) {
   const bool hopper = hardware.has_copy_engine();
   return {
       .kind = fmt::format("{}, {} multiprocessors", hardware.name, hardware.multiprocessors),
-      .prelude = fmt::format("#define FUNCTION __device__ __forceinline__\n{}{}{}{}{}{}{}",
+      .prelude = fmt::format("#define FUNCTION __device__ __forceinline__\n{}{}{}{}{}{}{}{}",
                              prelude::scalar, prelude::nvidia, prelude::bytes, prelude::threads,
-                             hopper ? prelude::hopper : prelude::ampere, prelude::channels,
-                             hopper ? prelude::streams : ""),
+                             hopper ? prelude::hopper : prelude::ampere, prelude::mma,
+                             prelude::rings, hopper ? prelude::streams : ""),
       .units = hardware.multiprocessors,
       .lanes = 32,
       .lanes_are_threads = true,
@@ -88,16 +107,12 @@ Target describe_cuda(const CudaHardware& hardware) {
       .resident_warps = hardware.resident_threads / 32,
       .shared_bytes = 48 << 10,
       .access_bytes = 16,
-      .matrix = {.rate = hopper ? 2048.0 : 600.0,
-                 .shared_bytes = hardware.shared_bytes,
-                 .trades_registers = hopper,
-                 .define = hopper ? define_wgmma : nullptr,
-                 .byte_depth = hopper ? 512 : 0},
       .instructions = matrix_instructions(hopper),
       .dots = {.exist = true, .takes_signed = true, .takes_shorts = true, .looks_up_halves = true},
+      .rings = {.shared_bytes = hardware.shared_bytes, .trades_registers = hopper},
       // A lone job's limit has left its reserve out once.
-      .stream = {.shared_bytes = hopper ? (hardware.shared_bytes - reserved_shared_bytes) / 2 : 0,
-                 .flight_bytes = 52 << 10},
+      .streams = {.shared_bytes = hopper ? (hardware.shared_bytes - reserved_shared_bytes) / 2 : 0,
+                  .flight_bytes = 52 << 10},
       .cycle_seconds = 1 / hardware.clock_hertz,
       .issue_rate = 3.5,
       .cache_rate = 40,

@@ -102,7 +102,7 @@ u32 op_lookup(u64 low, u64 high, u32 entries) {
 
 // ---- Memory ----
 
-// An address is a u64, and a pack of adjacent elements is the first words of a uvec4.
+// An address is a u64, or in shared memory an i32, and a pack of adjacent elements is the first words of a uvec4.
 #define ACCESS(bytes, Stored, widened, narrowed)                                            \
   layout(buffer_reference, buffer_reference_align = bytes) buffer At##bytes { Stored x; };  \
   uvec4 load_pack_##bytes(u64 address) { const Stored x = At##bytes(address).x; return widened; } \
@@ -123,18 +123,22 @@ u64 field_8(uvec4 pack, i32 i) { return pack64(i == 0 ? pack.xy : pack.zw); }
 uvec4 alone(u32 bits, i32 byte) { return uvec4(equal(ivec4(0, 1, 2, 3), ivec4(byte >> 2))) * (bits << (byte & 3) * 8); }
 uvec4 alone(u64 bits, i32 byte) { return byte == 0 ? uvec4(unpack32(bits), 0, 0) : uvec4(0, 0, unpack32(bits)); }
 
-// Shared memory is words, which ENTRY declares. Threads may write different bytes of one at once.
+// ENTRY declares shared memory, and defines these. Threads may write different bytes of a word at once.
+uvec4 load_pack_16(i32 address);
+void store_pack_16(i32 address, uvec4 pack);
 u32 read_word(i32 at);
 void write_word(i32 at, u32 x);
 void write_bits(i32 at, u32 mask, u32 x);
-uvec4 read_shared(i32 byte, i32 bytes) {
-  return uvec4(read_word(byte >> 2) >> (byte & 3) * 8, bytes == 8 ? read_word((byte >> 2) + 1) : 0, 0, 0);
-}
-void write_shared(i32 byte, i32 bytes, uvec4 pack) {
-  if (bytes < 4) write_bits(byte >> 2, (bytes == 1 ? 0xff : 0xffff) << (byte & 3) * 8, pack.x << (byte & 3) * 8);
-  if (bytes >= 4) write_word(byte >> 2, pack.x);
-  if (bytes == 8) write_word((byte >> 2) + 1, pack.y);
-}
+#define NARROW_ACCESS(bytes)                                                                              \
+  uvec4 load_pack_##bytes(i32 at) { return uvec4(read_word(at) >> (at & 3 & -bytes) * 8, bytes == 8 ? read_word(at + 4) : 0, 0, 0); } \
+  void store_pack_##bytes(i32 at, uvec4 pack) {                                                           \
+    const u32 mask = bytes == 1 ? 0xff : 0xffff;                                                          \
+    if (bytes < 4) write_bits(at, mask << (at & 3) * 8, (pack.x & mask) << (at & 3) * 8);                 \
+    if (bytes >= 4) write_word(at, pack.x);                                                               \
+    if (bytes == 8) write_word(at + 4, pack.y);                                                           \
+  }
+NARROW_ACCESS(1) NARROW_ACCESS(2) NARROW_ACCESS(4) NARROW_ACCESS(8)
+uvec4 pack_or_zeros(bool keeps, uvec4 pack) { return keeps ? pack : uvec4(0); }
 
 u32 shuffled(u32 x, u32 distance) { return subgroupShuffleXor(x, distance); }
 u64 shuffled(u64 x, u32 distance) { return pack64(subgroupShuffleXor(unpack32(x), distance)); }
@@ -150,8 +154,8 @@ bool low_byte_is_set(u32 x) { return (x & 0xff) != 0; }
   T load_##T(u64 address) { return from_bits(field_##bytes(load_pack_##bytes(address), 0)); }    \
   void store_##T(u64 address, T x) { store_pack_##bytes(address, alone(Word(bits_of(x)), 0)); }  \
   uvec4 as_part_##T(T x, i32 i) { return alone(Word(bits_of(x)), i * bytes); }                   \
-  T read_shared_##T(i32 first, i32 i) { return from_bits(field_##bytes(read_shared(first + i * bytes, bytes), 0)); } \
-  void write_shared_##T(i32 first, i32 i, T x) { write_shared(first + i * bytes, bytes, alone(Word(bits_of(x)), 0)); }
+  T load_##T(i32 address) { return from_bits(field_##bytes(load_pack_##bytes(address), 0)); }    \
+  void store_##T(i32 address, T x) { store_pack_##bytes(address, alone(Word(bits_of(x)), 0)); }
 TYPE(bool, 1, u32, low_byte_is_set) TYPE(i8, 1, u32, i8) TYPE(u8, 1, u32, u8) TYPE(e4m3, 1, u32, u8) TYPE(e5m2, 1, u32, u8)
 TYPE(i16, 2, u32, i16) TYPE(u16, 2, u32, u16) TYPE(f16, 2, u32, u16) TYPE(bf16, 2, u32, u16)
 TYPE(i32, 4, u32, i32) TYPE(u32, 4, u32, u32) TYPE(f32, 4, u32, uintBitsToFloat)
@@ -170,10 +174,15 @@ TYPE(i64, 8, u64, i64) TYPE(u64, 8, u64, u64) TYPE(f64, 8, u64, uint64BitsToDoub
 layout(push_constant) uniform Pushed { i64 first_job; u64 others; u64 at[PUSHED]; } pushed;
 #define ARGUMENT(i) (i < PUSHED ? pushed.at[min(i, PUSHED - 1)] : load_u64(pushed.others + u64(8 * i)))
 
+#define WORD(at) memory[at >> 4][at >> 2 & 3]
+#define MATRIX_LOADS
 #define ENTRY(threads, shared_bytes)                                                              \
   layout(local_size_x = threads) in;                                                              \
-  shared u32 words[shared_bytes / 4];                                                             \
-  u32 read_word(i32 at) { return words[at]; }                                                     \
-  void write_word(i32 at, u32 x) { words[at] = x; }                                               \
-  void write_bits(i32 at, u32 mask, u32 x) { atomicAnd(words[at], ~mask); atomicOr(words[at], x); } \
+  shared uvec4 memory[shared_bytes / 16];                                                         \
+  uvec4 load_pack_16(i32 at) { return memory[at >> 4]; }                                          \
+  void store_pack_16(i32 at, uvec4 pack) { memory[at >> 4] = pack; }                              \
+  u32 read_word(i32 at) { return WORD(at); }                                                      \
+  void write_word(i32 at, u32 x) { WORD(at) = x; }                                                \
+  void write_bits(i32 at, u32 mask, u32 x) { atomicAnd(WORD(at), ~mask); atomicOr(WORD(at), x); } \
+  MATRIX_LOADS                                                                                    \
   void main() { run_job(pushed.first_job + i64(gl_WorkGroupID.x), i32(gl_SubgroupID * LANES + gl_SubgroupInvocationID)); }

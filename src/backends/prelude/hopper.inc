@@ -1,4 +1,4 @@
-// What channels and products need of sm_90a: the copy engine, and warpgroup instructions.
+// What rings and products need of sm_90a: the copy engine, and warpgroup instructions.
 struct alignas(64) CopyMap { u64 opaque[16]; };
 constexpr int arrivals_of_a_copy = 1;
 
@@ -12,7 +12,7 @@ FUNCTION void wait_for_barrier(u32 barrier, u32 parity) {
 // The copy engine and products see what threads wrote to shared memory only through this fence.
 FUNCTION void fence_for_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-FUNCTION void start_channels() {
+FUNCTION void start_rings() {
   fence_for_copies();
   barrier();
   wait_for_earlier_launches();
@@ -53,8 +53,6 @@ FUNCTION void copy_once(u32 to, const void* from, u32 bytes, u32 arrived) {
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                :: "r"(to), "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(arrived), "l"(read_once()) : "memory");
 }
-FUNCTION void gather_lanes() { __syncwarp(); }
-template <int Threads> FUNCTION void barrier_among() { asm volatile("bar.sync 1, %0;" :: "n"(Threads) : "memory"); }
 
 // Under launch bounds, ptxas saves registers by computing addresses again for each tile. It does so
 // for that of shared memory in any case, unless it has been through a shuffle.
@@ -77,8 +75,9 @@ template <int Own, int Others> FUNCTION void keep_registers() {
 
 // In 16-byte units. Bits 0-13: the address. 16-29: the step to the next panel, for a transposed
 // operand. 32-45: the step to the next eight rows. 62: the 128-byte swizzle.
-FUNCTION u64 describe(Tile tile) {
-  const u32 low = (tile.slot & 0x3ffff) / 16 + (tile.offset / 16 | tile.panel_bytes / 16 << 16);
+template <int Transposed, int Bytes> FUNCTION u64 describe(Tile tile) {
+  const u32 start = tile.slot + locate<Transposed, Bytes>(tile.pitch, tile.own, 0);
+  const u32 low = (start & 0x3ffff) / 16 + (locate<Transposed, Bytes>(tile.pitch, 0, tile.depth) / 16 | tile.pitch / 16 << 16);
   return low | u64(1024 / 16) << 32 | u64(1) << 62;
 }
 

@@ -4,6 +4,9 @@
 
 template <class T> FUNCTION T* pointer(u64 address) { return static_cast<T*>(__cvta_global_to_generic(address)); }
 FUNCTION void barrier() { __syncthreads(); }
+template <int Threads> FUNCTION void barrier_among() { asm volatile("bar.sync 1, %0;" :: "n"(Threads) : "memory"); }
+FUNCTION void gather_lanes() { __syncwarp(); }
+FUNCTION i32 own_lane() { return threadIdx.x % 32; }
 FUNCTION u32 shuffle_xor(u32 x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
 // Each of the selector's four low digits picks a byte, or from 8 up gives eight copies of its sign.
 FUNCTION u32 permute_bytes(u32 a, u32 b, u32 selector) { u32 r; asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(selector)); return r; }
@@ -15,12 +18,17 @@ FUNCTION i32 dot_add(i32 a, u64 b, i32 sum) {
   return sum;
 }
 
-// mma.sync on 16 × 8 sums, 8 words deep.
-FUNCTION void mma_words(i32 (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
-}
-FUNCTION void mma_words(f64 (&d)[4], f64 a0, f64 a1, f64 a2, f64 a3, f64 b0, f64 b1) {
+// mma.sync on 16 × 8 sums, 8 words deep. The type of the last argument says what the words hold.
+#define MMA(Sum, kind, constraint, how)                                                                             \
+  struct kind {};                                                                                                    \
+  FUNCTION void mma_words(Sum* d, const u32* a, u32 b0, u32 b1, kind) {                                              \
+    asm volatile("mma.sync.aligned." how " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
+                 : constraint(d[0]), constraint(d[1]), constraint(d[2]), constraint(d[3])                            \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));                                    \
+  }
+MMA(f32, of_f16, "+f", "m16n8k16.row.col.f32.f16.f16.f32") MMA(f32, of_bf16, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+MMA(f32, of_f32, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32") MMA(i32, of_i8, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
+FUNCTION void mma_words(f64* d, f64 a0, f64 a1, f64 a2, f64 a3, f64 b0, f64 b1) {
 #if __CUDA_ARCH__ >= 900
   asm("mma.sync.aligned.m16n8k8.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+d"(d[0]), "+d"(d[1]), "+d"(d[2]), "+d"(d[3]) : "d"(a0), "d"(a1), "d"(a2), "d"(a3), "d"(b0), "d"(b1));
@@ -31,6 +39,18 @@ FUNCTION void mma_words(f64 (&d)[4], f64 a0, f64 a1, f64 a2, f64 a3, f64 b0, f64
   quarter(d[0], d[1], a0, b0), quarter(d[2], d[3], a1, b0), quarter(d[0], d[1], a2, b1), quarter(d[2], d[3], a3, b1);
 #endif
 }
+// Without this, NVRTC 13.0 never finishes a loop that carries only one instruction's sums.
+FUNCTION void hold(f32& sum) { asm volatile("" : "+f"(sum)); }
+FUNCTION void hold(i32& sum) { asm volatile("" : "+r"(sum)); }
+// Eight by eight halves from each eight lanes' addresses.
+template <int Transposed> FUNCTION void load_matrices(u32* to, u32 address) {
+#define LOAD(how) asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory")
+  if constexpr (Transposed) LOAD(".trans"); else LOAD("");
+#undef LOAD
+}
+template <class T> FUNCTION T* at_shared_address(u32 address) { return static_cast<T*>(__cvta_shared_to_generic(address)); }
+FUNCTION f32 to_tf32(f32 x) { u32 r; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r) : "f"(x)); return bitcast<f32>(r); }
 
 // A launch may start while the one before it ends. Until it has waited, it reads only constants.
 #if __CUDA_ARCH__ >= 900
@@ -82,12 +102,12 @@ FUNCTION f32 quick_tanh(f32 x) { f32 r; asm("tanh.approx.f32 %0, %1;" : "=f"(r) 
 #define ENTRY_WITHIN(shared_bytes, ...)                                                           \
   extern "C" __global__ __launch_bounds__(__VA_ARGS__) void snell_kernel(                         \
       const Arguments arguments) {                                                                \
-    __shared__ __align__(16) char shared[shared_bytes];                                           \
+    __shared__ __align__(shared_bytes < 1024 ? 16 : 1024) char shared[shared_bytes];              \
     let_next_launch_start();                                                                      \
     run_job(blockIdx.x, threadIdx.x, shared, arguments);                                          \
   }
 
-#define ENTRY_WITH_CHANNELS(threads)                                                              \
+#define ENTRY_WITH_RINGS(threads)                                                                 \
   extern "C" __global__ __launch_bounds__(threads, 1) void snell_kernel(                          \
       const __grid_constant__ Arguments arguments) {                                              \
     extern __shared__ __align__(1024) char shared[];                                              \

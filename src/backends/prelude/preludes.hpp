@@ -10,9 +10,11 @@ extern const char* const threads;
 extern const char* const bytes;
 extern const char* const hopper;
 extern const char* const ampere;
-extern const char* const channels;
+extern const char* const mma;
+extern const char* const rings;
 extern const char* const glsl;
 extern const char* const glsl_floats;
+extern const char* const glsl_matrices;
 extern const char* const streams;
 
 }  // namespace snell::prelude

@@ -293,5 +293,6 @@ FUNCTION void store_lanes(bool* to, simd<bool> x, i64 count) { store_lanes(reint
 #define ENTRY(threads, shared_bytes)                                              \
   extern "C" void snell_kernel(const Arguments* given, i64 first, i64 end) {      \
     const Arguments arguments = *given;                                           \
-    for (i64 job = first; job < end; job++) run_job(job, 0, nullptr, arguments);  \
+    alignas(64) char shared[shared_bytes];                                        \
+    for (i64 job = first; job < end; job++) run_job(job, 0, shared, arguments);   \
   }

@@ -46,8 +46,7 @@ template <int Slots, int SlotBytes, int Copies, int InFlight> struct Stream {
     wait_for_barrier(full(next), lap);
     return offset / 16 + next * (SlotBytes / 16);
   }
-  FUNCTION void release() {
-    gather_lanes();
+  FUNCTION void release(u32) {
     if (leads) arrive_at_barrier(empty(next));
     advance();
   }

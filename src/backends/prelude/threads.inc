@@ -69,6 +69,12 @@ template <class T, class... Rest> FUNCTION void store_pack(T* to, Rest... values
   *reinterpret_cast<Elements*>(to) = elements;
 }
 
+template <class T, int N> FUNCTION void copy_pack(T* to, const Pack<T, N>& pack) { *reinterpret_cast<Pack<T, N>*>(to) = pack; }
+template <class P> FUNCTION P pack_or_zeros(bool keeps, P pack) {
+  for (auto& word : pack.word) word = keeps ? word : 0;
+  return pack;
+}
+
 // An element of a pack, as an f32. A byte is planted in the mantissa of 2^23, since the conversion
 // unit is too slow to keep up with memory.
 template <class P> FUNCTION f32 widen_u8(const P& pack, int i, u32 flip = 0) {
@@ -86,19 +92,6 @@ template <class P> FUNCTION f32 widen_e4m3(const P& pack, int i) {
 #else
   return from_e4m3(part(pack, i));
 #endif
-}
-
-// Four bytes as one word: given as values, or each as a pack and its place there.
-FUNCTION u32 join_i8(i8 a, i8 b, i8 c, i8 d) {
-  return permute_bytes(permute_bytes(a, b, 0x40), permute_bytes(c, d, 0x40), 0x5410);
-}
-template <class A, class B, class C, class D>
-FUNCTION u32 join_i8(const A& a, int i, const B& b, int j, const C& c, int k, const D& d, int l) {
-  const void* const pack = &a;
-  const bool are_a_word = pack == &b && pack == &c && pack == &d && i % 4 == 0 && j == i + 1 && k == i + 2 && l == i + 3;
-  if (are_a_word) return a.word[i / 4];
-  return permute_bytes(permute_bytes(a.word[i / 4], b.word[j / 4], 0x40 + i % 4 + j % 4 * 16),
-                       permute_bytes(c.word[k / 4], d.word[l / 4], 0x40 + k % 4 + l % 4 * 16), 0x5410);
 }
 
 // A permutation picks from eight bytes, by four digits of three bits.
@@ -126,21 +119,13 @@ FUNCTION u64 pair_f32(f32 low, f32 high, i32 thread) {
   return bitcast<u32>(low) + (low == low ? 0x1000 : 0) | u64(bitcast<u32>(high) + (high == high ? 0x1000 : 0)) << 32;
 }
 
-// The target's matrix instructions. Each takes a lane's words of an upper and a lower row, those of a column, and four sums.
-template <class T> struct Sums { T at[4]; };
-FUNCTION Sums<i32> multiply_i8(u32 u0, u32 u1, u32 u2, u32 u3, u32 l0, u32 l1, u32 l2, u32 l3, u32 b0, u32 b1, u32 b2, u32 b3,
-                               i32 s0, i32 s1, i32 s2, i32 s3) {
-  Sums<i32> sums{{s0, s1, s2, s3}};
-  mma_words(sums.at, u0, l0, u1, l1, b0, b1);
-  mma_words(sums.at, u2, l2, u3, l3, b2, b3);
-  return sums;
+// An operand of a matrix instruction: its slot in shared memory, its first row or column, its first
+// depth, and the bytes of a panel.
+struct Tile { u32 slot, own, depth, pitch; };
+FUNCTION Tile tile(u32 slot, u32 own, u32 depth, u32 pitch) { return {slot, own, depth, pitch}; }
+FUNCTION i32 swizzled(i32 byte) { return byte ^ (byte >> 3 & 0x70); }
+// Where an element lies in a slot, before the swizzle.
+template <int Transposed, int Bytes> FUNCTION u32 locate(u32 pitch, u32 own, u32 depth) {
+  const u32 along = (Transposed ? own : depth) * Bytes;
+  return along / 128 * pitch + (Transposed ? depth : own) * 128 + along % 128;
 }
-FUNCTION Sums<f64> multiply_f64(f64 u0, f64 u1, f64 l0, f64 l1, f64 b0, f64 b1, f64 s0, f64 s1, f64 s2, f64 s3) {
-  Sums<f64> sums{{s0, s1, s2, s3}};
-  mma_words(sums.at, u0, l0, u1, l1, b0, b1);
-  return sums;
-}
-
-// The operands of a product, 32 bytes deep: in a channel's slot, or as four pairs in registers.
-struct Tile { u32 slot, offset, panel_bytes; };
-struct Fragment { u32 pair[4]; };

@@ -78,9 +78,29 @@ VkInstance create_instance() {
   return instance;
 }
 
+VkInstance instance() {
+  static VkInstance only = create_instance();
+  return only;
+}
+
+bool has_matrices_of_halves(VkPhysicalDevice device) {
+  const auto list = reinterpret_cast<PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesNV>(SNELL_VK(
+      GetInstanceProcAddr)(instance(), "vkGetPhysicalDeviceCooperativeMatrixPropertiesNV"));
+  uint32_t count = 0;
+  list(device, &count, nullptr);
+  std::vector<VkCooperativeMatrixPropertiesNV> shapes(
+      count, {VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_NV});
+  list(device, &count, shapes.data());
+  return std::ranges::any_of(shapes, [](const VkCooperativeMatrixPropertiesNV& x) {
+    return x.MSize == 16 && x.NSize == 8 && x.KSize == 16 && x.scope == VK_SCOPE_SUBGROUP_NV &&
+           x.AType == VK_COMPONENT_TYPE_FLOAT16_NV && x.BType == VK_COMPONENT_TYPE_FLOAT16_NV &&
+           x.CType == VK_COMPONENT_TYPE_FLOAT32_NV && x.DType == VK_COMPONENT_TYPE_FLOAT32_NV;
+  });
+}
+
 const std::vector<VkPhysicalDevice>& physical_devices() {
   static const std::vector<VkPhysicalDevice> devices = [] {
-    auto all = enumerate<VkPhysicalDevice>(SNELL_VK(EnumeratePhysicalDevices), create_instance());
+    auto all = enumerate<VkPhysicalDevice>(SNELL_VK(EnumeratePhysicalDevices), instance());
     std::ranges::stable_sort(all, {}, [](VkPhysicalDevice device) {
       VkPhysicalDeviceProperties properties;
       SNELL_VK(GetPhysicalDeviceProperties)(device, &properties);
@@ -188,6 +208,9 @@ void Adapter::read_limits() {
               .has_f64 = core.shaderFloat64 != 0,
               .has_dots = v13.integerDotProduct4x8BitPackedSignedAccelerated != 0,
               .keeps_nans = v12.shaderSignedZeroInfNanPreserveFloat32 != 0};
+  hardware.has_matrices = has(VK_NV_COOPERATIVE_MATRIX_EXTENSION_NAME) && hardware.lanes == 32 &&
+                          hardware.has_16_bits && features.v12.shaderFloat16 &&
+                          features.v12.vulkanMemoryModel && has_matrices_of_halves(handle);
   tick_seconds = 1e-9 * limits.timestampPeriod;
   if (has(VK_NV_SHADER_SM_BUILTINS_EXTENSION_NAME)) {
     const auto units = properties_of<VkPhysicalDeviceShaderSMBuiltinsPropertiesNV>(
@@ -227,13 +250,23 @@ VkDevice Adapter::open() const {
                                       .queueFamilyIndex = queue_family,
                                       .queueCount = 1,
                                       .pQueuePriorities = &priority};
+  std::vector<const char*> extensions;
   const char* subset = "VK_KHR_portability_subset";  // Must be enabled if the device offers it.
+  if (has(subset)) extensions.push_back(subset);
+  VkPhysicalDeviceCooperativeMatrixFeaturesNV matrices{
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_NV,
+      .cooperativeMatrix = VK_TRUE};
+  if (hardware.has_matrices) {
+    extensions.push_back(VK_NV_COOPERATIVE_MATRIX_EXTENSION_NAME);
+    features.v12.shaderFloat16 = features.v12.vulkanMemoryModel = VK_TRUE;
+    features.v13.pNext = &matrices;
+  }
   const VkDeviceCreateInfo info{.sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
                                 .pNext = &features.v10,
                                 .queueCreateInfoCount = 1,
                                 .pQueueCreateInfos = &queue,
-                                .enabledExtensionCount = has(subset),
-                                .ppEnabledExtensionNames = &subset};
+                                .enabledExtensionCount = static_cast<uint32_t>(extensions.size()),
+                                .ppEnabledExtensionNames = extensions.data()};
   VkDevice device = nullptr;
   SNELL_VK_CALL(CreateDevice, handle, &info, nullptr, &device);
   return device;

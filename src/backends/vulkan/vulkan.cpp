@@ -7,6 +7,7 @@
 
 #include "backends/vulkan/context.hpp"
 #include "graph/base.hpp"
+#include "runtime/binaries.hpp"
 #include "runtime/system.hpp"
 #include "snell/metal.hpp"
 
@@ -165,6 +166,35 @@ class Vulkan : public Backend {
   }
 
   std::shared_ptr<const Function> load(const std::string& binary) override {
+    // A compiled file needs no compiler. It was checked when it was made, on this model of GPU.
+    if (binary.find("SPV_NV_cooperative_matrix") != binary.npos && !find_program("glslc").empty())
+      std::call_once(matrices_checked_, [&] { check_matrices(); });
+    return make_pipeline(binary);
+  }
+
+  std::unique_ptr<Batch> record(std::vector<Call> calls) override {
+    return std::make_unique<CommandBuffer>(context(), std::move(calls));
+  }
+
+ private:
+  void check_matrices() {
+    const std::string binary = get_binaries(*this, {matrix_layout_check()})[0];
+    const vulkan::Owner flag = allocate(4);
+    record({{make_pipeline(binary),
+             {.jobs = 1, .threads = 32},
+             {reinterpret_cast<uintptr_t>(flag.get())}}})
+        ->run(false);
+    uint32_t mismatches = 0;
+    copy(&mismatches, flag.get(), 4);
+    if (mismatches != 0) {
+      fail(
+          "the driver of {} lays cooperative matrices out in a way that Snell does not know: "
+          "switch the rule 'matrix' off",
+          description());
+    }
+  }
+
+  std::shared_ptr<const Function> make_pipeline(const std::string& binary) {
     std::vector<uint32_t> words(binary.size() / 4);
     std::memcpy(words.data(), binary.data(), 4 * words.size());
     const VkShaderModuleCreateInfo code{.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
@@ -188,11 +218,6 @@ class Vulkan : public Backend {
     return pipeline;
   }
 
-  std::unique_ptr<Batch> record(std::vector<Call> calls) override {
-    return std::make_unique<CommandBuffer>(context(), std::move(calls));
-  }
-
- private:
   Context& context() {
     const std::scoped_lock lock(opening_);
     if (!context_) context_ = std::make_unique<Context>(adapter_, ordinal_);
@@ -203,6 +228,7 @@ class Vulkan : public Backend {
   vulkan::Adapter adapter_;
   VulkanOptions options_;
   Target target_;
+  std::once_flag matrices_checked_;
   std::mutex opening_;
   std::unique_ptr<Context> context_;
 };

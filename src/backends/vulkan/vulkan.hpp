@@ -18,6 +18,8 @@ struct VulkanHardware {
   uint64_t max_buffer_bytes = 0;
   bool has_8_bits = false, has_16_bits = false, has_f64 = false;
   bool has_dots = false;  ///< Whether dot products of bytes are accelerated.
+  /// Whether it has cooperative matrices of 16 × 8 sums in f32, 16 halves deep, on 32 lanes.
+  bool has_matrices = false;
   /// Whether a kernel can require that NaNs, infinities and signed zeros are preserved.
   bool keeps_nans = false;
 
@@ -26,6 +28,9 @@ struct VulkanHardware {
   int pushed_arguments() const { return pushed_bytes / 8 - 2; }
 };
 Target describe_vulkan(const VulkanHardware& hardware);
+/// A kernel for one subgroup. It sets the u32 at its argument unless each lane holds those elements
+/// of a cooperative matrix that the target's row says it does.
+std::string matrix_layout_check();
 
 struct VulkanOptions {
   /// Gives the rated bandwidth of a device by name, which Vulkan does not report. If it gives none,

@@ -1,17 +1,17 @@
-// Channels between the warp that copies tiles and those that multiply them, on top of the
+// Rings between the warp that copies tiles and those that multiply them, on top of the
 // hardware's wrappers. Addresses in shared memory are u32. A panel is rows of 128 bytes, in which a
 // 16-byte unit's index is XORed with the low three bits of its row.
 
 // The producer and each consumer have their own copy of this, and count their own steps. One warp
 // fills it with whole tiles of elements of this many bytes, or four warps gather for it.
-template <int Slots, int Panels, int Rows, int Bytes, bool Gathered> struct Channel {
+template <int Slots, int Panels, int Rows, int Bytes, bool Gathered> struct Ring {
   static constexpr u32 panel_bytes = Rows * 128;
   u32 slots, barriers;
   u32 row, unit;  // That this thread gathers first.
   bool leads;
   u32 next = 0, lap = 0, oldest = 0, held = 0;
 
-  FUNCTION Channel(u32 slots, u32 barriers, i32 thread, int consumers) : slots(slots), barriers(barriers), row(thread / 8 % 16), unit(thread % 8 ^ row % 8), leads(thread % 32 == 0) {
+  FUNCTION Ring(u32 slots, u32 barriers, i32 thread, int consumers) : slots(slots), barriers(barriers), row(thread / 8 % 16), unit(thread % 8 ^ row % 8), leads(thread % 32 == 0) {
     for (int slot = 0; thread == 0 && slot < Slots; slot++) {
       init_barrier(full(slot), Gathered ? 128 : arrivals_of_a_copy);
       init_barrier(empty(slot), consumers);

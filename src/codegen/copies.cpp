@@ -1,0 +1,237 @@
+// Tiles on their way into shared memory, and out of it.
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "codegen/emitter.hpp"
+
+namespace snell {
+namespace {
+
+/// The swizzle repeats after this many bytes.
+constexpr int swizzle_bytes = 8 * Rings::panel_bytes;
+
+}  // namespace
+
+const Layout::Buffer* Emitter::buffer_for(const Term& term) const {
+  const auto found = nest_.scalar_operands.find(term->hash);
+  return is_copying_ || found == nest_.scalar_operands.end() ? nullptr
+                                                             : layout_.buffer_for(found->second);
+}
+
+Value Emitter::shared_address(DType type, const Expr& byte) {
+  Value address = code_.index(byte - offset_of(byte));
+  address.text = code_.syntax().shared_address(name_of(type), address.text, offset_of(byte));
+  return address;
+}
+
+/// How many of a thread's elements, or of its SIMD lanes, are adjacent in the buffer.
+int Emitter::width_in(const Buffer& buffer) const {
+  const Digits& digits = tiling_[buffer.along];
+  return target_.lanes_are_threads
+             ? std::gcd(digits.vector,
+                        target_.access_bytes / static_cast<int>(size_of(buffer.type)))
+             : digits.lanes;
+}
+
+Value Emitter::address_in(const Buffer& buffer, const Expr& slot_start, const Point& point) {
+  Expr byte = buffer.byte_of([&](int axis) { return in_tile(axis, point); });
+  if (buffer.swizzled) {
+    const int64_t whole = offset_of(byte) / swizzle_bytes * swizzle_bytes;
+    const Value rest =
+        code_.call("swizzled", DType::I32, {code_.index(byte - whole)}, Phase::Independent);
+    byte = code_.variable(rest, buffer.slot_bytes) + whole;
+  }
+  return shared_address(buffer.type, slot_start + byte);
+}
+
+/// The first byte of the slot that holds the current tile.
+Expr Emitter::slot_start(const Buffer& buffer) {
+  if (buffer.is_ring()) {
+    const Value offset = code_.infix(slots_.at(number_of(buffer)), "-", {"base"});
+    return code_.variable(code_.convert(DType::I32, offset), layout_.shared_bytes);
+  }
+  if (buffer.slots == 1)
+    return buffer.offset + code_.variable(slots_.at(number_of(buffer)), layout_.shared_bytes);
+  const Expr step = axes_[buffer.loop].tile_start / tiling_[buffer.loop].tile();
+  return buffer.offset + step % buffer.slots * buffer.slot_bytes;
+}
+
+Value Emitter::read_buffer(const Buffer& buffer, const Point& point) {
+  const int width = width_in(buffer);
+  const bool simd = is_simd(only(buffer.along));
+  const int element = simd ? 0 : point[buffer.along] % width;
+  Point first = point;
+  first[buffer.along] -= element;
+  const Value address = address_in(buffer, slot_start(buffer), first);
+  if (!simd) return load_element(buffer.type, address, element, width, Phase::Compute);
+  return code_.define(buffer.type, true, fmt::format("load_lanes({}, {})", address.text, width),
+                      {address});
+}
+
+/// The operand is computed like any other value, but with the copy's digits. A Fetch only asks for
+/// its loads, which the Copy then finds done.
+void Emitter::copy_by_threads(const TileOp& op, Scope* scope) {
+  const Buffer& buffer = layout_.buffers[op.buffer];
+  const Nest::Operand& operand = *buffer.operand;
+  auto outside =
+      std::tuple(tiling_, axes_, std::exchange(values_, {}), std::exchange(is_copying_, true));
+  for (const int axis : target_.lanes_are_threads ? operand.order : std::vector<int>())
+    set_digits(axis, buffer.copy[axis], thread_ / buffer.thread_strides[axis], 0);
+  Expr slot;
+  if (buffer.slots > 1) {
+    const int64_t tile = tiling_[buffer.loop].tile();
+    const Expr step = axes_[buffer.loop].tile_start / tile + op.count;
+    slot = step % buffer.slots;
+    axes_[buffer.loop].tile_start =
+        min(step, ceil_div(nest_.axes[buffer.loop].extent, tile) - 1) * tile;
+    axes_[buffer.loop].interior = false;
+  }
+  for_each_point(operand.axes, origin(), [&](const Point& point) {
+    if (op.kind == TileOp::Kind::Copy)
+      return write_run(buffer, buffer.offset + slot * buffer.slot_bytes, point, scope);
+    walk(operand.copied, [&](const Term& term) {
+      if (term->kind == Kind::Load) value(term, point);
+      return true;
+    });
+  });
+  std::tie(tiling_, axes_, values_, is_copying_) = std::move(outside);
+  if (op.kind == TileOp::Kind::Fetch) return;
+  if (buffer.is_matrix() && nest_.instruction->is_asynchronous)
+    code_.statement(scope, "fence_for_copies();");
+  // Reads of a lone slot add this zero, which keeps them after this copy and apart from others.
+  if (buffer.slots == 1) slots_[op.buffer] = code_.snapshot(scope, DType::I32, false, "0");
+}
+
+/// Writes the adjacent elements that start at `point`, if any do. A matrix instruction takes whole
+/// tiles, so for one of those the elements past the end of its depth are zeros.
+void Emitter::write_run(const Buffer& buffer, const Expr& slot_start, const Point& point,
+                        Scope* scope) {
+  const int width = width_in(buffer), depth = buffer.operand->depth;
+  const bool simd = is_simd(only(buffer.along));
+  if (!simd && point[buffer.along] % width != 0) return;
+  const bool is_tf32 = buffer.is_matrix() && buffer.type == DType::F32;
+  Values values;
+  bool is_a_pack = true;
+  for (Point at = point; std::ssize(values) < (simd ? 1 : width); at[buffer.along]++) {
+    Value x = code_.convert(buffer.type, value(buffer.operand->copied, at));
+    if (is_tf32) x = code_.call("to_tf32", x.type, {x});
+    is_a_pack &= x.pack_width == width && x.element == std::ssize(values) &&
+                 (values.empty() || x.pack == values[0].pack);
+    values.push_back(x);
+  }
+  const Value address = address_in(buffer, slot_start, point);
+  const auto copies = less(thread_, buffer.threads);
+  const auto exists = [&](const Point& at) {
+    return depth < 0 ? std::nullopt : in_range(depth, at);
+  };
+  if (simd) {
+    return code_.statement(scope, fmt::format("store_lanes({}, {}, {});", address.text,
+                                              code_.broadcast(values[0]).text, width));
+  }
+  if (is_a_pack && (buffer.along != depth || axes_[depth].group % width == 0)) {
+    const auto keeps = exists(point);
+    const std::string& pack = values[0].pack;
+    return code_.statement(
+        scope, copies,
+        code_.syntax().copy_pack(
+            width * size_of(buffer.type), address.text,
+            keeps ? fmt::format("pack_or_zeros({}, {})", keeps->text, pack) : pack));
+  }
+  Point at = point;
+  for (Value& x : values) {
+    if (const auto keeps = exists(at))
+      x = code_.apply(Op::Select, x.type, {*keeps, x, code_.literal(x.type, {})});
+    at[buffer.along]++;
+  }
+  code_.statement(scope, copies, store_elements(address, values));
+}
+
+/// Where the window's current tile starts: along, across, and the rest in aligned units.
+Values Emitter::corner(const Buffer& buffer, const Expr& along, const Expr& across) {
+  const Window& window = buffer.operand->window.value();
+  Values values;
+  for (const Expr& e : {(axes_[buffer.along].tile_start + along) * buffer.moved_words(),
+                        axes_[buffer.across].tile_start + across,
+                        at_tile_start(window.rest) / unit_of(buffer.type)}) {
+    values.push_back(code_.convert(DType::I32, code_.index(e)));
+  }
+  return values;
+}
+
+/// Each thread of the producers copies one unit in every sixteenth row of each panel.
+void Emitter::gather(const Buffer& buffer, Scope* scope) {
+  constexpr int units = Rings::panel_bytes / 16;
+  const Window& window = buffer.operand->window.value();
+  const int producers = layout_.producer_warps * target_.lanes, step = unit_of(buffer.type);
+  const Expr unit = code_.named(thread_ % units, units);
+  const Expr first_row = code_.named(thread_ % producers / units, producers / units);
+  for (int panel = 0; panel < buffer.slot_bytes / buffer.pitch; panel++) {
+    for (int row = 0; row < tiling_[buffer.across].tile(); row += producers / units) {
+      Value wanted = code_.integer(DType::Bool, 1);
+      std::map<int, Expr> at;
+      // Past a free axis's end anything will do, but a sum needs zeros.
+      const auto place = [&](int axis, const Expr& offset, int size) {
+        const Expr position = (axes_[axis].tile_start + offset) / size;
+        const Expr end = nest_.axes[axis].extent / size;
+        const auto exists = less(position, end);
+        if (exists && nest_.axes[axis].folded) wanted = code_.infix(wanted, "&", *exists);
+        at[axis] = size * code_.named(min(position, end - 1), end);
+      };
+      place(buffer.along, (panel * units + unit) * step, step);
+      place(buffer.across, first_row + row, 1);
+      const auto position = [&](int axis) {
+        return at.contains(axis) ? at[axis] : axes_[axis].tile_start;
+      };
+      if (window.condition) wanted = code_.infix(wanted, "&", uniform(window.condition, position));
+      const Value from = code_.address(buffer.type, fmt::format("p{}", window.access->id),
+                                       uniform(window.access->index[0], position));
+      code_.statement(scope, fmt::format("c{}.put({}, {}, {}, {});", number_of(buffer), panel, row,
+                                         from.text, wanted.text));
+    }
+  }
+}
+
+void Emitter::copy_by_producers(const Buffer& buffer, Scope* scope) {
+  const int number = number_of(buffer);
+  if (buffer.mover == Layout::Mover::Engine) {
+    return code_.statement(scope, fmt::format("if (warp == {0}) c{1}.fill(maps + {1}, {2});",
+                                              layout_.warps, number, list(corner(buffer, 0, 0))));
+  }
+  code_.statement(scope, fmt::format("c{}.open();", number));
+  if (buffer.mover == Layout::Mover::Gather) gather(buffer, scope);
+  for (const auto& [rows, offset] : layout_.row_copies) {
+    const Value from = code_.address(DType::U8, fmt::format("(u8*)p{}", rows.param),
+                                     at_tile_start(rows.start) * rows.element_bytes);
+    const Expr count =
+        min(nest_.axes[rows.axis].extent - axes_[rows.axis].tile_start, tiling_[rows.axis].tile());
+    code_.statement(scope, fmt::format("c{}.put({}, {}, {});", number, offset, from.text,
+                                       code_.index(count * rows.length * rows.element_bytes).text));
+  }
+  code_.statement(scope, fmt::format("c{}.close();", number));
+}
+
+/// What turns the offset of a streamed load into its offset in shared memory.
+Expr Emitter::into_stream(const Term& load, const Point& point) {
+  Nest::Rows rows = nest_.operands[nest_.scalar_operands.at(load->hash)].rows.value();
+  rows.start = first_of_rows(nest_, tiling_, rows, point);
+  const auto copy = std::ranges::find(layout_.row_copies, rows, &Layout::RowCopy::rows);
+  const Expr slot = code_.variable(slots_.at(0), layout_.shared_bytes / 16);
+  return slot * (16 / rows.element_bytes) + copy->offset / rows.element_bytes -
+         at_tile_start(rows.start);
+}
+
+/// Each warp sends its rows out a panel at a time.
+void Emitter::send(const Buffer& buffer, Scope* scope) {
+  const Digits &rows = tiling_[nest_.rows], &columns = tiling_[nest_.columns];
+  const int per_panel = Rings::panel_bytes / static_cast<int>(size_of(buffer.type)) / columns.lanes;
+  for (int first = 0; first < columns.points(); first += per_panel) {
+    const Values words = pairs(buffer.operand->term->operands[0], nest_.columns, first, per_panel);
+    const Values at =
+        corner(buffer, first * columns.lanes, axes_[nest_.rows].warp * (rows.tile() / rows.warps));
+    code_.statement(scope, fmt::format("c{0}.send(maps + {0}, {1}, {{{2}}});", number_of(buffer),
+                                       list(at), list(words)));
+  }
+}
+
+}  // namespace snell

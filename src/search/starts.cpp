@@ -1,0 +1,267 @@
+// Where descents and searches start: a few schedules of each kind that suits the nest.
+#include <algorithm>
+#include <utility>
+
+#include "search/moves.hpp"
+
+namespace snell {
+namespace {
+
+/// Changes the schedule, unless that would make it illegal or much larger than its axes.
+bool attempt(const Nest& nest, const Target& target, Schedule& schedule,
+             const std::function<void(Schedule&)>& change) {
+  Schedule next = schedule;
+  change(next);
+  const bool fits = is_snug(nest, target, next) && !lay_out(nest, next, target).problem;
+  if (fits) schedule = std::move(next);
+  return fits;
+}
+
+/// Spreads the lanes along the axes in the order of their contiguity, beginning with the `first`.
+Schedule start_along(const Nest& nest, const Target& target, size_t first, bool hosted = false) {
+  Schedule schedule(nest);
+  schedule.hosted = hosted;
+  for (const int axis : std::span(nest.lane_order).subspan(first)) {
+    const auto grow = [&](int Digits::*place, int most) {
+      const auto once = [&](Schedule& next) {
+        next[axis].*place *= target.lanes_are_threads ? 2 : most;
+      };
+      while (schedule[axis].*place < most && attempt(nest, target, schedule, once)) continue;
+    };
+    double narrowest = target.access_bytes;
+    for (const Nest::Access& access : nest.accesses) {
+      if ((access.contiguous & only(axis)) != 0)
+        narrowest = std::min(narrowest, access.element_bytes);
+    }
+    if (target.lanes_are_threads && axis == nest.lane_order[first])
+      grow(&Digits::vector, target.access_bytes / static_cast<int>(narrowest));
+    grow(&Digits::lanes, target.lanes);
+  }
+  return schedule;
+}
+
+/// Gives every axis with lanes enough warps and registers to need no loop, as far as they go.
+Schedule without_loops(const Nest& nest, const Target& target, Schedule schedule) {
+  for (const auto place : {&Digits::warps, &Digits::registers, &Digits::warps, &Digits::registers,
+                           &Digits::warps, &Digits::registers, &Digits::warps}) {
+    Schedule next = schedule;
+    for (size_t axis = 0; axis < nest.axes.size(); axis++) {
+      if (next[axis].lanes > 1 && next[axis].tile() < nest.axes[axis].length)
+        next[axis].*place *= 2;
+    }
+    if (!lay_out(nest, next, target).problem) schedule = next;
+  }
+  return schedule;
+}
+
+/// Axes as long as the most contiguous one are split alike, so that passes over a row share loads.
+Schedule start_with_rows(const Nest& nest, const Target& target, bool hosted) {
+  Schedule schedule = start_along(nest, target, 0, hosted);
+  const int first = nest.lane_order[0];
+  for (size_t axis = 0; axis < nest.axes.size(); axis++) {
+    Schedule next = schedule;
+    next[axis] = schedule[first];
+    if (nest.axes[axis].extent == nest.axes[first].extent && !lay_out(nest, next, target).problem)
+      schedule = next;
+  }
+  return without_loops(nest, target, schedule);
+}
+
+/// No fold loops, and the warps that the rows leave go to the outer fold. An odd `kind` keeps each
+/// inner fold within a thread.
+Schedule start_streamed(const Nest& nest, const Target& target, const Nest::Operand& largest,
+                        size_t kind) {
+  Schedule schedule = start_along(nest, target, 0);
+  schedule.persistent = true;
+  for (size_t i = 0; i < nest.operands.size(); i++) {
+    const Nest::Operand& operand = nest.operands[i];
+    if (operand.rows && (largest.axes & ~operand.axes & nest.free_axes()) == 0)
+      schedule.operands[i] = {Staging::Way::Ring, 32};
+  }
+  // Each row is read once, for all the results that need it.
+  for_each_axis(nest.free_axes() & ~largest.axes, [&](int axis) {
+    schedule[axis] = {.registers =
+                          static_cast<int>(std::min<int64_t>(nest.axes[axis].length, 4096))};
+  });
+  const int row_warps = 1 << kind / 2;
+  Digits& rows = schedule[largest.rows.value().axis] = {.warps = row_warps};
+  for (const auto& [hash, fold] : nest.folds) {
+    const int outer = fold.axis;
+    Digits& digits = schedule[outer];
+    if (!fold.can_wait) continue;
+    digits.warps = Streams::warps / row_warps;
+    for (size_t inner = 0; kind % 2 == 1 && inner < nest.axes.size(); inner++) {
+      if ((nest.axes[inner].around & only(outer)) != 0)
+        digits.lanes *= std::exchange(schedule[inner].lanes, 1);
+    }
+    // What a short fold cannot fill goes to the rows.
+    for (; digits.lanes > 1 && digits.tile() >= 2 * nest.axes[outer].length; rows.lanes *= 2)
+      digits.lanes /= 2;
+    const int64_t steps = (nest.axes[outer].length - 1) / (digits.tile() / digits.warps) + 1;
+    const int64_t each = (steps - 1) / digits.warps + 1;
+    digits.warps = static_cast<int>((steps - 1) / each + 1);
+  }
+  for (size_t axis = nest.job_order.size(); axis < nest.axes.size(); axis++)
+    schedule[axis].registers =
+        static_cast<int>((nest.axes[axis].length - 1) / schedule[axis].tile() + 1);
+  return schedule;
+}
+
+struct Warps {
+  int rows, columns, fold;
+};
+
+/// Two operands of a fold each have an axis of their own, along which a thread takes up to eight
+/// elements. Nothing if no fold is like that.
+std::optional<Schedule> start_with_buffers(const Nest& nest, const Target& target, Warps warps) {
+  const auto longest = [&](Axes axes) {
+    int found = -1;
+    for_each_axis(axes, [&](int axis) {
+      if (found < 0 || nest.axes[axis].length >= nest.axes[found].length) found = axis;
+    });
+    return found;
+  };
+  for (const auto& [hash, fold] : nest.folds) {
+    std::vector<int> reused;
+    for (int i = 0; i < std::ssize(nest.operands); i++) {
+      const Nest::Operand& x = nest.operands[i];
+      if (last_axis(x.users) == fold.axis && x.axes != x.users) reused.push_back(i);
+    }
+    if (reused.size() < 2) continue;
+    const Axes left = nest.operands[reused.front()].axes, right = nest.operands[reused.back()].axes;
+    const auto [rows, columns] = std::minmax({longest(left & ~right), longest(right & ~left)});
+    if (rows < 0) continue;
+    // The later axis is the more contiguous one in most results.
+    Schedule schedule(nest);
+    schedule[fold.axis] = {.warps = warps.fold, .registers = 8};
+    schedule[rows] = {.warps = warps.rows, .registers = 2, .lanes = target.lanes / 8, .vector = 4};
+    schedule[columns] = {.warps = warps.columns, .registers = 2, .lanes = 8, .vector = 4};
+    for (const int axis : {rows, columns}) {
+      for (const auto place : {&Digits::warps, &Digits::registers, &Digits::vector}) {
+        while (schedule[axis].*place > 1 && schedule[axis].tile() / 2 >= nest.axes[axis].length)
+          schedule[axis].*place /= 2;
+      }
+    }
+    for (const int i : reused) {
+      const Axes others = nest.operands[i].users & ~nest.operands[i].axes;
+      if (schedule.lanes(others) * schedule.warps(others) > 1)
+        schedule.operands[i] = {Staging::Way::Shared, 2};
+    }
+    if (attempt(nest, target, schedule, [](Schedule&) {})) return schedule;
+  }
+  return std::nullopt;
+}
+
+/// A warp's tile, in elements, and how many warps there are along each side.
+struct ProductShape {
+  int rows, row_warps, columns, column_warps, depth;
+};
+
+/// Tiles of about that shape, as far as they fit, with two slots for each operand.
+Schedule start_with_products(const Nest& nest, const Target& target, ProductShape shape) {
+  Schedule schedule = least_schedule(nest, target);
+  const auto set = [&](int axis, int Digits::*place, int64_t size) {
+    attempt(nest, target, schedule,
+            [&](Schedule& next) { next[axis].*place = static_cast<int>(size); });
+  };
+  for (int axis = 0; axis < std::ssize(nest.axes); axis++) {
+    const int run = schedule[axis].lanes * schedule[axis].vector;
+    const int64_t whole = (nest.axes[axis].length + 15) / 16 * 16;
+    const int usual = axis == nest.rows        ? shape.rows
+                      : nest.axes[axis].folded ? shape.depth
+                                               : shape.columns;
+    set(axis, &Digits::registers, (whole <= 128 && axis != nest.rows ? whole : usual) / run);
+  }
+  schedule.persistent = lay_out(nest, schedule, target).has_rings();
+  for (size_t i = 0; i < nest.operands.size(); i++) {
+    attempt(nest, target, schedule, [&](Schedule& next) {
+      if (nest.operands[i].use == Nest::Operand::Use::Result)
+        next.operands[i].way = Staging::Way::Ring;
+      if (next.operands[i].way != Staging::Way::Direct) next.operands[i].slots = 2;
+    });
+  }
+  set(nest.rows, &Digits::warps, shape.row_warps);
+  if (nest.columns < 0) return schedule;
+  set(nest.columns, &Digits::warps, shape.column_warps);
+  set(nest.rows, &Digits::band, 16);
+  return schedule;
+}
+
+void add_product_starts(const Nest& nest, const Target& target, std::vector<Schedule>& starts,
+                        size_t count) {
+  const int deep = (target.rings.shared_bytes > 0 ? 8 : 2) * 16 /
+                   static_cast<int>(size_of(nest.instruction->operand));
+  const std::array<ProductShape, 4> together = {
+      {{16, 8, 128, 1, 64}, {16, 4, 128, 1, 64}, {16, 8, 256, 1, 128}, {16, 12, 128, 1, 64}}};
+  const std::array<ProductShape, 4> apart = {{{64, 2, 64, 2, 2 * deep},
+                                              {16, 4, 64, 1, 2 * deep},
+                                              {32, 4, 64, 2, deep},
+                                              {64, 2, 64, 4, deep}}};
+  for (const ProductShape& shape :
+       std::span(nest.instruction->warps > 1 ? together : apart).first(count))
+    starts.push_back(start_with_products(nest, target, shape));
+}
+
+void add_stream_starts(const Nest& nest, const Target& target, bool hosts, size_t count,
+                       std::vector<Schedule>& starts) {
+  const auto bytes = [&](const Nest::Operand& x) {
+    return x.rows ? volume(x.term) * x.rows->element_bytes : 0;
+  };
+  const auto largest = std::ranges::max_element(nest.operands, {}, bytes);
+  if (largest == nest.operands.end() || !largest->rows || target.streams.shared_bytes == 0) return;
+  for (size_t kind = 0; kind < count; kind++) {
+    Schedule start = start_streamed(nest, target, *largest, kind);
+    start.hosted = hosts;
+    if (lay_out(nest, start, target).problem) {
+      // The stream's own loops may fit where one step does not.
+      for (size_t axis = nest.job_order.size(); axis < nest.axes.size(); axis++)
+        start[axis].registers = 1;
+    }
+    starts.push_back(std::move(start));
+  }
+}
+
+}  // namespace
+
+/// A SIMD register may be mostly empty, and so may the least tile of a matrix instruction.
+bool is_snug(const Nest& nest, const Target& target, const Schedule& schedule) {
+  for (size_t axis = 0; axis < nest.axes.size(); axis++) {
+    const int64_t covered = schedule[axis].tile() * schedule[axis].serial;
+    const bool one_register = !target.lanes_are_threads && covered == schedule[axis].lanes;
+    const bool one_instruction = nest.axes[axis].role >= Nest::Role::Rows &&
+                                 schedule[axis].registers <= 2 &&
+                                 schedule[axis].warps <= Rings::producer_warps;
+    if (!one_register && !one_instruction && covered / 2 >= nest.axes[axis].extent.max() &&
+        covered > 1)
+      return false;
+  }
+  return true;
+}
+
+std::vector<Schedule> starting_schedules(const Nest& nest, const Target& target, bool thorough,
+                                         Launching launching) {
+  std::vector<Schedule> starts;
+  const bool hosted = launching == Launching::Hosted;
+  if (launching != Launching::Plain && nest.is_last_stage) {
+    if (!hosted || nest.first_temporary < nest.params.size())
+      add_stream_starts(nest, target, hosted, thorough ? 6 : 2, starts);
+  } else if (nest.instruction) {
+    if (!hosted) add_product_starts(nest, target, starts, thorough ? 4 : 2);
+  } else {
+    for (size_t first = 0; first < std::min<size_t>(nest.axes.size(), thorough ? 4 : 2); first++)
+      starts.push_back(start_along(nest, target, first, hosted));
+    if (target.lanes_are_threads && (thorough || hosted) && !nest.axes.empty())
+      starts.push_back(start_with_rows(nest, target, hosted));
+    // Smaller tiles make more jobs, which then split the fold among their warps.
+    constexpr Warps shapes[] = {{4, 2, 1}, {2, 2, 1}, {4, 1, 1}, {2, 1, 1}, {2, 1, 2}};
+    for (const Warps warps : std::span(shapes).first(!target.lanes_are_threads || hosted ? 0
+                                                     : thorough                          ? 5
+                                                                                         : 1)) {
+      if (auto start = start_with_buffers(nest, target, warps)) starts.push_back(std::move(*start));
+    }
+  }
+  std::erase_if(starts, [&](const Schedule& x) { return lay_out(nest, x, target).problem; });
+  return starts;
+}
+
+}  // namespace snell

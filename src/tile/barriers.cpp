@@ -1,0 +1,43 @@
+// Barriers from dependencies. Rings have barriers of their own, so this is for the other buffers
+// and the tables.
+#include "tile/program.hpp"
+
+namespace snell {
+namespace {
+
+/// What some thread may have touched since the last barrier.
+struct Touched {
+  Areas read = 0, written = 0;
+  Touched operator|(const Touched& other) const {
+    return {read | other.read, written | other.written};
+  }
+};
+
+Touched place(TileOps& ops, Touched touched, Areas guarded) {
+  for (size_t i = 0; i < ops.size(); i++) {
+    // A copy for the next step fills the slot that the last step read. The barrier that lets this
+    // step read its own slot has ended those reads.
+    const bool is_ahead = ops[i].kind == TileOp::Kind::Copy && ops[i].count > 0;
+    const Areas overwritten = is_ahead ? 0 : ops[i].writes & touched.read;
+    if ((((ops[i].reads & touched.written) | overwritten) & guarded) != 0) {
+      ops.insert(ops.begin() + static_cast<ptrdiff_t>(i++), {TileOp::Kind::Barrier});
+      touched = {};
+    }
+    TileOp& op = ops[i];
+    if (op.kind == TileOp::Kind::Barrier) touched = {};
+    if (!op.is_loop()) touched = touched | Touched{op.reads, op.writes};
+    if (!op.is_loop() || ((op.reads | op.writes) & guarded) == 0) continue;
+    // A loop may run no times, or again after itself, and so may a whole part of Steps.
+    for (int part = op.peels || !op.levels.empty() ? 2 : 1; part > 0; part--) {
+      touched = place(op.before, touched, guarded);
+      for (int round = 0; round < 2; round++) touched = touched | place(op.body, touched, guarded);
+    }
+  }
+  return touched;
+}
+
+}  // namespace
+
+void place_barriers(TileProgram& program) { place(program.ops, {}, ~program.rings()); }
+
+}  // namespace snell

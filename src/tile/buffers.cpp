@@ -1,0 +1,221 @@
+// A buffer for each operand that the schedule stages: who fills it, and how a tile lies in it.
+#include <numeric>
+
+#include "tile/layout.hpp"
+
+namespace snell {
+namespace {
+
+using Mover = Layout::Mover;
+using Use = Nest::Operand::Use;
+using Way = Staging::Way;
+
+/// Spreads a tile over all the job's threads, so that neighbours load neighbouring elements.
+void spread_copy(const Schedule& schedule, int threads, int access_bytes, Layout::Buffer& buffer) {
+  const Nest::Operand& operand = *buffer.operand;
+  const auto elements = static_cast<int>(schedule.product(operand.axes, &Digits::tile));
+  const int widest = std::gcd(elements / std::gcd(elements, threads),
+                              std::max(access_bytes / operand.loaded_bytes, 1));
+  buffer.thread_strides.resize(schedule.digits.size());
+  for (const int axis : operand.order) {
+    const auto tile = static_cast<int>(schedule[axis].tile());
+    const int vector = axis == operand.order[0] ? std::gcd(tile, widest) : 1;
+    const int lanes = std::gcd(tile / vector, threads / buffer.threads);
+    buffer.copy[axis] = {.registers = tile / vector / lanes, .lanes = lanes, .vector = vector};
+    buffer.thread_strides[axis] = buffer.threads;
+    buffer.threads *= lanes;
+  }
+}
+
+/// The operand's axes in the buffer's order, the contiguous one first. For scalar arithmetic, what
+/// a reader holds in adjacent registers is adjacent in the buffer too.
+std::vector<int> order_in(const Layout::Buffer& buffer, const Nest& nest, const Tiling& tiling) {
+  const Nest::Operand& operand = *buffer.operand;
+  if (buffer.is_ring()) return {id_of(operand.window->along), id_of(operand.window->across)};
+  if (buffer.is_matrix()) {
+    const bool transposed = operand.order[0] == operand.own && nest.instruction->transposes;
+    return {transposed ? operand.own : operand.depth, transposed ? operand.depth : operand.own};
+  }
+  std::vector<int> order = operand.order;
+  std::ranges::stable_sort(order, std::greater(), [&](int axis) {
+    return std::tuple(tiling[axis].vector, tiling[axis].lanes, !nest.axes[axis].folded);
+  });
+  return order;
+}
+
+/// Lays a tile out in swizzled panels, or in rows that are padded by one wide load. Both put the
+/// starts of neighbouring rows in different banks.
+const char* arrange_tile(const Nest& nest, const Schedule& schedule, const Target& target,
+                         Layout::Buffer& buffer) {
+  const std::vector<int> order = order_in(buffer, nest, schedule);
+  const auto bytes = static_cast<int>(size_of(buffer.type));
+  const int wide = std::max(target.access_bytes, bytes);
+  buffer.along = order[0];
+  buffer.across = order.size() > 1 ? order[1] : -1;
+  buffer.swizzled = buffer.is_ring() || (buffer.is_matrix() && nest.instruction->swizzles);
+  const int row_bytes = static_cast<int>(schedule[buffer.along].tile()) * bytes;
+  buffer.pitch = buffer.swizzled ? Rings::panel_bytes : (row_bytes + 2 * wide - 1) / wide * wide;
+  buffer.slot_bytes = buffer.pitch;
+  buffer.strides.resize(nest.axes.size());
+  Axes arranged = only(buffer.along);
+  for (const int axis : std::span(order).subspan(1)) {
+    buffer.strides[axis] = static_cast<int>(buffer.slot_bytes / bytes);
+    buffer.slot_bytes *= schedule[axis].tile();
+    arranged |= only(axis);
+  }
+  if (!buffer.swizzled) return nullptr;
+  const int64_t rows = schedule[buffer.across].tile();
+  buffer.pitch = static_cast<int>(buffer.slot_bytes);
+  buffer.slot_bytes *= (row_bytes + Rings::panel_bytes - 1) / Rings::panel_bytes;
+  const bool fits = rows % 8 == 0 && rows <= Rings::longest_side && row_bytes % 16 == 0 &&
+                    schedule.product(buffer.operand->axes & ~arranged, &Digits::tile) == 1 &&
+                    nest.axes[buffer.along].length * buffer.moved_words() <= INT32_MAX;
+  return fits ? nullptr : "a tile does not fit into panels";
+}
+
+/// Each warp has two panels of its own rows, and sends one while it writes the other.
+const char* arrange_result(const Nest& nest, const Schedule& schedule, Layout& layout) {
+  Layout::Buffer& buffer = layout.buffers.back();
+  const Digits &rows = schedule[nest.rows], &columns = schedule[nest.columns];
+  buffer.along = nest.columns;
+  buffer.across = nest.rows;
+  buffer.swizzled = true;
+  buffer.pitch = static_cast<int>(rows.tile()) / rows.warps * Rings::panel_bytes;
+  buffer.slot_bytes = int64_t{buffer.pitch} * layout.warps;
+  const bool fits = buffer.slots == 2 && columns.tile() * 2 % Rings::panel_bytes == 0 &&
+                    rows.registers == nest.instruction->rows.registers && columns.warps == 1;
+  return fits ? nullptr : "results leave in whole panels, two at a time";
+}
+
+const char* add_buffer(const Nest& nest, const Schedule& schedule, const Target& target,
+                       const Nest::Operand& operand, Staging staging, Layout& layout) {
+  const int loop = last_axis(operand.axes & layout.looping_folds);
+  Layout::Buffer& buffer = layout.buffers.emplace_back(
+      Layout::Buffer{&operand, Mover::Threads, operand.term->type, staging.slots, loop});
+  if (schedule.product(operand.axes, &Digits::tile) > 1 << 20) return "a staged tile is too large";
+  if (buffer.is_matrix()) buffer.type = nest.instruction->operand;
+  if (staging.way == Way::Ring) {
+    if (!operand.window || target.rings.shared_bytes == 0 ||
+        (operand.use != Use::Scalar && !nest.instruction->swizzles))
+      return "no ring can take that operand";
+    layout.producer_warps = Rings::producer_warps;
+    buffer.mover = operand.window->gathered ? Mover::Gather : Mover::Engine;
+    buffer.type = nest.element_of(operand.window->access);
+    if (operand.use == Use::Result) return arrange_result(nest, schedule, layout);
+    if (loop < 0 && !schedule.persistent) buffer.slots = 1;
+    return arrange_tile(nest, schedule, target, buffer);
+  }
+  if (!operand.copied) return "the threads cannot copy that operand";
+  // A step ahead, the first tile is copied before the loop. So there has to be one.
+  const bool has_steps = loop >= 0 && nest.axes[loop].extent.min() > 0;
+  buffer.is_packed = staging.way == Way::Packed;
+  if (buffer.is_packed ? !has_steps || staging.slots > 1 : staging.slots > (has_steps ? 2 : 1))
+    return "the threads can copy a fold's operand one step ahead, or all at once";
+  if (buffer.is_packed) {
+    const int64_t steps = (nest.axes[loop].extent.max() - 1) / schedule[loop].tile() + 1;
+    buffer.slots = static_cast<int>(std::min<int64_t>(steps, 1 << 20));
+  }
+  buffer.copy = static_cast<const Tiling&>(schedule);
+  if (target.lanes_are_threads) {
+    spread_copy(schedule, layout.warps * target.lanes, target.access_bytes, buffer);
+    if (buffer.copy.points(operand.axes) * operand.loaded_bytes > 4 * target.registers)
+      return "a thread has too much of a staged tile to copy";
+  }
+  return arrange_tile(nest, schedule, target, buffer);
+}
+
+/// Adds to the stream's slot the rows that one tile needs of this operand.
+const char* add_row_copies(const Nest& nest, const Schedule& schedule, const Nest::Operand& operand,
+                           const Nest::Rows& rows, Layout& layout) {
+  Shape others(nest.job_order.size(), 1);
+  for (const int id : nest.job_order) {
+    if (id == rows.axis || !has(operand.axes, id)) continue;
+    others[id] = schedule[id].points();
+    if (others[id] != schedule[id].tile() || nest.axes[id].length % schedule[id].tile() != 0)
+      return "a copy would differ from thread to thread";
+  }
+  int64_t& slot_bytes = layout.buffers[0].slot_bytes;
+  for (int64_t number = 0; number < numel(others).max(); number++) {
+    std::vector<int> point;
+    for (const Expr& digit : unflatten(number, others)) point.push_back(digit.max());
+    Layout::RowCopy copy{rows, slot_bytes};
+    copy.rows.start = first_of_rows(nest, schedule, rows, point);
+    if (std::ranges::count(layout.row_copies, copy.rows, &Layout::RowCopy::rows) > 0) continue;
+    layout.row_copies.push_back(copy);
+    slot_bytes += schedule[rows.axis].tile() * rows.length * rows.element_bytes;
+  }
+  return nullptr;
+}
+
+/// All the streamed operands share one ring. After a round, each result is finished by one thread.
+const char* add_stream(const Nest& nest, const Schedule& schedule, const Nest::Operand& operand,
+                       Staging staging, Layout& layout) {
+  constexpr int most_results = 128;
+  const double results = schedule.product(nest.free_axes(), &Digits::tile);
+  if (results > most_results) return "a tile is too large to be finished by a thread each";
+  layout.tiles = 1;
+  for (const int id : nest.job_order) {
+    if (!nest.axes[id].extent.constant()) return "a stream's tiles are shared out ahead of time";
+    layout.tiles *= (nest.axes[id].length - 1) / schedule[id].tile() + 1;
+  }
+  layout.round =
+      static_cast<int>(std::min(most_results / results, static_cast<double>(layout.tiles)));
+  layout.producer_warps = 1;
+  if (layout.buffers.empty())
+    layout.buffers.push_back({&operand, Mover::Stream, DType::U8, staging.slots, -1});
+  if (layout.buffers[0].slots != staging.slots) return "a stream's operands share their slots";
+  return add_row_copies(nest, schedule, operand, operand.rows.value_or(Nest::Rows()), layout);
+}
+
+const char* check_products(const Nest& nest, const Layout& layout) {
+  for (const auto& [hash, fold] : nest.folds) {
+    for (const Nest::Member& member : fold.members) {
+      if (!member.product) continue;
+      const Layout::Buffer* right = layout.buffer_for(member.product->right);
+      const bool in_registers = !layout.buffer_for(member.product->left);
+      if (!right || (in_registers && !nest.instruction->takes_registers))
+        return "the instruction reads that operand from shared memory";
+      // See `Emitter::fragment`.
+      if (in_registers && nest.instruction->is_asynchronous && !right->is_ring())
+        return "beside an operand in registers, the other one needs a ring";
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Expr first_of_rows(const Nest& nest, const Tiling& tiling, const Nest::Rows& rows,
+                   std::span<const int> point) {
+  return substitute(rows.start, [&](const Atom& atom) -> std::optional<Expr> {
+    if (atom.kind != Atom::Kind::Axis || atom.id == rows.axis) return std::nullopt;
+    return (atom.a == tiling[atom.id].tile() ? 0 : nest.variable(atom.id)) + point[atom.id];
+  });
+}
+
+const char* add_buffers(const Nest& nest, const Schedule& schedule, const Target& target,
+                        Layout& layout) {
+  constexpr int most_slots = 32;
+  constexpr size_t most_buffers = 32;
+  layout.looping_folds = looping_folds(nest, schedule);
+  layout.buffer_numbers.assign(nest.operands.size(), -1);
+  for (size_t i = 0; i < nest.operands.size(); i++) {
+    const Nest::Operand& operand = nest.operands[i];
+    const Staging staging = schedule.operands[i];
+    if (staging.slots < 1 || staging.slots > most_slots || layout.buffers.size() == most_buffers)
+      return "it has too many slots or buffers";
+    if (staging.way == Way::Direct) continue;
+    const bool streams = staging.way == Way::Ring && operand.rows && schedule.persistent;
+    if (!layout.buffers.empty() && streams != layout.streams())
+      return "a stream has no other buffers";
+    const char* problem = streams ? add_stream(nest, schedule, operand, staging, layout)
+                                  : add_buffer(nest, schedule, target, operand, staging, layout);
+    if (problem) return problem;
+    layout.buffer_numbers[i] = static_cast<int>(layout.buffers.size()) - 1;
+  }
+  if (schedule.hosted && !layout.streams() && !layout.buffers.empty())
+    return "a hosted stage has no buffers";
+  return check_products(nest, layout);
+}
+
+}  // namespace snell

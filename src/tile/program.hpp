@@ -1,0 +1,86 @@
+// The tile IR: what one job does, as a tree of loops and operations on whole tiles. Every kernel is
+// lowered to it, the cost model walks it, and the emitter spells it out for each register.
+//
+// Elementwise arithmetic has no operation of its own. It is the terms that the operations take.
+#pragma once
+
+#include "tile/layout.hpp"
+
+namespace snell {
+
+struct TileOp;
+using TileOps = std::vector<TileOp>;
+
+/// A set of places in shared memory: bit i is buffer i, and the higher bits are the folds' tables.
+using Areas = uint64_t;
+
+struct TileOp {
+  enum class Kind : uint8_t {
+    // Loops, which have a `body`.
+    Tiles,       ///< over the job's tiles of `axis`
+    Persistent,  ///< over the tiles of all the free axes, taking one in every `units`
+    Rounds,      ///< over a stream's share of those tiles, a round at a time
+    Round,       ///< over the tiles of one round
+    Steps,       ///< over the tiles of `fold`'s axis, carrying its states from their identities
+
+    // On `members` of `fold`.
+    Start,     ///< sets the states of a fold that has no loop to their identities
+    Repair,    ///< corrects a state, after an earlier one has changed
+    Fold,      ///< adds a tile of elements to the states, in each thread
+    Contract,  ///< the same on the matrix instruction
+    Merge,     ///< merges the lanes' states, or reads the instruction's sums
+    Share,     ///< merges the lanes' states, and writes each warp's to the tables
+    Collect,   ///< merges the warps' states from the tables
+
+    // On `buffer`.
+    Fetch,    ///< starts the loads of a Copy
+    Copy,     ///< fills a slot, by its mover
+    Take,     ///< waits until a ring's next slot is full
+    Release,  ///< frees a ring's oldest slot, unless only `count` are held
+
+    Barrier,  ///< waits for all the threads that compute
+    Wait,     ///< waits until only `count` Contracts are still running
+    Regroup,  ///< gives each thread one result of the round, in place of its tile
+    Store,    ///< runs `store`; for a scan, carries its total round the loop
+  };
+
+  Kind kind;
+  const Nest::Fold* fold = nullptr;
+  std::vector<size_t> members;
+  int buffer = -1;
+  int count = 0;  ///< For a Fetch or a Copy: how many steps ahead it is.
+  Term store;
+  Areas reads = 0, writes = 0;  ///< For a loop, those of all its operations.
+
+  int axis = -1;
+  TileOps body;
+  TileOps before;  ///< Of Steps: the copies for the first one.
+  /// The error of a chain of additions grows with its length. So long Steps are cut into parts,
+  /// which are folded by themselves and then merged, and likewise the loop over the parts. This is
+  /// how many steps a part has at each level, innermost first.
+  std::vector<int64_t> levels;
+  bool peels = false;  ///< Whether the steps that need no mask have a loop of their own.
+
+  bool is_loop() const { return kind <= Kind::Steps; }
+};
+
+struct TileProgram {
+  const Nest& nest;
+  Schedule schedule;
+  Layout layout;
+  TileOps ops;  ///< None if the layout has a problem.
+
+  /// The buffers that are rings.
+  Areas rings() const;
+};
+
+/// lower.cpp
+TileProgram lower(const Nest& nest, const Schedule& schedule, const Target& target);
+/// barriers.cpp. Puts a Barrier wherever threads would otherwise race for one of these areas.
+void place_barriers(TileProgram& program);
+/// verify.cpp. Throws InternalError, naming the rule, unless the program is well formed.
+void verify(const TileProgram& program, const Target& target);
+/// print.cpp
+std::string to_string(const TileProgram& program);
+
+}  // namespace snell
