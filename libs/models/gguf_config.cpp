@@ -76,6 +76,12 @@ constexpr std::string_view ending_tokens[] = {"<|endoftext|>", "<|end_of_text|>"
                                               "<|eot_id|>",    "<|eom_id|>",      "<|end|>",
                                               "<end_of_turn>"};
 
+/// The amplitude of the rotation that YaRN has by default, when it extends a context by `factor`.
+double usual_yarn_amplitude(double factor) { return 1 + 0.1 * std::log(std::max(factor, 1.0)); }
+
+/// A GGUF file holds its numbers in f32.
+bool is_same_in_f32(double a, double b) { return std::abs(a - b) <= 1e-6 * std::abs(b); }
+
 class GgufReader {
  public:
   explicit GgufReader(const Gguf& file)
@@ -90,7 +96,7 @@ class GgufReader {
     read_numbers(family);
     read_windows();
     read_rope_scaling();
-    const std::optional<std::string> doubt = read_yarn_amplitude();
+    read_yarn_amplitude();
     read_generation();
     const std::optional<double> scale = take("attention.scale");
     if (take("attention.causal") == 0) settings_.set("is_causal", key("attention.causal"), false);
@@ -100,7 +106,6 @@ class GgufReader {
     settings_.add_defaults(R"("dtype": "float16")");
     Config config = read_config(settings_, family);
     config.generation = read_generation_config(settings_, config.vocabulary);
-    if (doubt) config.warnings.push_back(*doubt);
     for (LayerConfig& layer : config.layers) {
       if (std::ssize(config.layers) == family.gguf_layers_scaled_by_width) {
         layer.score_scale = std::sqrt(config.heads) / std::sqrt(config.width);
@@ -190,27 +195,47 @@ class GgufReader {
   }
 
   /// llama.cpp's converter writes either of two settings of config.json under this one key, and
-  /// does not record which. `attention_factor` is the whole amplitude, which YaRN raises above 1.
-  /// `attn_factor` is usually 1, or less to cancel that rise, and transformers does not read it.
-  /// Returns a warning, unless both readings give the same amplitude.
-  std::optional<std::string> read_yarn_amplitude() {
+  /// does not record which. `attention_factor` is the whole amplitude of the rotation, and
+  /// transformers ignores `attn_factor`. Where that matters, only config.json can decide.
+  void read_yarn_amplitude() {
     const std::string suffix = "rope.scaling.yarn_attn_factor";
     const std::optional<double> value = take(suffix);
-    if (!value || settings_.text("rope_scaling.rope_type") != "yarn") return std::nullopt;
-    const bool is_amplitude = *value > 1;
-    if (is_amplitude) set("rope_scaling.attention_factor", suffix, value);
-    const double factor = settings_.number("rope_scaling.factor", 1);
-    const double usual = 1 + 0.1 * std::log(std::max(factor, 1.0));
-    if (std::abs(*value - usual) < 1e-4) return std::nullopt;
-    const std::string whole = fmt::format("attention_factor (an amplitude of {:g})", *value);
-    const std::string unread = fmt::format("attn_factor (no effect: an amplitude of {:g})", usual);
-    return settings_
-        .error(fmt::format("{} is {:g}, and is read as config.json's {}. The converter writes {} "
-                           "under the same key; "
-                           "if the model had that, run its folder in place of this file",
-                           key(suffix), *value, is_amplitude ? whole : unread,
-                           is_amplitude ? unread : whole))
-        .what();
+    if (!value || settings_.text("rope_scaling.rope_type") != "yarn") return;
+    const double usual = usual_yarn_amplitude(settings_.number("rope_scaling.factor", 1));
+    if (is_same_in_f32(*value, usual)) return;
+
+    const std::filesystem::path path = file_.path().parent_path() / "config.json";
+    Settings folder = std::filesystem::exists(path) ? Settings::from_json(path) : Settings(path);
+    folder.lift("text_config");
+    const auto name_of = [&](const std::string& name) {
+      return folder.first_of({"rope_scaling." + name, "rope_parameters." + name,
+                              "rope_parameters.full_attention." + name});
+    };
+    const std::string source =
+        folder.first_of({name_of("attention_factor"), name_of("attn_factor")});
+    if (!folder.has(source) || !is_same_in_f32(*value, folder.number(source))) {
+      throw settings_.error(fmt::format(
+          R"({0} is {1}, and the file does not say whether that was the model's attention_factor, )"
+          R"(which scales the rotation, or its attn_factor, which has no effect. Put the model's )"
+          R"(config.json at {2}. It needs only {{"rope_scaling": {{"attention_factor": {1}}}}}, )"
+          R"(or the same with "attn_factor")",
+          key(suffix), static_cast<float>(*value), path.string()));
+    }
+    for (const std::string name : {"attention_factor", "mscale", "mscale_all_dim"}) {
+      if (folder.has(name_of(name)))
+        set("rope_scaling." + name, suffix, folder.number(name_of(name)));
+    }
+  }
+
+  /// The converter works this out from the two context lengths. For a Phi-3 whose config.json calls
+  /// LongRoPE "yarn" it uses YaRN's formula, but transformers keeps LongRoPE's default.
+  void read_longrope_amplitude() {
+    const std::string suffix = "rope.scaling.attn_factor";
+    const double value = take(suffix).value_or(1);
+    const double context = settings_.number("max_position_embeddings");
+    const double factor = context / settings_.number("original_max_position_embeddings", context);
+    if (factor > 1 && is_same_in_f32(value, usual_yarn_amplitude(factor))) return;
+    set("rope_scaling.attention_factor", suffix, value);
   }
 
   /// Llama 3's scaling and LongRoPE both come as tensors that divide the frequencies.
@@ -234,8 +259,7 @@ class GgufReader {
         known_.insert(name);
       }
       if (!has_pair) set("original_max_position_embeddings", "context_length", std::nullopt);
-      const char* amplitude = "rope.scaling.attn_factor";
-      set("rope_scaling.attention_factor", amplitude, take(amplitude).value_or(1));
+      read_longrope_amplitude();
     }
     settings_.set("rope_scaling", "", Settings::Other::Object);
     settings_.set("rope_scaling.rope_type", key(suffix), type);

@@ -11,7 +11,7 @@ import numpy
 import pytest
 import torch
 from checkpoints import random_model, random_prompts, write_gguf
-from harness import DEVICE, attempt, deviation, reference_logits, refusal, snell_logits, whole
+from harness import DEVICE, deviation, reference_logits, refusal, snell_logits, whole
 
 CONTEXT = 64
 WINDOW = 5
@@ -174,29 +174,35 @@ def test_longrope_has_its_short_factors_for_a_short_prompt(tmp_path, check, cont
     check(model, tmp_path, tmp_path / "model.gguf", prompts=prompts, context=context)
 
 
-@pytest.mark.parametrize(
-    "setting", [{"attn_factor": 0.878}, {"attn_factor": 1.0}, {"attention_factor": 1.3}], ids=str
-)
-def test_a_gguf_file_has_the_yarn_amplitude_of_its_folder(tmp_path, check, setting):
-    model = random_model(**settings_of("qwen3") | {"rope_scaling": YARN | setting})
+@pytest.mark.parametrize("name", ["attention_factor", "attn_factor"])
+@pytest.mark.parametrize("value", [0.878, 1.0, 1.3])
+def test_a_gguf_file_has_the_yarn_amplitude_of_its_folder_or_is_refused(
+    tmp_path, check, name, value
+):
+    model = random_model(**settings_of("qwen3") | {"rope_scaling": YARN | {name: value}})
+    file = tmp_path / "model.gguf"
+    write_gguf(model, file)
+    assert f"config.json at {tmp_path}/config.json" in refusal(file, context=CONTEXT)
+    (tmp_path / "config.json").write_text(json.dumps({"rope_scaling": {name: value + 1}}))
+    assert "yarn_attn_factor" in refusal(file, context=CONTEXT)
+    (tmp_path / "config.json").write_text(json.dumps({"rope_scaling": {name: value}}))
+    check(model, file)
     model.save_pretrained(tmp_path)
+    check(model, tmp_path, file)
+
+
+def test_the_default_yarn_amplitude_needs_no_folder(tmp_path, check):
+    rope = YARN | {"attention_factor": 1 + 0.1 * math.log(YARN["factor"])}
+    model = random_model(**settings_of("qwen3") | {"rope_scaling": rope})
     write_gguf(model, tmp_path / "model.gguf")
-    check(model, tmp_path, tmp_path / "model.gguf")
+    check(model, tmp_path / "model.gguf")
 
 
-@pytest.mark.parametrize(
-    ("amplitude", "reading"),
-    [(1.0, "attn_factor"), (1.3, "attention_factor"), (1 + 0.1 * math.log(YARN["factor"]), None)],
-)
-def test_a_yarn_amplitude_that_has_two_readings_names_the_one_taken(tmp_path, amplitude, reading):
-    rope = YARN | {"attention_factor": amplitude}
-    write_gguf(random_model(**settings_of("qwen3") | {"rope_scaling": rope}), tmp_path / "m.gguf")
-    result = attempt(
-        "print_logits", tmp_path / "m.gguf", "interpreter", "f32", "none", CONTEXT, stdin="0\n"
-    )
-    assert result.returncode == 0
-    warning = result.stderr.decode()
-    assert f"is read as config.json's {reading}" in warning if reading else not warning
+def test_a_phi_3_that_calls_longrope_yarn_has_the_amplitude_of_longrope(tmp_path, check):
+    model = random_model(**settings_of("phi3") | {"rope_scaling": LONGROPE | {"type": "yarn"}})
+    converted = 1 + 0.1 * math.log(CONTEXT / WINDOW)
+    write_gguf(model, tmp_path / "model.gguf", lambda w: w.add_rope_scaling_attn_factors(converted))
+    check(model, tmp_path / "model.gguf")
 
 
 @pytest.mark.parametrize(("case", "cause"), [("gpt2", "n_positions"), ("llama-dynamic", "dynamic")])
