@@ -64,6 +64,15 @@ TEST(TemplateLimits, NamespaceSharedByManyItemsCannotMultiplyItsContent) {
   expect_refusal(items + "{{ items | sort(attribute='x') }}", "larger than 64 MiB");
 }
 
+TEST(TemplateLimits, GeneratorsCannotNestWithoutEnd) {
+  expect_refusal(iterate("[1]", "ns.x | select"), "nested more than");
+  const std::string read = "| map(attribute='x') | map('first')";
+  expect_refusal(iterate("[1]", "[namespace(x=ns.x)]" + read) + "{{ ns.x | list }}",
+                 "nested more than");
+  expect_refusal(iterate("[1]", "[ns]" + read) + "{{ ns.x | list }}", "reads itself");
+  expect_refusal("{{ [1] | select }}", "cannot be printed");
+}
+
 TEST(TemplateLimits, SourceIsBounded) {
   expect_error([] { ChatTemplate(std::string(2 << 20, 'a')); }, {"larger than 1 MiB"});
 }
@@ -72,7 +81,7 @@ TEST(TemplateLimits, OneFilterCannotRunForEver) {
   if (const char* models = std::getenv("SNELL_TEST_MODELS"); !models || models != "whole"sv) {
     GTEST_SKIP() << "waits out the limit of 10 seconds; set SNELL_TEST_MODELS=whole";
   }
-  expect_refusal("{{ ([1] * 10 ** 6) | select('in', [0] * 10 ** 6) }}", "too long");
+  expect_refusal("{{ ([1] * 10 ** 6) | select('in', [0] * 10 ** 6) | list }}", "too long");
   expect_refusal("{{ ([[1]] * 500000) | sum(start=[]) }}", "too long");
 }
 

@@ -1,5 +1,6 @@
 // Walks a template's tree.
 #include <chrono>
+#include <deque>
 #include <utility>
 
 #include "jinja/builtins.hpp"
@@ -37,26 +38,59 @@ class Override {
   T saved_;
 };
 
-Value loop_variable(const List& items, size_t index) {
-  Dict loop;
-  loop.set("index", index + 1);
-  loop.set("index0", index);
-  loop.set("revindex", items.size() - index);
-  loop.set("revindex0", items.size() - index - 1);
-  loop.set("first", index == 0);
-  loop.set("last", index + 1 == items.size());
-  loop.set("length", items.size());
-  loop.set("depth", 1);
-  loop.set("depth0", 0);
-  if (index > 0) loop.set("previtem", items[index - 1]);
-  if (index + 1 < items.size()) loop.set("nextitem", items[index + 1]);
-  const auto cycle = [index](const Arguments& arguments) {
-    if (arguments.positional.empty()) fail("there is nothing to cycle through");
-    return arguments.positional[index % arguments.positional.size()];
-  };
-  loop.set("cycle", {cycle, {}});
-  return loop;
-}
+/// Where a loop is among its items. As in Jinja, it reads an item no sooner than it has to: the
+/// body may read the same generator, or change what the loop's condition depends on.
+class LoopPosition {
+ public:
+  explicit LoopPosition(Reader next) : next_(std::move(next)) {}
+
+  /// Moves to the next item and gives it, if there is one.
+  std::optional<Value> advance() {
+    if (!reads_ahead(1)) return std::nullopt;
+    previous_ = std::exchange(current_, ahead_.front());
+    ahead_.pop_front();
+    ++index_;
+    return current_;
+  }
+
+  Value attribute(const std::string& name) {
+    if (name == "index") return index_ + 1;
+    if (name == "index0") return index_;
+    if (name == "first") return index_ == 0;
+    if (name == "last") return !reads_ahead(1);
+    if (name == "previtem") return previous_;
+    if (name == "nextitem") return reads_ahead(1) ? ahead_.front() : Value();
+    if (name == "length") return index_ + 1 + items_left();
+    if (name == "revindex") return items_left() + 1;
+    if (name == "revindex0") return items_left();
+    if (name == "depth") return 1;
+    if (name == "depth0") return 0;
+    if (name != "cycle") return {};
+    const auto cycle = [index = index_](const Arguments& arguments) {
+      if (arguments.positional.empty()) fail("there is nothing to cycle through");
+      return arguments.positional[index % arguments.positional.size()];
+    };
+    return {cycle, {}};
+  }
+
+ private:
+  /// Whether this many items follow the current one.
+  bool reads_ahead(size_t count) {
+    for (std::optional<Value> item; ahead_.size() < count && (item = next_());)
+      ahead_.push_back(*item);
+    return ahead_.size() >= count;
+  }
+
+  size_t items_left() {
+    reads_ahead(SIZE_MAX);
+    return ahead_.size();
+  }
+
+  Reader next_;
+  std::deque<Value> ahead_;
+  Value previous_, current_;
+  int64_t index_ = -1;
+};
 
 class Evaluator {
  public:
@@ -296,22 +330,35 @@ class Evaluator {
     return {};
   }
 
+  /// Those that pass the loop's condition.
+  Reader loop_items(const For& node) {
+    return [this, &node, home = scope_, next = reader_of(evaluate(node.items))] {
+      line_ = node.items->line;
+      std::optional<Value> item;
+      while ((item = next())) {
+        spend(1 + item->own_bytes() / bytes_per_step);
+        if (!node.condition) break;
+        const auto scope = enter_scope(home);
+        assign(node.target, *item);
+        if (evaluate(node.condition).truth()) break;
+      }
+      return item;
+    };
+  }
+
   Value visit(const For& node) {
-    line_ = node.items->line;
-    List items = charged(items_of(evaluate(node.items))).list();
-    if (node.condition) {
-      std::erase_if(items, [&](const Value& item) {
-        const auto scope = enter_scope(scope_);
-        assign(node.target, item);
-        return !evaluate(node.condition).truth();
-      });
-    }
+    const auto position = std::make_shared<LoopPosition>(loop_items(node));
+    // A namespace may keep the variable, which must not keep the items and the scope alive.
+    const Value loop = Loop{[weak = std::weak_ptr(position)](const std::string& name) {
+      if (weak.expired()) fail("'loop' is used after its loop has ended");
+      return weak.lock()->attribute(name);
+    }};
     // Jinja runs `else` unless some round reached the end of the body.
     bool completed_one = false;
-    for (size_t index = 0; index < items.size(); ++index) {
+    while (const std::optional<Value> item = position->advance()) {
       const auto scope = enter_scope(scope_);
-      assign(node.target, items[index]);
-      scope_->variables["loop"] = loop_variable(items, index);
+      assign(node.target, *item);
+      scope_->variables["loop"] = loop;
       run(node.body);
       completed_one |= jump_ == Jump::None;
       if (std::exchange(jump_, Jump::None) == Jump::Break) break;

@@ -2,6 +2,7 @@
 #include <charconv>
 #include <cmath>
 #include <optional>
+#include <set>
 
 #include "jinja/builtins.hpp"
 #include "jinja/json.hpp"
@@ -15,10 +16,20 @@ namespace {
 using Args = const Arguments&;
 using In = const Value&;
 
-Value generator(List items) { return {std::move(items), ListKind::Generator}; }
+/// `reader` may keep the filter's subject and arguments alive, and nothing that is deeper.
+Value generator(In value, Args args, Reader reader) {
+  List captured = args.positional;
+  for (const auto& named : args.named) captured.push_back(named.second);
+  captured.push_back(value);
+  return {Generator(std::move(reader)), std::ranges::max(captured, {}, &Value::depth)};
+}
+
+/// As text. Markup stays markup.
+Value text_of(In value) { return value.is<std::string>() ? value : str(value); }
 
 /// An indent is given as text or as a number of spaces.
 std::string indent_from(In width) {
+  if (width.is_markup()) fail("an indent that is 'safe' is not supported");
   return (width.is<std::string>() ? width : apply_operator("*", " ", width.integer())).string();
 }
 
@@ -60,7 +71,7 @@ Value indent(In value, Args args) {
     result += lines[i].string();
     check_size(result.size());
   }
-  return result;
+  return value.with_text(result);
 }
 
 Value replace(In value, Args args) {
@@ -85,17 +96,18 @@ Value format(In value, Args args) {
   Dict named;
   for (const auto& [name, argument] : args.named) named.set(name, argument);
   const Value values = args.named.empty() ? Value(args.positional, ListKind::Tuple) : named;
-  return format_percent(str(value), values);
+  return format_percent(text_of(value), values);
 }
 
 Value truncate(In value, Args args) {
   const auto [length, killwords, end, leeway] = args.bind("length", "killwords", "end", "leeway");
   const Value limit = length.or_else(255);
   const Value ellipsis = end.or_else("...");
+  if (less(limit, length_of(ellipsis))) fail("the end is longer than the length to truncate to");
   if (!less(apply_operator("+", limit, leeway.or_else(5)), length_of(value))) return value;
   Value kept = get_slice(value, {}, apply_operator("-", limit, length_of(ellipsis)), {});
-  if (!killwords.truth()) kept = get_item(call_method(kept.string(), "rsplit", {{" ", 1}}), 0);
-  return kept.string() + ellipsis.string();
+  if (!killwords.truth()) kept = get_item(call_method(kept, "rsplit", {{" ", 1}}), 0);
+  return apply_operator("+", kept, ellipsis);
 }
 
 Value wordcount(In value, Args) {
@@ -159,29 +171,27 @@ Value follow(Value item, In path) {
   return item;
 }
 
-/// Each item, after the key that it is sorted or told apart by.
-std::vector<Dict::Entry> keyed(In value, In attribute, In case_sensitive) {
-  std::vector<Dict::Entry> entries;
-  size_t weight = 0;  // items can share a namespace, so their own weight is no bound
-  for (const Value& item : items_of(value)) {
-    const Value key = follow(item, attribute);
-    check_size(weight += key.weight());
-    const bool folds = key.is<std::string>() && !case_sensitive.truth();
-    entries.emplace_back(folds ? text::to_lower(key.string()) : key, item);
-  }
-  return entries;
+/// What an item is sorted or told apart by.
+Value key_of(In item, In attribute, In case_sensitive) {
+  const Value key = follow(item, attribute);
+  return key.is<std::string>() && !case_sensitive.truth() ? text::to_lower(key.string()) : key;
 }
 
 Value sort(In value, Args args) {
   const auto [reverse, case_sensitive, attribute] =
       args.bind("reverse", "case_sensitive", "attribute");
-  auto entries = keyed(value, attribute, case_sensitive);
+  std::vector<Dict::Entry> entries;
+  size_t weight = 0;  // items can share a namespace, so their own weight is no bound
+  for (const Value& item : items_of(value)) {
+    entries.emplace_back(key_of(item, attribute, case_sensitive), item);
+    check_size(weight += entries.back().first.weight());
+  }
   const bool descending = reverse.truth();
   const auto before = [=](In a, In b) { return descending ? less(b, a) : less(a, b); };
   std::ranges::stable_sort(entries, before, &Dict::Entry::first);
-  List items;
-  for (const auto& entry : entries) items.push_back(entry.second);
-  return items;
+  List sorted;
+  for (const auto& entry : entries) sorted.push_back(entry.second);
+  return sorted;
 }
 
 Value dictsort(In value, Args args) {
@@ -197,12 +207,19 @@ Value extreme(In value, Args args) {
 }
 
 Value unique(In value, Args args) {
-  const auto [case_sensitive, attribute] = args.bind("case_sensitive", "attribute");
-  Dict firsts;
-  for (const auto& [key, item] : keyed(value, attribute, case_sensitive)) {
-    if (!firsts.find(key)) firsts.set(key, item);
-  }
-  return generator(call_method(firsts, "values", {}).list());
+  return generator(
+      value, args, [args, next = reader_of(value), seen = std::set<std::string>()]() mutable {
+        const auto [case_sensitive, attribute] = args.bind("case_sensitive", "attribute");
+        std::optional<Value> item;
+        while ((item = next())) {
+          const auto [key, is_new] =
+              seen.insert(identity_of(key_of(*item, attribute, case_sensitive)));
+          if (!is_new) continue;
+          check_held(2 * sizeof *key + key->size());
+          break;
+        }
+        return item;
+      });
 }
 
 Value join(In value, Args args) {
@@ -226,56 +243,83 @@ Value sum(In value, Args args) {
 }
 
 Value map(In value, Args args) {
-  List items = value.truth() ? items_of(value) : List();
-  size_t weight = 0;
-  for (Value& item : items) {
-    if (args.positional.empty()) {
-      const auto [attribute, fallback] = args.bind("attribute", "default");
-      item = follow(item, attribute.defined());
-      if (fallback.is_given()) item = item.or_else(fallback);
-    } else {
-      item = apply_filter(args.positional[0].string(), item, args.after(1));
-    }
-    check_size(weight += item.weight());
-  }
-  return generator(std::move(items));
+  const Reader next = reader_of(value.truth() ? value : Value());
+  return generator(value, args, [=]() -> std::optional<Value> {
+    const std::optional<Value> item = next();
+    if (!item) return std::nullopt;
+    if (!args.positional.empty())
+      return apply_filter(args.positional[0].string(), *item, args.after(1));
+    const auto [attribute, fallback] = args.bind("attribute", "default");
+    const Value found = follow(*item, attribute.defined());
+    return fallback.is_given() ? found.or_else(fallback) : found;
+  });
 }
 
 template <bool Keep, bool ByAttribute>
 Value select(In value, Args args) {
   if (ByAttribute && args.positional.empty()) fail("the attribute's name is missing");
-  const Arguments test = args.after(ByAttribute ? 1 : 0);
-  List items = value.truth() ? items_of(value) : List();
-  std::erase_if(items, [&](In item) {
-    const Value subject = ByAttribute ? follow(item, args.positional[0]) : item;
-    if (test.positional.empty()) return subject.truth() != Keep;
-    return apply_test(test.positional[0].string(), subject, test.after(1)) != Keep;
+  const Value path = ByAttribute ? args.positional[0] : Value();
+  const auto passes = [path, test = args.after(ByAttribute ? 1 : 0)](In item) {
+    const Value subject = follow(item, path);
+    if (test.positional.empty()) return subject.truth();
+    return apply_test(test.positional[0].string(), subject, test.after(1));
+  };
+  return generator(value, args, [passes, next = reader_of(value.truth() ? value : Value())] {
+    std::optional<Value> item = next();
+    while (item && passes(*item) != Keep) item = next();
+    return item;
   });
-  return generator(std::move(items));
 }
 
+/// As in Jinja, a row is given only once the first item of the next has been read.
 Value batch(In value, Args args) {
-  const auto [size, fill] = args.bind("linecount", "fill_with");
-  if (size.integer() < 1) fail("a batch must hold at least one item");
-  List rows;
-  const Value items = items_of(value);
-  for (size_t start = 0; start < items.list().size(); start += size.integer()) {
-    Value row = get_slice(items, start, start + size.integer(), {});
-    const int64_t missing = fill.is_given() ? size.integer() - length_of(row) : 0;
-    rows.push_back(apply_operator("+", row, apply_operator("*", List{fill}, missing)));
-  }
-  return generator(std::move(rows));
+  const auto [linecount, fill_with] = args.bind("linecount", "fill_with");
+  const int64_t size = linecount.integer();
+  if (size < 1) fail("a batch must hold at least one item");
+  return generator(value, args,
+                   [=, fill = fill_with, next = reader_of(value),
+                    ahead = std::optional<Value>()]() mutable -> std::optional<Value> {
+                     List row;
+                     size_t weight = 0;
+                     if (!ahead) ahead = next();
+                     for (; ahead && std::ssize(row) < size; ahead = next()) {
+                       check_size(weight += sizeof(Value) + ahead->weight());
+                       row.push_back(*ahead);
+                     }
+                     if (row.empty()) return std::nullopt;
+                     // The generator's depth must cover the item that it keeps.
+                     if (ahead && ahead->depth() > value.depth())
+                       fail("the items are nested too deeply for 'batch'");
+                     const int64_t missing = fill.is_given() ? size - std::ssize(row) : 0;
+                     return apply_operator("+", row, apply_operator("*", List{fill}, missing));
+                   });
 }
 
-Value reverse(In value, Args) {
+Value items(In value, Args args) {
+  return generator(value, args, [value, next = reader_of(value)]() -> std::optional<Value> {
+    if (!value.is_defined()) return std::nullopt;
+    const Dict& dict = value.dict();
+    const std::optional<Value> key = next();
+    return key ? std::optional(Value({*key, *dict.find(*key)}, ListKind::Tuple)) : std::nullopt;
+  });
+}
+
+/// Python reverses a generator into a list, and a list or a dict into a generator.
+Value reverse(In value, Args args) {
   if (value.is<std::string>()) return get_slice(value, {}, {}, -1);
-  return get_slice(generator(items_of(value)), {}, {}, -1);
+  if (value.is<Generator>()) return get_slice(items_of(value), {}, {}, -1);
+  return generator(value, args, [value, left = length_of(value)]() mutable -> std::optional<Value> {
+    if (left == 0) return std::nullopt;
+    return value.is<Dict>() ? value.dict().entries()[--left].first : value.list()[--left];
+  });
 }
 
-template <int Index>
-Value end_item(In value, Args) {
+Value first(In value, Args) { return reader_of(value)().value_or(Undefined{"the first item"}); }
+
+Value last(In value, Args) {
+  if (value.is<Generator>()) fail("a generator has no last item: pass it through 'list'");
   const bool is_indexable = value.is<List>() || value.is<std::string>();
-  return get_item(is_indexable ? value : items_of(value), Index);
+  return get_item(is_indexable ? value : items_of(value), -1);
 }
 
 Value with_default(In value, Args args) {
@@ -285,16 +329,15 @@ Value with_default(In value, Args args) {
 }
 
 Value length(In value, Args) { return length_of(value); }
-Value to_string(In value, Args) { return str(value); }
 Value escape(In value, Args) { return Value::markup(html(value)); }
 
 const std::map<std::string_view, Value (*)(In, Args)> filters = {
     {"abs", [](In value, Args) { return apply_operator("*", value, value.number() < 0 ? -1 : 1); }},
     {"batch", batch},
-    {"capitalize", [](In value, Args) { return call_method(str(value), "capitalize", {}); }},
+    {"capitalize", [](In value, Args) { return call_method(text_of(value), "capitalize", {}); }},
     {"center",
      [](In value, Args args) {
-       return call_method(str(value), "center", {{args.bind("width")[0].or_else(80)}});
+       return call_method(text_of(value), "center", {{args.bind("width")[0].or_else(80)}});
      }},
     {"count", length},
     {"d", with_default},
@@ -302,18 +345,17 @@ const std::map<std::string_view, Value (*)(In, Args)> filters = {
     {"dictsort", dictsort},
     {"e", escape},
     {"escape", escape},
-    {"first", end_item<0>},
+    {"first", first},
     {"float", to_float},
     {"format", format},
     {"indent", indent},
     {"int", to_int},
-    {"items", [](In value,
-                 Args) { return generator(value.is_defined() ? pairs_of(value.dict()) : List()); }},
+    {"items", items},
     {"join", join},
-    {"last", end_item<-1>},
+    {"last", last},
     {"length", length},
     {"list", [](In value, Args) { return Value(items_of(value)); }},
-    {"lower", [](In value, Args) { return call_method(str(value), "lower", {}); }},
+    {"lower", [](In value, Args) { return call_method(text_of(value), "lower", {}); }},
     {"map", map},
     {"max", extreme<true>},
     {"min", extreme<false>},
@@ -326,14 +368,14 @@ const std::map<std::string_view, Value (*)(In, Args)> filters = {
     {"select", select<true, false>},
     {"selectattr", select<true, true>},
     {"sort", sort},
-    {"string", to_string},
+    {"string", [](In value, Args) { return text_of(value); }},
     {"sum", sum},
     {"title", title},
     {"tojson", tojson},
-    {"trim", [](In value, Args args) { return call_method(str(value), "strip", args); }},
+    {"trim", [](In value, Args args) { return call_method(text_of(value), "strip", args); }},
     {"truncate", truncate},
     {"unique", unique},
-    {"upper", [](In value, Args) { return call_method(str(value), "upper", {}); }},
+    {"upper", [](In value, Args) { return call_method(text_of(value), "upper", {}); }},
     {"wordcount", wordcount},
 };
 

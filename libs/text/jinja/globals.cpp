@@ -30,7 +30,8 @@ Value range(const Arguments& arguments) {
 Dict make_dict(const Arguments& arguments) {
   Dict dict;
   for (const Value& source : arguments.positional) {
-    for (const Value& pair : source.is<Dict>() ? pairs_of(source.dict()) : source.list()) {
+    for (const Value& pair :
+         source.is<Dict>() ? pairs_of(source.dict()) : items_of(source.defined())) {
       if (length_of(pair) != 2) fail("a dict is made from pairs");
       dict.set(get_item(pair, 0), get_item(pair, 1));
     }

@@ -69,7 +69,6 @@ class Writer {
     if (value.is<std::string>()) {
       write_string(value.string());
     } else if (value.is<List>()) {
-      if (value.list_kind() == ListKind::Generator) fail("a generator cannot be written as JSON");
       write_all('[', ']', value.list(), [&](const Value& item) { write(item); });
     } else if (value.is<Dict>()) {
       write_dict(value.dict().entries());

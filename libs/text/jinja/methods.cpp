@@ -201,6 +201,7 @@ enum class Align { Left, Center, Right };
 template <Align Where>
 Value justify(string_view self, Args args) {
   const auto [width, fill] = args.bind("width", "fillchar");
+  if (length_of(fill.or_else(" ")) != 1) fail("the fill must be one character");
   const int64_t length = text::count_characters(self);
   const int64_t gap = std::max(width.integer(), length) - length;
   const int64_t centered = gap / 2 + (gap & width.integer() & 1);
@@ -248,7 +249,6 @@ const std::map<string_view, Value (*)(string_view, Args)> string_methods = {
      [](string_view self, Args) -> Value {
        return has_case(self) && self == text::to_upper(self);
      }},
-    {"format", [](string_view self, Args args) -> Value { return format_braces(self, args); }},
     {"join",
      [](string_view self, Args args) -> Value {
        return join(self, items_of(args.bind("items")[0]));
@@ -300,9 +300,33 @@ Value bind_method(const auto& methods, string_view name, const Value& object, au
   return {[=](Args args) { return method((object.*unwrap)(), args); }, object};
 }
 
+/// A method of markup escapes the text that it puts in, and the text that it gives is markup.
+Value call_on_markup(const Value& self, string_view name, Arguments args) {
+  const bool inserts = name == "replace" || name == "ljust" || name == "center" || name == "rjust";
+  if (inserts && !args.named.empty()) fail("'{}' takes no named arguments", name);
+  if (inserts && args.positional.size() > 1) args.positional[1] = html(args.positional[1]);
+  if (name == "join") {
+    List parts = items_of(args.bind("items")[0]);
+    for (Value& part : parts) part = html(part);
+    args = {{Value(parts)}};
+  }
+  const Value result = string_methods.at(name)(self.string(), args);
+  if (result.is<std::string>()) return Value::markup(result.string());
+  if (!result.is<List>()) return result;
+  List parts = result.list();
+  for (Value& part : parts) part = Value::markup(part.string());
+  return {std::move(parts), result.list_kind()};
+}
+
 }  // namespace
 
 Value find_method(const Value& object, string_view name) {
+  if (object.is<std::string>() && name == "format") {
+    return {std::bind_front(format_braces, object), object};
+  }
+  if (object.is_markup() && string_methods.contains(name)) {
+    return {std::bind_front(call_on_markup, object, std::string(name)), object};
+  }
   if (object.is<std::string>()) return bind_method(string_methods, name, object, &Value::string);
   if (object.is<List>()) return bind_method(list_methods, name, object, &Value::list);
   if (object.is<Dict>()) return bind_method(dict_methods, name, object, &Value::dict);

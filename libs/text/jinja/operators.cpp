@@ -65,7 +65,7 @@ Sequence repeated(const Sequence& sequence, int64_t times) {
 
 Value repeat(const Value& value, int64_t times) {
   check_size(value.weight(), std::max<int64_t>(times, 0));
-  if (value.is<std::string>()) return repeated(value.string(), times);
+  if (value.is<std::string>()) return value.with_text(repeated(value.string(), times));
   return {repeated(value.list(), times), value.list_kind()};
 }
 
@@ -87,7 +87,7 @@ Value arithmetic(std::string_view op, const Value& left, const Value& right) {
   }
   if (op == "*" && right.is_integer()) return repeat(left, right.integer());
   if (op == "*" && left.is_integer()) return repeat(right, left.integer());
-  if (op == "%" && left.is<std::string>()) return format_percent(left.string(), right);
+  if (op == "%" && left.is<std::string>()) return format_percent(left, right);
   refuse(op, left, right);
 }
 
@@ -106,6 +106,7 @@ Value find_item(const Value& object, const Value& key) {
     const Value* found = (object.is<Dict>() ? object.dict() : object.attributes()).find(key);
     return found ? *found : Value();
   }
+  if (object.is<Loop>() && key.is<std::string>()) return object.loop().attribute(key.string());
   if (!key.is_integer() || !(object.is<List>() || object.is<std::string>())) return {};
   const int64_t length = length_of(object);
   const int64_t index = key.integer() < 0 ? key.integer() + length : key.integer();
@@ -113,7 +114,8 @@ Value find_item(const Value& object, const Value& key) {
   if (object.is<List>()) return object.list()[index];
   size_t position = 0;
   for (int64_t i = 0; i < index; ++i) text::next_character(object.string(), position);
-  return text::to_utf8(std::u32string(1, text::next_character(object.string(), position)));
+  const char32_t character = text::next_character(object.string(), position);
+  return object.with_text(text::to_utf8({&character, 1}));
 }
 
 template <typename Sequence>
@@ -163,6 +165,8 @@ bool equal(const Value& left, const Value& right) {
   if (both<Dict>(left, right)) return equal_dicts(left.dict(), right.dict());
   if (both<Namespace>(left, right)) return &left.attributes() == &right.attributes();
   if (both<Function>(left, right)) return &left.function() == &right.function();
+  if (both<Generator>(left, right)) return &left.generator() == &right.generator();
+  if (both<Loop>(left, right)) return &left.loop() == &right.loop();
   return both<None>(left, right) || both<Undefined>(left, right);
 }
 
@@ -181,21 +185,38 @@ bool contains(const Value& container, const Value& item) {
     return text::find_text(container.string(), item.string()) != std::string::npos;
   }
   if (container.is<Dict>()) return container.dict().find(item) != nullptr;
-  return std::ranges::any_of(items_of(container), std::bind_front(equal, item));
+  for (const Reader next = reader_of(container); const std::optional<Value> other = next();) {
+    if (equal(item, *other)) return true;
+  }
+  return false;
+}
+
+Reader reader_of(const Value& value) {
+  return [value, at = size_t(0)]() mutable -> std::optional<Value> {
+    if (value.is<Generator>()) return value.generator().next();
+    if (value.is<List>()) {
+      if (at < value.list().size()) return value.list()[at++];
+    } else if (value.is<Dict>()) {
+      if (at < value.dict().entries().size()) return value.dict().entries()[at++].first;
+    } else if (value.is<std::string>()) {
+      const size_t start = at;
+      if (at == value.string().size()) return std::nullopt;
+      text::next_character(value.string(), at);
+      return value.string().substr(start, at - start);
+    } else if (value.is_defined()) {
+      fail("cannot iterate over {}", value.type_name());
+    }
+    return std::nullopt;
+  };
 }
 
 List items_of(const Value& value) {
   if (value.is<List>()) return value.list();
   List items;
-  if (value.is<Dict>()) {
-    for (const auto& entry : value.dict().entries()) items.push_back(entry.first);
-  } else if (value.is<std::string>()) {
-    check_size(sizeof(Value), length_of(value));
-    for (char32_t character : text::to_utf32(value.string())) {
-      items.push_back(text::to_utf8({&character, 1}));
-    }
-  } else if (value.is_defined()) {
-    fail("cannot iterate over {}", value.type_name());
+  size_t weight = 0;
+  for (const Reader next = reader_of(value); std::optional<Value> item = next();) {
+    check_size(weight += sizeof(Value) + item->weight());
+    items.push_back(std::move(*item));
   }
   return items;
 }
@@ -231,7 +252,8 @@ Value get_slice(const Value& object, const Value& start, const Value& stop, cons
   const int64_t stride = step.is_given() ? step.integer() : 1;
   if (stride == 0) fail("the step of a slice cannot be zero");
   if (object.is<std::string>()) {
-    return text::to_utf8(sliced(text::to_utf32(object.string()), start, stop, stride));
+    return object.with_text(
+        text::to_utf8(sliced(text::to_utf32(object.string()), start, stop, stride)));
   }
   return {sliced(object.list(), start, stop, stride), object.list_kind()};
 }

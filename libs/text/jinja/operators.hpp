@@ -12,7 +12,10 @@ bool equal(const Value& left, const Value& right);
 bool less(const Value& left, const Value& right);
 bool contains(const Value& container, const Value& item);
 
-/// What a loop goes through: a list's items, a dict's keys or a string's characters.
+/// What a loop goes through: the items of a list or a generator, a dict's keys or a string's
+/// characters. For any other value, the first read fails.
+Reader reader_of(const Value& value);
+/// All of them at once.
 List items_of(const Value& value);
 /// A dict's entries as tuples.
 List pairs_of(const Dict& dict);

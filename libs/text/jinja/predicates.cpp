@@ -8,7 +8,7 @@ namespace {
 
 using In = const Value&;
 
-bool is_iterable(In value) {
+bool is_sequence(In value) {
   return !value.is_defined() || value.is<std::string>() || value.is<List>() || value.is<Dict>();
 }
 
@@ -22,19 +22,19 @@ const std::map<std::string_view, bool (*)(In)> properties = {
     {"boolean", [](In value) { return value.is<bool>(); }},
     {"callable", [](In value) { return value.is<Function>(); }},
     {"defined", [](In value) { return value.is_defined(); }},
+    {"escaped", [](In value) { return value.is_markup(); }},
     {"even", [](In value) { return has_remainder(value, 2, 0); }},
     {"false", [](In value) { return value.is<bool>() && !value.truth(); }},
     {"filter", [](In value) { return has_filter(value.string()); }},
     {"float", [](In value) { return value.is<double>(); }},
     {"integer", [](In value) { return value.is<int64_t>() || value.is<LongInteger>(); }},
-    {"iterable", is_iterable},
+    {"iterable", [](In value) { return is_sequence(value) || value.is<Generator>(); }},
     {"lower", [](In value) { return call_method(str(value), "islower", {}).truth(); }},
     {"mapping", [](In value) { return value.is<Dict>(); }},
     {"none", [](In value) { return value.is<None>(); }},
     {"number", [](In value) { return value.is_number() || value.is<LongInteger>(); }},
     {"odd", [](In value) { return has_remainder(value, 2, 1); }},
-    {"sequence",
-     [](In value) { return is_iterable(value) && value.list_kind() != ListKind::Generator; }},
+    {"sequence", is_sequence},
     {"string", [](In value) { return value.is<std::string>(); }},
     {"test", is_test},
     {"true", [](In value) { return value.is<bool>() && value.truth(); }},

@@ -54,13 +54,13 @@ std::string repr_dict(const Dict& dict) {
 }
 
 /// One field of a % format. `options` are its flags, width and precision.
-std::string convert(const std::string& options, char conversion, const Value& value) {
-  if (conversion == 's' && options.empty()) return str(value);
-  if (conversion == 'r' && options.empty()) return repr(value);
+std::string convert(const std::string& options, char conversion, const Value& value, bool escapes) {
+  if (conversion == 's' && options.empty()) return escapes ? html(value) : str(value);
+  if (conversion == 'r' && options.empty()) return escapes ? html(repr(value)) : repr(value);
 
   char buffer[512];
   int length = -1;
-  if (std::string_view("dixXo").find(conversion) != std::string_view::npos) {
+  if (std::string_view(escapes ? "di" : "dixXo").find(conversion) != std::string_view::npos) {
     const bool truncates = value.is<double>() && std::abs(value.number()) < 9e18;
     const long long number = truncates ? static_cast<int64_t>(value.number()) : value.integer();
     const std::string format = "%" + options + "ll" + conversion;
@@ -87,9 +87,13 @@ std::string repr(const Value& value) {
   if (value.is<int64_t>()) return std::to_string(value.integer());
   if (value.is<LongInteger>()) return value.long_integer().digits;
   if (value.is<double>()) return repr_number(value.number());
+  if (value.is_markup()) return "Markup(" + repr_string(value.string()) + ")";
   if (value.is<std::string>()) return repr_string(value.string());
   if (value.is<List>()) return repr_list(value.list(), value.list_kind() == ListKind::Tuple);
   if (value.is<Dict>()) return repr_dict(value.dict());
+  // Python would print its address.
+  if (value.is<Generator>())
+    fail("a generator cannot be printed: pass it through 'list' or 'join'");
   return fmt::format("<{}>", value.type_name());
 }
 
@@ -103,7 +107,8 @@ std::string html(const Value& value) {
   return result;
 }
 
-std::string format_percent(std::string_view format, const Value& values) {
+Value format_percent(const Value& pattern, const Value& values) {
+  std::string_view format = pattern.string();
   const List queue = values.list_kind() == ListKind::Tuple ? values.list() : List{values};
   size_t used = 0;
   std::string result;
@@ -123,17 +128,18 @@ std::string format_percent(std::string_view format, const Value& values) {
       result += '%';
     } else {
       if (!value && used == queue.size()) fail("the format needs more values");
-      result +=
-          convert(std::string(format.substr(0, end)), format[end], value ? *value : queue[used++]);
+      result += convert(std::string(format.substr(0, end)), format[end],
+                        value ? *value : queue[used++], pattern.is_markup());
     }
     check_size(result.size());
     format.remove_prefix(end + 1);
   }
   if (used < queue.size() && !values.is<Dict>()) fail("the format has too few fields");
-  return result += format;
+  return pattern.with_text(result += format);
 }
 
-std::string format_braces(std::string_view format, const Arguments& arguments) {
+Value format_braces(const Value& pattern, const Arguments& arguments) {
+  std::string_view format = pattern.string();
   size_t next_position = 0;
   const auto value_for = [&](std::string_view field) -> const Value& {
     for (const auto& [name, value] : arguments.named) {
@@ -159,11 +165,12 @@ std::string format_braces(std::string_view format, const Arguments& arguments) {
     }
     const size_t end = format.find('}');
     if (end == 0 || end == format.npos) fail("the format has an unpaired brace");
-    result += str(value_for(format.substr(1, end - 1)));
+    const Value& value = value_for(format.substr(1, end - 1));
+    result += pattern.is_markup() ? html(value) : str(value);
     check_size(result.size());
     format.remove_prefix(end + 1);
   }
-  return result += format;
+  return pattern.with_text(result += format);
 }
 
 }  // namespace snell::jinja

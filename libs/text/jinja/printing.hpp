@@ -10,10 +10,11 @@ std::string repr(const Value& value);
 /// Its text, escaped unless it is markup.
 std::string html(const Value& value);
 
-/// `format % values`, where `values` is a tuple, a dict or one value.
-std::string format_percent(std::string_view format, const Value& values);
+/// `pattern % values`, where `values` is a tuple, a dict or one value. In both kinds of format, a
+/// pattern that is markup escapes its fields.
+Value format_percent(const Value& pattern, const Value& values);
 
-/// `format.format(...)`, for fields without a format specification.
-std::string format_braces(std::string_view format, const Arguments& arguments);
+/// `pattern.format(...)`, for fields without a format specification.
+Value format_braces(const Value& pattern, const Arguments& arguments);
 
 }  // namespace snell::jinja

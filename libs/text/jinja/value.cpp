@@ -8,11 +8,15 @@ namespace {
 
 constexpr size_t max_bytes = 64 << 20;
 constexpr int max_value_depth = 200;
+constexpr size_t generator_bytes = 512;  // roughly, with what its reader holds
 
 using Clock = std::chrono::steady_clock;
 thread_local Clock::time_point deadline = Clock::time_point::max();
+thread_local size_t held_bytes = 0;
+thread_local int running_generators = 0;
 
-/// Equal keys, such as 1, 1.0 and true, give the same text.
+}  // namespace
+
 std::string identity_of(const Value& key) {
   if (key.is<std::string>()) return std::string("'").append(key.string());
   const bool is_list = key.is<List>() && key.list_kind() == ListKind::Plain;
@@ -21,9 +25,10 @@ std::string identity_of(const Value& key) {
   return key.is<double>() ? fmt::format("{}", key.number()) : repr(key);
 }
 
-}  // namespace
-
-TimeLimit::TimeLimit(std::chrono::seconds limit) { deadline = Clock::now() + limit; }
+TimeLimit::TimeLimit(std::chrono::seconds limit) {
+  deadline = Clock::now() + limit;
+  held_bytes = 0;
+}
 TimeLimit::~TimeLimit() { deadline = Clock::time_point::max(); }
 
 void check_time() {
@@ -36,6 +41,26 @@ void check_size(size_t bytes, size_t count) {
   if (bytes > 0 && count > max_bytes / bytes) {
     fail("a value or the output is larger than {} MiB", max_bytes >> 20);
   }
+}
+
+void check_held(size_t bytes) { check_size(held_bytes += bytes); }
+
+std::optional<Value> Generator::next() const {
+  check_time();
+  // Through namespaces, a generator can reach itself or a chain of any length.
+  if (is_running_) fail("a generator reads itself");
+  if (running_generators == max_value_depth) {
+    fail("generators are nested more than {} deep", max_value_depth);
+  }
+  struct Run {
+    explicit Run(bool& flag) : flag(flag = true) { ++running_generators; }
+    ~Run() {
+      flag = false;
+      --running_generators;
+    }
+    bool& flag;
+  } const run(is_running_);
+  return reader_();
 }
 
 Value::Value(Undefined undefined) {
@@ -53,6 +78,10 @@ Value Value::markup(std::string text) {
   Value value(std::move(text));
   value.is_markup_ = true;
   return value;
+}
+
+Value Value::with_text(std::string text) const {
+  return is_markup_ ? markup(std::move(text)) : Value(std::move(text));
 }
 
 Value::Value(LongInteger number) : weight_(number.digits.size()) {
@@ -77,6 +106,13 @@ Value::Value(Function function, const Value& captured)
   if (depth_ > max_value_depth) fail("a value is nested more than {} deep", max_value_depth);
 }
 
+Value::Value(Generator generator, const Value& captured)
+    : data_(std::make_shared<const Generator>(std::move(generator))),
+      weight_(generator_bytes),
+      depth_(captured.depth_ + 1) {
+  if (depth_ > max_value_depth) fail("a value is nested more than {} deep", max_value_depth);
+}
+
 void Value::add_part(const Value& part) {
   weight_ += sizeof(Value) + part.weight_;
   check_size(weight_);
@@ -89,6 +125,7 @@ size_t Value::own_bytes() const {
   const auto is_only_owner = [](const auto* stored) { return stored && stored->use_count() == 1; };
   if (is_only_owner(std::get_if<Stored<std::string>>(&data_))) return overhead + string().size();
   if (is_only_owner(std::get_if<Stored<Dict>>(&data_))) return overhead + dict().own_bytes();
+  if (is_only_owner(std::get_if<Stored<Generator>>(&data_))) return generator_bytes;
   if (!is_only_owner(std::get_if<Stored<List>>(&data_))) return 0;
   size_t bytes = overhead;
   for (const Value& item : list()) bytes += sizeof(Value) + item.own_bytes();
@@ -117,12 +154,14 @@ const std::string& Value::string() const { return *expect<std::string>("a string
 const List& Value::list() const { return *expect<List>("a list"); }
 const Dict& Value::dict() const { return *expect<Dict>("a dict"); }
 const Function& Value::function() const { return *expect<Function>("a function"); }
+const Generator& Value::generator() const { return *expect<Generator>("a generator"); }
+const Loop& Value::loop() const { return *expect<Loop>("a loop"); }
 Dict& Value::attributes() const { return *expect<Namespace>("a namespace").attributes; }
 
 bool Value::truth() const {
   if (is_number()) return number() != 0;
   if (is<std::string>()) return !string().empty();
-  if (is<List>()) return !list().empty() || list_kind_ == ListKind::Generator;
+  if (is<List>()) return !list().empty();
   if (is<Dict>()) return !dict().entries().empty();
   return is_given();
 }
@@ -138,7 +177,9 @@ std::string_view Value::type_name() const {
                                         "dict",
                                         "function",
                                         "namespace",
-                                        "integer past 64 bits"};
+                                        "integer past 64 bits",
+                                        "generator",
+                                        "loop"};
   return list_kind_ == ListKind::Tuple ? "tuple" : names[data_.index()];
 }
 

@@ -1,7 +1,8 @@
 // The values of a template, which behave as Python's do.
 //
-// A value is immutable and cheap to copy. Its size and depth are checked when it is made, so
-// whatever walks one (printing, comparing, destroying) ends soon and within the stack.
+// A value is cheap to copy, and immutable unless it is a namespace or a generator. Its size and
+// depth are checked when it is made, so whatever walks one (printing, comparing, destroying) ends
+// soon and within the stack.
 #pragma once
 
 #include <fmt/core.h>
@@ -13,6 +14,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <snell/error.hpp>
 #include <string>
 #include <string_view>
@@ -41,6 +43,8 @@ class TimeLimit {
   ~TimeLimit();
 };
 void check_time();
+/// Counts bytes that a generator may hold until the rendering ends. Fails if they are too many.
+void check_held(size_t bytes);
 
 class Value;
 class Dict;
@@ -58,13 +62,32 @@ struct LongInteger {
 using List = std::vector<Value>;
 using Function = std::function<Value(const Arguments&)>;
 
-/// The one thing that can change. The rendering owns it, so it can hold itself without leaking.
+/// Its attributes can change. The rendering owns it, so it can hold itself without leaking.
 struct Namespace {
   Dict* attributes;
 };
 
-/// What a List is to Python. A generator, which `select` and `map` give, is true even when empty.
-enum class ListKind : uint8_t { Plain, Tuple, Generator };
+/// Each call gives the next item, or nothing once there are no more.
+using Reader = std::function<std::optional<Value>()>;
+
+/// What `select`, `map` and the like give. It computes an item when that is read, and all copies of
+/// the value share one position. It is true even when empty, and has no length.
+class Generator {
+ public:
+  explicit Generator(Reader reader) : reader_(std::move(reader)) {}
+  std::optional<Value> next() const;
+
+ private:
+  Reader reader_;
+  mutable bool is_running_ = false;
+};
+
+/// The variable `loop`. An attribute is computed when it is asked for, since some read ahead.
+struct Loop {
+  std::function<Value(const std::string&)> attribute;
+};
+
+enum class ListKind : uint8_t { Plain, Tuple };
 
 class Value {
  public:
@@ -80,12 +103,16 @@ class Value {
   Value(std::string_view text) : Value(std::string(text)) {}
   /// Text that counts as HTML already. Other text that `+` joins to it is escaped.
   static Value markup(std::string text);
+  /// `text`, which is markup if this value is.
+  Value with_text(std::string text) const;
   Value(const char* text) : Value(std::string(text)) {}
   Value(List items, ListKind kind = ListKind::Plain);
   Value(Dict entries);
   Value(Namespace space) : data_(space) {}
   /// `captured` is the value that `function` keeps alive, if any.
   Value(Function function, const Value& captured);
+  Value(Generator generator, const Value& captured);
+  Value(Loop loop) : data_(std::make_shared<const Loop>(std::move(loop))) {}
 
   template <typename T>
   bool is() const {
@@ -104,6 +131,8 @@ class Value {
   const List& list() const;
   const Dict& dict() const;
   const Function& function() const;
+  const Generator& generator() const;
+  const Loop& loop() const;
   Dict& attributes() const;
   const Value& defined() const;
 
@@ -115,6 +144,7 @@ class Value {
 
   /// Roughly the bytes it would take with nothing shared.
   size_t weight() const { return weight_; }
+  int depth() const { return depth_; }
   /// Roughly the bytes that no other value shares: for a new value, what making it cost.
   size_t own_bytes() const;
 
@@ -129,13 +159,17 @@ class Value {
   void add_part(const Value& part);
 
   std::variant<Stored<Undefined>, None, bool, int64_t, double, Stored<std::string>, Stored<List>,
-               Stored<Dict>, Stored<Function>, Namespace, Stored<LongInteger>>
+               Stored<Dict>, Stored<Function>, Namespace, Stored<LongInteger>, Stored<Generator>,
+               Stored<Loop>>
       data_;
   uint32_t weight_ = 0;
   uint16_t depth_ = 0;
   ListKind list_kind_ = ListKind::Plain;
   bool is_markup_ = false;
 };
+
+/// Equal keys, such as 1, 1.0 and true, give the same text. Fails for what cannot be a key.
+std::string identity_of(const Value& key);
 
 /// Keeps the order in which keys were first set.
 class Dict {
