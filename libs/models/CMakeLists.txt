@@ -28,4 +28,4 @@ snell_library(models
   weights.cpp)
 target_link_libraries(snell_models
   PUBLIC snell::core snell::distributed snell::formats snell::quant snell::text
-  PRIVATE fmt::fmt Threads::Threads $<BUILD_INTERFACE:snell_json>)
+  PRIVATE snell::nn fmt::fmt Threads::Threads $<BUILD_INTERFACE:snell_json>)

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "routing.hpp"
+#include "snell/nn/transformer.hpp"
 #include "snell/ops.hpp"
 
 namespace snell::models {
@@ -49,17 +50,14 @@ class Decoder {
       tokens = where(tokens < 0, -1 - tokens, tokens);
     }
     for (const auto& [cosines, sines] : memory_.angles) {
-      angles_.push_back({index_select(graph_.constant(cosines), 0, angle_rows),
-                         index_select(graph_.constant(sines), 0, angle_rows)});
+      rotations_.push_back({index_select(graph_.constant(cosines), 0, angle_rows),
+                            index_select(graph_.constant(sines), 0, angle_rows),
+                            config_.storage.rotates_neighbours});
     }
     Tensor x = look_up(tokens, Embedding);
     if (config_.embedding_scale) x = x * *config_.embedding_scale;
     if (has(Positions)) x = x + look_up(in_context(), Positions);
-    for (; layer_ < std::ssize(config_.layers); layer_++) {
-      x = x + norm(attention(norm(x, AttentionNorm)), AfterAttentionNorm);
-      const Tensor normed = norm(x, MlpNorm);
-      x = x + norm(has(Router) ? experts(normed) : mlp(normed), AfterMlpNorm);
-    }
+    for (; layer_ < std::ssize(config_.layers); layer_++) x = block()(x, context());
     layer_ = 0;
     x = norm(x, FinalNorm);
     return soft_cap(has(Head) ? project(x, Head) : product(x, matrix(Embedding)),
@@ -73,11 +71,6 @@ class Decoder {
   }
 
  private:
-  struct Angles {
-    Tensor cosines;
-    Tensor sines;
-  };
-
   bool has(Part part) const { return weights_.contains({layer_, part}); }
   const Parameters& parameters(Part part) const { return weights_.at({layer_, part}); }
   const LayerConfig& layer() const { return config_.layers[layer_]; }
@@ -123,60 +116,93 @@ class Decoder {
                      part);
   }
 
-  Tensor activate(const Tensor& x) const {
-    if (config_.activation == Activation::Silu) return silu(x);
-    if (config_.activation == Activation::Relu) return relu(x);
-    return gelu(x, config_.activation == Activation::TanhGelu ? "tanh" : "none");
+  nn::Module norm(Part part) {
+    return [this, part](const Tensor& x) { return norm(x, part); };
   }
 
-  Tensor mlp(const Tensor& x) {
-    if (has(GateUp)) {
-      const std::vector<Tensor> halves = chunk(project(x, GateUp), 2, 1);
-      return project(activate(halves[0]) * halves[1], Down);
+  nn::Linear projection(Part part) {
+    return nn::Linear::custom([this, part](const Tensor& x) { return project(x, part); });
+  }
+
+  /// The projections that `part` holds side by side. They must all be called on one tensor, since
+  /// the first call makes the product for all.
+  std::vector<nn::Linear> projections(Part part, const Shape& sizes) {
+    const auto results = std::make_shared<std::vector<Tensor>>();
+    std::vector<nn::Linear> all;
+    for (size_t i = 0; i < sizes.size(); i++) {
+      all.push_back(nn::Linear::custom([=, this](const Tensor& x) {
+        if (results->empty()) *results = split_with_sizes(project(x, part), sizes, 1);
+        return (*results)[i];
+      }));
     }
-    const Tensor up = project(x, Up);
-    return project(has(Gate) ? activate(project(x, Gate)) * up : activate(up), Down);
+    return all;
+  }
+
+  nn::Module activation() const {
+    if (config_.activation == Activation::Silu) return silu;
+    if (config_.activation == Activation::Relu) return relu;
+    return nn::GELU{.tanh = config_.activation == Activation::TanhGelu};
+  }
+
+  nn::Module mlp() {
+    if (has(Router)) return std::bind_front(&Decoder::experts, this);
+    if (has(Gate))
+      return nn::GatedMLP{projection(Gate), projection(Up), projection(Down), activation()};
+    if (!has(GateUp)) return nn::MLP{projection(Up), projection(Down), activation()};
+    const auto halves = projections(GateUp, {config_.mlp_width, config_.mlp_width});
+    return nn::GatedMLP{halves[0], halves[1], projection(Down), activation()};
   }
 
   Tensor experts(const Tensor& x) {
     const Routing routing(project(x, Router), config_.experts);
-    const auto through = [&](const Tensor& blocks, Part part) {
-      const Weight& all = *parameters(part).matrix;
-      return product(blocks, all.matrices(routing.experts(), config_.experts.count, model_type()));
+    const auto chosen = [&](Part part) {
+      return nn::Linear::custom([&, part](const Tensor& blocks) {
+        const Weight& all = *parameters(part).matrix;
+        return product(blocks,
+                       all.matrices(routing.experts(), config_.experts.count, model_type()));
+      });
     };
-    const Tensor blocks = routing.dispatch(x);
-    const Tensor up = through(blocks, ExpertUp);
-    return routing.combine(through(activate(through(blocks, ExpertGate)) * up, ExpertDown));
+    const nn::GatedMLP each{chosen(ExpertGate), chosen(ExpertUp), chosen(ExpertDown), activation()};
+    return routing.combine(each(routing.dispatch(x)));
   }
 
-  /// [tokens, heads * head_dim] to [heads, tokens, head_dim].
-  Tensor split_heads(const Tensor& x) const {
-    return transpose(unflatten(x, 1, {x.size(1) / config_.head_dim, config_.head_dim}), 0, 1);
+  nn::TransformerBlock block() {
+    const int64_t shared = config_.kv_heads * config_.head_dim;
+    const std::vector<nn::Linear> inputs =
+        has(QueryKeyValue)
+            ? projections(QueryKeyValue, {config_.heads * config_.head_dim, shared, shared})
+            : std::vector{projection(Query), projection(Key), projection(Value)};
+    return {.attention_norm = norm(AttentionNorm),
+            .attention = {.query = inputs[0],
+                          .key = inputs[1],
+                          .value = inputs[2],
+                          .output = projection(AttentionOutput),
+                          .heads = config_.heads,
+                          .query_norm = norm(QueryNorm),
+                          .key_norm = norm(KeyNorm),
+                          .head_size = config_.head_dim},
+            .mlp_norm = norm(MlpNorm),
+            .mlp = mlp(),
+            .after_attention_norm = norm(AfterAttentionNorm),
+            .after_mlp_norm = norm(AfterMlpNorm)};
   }
 
-  /// The result has the first features of all the pairs, then the second, then those that do not
-  /// turn. Any order serves, since queries and keys share it.
-  Tensor rotate(const Tensor& x) const {
-    if (angles_.empty()) return x;
-    const auto& [cosines, sines] = angles_[layer().rotary];
-    const Dim pairs = cosines.size(2);
-    const Dim rest = config_.head_dim - 2 * pairs;
-    const Tensor turning = rest == 0 ? x : narrow(x, 2, 0, 2 * pairs);
-    const Tensor halves = config_.storage.rotates_neighbours
-                              ? transpose(unflatten(turning, 2, {pairs, 2}), 2, 3)
-                              : unflatten(turning, 2, {2, pairs});
-    const Tensor turned = flatten(halves * cosines + flip(halves, 2) * sines, 2);
-    return rest == 0 ? turned : cat({turned, narrow(x, 2, 2 * pairs, rest)}, 2);
+  nn::Context context() {
+    const ContextMemory::Layer& cache = memory_.cache[layer_];
+    return {
+        .positions = positions_,
+        .rotation = rotations_.empty() ? std::nullopt : std::optional(rotations_[layer().rotary]),
+        .custom_cache =
+            nn::CustomCache{std::bind_front(&Decoder::append, this, "keys", cache.keys),
+                            std::bind_front(&Decoder::append, this, "values", cache.values),
+                            std::bind_front(&Decoder::attend, this)}};
   }
 
   /// Writes `rows` at the tokens' positions, and returns the cache within reach.
   Tensor append(const char* name, const Buffer& cache, const Tensor& rows) {
     const std::string state = fmt::format("layer.{}.{}", layer_, name);
     if (paging_) return append_to_pages(state, cache, rows);
-    const Tensor before = graph_.state(state, cache);
-    const Tensor after = index_copy(before, 1, positions_, to(rows, cache.dtype()));
-    graph_.update(before, after);
-    return narrow(after, 1, 0, reach_);
+    return narrow(nn::write_to_cache(graph_.state(state, cache), positions_, rows), 1, 0, reach_);
   }
 
   /// Returns each sequence's own pages, one sequence after another.
@@ -209,27 +235,16 @@ class Decoder {
   /// [tokens, reach]
   Tensor seen() const {
     const Tensor queries = unsqueeze(positions_, 1);
-    const Tensor keys = arange(graph_, reach_, I32);
-    const int64_t window = layer().window.value_or(reach_.max());
-    return window < reach_.max() ? (keys <= queries) & (keys > queries - window) : keys <= queries;
+    const bool slides = layer().window.value_or(reach_.max()) < reach_.max();
+    return nn::causal_mask(queries, arange(graph_, reach_, I32),
+                           slides ? layer().window : std::nullopt);
   }
 
-  Tensor attention(const Tensor& x) {
-    std::map<Part, Tensor> fused;
-    if (has(QueryKeyValue)) {
-      const int64_t shared = config_.kv_heads * config_.head_dim;
-      const auto parts = split_with_sizes(project(x, QueryKeyValue),
-                                          {config_.heads * config_.head_dim, shared, shared}, 1);
-      fused = {{Query, parts[0]}, {Key, parts[1]}, {Value, parts[2]}};
-    }
-    const auto heads = [&](Part part) {
-      return split_heads(has(part) ? project(x, part) : fused.at(part));
-    };
-    const ContextMemory::Layer& cache = memory_.cache[layer_];
-    const Tensor keys = append("keys", cache.keys, rotate(norm(heads(Key), KeyNorm)));
-    const Tensor values = append("values", cache.values, heads(Value));
-    const Shape groups = {config_.kv_heads, config_.heads / config_.kv_heads};
-    const Tensor queries = unflatten(rotate(norm(heads(Query), QueryNorm)), 0, groups);
+  /// Unlike scaled_dot_product_attention, it multiplies in the cache's type and may cap the scores.
+  Tensor attend(const Tensor& heads, const nn::KeysValues& cached) const {
+    const auto& [keys, values] = cached;
+    const Tensor queries =
+        unflatten(heads, 0, {config_.kv_heads, config_.heads / config_.kv_heads});
 
     // In a batch, the rows that share their keys are a sequence's heads, and not a head's tokens.
     const auto rows = [&](const Tensor& y) { return is_batch() ? transpose(y, 1, 2) : y; };
@@ -241,7 +256,7 @@ class Decoder {
     const Tensor shares =
         softmax(where(is_batch() ? unsqueeze(seen(), 1) : seen(), scores, -INFINITY), -1);
     const Tensor mixed = rows(product(shares, transpose(shared(values), -2, -1)));
-    return project(flatten(permute(mixed, {2, 0, 1, 3}), 1), AttentionOutput);
+    return flatten(permute(mixed, {2, 0, 1, 3}), 1);
   }
 
   const Config& config_;
@@ -251,7 +266,7 @@ class Decoder {
   Tensor positions_;
   Dim reach_;
   std::optional<Paging> paging_;
-  std::vector<Angles> angles_;
+  std::vector<nn::Rotation> rotations_;
   /// The greatest magnitude in any layer's keys and values: [kv_heads, targets, run, head_dim].
   Tensor largest_stored_;
   int64_t layer_ = 0;  // the one being built

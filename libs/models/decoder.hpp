@@ -1,4 +1,5 @@
-// The one decoder that every family is a variation of, as a graph.
+// The one decoder that every family is a variation of, as a graph. Its layers are
+// nn::TransformerBlock, with products that read packed weights and a cache that may be paged.
 //
 // It is written naively, attention over the whole context included. The compiler derives the
 // streaming, and skips what the masks hide.

@@ -26,8 +26,14 @@ Linear::Linear(Tensor weight, Tensor bias) : weight(std::move(weight)), bias(std
 Linear::Linear(const Parameters& p, int64_t in, int64_t out, bool has_bias)
     : Linear{p.get("weight", {out, in}), has_bias ? p.get("bias", {out}) : Tensor()} {}
 
+Linear Linear::custom(Module product) {
+  Linear result{Tensor()};
+  result.product_ = std::move(product);
+  return result;
+}
+
 Tensor Linear::operator()(const Tensor& x) const {
-  return linear(x, like(x, weight), like(x, bias));
+  return product_ ? product_(x) : linear(x, like(x, weight), like(x, bias));
 }
 
 Embedding::Embedding(Tensor weight) : weight(std::move(weight)) {}
@@ -96,8 +102,8 @@ Tensor GELU::operator()(const Tensor& x) const { return gelu(x, tanh ? "tanh" : 
 Tensor MLP::operator()(const Tensor& x) const { return down(activation(up(x))); }
 
 Tensor GatedMLP::operator()(const Tensor& x) const {
-  const Tensor opening = activation(gate(x));
-  return down(opening * up(x));
+  const Tensor raised = up(x);
+  return down(activation(gate(x)) * raised);
 }
 
 }  // namespace snell::nn

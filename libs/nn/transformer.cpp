@@ -23,7 +23,10 @@ Tensor split_heads(const Tensor& x, const Dim& size) {
   return transpose(unflatten(x, -1, {-1, size}), -2, -3);
 }
 
-Dim head_size(const Attention& attention) {
+Tensor apply_if_given(const Module& module, const Tensor& x) { return module ? module(x) : x; }
+
+Dim head_size_of(const Attention& attention) {
+  if (attention.head_size) return *attention.head_size;
   const Dim features = attention.query.weight.size(0);
   if (attention.heads < 1 || features % attention.heads != 0) {
     throw Error("Attention: cannot cut " + features.str() + " features into " +
@@ -32,18 +35,17 @@ Dim head_size(const Attention& attention) {
   return features / attention.heads;
 }
 
-/// Writes `entries` into the state `cache`, and returns all that it then holds.
-Tensor remember(const Tensor& cache, const Tensor& positions, const Tensor& entries) {
-  const Tensor next = index_copy(cache, -2, positions, to(entries, cache.dtype()));
-  cache.graph().update(cache, next);
-  return next;
+Tensor queries_of(const Attention& attention, const Tensor& x) {
+  return apply_if_given(attention.query_norm,
+                        split_heads(attention.query(x), head_size_of(attention)));
 }
 
-/// [tokens, places]: which of the places each token sees.
-Tensor visible(const Tensor& positions, const Tensor& places, std::optional<int64_t> window) {
-  const Tensor own = unsqueeze(positions, -1);
-  const Tensor so_far = places < own + 1;
-  return window && *window < INT32_MAX ? so_far & (own - *window < places) : so_far;
+Tensor keys_of(const Attention& attention, const Tensor& x) {
+  return apply_if_given(attention.key_norm, split_heads(attention.key(x), head_size_of(attention)));
+}
+
+Tensor values_of(const Attention& attention, const Tensor& x) {
+  return split_heads(attention.value(x), head_size_of(attention));
 }
 
 /// `mask`, which also hides what is not `seen`.
@@ -58,7 +60,30 @@ Tensor attend(const Attention& attention, const Tensor& queries, const KeysValue
   const Tensor values = to(source.values, queries.dtype());
   const Tensor mixed =
       scaled_dot_product_attention(queries, keys, values, {.mask = mask, .scale = attention.scale});
-  return attention.output(flatten(transpose(mixed, -2, -3), -2));
+  return flatten(transpose(mixed, -2, -3), -2);
+}
+
+/// What a context that has no custom cache does with keys, values and queries.
+CustomCache plain_cache(const Attention& attention, const Context& context,
+                        const Tensor& positions) {
+  const bool is_causal = context.is_causal || context.cache;
+  const std::optional<int64_t> window = attention.window;
+  if (window && *window < 1) throw Error("Attention: the window is " + std::to_string(*window));
+  if (window && !is_causal) throw Error("Attention: a window needs causal attention");
+  CustomCache cache;
+  if (context.cache) {
+    cache.add_keys = std::bind_front(write_to_cache, context.cache->keys, positions);
+    cache.add_values = std::bind_front(write_to_cache, context.cache->values, positions);
+  }
+  cache.attend = [&, is_causal, window](const Tensor& queries, const KeysValues& source) {
+    if (!is_causal) return attend(attention, queries, source, context.mask);
+    const Tensor places = context.cache
+                              ? arange(queries.graph(), source.keys.size(-2), positions.dtype())
+                              : positions;
+    return attend(attention, queries, source,
+                  within(context.mask, causal_mask(unsqueeze(positions, -1), places, window)));
+  };
+  return cache;
 }
 
 LayerNorm layer_norm_of(const Parameters& p, int64_t width, const TransformerOptions& options) {
@@ -77,6 +102,17 @@ std::vector<float> rotary_frequencies(int64_t size, double base) {
   return frequencies;
 }
 
+Tensor Rotation::operator()(const Tensor& x) const {
+  const Dim pairs = cosines.size(-1);
+  const Dim rest = x.size(-1) - 2 * pairs;
+  const Tensor turning = rest == 0 ? x : narrow(x, -1, 0, 2 * pairs);
+  // A pair's two members lie along an axis of their own, where a flip exchanges them.
+  const Tensor members = interleaved ? transpose(unflatten(turning, -1, {pairs, 2}), -2, -1)
+                                     : unflatten(turning, -1, {2, pairs});
+  const Tensor turned = to(flatten(members * cosines + flip(members, -2) * sines, -2), x.dtype());
+  return rest == 0 ? turned : cat({turned, narrow(x, -1, 2 * pairs, rest)}, -1);
+}
+
 Tensor RotaryEmbedding::operator()(const Tensor& x, const Tensor& positions) const {
   check_positions("RotaryEmbedding", x, positions);
   const Dim pairs = numel(frequencies.shape());
@@ -86,17 +122,13 @@ Tensor RotaryEmbedding::operator()(const Tensor& x, const Tensor& positions) con
                 " do not suit " + to_string(x.shape()));
   }
   const DType type = x.dtype() == DType::F64 ? DType::F64 : DType::F32;
-  // A pair's two members lie along an axis of their own, where a flip exchanges them.
-  const int member_axis = interleaved ? -1 : -2;
-  const Tensor members = unflatten(to(narrow(x, -1, 0, 2 * pairs), type), -1,
-                                   interleaved ? Shape{pairs, 2} : Shape{2, pairs});
-  const Tensor signs =
-      reshape(arange(x.graph(), -1, 2, 2, type), interleaved ? Shape{2} : Shape{2, 1});
-  const Tensor angles = unsqueeze(unsqueeze(to(positions, type), -1) * frequencies, member_axis);
-  const Tensor straight = members * cos(angles);
-  Tensor turned = straight + flip(members, member_axis) * sin(angles) * signs;
-  if (scale != 1) turned = turned * scale;
-  return cat({to(flatten(turned, -2), x.dtype()), narrow(x, -1, 2 * pairs, rest)}, -1);
+  const Tensor signs = reshape(arange(x.graph(), -1, 2, 2, type), {2, 1});
+  const Tensor angles = unsqueeze(unsqueeze(to(positions, type), -1) * frequencies, -2);
+  const auto scaled = [&](const Tensor& y) { return scale == 1 ? y : y * scale; };
+  const Tensor turned = Rotation{scaled(cos(angles)), scaled(sin(angles) * signs), interleaved}(x);
+  if (!interleaved) return turned;
+  const Tensor members = unflatten(narrow(turned, -1, 0, 2 * pairs), -1, {2, pairs});
+  return cat({flatten(transpose(members, -2, -1), -2), narrow(x, -1, 2 * pairs, rest)}, -1);
 }
 
 KVCache::KVCache(const std::vector<int64_t>& shape, const Device& device, DType type)
@@ -104,6 +136,16 @@ KVCache::KVCache(const std::vector<int64_t>& shape, const Device& device, DType 
 
 KeysValues KVCache::states(Graph graph, const std::string& name) const {
   return {graph.state(name + ".keys", keys), graph.state(name + ".values", values)};
+}
+
+Tensor write_to_cache(const Tensor& cache, const Tensor& positions, const Tensor& entries) {
+  const Tensor next = index_copy(cache, -2, positions, to(entries, cache.dtype()));
+  cache.graph().update(cache, next);
+  return next;
+}
+
+Tensor causal_mask(const Tensor& query, const Tensor& key, std::optional<int64_t> window) {
+  return window && *window < INT32_MAX ? (key <= query) & (key > query - *window) : key <= query;
 }
 
 Attention Attention::multihead(const Parameters& p, int64_t width, int64_t heads, bool has_bias) {
@@ -121,35 +163,23 @@ Tensor Attention::operator()(const Tensor& x, const Context& context) const {
   const DType type = !given.defined() || given.dtype() == DType::I32 ? DType::I32 : DType::I64;
   const Tensor positions = given.defined() ? to(given, type) : arange(x.graph(), x.size(-2), type);
   check_positions("Attention", x, positions);
-  const bool is_causal = context.is_causal || context.cache;
-  if (window && *window < 1) throw Error("Attention: the window is " + std::to_string(*window));
-  if (window && !is_causal) throw Error("Attention: a window needs causal attention");
-
-  Tensor queries = split_heads(query(x), head_size(*this));
-  KeysValues source = keys_values(x);
-  if (rotary) {
-    queries = (*rotary)(queries, positions);
-    source.keys = (*rotary)(source.keys, positions);
-  }
-  Tensor places = positions;
-  if (context.cache) {
-    source = {remember(context.cache->keys, positions, source.keys),
-              remember(context.cache->values, positions, source.values)};
-    places = arange(x.graph(), source.keys.size(-2), type);
-  }
-  return attend(
-      *this, queries, source,
-      is_causal ? within(context.mask, visible(positions, places, window)) : context.mask);
+  const CustomCache cache =
+      context.custom_cache ? *context.custom_cache : plain_cache(*this, context, positions);
+  const auto rotate = [&](const Tensor& y) {
+    return context.rotation ? (*context.rotation)(y) : rotary ? (*rotary)(y, positions) : y;
+  };
+  const KeysValues source{apply_if_given(cache.add_keys, rotate(keys_of(*this, x))),
+                          apply_if_given(cache.add_values, values_of(*this, x))};
+  return output(cache.attend(rotate(queries_of(*this, x)), source));
 }
 
 KeysValues Attention::keys_values(const Tensor& source) const {
-  const Dim size = head_size(*this);
-  return {split_heads(key(source), size), split_heads(value(source), size)};
+  return {keys_of(*this, source), values_of(*this, source)};
 }
 
 Tensor Attention::cross(const Tensor& x, const KeysValues& memory, const Tensor& mask) const {
   if (rotary || window) throw Error("Attention: cross-attention has no rotation and no window");
-  return attend(*this, split_heads(query(x), head_size(*this)), memory, mask);
+  return output(attend(*this, queries_of(*this, x), memory, mask));
 }
 
 TransformerBlock TransformerBlock::encoder(const Parameters& p, int64_t width, int64_t heads,
@@ -181,14 +211,16 @@ Tensor TransformerBlock::operator()(const Tensor& x, const Context& context,
   if (cross_attention.has_value() != memory.has_value() || (memory_mask.defined() && !memory))
     throw Error("TransformerBlock: cross-attention and a memory need each other");
   Tensor y = x;
-  const auto add = [&](const Module& norm, const Module& part) {
-    y = norm_first ? y + part(norm(y)) : norm(y + part(y));
+  const auto add = [&](const Module& norm, const Module& part, const Module& after = {}) {
+    const Tensor sum = y + apply_if_given(after, part(norm_first ? norm(y) : y));
+    y = norm_first ? sum : norm(sum);
   };
-  add(attention_norm, [&](const Tensor& z) { return attention(z, context); });
+  add(
+      attention_norm, [&](const Tensor& z) { return attention(z, context); }, after_attention_norm);
   if (memory)
     add(cross_norm,
         [&](const Tensor& z) { return cross_attention->cross(z, *memory, memory_mask); });
-  add(mlp_norm, mlp);
+  add(mlp_norm, mlp, after_mlp_norm);
   return y;
 }
 

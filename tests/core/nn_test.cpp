@@ -143,6 +143,31 @@ TEST_F(Recorded, TransformerLayers) {
   EXPECT_REFUSED(decoder(x), "TransformerBlock: cross-attention and a memory need each other");
 }
 
+TEST_F(Recorded, ABlockTakesCustomProductsCachesAndNorms) {
+  auto block = nn::TransformerBlock::encoder(p / "encoder", 6, 2, {.feedforward = 4});
+  // Each doubling is undone by a halving elsewhere.
+  const nn::Module twice = [](const Tensor& y) { return y * 2; };
+  const nn::Module half = [](const Tensor& y) { return y / 2; };
+  const auto doubled = [&](const nn::Module& module) {
+    return nn::Linear::custom([=](const Tensor& y) { return twice(module(y)); });
+  };
+  nn::Attention& attention = block.attention;
+  attention.query = doubled(attention.query);
+  attention.key = doubled(attention.key);
+  attention.value = doubled(attention.value);
+  attention.output = doubled(attention.output);
+  attention.head_size = 3;
+  block.mlp = doubled(block.mlp);
+  attention.query_norm = attention.key_norm = half;
+  block.after_attention_norm = block.after_mlp_norm = half;
+  const auto attend = [&](const Tensor& queries, const nn::KeysValues& cached) {
+    const Tensor mixed = scaled_dot_product_attention(queries, cached.keys, cached.values,
+                                                      {.mask = arange(graph, 4) != 2});
+    return flatten(transpose(mixed, 1, 2), 2);
+  };
+  expect_as("encoder.y", block(x, {.custom_cache = nn::CustomCache{{}, half, attend}}));
+}
+
 TEST_F(Recorded, RecurrentLayers) {
   const nn::LSTM lstm(p / "lstm", 6, 2, {.layers = 2, .batch_first = true, .bidirectional = true});
   const auto [output, state] = lstm(x, {stored("h0"), stored("c0")});

@@ -17,10 +17,15 @@ using Module = std::function<Tensor(const Tensor&)>;
 struct Linear {
   explicit Linear(Tensor weight, Tensor bias = {});
   Linear(const Parameters& p, int64_t in, int64_t out, bool has_bias = true);
+  /// One that calls `product` and has no tensors of its own, as for quantised weights.
+  static Linear custom(Module product);
   Tensor operator()(const Tensor& x) const;
 
   Tensor weight;  ///< [out, in]
   Tensor bias;    ///< [out], optional
+
+ private:
+  Module product_;
 };
 
 struct Embedding {

@@ -12,6 +12,17 @@ namespace snell::nn {
 /// base^(-2i / size) for each pair i: the unscaled frequencies of a rotary embedding.
 std::vector<float> rotary_frequencies(int64_t size, double base = 10000);
 
+/// A rotary embedding at given positions.
+struct Rotation {
+  /// Each [tokens, 2, pairs]. The sines for the first feature of a pair are negated.
+  Tensor cosines, sines;
+  bool interleaved = false;  ///< As in RotaryEmbedding.
+
+  /// `x` is [..., tokens, head size]. The result has the first features of all the pairs, then the
+  /// second, then those that do not turn. Any order serves attention, if queries and keys share it.
+  Tensor operator()(const Tensor& x) const;
+};
+
 /// Turns pair i of a head's features by position * frequencies[i]. Features beyond the pairs are
 /// left alone.
 struct RotaryEmbedding {
@@ -37,6 +48,20 @@ struct KVCache {
   Buffer keys, values;
 };
 
+/// Writes `entries` into the state `cache` at `positions`, and returns all that it then holds.
+Tensor write_to_cache(const Tensor& cache, const Tensor& positions, const Tensor& entries);
+
+/// Whether a query at the first position sees a key at the second. The two are broadcast.
+Tensor causal_mask(const Tensor& query, const Tensor& key, std::optional<int64_t> window = {});
+
+/// A cache with a layout of its own, such as pages, and the attention that reads it.
+struct CustomCache {
+  /// Each takes [..., key heads, tokens, head size], and returns what `attend` is to read.
+  Module add_keys, add_values;
+  /// From queries [..., heads, tokens, head size] to [..., tokens, heads * head size].
+  std::function<Tensor(const Tensor& queries, const KeysValues& cached)> attend;
+};
+
 /// Where the tokens of self-attention are, and what each of them sees.
 struct Context {
   /// Integers [tokens]. By default 0, 1, 2 and so on.
@@ -49,6 +74,10 @@ struct Context {
   /// States. Each token's key and value are written at its position, as the states' update, and it
   /// then sees the cache up to there: attention over a cache is always causal.
   std::optional<KeysValues> cache;
+  /// In place of the attention's `rotary`, for angles that come from a table.
+  std::optional<Rotation> rotation;
+  /// In place of `mask`, `is_causal` and `cache`, and of the attention's `window` and `scale`.
+  std::optional<CustomCache> custom_cache;
 };
 
 /// Keys and values may have fewer heads than queries: their weights' shapes say how many.
@@ -61,6 +90,10 @@ struct Attention {
   std::optional<int64_t> window;
   /// By default 1 / sqrt(head size).
   std::optional<double> scale;
+  /// Optional. They apply to each head, before the rotation.
+  Module query_norm, key_norm;
+  /// By default, the rows of the query's weight over `heads`.
+  std::optional<int64_t> head_size;
 
   /// From the parameters of a torch.nn.MultiheadAttention.
   static Attention multihead(const Parameters& p, int64_t width, int64_t heads,
@@ -83,6 +116,7 @@ struct TransformerOptions {
 };
 
 /// Self-attention, perhaps cross-attention, and an MLP, each with a residual and a norm.
+/// Snell's language models are made of it too.
 struct TransformerBlock {
   Module attention_norm;
   Attention attention;
@@ -92,6 +126,8 @@ struct TransformerBlock {
   Module mlp;
   /// x + f(norm(x)), in place of norm(x + f(x)).
   bool norm_first = true;
+  /// Optional. They apply to a part's result before it is added to x, as in Gemma.
+  Module after_attention_norm, after_mlp_norm;
 
   /// From the parameters of torch.nn's two layers.
   static TransformerBlock encoder(const Parameters& p, int64_t width, int64_t heads,
