@@ -104,6 +104,17 @@ std::vector<double> time_steps(BatchedModel& model, const SamplingOptions& sampl
                   batch, model.context(), model.status().cache_tokens));
 }
 
+/// The figures, and then what was measured and where.
+void print_json(Json::Members figures, const ModelArguments& arguments, const BenchArguments& sizes,
+                const Device& device) {
+  figures.insert(figures.end(), {{"prefill_tokens", sizes.prompt_tokens},
+                                 {"decode_tokens", sizes.decode_tokens},
+                                 {"random_weights", arguments.options.random_weights},
+                                 {"device", device.name()},
+                                 {"hardware", device.description()}});
+  Json::object(figures).print();
+}
+
 void bench_batch(const ModelArguments& arguments, const BenchArguments& wanted, bool json) {
   BatchedModel model = load_batched_model(arguments, {.max_batch = wanted.batch});
   const BenchArguments sizes = fit_to_context(wanted, model.context());
@@ -124,17 +135,12 @@ void bench_batch(const ModelArguments& arguments, const BenchArguments& wanted, 
   const double speed = static_cast<double>(*sizes.batch) / step;
   const Device device = model.device();
   if (json) {
-    return Json::object({{"batch", sizes.batch},
-                         {"step_seconds", step},
-                         {"step_samples", samples},
-                         {"decode_tokens_per_second", speed},
-                         {"compile_seconds", compile_seconds},
-                         {"prefill_tokens", sizes.prompt_tokens},
-                         {"decode_tokens", sizes.decode_tokens},
-                         {"random_weights", arguments.options.random_weights},
-                         {"device", device.name()},
-                         {"hardware", device.description()}})
-        .print();
+    return print_json({{"batch", sizes.batch},
+                       {"step_seconds", step},
+                       {"step_samples", samples},
+                       {"decode_tokens_per_second", speed},
+                       {"compile_seconds", compile_seconds}},
+                      arguments, sizes, device);
   }
   print_subject(arguments, device);
   print_result(fmt::format("decode   {} a step for {} sequences: {:.1f} tokens/s\n",
@@ -164,21 +170,16 @@ void bench(const ModelArguments& arguments, const BenchArguments& wanted, bool j
   const double bandwidth = device.bandwidth() * distributed::World().size();
   const double fraction = bytes * decode / bandwidth;
   if (json) {
-    return Json::object({{"prefill_tokens_per_second", prefill},
-                         {"decode_tokens_per_second", decode},
-                         {"prefill_samples", samples.prefill},
-                         {"decode_samples", samples.decode},
-                         {"bytes_per_token", bytes},
-                         {"bandwidth_fraction", fraction},
-                         {"bandwidth_bytes_per_second", bandwidth},
-                         {"compile_seconds", compile_seconds},
-                         {"load_seconds", load_seconds},
-                         {"prefill_tokens", sizes.prompt_tokens},
-                         {"decode_tokens", sizes.decode_tokens},
-                         {"random_weights", arguments.options.random_weights},
-                         {"device", device.name()},
-                         {"hardware", device.description()}})
-        .print();
+    return print_json({{"prefill_tokens_per_second", prefill},
+                       {"decode_tokens_per_second", decode},
+                       {"prefill_samples", samples.prefill},
+                       {"decode_samples", samples.decode},
+                       {"bytes_per_token", bytes},
+                       {"bandwidth_fraction", fraction},
+                       {"bandwidth_bytes_per_second", bandwidth},
+                       {"compile_seconds", compile_seconds},
+                       {"load_seconds", load_seconds}},
+                      arguments, sizes, device);
   }
   print_subject(arguments, device);
   print_result(fmt::format("start    {} to load, {} to compile\n", format_seconds(load_seconds),
