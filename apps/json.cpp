@@ -1,5 +1,6 @@
 #include "json.hpp"
 
+#include "formats/json.hpp"
 #include "terminal.hpp"
 
 namespace snell::cli {
@@ -11,13 +12,7 @@ Json Json::object(const Members& members) {
 }
 
 void Json::print() const {
-  // Only the library's multi-line form has a space after each colon. Its lines are joined again,
-  // with a space after each comma.
-  std::string line;
-  for (const char c : value_.dump(0, ' ', false, nlohmann::json::error_handler_t::replace)) {
-    if (c != '\n' || line.ends_with(',')) line += c == '\n' ? ' ' : c;
-  }
-  print_result(line + "\n");
+  print_result(json_text(value_, {.item_separator = ", ", .key_separator = ": "}) + "\n");
 }
 
 }  // namespace snell::cli

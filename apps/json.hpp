@@ -1,4 +1,4 @@
-// What a command prints for `--json`. nlohmann-json holds the value and writes it.
+// What a command prints for `--json`. It is a nlohmann-json value that also takes optionals.
 #pragma once
 
 #include <nlohmann/json.hpp>

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <fstream>
 
+#include "formats/json.hpp"
 #include "runtime/system.hpp"
 #include "search/explorer.hpp"
 #include "snell/ops.hpp"
@@ -191,13 +192,13 @@ Times by_chance(Timings& timings, uint64_t seed) {
 }
 
 /// By the number of measurements: the geometric mean over the seeds of the least time so far.
-std::vector<std::string> curve(const std::vector<Times>& runs, double best) {
-  std::vector<std::string> points;
+std::vector<double> curve(const std::vector<Times>& runs, double best) {
+  std::vector<double> points;
   for (size_t count = 1; count <= budget; count++) {
     double logs = 0;
     for (const Times& times : runs)
       logs += std::log(std::ranges::min(std::span(times).first(std::min(count, times.size()))));
-    points.push_back(fmt::format("{:.3f}", std::exp(logs / seeds) / best));
+    points.push_back(std::round(1000 * std::exp(logs / seeds) / best) / 1000);
   }
   return points;
 }
@@ -205,19 +206,16 @@ std::vector<std::string> curve(const std::vector<Times>& runs, double best) {
 void replay(const std::string& path, const Device& device) {
   const std::map<std::string, Times (*)(Timings&, uint64_t)> ways = {
       {"Snell", by_explorer}, {"PUCT", by_puct}, {"random", by_chance}};
-  std::vector<std::string> entries;
+  OrderedJson curves;
   for (const Problem& problem : problems(device)) {
     Timings timings(problem, device, path);
     std::map<std::string, std::vector<Times>> runs;
     for (uint64_t seed = 0; seed < seeds; seed++) {
       for (const auto& [name, way] : ways) runs[name].push_back(way(timings, seed));
     }
-    std::vector<std::string> curves;
-    for (const auto& [name, times] : runs)
-      curves.push_back(fmt::format("\"{}\": [{}]", name, join(curve(times, timings.best), ", ")));
-    entries.push_back(fmt::format("\"{}\": {{\n  {}}}", problem.name, join(curves, ",\n  ")));
+    for (const auto& [name, times] : runs) curves[problem.name][name] = curve(times, timings.best);
   }
-  fmt::print("{{{}}}\n", join(entries, ",\n"));
+  fmt::print("{}\n", json_text(curves));
 }
 
 }  // namespace

@@ -18,6 +18,7 @@ snell_library(formats
   hub_client.cpp
   hub_settings.cpp
   hub_snapshot.cpp
+  json.cpp
   safetensors.cpp
   text_file.cpp)
 target_link_libraries(snell_formats PRIVATE

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <limits>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -53,10 +54,31 @@ void restore_non_finite(Json& value) {
 
 }  // namespace detail
 
-/// Compact JSON. Bytes that are not UTF-8 become U+FFFD.
-inline std::string json_text(const nlohmann::json& value) {
-  return value.dump(-1, ' ', /*ensure_ascii=*/false, nlohmann::json::error_handler_t::replace);
-}
+/// Its objects keep the order of their members.
+using OrderedJson = nlohmann::ordered_json;
+
+/// A value that `json_text` writes as `text`, which must be JSON. Parsing that text and writing it
+/// again would round a long number.
+OrderedJson verbatim_json(std::string_view text);
+
+/// JSON has no NaN and no infinities, so these spell them as Python does. A float gets only the
+/// digits that it needs.
+OrderedJson json_number(double number);
+OrderedJson json_number(float number);
+
+/// The arguments of Python's json.dumps. By default the text is compact.
+struct JsonStyle {
+  std::string item_separator = ",";
+  std::string key_separator = ":";
+  std::optional<std::string> indent;  ///< Without one, everything is on one line.
+  bool ensure_ascii = false;
+  /// Is told the size of the text as it grows, and may throw.
+  void (*check_size)(size_t bytes) = [](size_t) {};
+};
+
+/// The one writer of the command's results, the servers' answers and a template's `tojson`. Bytes
+/// that are not UTF-8 become U+FFFD.
+std::string json_text(const OrderedJson& value, const JsonStyle& style = {});
 
 /// Refuses JSON that would take too much stack or memory once it is parsed. The largest
 /// tokenizer.json files have about two million values.

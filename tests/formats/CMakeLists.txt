@@ -6,5 +6,5 @@ snell_settings(mock_hub)
 
 snell_test(formats
   checkpoint_test.cpp fetch_model_test.cpp file_draft_test.cpp gguf_test.cpp hub_faults_test.cpp
-  text_file_test.cpp)
+  json_test.cpp text_file_test.cpp)
 target_link_libraries(formats_test PRIVATE snell::formats snell_json mock_hub)

@@ -41,16 +41,18 @@ bool is_key(std::string_view given, std::string_view key) {
 
 }  // namespace
 
-std::string json_string(std::string_view text) { return json_text(text); }
-
 std::string openai_error(const HttpError& error) {
   const char* type = error.status >= 500   ? "server_error"
                      : error.status == 429 ? "rate_limit_error"
                                            : "invalid_request_error";
-  return fmt::format(R"({{"error":{{"message":{},"type":"{}","param":{},"code":{}}}}})",
-                     json_string(error.what()), type,
-                     error.parameter.empty() ? "null" : json_string(error.parameter),
-                     error.code.empty() ? "null" : json_string(error.code));
+  const auto or_null = [](const std::string& text) {
+    return text.empty() ? OrderedJson() : OrderedJson(text);
+  };
+  return json_text({{"error",
+                     {{"message", error.what()},
+                      {"type", type},
+                      {"param", or_null(error.parameter)},
+                      {"code", or_null(error.code)}}}});
 }
 
 std::string Request::body() {

@@ -91,8 +91,6 @@ struct HttpOptions {
   std::chrono::milliseconds grace = std::chrono::seconds(30);  ///< See `stop`.
 };
 
-/// `text` as a JSON string, quotes included. Bytes that are not UTF-8 become U+FFFD.
-std::string json_string(std::string_view text);
 /// {"error": {"message": …, "type": …, "param": …, "code": …}}
 std::string openai_error(const HttpError& error);
 

@@ -7,13 +7,13 @@
 #include <random>
 #include <utility>
 
-#include "serve/http/http.hpp"
-
 namespace snell::serve {
 namespace {
 
 /// JSON has no infinity, and OpenAI writes this for a token that is all but impossible.
-float finite_logprob(float logprob) { return std::isfinite(logprob) ? logprob : -9999; }
+OrderedJson logprob_json(float logprob) {
+  return json_number(std::isfinite(logprob) ? logprob : -9999);
+}
 
 }  // namespace
 
@@ -57,97 +57,93 @@ bool Choice::has_news() const {
   return !tokens_.empty() && (shows_tokens || is_finished() || !text_.empty() || !calls_.empty());
 }
 
-std::string Choice::take() {
-  std::string json = fmt::format(R"({{"index":{},)", index_);
-  json += request_.is_chat ? take_message() : R"("text":)" + json_string(text_);
-  json += fmt::format(R"(,"logprobs":{},"finish_reason":{})",
-                      !has_logprobs_     ? "null"
-                      : request_.is_chat ? chat_logprobs()
-                                         : completion_logprobs(),
-                      finish_reason_ ? json_string(finish_reason_) : "null");
+OrderedJson Choice::take() {
+  OrderedJson choice = {{"index", index_}};
+  if (request_.is_chat) {
+    choice[request_.stream ? "delta" : "message"] = take_message();
+  } else {
+    choice["text"] = text_;
+  }
+  choice["logprobs"] = !has_logprobs_     ? OrderedJson()
+                       : request_.is_chat ? chat_logprobs()
+                                          : completion_logprobs();
+  choice["finish_reason"] = finish_reason_ ? OrderedJson(finish_reason_) : OrderedJson();
   if (request_.return_token_ids) {
-    std::string ids;
-    for (const NextToken& token : tokens_) append_item(ids, std::to_string(token.id));
-    json += R"(,"token_ids":[)" + ids + "]";
+    OrderedJson& ids = choice["token_ids"] = OrderedJson::array();
+    for (const NextToken& token : tokens_) ids.push_back(token.id);
   }
   text_.clear();
   tokens_.clear();
-  return json + "}";
+  return choice;
 }
 
-std::string Choice::take_message() {
-  std::string calls;
+OrderedJson Choice::take_message() {
+  OrderedJson message;
+  if (!std::exchange(has_role_, true)) message["role"] = "assistant";
+  const bool has_calls = calls_taken_ > 0 || !calls_.empty();
+  message["content"] = text_.empty() && has_calls ? OrderedJson() : OrderedJson(text_);
   for (const auto& [name, arguments] : std::exchange(calls_, {})) {
-    const std::string index = request_.stream ? fmt::format(R"("index":{},)", calls_taken_) : "";
-    append_item(calls,
-                fmt::format(R"({{{}"id":"{}","type":"function","function":{{"name":{},)"
-                            R"("arguments":{}}}}})",
-                            index, fresh_id("call_"), json_string(name), json_string(arguments)));
+    OrderedJson& call = message["tool_calls"].emplace_back();
+    if (request_.stream) call["index"] = calls_taken_;
+    call["id"] = fresh_id("call_");
+    call["type"] = "function";
+    call["function"] = {{"name", name}, {"arguments", arguments}};
     calls_taken_++;
   }
-  std::string members = std::exchange(has_role_, true) ? "" : R"("role":"assistant")";
-  append_item(members,
-              R"("content":)" + (text_.empty() && calls_taken_ > 0 ? "null" : json_string(text_)));
-  if (!calls.empty()) append_item(members, R"("tool_calls":[)" + calls + "]");
-  return fmt::format(R"("{}":{{{}}})", request_.stream ? "delta" : "message", members);
+  return message;
 }
 
 std::string Choice::bytes_of(int32_t id) const {
   return tokenizer_ ? tokenizer_->token_bytes(id) : "";
 }
 
-/// As a JSON string. Tokens that are no text by themselves must still differ, since they are keys.
+/// Tokens that are no text by themselves must still differ, since they are keys.
 std::string Choice::spelling_of(int32_t id) const {
-  const std::string bytes = bytes_of(id);
-  if (bytes.empty()) return fmt::format(R"("token_id:{}")", id);
-  std::string json = json_string(bytes);
-  if (json.find("\uFFFD") == json.npos) return json;
-  json = "\"bytes:";
-  for (const unsigned char byte : bytes) json += fmt::format(R"(\\x{:02x})", byte);
-  return json + '"';
+  std::string bytes = bytes_of(id);
+  if (bytes.empty()) return fmt::format("token_id:{}", id);
+  if (json_text(bytes).find("\uFFFD") == std::string::npos) return bytes;
+  std::string spelling = "bytes:";
+  for (const unsigned char byte : bytes) spelling += fmt::format(R"(\x{:02x})", byte);
+  return spelling;
 }
 
-std::string Choice::chat_logprobs() const {
-  const auto members = [&](int32_t id, float logprob) {
-    std::string bytes;
-    for (const unsigned char byte : bytes_of(id)) append_item(bytes, std::to_string(byte));
-    return fmt::format(R"("token":{},"logprob":{},"bytes":[{}])", spelling_of(id),
-                       finite_logprob(logprob), bytes);
+OrderedJson Choice::chat_logprobs() const {
+  const auto entry = [&](int32_t id, float logprob) -> OrderedJson {
+    const std::string bytes = bytes_of(id);
+    return {{"token", spelling_of(id)},
+            {"logprob", logprob_json(logprob)},
+            {"bytes", std::vector<uint8_t>(bytes.begin(), bytes.end())}};
   };
-  std::string content;
+  OrderedJson::array_t content;
   for (const NextToken& token : tokens_) {
     if (token.is_eos) continue;
-    std::string top;
-    for (const auto& [id, logprob] : token.alternatives) {
-      append_item(top, "{" + members(id, logprob) + "}");
-    }
-    append_item(content, fmt::format(R"({{{},"top_logprobs":[{}]}})",
-                                     members(token.id, token.logprob), top));
+    OrderedJson& top = content.emplace_back(entry(token.id, token.logprob))["top_logprobs"] =
+        OrderedJson::array();
+    for (const auto& [id, logprob] : token.alternatives) top.push_back(entry(id, logprob));
   }
-  return R"({"content":[)" + content + "]}";
+  return {{"content", std::move(content)}};
 }
 
-std::string Choice::completion_logprobs() {
-  std::string tokens, logprobs, tops, offsets;
+OrderedJson Choice::completion_logprobs() {
+  OrderedJson::array_t tokens, logprobs, tops, offsets;
   for (NextToken& token : tokens_) {
-    append_item(tokens, spelling_of(token.id));
-    append_item(logprobs, fmt::format("{}", finite_logprob(token.logprob)));
+    tokens.emplace_back(spelling_of(token.id));
+    logprobs.push_back(logprob_json(token.logprob));
     const auto is_chosen = [&](const auto& other) { return other.first == token.id; };
     if (std::ranges::none_of(token.alternatives, is_chosen)) {
       token.alternatives.emplace_back(token.id, token.logprob);
     }
-    std::string top;
-    for (const auto& [id, logprob] : token.alternatives) {
-      append_item(top, fmt::format("{}:{}", spelling_of(id), finite_logprob(logprob)));
-    }
-    append_item(tops, "{" + top + "}");
-    append_item(offsets, std::to_string(characters_taken_));
+    OrderedJson& top = tops.emplace_back();
+    for (const auto& [id, logprob] : token.alternatives)
+      top[spelling_of(id)] = logprob_json(logprob);
+    offsets.emplace_back(characters_taken_);
     characters_taken_ +=
         std::ranges::count_if(bytes_of(token.id), [](char c) { return (c & 0xC0) != 0x80; });
   }
-  return fmt::format(
-      R"({{"tokens":[{}],"token_logprobs":[{}],"top_logprobs":[{}],"text_offset":[{}]}})", tokens,
-      logprobs, tops, offsets);
+  return {{"tokens", tokens},
+          {"token_logprobs", logprobs},
+          {"top_logprobs", tops},
+          {"text_offset", offsets}};
 }
 
 }  // namespace snell::serve

@@ -1,7 +1,7 @@
 // One of an answer's choices: its tokens as text, calls and log-probabilities, and those as JSON.
 #pragma once
 
-#include "serve/openai/json_text.hpp"
+#include "formats/json.hpp"
 #include "serve/openai/request.hpp"
 
 namespace snell::serve {
@@ -16,12 +16,12 @@ class Choice {
   /// Whether `take` has anything to show.
   bool has_news() const;
   /// What has come since the last call, as a member of "choices": whole, or for a stream.
-  std::string take();
+  OrderedJson take();
 
  private:
-  std::string take_message();
-  std::string chat_logprobs() const;
-  std::string completion_logprobs();
+  OrderedJson take_message();
+  OrderedJson chat_logprobs() const;
+  OrderedJson completion_logprobs();
   std::string bytes_of(int32_t id) const;
   std::string spelling_of(int32_t id) const;
 

@@ -25,7 +25,7 @@ size_t value_length(std::string_view text) {
   return text.size();
 }
 
-std::string_view member_text(std::string_view object, std::string_view name) {
+std::map<std::string, std::string_view> member_texts(std::string_view object) {
   size_t at = object.find('{') + 1;
   const auto next_value = [&] {
     at = object.find_first_not_of(",: \t\r\n", at);
@@ -33,12 +33,15 @@ std::string_view member_text(std::string_view object, std::string_view name) {
     at += value.size();
     return value;
   };
-  std::string_view found;
+  std::map<std::string, std::string_view> members;
   for (std::string_view key; !(key = next_value()).empty();) {
-    const std::string_view value = next_value();
-    if (nlohmann::json::parse(key).get<std::string>() == name) found = value;
+    members[nlohmann::json::parse(key).get<std::string>()] = next_value();
   }
-  return found;
+  return members;
+}
+
+std::string_view member_text(std::string_view object, std::string_view name) {
+  return member_texts(object)[std::string(name)];
 }
 
 std::vector<std::string_view> item_texts(std::string_view array) {
@@ -48,10 +51,6 @@ std::vector<std::string_view> item_texts(std::string_view array) {
     at += items.emplace_back(array.substr(at, value_length(array.substr(at)))).size();
   }
   return items;
-}
-
-void append_item(std::string& items, std::string_view item) {
-  items.append(items.empty() ? "" : ",").append(item);
 }
 
 }  // namespace snell::serve

@@ -5,30 +5,13 @@
 #include <algorithm>
 #include <list>
 #include <map>
+#include <span>
 #include <utility>
 
 #include "serve/openai/json_text.hpp"
 
 namespace snell::serve {
 namespace {
-
-struct PastCall {
-  std::string id;
-  std::string json;  ///< Text, so that the arguments stay as they were written.
-};
-
-struct PastMessage {
-  OrderedJson members;  ///< All but the calls.
-  std::vector<PastCall> calls;
-
-  std::string json() const {
-    std::string text = members.dump();
-    std::string list;
-    for (const PastCall& call : calls) append_item(list, call.json);
-    if (!list.empty()) text.insert(text.size() - 1, R"(,"tool_calls":[)" + list + "]");
-    return text;
-  }
-};
 
 std::string read_content(Parameters& message) {
   const OrderedJson* content = message.find("content");
@@ -42,7 +25,7 @@ std::string read_content(Parameters& message) {
   return text;
 }
 
-PastCall read_past_call(Parameters& call, std::string_view text) {
+OrderedJson read_past_call(Parameters& call, std::string_view text) {
   call.only("type", R"("function")");
   Parameters function = call.object("function");
   const OrderedJson* given = function.find("arguments");
@@ -55,27 +38,26 @@ PastCall read_past_call(Parameters& call, std::string_view text) {
   } catch (const HttpError& error) {
     throw function.error("arguments", fmt::format("cannot be read: {}", error.what()));
   }
-  const std::string id = call.text("id").value_or("");
-  return {id,
-          fmt::format(R"({{"id":{},"type":"function","function":{{"name":{},"arguments":{}}}}})",
-                      json_string(id), json_string(function.required_text("name")), arguments)};
+  return {{"id", call.text("id").value_or("")},
+          {"type", "function"},
+          {"function",
+           {{"name", function.required_text("name")}, {"arguments", verbatim_json(arguments)}}}};
 }
 
-PastMessage read_message(Parameters& message, std::string_view text) {
+OrderedJson read_message(Parameters& message, std::string_view text) {
   std::string role = message.required_text("role");
   if (role == "developer") role = "system";
   if (role != "system" && role != "user" && role != "assistant" && role != "tool") {
     throw message.error("role", "must be system, developer, user, assistant or tool");
   }
   if (role != "assistant" && role != "tool") message.required("content");
-  PastMessage result;
-  result.members = {{"role", role}, {"content", read_content(message)}};
+  OrderedJson result = {{"role", role}, {"content", read_content(message)}};
   for (const char* name : {"name", "tool_call_id", "reasoning_content", "thinking", "reasoning"}) {
-    if (const auto value = message.text(name)) result.members[name] = *value;
+    if (const auto value = message.text(name)) result[name] = *value;
   }
   const std::vector<std::string_view> calls = item_texts(member_text(text, "tool_calls"));
-  for (Parameters& call : message.objects("tool_calls"))
-    result.calls.push_back(read_past_call(call, calls.at(result.calls.size())));
+  for (size_t i = 0; Parameters & call : message.objects("tool_calls"))
+    result["tool_calls"].push_back(read_past_call(call, calls.at(i++)));
   // Clients send an answer back as they got it.
   for (const char* name : {"annotations", "parsed", "refusal"}) message.find(name);
   message.refuse_the_rest();
@@ -84,15 +66,15 @@ PastMessage read_message(Parameters& message, std::string_view text) {
 
 /// For each call, the place of its result, if it has one. A result is found by its id. Those whose
 /// id is that of no call go, in their order, to the calls that are left.
-std::vector<std::optional<size_t>> match_results(const std::vector<PastCall>& calls,
-                                                 const std::vector<PastMessage>& results) {
+std::vector<std::optional<size_t>> match_results(const OrderedJson& calls,
+                                                 std::span<const OrderedJson> results) {
   std::multimap<std::string, size_t> unanswered;
-  for (size_t call = 0; call < calls.size(); call++) unanswered.emplace(calls[call].id, call);
+  for (size_t call = 0; call < calls.size(); call++)
+    unanswered.emplace(calls[call]["id"].get<std::string>(), call);
   std::vector<std::optional<size_t>> places(calls.size());
   std::list<size_t> strays;
   for (size_t result = 0; result < results.size(); result++) {
-    const auto [call, end] =
-        unanswered.equal_range(results[result].members.value("tool_call_id", ""));
+    const auto [call, end] = unanswered.equal_range(results[result].value("tool_call_id", ""));
     if (call == end) {
       strays.push_back(result);
     } else {
@@ -109,44 +91,45 @@ std::vector<std::optional<size_t>> match_results(const std::vector<PastCall>& ca
 }
 
 /// Adds a turn for each of the message's calls to `list`, and the results after their calls.
-void append_call_by_call(std::string& list, const PastMessage& message,
-                         const std::vector<PastMessage>& results) {
-  const std::vector<std::optional<size_t>> places = match_results(message.calls, results);
-  const OrderedJson silent = {{"role", message.members["role"]}, {"content", ""}};
+void append_call_by_call(OrderedJson& list, const OrderedJson& message,
+                         std::span<const OrderedJson> results) {
+  const OrderedJson& calls = message["tool_calls"];
+  const std::vector<std::optional<size_t>> places = match_results(calls, results);
+  const OrderedJson silent = {{"role", message["role"]}, {"content", ""}};
   std::vector<bool> is_shown(results.size());
   for (size_t call = 0; call < places.size(); call++) {
-    append_item(list,
-                PastMessage{call == 0 ? message.members : silent, {message.calls[call]}}.json());
+    list.push_back(call == 0 ? message : silent);
+    list.back()["tool_calls"] = OrderedJson::array({calls[call]});
     if (!places[call]) continue;
-    append_item(list, results[*places[call]].json());
+    list.push_back(results[*places[call]]);
     is_shown[*places[call]] = true;
   }
   for (size_t result = 0; result < results.size(); result++) {
-    if (!is_shown[result]) append_item(list, results[result].json());
+    if (!is_shown[result]) list.push_back(results[result]);
   }
 }
 
 }  // namespace
 
-std::string read_messages(Parameters& body, std::string_view text, bool one_call_a_turn) {
-  std::vector<PastMessage> messages;
+OrderedJson read_messages(Parameters& body, std::string_view text, bool one_call_a_turn) {
+  std::vector<OrderedJson> messages;
   const std::vector<std::string_view> texts = item_texts(member_text(text, "messages"));
   for (Parameters& message : body.objects("messages"))
     messages.push_back(read_message(message, texts.at(messages.size())));
   if (messages.empty()) throw body.error("messages", "must have a message");
-  const auto is_result = [](const PastMessage& each) { return each.members["role"] == "tool"; };
-  std::string list;
+  const auto is_result = [](const OrderedJson& each) { return each["role"] == "tool"; };
+  OrderedJson list;
   for (auto next = messages.begin(); next != messages.end();) {
-    const PastMessage& message = *next++;
-    if (one_call_a_turn && message.calls.size() > 1) {
+    const OrderedJson& message = *next++;
+    if (one_call_a_turn && message.contains("tool_calls") && message["tool_calls"].size() > 1) {
       const auto end = std::find_if_not(next, messages.end(), is_result);
-      append_call_by_call(list, message, std::vector<PastMessage>(next, end));
+      append_call_by_call(list, message, {next, end});
       next = end;
     } else {
-      append_item(list, message.json());
+      list.push_back(message);
     }
   }
-  return "[" + list + "]";
+  return list;
 }
 
 }  // namespace snell::serve

@@ -1,7 +1,5 @@
 #include "serve/openai/openai.hpp"
 
-#include <fmt/core.h>
-
 #include <ctime>
 
 #include "serve/openai/choice.hpp"
@@ -24,10 +22,12 @@ struct Service {
     return tenants.try_emplace(key, tenants.size()).first->second;
   }
 
-  std::string description() const {
-    return fmt::format(
-        R"({{"id":{},"object":"model","created":{},"owned_by":"snell","max_model_len":{}}})",
-        json_string(served.name), started, served.model.context());
+  OrderedJson description() const {
+    return {{"id", served.name},
+            {"object", "model"},
+            {"created", started},
+            {"owned_by", "snell"},
+            {"max_model_len", served.model.context()}};
   }
 
   Metrics& metrics;
@@ -53,9 +53,10 @@ class Completion {
     const char* object = !is_chat          ? "text_completion"
                          : request_.stream ? "chat.completion.chunk"
                                            : "chat.completion";
-    head_ = fmt::format(R"({{"id":"{}","object":"{}","created":{},"model":{})",
-                        fresh_id(is_chat ? "chatcmpl-" : "cmpl-"), object, std::time(nullptr),
-                        json_string(service.served.name));
+    head_ = {{"id", fresh_id(is_chat ? "chatcmpl-" : "cmpl-")},
+             {"object", object},
+             {"created", std::time(nullptr)},
+             {"model", service.served.name}};
   }
 
   bool streams() const { return request_.stream; }
@@ -64,9 +65,9 @@ class Completion {
     if (!generate([&] { return !http_.is_abandoned(); })) {
       throw HttpError(499, "the client has gone");
     }
-    std::string all;
-    for (Choice& choice : choices_) append_item(all, choice.take());
-    return envelope(all, usage());
+    OrderedJson::array_t all;
+    for (Choice& choice : choices_) all.push_back(choice.take());
+    return envelope(std::move(all), usage());
   }
 
   /// As server-sent events.
@@ -74,12 +75,14 @@ class Completion {
     const auto send_news = [&] {
       std::string events;
       for (Choice& choice : choices_) {
-        if (choice.has_news()) events += event(envelope(choice.take(), "null"));
+        if (choice.has_news())
+          events += event(envelope(OrderedJson::array({choice.take()}), nullptr));
       }
       return write(events);
     };
     if (!generate(send_news)) return;
-    write((request_.include_usage ? event(envelope("", usage())) : "") + event("[DONE]"));
+    write((request_.include_usage ? event(envelope(OrderedJson::array(), usage())) : "") +
+          event("[DONE]"));
   } catch (const Error& error) {
     write(event(openai_error({500, error.what()})));
   }
@@ -87,15 +90,18 @@ class Completion {
  private:
   static std::string event(const std::string& data) { return "data: " + data + "\n\n"; }
 
-  std::string envelope(const std::string& choices, const std::string& usage) const {
-    return fmt::format(R"({},"choices":[{}],"usage":{}}})", head_, choices, usage);
+  std::string envelope(OrderedJson choices, OrderedJson usage) const {
+    OrderedJson whole = head_;
+    whole["choices"] = std::move(choices);
+    whole["usage"] = std::move(usage);
+    return json_text(whole);
   }
 
-  std::string usage() const {
-    return fmt::format(R"({{"prompt_tokens":{},"completion_tokens":{},"total_tokens":{},)"
-                       R"("prompt_tokens_details":{{"cached_tokens":{}}}}})",
-                       prompt_tokens_, completion_tokens_, prompt_tokens_ + completion_tokens_,
-                       reused_tokens_);
+  OrderedJson usage() const {
+    return {{"prompt_tokens", prompt_tokens_},
+            {"completion_tokens", completion_tokens_},
+            {"total_tokens", prompt_tokens_ + completion_tokens_},
+            {"prompt_tokens_details", {{"cached_tokens", reused_tokens_}}}};
   }
 
   /// False if `go_on`, which is called whenever there may be news, has ended it.
@@ -140,7 +146,7 @@ class Completion {
   CompletionRequest request_;
   std::vector<bool> counted_;
   std::vector<Choice> choices_;
-  std::string head_;
+  OrderedJson head_;
   int64_t prompt_tokens_ = 0;
   int64_t reused_tokens_ = 0;
   int64_t completion_tokens_ = 0;
@@ -168,11 +174,12 @@ void add_openai_routes(HttpServer& server, BatchedModel model, const std::string
   const size_t max_body = (1 << 20) + 32 * model.context();
   const auto service = std::make_shared<Service>(std::move(model), name, defaults, server);
   const auto list = [service](Request&) {
-    return Response{.body = R"({"object":"list","data":[)" + service->description() + "]}"};
+    return Response{.body = json_text({{"object", "list"},
+                                       {"data", OrderedJson::array({service->description()})}})};
   };
   const auto describe = [service](Request& request) {
     service->served.require_name(request.captures[0]);
-    return Response{.body = service->description()};
+    return Response{.body = json_text(service->description())};
   };
   server.add({.method = "GET", .path = "/v1/models", .handler = list, .access = Access::Keyed});
   server.add(

@@ -1,18 +1,16 @@
 // Reading a request's JSON, with errors that name the parameter.
 #pragma once
 
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <set>
 
+#include "formats/json.hpp"
 #include "serve/http/http.hpp"
 
 namespace snell::serve {
 
-/// In order, since a chat template prints a tool's schema as it was written.
-using OrderedJson = nlohmann::ordered_json;
-
-/// Throws HttpError if `text` is not JSON, or would take too much stack or time to parse.
+/// Throws HttpError if `text` is not JSON, or would take too much stack or time to parse. Members
+/// keep their order, since a chat template prints a tool's schema as it was written.
 OrderedJson parse_bounded(std::string_view text);
 
 /// The members of an object. One that is null counts as absent.

@@ -67,20 +67,18 @@ Tools read_tools(Parameters& body, const ServedModel& served) {
 
 /// The prompt. The template's variables are cut from `text`, the body as it was written.
 std::string lay_out_chat(Parameters& body, std::string_view text, const ServedModel& served,
-                         const Tools& tools, const std::string& messages) {
-  // Of two members with one name, the later counts.
-  std::string variables = R"("add_generation_prompt":true)";
-  if (const OrderedJson* given = body.find("chat_template_kwargs")) {
+                         const Tools& tools, const OrderedJson& messages) {
+  OrderedJson variables = {{"add_generation_prompt", true}};
+  if (body.find("chat_template_kwargs")) {
     Parameters extra = body.object("chat_template_kwargs");
     for (const char* name : {"messages", "tools"}) extra.only(name, "null");
-    const std::string_view object = member_text(text, "chat_template_kwargs");
-    if (!given->empty()) append_item(variables, object.substr(1, object.size() - 2));
+    for (const auto& [name, value] : member_texts(member_text(text, "chat_template_kwargs")))
+      variables[name] = verbatim_json(value);
   }
-  append_item(variables, R"("messages":)" + messages);
-  if (!tools.names.empty())
-    append_item(variables, fmt::format(R"("tools":{})", member_text(text, "tools")));
+  variables["messages"] = messages;
+  if (!tools.names.empty()) variables["tools"] = verbatim_json(member_text(text, "tools"));
   try {
-    return served.chat_template->render_json("{" + variables + "}");
+    return served.chat_template->render_json(json_text(variables));
   } catch (const Error& error) {
     throw body.error("messages", fmt::format("cannot be laid out: {}", error.what()));
   }
@@ -88,11 +86,10 @@ std::string lay_out_chat(Parameters& body, std::string_view text, const ServedMo
 
 /// What the template puts after the last message's text, which a mark at its end shows.
 std::string generation_prompt(Parameters& body, std::string_view text, const ServedModel& served,
-                              const Tools& tools, const std::string& messages) {
+                              const Tools& tools, OrderedJson messages) {
   const std::string mark = "SnellEndOfMessage";
-  OrderedJson marked = OrderedJson::parse(messages);
-  marked.back()["content"].get_ref<std::string&>() += mark;
-  const std::string prompt = lay_out_chat(body, text, served, tools, marked.dump());
+  messages.back()["content"].get_ref<std::string&>() += mark;
+  const std::string prompt = lay_out_chat(body, text, served, tools, messages);
   return prompt.substr(std::min(prompt.rfind(mark), prompt.size()));
 }
 
@@ -105,7 +102,7 @@ std::vector<int32_t> read_chat(Parameters& body, std::string_view text, const Se
   if (!served.chat_template) {
     throw body.error("messages", "needs a chat template, and the model has none");
   }
-  const std::string messages = read_messages(body, text, served.one_call_a_turn);
+  const OrderedJson messages = read_messages(body, text, served.one_call_a_turn);
   const std::string prompt = lay_out_chat(body, text, served, request.tools, messages);
   if (request.tools.format != ToolFormat::None) {
     request.thinking =

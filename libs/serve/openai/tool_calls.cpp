@@ -18,20 +18,18 @@ constexpr std::string_view thinking_end = "</think>";
 /// How the template lays out a message that has so many calls, of the tools "probe1", "probe2" and
 /// so on. Empty if it refuses to.
 std::string show_calls(const ChatTemplate& layout, int count) try {
-  std::string calls;
-  for (int number = 1; number <= count; number++) {
-    // Mistral's templates want an id of nine characters.
-    append_item(calls, fmt::format(R"({{"id": "call{0:05}", "type": "function", "function": )"
-                                   R"({{"name": "probe{0}", "arguments": {{"a": 1}}}}}})",
-                                   number));
-  }
-  return layout.render_json(R"({
+  OrderedJson chat = OrderedJson::parse(R"({
     "tools": [{"type": "function", "function": {"name": "probe", "description": "",
                                                 "parameters": {"type": "object"}}}],
-    "messages": [
-      {"role": "user", "content": "?"},
-      {"role": "assistant", "content": "", "tool_calls": [)" +
-                            calls + "]}]}");
+    "messages": [{"role": "user", "content": "?"}, {"role": "assistant", "content": ""}]})");
+  for (int number = 1; number <= count; number++) {
+    // Mistral's templates want an id of nine characters.
+    chat["messages"][1]["tool_calls"].push_back(
+        {{"id", fmt::format("call{:05}", number)},
+         {"type", "function"},
+         {"function", {{"name", fmt::format("probe{}", number)}, {"arguments", {{"a", 1}}}}}});
+  }
+  return layout.render_json(json_text(chat));
 } catch (const Error&) {
   return "";
 }

@@ -72,7 +72,12 @@ Inference parse_inference(std::string_view text, std::string_view data, const In
 }
 
 Response inference_response(const Upload& upload, const Inference& asked, const Buffers& results) {
-  std::string list, data;
+  OrderedJson head;
+  if (asked.id) head["id"] = *asked.id;
+  head["model_name"] = upload.name;
+  head["model_version"] = std::to_string(upload.version);
+  OrderedJson& list = head["outputs"] = OrderedJson::array();
+  std::string data;
   int64_t in_json = 0;
   bool has_binary = false;
   for (const auto& [name, binary] : asked.outputs) {
@@ -81,13 +86,9 @@ Response inference_response(const Upload& upload, const Inference& asked, const 
       throw HttpError(413, fmt::format("the outputs have over {} elements: ask for them in binary",
                                        most_json_elements));
     }
-    list +=
-        (list.empty() ? "" : ",") + write_tensor(name, results.at(name), binary ? &data : nullptr);
+    list.push_back(write_tensor(name, results.at(name), binary ? &data : nullptr));
   }
-  Response response{.body =
-                        fmt::format(R"({{{}"model_name":{},"model_version":"{}","outputs":[{}]}})",
-                                    asked.id ? R"("id":)" + json_text(*asked.id) + "," : "",
-                                    json_text(upload.name), upload.version, list)};
+  Response response{.body = json_text(head)};
   if (!has_binary) return response;
   response.content_type = "application/octet-stream";
   response.headers.emplace_back(json_length_header, std::to_string(response.body.size()));

@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <cmath>
 #include <cstring>
 
 #include "snell/error.hpp"
@@ -106,22 +105,13 @@ Buffer read_tensor(const json& entry, std::string_view& data) {
   return tensor;
 }
 
-/// JSON has no NaN and no infinities. They are spelled as Python spells them.
-std::string float_text(DType type, double value) {
-  if (std::isnan(value)) return "NaN";
-  if (std::isinf(value)) return value < 0 ? "-Infinity" : "Infinity";
-  const std::string text =
-      type == DType::F64 ? fmt::format("{}", value) : fmt::format("{}", static_cast<float>(value));
-  return text.find_first_of(".e") == text.npos ? text + ".0" : text;
-}
-
-std::string integer_text(DType type, const char* element) {
-  if (type == DType::Bool) return *element ? "true" : "false";
+OrderedJson integer_json(DType type, const char* element) {
+  if (type == DType::Bool) return *element != 0;
   uint64_t bits = 0;
   std::memcpy(&bits, element, size_of(type));
   const size_t spare = 64 - 8 * size_of(type);
-  return is_signed(type) ? std::to_string(static_cast<int64_t>(bits << spare) >> spare)
-                         : std::to_string(bits);
+  if (is_signed(type)) return static_cast<int64_t>(bits << spare) >> spare;
+  return bits;
 }
 
 }  // namespace
@@ -169,30 +159,30 @@ Buffers read_tensors(const json& list, std::string_view data) {
   return tensors;
 }
 
-std::string write_tensor(const std::string& name, const Buffer& tensor, std::string* data) {
+OrderedJson write_tensor(const std::string& name, const Buffer& tensor, std::string* data) {
   const DType type = tensor.dtype();
   const auto* bytes = static_cast<const char*>(tensor.data());
-  std::string text = fmt::format(R"({{"name":{},"datatype":"{}","shape":{},)", json_text(name),
-                                 datatype_of(type), json_text(tensor.shape()));
+  OrderedJson entry = {{"name", name}, {"datatype", datatype_of(type)}, {"shape", tensor.shape()}};
   if (data) {
     data->append(bytes, tensor.bytes());
-    return text + fmt::format(R"("parameters":{{"binary_data_size":{}}}}})", tensor.bytes());
+    entry["parameters"] = {{"binary_data_size", tensor.bytes()}};
+    return entry;
   }
-  text += R"("data":[)";
+  OrderedJson& elements = entry["data"] = OrderedJson::array();
   const std::vector<double> reals = is_float(type) ? tensor.to_doubles() : std::vector<double>();
   for (int64_t i = 0, count = tensor.numel(); i < count; i++) {
-    if (i > 0) text += ',';
-    text +=
-        is_float(type) ? float_text(type, reals[i]) : integer_text(type, bytes + i * size_of(type));
+    elements.push_back(!is_float(type)      ? integer_json(type, bytes + i * size_of(type))
+                       : type == DType::F64 ? json_number(reals[i])
+                                            : json_number(static_cast<float>(reals[i])));
   }
-  return text + "]}";
+  return entry;
 }
 
 TensorMessage binary_message(const Buffers& tensors) {
   TensorMessage message;
   json& list = message.head["tensors"] = json::array();
   for (const auto& [name, tensor] : tensors)
-    list.push_back(json::parse(write_tensor(name, tensor, &message.data)));
+    list.push_back(json(write_tensor(name, tensor, &message.data)));
   return message;
 }
 

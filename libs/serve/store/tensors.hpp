@@ -26,8 +26,8 @@ void allow_parameter(const nlohmann::json& object, std::string_view known);
 
 /// The list is untrusted, so a tensor is allocated only after checking that all its data is there.
 Buffers read_tensors(const nlohmann::json& list, std::string_view data);
-/// The tensor's entry in a list, as JSON. With `data`, its elements are appended there.
-std::string write_tensor(const std::string& name, const Buffer& tensor, std::string* data);
+/// The tensor's entry in a list. With `data`, its elements are appended there.
+OrderedJson write_tensor(const std::string& name, const Buffer& tensor, std::string* data);
 /// {"tensors": […]}
 TensorMessage binary_message(const Buffers& tensors);
 

@@ -4,6 +4,7 @@
 #include <optional>
 #include <set>
 
+#include "formats/json.hpp"
 #include "jinja/builtins.hpp"
 #include "jinja/json.hpp"
 #include "jinja/operators.hpp"
@@ -48,7 +49,8 @@ std::optional<Number> parse_number(In value, auto... base) {
 Value tojson(In value, Args args) {
   const auto [ensure_ascii, indent, separators, sort_keys] =
       args.bind("ensure_ascii", "indent", "separators", "sort_keys");
-  JsonStyle style{.ensure_ascii = ensure_ascii.truth(), .sort_keys = sort_keys.truth()};
+  JsonStyle style{
+      .item_separator = ", ", .key_separator = ": ", .ensure_ascii = ensure_ascii.truth()};
   if (indent.is_given()) {
     style.indent = indent_from(indent);
     style.item_separator = ',';
@@ -57,7 +59,7 @@ Value tojson(In value, Args args) {
     style.item_separator = get_item(separators, 0).string();
     style.key_separator = get_item(separators, 1).string();
   }
-  return to_json(value, style);
+  return to_json(value, style, sort_keys.truth());
 }
 
 Value indent(In value, Args args) {

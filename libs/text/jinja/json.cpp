@@ -1,10 +1,10 @@
 #include "jinja/json.hpp"
 
-#include <nlohmann/json.hpp>
+#include <cmath>
 
+#include "formats/json.hpp"
 #include "jinja/operators.hpp"
 #include "jinja/printing.hpp"
-#include "unicode.hpp"
 
 namespace snell::jinja {
 namespace {
@@ -61,88 +61,37 @@ class Builder {
   std::vector<List> open_ = std::vector<List>(1);
 };
 
-class Writer {
- public:
-  explicit Writer(const JsonStyle& style) : style_(style) {}
-
-  void write(const Value& value) {
-    if (value.is<std::string>()) {
-      write_string(value.string());
-    } else if (value.is<List>()) {
-      write_all('[', ']', value.list(), [&](const Value& item) { write(item); });
-    } else if (value.is<Dict>()) {
-      write_dict(value.dict().entries());
-    } else {
-      output += scalar(value);
-    }
+OrderedJson scalar_json(const Value& value) {
+  if (value.is<None>()) return nullptr;
+  if (value.is<bool>()) return value.truth();
+  if (!value.defined().is_number() && !value.is<LongInteger>()) {
+    fail("a {} cannot be written as JSON", value.type_name());
   }
+  if (value.is<double>() && !std::isfinite(value.number())) return json_number(value.number());
+  // nlohmann-json's digits and exponents are not always Python's.
+  return verbatim_json(repr(value));
+}
 
-  std::string output;
-
- private:
-  static std::string scalar(const Value& value) {
-    if (value.is<None>()) return "null";
-    if (value.is<bool>()) return value.truth() ? "true" : "false";
-    if (value.is<LongInteger>()) return repr(value);
-    if (!value.defined().is_number()) fail("a {} cannot be written as JSON", value.type_name());
-    const std::string number = repr(value);
-    if (number.ends_with("inf")) return value.number() < 0 ? "-Infinity" : "Infinity";
-    return number == "nan" ? "NaN" : number;
+OrderedJson document_of(const Value& value, bool sort_keys) {
+  check_time();
+  if (value.is<std::string>()) return value.string();
+  if (value.is<List>()) {
+    OrderedJson::array_t items;
+    for (const Value& item : value.list()) items.push_back(document_of(item, sort_keys));
+    return items;
   }
-
-  void write_string(std::string_view string) {
-    constexpr std::u32string_view special = U"\"\\\b\f\n\r\t";
-    constexpr std::string_view escaped = "\"\\bfnrt";
-    output += '"';
-    for (const uint32_t character : text::to_utf32(string)) {
-      if (const size_t index = special.find(character); index != special.npos) {
-        output += {'\\', escaped[index]};
-      } else if (character >= 0x20 && (character < 0x7F || !style_.ensure_ascii)) {
-        text::append_character(output, character);
-      } else if (character < 0x10000) {
-        output += fmt::format("\\u{:04x}", character);
-      } else {
-        const uint32_t bits = character - 0x10000;
-        output += fmt::format("\\u{:x}\\u{:x}", 0xD800 + (bits >> 10), 0xDC00 + (bits & 0x3FF));
-      }
-    }
-    output += '"';
+  if (!value.is<Dict>()) return scalar_json(value);
+  std::vector<Dict::Entry> entries = value.dict().entries();
+  if (sort_keys) std::ranges::stable_sort(entries, less, &Dict::Entry::first);
+  // Members are appended without a search, since Python writes both of the keys 1 and '1'.
+  OrderedJson::object_t members;
+  members.reserve(entries.size());
+  for (const auto& [key, member] : entries) {
+    members.emplace_back(key.is<std::string>() ? key.string() : json_text(scalar_json(key)),
+                         document_of(member, sort_keys));
   }
-
-  void write_dict(std::vector<Dict::Entry> entries) {
-    if (style_.sort_keys) std::ranges::stable_sort(entries, less, &Dict::Entry::first);
-    write_all('{', '}', entries, [&](const Dict::Entry& entry) {
-      const auto& [key, value] = entry;
-      write_string(key.is<std::string>() ? key.string() : scalar(key));
-      output += style_.key_separator;
-      write(value);
-    });
-  }
-
-  void write_all(char open, char close, const auto& parts, const auto& write_part) {
-    output += open;
-    ++depth_;
-    for (size_t i = 0; i < parts.size(); ++i) {
-      if (i > 0) output += style_.item_separator;
-      break_line();
-      write_part(parts[i]);
-      check_size(output.size());
-    }
-    --depth_;
-    if (!parts.empty()) break_line();
-    output += close;
-  }
-
-  void break_line() {
-    if (!style_.indent) return;
-    check_size(output.size() + depth_ * style_.indent->size());
-    output += '\n';
-    for (size_t level = 0; level < depth_; ++level) output += *style_.indent;
-  }
-
-  const JsonStyle& style_;
-  size_t depth_ = 0;
-};
+  return members;
+}
 
 }  // namespace
 
@@ -152,10 +101,9 @@ Value parse_json(std::string_view source) {
   return builder.result();
 }
 
-std::string to_json(const Value& value, const JsonStyle& style) {
-  Writer writer(style);
-  writer.write(value);
-  return std::move(writer.output);
+std::string to_json(const Value& value, JsonStyle style, bool sort_keys) {
+  style.check_size = [](size_t bytes) { check_size(bytes); };
+  return json_text(document_of(value, sort_keys), style);
 }
 
 }  // namespace snell::jinja

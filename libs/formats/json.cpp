@@ -1,0 +1,89 @@
+#include "json.hpp"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+namespace snell {
+namespace {
+
+/// nlohmann-json writes every string and number. This adds what it lacks: the choice of separators,
+/// and verbatim text.
+class JsonWriter {
+ public:
+  explicit JsonWriter(const JsonStyle& style) : style_(style) {}
+
+  void write(const OrderedJson& value) {
+    if (value.is_binary()) {
+      text.append(value.get_binary().begin(), value.get_binary().end());
+    } else if (value.is_primitive() || value.empty() || is_plain_list(value)) {
+      text += value.dump(-1, ' ', style_.ensure_ascii, OrderedJson::error_handler_t::replace);
+    } else {
+      write_parts(value);
+    }
+    style_.check_size(text.size());
+  }
+
+  std::string text;
+
+ private:
+  /// One call for a whole tensor is several times faster than one for each element.
+  bool is_plain_list(const OrderedJson& value) const {
+    return value.is_array() && !style_.indent && style_.item_separator == "," &&
+           std::all_of(value.begin(), value.end(), std::mem_fn(&OrderedJson::is_number));
+  }
+
+  void write_parts(const OrderedJson& value) {
+    text += value.is_object() ? '{' : '[';
+    ++depth_;
+    for (auto part = value.begin(); part != value.end(); ++part) {
+      if (part != value.begin()) text += style_.item_separator;
+      break_line();
+      if (value.is_object()) {
+        write(part.key());
+        text += style_.key_separator;
+      }
+      write(*part);
+    }
+    --depth_;
+    break_line();
+    text += value.is_object() ? '}' : ']';
+  }
+
+  void break_line() {
+    if (!style_.indent) return;
+    style_.check_size(text.size() + depth_ * style_.indent->size());
+    text += '\n';
+    for (size_t level = 0; level < depth_; ++level) text += *style_.indent;
+  }
+
+  const JsonStyle& style_;
+  size_t depth_ = 0;
+};
+
+}  // namespace
+
+// JSON text has no binary values, so that kind is free to mark text that is written already.
+OrderedJson verbatim_json(std::string_view text) {
+  return OrderedJson::binary(std::vector<uint8_t>(text.begin(), text.end()));
+}
+
+OrderedJson json_number(double number) {
+  if (std::isfinite(number)) return number;
+  return verbatim_json(std::isnan(number) ? "NaN" : number < 0 ? "-Infinity" : "Infinity");
+}
+
+OrderedJson json_number(float number) {
+  char digits[32];
+  double shortest = number;
+  std::from_chars(digits, std::to_chars(digits, std::end(digits), number).ptr, shortest);
+  return json_number(shortest);
+}
+
+std::string json_text(const OrderedJson& value, const JsonStyle& style) {
+  JsonWriter writer(style);
+  writer.write(value);
+  return std::move(writer.text);
+}
+
+}  // namespace snell
