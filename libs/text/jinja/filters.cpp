@@ -217,7 +217,7 @@ Value unique(In value, Args args) {
           const auto [key, is_new] =
               seen.insert(identity_of(key_of(*item, attribute, case_sensitive)));
           if (!is_new) continue;
-          check_held(2 * sizeof *key + key->size());
+          check_held(2 * sizeof(Value) + key->size());
           break;
         }
         return item;
