@@ -120,33 +120,34 @@ Bytes range_of(const Bits& x) {
   return {.flips = static_cast<uint32_t>(-least) * 0x01010101, .least = least, .most = end - 1};
 }
 
-/// Sorts a block's elements by where their lowest loaded bits lie: first come four that are `pitch`
-/// bits apart, then those at the same place in the other words of one wide load, and then those at
-/// other places in the same words. Returns the new position of element `within`.
-Expr sort_elements(std::vector<Bits>& elements, const Expr& within, int pitch, int load_bits) {
-  std::vector<std::array<int64_t, 5>> keys;
+/// Sorts a block's elements by where their lowest loaded bits lie: those that are `pitch` bits
+/// apart come together, through all the words, so that one wide load serves neighbours. Returns the
+/// new position of element `within`. If that is not an expression, the elements keep their order.
+Expr sort_elements(std::vector<Bits>& elements, const Expr& within, int pitch) {
+  const auto is_loaded = [](const Bit& bit) { return bit.param >= 0; };
+  std::set<std::tuple<int64_t, int64_t, size_t>> order;
   for (const Bits& bits : elements) {
-    const auto is_loaded = [](const Bit& bit) { return bit.param >= 0; };
     const int64_t at = offset_of(std::ranges::max(bits, {}, is_loaded).address);
-    keys.push_back({at / load_bits, at % 32 / (4 * pitch), at % pitch, at, std::ssize(keys)});
+    order.emplace(at % pitch, at, order.size());
   }
-  std::ranges::sort(keys);
-  Bits places(keys.size());
-  for (size_t i = 0; i < keys.size(); i++) places[keys[i].back()] = {0, false, i};
+  Bits places(elements.size());
+  std::vector<Bits> sorted;
+  for (const size_t i : std::views::elements<2>(order)) {
+    places[i] = {.param = 0, .address = sorted.size()};
+    sorted.push_back(elements[i]);
+  }
   const Bit place = bit_along(within, places);
-  if (place.param == Bit::unknown) return within;
-  const std::vector<Bits> unsorted = elements;
-  for (size_t i = 0; i < keys.size(); i++) elements[i] = unsorted[keys[i].back()];
-  return place.address;
+  if (is_loaded(place)) elements = sorted;
+  return is_loaded(place) ? place.address : within;
 }
 
 Term shifted(Op op, const Term& x, const Expr& count) {
-  return count.max() <= 0 ? x : map(op, {x, cast(x->type, index_term(max(count, 0)))});
+  return count == 0 ? x : map(op, {x, cast(x->type, index_term(count))});
 }
 
-/// As `as_bytes`, for loaded bits. A word's four integers are `pitch` bits apart.
+/// As `as_bytes`, for loaded bits. Each integer takes `pitch` bits of a word, which is 8 or 4.
 std::optional<Bytes> loaded_fields(const Term& term, const Expr& within, const Expr& word,
-                                   int pitch, const Derivation& derivation) {
+                                   int pitch, const Kernel& kernel) {
   std::unordered_map<Hash, Bits> known;
   std::vector<Bits> elements;
   Bytes bytes;
@@ -157,31 +158,30 @@ std::optional<Bytes> loaded_fields(const Term& term, const Expr& within, const E
     if (own.least != bytes.least || own.most != bytes.most || (own.most - own.least) >> pitch != 0)
       return std::nullopt;
   }
-  const Target& target = derivation.target;
-  const int load_bits = target.lanes_are_threads ? 8 * target.access_bytes : 32 * target.lanes;
-  bytes.position = sort_elements(elements, within, pitch, load_bits);
+  bytes.position = sort_elements(elements, within, pitch);
   // Bits that come from the same word by the same shift share a mask.
   std::map<Hash, std::pair<Term, uint32_t>> fields;
-  for (int to = 0; to < 4 * pitch; to++) {
+  for (int to = 0; to < 32; to++) {
     if ((bytes.most - bytes.least) >> to % pitch == 0) continue;
     Bits column;
-    for (size_t i = to / pitch; i < elements.size(); i += 4)
+    for (size_t i = to / pitch; i < elements.size(); i += 32 / pitch)
       column.push_back(bit_at(elements[i], to % pitch));
     const Bit bit = bit_along(word, column);
     if (bit.param == Bit::unknown) return std::nullopt;
     bytes.flips ^= uint32_t{bit.inverted} << to;
     if (bit.param == Bit::constant) continue;
-    const Param& param = derivation.kernel.params[bit.param];
+    const Param& param = kernel.params[bit.param];
     if (known_divisor(numel(param.shape)) * size_of(param.type) % 4 != 0) return std::nullopt;
     const int size = size_of(param.type) == 8 ? 64 : 32;
     const Term loaded = load(bit.param, size == 64 ? DType::U64 : DType::U32, {bit.address / size});
-    const Term right = cast(DType::U32, shifted(Op::ShiftRight, loaded, bit.address % size - to));
-    const Term field = shifted(Op::ShiftLeft, right, to - bit.address % size);
+    const Expr right = bit.address % size - to;
+    const int64_t left = std::max<int64_t>(-right.min(), 0);
+    const Term field = shifted(
+        Op::ShiftLeft, cast(DType::U32, shifted(Op::ShiftRight, loaded, right + left)), left);
     fields[field->hash] = {field, fields[field->hash].second | 1u << to};
   }
   for (const auto& [field, mask] : std::views::values(fields)) {
-    const bool is_whole = std::popcount(mask) == 4 * pitch;
-    const Term masked = is_whole ? field : map(Op::And, {field, number(DType::U32, mask)});
+    const Term masked = mask == ~0u ? field : map(Op::And, {field, number(DType::U32, mask)});
     bytes.word = bytes.word ? map(Op::Or, {bytes.word, masked}) : masked;
   }
   return bytes.word ? std::optional(bytes) : std::nullopt;
@@ -195,16 +195,18 @@ std::optional<Bytes> as_bytes(const Term& term, const Expr& within, const Expr& 
   const Bits bits = bits_of(term, known);
   const Atom* entry = as_atom(bits[0].address / 8);
   if (!entry || entry->kind != Atom::Kind::Loaded || entry->a != 16)
-    return loaded_fields(term, within, word, 8, derivation);
+    return loaded_fields(term, within, word, 8, derivation.kernel);
   // The integer is the low bits of a table's entry.
-  const Bytes range = range_of(bits);
-  const int64_t mask = range.most - range.least;
+  Bytes bytes = range_of(bits);
+  const int64_t mask = bytes.most - bytes.least;
   for (int j = 0; mask >> j != 0; j++) {
     if (j == 8 || bits[j] != Bit{bits[0].param, false, bits[0].address / 8 * 8 + j})
       return std::nullopt;
   }
   const bool in_halves = derivation.target.dots.looks_up_halves && mask < 128;
-  const auto entries = loaded_fields(term_of(*entry), within, word, in_halves ? 4 : 8, derivation);
+  const Expr run = extent_of(word) / (in_halves ? 2 : 1);
+  const auto entries =
+      loaded_fields(term_of(*entry), within, word % run, in_halves ? 4 : 8, derivation.kernel);
   if (!entries || entries->flips != 0 || entries->least < 0 || entries->most > 15)
     return std::nullopt;
   const auto table = [&](int half) {
@@ -213,7 +215,11 @@ std::optional<Bytes> as_bytes(const Term& term, const Expr& within, const Expr& 
   };
   const Term found =
       map(in_halves ? Op::LookupHalves : Op::Lookup, {table(0), table(1), entries->word});
-  return Bytes{cast(DType::U32, found), range.flips, range.least, range.most, entries->position};
+  bytes.word = cast(DType::U32, shifted(Op::ShiftRight, found, word / run * 32));
+  // A lookup of eight entries gives two words, which are `run` words apart in the block.
+  const Expr& at = entries->position;
+  bytes.position = in_halves ? (at / 4 % 2 * run + at / 8) * 4 + at % 4 : at;
+  return bytes;
 }
 
 }  // namespace snell
