@@ -37,7 +37,7 @@ Bit choose(const Bit& c, Bit a, Bit b) {
 
 Bit operator^(const Bit& a, const Bit& b) { return choose(a, ~b, b); }
 
-/// Bit `j` of a shift. Its count may vary, if that only moves along consecutive loaded bits.
+/// Bit `j` of a shift. The count may vary, if all the bits that it can pick lie in a row in memory.
 Bit shifted_bit(const Term& shift, const Bits& x, const Bits& count, int j) {
   if (count.size() > 7 || count.back() != Bit()) return {Bit::unknown};
   int most = 0;
@@ -70,6 +70,7 @@ Bit bit_of(const Term& term, const std::vector<Bits>& x, int j, Bit& carry) {
   if (op == Op::Xor) return a ^ b;
   if (op == Op::Add) return a ^ b ^ std::exchange(carry, choose(a ^ b, carry, a));
   if (op == Op::ShiftLeft || op == Op::ShiftRight) return shifted_bit(term, x[0], x[1], j);
+  // Only powers of two are followed. A term that is not a literal has the value 0.
   const bool swapped = op == Op::Mul && term->operands[0]->kind == Kind::Literal;
   const int64_t factor = (swapped ? term->operands[0] : term->operands.back())->value.bits;
   const int power = std::countr_zero<uint64_t>(factor);
@@ -80,6 +81,7 @@ Bit bit_of(const Term& term, const std::vector<Bits>& x, int j, Bit& carry) {
   return {Bit::unknown};
 }
 
+/// The bits of a term, without needless copies of the sign. `known` holds earlier results.
 Bits bits_of(const Term& term, std::unordered_map<Hash, Bits>& known) {
   if (is_float(term->type)) return {{Bit::unknown}};
   if (known.contains(term->hash)) return known[term->hash];
@@ -170,14 +172,16 @@ std::optional<Bytes> loaded_fields(const Term& term, const Expr& within, const E
     if (bit.param == Bit::unknown) return std::nullopt;
     bytes.flips ^= uint32_t{bit.inverted} << to;
     if (bit.param == Bit::constant) continue;
+    // A word may hold more than this block, but must not reach past the end of the parameter.
     const Param& param = kernel.params[bit.param];
     if (known_divisor(numel(param.shape)) * size_of(param.type) % 4 != 0) return std::nullopt;
     const int size = size_of(param.type) == 8 ? 64 : 32;
     const Term loaded = load(bit.param, size == 64 ? DType::U64 : DType::U32, {bit.address / size});
+    // Only the shift to the right may vary from word to word.
     const Expr right = bit.address % size - to;
     const int64_t left = std::max<int64_t>(-right.min(), 0);
-    const Term field = shifted(
-        Op::ShiftLeft, cast(DType::U32, shifted(Op::ShiftRight, loaded, right + left)), left);
+    const Term lowered = cast(DType::U32, shifted(Op::ShiftRight, loaded, right + left));
+    const Term field = shifted(Op::ShiftLeft, lowered, left);
     fields[field->hash] = {field, fields[field->hash].second | 1u << to};
   }
   for (const auto& [field, mask] : std::views::values(fields)) {
@@ -207,17 +211,16 @@ std::optional<Bytes> as_bytes(const Term& term, const Expr& within, const Expr& 
   const Expr run = extent_of(word) / (in_halves ? 2 : 1);
   const auto entries =
       loaded_fields(term_of(*entry), within, word % run, in_halves ? 4 : 8, derivation.kernel);
-  if (!entries || entries->flips != 0 || entries->least < 0 || entries->most > 15)
-    return std::nullopt;
+  if (!entries || entries->least < 0 || entries->most > 15) return std::nullopt;
   const auto table = [&](int half) {
     const Term masks = literal(DType::U64, {static_cast<int64_t>(mask * 0x0101010101010101u)});
     return map(Op::And, {load(bits[0].param, DType::U64, {half}), masks});
   };
-  const Term found =
-      map(in_halves ? Op::LookupHalves : Op::Lookup, {table(0), table(1), entries->word});
+  const Op op = in_halves ? Op::LookupHalves : Op::Lookup;
+  const Term found = map(op, {table(0), table(1), entries->value()});
   bytes.word = cast(DType::U32, shifted(Op::ShiftRight, found, word / run * 32));
   // A lookup of eight entries gives two words, which are `run` words apart in the block.
-  const Expr& at = entries->position;
+  const Expr at = entries->position;
   bytes.position = in_halves ? (at / 4 % 2 * run + at / 8) * 4 + at % 4 : at;
   return bytes;
 }

@@ -8,11 +8,13 @@ namespace snell {
 
 /// A block of integers from `least` to `most`, as words of four bytes.
 struct Bytes {
-  Term
-      word;  ///< A u32. Each byte is its integer minus `least`, once `flips` has inverted its bits.
-  uint32_t flips = 0;
+  Term word;
+  uint32_t flips = 0;  ///< Bits of `word` to invert. They are kept apart so that they can cancel.
   int64_t least = 0, most = 0;
   Expr position;  ///< Of element `within`, among the bytes of the block's words.
+
+  /// A u32 in which each byte is its integer minus `least`.
+  Term value() const { return flips == 0 ? word : map(Op::Xor, {word, number(DType::U32, flips)}); }
 };
 
 /// The integers `term` along the axis `within`, whose extent is a power of two, as words along the

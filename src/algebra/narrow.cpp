@@ -58,8 +58,8 @@ std::optional<Affine> as_affine(const Term& term, const Expr& within,
     return std::nullopt;
   }
   const auto holds = [&](int64_t x) { return to_double(term->type, fit(term->type, {x})) == x; };
-  return term->type == F32 || (is_plain && holds(bytes.least) && holds(bytes.most)) ? result
-                                                                                    : std::nullopt;
+  const bool is_exact = term->type == F32 || (is_plain && holds(bytes.least) && holds(bytes.most));
+  return is_exact ? result : std::nullopt;
 }
 
 class Narrower {
@@ -77,6 +77,7 @@ class Narrower {
       std::vector<Term> varying, fixed;
       for (const Term& part : factors(body))
         (depends_on(part, within) ? varying : fixed).push_back(part);
+      // Try each factor as the weight. Its bits are analysed last, since that takes the longest.
       for (size_t i = 0; varying.size() > 1 && i < varying.size(); i++) {
         std::vector<Term> others = varying;
         others.erase(others.begin() + static_cast<ptrdiff_t>(i));
@@ -100,10 +101,10 @@ class Narrower {
     auto& [bytes, scale, offset] = weight;
     // Flipping the top bit makes an unsigned byte a signed one that is less by 128.
     const bool as_signed = dots_.takes_signed && bytes.most - bytes.least > 127;
-    const uint32_t flips = bytes.flips ^ (as_signed ? 0x80808080 : 0);
+    if (as_signed) bytes.flips ^= 0x80808080;
     const double shift = bytes.least + (as_signed ? 128 : 0);
-    if (flips != 0) bytes.word = map(Op::Xor, {bytes.word, number(U32, flips)});
-    if (as_signed || in_shorts()) bytes.word = cast(I32, bytes.word, Op::Bitcast);
+    const Term four =
+        as_signed || in_shorts() ? cast(I32, bytes.value(), Op::Bitcast) : bytes.value();
     if (offset && shift != 0) offset = plus(offset, times(scale, number(F32, shift)));
 
     std::vector<Expr> axes = x->axes;
@@ -117,11 +118,11 @@ class Narrower {
     Term whole;
     if (in_shorts())
       whole = fold(Op::Add, word,
-                   map(Op::Dot, {bytes.word, load(first + 2, U64, {at * extent_of(word) + word})}));
+                   map(Op::Dot, {four, load(first + 2, U64, {at * extent_of(word) + word})}));
     for (int digit = 0; digit < dots_.digits && !in_shorts(); digit++) {
       const Term own = load(first + 2 + digit, I32, {at * extent_of(word) + word});
       whole = plus(whole ? times(whole, number(I32, 1 << digit_bits)) : nullptr,
-                   fold(Op::Add, word, map(Op::Dot, {own, bytes.word})));
+                   fold(Op::Add, word, map(Op::Dot, {own, four})));
     }
     const Term products = times(load(first, F32, {at}), cast(F32, whole));
     const Term total = load(first + 1, F32, {at});
