@@ -35,13 +35,13 @@ struct Column {
   }
 };
 
-bool loads_small_integers(const Term& term) {
-  bool found = false;
-  walk(term, [&](const Term& t) {
-    found |= t->kind == Kind::Load && is_integer(t->type) && size_of(t->type) == 1;
-    return !found;
+/// Whether the term may be a quantised weight, which can be packed in words of any size.
+bool converts_loaded_integers(const Term& term) {
+  const auto is_load = [](const Term& t) { return t->kind == Kind::Load && is_integer(t->type); };
+  return any_part(term, [&](const Term& t) {
+    return is_map(t, Op::Cast) && is_float(t->type) && is_integer(t->operands[0]->type) &&
+           any_part(t, is_load);
   });
-  return found;
 }
 
 /// Arithmetic on indices, whose divisions round down.
@@ -359,7 +359,7 @@ TermRunner::Fold& TermRunner::fold_for(const Term& pick) {
   const std::vector<Term> parts =
       may_be_product && allowed_.levels > 0 ? factors(body) : std::vector<Term>();
   for (size_t i = 0; parts.size() > 1 && i < parts.size(); i++) {
-    if (!depends_on(parts[i], axis) || !loads_small_integers(parts[i])) continue;
+    if (!depends_on(parts[i], axis) || !converts_loaded_integers(parts[i])) continue;
     std::vector<Term> others = parts;
     others.erase(others.begin() + static_cast<ptrdiff_t>(i));
     fold.quantised.emplace_back(&fold.block.add(parts[i]),
