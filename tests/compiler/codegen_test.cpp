@@ -3,6 +3,7 @@
 
 #include "codegen/source.hpp"
 #include "devices.hpp"
+#include "random_schedules.hpp"
 #include "runtime/binaries.hpp"
 #include "snell/buffer.hpp"
 
@@ -16,7 +17,7 @@ float run(const Term& value, const std::vector<float>& x, const Digits& digits,
   const Nest nest(Form{{{DType::F32, {}}, {DType::F32, {std::ssize(x)}}},
                        {group({store(0, {0}, value, number(DType::Bool, 1))})}},
                   0);
-  const Source source = generate({{&nest, {digits}, {0, 1}}}, 2, backend.target());
+  const Source source = generate({part_with(nest, digits, backend.target())}, 2, backend.target());
   const Buffer result(DType::F32, {}, device);
   const Buffer input = Buffer(x, {std::ssize(x)}).to(device);
   const Call call{

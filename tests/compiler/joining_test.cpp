@@ -99,8 +99,8 @@ TEST(Joining, ManySmallJobsDoNotShareALaunchWithLargeOnes) {
   };
   const Nest few = copying(1 << 10), many = copying(1 << 24);
   const auto shares = [](const Nest& narrow, const Nest& wide) {
-    return can_share_launch({{&narrow, {{.lanes = 32}}}, {&wide, {{.warps = 8, .lanes = 32}}}},
-                            describe_cuda(h200()));
+    const Target target = describe_cuda(h200());
+    return can_share_launch({part_with(narrow, {.lanes = 32}, target), part_with(wide, {.warps = 8, .lanes = 32}, target)}, target);
   };
   EXPECT_TRUE(shares(few, many));
   EXPECT_FALSE(shares(many, few));

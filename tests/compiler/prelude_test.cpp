@@ -81,8 +81,14 @@ Buffers run_scheduled(const Graph& graph, const Device& device, const Digits& di
     all.slots.insert(all.slots.end(), step.slots.begin(), step.slots.end());
   }
   plan.steps = {all};
-  const Candidate candidate(all.kernels.size(), Choice{0, {{digits}}});
-  const Draft draft = Space(backend.target()).draft(all, candidate);
+  Space space(backend.target());
+  Candidate candidate;
+  for (const auto& kernel : all.kernels) {
+    Schedule schedule(Nest(space.form(*kernel, {}), 0));
+    schedule[0] = digits;
+    candidate.push_back({0, {schedule}});
+  }
+  const Draft draft = space.draft(all, candidate);
   const Routine routine = draft.load(backend, get_binaries(backend, {draft.launches[0].text}));
   return Executable(std::move(plan), device, {{all.hash, routine}}).run(inputs, {});
 }

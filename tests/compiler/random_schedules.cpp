@@ -43,6 +43,12 @@ std::string why_missing(const std::string& kind) {
                                     : "this CPU lacks " + kind;
 }
 
+Part part_with(const Nest& nest, const Digits& digits, const Target& target) {
+  Schedule schedule(nest);
+  schedule[0] = digits;
+  return {lower(nest, schedule, target), {0, 1}};
+}
+
 void expect_nvrtc_builds(const std::vector<std::string>& sources, const CudaHardware& hardware) {
   std::optional<Nvrtc> nvrtc;
   try {

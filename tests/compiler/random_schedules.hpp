@@ -15,6 +15,10 @@ std::vector<uint64_t> test_seeds(uint64_t count);
 std::vector<snell::Device> devices_of_kind(const std::string& kind);
 std::string why_missing(const std::string& kind);
 
+/// A part for a nest of one axis, with these digits and parameters 0 and 1.
+snell::Part part_with(const snell::Nest& nest, const snell::Digits& digits,
+                      const snell::Target& target);
+
 /// Skips the test if there is no NVRTC.
 void expect_nvrtc_builds(const std::vector<std::string>& sources,
                          const snell::CudaHardware& hardware);

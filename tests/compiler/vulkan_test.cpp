@@ -93,8 +93,8 @@ TEST_F(Vulkan, PartsWithBarriersShareALaunchOnlyIfTheyHaveAllItsThreads) {
                        {group({store(0, {0}, total, number(DType::Bool, 1))})}},
                   0);
   const auto shares = [&](int warps, int others) {
-    return can_share_launch({{&nest, {{.warps = warps}}}, {&nest, {{.warps = others}}}},
-                            device.backend()->target());
+    const Target& target = device.backend()->target();
+    return can_share_launch({part_with(nest, {.warps = warps}, target), part_with(nest, {.warps = others}, target)}, target);
   };
   EXPECT_TRUE(shares(4, 4));
   EXPECT_TRUE(shares(4, 1));

@@ -185,7 +185,10 @@ FUNCTION simd<f32> op_log2(simd<f32> x) { return log2_series(x); }
 FUNCTION simd<f32> op_tanh(simd<f32> x) {
   const simd<f32> z = x * x;
   const simd<f32> series = -0.333333333f + z * (0.133333333f + z * (-0.0539682540f + z * (0.0218694885f + z * (-0.00886323553f + z * 0.00359212804f))));
-  return z < 0.16f ? x * (1 + z * series) : 1 - 2 / (quick_exp2(x * 2.88539008f) + 1);
+  // For a negative x the quotient would be near 2, and its rounding larger.
+  const simd<u32> sign = bitcast<simd<u32>>(x) & 0x80000000;
+  const simd<f32> size = 1 - 2 / (quick_exp2(bitcast<simd<f32>>(bitcast<simd<u32>>(x) ^ sign) * 2.88539008f) + 1);
+  return z < 0.16f ? x * (1 + z * series) : bitcast<simd<f32>>(bitcast<simd<u32>>(size) | sign);
 }
 
 // What has no form of its own for registers is left to the compiler, a lane at a time.
