@@ -23,7 +23,17 @@ def needs_two(x):
     return x + 1
 
 
+def changes_a_copy(x):
+    y = x * 2
+    y.T.contiguous().add_(1)
+    return y
+
+
 BRANCHES = {
+    "same size": lambda x: x if x.is_same_size(x.sum(0, True)) else x * 2,
+    "contiguous": lambda x: x if x.T.is_contiguous() else x * 2,
+    "answer as a number": lambda x: x * torch.is_same_size(x, x[:1]),
+    "copy": changes_a_copy,
     "greater": lambda x: x - x.mean(0) if x.size(0) > 1 else x,
     "equal": lambda x: x if x.shape[:1] == (1,) else x * 2,
     "truth": lambda x: x * 2 if x.size(0) - 1 else x,
@@ -65,6 +75,25 @@ def test_a_size_of_one_runs_if_its_branch_makes_no_difference(exported):
     run = exported(function, randn(4, 3), [Dim("batch"), Dim("length")])
     for x in (randn(1, 5), randn(5, 1), randn(1, 1)):
         torch.testing.assert_close(run(x), function(x))
+
+
+def test_a_size_of_one_runs_if_a_question_about_it_makes_no_difference(exported):
+    def function(x):
+        last = x[:, -1]
+        last = last if last.is_contiguous() else last.contiguous()
+        return (x * x.dim()).T.contiguous().add_(last) if x.is_contiguous() else -x
+
+    run, x = exported(function, randn(4, 3), [Dim("batch"), Dim("length")]), randn(1, 5)
+    torch.testing.assert_close(run(x), function(x))
+
+
+def test_an_answer_that_changes_for_only_some_other_sizes_is_not_missed(exported):
+    def function(x):
+        return x if x.is_same_size(x.new_empty(1, 7)) else x * 2
+
+    run = exported(function, randn(4, 3), [Dim("batch"), Dim("length")])
+    with pytest.raises(snell.Error, match="is 1, under its least value"):
+        run(randn(1, 7))
 
 
 def test_a_branch_that_only_a_size_of_one_reaches_is_not_missed(exported):

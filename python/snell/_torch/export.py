@@ -102,7 +102,7 @@ def _trace(
         with torch.no_grad(), tracing_for_snell():
             return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
 
-    trace = Trace(export)
+    trace = Trace(module, export)
     with torch.no_grad(), tracing_for_snell():
         defaults = torch.export.default_decompositions().materialize()
         composites = {op: function for op, function in defaults.items() if op._can_decompose()}  # type: ignore[attr-defined]

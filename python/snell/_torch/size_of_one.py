@@ -5,7 +5,7 @@ of one is too useful to refuse, so 1 is allowed where the model would run the sa
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import combinations, product
 from typing import Any
@@ -23,13 +23,13 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from snell._torch import nodes
 from snell._torch.bounds import always_holds
 from snell._torch.nodes import example
+from snell._torch.questions import TRACERS, Question, Questions
 from snell._torch.sizes import expression
 
 aten = torch.ops.aten
 Substitute = Callable[[sympy.Basic], sympy.Basic]
+Sizes = Mapping[sympy.Symbol, sympy.Integer]
 
-#: The modules that trace a model. Their branches on sizes choose strides and shapes, not values.
-TRACERS = ("torch._", "torch.fx.", "torch.export.", "torch.utils.", "snell.")
 COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 #: Ops that change nothing if their result has their operand's shape.
 RESHAPES = (aten.alias, aten.contiguous, aten.expand, aten.reshape, aten.slice, aten.view)
@@ -72,11 +72,17 @@ class Trace:
     """A model's ops as it calls them, before any decomposition, and the conditions for that."""
 
     def __init__(
-        self, export: Callable[[], ExportedProgram], at_one: Substitute | None = None
+        self,
+        module: torch.nn.Module,
+        export: Callable[[], ExportedProgram],
+        at_one: Substitute | None = None,
+        ones: Sequence[sympy.Symbol] = (),
     ) -> None:
-        self.export = export
-        with _recording_conditions(at_one) as self.conditions:
+        self.module, self.export, self.ones = module, export, ones
+        questions = Questions(ones)
+        with _recording_conditions(at_one) as self.conditions, questions.inside(module):
             self.program = export()
+        self.questions = questions.asked
 
 
 def allow_size_of_one(
@@ -90,7 +96,12 @@ def allow_size_of_one(
 
     def ops_accept(ones: list[sympy.Symbol]) -> bool:
         sizes = hints | dict.fromkeys(ones, sympy.S.One)
-        return _holds_at(trace.program.graph_module, sizes) and _holds_at(decomposed, sizes)
+        written = trace.program.graph_module
+        return (
+            _holds_at(written, sizes)
+            and _holds_at(decomposed, sizes)
+            and _overwritten(written, sizes) == _overwritten(written, hints)
+        )
 
     accepted: list[sympy.Symbol] = []
     branching: list[sympy.Symbol] = []
@@ -106,7 +117,7 @@ def allow_size_of_one(
             branching.append(symbol)
     harmless: list[sympy.Symbol] = []
     for symbol in branching[:MOST_BRANCHING_SIZES]:
-        groups = (g for count in range(len(harmless) + 1) for g in combinations(harmless, count))
+        groups = _subsets(harmless)
         if all(_runs_the_same_ops(trace, environment, [*group, symbol]) for group in groups):
             harmless.append(symbol)
     for symbol in harmless:
@@ -123,14 +134,32 @@ def _conditions_hold(trace: Trace, environment: ShapeEnv, ones: list[sympy.Symbo
         always_holds(_at_one(environment, ones)(each), environment.var_to_range)
         for each in map(environment.replace, trace.conditions)
         if each.free_symbols & set(ones)
-    )
+    ) and all(_answer_holds(each, trace, environment, ones) for each in trace.questions)
+
+
+def _answer_holds(
+    question: Question, trace: Trace, environment: ShapeEnv, ones: list[sympy.Symbol]
+) -> bool:
+    """Whether the trace was given the answer for these sizes at 1, and any others that may be."""
+    own = {each for each in question.hints if environment.replace(each) in ones}
+    if not own and not trace.ones:
+        return True
+    others = [
+        each for each in question.hints.keys() - own if environment.var_to_range[each].lower <= 1
+    ]
+    given = question.answer(trace.ones)[0]
+    return all(question.answer({*own, *more}) == (given, True) for more in _subsets(others))
+
+
+def _subsets(symbols: Sequence[sympy.Symbol]) -> Iterator[tuple[sympy.Symbol, ...]]:
+    return (each for count in range(len(symbols) + 1) for each in combinations(symbols, count))
 
 
 def _runs_the_same_ops(trace: Trace, environment: ShapeEnv, ones: list[sympy.Symbol]) -> bool:
     """Many branches make no difference, such as one that skips expanding a batch of 1 to 1."""
     at_one = _at_one(environment, ones)
     try:
-        other = Trace(trace.export, at_one)
+        other = Trace(trace.module, trace.export, at_one, ones)
     except Exception:  # Ops that suit only a size of 1 cannot be traced with the examples.
         return False
     new = (at_one(each) for each in other.conditions - trace.conditions)
@@ -174,22 +203,47 @@ def _calls(module: GraphModule, substitute: Substitute) -> list[Any]:
     return calls
 
 
-def _holds_at(module: GraphModule, values: Mapping[sympy.Symbol, sympy.Integer]) -> bool:
-    """Whether every op accepts these sizes, and gives the shape that was traced."""
+def _shape_at(node: Node, values: Sizes) -> list[Any]:
+    return [expression(size).xreplace(values) for size in example(node).shape]
 
-    def shape(node: Node) -> list[Any]:
-        return [expression(size).xreplace(values) for size in example(node).shape]
+
+def _run_at(module: GraphModule, values: Sizes) -> Interpreter:
+    """Runs it on tensors with no elements, and keeps each node's value."""
 
     def stand_in(node: Node) -> Any:
         x = example(node)
         if not isinstance(x, torch.Tensor):
             return x
-        return torch.empty(list(map(int, shape(node))), dtype=x.dtype, device=x.device)
+        return torch.empty(list(map(int, _shape_at(node, values))), dtype=x.dtype, device=x.device)
 
     interpreter = Interpreter(module, garbage_collect_values=False)
+    with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
+        interpreter.run(*map(stand_in, module.graph.find_nodes(op="placeholder")))
+    return interpreter
+
+
+def _overwritten(module: GraphModule, values: Sizes) -> set[tuple[Node, Node]]:
+    """Each op that writes in place, with each earlier tensor in which the change can be seen.
+
+    `reshape` and `contiguous` may copy at one size and share their operand's memory at another.
+    """
+    writes = list(filter(nodes.is_mutation, module.graph.nodes))
+    results = _run_at(module, values).env if writes else {}
+    memory = {x: y.untyped_storage() for x, y in results.items() if isinstance(y, torch.Tensor)}
+    return {
+        (write, node)
+        for write in writes
+        for node in memory
+        if memory[node] is memory.get(write)
+        and node < write
+        and (node.op == "placeholder" or any(user > write for user in node.users))
+    }
+
+
+def _holds_at(module: GraphModule, values: Sizes) -> bool:
+    """Whether every op accepts these sizes, and gives the shape that was traced."""
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()):
-            interpreter.run(*map(stand_in, module.graph.find_nodes(op="placeholder")))
+        interpreter = _run_at(module, values)
     except (RuntimeError, IndexError, ValueError):
         return False
     # On fake tensors, PyTorch 2.11 selects any index.
@@ -198,7 +252,7 @@ def _holds_at(module: GraphModule, values: Mapping[sympy.Symbol, sympy.Integer])
         if isinstance(index, int) and not -x.size(axis) <= index < x.size(axis):
             return False
     return all(
-        list(value.shape) == shape(node)
+        list(value.shape) == _shape_at(node, values)
         for node, value in interpreter.env.items()
         if isinstance(value, torch.Tensor) and isinstance(example(node), torch.Tensor)
     )
