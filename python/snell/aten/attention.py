@@ -42,7 +42,7 @@ class Attention:
     def gradients(self, grad: Tensor, output: Tensor, log_sum_exp: Tensor) -> Results:
         """With respect to the query, the key, the value and the scores."""
         rows = assume(log_sum_exp, self.query.shape[:-1])
-        weights = s.exp(self._scores() - s.unsqueeze(rows, -1))
+        weights = _weights(self._scores(), s.unsqueeze(rows, -1))
         expected = s.sum(widen(grad) * widen(output), -1, True)
         scores = weights * (_product(grad, _flip(self._shared(self.value))) - expected)
         rounded = s.to(scores, grad.dtype)
@@ -78,6 +78,19 @@ class Attention:
     def _gathered(self, grad: Tensor, x: Tensor) -> Tensor:
         """The gradient of `x`, from that of `_shared(x)`."""
         return s.sum(s.unflatten(grad, 1, [x.size(1), -1]), 2)
+
+
+def _weights(scores: Tensor, log_sum_exp: Tensor) -> Tensor:
+    """The softmax of scores that may differ in their last bits from the forward pass's.
+
+    No weight exceeds 1. Where a rounding is 1/8 or more, the log-sum-exp is accurate only if it is
+    the greatest score, whose weight those bits could also take to 0. So there a score within 16
+    roundings of it has a weight of 1.
+    """
+    limits = torch.finfo(torch.float64 if scores.dtype == DType.F64 else torch.float32)
+    rounding = s.abs(log_sum_exp) * limits.eps
+    least = s.maximum(log_sum_exp - s.where(rounding < 1 / 8, 0, rounding * 16), limits.min)
+    return s.exp(scores - s.maximum(scores, least))
 
 
 def _is_earlier(scores: Tensor) -> Tensor:
