@@ -6,6 +6,7 @@
 #include "bindings.hpp"
 #include "compile/program.hpp"
 #include "ops/moments.hpp"
+#include "ops/promotion.hpp"
 #include "snell/origin.hpp"
 
 namespace snell::python {
@@ -110,6 +111,9 @@ void bind_lowering(nb::module_& module) {
              "result[axes] = x[index], where `index` is made of `_axes(shape)`.");
   module.def("_as_type", ops::as_type, "x"_a, "dtype"_a, "A cast that the user did not write.");
   module.def("_unscaled_var", ops::unscaled_var, "x"_a, "axes"_a, "correction"_a, "keepdim"_a);
+  module.def("_unit_of_elements", ops::unit_of_elements, "x"_a, "axes"_a,
+             "The largest magnitude along the sorted axes, rounded down to a power of two.");
+  module.def("_rounded_div", ops::rounded_div, "a"_a, "b"_a, "down"_a);
   module.def(
       "_moments",
       [](const Tensor& x, const AxisList& given) {

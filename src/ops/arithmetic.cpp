@@ -59,6 +59,26 @@ Tensor rounded_up(const Tensor& rest, const Tensor& divisor) {
   return (rest != 0) & ((rest < 0) ^ (divisor < 0));
 }
 
+/// Whether a number is above (`side` is 1) or below (-1) every integer of `type`. It would wrap.
+bool lies_beyond(const TensorLike& bound, DType type, int side) {
+  const auto* number = std::get_if<int64_t>(&bound.value);
+  if (!number || !is_integer(type) || size_of(type) == 8) return false;
+  const int64_t end = int64_t{1} << (8 * size_of(type) - (is_signed(type) ? 1 : 0));
+  return side > 0 ? *number >= end : *number < (is_signed(type) ? -end : 0);
+}
+
+Tensor floored_quotient(const Operands& x) {
+  const Tensor quotient = map(Op::Div, {x.a, x.b});
+  if (!is_signed(x.result)) return quotient;
+  const Tensor rest = map(Op::Mod, {x.a, x.b});
+  const Tensor excess = as_type(rounded_up(rest, x.b), rest.dtype());
+  if (!is_float(x.result)) return quotient - excess;
+  // floor(a / b) would be wrong where the division rounds up to a whole number.
+  const Tensor whole = round((x.a - rest) / x.b) - excess;
+  return as_type(where(x.b == 0, quotient, where(whole == 0, copysign(0, quotient), whole)),
+                 x.result);
+}
+
 Tensor power_by_squaring(const Tensor& base, int64_t exponent) {
   if (exponent == 0) return ones_like(base);
   if (exponent == 1) return base;
@@ -187,16 +207,13 @@ Tensor copysign(const TensorLike& size, const TensorLike& sign) {
 Tensor square(const Tensor& x) { return pow(x, 2); }
 
 Tensor floor_divide(const TensorLike& a, const TensorLike& b) {
-  const Operands x = prepare_division("floor_divide", a, b);
-  const Tensor quotient = map(Op::Div, {x.a, x.b});
-  if (!is_signed(x.result)) return quotient;
-  const Tensor rest = map(Op::Mod, {x.a, x.b});
-  const Tensor excess = as_type(rounded_up(rest, x.b), rest.dtype());
-  if (!is_float(x.result)) return quotient - excess;
-  // floor(a / b) would be wrong where the division rounds up to a whole number.
-  const Tensor whole = round((x.a - rest) / x.b) - excess;
-  return as_type(where(x.b == 0, quotient, where(whole == 0, copysign(0, quotient), whole)),
-                 x.result);
+  return floored_quotient(prepare_division("floor_divide", a, b));
+}
+
+Tensor ops::rounded_div(const TensorLike& a, const TensorLike& b, bool down) {
+  const Operands x = prepare_division("div", a, b);
+  if (down) return floored_quotient(x);
+  return is_float(x.result) ? trunc(a / b) : map(Op::Div, {x.a, x.b});
 }
 
 Tensor remainder(const TensorLike& a, const TensorLike& b) {
@@ -248,8 +265,11 @@ Tensor clamp(const Tensor& x, const std::optional<TensorLike>& min,
   if (!min && !max) fail("clamp: needs a least or a greatest value for {}", describe(x));
   const Common common("clamp", {x, min.value_or(x), max.value_or(x)});
   Tensor result = common(x);
-  if (min) result = named("clamp_min", {result, common(*min)}, greater_of(result, common(*min)));
-  return max ? named("clamp_max", {result, common(*max)}, lesser_of(result, common(*max))) : result;
+  if (min && !lies_beyond(*min, common.type, -1))
+    result = named("clamp_min", {result, common(*min)}, greater_of(result, common(*min)));
+  if (max && !lies_beyond(*max, common.type, 1))
+    result = named("clamp_max", {result, common(*max)}, lesser_of(result, common(*max)));
+  return result;
 }
 
 Tensor floor(const Tensor& x) { return is_float(x.dtype()) ? map(Op::Floor, {x}) : x; }

@@ -8,17 +8,6 @@ namespace snell {
 using namespace ops;
 namespace {
 
-/// The largest magnitude rounded down to a power of two, clamped so that it and its reciprocal are
-/// normal numbers. Dividing by it is exact, and keeps squares from overflowing or underflowing.
-Tensor unit_of_elements(const Tensor& x, const std::vector<int>& axes) {
-  const bool is_f64 = x.dtype() == DType::F64;
-  const Tensor largest = reduce(Op::Max, magnitude(detach(x)), axes, true);
-  const Tensor exponent = bitcast(largest, is_f64 ? DType::I64 : DType::I32) &
-                          (is_f64 ? int64_t{0x7ff} << 52 : int64_t{0xff} << 23);
-  const double limit = is_f64 ? 0x1p1022 : 0x1p126;
-  return clamp(bitcast(exponent, x.dtype()), 1 / limit, limit);
-}
-
 /// The median of three elements, so that no one outlier is taken. None is at an edge, where padding
 /// and first tokens differ from the rest.
 Tensor typical_element(const Tensor& x, const std::vector<int>& axes) {
@@ -60,6 +49,15 @@ struct Variance {
 };
 
 }  // namespace
+
+Tensor ops::unit_of_elements(const Tensor& x, const std::vector<int>& axes) {
+  const bool is_f64 = x.dtype() == DType::F64;
+  const Tensor largest = reduce(Op::Max, magnitude(detach(x)), axes, true);
+  const Tensor exponent = bitcast(largest, is_f64 ? DType::I64 : DType::I32) &
+                          (is_f64 ? int64_t{0x7ff} << 52 : int64_t{0xff} << 23);
+  const double limit = is_f64 ? 0x1p1022 : 0x1p126;
+  return clamp(bitcast(exponent, x.dtype()), 1 / limit, limit);
+}
 
 Moments::Moments(const Tensor& x, const std::vector<int>& axes) {
   const Tensor pivot = typical_element(detach(x), axes);

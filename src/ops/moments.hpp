@@ -19,6 +19,10 @@ struct Moments {
   Tensor sum_of_squares;  ///< Of the centred elements.
 };
 
+/// The largest magnitude rounded down to a power of two, clamped so that it and its reciprocal are
+/// normal numbers. Dividing by it is exact, and keeps squares from overflowing or underflowing.
+Tensor unit_of_elements(const Tensor& x, const std::vector<int>& axes);
+
 /// `var` in one pass fewer, for elements whose squares neither overflow nor underflow.
 Tensor unscaled_var(const Tensor& x, const AxisList& axes, double correction, bool keepdim);
 

@@ -37,4 +37,7 @@ struct Operands {
 /// Half-precision floats are worked on as f32, so that a number beside them is not rounded first.
 Operands prepare(Name op, const TensorLike& a, const TensorLike& b, bool as_floats = false);
 
+/// PyTorch's `div` with a rounding mode: down, or else towards zero.
+Tensor rounded_div(const TensorLike& a, const TensorLike& b, bool down);
+
 }  // namespace snell::ops

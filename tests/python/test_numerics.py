@@ -131,6 +131,44 @@ def test_a_group_norm_far_from_zero_has_accurate_gradients(dtype):
     )
 
 
+@pytest.mark.skipif(DEVICE == "cuda", reason="there eager's squares overflow too")
+def test_a_batch_norm_of_huge_strided_values_is_as_accurate_as_eager():
+    def norm(x, weight, mean, variance):
+        return F.batch_norm(x.mT, mean, variance, weight, None, True, 0.01)
+
+    def results(function, x, weight, grad):
+        x, weight = (each.detach().requires_grad_() for each in (x, weight))
+        running = torch.zeros_like(weight), torch.ones_like(weight)
+        y = function(x, weight, *running)
+        of_x, of_weight = torch.autograd.grad(y, (x, weight), grad)
+        return [y.detach().transpose(0, 1), of_x.permute(2, 0, 1), of_weight[None], *running]
+
+    x = torch.randn(4, 50, 6) * torch.tensor([1, 1e19, 1e20, 1e33, 1, 0])
+    x[3, 7, 4] = 1e30
+    x[..., 5] = 2.0**100
+    inputs = x, torch.randn(6), torch.randn(4, 6, 50)
+    exact = results(norm, *(each.double() for each in inputs))
+    for ours, expected in zip(results(strictly(norm), *inputs), exact, strict=True):
+        # Channel by channel. Some running variances are past the range of f32.
+        for a, b in zip(ours, expected, strict=True):
+            assert a.equal(b.float()) or (a - b).norm() <= 2e-5 * b.norm()
+
+
+@pytest.mark.parametrize("roundings", [-3, 3])
+@pytest.mark.parametrize("scale", [1e8, 1e18])
+def test_attention_has_a_gradient_if_huge_scores_come_out_with_other_bits(scale, roundings):
+    def of_values(grad, q, k, v, output, log_sum_exp):
+        backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return backward(grad, q, k, v, output, log_sum_exp, 0.0, False)[2]
+
+    grad, q, k, v = torch.randn(4, 1, 2, 12, 8, device=DEVICE)
+    scores = (q * scale).double() @ k.double().mT / 8**0.5
+    weights = scores.softmax(-1).float()
+    log_sum_exp = (scores.logsumexp(-1) * (1 + roundings * 2**-23)).float()
+    result = strictly(of_values)(grad, q * scale, k, v, weights @ v, log_sum_exp)
+    torch.testing.assert_close(result, weights.mT @ grad)
+
+
 @pytest.mark.skipif(DEVICE == "cuda", reason="these seeds are hard for the host model's schedules")
 @pytest.mark.parametrize("seed", [50285, 50918])
 def test_gradients_that_cancel_in_eager_cancel_in_snell(seed):

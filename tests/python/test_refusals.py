@@ -123,6 +123,39 @@ def test_a_refusal_names_its_cause_and_leaves_the_inputs_as_they_were():
     assert snell.reports()[-1].scratch_bytes < ours[1].nbytes / 4
 
 
+@needs_cpu
+@pytest.mark.parametrize("mode", ["trunc", "floor"])
+def test_a_division_by_zero_names_the_op(mode):
+    with pytest.raises(RuntimeError, match=r"\bdiv: integer division by zero"):
+        interpreted(lambda i: i.div(i, rounding_mode=mode))(tensor([0, 1]))
+
+
+OVERFLOWING = {
+    "masked_fill": lambda x: x.half().masked_fill(x > 1, -1e9),
+    "full": lambda x: torch.full((2,), 300, dtype=torch.uint8, device=x.device) + x,
+    "fill that would round down": lambda x: x.half().fill_(65510.0),
+    "clamp": lambda x: x.clamp(max=1e39),
+    "alpha": lambda x: x.char().add(x.char(), alpha=200),
+}
+
+
+@pytest.mark.parametrize("name", OVERFLOWING)
+def test_a_number_that_overflows_is_refused(name, tmp_path):
+    function = OVERFLOWING[name]
+    for run in (function, quickly(function), lambda x: snell.export(function, [x], tmp_path / "a")):
+        with pytest.raises(RuntimeError, match="overflow"):
+            run(ramp(2))
+
+
+@needs_cpu
+def test_a_number_out_of_range_that_eager_takes_is_compiled():
+    def function(x):
+        bounded = x.byte().clamp(min=-3), F.hardtanh(x.char(), -200, 200)
+        return *bounded, torch.where(x > 1, x.half(), -1e9), torch.full_like(x.byte(), -3)
+
+    assert_same(interpreted(function)(ramp(2)), function(ramp(2)))
+
+
 def test_a_divisor_that_cannot_be_zero_costs_no_check():
     check(lambda i: i // 3 + i % i.clamp(min=1), tensor([0, -4, 7]))
     report = snell.reports()[-1]

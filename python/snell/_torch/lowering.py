@@ -9,7 +9,7 @@ import sympy
 import torch
 from torch._ops import OpOverload
 from torch.fx import Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 
 from snell import _core as s
 from snell import aten
@@ -178,6 +178,10 @@ class Lowering:
                 raise Unsupported(str(error).splitlines()[0]) from error
 
     def _lower(self, node: Node, same: Mapping[sympy.Expr, Any]) -> Any:
+        if isinstance(node.target, OpOverload) and (
+            refusal := aten.overflow_in(node.target, *map_arg((node.args, node.kwargs), example))
+        ):
+            raise Unsupported(refusal)
         if not isinstance(node.target, OpOverload) or node.target not in aten.TABLE:
             raise Unsupported("Snell lacks it")
         if self.device.type not in ("cpu", "cuda"):

@@ -11,6 +11,7 @@ from snell.aten import (  # noqa: F401 - They fill the table.
     windows,
 )
 from snell.aten.decomposition import decompositions
+from snell.aten.overflow import overflow_in
 from snell.aten.table import DTYPES, TABLE, Context, Unsupported, lower
 
-__all__ = ["DTYPES", "TABLE", "Context", "Unsupported", "decompositions", "lower"]
+__all__ = ["DTYPES", "TABLE", "Context", "Unsupported", "decompositions", "lower", "overflow_in"]

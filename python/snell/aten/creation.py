@@ -4,6 +4,7 @@ import torch
 
 from snell import _core as s
 from snell._core import DType, Tensor
+from snell.aten.overflow import exceeds
 from snell.aten.table import Operand, Size, context, filled, lowers, overloads
 
 aten = torch.ops.aten
@@ -11,8 +12,12 @@ aten = torch.ops.aten
 
 @lowers(aten.full.default, aten.full_like.default, aten.fill.Scalar, aten.fill.Tensor)
 def full(_: object, value: Operand, *__: object) -> Tensor:
-    if isinstance(value, int) and context().dtype() == DType.U8:
-        value %= 256  # PyTorch lets a small negative number wrap.
+    """Where eager takes a number that the type cannot hold, it wraps or becomes infinite."""
+    dtype = context().example().dtype
+    if isinstance(value, int) and dtype == torch.uint8:
+        value %= 256
+    elif dtype.is_floating_point and exceeds(value, dtype):
+        value = s.full(context().graph, [], value, DType.F64)
     return filled(value)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch._decomp import _core_aten_decompositions_post_autograd, get_decomposi
 from torch._ops import OperatorBase
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from snell.aten.overflow import unless_overflowing
 from snell.aten.table import LONGEST_SORT, TABLE
 
 aten = torch.ops.aten
@@ -117,6 +118,58 @@ def multilabel_margin_loss(
     return _reduced(losses, reduction).to(x.dtype), is_target.to(x.dtype).reshape(target.shape)
 
 
+def _norm_backward(
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    statistics: Sequence[torch.Tensor],
+    weight: torch.Tensor | None,
+    axes: list[int],
+    weight_axes: tuple[int, ...] = (),
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """The gradients of x, and of the weight and the bias as summed along `axes` only.
+
+    The statistics (a mean and a reciprocal deviation) are over `axes` and `weight_axes`. The weight
+    varies only along the latter. PyTorch's decompositions centre or scale x after summing it, which
+    cancels far from 0 and overflows for large values.
+    """
+    wide = torch.promote_types(x.dtype, torch.float32)
+    slopes, centre, scale = (each.to(wide) for each in (grad, *statistics))
+    gain = 1 if weight is None else weight.to(wide)
+    normed = (x.to(wide) - centre) * scale
+    of_gain, of_bias = (slopes * normed).sum(axes, True), slopes.sum(axes, True)
+    count = math.prod(x.size(axis) for axis in (*axes, *weight_axes))
+    along, level = (
+        (each.sum(weight_axes, True) if weight_axes else each) / count
+        for each in (of_gain * gain, of_bias * gain)
+    )
+    return ((slopes * gain - level - normed * along) * scale).to(x.dtype), of_gain, of_bias
+
+
+def _as_wanted(
+    gradients: Sequence[torch.Tensor], weight: torch.Tensor | None, wanted: Sequence[bool]
+) -> tuple[torch.Tensor | None, ...]:
+    """Those of a norm's input, weight and bias. The last two become vectors."""
+    of_x, *others = gradients
+    results = (
+        of_x,
+        *(each.flatten().to((of_x if weight is None else weight).dtype) for each in others),
+    )
+    return tuple(each if want else None for each, want in zip(results, wanted, strict=True))
+
+
+def _batch_norm_backward(
+    usual: Callable[..., Any], grad: torch.Tensor, x: torch.Tensor, weight: Any, *rest: Any
+) -> Any:
+    _, _, mean, inverse_deviation, training, _, wanted, *_ = rest
+    if not training:
+        return usual(grad, x, weight, *rest)
+    shape = (x.size(1), *[1] * (x.dim() - 2))
+    statistics = mean.reshape(shape), inverse_deviation.reshape(shape)
+    gain = None if weight is None else weight.reshape(shape)
+    gradients = _norm_backward(grad, x, statistics, gain, [0, *range(2, x.dim())])
+    return _as_wanted(gradients, weight, [True, *wanted[1:]])
+
+
 def _group_norm_backward(
     grad: torch.Tensor,
     x: torch.Tensor,
@@ -129,21 +182,11 @@ def _group_norm_backward(
     groups: int,
     wanted: Sequence[bool],
 ) -> tuple[torch.Tensor | None, ...]:
-    """PyTorch's decomposition subtracts the mean only after summing, which cancels far from 0."""
-    wide = torch.promote_types(x.dtype, torch.float32)
     shape = (batch, groups, channels // groups, places)
-    slopes = grad.to(wide).reshape(shape)
-    centre, scale = (
-        each.to(wide).reshape(batch, groups, 1, 1) for each in (mean, inverse_deviation)
-    )
-    normed = (x.to(wide).reshape(shape) - centre) * scale
-    gain = 1 if weight is None else weight.to(wide).reshape(groups, channels // groups, 1)
-    of_gain, of_bias = (slopes * normed).sum(3, True), slopes.sum(3, True)
-    along, level = ((each * gain).sum(2, True) / (shape[2] * places) for each in (of_gain, of_bias))
-    of_x = ((slopes * gain - level - normed * along) * scale).reshape(x.shape).to(x.dtype)
-    own = x.dtype if weight is None else weight.dtype
-    results = (of_x, *(each.sum(0).reshape(channels).to(own) for each in (of_gain, of_bias)))
-    return tuple(each if want else None for each, want in zip(results, wanted, strict=True))
+    statistics = [each.reshape(batch, groups, 1, 1) for each in (mean, inverse_deviation)]
+    gain = None if weight is None else weight.reshape(groups, channels // groups, 1)
+    of_x, *sums = _norm_backward(grad.reshape(shape), x.reshape(shape), statistics, gain, [3], (2,))
+    return _as_wanted([of_x.reshape(x.shape), *(each.sum(0) for each in sums)], weight, wanted)
 
 
 @cache
@@ -158,6 +201,8 @@ def decompositions() -> dict[OperatorBase, Callable[..., Any]]:
     known[aten.binary_cross_entropy.default] = _binary_cross_entropy
     known[aten.multilabel_margin_loss_forward.default] = multilabel_margin_loss
     known[aten.native_group_norm_backward.default] = _group_norm_backward
+    for op in (aten.native_batch_norm_backward.default, aten.batch_norm_backward.default):
+        known[op] = partial(_batch_norm_backward, known[op])
     # This would draw other numbers than eager's, and take any number for a probability.
     known.pop(aten.bernoulli.default, None)
-    return {op: function for op, function in known.items() if op not in TABLE} | SORTS
+    return {op: unless_overflowing(op, known[op]) for op in known if op not in TABLE} | SORTS

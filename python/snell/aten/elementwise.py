@@ -109,12 +109,7 @@ for name, function in namesakes("floor_divide remainder fmod"):
 def div(a: Operand, b: Operand, rounding: str | None) -> Tensor:
     if rounding is None:
         return s.div(a, b)
-    b = _divisor(b)
-    if rounding == "floor":
-        return s.floor_divide(a, b)
-    if context().dtype() in FLOATS:
-        return s.trunc(s.div(a, b))
-    return s.floor_divide(s.sub(a, s.fmod(a, b)), b)
+    return s._rounded_div(a, _divisor(b), rounding == "floor")
 
 
 @elementwise("round", "decimals")

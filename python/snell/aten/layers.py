@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch._prims_common import is_contiguous_for_memory_format_or_false
 
 from snell import _core as s
 from snell._core import Tensor
@@ -120,13 +121,39 @@ def batch_norm(
     return s.batch_norm(x, mean, var, weight, bias, eps), *saved
 
 
+def _eager_squares_in_f64() -> bool:
+    """A batch norm on the CPU does, unless its input is contiguous or channels-last."""
+    x = context().node.all_input_nodes[0].meta["val"]
+    formats = torch.contiguous_format, torch.channels_last, torch.channels_last_3d
+    if context().runs_on("cuda") or x.dtype != torch.float32:
+        return False
+    return not any(is_contiguous_for_memory_format_or_false(x, memory_format=f) for f in formats)
+
+
+def _shrunk(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Maybe]:
+    """`x` divided by a power of two so that its squares can be summed, and that divisor.
+
+    Finding it takes a pass over `x`, which is saved where eager's sums overflow as plain ones do.
+    What is divided stays near 2^44, so that eps is as negligible beside its variance as before.
+    """
+    if 0 in x.shape or not _eager_squares_in_f64():
+        return x, None
+    unit = s.maximum(s._unit_of_elements(x, axes), 2.0**44) * 2.0**-44
+    return x * s.reciprocal(unit), unit
+
+
 @lowers(aten._native_batch_norm_legit.no_stats)
 def batch_norm_of_batch(
     x: Tensor, weight: Maybe, bias: Maybe, training: bool, _: float, eps: float
 ) -> Triple:
     if not training:
         raise Unsupported("it has no statistics")
-    mean, scale = _statistics(x, [0, *range(2, x.dim())], eps)
+    axes = [0, *range(2, x.dim())]
+    x, unit = _shrunk(x, axes)
+    mean, scale = _statistics(x, axes, eps)
+    if unit is not None:
+        # Where there is no variance, the scale comes from eps alone.
+        mean, scale = mean * unit, s.where(s._moments(x, axes)[1] == 0, scale, scale / unit)
     return s.batch_norm(x, None, None, weight, bias, eps), s.flatten(mean), s.flatten(scale)
 
 
@@ -145,13 +172,14 @@ def batch_norm_with_update(
         kept = batch_norm(x, weight, bias, old_mean, old_variance, momentum, eps)
         return *kept, old_mean, old_variance
     axes = [0, *range(2, x.dim())]
-    variance = s._moments(widen(x), axes)[1]
+    wide, unit = _shrunk(widen(x), axes)
+    variance = s._moments(wide, axes)[1]
     count = s.full_like(variance, math.prod(x.size(axis) for axis in axes))
-    updates = (
-        (old_mean, accurate_mean(widen(x), axes)),
-        (old_variance, variance * count / (count - 1)),
-    )
+    mean, variance = accurate_mean(wide, axes) * momentum, variance * count / (count - 1) * momentum
+    if unit is not None:
+        mean, variance = mean * unit, variance * unit * unit
+    updates = (old_mean, mean), (old_variance, variance)
     return (
         *batch_norm_of_batch(x, weight, bias, training, momentum, eps),
-        *(widen(old) * (1 - momentum) + s.flatten(new) * momentum for old, new in updates),
+        *(widen(old) * (1 - momentum) + s.flatten(new) for old, new in updates),
     )
