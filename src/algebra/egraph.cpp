@@ -48,8 +48,6 @@ int EGraph::find(int id) const {
   return classes_[id].parent == id ? id : find(classes_[id].parent);
 }
 
-Term EGraph::add(const Term& term) { return folds_to_reads(term, false); }
-
 Term EGraph::folds_to_reads(const Term& term, bool keep_root) {
   return rewrite(term, [&](const Term& t, Rewriter& self) {
     if (t->kind == Kind::Read) {
@@ -137,10 +135,7 @@ const std::vector<Derived>& EGraph::best(int id, size_t count) {
 /// a single class has one of its other terms.
 std::vector<Derived> EGraph::expand(const Derived& member, size_t count) {
   std::set<int> children;
-  walk(member.term, [&](const Term& t) {
-    if (t->kind == Kind::Read) children.insert(find(t->id));
-    return true;
-  });
+  for (const Term& read : parts_of(member.term, Kind::Read)) children.insert(find(read->id));
   std::vector<std::pair<int, size_t>> variations = {{-1, 0}};
   for (const int child : children) {
     const size_t choices = best(child, count).size();

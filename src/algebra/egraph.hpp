@@ -29,7 +29,7 @@ struct Derived {
 class EGraph {
  public:
   /// The term with each fold replaced by a Read of its class.
-  Term add(const Term& term);
+  Term add(const Term& term) { return folds_to_reads(term, false); }
   /// Applies the rules until nothing is new or a limit is met. Returns why it stopped.
   std::string_view saturate(std::span<const FoldRule> rules);
   /// Up to `count` terms without Reads that are equal to `term`, those with the least work first.

@@ -8,24 +8,17 @@
 
 namespace snell {
 
-int64_t& Evaluator::position_of(int axis) {
-  for (auto& [id, position] : axes_) {
-    if (id == axis) return position;
-  }
-  return axes_.emplace_back(axis, 0).second;
-}
-
 int64_t Evaluator::value(const Expr& e) {
   return evaluate(e, [&](const Atom& atom) -> int64_t {
     if (atom.kind == Atom::Kind::Symbol) return symbols_[atom.id];
-    if (atom.kind == Atom::Kind::Axis) return position_of(atom.id);
+    if (atom.kind == Atom::Kind::Axis) return positions_[atom.id];
     return std::max<int64_t>(std::min(value(term_of(atom)).bits, value(atom.a) - 1), 0);
   });
 }
 
 Hash Evaluator::point(const Term& term) {
   Hash result = term->hash;
-  for (const Expr& axis : term->axes) result = mix(result, position_of(id_of(axis)));
+  for (const Expr& axis : term->axes) result = mix(result, positions_[id_of(axis)]);
   return result;
 }
 
@@ -74,7 +67,7 @@ const std::vector<Scalar>& Evaluator::run(const Term& fold) {
   const int64_t begin = std::max<int64_t>(value(fold->operands[0]).bits, 0);
   const int64_t end = std::min(value(fold->operands[1]).bits, value(extent_of(axis)));
   // An enclosing fold may have an axis with the same id, so save its position.
-  const int64_t shadowed = position_of(id_of(axis));
+  const int64_t shadowed = positions_[id_of(axis)];
   // It may also have an equal member, such as a count, so save its accumulators too.
   auto enclosing = std::pair(std::exchange(running_, {}), std::exchange(previous_, {}));
   std::vector<Scalar> states;

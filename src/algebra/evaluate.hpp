@@ -1,4 +1,4 @@
-// The value of a term at one point, with floats in f64: the reference for rules and for candidates.
+// The value of any term at one point, with floats in f64. The rules are tested against it.
 #pragma once
 
 #include "algebra/term.hpp"
@@ -11,7 +11,7 @@ class Evaluator {
   Evaluator(std::vector<int64_t> symbols, Loader loader)
       : symbols_(std::move(symbols)), loader_(std::move(loader)) {}
 
-  void bind(const Expr& axis, int64_t value) { position_of(id_of(axis)) = value; }
+  void bind(const Expr& axis, int64_t value) { positions_[id_of(axis)] = value; }
   Scalar value(const Term& term);
   int64_t value(const Expr& e);
 
@@ -19,11 +19,10 @@ class Evaluator {
   Scalar compute(const Term& term);
   const std::vector<Scalar>& run(const Term& fold);
   Hash point(const Term& term);
-  int64_t& position_of(int axis);
 
   std::vector<int64_t> symbols_;
   Loader loader_;
-  std::vector<std::pair<int, int64_t>> axes_;
+  std::map<int, int64_t> positions_;                      ///< By the axes' ids.
   std::unordered_map<Hash, Scalar> running_, previous_;   ///< By member.
   std::vector<std::pair<Hash, Scalar>> recent_{1 << 14};  ///< Values, by term and point.
   std::unordered_map<Hash, std::vector<Scalar>> folds_;   ///< By fold and point.

@@ -1,5 +1,5 @@
-// A kernel's root is a Group that holds one Store, to parameter 0. The store runs for every value
-// of its free axes.
+// A kernel's root is a Group of Stores, the first of them to parameter 0. Each store runs for every
+// value of its free axes.
 #pragma once
 
 #include "algebra/term.hpp"
@@ -20,10 +20,6 @@ struct Kernel {
   Hash hash = 0;  ///< Its name: kernels that differ only in which tensors they use are one kernel.
 };
 
-/// The canonical kernel for `root`: axes and parameters are numbered in order, and unused ones are
-/// gone. `used` receives each parameter's old number.
-Kernel make_kernel(const std::vector<Param>& params, const Term& root, std::vector<int>& used,
-                   std::optional<DType> operands = std::nullopt);
 /// Gives parameter i the number `numbers[i]`.
 Term renumber_params(const Term& root, const std::vector<int>& numbers);
 /// Gives every load and store one index, its offset. This undoes reshapes.

@@ -88,13 +88,12 @@ std::vector<Form> group_additions(const Form& scatter, const Derivation&) {
   const auto in_lists = [&](const Term& start, const Term& within) {
     return row + clamped(map(Op::Add, {start, within}), extent_of(update));
   };
-  const Term always = number(DType::Bool, 1), zero = number(DType::I32, 0);
+  const Term zero = number(DType::I32, 0);
   const Term is_first = map(Op::And, {guard, map(Op::Equal, {before, zero})});
-  const Term ranking = group({snell::store(starts, {row + update}, smaller, always),
-                              snell::store(lengths, {row + update},
-                                           map(Op::Select, {is_first, list_length, zero}), always),
-                              snell::store(lists, {in_lists(smaller, before)},
-                                           cast(DType::I32, index_term(update)), always)});
+  const Term ranking = group(
+      {snell::store(starts, {row + update}, smaller),
+       snell::store(lengths, {row + update}, map(Op::Select, {is_first, list_length, zero})),
+       snell::store(lists, {in_lists(smaller, before)}, cast(DType::I32, index_term(update)))});
 
   const auto own = [&](int param) {
     return cast(DType::I64, load(param, DType::I32, {row + update}));
@@ -112,7 +111,7 @@ std::vector<Form> group_additions(const Form& scatter, const Derivation&) {
   const Expr &destination = store->index[0], position = flatten(store->axes, shape);
   const Term old = cast(value->type, load(0, form.params[0].type, {destination}));
   const Term adding =
-      snell::store(totals, {position}, map(store->op, {old, fold(store->op, other, term)}), always);
+      snell::store(totals, {position}, map(store->op, {old, fold(store->op, other, term)}));
   const Term writing = snell::store(0, {destination}, load(totals, value->type, {position}),
                                     map(Op::LessThan, {index_term(0), own(lengths)}));
   form.stages = {ranking, shrink_folds(group({adding})), group({writing})};

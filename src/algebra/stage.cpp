@@ -1,6 +1,4 @@
 // The rules that decide which stages a form has.
-#include <algorithm>
-
 #include "algebra/rewrites.hpp"
 
 namespace snell {
@@ -18,8 +16,8 @@ std::vector<Form> store_fold(Form form, const std::function<bool(const Term& fol
         std::vector<Expr> axes = chosen->operands[k + 2]->axes;
         std::erase(axes, chosen->index[0]);
         form.params.push_back({chosen->operands[k + 2]->type, extents_of(axes)});
-        stores.push_back(store(first + k, {flatten(axes, form.params.back().shape)},
-                               pick(chosen, k), number(DType::Bool, 1)));
+        stores.push_back(
+            store(first + k, {flatten(axes, form.params.back().shape)}, pick(chosen, k)));
       }
     }
     if (t->kind != Kind::Pick || !chosen || !same(t->operands[0], chosen))

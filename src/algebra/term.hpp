@@ -65,8 +65,9 @@ Term cast(DType type, const Term& x, Op mode = Op::Cast);
 Term group(std::vector<Term> terms);
 /// Stores with the same destination happen in the order of the axis `ordered` (0 for none). A scan
 /// writes the fold with `op` of the values so far.
-Term store(int param, std::vector<Expr> index, const Term& value, const Term& guard,
-           Write write = Write::Set, const Expr& ordered = 0, Op op = Op::Add);
+Term store(int param, std::vector<Expr> index, const Term& value,
+           const Term& guard = number(DType::Bool, 1), Write write = Write::Set,
+           const Expr& ordered = 0, Op op = Op::Add);
 /// The value of `term` as an index, clamped to [0, extent).
 Expr clamped(const Term& term, const Expr& extent);
 inline Term term_of(const Atom& loaded) {
@@ -117,6 +118,8 @@ std::optional<int64_t> slope(const Term& term, const Expr& axis);
 
 /// Visits each distinct node once, parents first, and goes inside those for which `visit` is true.
 void walk(const Term& term, const std::function<bool(const Term&)>& visit);
+/// The distinct nodes of one kind in the term, in the order of `walk`.
+std::vector<Term> parts_of(const Term& term, Kind kind);
 /// Whether `test` holds for the term or for any node in it.
 bool any_part(const Term& term, const std::function<bool(const Term&)>& test);
 bool contains(const Term& term, const Term& part);
@@ -150,8 +153,6 @@ inline Term rewrite(const Term& root, Rewriter::Step step) {
 Term replace(const Term& term, const Term& from, const Term& to);
 /// Calls `edit` on a copy of every load and store in the term, and puts the copy in its place.
 Term edit_accesses(const Term& root, const std::function<void(TermNode& access)>& edit);
-/// The node with each operand and each loaded index replaced by `change` of it.
-TermNode with_children(const Term& term, const std::function<Term(const Term&)>& change);
 
 std::string to_string(const Term& term);
 

@@ -60,8 +60,8 @@ class Printer {
   }
 
   template <class T>
-  std::string list(std::span<const T> items) {
-    return join(items, ", ", [&](const T& item) { return show(item); });
+  std::string list(std::span<const T> items, std::string_view separator = ", ") {
+    return join(items, separator, [&](const T& item) { return show(item); });
   }
 
   std::string spell(const Term& t) {
@@ -76,15 +76,14 @@ class Printer {
       case Kind::Read:
         return fmt::format("class{}[{}]", t->id, list<Expr>(t->index));
       case Kind::Map:
-        if (t->op == Op::Mul) return join(x, " * ", [&](const Term& a) { return show(a); });
-        if (t->op == Op::Add)
-          return "(" + join(x, " + ", [&](const Term& a) { return show(a); }) + ")";
+        if (t->op == Op::Mul) return list(x, " * ");
+        if (t->op == Op::Add) return "(" + list(x, " + ") + ")";
         return fmt::format("{}({})", t->op == Op::Cast ? name_of(t->type) : info(t->op).name,
                            list(x));
       case Kind::Fold: {
         const std::string range = list(x.first(2));
         return fmt::format("fold {} in [{}): {}", show(t->index[0]), range,
-                           join(x.subspan(2), "; ", [&](const Term& a) { return show(a); }));
+                           list(x.subspan(2), "; "));
       }
       case Kind::Member: {
         const std::string body = fmt::format("{} {}", t->op == Op::Add ? "sum" : "max", show(x[0]));
@@ -141,6 +140,15 @@ void walk(const Term& term, const std::function<bool(const Term&)>& visit) {
   walk_once(term, visit, seen);
 }
 
+std::vector<Term> parts_of(const Term& term, Kind kind) {
+  std::vector<Term> parts;
+  walk(term, [&](const Term& t) {
+    if (t->kind == kind) parts.push_back(t);
+    return true;
+  });
+  return parts;
+}
+
 bool any_part(const Term& term, const std::function<bool(const Term&)>& test) {
   bool found = false;
   walk(term, [&](const Term& t) { return !(found |= test(t)); });
@@ -150,8 +158,6 @@ bool any_part(const Term& term, const std::function<bool(const Term&)>& test) {
 bool contains(const Term& term, const Term& part) {
   return any_part(term, [&](const Term& t) { return same(t, part); });
 }
-
-TermNode with_children(const Term& term, const Change& change) { return rebuilt(term, change, {}); }
 
 Term substitute(const Term& term, const std::map<int, Expr>& axes) {
   std::unordered_map<Hash, Term> done;
@@ -201,7 +207,7 @@ Term Rewriter::operator()(const Term& term) {
 Term Rewriter::descend(const Term& term) {
   if (term->operands.empty() && term->loaded.empty()) return term;
   const Change change = [this](const Term& child) { return (*this)(child); };
-  if (term->kind != Kind::Fold) return make(with_children(term, change));
+  if (term->kind != Kind::Fold) return make(rebuilt(term, change, {}));
   Term result = rebuilt(open(term, next_id_++), change);
   next_id_--;
   return result;
@@ -225,7 +231,7 @@ Term edit_accesses(const Term& root, const std::function<void(TermNode& access)>
 
 std::string to_string(const Term& term) {
   const bool is_statement = term->kind == Kind::Group || term->kind == Kind::Store;
-  return Printer(is_statement ? term : store(0, {}, term, number(DType::Bool, 1))).lines;
+  return Printer(is_statement ? term : store(0, {}, term)).lines;
 }
 
 }  // namespace snell

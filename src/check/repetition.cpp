@@ -69,8 +69,7 @@ double Repetition::work(const Term& term, std::span<const Expr> moving) {
   constexpr double starting_a_fold = 8;
   double total = 1 + own_operations(term);
   for (const Expr& axis : moving) total *= static_cast<double>(evaluate(extent_of(axis), symbols_));
-  walk(term, [&](const Term& t) {
-    if (t->kind != Kind::Pick) return true;
+  for (const Term& t : parts_of(term, Kind::Pick)) {
     const Term& loop = t->operands[0];
     const Term& member = loop->operands[2 + t->id];
     double own =
@@ -79,8 +78,7 @@ double Repetition::work(const Term& term, std::span<const Expr> moving) {
       if (id_of(axis) < 0 || std::ranges::count(moving, axis) > 0) own *= distinct_values(t, axis);
     }
     total += own;
-    return true;
-  });
+  }
   return total;
 }
 

@@ -5,7 +5,6 @@
 #include <deque>
 
 #include "algebra/rules.hpp"
-#include "graph/expr_parts.hpp"
 
 namespace snell {
 namespace {
@@ -44,17 +43,9 @@ bool converts_loaded_integers(const Term& term) {
   });
 }
 
-/// Arithmetic on indices, whose divisions round down.
-enum class IndexOp : uint8_t { Add, Mul, Div, Mod, Min, Max };
-
-int64_t apply_index(IndexOp op, int64_t a, int64_t b) {
-  if (op == IndexOp::Add) return static_cast<int64_t>(static_cast<uint64_t>(a) + b);
-  if (op == IndexOp::Mul) return static_cast<int64_t>(static_cast<uint64_t>(a) * b);
-  if (op == IndexOp::Min) return std::min(a, b);
-  if (op == IndexOp::Max) return std::max(a, b);
-  if (b <= 0) return 0;
-  return op == IndexOp::Div ? floor_div(a, b) : a - floor_div(a, b) * b;
-}
+// Indices wrap around on overflow, since a masked-out position may compute anything.
+constexpr auto index_sum = [](uint64_t a, uint64_t b) { return static_cast<int64_t>(a + b); };
+constexpr auto index_product = [](uint64_t a, uint64_t b) { return static_cast<int64_t>(a * b); };
 
 std::vector<int64_t> periods_of(std::span<const Elements> tensors) {
   std::vector<int64_t> periods;
@@ -155,9 +146,14 @@ class TermRunner::Block {
     });
   }
 
-  Node& add_index(IndexOp op, Node& a, Node& b) {
-    return add_exact(a, b,
-                     [op](Scalar x, Scalar y) { return Scalar{apply_index(op, x.bits, y.bits)}; });
+  Node& add_index(const auto& function, Node& a, Node& b) {
+    return add_exact(a, b, [=](Scalar x, Scalar y) { return Scalar{function(x.bits, y.bits)}; });
+  }
+
+  Node& add_index(Atom::Kind kind, Node& a, Node& b) {
+    const bool divides = kind == Atom::Kind::Div || kind == Atom::Kind::Mod;
+    return add_index(
+        [=](int64_t x, int64_t y) { return divides && y <= 0 ? 0 : apply_atom(kind, x, y); }, a, b);
   }
 
   Node& add_axis(const Expr& axis) {
@@ -174,16 +170,9 @@ class TermRunner::Block {
     using enum Atom::Kind;
     if (atom->kind == Symbol) return add_constant({runner_.symbols_[atom->id]});
     if (atom->kind == Axis) return add_axis(to_expr(atom));
-    if (atom->kind == Loaded) {
-      return add_index(IndexOp::Max,
-                       add_index(IndexOp::Min, add(term_of(*atom)), add_index(atom->a - 1)),
-                       add_index(0));
-    }
-    const IndexOp op = atom->kind == Div   ? IndexOp::Div
-                       : atom->kind == Mod ? IndexOp::Mod
-                       : atom->kind == Min ? IndexOp::Min
-                                           : IndexOp::Max;
-    return add_index(op, add_index(atom->a), add_index(atom->b));
+    if (atom->kind != Loaded) return add_index(atom->kind, add_index(atom->a), add_index(atom->b));
+    Node& at_most_last = add_index(Min, add(term_of(*atom)), add_index(atom->a - 1));
+    return add_index(Max, at_most_last, add_index(0));
   }
 
   Node& add_index(const Expr& e) {
@@ -194,12 +183,12 @@ class TermRunner::Block {
     for (const Monomial& monomial : monomials(e)) {
       Node* part = monomial.coefficient == 1 ? nullptr : &add_index(monomial.coefficient);
       for (const AtomPtr& atom : monomial.atoms)
-        part = part ? &add_index(IndexOp::Mul, *part, add_atom(atom)) : &add_atom(atom);
+        part = part ? &add_index(index_product, *part, add_atom(atom)) : &add_atom(atom);
       parts.push_back(part);
     }
     // What is the same for the whole chunk is added up first, and so only once.
     std::ranges::stable_sort(parts, {}, &Node::varies);
-    for (Node* part : parts) known = known ? &add_index(IndexOp::Add, *known, *part) : part;
+    for (Node* part : parts) known = known ? &add_index(index_sum, *known, *part) : part;
     return *known;
   }
 

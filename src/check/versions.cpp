@@ -9,7 +9,7 @@ namespace {
 
 /// A pseudo-random perturbation of magnitude 0.5 to 1.5, with either sign. Each version uses its
 /// own byte of the hash.
-double move_of(Hash hash, int version) {
+double perturbation(Hash hash, int version) {
   const auto byte = static_cast<int8_t>(hash >> 8 * version);
   return byte / 128.0 + std::copysign(0.5, static_cast<double>(byte));
 }
@@ -98,7 +98,7 @@ void Rounding::disturb(Versions& x, bool may_be_exact) const {
     const double old = x[v].real();
     double size = std::abs(old);
     if (size == 0 || !std::isfinite(size) || (may_be_exact && is_exact(old))) continue;
-    size = v == 1 && size < smallest ? 0 : size + move_of(hash, v) * (unit * size + smallest);
+    size = v == 1 && size < smallest ? 0 : size + perturbation(hash, v) * (unit * size + smallest);
     x[v] = Scalar::from_real(std::copysign(size > largest ? INFINITY : std::max(size, 0.0), old));
   }
 }
@@ -159,7 +159,7 @@ Versions UnorderedSum::finish(const Rounding& rounding, double error, double bia
   // Terms of one sign never add up to the other sign.
   const double least = std::abs(earlier_[0]) > 0.99 * size_ ? -0.99 * size_ : -INFINITY;
   for (int v = 1; v < version_count; v++) {
-    const double move = std::max(move_of(hash, v) * reach, least);
+    const double move = std::max(perturbation(hash, v) * reach, least);
     sum[v] = Scalar::from_real(earlier_[v] + (earlier_[0] < 0 ? -move : move));
   }
   // In some order of the terms, a partial sum would overflow.

@@ -76,10 +76,11 @@ const snell_tensor* list(const std::vector<snell_tensor>* tensors, size_t* count
 }  // namespace
 }  // namespace snell
 
-const char* snell_error() { return snell::last_error.c_str(); }
+using namespace snell;
+
+const char* snell_error() { return last_error.c_str(); }
 
 snell_file* snell_open(const char* path, const char* device, int threads) {
-  using namespace snell;
   std::unique_ptr<snell_file> file;
   const bool opened = succeeds([&] {
     file = std::make_unique<snell_file>();
@@ -98,7 +99,6 @@ void snell_close(snell_file* file) { delete file; }
 const char* snell_device(const snell_file* file) { return file ? file->device.c_str() : ""; }
 
 const snell_program* snell_find(const snell_file* file, const char* name) {
-  using namespace snell;
   const snell_program* program = nullptr;
   succeeds([&] {
     const auto& programs = given(file, "the file").programs;
@@ -113,15 +113,15 @@ const snell_program* snell_find(const snell_file* file, const char* name) {
 }
 
 const snell_tensor* snell_inputs(const snell_program* program, size_t* count) {
-  return snell::list(program ? &program->inputs : nullptr, count);
+  return list(program ? &program->inputs : nullptr, count);
 }
 
 const snell_tensor* snell_outputs(const snell_program* program, size_t* count) {
-  return snell::list(program ? &program->outputs : nullptr, count);
+  return list(program ? &program->outputs : nullptr, count);
 }
 
 size_t snell_bytes(const snell_tensor* tensor) {
-  size_t bytes = snell::size_of(static_cast<snell::DType>(tensor->dtype));
+  size_t bytes = size_of(static_cast<DType>(tensor->dtype));
   for (int axis = 0; axis < tensor->rank; axis++)
     bytes *= std::max<int64_t>(tensor->shape[axis], 0);
   return bytes;
@@ -129,7 +129,6 @@ size_t snell_bytes(const snell_tensor* tensor) {
 
 bool snell_prepare(const snell_program* program, const snell_tensor* inputs, snell_tensor* outputs,
                    size_t* scratch_bytes) {
-  using namespace snell;
   return succeeds([&] {
     const snell_program& self = given(program, "the program");
     const auto symbols = self.program.symbols(wrap_all(self.ports.inputs, inputs, false));
@@ -147,7 +146,6 @@ bool snell_prepare(const snell_program* program, const snell_tensor* inputs, sne
 
 bool snell_run(const snell_program* program, const snell_tensor* inputs,
                const snell_tensor* outputs) {
-  using namespace snell;
   return succeeds([&] {
     const snell_program& self = given(program, "the program");
     self.program.run(wrap_all(self.ports.inputs, inputs, true),
@@ -157,7 +155,6 @@ bool snell_run(const snell_program* program, const snell_tensor* inputs,
 
 bool snell_issue(const snell_program* program, const snell_tensor* inputs,
                  const snell_tensor* outputs, void* scratch, void* in_range, void* stream) {
-  using namespace snell;
   return succeeds([&] {
     const snell_program& self = given(program, "the program");
     Invocation call{.symbols = self.program.symbols(wrap_all(self.ports.inputs, inputs, true)),

@@ -93,17 +93,13 @@ class Checker {
     repeat_to_save_work(setup, run.step, work_for_a_new_step);
     const Reference reference =
         choose_probes(setup, part.first, *part.kernel, target_, {effort.work, 256}, no_tick_);
-    std::vector<Call> launches;
-    for (const Routine::Launch& launch : run.routine.launches) {
-      if (Grid grid = launch.source.grid(run.symbols); grid.jobs > 0)
-        launches.push_back({launch.function, std::move(grid)});
-    }
-    std::vector<size_t> temporaries;
+    Trial trial{.other_data = {setup}};
+    for (const Routine::Launch& launch : run.routine.launches)
+      trial.launches.push_back({launch.binary, launch.source.grid(run.symbols)});
     for (const Param& param : run.routine.temporaries)
-      temporaries.push_back(bytes_of(param, run.symbols));
-    Stopwatch rest;
-    compare(run, part, reference,
-            Bench(backend_, std::move(setup), rest).run_once(launches, temporaries));
+      trial.temporaries.push_back(bytes_of(param, run.symbols));
+    Stopwatch idle;
+    compare(run, part, reference, Bench(backend_, std::move(setup), idle).run(trial).probed);
   }
 
   static void compare(const StepRun& run, const Part& part, const Reference& reference,
@@ -113,6 +109,7 @@ class Checker {
     const Reference::Sample& sample = reference.samples()[*wrong];
     const Param& param = part.kernel->params[sample.param];
     const std::string& name = run.plan.slots[run.step.slots[part.first + sample.param]].name;
+    const std::vector<int64_t> sizes = evaluate(param.shape, run.symbols);
     const auto show = [&](Scalar x) {
       return is_float(param.type) ? fmt::format("{:.9g}", x.real()) : to_string(param.type, x);
     };
@@ -120,17 +117,12 @@ class Checker {
         "check: kernel {} deviates from its terms: p{}[{}]{} is {}, and should be {}{}. With p = "
         "{}, its terms are\n{}",
         hex(run.step.hash), sample.param,
-        join(evaluate(unflatten(sample.offset, sizes_of(param, run.symbols)), {}), ", "),
+        join(evaluate(unflatten(sample.offset, Shape(sizes.begin(), sizes.end())), {}), ", "),
         name.empty() ? "" : " of '" + name + "'", show(got[*wrong]), show(sample.value),
         is_float(param.type) ? fmt::format(" to within {:.2g}", sample.tolerance) : "",
         join(part.kernel->params, ", ",
              [](const Param& x) { return std::string(name_of(x.type)) + to_string(x.shape); }),
         to_string(part.kernel->root));
-  }
-
-  static Shape sizes_of(const Param& param, const std::vector<int64_t>& symbols) {
-    const std::vector<int64_t> sizes = evaluate(param.shape, symbols);
-    return {sizes.begin(), sizes.end()};
   }
 
   Device device_;

@@ -6,14 +6,16 @@
 #include "compile/report.hpp"
 #include "runtime/binaries.hpp"
 #include "runtime/system.hpp"
-#include "search/stored.hpp"
+#include "search/search.hpp"
 #include "snell/estimate.hpp"
 
 namespace snell {
 
 namespace {
 
-Device device_for(const Graph& graph) {
+/// The caller's choice, else the GPU that holds the graph's data, else the best one.
+Device device_for(const Graph& graph, const CompileOptions& options) {
+  if (options.device) return *options.device;
   for (const Node& node : GraphAccess::data(graph).nodes) {
     const auto* constant = node.as<primitive::Constant>();
     const auto* state = node.as<primitive::State>();
@@ -72,7 +74,7 @@ Target target_for(const Device& device, const CompileOptions& options) {
 
 /// The cache key for a graph's cost estimates. It includes the time when Snell was built, since
 /// another build may estimate differently.
-std::string subject_of_notes(const Graph& graph, const Target& target) {
+std::string estimates_key(const Graph& graph, const Target& target) {
   std::error_code ignored;
   const auto built = std::filesystem::last_write_time(own_executable(), ignored);
   return fmt::format("{} {} {} {} {}\n{}", built.time_since_epoch().count(), target.kind,
@@ -80,26 +82,16 @@ std::string subject_of_notes(const Graph& graph, const Target& target) {
                      graph.str());
 }
 
-/// Loads a graph's cached cost estimates into a `Space`. `keep` writes them back if they changed.
-class Notes {
- public:
-  Notes(const Graph& graph, Backend& backend, Space& space)
-      : backend_(backend),
-        space_(space),
-        subject_(subject_of_notes(graph, space.target())),
-        recalled_(find_binary(backend, subject_).value_or("")) {
-    space.recall(recalled_);
-  }
-
-  void keep() const {
-    if (space_.notes() != recalled_) keep_binary(backend_, subject_, space_.notes());
-  }
-
- private:
-  Backend& backend_;
-  Space& space_;
-  std::string subject_, recalled_;
-};
+/// Loads a graph's cached cost estimates into `space`. Returns a function that writes them back if
+/// they have changed.
+auto load_estimates(const Graph& graph, Backend& backend, Space& space) {
+  const std::string key = estimates_key(graph, space.target());
+  const std::string cached = find_binary(backend, key).value_or("");
+  space.recall(cached);
+  return [key, cached, &backend, &space] {
+    if (space.notes() != cached) keep_binary(backend, key, space.notes());
+  };
+}
 
 /// Chooses each step's candidate: the pinned one, else the stored winner, else the cost model's.
 Selections select(const Plan& plan, Space& space, Results& results, Backend& backend,
@@ -160,16 +152,16 @@ std::pair<Plan, Selections> plan_within_limit(const Graph& graph, const CompileO
   constexpr int most_tries = 8;
   const CostModel cost = [&](const Kernel& kernel) { return space.cost(kernel); };
   const std::optional<size_t> limit = options.memory_limit;
-  std::optional<size_t> aim;
+  std::optional<size_t> goal;
   size_t least = SIZE_MAX;
   for (int tries = 0; tries < most_tries; tries++) {
-    Plan plan = make_plan(graph, cost, aim);
+    Plan plan = make_plan(graph, cost, goal);
     Selections selections = select(plan, space, results, backend, options.steering);
     const size_t bytes = limit ? arena_bytes(plan, selections) : 0;
     if (!limit || bytes <= *limit) return {std::move(plan), std::move(selections)};
     least = std::min(least, bytes);
-    if (aim == 0) break;
-    aim = aim ? *aim - std::min(*aim, bytes - *limit + *limit / 64 * tries) : limit;
+    if (goal == 0) break;
+    goal = goal ? *goal - std::min(*goal, bytes - *limit + *limit / 64 * tries) : limit;
   }
   throw OutOfMemory(
       fmt::format("the memory limit is {} bytes, and the smallest plan that was found needs {}",
@@ -183,28 +175,30 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   const auto done = [&](std::string_view stage) {
     if (debug_level() >= 1) fmt::print(stderr, "{:7.3f} s: {}\n", watch.seconds(), stage);
   };
-  const Device device = options.device ? *options.device : device_for(graph);
+  const Device device = device_for(graph, options);
+  Backend& backend = *device.backend();
   const Target target = target_for(device, options);
   const bool checks = environment_asks_for_checks() || options.check;
   check_types(graph, device);
-  const std::string obstacle = device.backend()->obstacle(device.backend()->instruction_set());
+  const std::string obstacle = backend.obstacle(backend.instruction_set());
   if (options.search.count() > 0 && !obstacle.empty()) fail("cannot search, since {}", obstacle);
   if (debug_level() >= 2) fmt::print(stderr, "{}", graph.str());
 
-  Space space(target, options.libraries ? device.backend()->libraries() : Libraries());
-  const Notes notes(graph, *device.backend(), space);
+  Space space(target, options.libraries ? backend.libraries() : Libraries());
+  const auto save_estimates = load_estimates(graph, backend, space);
   const Graph placed = placed_on(device, graph);
   Results results(target.kind);
-  auto [plan, selections] = plan_within_limit(placed, options, space, results, *device.backend());
-  notes.keep();
+  auto [plan, selections] = plan_within_limit(placed, options, space, results, backend);
+  save_estimates();
   done("planned and scheduled");
-  std::map<Hash, Routine> routines = build(selections, *device.backend());
+  std::map<Hash, Routine> routines = build(selections, backend);
   done("built");
   Program program;
-  program.data_ = std::make_shared<Program::Data>(
-      placed, Permissions{options.libraries, options.tf32, options.activation_bits},
-      std::move(plan), device, std::move(routines),
-      checks ? make_checker(device, target) : StepRunner());
+  program.data_.reset(new Program::Data{
+      placed, Permissions{options.libraries, options.tf32, options.activation_bits}, device,
+      Executable(std::move(plan), device, std::move(routines),
+                 checks ? make_checker(device, target) : StepRunner()),
+      backend.instruction_set()});
   Executable& executable = program.data_->executable;
   done("loaded");
   const SearchProgress searched =
@@ -236,10 +230,10 @@ StepRunner checker_for_loaded_plan(Plan& plan, const Graph& graph, const Permiss
 
 std::vector<bool> stored_nodes(const Graph& graph, const std::set<std::string>& weights,
                                const CompileOptions& options) {
-  const Device device = options.device ? *options.device : device_for(graph);
+  const Device device = device_for(graph, options);
   const Target target = target_for(device, options);
   Space space(target);
-  const Notes notes(graph, *device.backend(), space);
+  const auto save_estimates = load_estimates(graph, *device.backend(), space);
   const GraphData& data = GraphAccess::data(graph);
   Regions regions = lower(data);
   for (size_t id = 0; id < data.nodes.size(); id++) {
@@ -247,14 +241,14 @@ std::vector<bool> stored_nodes(const Graph& graph, const std::set<std::string>& 
     if (input && weights.contains(input->name)) regions.is_state[id] = true;
   }
   fuse(regions, [&](const Kernel& kernel) { return space.cost(kernel); });
-  notes.keep();
+  save_estimates();
   std::vector<bool> stored(data.nodes.size());
   for (const auto& [id, region] : regions.list) stored[id / 2] = true;
   return stored;
 }
 
 double estimate_seconds(const Graph& graph, const CompileOptions& options) {
-  const Target target = target_for(options.device ? *options.device : device_for(graph), options);
+  const Target target = target_for(device_for(graph, options), options);
   Space space(target, {});
   const Plan plan = make_plan(graph, [&](const Kernel& kernel) { return space.cost(kernel); });
   std::map<Hash, double> known;

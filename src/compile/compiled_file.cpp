@@ -1,13 +1,10 @@
 // The compiled file: a container whose description is an encoded `Contents`. The `fields` and
 // `fields_of` functions here define the format. Changing one, or changing what a kernel expects of
 // its launch, requires a new format version.
-#include <algorithm>
-
 #include "backends/devices.hpp"
 #include "compile/checker.hpp"
 #include "compile/program.hpp"
 #include "graph/container.hpp"
-#include "graph/expr_parts.hpp"
 #include "graph/file.hpp"
 #include "runtime/codec.hpp"
 
@@ -159,11 +156,10 @@ struct CompiledFile::Parts {
     for (size_t i = 0; i < saved.steps.size(); i++)
       routines[saved.steps[i]] = std::move(saved.routines.at(i));
     Program program;
-    program.data_ =
-        std::make_shared<Program::Data>(graph, saved.permissions, std::move(saved.plan), device,
-                                        std::move(routines), std::move(checker));
-    program.data_->instruction_set = saved.instruction_set;
-    program.data_->report = std::move(saved.report);
+    program.data_.reset(new Program::Data{
+        graph, saved.permissions, device,
+        Executable(std::move(saved.plan), device, std::move(routines), std::move(checker)),
+        saved.instruction_set, std::move(saved.report)});
     return program;
   }
 

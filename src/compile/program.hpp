@@ -23,19 +23,11 @@ StepRunner checker_for_loaded_plan(Plan& plan, const Graph& graph, const Permiss
                                    const Device& device);
 
 struct Program::Data {
-  Data(Graph graph, Permissions permissions, Plan plan, const Device& device,
-       std::map<Hash, Routine> routines, StepRunner step_runner)
-      : graph(std::move(graph)),
-        permissions(permissions),
-        device(device),
-        instruction_set(device.backend()->instruction_set()),
-        executable(std::move(plan), device, std::move(routines), std::move(step_runner)) {}
-
   Graph graph;  ///< Its own copy, which shares its constants with the plan.
   Permissions permissions;
   Device device;
-  std::string instruction_set;  ///< What its machine code was built for.
   Executable executable;
+  std::string instruction_set;  ///< What its machine code was built for.
   Report report;
 };
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <set>
 
-#include "graph/expr_parts.hpp"
 #include "graph/node.hpp"
 
 namespace snell {

@@ -1,6 +1,5 @@
 #include "graph/container.hpp"
 
-#include <algorithm>
 #include <charconv>
 #include <cstring>
 

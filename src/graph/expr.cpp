@@ -5,8 +5,6 @@
 #include <cmath>
 #include <map>
 
-#include "graph/expr_parts.hpp"
-
 namespace snell {
 
 struct Dim::Sum {
@@ -26,6 +24,10 @@ int64_t add_bounds(int64_t a, int64_t b) {
   if (a == unbounded || a == -unbounded) return a;
   if (b == unbounded || b == -unbounded) return b;
   return saturate(static_cast<__int128>(a) + b);
+}
+
+int64_t last_index(const Expr& extent) {
+  return std::max<int64_t>(add_bounds(extent.max(), -1), 0);
 }
 
 std::pair<int64_t, int64_t> bounds(const Monomial& monomial) {
@@ -72,6 +74,14 @@ std::optional<int64_t> least_at_corner(const std::vector<Monomial>& sum) {
 int64_t checked(__int128 x) {
   if (x != saturate(x)) fail("a size or an index does not fit in 64 bits");
   return static_cast<int64_t>(x);
+}
+
+std::optional<Expr> substitute_atom(const Atom& atom, const Replacement& replace) {
+  if (atom.is_variable()) return replace(atom);
+  const Expr a = substitute(atom.a, replace);
+  const Expr b = substitute(atom.b, replace);
+  if (a == atom.a && b == atom.b) return std::nullopt;
+  return apply_atom(atom.kind, a, b);
 }
 
 }  // namespace
@@ -163,12 +173,6 @@ Expr make_symbol(int id, const std::string& name, int64_t min, int64_t max, int6
       {.kind = Atom::Kind::Symbol, .id = id, .a = typical, .min = min, .max = max, .name = name});
 }
 
-namespace {
-int64_t last_index(const Expr& extent) {
-  return std::max<int64_t>(add_bounds(extent.max(), -1), 0);
-}
-}  // namespace
-
 Expr make_axis(int id, const Expr& extent) {
   if (extent == 1) return 0;
   // An axis that may be empty has to stay a variable, or the loop over it would be lost.
@@ -245,30 +249,6 @@ bool mentions(const Expr& e, const Expr& variable) {
   return found;
 }
 
-namespace {
-
-template <class Number>
-Number combine(Atom::Kind kind, const Number& a, const Number& b) {
-  using std::max, std::min;
-  if (kind == Atom::Kind::Min) return min(a, b);
-  if (kind == Atom::Kind::Max) return max(a, b);
-  if constexpr (std::is_same_v<Number, Expr>) {
-    return kind == Atom::Kind::Div ? a / b : a % b;
-  } else {
-    return kind == Atom::Kind::Div ? floor_div(a, b) : a - floor_div(a, b) * b;
-  }
-}
-
-std::optional<Expr> substitute_atom(const Atom& atom, const Replacement& replace) {
-  if (atom.is_variable()) return replace(atom);
-  const Expr a = substitute(atom.a, replace);
-  const Expr b = substitute(atom.b, replace);
-  if (a == atom.a && b == atom.b) return std::nullopt;
-  return combine(atom.kind, a, b);
-}
-
-}  // namespace
-
 Expr substitute(const Expr& e, const Replacement& replace) {
   std::vector<Monomial> parts;
   int64_t offset = offset_of(e);
@@ -298,9 +278,10 @@ int64_t evaluate(const Expr& e, const std::function<int64_t(const Atom&)>& varia
   for (const Monomial& monomial : monomials(e)) {
     int64_t product = monomial.coefficient;
     for (const AtomPtr& atom : monomial.atoms) {
-      const int64_t value = atom->is_variable() ? variable(*atom)
-                                                : combine(atom->kind, evaluate(atom->a, variable),
-                                                          evaluate(atom->b, variable));
+      const int64_t value =
+          atom->is_variable()
+              ? variable(*atom)
+              : apply_atom(atom->kind, evaluate(atom->a, variable), evaluate(atom->b, variable));
       product = checked(static_cast<__int128>(product) * value);
     }
     sum = checked(static_cast<__int128>(sum) + product);

@@ -2,6 +2,7 @@
 // Every operation simplifies with the atoms' bounds, so equal indices are usually the same value.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <span>
 
@@ -40,6 +41,25 @@ struct Monomial {
   Hash hash;  ///< Of the atoms.
 };
 
+/// For b > 0.
+constexpr int64_t floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
+
+/// The value of a Div, Mod, Min or Max atom, from operands that are both numbers or both Exprs.
+template <class Number>
+Number apply_atom(Atom::Kind kind, const Number& a, const Number& b) {
+  using std::max, std::min;
+  if (kind == Atom::Kind::Min) return min(a, b);
+  if (kind == Atom::Kind::Max) return max(a, b);
+  if constexpr (std::is_same_v<Number, Expr>) {
+    return kind == Atom::Kind::Div ? a / b : a % b;
+  } else {
+    return kind == Atom::Kind::Div ? floor_div(a, b) : a - floor_div(a, b) * b;
+  }
+}
+
+Monomial make_monomial(int64_t coefficient, std::vector<AtomPtr> atoms);
+/// Completes the atom's hash. An atom whose two bounds are equal becomes that constant.
+Expr make_atom(Atom atom);
 Expr make_symbol(int id, const std::string& name, int64_t min, int64_t max, int64_t typical);
 /// An axis of extent 1 is the constant 0.
 Expr make_axis(int id, const Expr& extent);

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "graph/expr_parts.hpp"
+#include "graph/expr.hpp"
 
 namespace snell {
 namespace {

@@ -1,6 +1,6 @@
 // The reference meaning of a graph. Each primitive's result is rounded to its type; sums are
 // accumulated in f64 first.
-#include <algorithm>
+#include <numeric>
 
 #include "graph/node.hpp"
 
@@ -11,9 +11,7 @@ using namespace primitive;
 using Index = std::vector<int64_t>;
 
 int64_t count_of(const Index& sizes) {
-  int64_t count = 1;
-  for (const int64_t size : sizes) count *= size;
-  return count;
+  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
 }
 
 int64_t offset_in(const Index& sizes, const Index& index) {
@@ -94,8 +92,7 @@ class Interpreter {
   }
 
   static Scalar combine(Op op, DType type, Scalar a, Scalar b) {
-    const Scalar pair[] = {a, b};
-    return apply(op, type, type, pair);
+    return apply(op, type, type, std::array{a, b});
   }
 
   Scalar element(const Node& node, const Index& index) {

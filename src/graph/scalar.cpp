@@ -62,42 +62,7 @@ Scalar cast(DType to, DType from, Scalar x) {
   return fit(to, x);
 }
 
-double apply_real(Op op, double a, double b) {
-  switch (op) {
-    case Op::Log2:
-      return std::log2(a);
-    case Op::Exp2:
-      return std::exp2(a);
-    case Op::Sin:
-      return std::sin(a);
-    case Op::Cos:
-      return std::cos(a);
-    case Op::Tanh:
-      return std::tanh(a);
-    case Op::Sqrt:
-      return std::sqrt(a);
-    case Op::Rsqrt:
-      return 1 / std::sqrt(a);
-    case Op::Recip:
-      return 1 / a;
-    case Op::Floor:
-      return std::floor(a);
-    case Op::Round:
-      return std::nearbyint(a);
-    case Op::Add:
-      return a + b;
-    case Op::Mul:
-      return a * b;
-    case Op::Div:
-      return a / b;
-    case Op::Mod:
-      return std::fmod(a, b);
-    case Op::Max:
-      return a > b || std::isnan(a) ? a : b;
-    default:
-      throw InternalError("internal error: not a function of floats");
-  }
-}
+double max_or_nan(double a, double b) { return a > b || std::isnan(a) ? a : b; }
 
 template <class Integer>
 uint64_t apply_integer(Op op, Integer a, Integer b, int bits) {
@@ -149,15 +114,15 @@ Scalar apply_to_bytes(Op op, DType last, std::span<const Scalar> x) {
 const OpInfo& info(Op op) {
   using enum OpInfo::Domain;
   static constexpr OpInfo table[] = {
-      {"log2", 1, Float, true, 20},
-      {"exp2", 1, Float, true, 8},
-      {"sin", 1, Float, true, 40},
-      {"sqrt", 1, Float, true, 8},
-      {"recip", 1, Float, true, 8},
-      {"add", 2, Any, true, 1},
-      {"mul", 2, Any, true, 1},
-      {"div", 2, Any, true, 10},
-      {"mod", 2, Any, false, 30},
+      {"log2", 1, Float, true, 20, [](double a, double) { return std::log2(a); }},
+      {"exp2", 1, Float, true, 8, [](double a, double) { return std::exp2(a); }},
+      {"sin", 1, Float, true, 40, [](double a, double) { return std::sin(a); }},
+      {"sqrt", 1, Float, true, 8, [](double a, double) { return std::sqrt(a); }},
+      {"recip", 1, Float, true, 8, [](double a, double) { return 1 / a; }},
+      {"add", 2, Any, true, 1, [](double a, double b) { return a + b; }},
+      {"mul", 2, Any, true, 1, [](double a, double b) { return a * b; }},
+      {"div", 2, Any, true, 10, [](double a, double b) { return a / b; }},
+      {"mod", 2, Any, false, 30, [](double a, double b) { return std::fmod(a, b); }},
       {"less", 2, Any, false, 1},
       {"select", 3, Any, true, 1},
       {"bit_and", 2, Integer, true, 1},
@@ -167,13 +132,13 @@ const OpInfo& info(Op op) {
       {"shift_right", 2, Integer, true, 1},
       {"cast", 1, Any, false, 1},
       {"bitcast", 1, Any, false, 1},
-      {"floor", 1, Float, false, 1},
-      {"round", 1, Float, false, 1},
-      {"max", 2, Any, true, 1},
+      {"floor", 1, Float, false, 1, [](double a, double) { return std::floor(a); }},
+      {"round", 1, Float, false, 1, [](double a, double) { return std::nearbyint(a); }},
+      {"max", 2, Any, true, 1, max_or_nan},
       {"equal", 2, Any, false, 1},
-      {"cos", 1, Float, true, 40},
-      {"tanh", 1, Float, true, 20},
-      {"rsqrt", 1, Float, true, 8},
+      {"cos", 1, Float, true, 40, [](double a, double) { return std::cos(a); }},
+      {"tanh", 1, Float, true, 20, [](double a, double) { return std::tanh(a); }},
+      {"rsqrt", 1, Float, true, 8, [](double a, double) { return 1 / std::sqrt(a); }},
       {"dot", 2, Integer, true, 1},
       {"lookup", 3, Integer, true, 2},
       {"lookup_halves", 3, Integer, true, 4},
@@ -246,7 +211,10 @@ Scalar apply(Op op, DType result, DType operand, std::span<const Scalar> x) {
             : is_signed(operand) ? a.bits < b.bits
                                  : unsigned_a < unsigned_b};
   }
-  if (is_float(result)) return Scalar::from_real(apply_real(op, a.real(), b.real()));
+  if (is_float(result)) {
+    ensure(info(op).on_floats, "not a function of floats");
+    return Scalar::from_real(info(op).on_floats(a.real(), b.real()));
+  }
   const uint64_t bits = is_signed(result)
                             ? apply_integer(op, a.bits, b.bits, bits_of(result))
                             : apply_integer(op, unsigned_a, unsigned_b, bits_of(result));

@@ -52,6 +52,8 @@ struct OpInfo {
   Domain domain;
   bool continuous;  ///< Whether a small error in a float operand stays small.
   int cost;         ///< Roughly, in instructions.
+  /// Its value on floats, for an arithmetic function. One with a single operand ignores `b`.
+  double (*on_floats)(double a, double b) = nullptr;
 };
 const OpInfo& info(Op op);
 

@@ -1,5 +1,6 @@
 // What is checked before every run: the inputs' types and shapes against the graph's signature.
 #include <algorithm>
+#include <ranges>
 
 #include "graph/node.hpp"
 
@@ -11,7 +12,7 @@ constexpr int64_t unknown = -1;
 
 /// If `extent` grows with just one symbol that is still unknown, finds the least value of it that
 /// reaches `size`.
-bool solve(const Dim& extent, int64_t size, std::vector<int64_t>& values) {
+void solve(const Dim& extent, int64_t size, std::vector<int64_t>& values) {
   const Atom* wanted = nullptr;
   bool alone = true;
   for_each_atom(extent, [&](const AtomPtr& atom) {
@@ -19,25 +20,18 @@ bool solve(const Dim& extent, int64_t size, std::vector<int64_t>& values) {
     alone &= !wanted || wanted->id == atom->id;
     wanted = atom.get();
   });
-  if (!wanted || !alone) return false;
+  if (!wanted || !alone) return;
   int64_t& value = values[wanted->id];
   const auto at = [&](int64_t x) {
     value = x;
     return evaluate(extent, values);
   };
   const int64_t sign = at(wanted->min + 1) < at(wanted->min) ? -1 : 1;
-  int64_t low = 0;
+  const auto falls_short = [&](int64_t x) { return sign * at(x) < sign * size; };
   int64_t high = 1;
-  while (high < (int64_t{1} << 48) && sign * at(high) < sign * size) high *= 2;
-  while (low < high) {
-    const int64_t middle = (low + high) / 2;
-    if (sign * at(middle) < sign * size)
-      low = middle + 1;
-    else
-      high = middle;
-  }
-  value = low;
-  return true;
+  while (high < (int64_t{1} << 48) && falls_short(high)) high *= 2;
+  const auto below_high = std::views::iota(int64_t{0}, high);
+  value = std::ranges::partition_point(below_high, falls_short) - below_high.begin();
 }
 
 }  // namespace
@@ -73,8 +67,7 @@ void Signature::check(const std::vector<int64_t>& values) const {
 
 std::vector<int64_t> Signature::bind(const Buffers& given) const {
   for (const auto& entry : given) {
-    if (std::none_of(inputs.begin(), inputs.end(),
-                     [&](const Port& port) { return port.name == entry.first; })) {
+    if (std::ranges::count(inputs, entry.first, &Port::name) == 0) {
       fail("run: there is no input '{}'; the inputs are: {}", entry.first,
            join(inputs, ", ", [](const Port& port) { return port.name; }));
     }

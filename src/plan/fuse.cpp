@@ -18,7 +18,7 @@ struct Summary {
   int terms = 0;
   int folds = 0;
   int arithmetic = 0;  ///< The total cost of its operations, without casts of loads.
-  int dearest = 0;     ///< The cost of its most expensive operation.
+  int costliest = 0;   ///< The cost of its most expensive operation.
   bool has_floats = false;
   bool only_moves_floats = true;
   double volume = 0;       ///< How many values its largest fold body or store has.
@@ -39,7 +39,7 @@ Summary summarise(const Kernel& kernel) {
     if (t->kind != Kind::Map || (t->op == Op::Cast && t->operands[0]->kind != Kind::Map))
       return true;
     summary.arithmetic += info(t->op).cost;
-    summary.dearest = std::max(summary.dearest, info(t->op).cost);
+    summary.costliest = std::max(summary.costliest, info(t->op).cost);
     summary.only_moves_floats &= t->op == Op::Select || !is_float(t->operands[0]->type);
     return true;
   });
@@ -50,19 +50,20 @@ Summary summarise(const Kernel& kernel) {
 Term inlined(const Region& consumer, int param, const Region& producer,
              const std::vector<int>& numbers) {
   const Term value = renumber_params(producer.store()->operands[0], numbers);
-  const std::vector<Expr>& axes = producer.store()->index;
   return rewrite(consumer.kernel->root, [&](const Term& t, Rewriter& self) {
     // A half is loaded and then cast to f32. The producer computes in f32, so replace the cast too.
     const Term& read =
         is_map(t, Op::Cast) && t->operands[0]->type != value->type ? t->operands[0] : t;
     if (read->kind != Kind::Load || read->id != param) return self.descend(t);
-    const std::vector<Expr> index = self.descend(read)->index;
-    std::map<int, Expr> renamed;
-    for (size_t axis = 0; axis < index.size(); axis++) {
-      if (!axes[axis].constant()) renamed[id_of(axes[axis])] = index[axis];
-    }
-    return cast(t->type, substitute(value, renamed));
+    return cast(t->type, substitute(value, renaming(producer.store(), self.descend(read)->index)));
   });
+}
+
+/// The region's distinct loads of tensor `t`.
+std::vector<Term> loads_of(const Region& region, int t) {
+  std::vector<Term> loads = parts_of(region.store(), Kind::Load);
+  std::erase_if(loads, [&](const Term& load) { return load->id != region.param_of(t); });
+  return loads;
 }
 
 class Fuser {
@@ -75,17 +76,17 @@ class Fuser {
   void run() {
     const auto count = static_cast<int>(regions_.tensors.size());
     for (int t = 0; t < count; t++) {
-      if (movable(t) && is_free_to_repeat(t)) inline_everywhere(t);
+      if (movable(t) && is_cheap_to_recompute(t)) inline_everywhere(t);
     }
     for (int t = count; t-- > 0;) {
       drop_if_unused(t);
       if (movable(t) && is_used_once(t)) inline_everywhere(t);
     }
-    set_prices();
+    set_penalties();
     // Fuse a reduction with its epilogue before the epilogue is copied into consumers. This adds no
     // work, so it is refused only if the estimate is clearly worse.
     for (int t = 0; t < count; t++) {
-      if (movable(t) && !regions_.tensors[t].constant && is_only_finished(t))
+      if (movable(t) && !regions_.tensors[t].constant && has_only_an_epilogue(t))
         inline_if_faster(t, 1, 1.25);
     }
     // Next, inline the elementwise tensors for which that is a clear gain. If a reduction were
@@ -106,10 +107,6 @@ class Fuser {
   }
 
  private:
-  struct Composed {
-    std::shared_ptr<const Kernel> kernel;
-    std::vector<int> used;
-  };
   using Undo = std::vector<std::pair<int, Region>>;
 
   bool movable(int t) const { return !regions_.pinned[t] && regions_.list.contains(2 * t); }
@@ -124,8 +121,8 @@ class Fuser {
   /// the tensor outgrows the inputs that it comes from, so that a program's memory does not grow
   /// with the square of its inputs. A product with weights that are state is exempt: it grows only
   /// linearly with them.
-  void set_prices() {
-    constexpr double dearest = 8;
+  void set_penalties() {
+    constexpr double most_penalty = 8;
     std::vector<double> origins;
     std::vector<bool> is_weight = regions_.is_state;
     for (int t = 0; t < std::ssize(regions_.tensors); t++) {
@@ -147,13 +144,13 @@ class Fuser {
         const double size = typical_elements(regions_.tensors[user.tensors[0]]);
         if (summary(user).folds > 0 && size < elements) result = std::max(result, size);
       }
-      price_.push_back(std::clamp(elements / (origin + result + 1) - 1, 1.0, dearest));
+      penalties_.push_back(std::clamp(elements / (origin + result + 1) - 1, 1.0, most_penalty));
     }
   }
 
   /// Whether the tensor is cheap enough to recompute in every consumer: a view, padding, a mask, or
   /// a constant that is smaller in its original form, such as quantised weights.
-  bool is_free_to_repeat(int t) {
+  bool is_cheap_to_recompute(int t) {
     const Region& region = regions_.list.at(2 * t);
     const Summary& own = summary(region);
     if (own.folds > 0 || own.terms > max_terms / 4) return false;
@@ -163,7 +160,7 @@ class Fuser {
     const bool expands = read <= typical_bytes(params[0]);
     const bool cheap = own.arithmetic <= 16;
     const bool narrows = params.size() == 2 && size_of(params[1].type) > size_of(params[0].type);
-    const bool unpacks = params.size() > 1 && own.dearest == 1;
+    const bool unpacks = params.size() > 1 && own.costliest == 1;
     if (params[0].constant) return cheap || (expands && (unpacks || own.volume > 1 << 22));
     return (own.arithmetic == 0 && params.size() <= 2 && !narrows) ||
            (cheap && expands && (!own.has_floats || (own.only_moves_floats && params.size() == 2)));
@@ -180,48 +177,40 @@ class Fuser {
   }
 
   /// Whether the tensor's only consumer is an epilogue: it turns each element into one element.
-  bool is_only_finished(int t) {
+  bool has_only_an_epilogue(int t) {
     if (users_[t].size() != 1) return false;
     const Region& user = regions_.list.at(*users_[t].begin());
-    int loads = 0;
-    bool one_to_one = volume(user.store()) == volume(regions_.list.at(2 * t).store());
-    walk(user.store(), [&](const Term& term) {
-      if (term->kind != Kind::Load || term->id != user.param_of(t)) return true;
-      one_to_one &= loads++ == 0 && term->axes == user.store()->axes;
-      return true;
-    });
-    return one_to_one;
+    const std::vector<Term> loads = loads_of(user, t);
+    return volume(user.store()) == volume(regions_.list.at(2 * t).store()) && loads.size() == 1 &&
+           loads[0]->axes == user.store()->axes;
   }
 
   /// Whether a consumer would recompute this reduction so often that inlining can be refused
   /// without asking the cost model.
-  bool is_hopeless(int t) {
+  bool is_repeated_too_often(int t) {
     constexpr double widest_tile = 64;
-    const double own = summary(regions_.list.at(2 * t)).volume;
-    return summary(regions_.list.at(2 * t)).folds > 0 &&
-           std::ranges::any_of(users_[t], [&](int id) {
+    const Summary& own = summary(regions_.list.at(2 * t));
+    return own.folds > 0 && std::ranges::any_of(users_[t], [&](int id) {
              const Region& user = regions_.list.at(id);
              double repeats = 1;
-             walk(user.store(), [&](const Term& term) {
-               if (term->kind != Kind::Load || term->id != user.param_of(t)) return true;
+             for (const Term& load : loads_of(user, t)) {
                // Only loads inside a fold count. Elsewhere a job can compute the value once,
                // outside its loop.
-               if (term->axes.empty() || id_of(term->axes[0]) >= 0) return true;
+               if (load->axes.empty() || id_of(load->axes[0]) >= 0) continue;
                double unused = 1;
                for (const Expr& axis : user.store()->axes)
                  unused *=
-                     depends_on(term, axis) ? 1 : static_cast<double>(typical(extent_of(axis)));
+                     depends_on(load, axis) ? 1 : static_cast<double>(typical(extent_of(axis)));
                repeats = std::max(repeats, unused / widest_tile);
-               return true;
-             });
-             return repeats * own > 3 * (own + summary(user).volume);
+             }
+             return repeats * own.volume > 3 * (own.volume + summary(user).volume);
            });
   }
 
   /// Whether inlining would compute a sum twice, for its maximum and for a stored exp(sum -
   /// maximum). The two copies may differ in their last bits, so the sum could exceed its own
   /// maximum.
-  bool meets_its_maximum(int t) {
+  bool may_exceed_its_maximum(int t) {
     if (!regions_.maximised[t] || summary(regions_.list.at(2 * t)).folds == 0) return false;
     int loads = 0;
     bool exponential = false;
@@ -261,12 +250,12 @@ class Fuser {
   /// that changed, before and after.
   std::optional<Costs> try_inlining(int t, Undo& undo) {
     const size_t mark = undo.size();
-    if (users_[t].size() > max_users || (price_[t] == 1 && is_hopeless(t)) ||
-        meets_its_maximum(t) || feeds_an_update(t) || !inline_everywhere(t, &undo))
+    if (users_[t].size() > max_users || (penalties_[t] == 1 && is_repeated_too_often(t)) ||
+        may_exceed_its_maximum(t) || feeds_an_update(t) || !inline_everywhere(t, &undo))
       return std::nullopt;
     Costs costs;
     for (const auto& [id, old] : std::span(undo).subspan(mark)) {
-      costs.before += cost_(*old.kernel) * (id == 2 * t ? price_[t] : 1);
+      costs.before += cost_(*old.kernel) * (id == 2 * t ? penalties_[t] : 1);
       if (id != 2 * t) costs.after += cost_(*regions_.list.at(id).kernel);
     }
     if (debug_level() >= 3) {
@@ -301,7 +290,7 @@ class Fuser {
       if (change + after < slack * before) {
         if (chosen.size() == 1) return;
         restore(undo, 0);
-        inline_those_that_pay(chosen, change + after - before);
+        inline_best_subset(chosen, change + after - before);
         if (movable(first)) inline_if_faster(first, most, slack);
         return;
       }
@@ -315,18 +304,18 @@ class Fuser {
 
   /// Inlining all of `chosen` changes the estimate by `change`. One tensor's gain may hide
   /// another's loss, so this leaves out each tensor without which the estimate is better.
-  void inline_those_that_pay(std::vector<int> chosen, double change) {
+  void inline_best_subset(std::vector<int> chosen, double change) {
     Undo undo;
-    for (const int spared : std::vector(chosen.begin(), chosen.end() - 1)) {
+    for (const int left_out : std::vector(chosen.begin(), chosen.end() - 1)) {
       double without = 0;
       for (const int t : chosen) {
-        const std::optional<Costs> costs = t == spared ? Costs() : try_inlining(t, undo);
+        const std::optional<Costs> costs = t == left_out ? Costs() : try_inlining(t, undo);
         without += costs ? costs->after - costs->before : INFINITY;
       }
       restore(undo, 0);
       if (!(without < change)) continue;
       change = without;
-      std::erase(chosen, spared);
+      std::erase(chosen, left_out);
     }
     for (const int t : chosen) inline_everywhere(t);
   }
@@ -363,17 +352,13 @@ class Fuser {
       if (all.param_of(tensor) == 0) all.tensors.push_back(tensor);
       key = mix(key, numbers.emplace_back(all.param_of(tensor)));
     }
-    Composed& composed = composed_[key];
+    Region& composed = composed_[key];
     if (!composed.kernel) {
-      std::vector<Param> params;
-      for (const int tensor : all.tensors) params.push_back(regions_.tensors[tensor]);
-      composed.kernel = std::make_shared<const Kernel>(
-          make_kernel(params, inlined(consumer, param, producer, numbers), composed.used,
-                      stricter(consumer.kernel->operands, producer.kernel->operands)));
+      composed =
+          make_region(inlined(consumer, param, producer, numbers), regions_.tensors, all.tensors,
+                      stricter(consumer.kernel->operands, producer.kernel->operands));
     }
-    Region result{composed.kernel, composed.used};
-    for (int& tensor : result.tensors) tensor = all.tensors[tensor];
-    return result;
+    return composed.on(all.tensors);
   }
 
   void drop_if_unused(int t) {
@@ -406,9 +391,9 @@ class Fuser {
   Regions& regions_;
   const CostModel& cost_;
   std::vector<std::set<int>> users_;  ///< By tensor: the regions that read it.
-  std::vector<double> price_;
+  std::vector<double> penalties_;     ///< By tensor: see `set_penalties`.
   std::unordered_map<Hash, Summary> summaries_;
-  std::unordered_map<Hash, Composed> composed_;
+  std::unordered_map<Hash, Region> composed_;
 };
 
 }  // namespace

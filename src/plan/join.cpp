@@ -8,17 +8,6 @@
 namespace snell {
 namespace {
 
-using Renaming = std::map<int, Expr>;
-
-/// Maps each axis of the store to its expression in `index`, where the stored tensor is read.
-Renaming renaming(const Term& store, const std::vector<Expr>& index) {
-  Renaming renamed;
-  for (size_t axis = 0; axis + 1 < store->index.size(); axis++) {
-    if (!store->index[axis].constant()) renamed[id_of(store->index[axis])] = index[axis];
-  }
-  return renamed;
-}
-
 /// Whether, over a kernel's free axes, the load reads each element once.
 bool reads_each_once(const Term& load, const Shape& shape) {
   if (!load->loaded.empty() || (!load->axes.empty() && id_of(load->axes[0]) < 0)) return false;
@@ -41,10 +30,7 @@ std::optional<Renaming> sharing_loads(const Term& guest, const Term& host) {
   constexpr size_t most_axes = 5;
   if (guest->axes.size() > host->axes.size() || host->axes.size() > most_axes) return std::nullopt;
   std::set<Hash> loads;
-  walk(host, [&](const Term& t) {
-    if (t->kind == Kind::Load) loads.insert(t->hash);
-    return true;
-  });
+  for (const Term& load : parts_of(host, Kind::Load)) loads.insert(load->hash);
   std::optional<Renaming> best;
   double most = 0;
   std::vector<Expr> order = host->axes;
@@ -55,10 +41,8 @@ std::optional<Renaming> sharing_loads(const Term& guest, const Term& host) {
     Renaming renamed;
     for (const Expr& axis : guest->axes) renamed.emplace(id_of(axis), order[renamed.size()]);
     double shared = 0;
-    walk(substitute(guest, renamed), [&](const Term& t) {
-      shared += loads.contains(t->hash) ? volume(t) : 0;
-      return true;
-    });
+    for (const Term& load : parts_of(substitute(guest, renamed), Kind::Load))
+      shared += loads.contains(load->hash) ? volume(load) : 0;
     if (shared > most) std::tie(most, best) = std::pair(shared, renamed);
   } while (std::ranges::next_permutation(order, {}, id_of).found);
   return best;
@@ -66,16 +50,14 @@ std::optional<Renaming> sharing_loads(const Term& guest, const Term& host) {
 
 /// The stores of `host` and then those of `guest`, all on the axes of `host`; null if they cannot
 /// be combined. Both must use the same parameter numbers, and the first store of each must have all
-/// of that kernel's axes.
-Term on_common_axes(const Term& guest, const Term& host, const std::vector<Param>& params) {
+/// of that kernel's axes. `shape` is that of the guest's first result.
+Term on_common_axes(const Term& guest, const Term& host, const Shape& shape) {
   constexpr int most_terms = 400;
   const Term& first = guest->operands[0];
   std::optional<Renaming> axes;
-  walk(host, [&](const Term& t) {
-    if (t->kind == Kind::Load && t->id == first->id && reads_each_once(t, params[t->id].shape))
-      axes = renaming(first, t->index);
-    return true;
-  });
+  for (const Term& load : parts_of(host, Kind::Load)) {
+    if (load->id == first->id && reads_each_once(load, shape)) axes = renaming(first, load->index);
+  }
   if (!axes) axes = sharing_loads(guest, host);
   if (!axes) return nullptr;
   const Term moved = substitute(guest, *axes);
@@ -114,11 +96,6 @@ class Joiner {
   }
 
  private:
-  struct Joined {
-    std::shared_ptr<const Kernel> kernel;
-    std::vector<int> used;
-  };
-
   double elements(int t) const { return typical_elements(regions_.tensors[t]); }
 
   bool is_plain(const Region& region) const {
@@ -224,26 +201,22 @@ class Joiner {
       key = hash_of(key, numbers.emplace_back(number), unneeded.size());
     }
     const auto [entry, is_new] = joined_.try_emplace(key);
-    Joined& known = entry->second;
+    Region& known = entry->second;
     const size_t kept = first.writes().size() - unneeded.size();
     // At least one of the guest's results must stay stored: `fuse` has already decided against
     // inlining it.
     if (is_new && kept > 0 && kept + second.writes().size() <= most_stores &&
         tensors.size() <= most_params) {
-      std::vector<Param> params;
-      for (const int t : tensors) params.push_back(regions_.tensors[t]);
       const Term own = renumber_params(first.kernel->root, numbers);
-      if (const Term both = on_common_axes(own, second.kernel->root, params)) {
+      if (const Term both =
+              on_common_axes(own, second.kernel->root, first.kernel->params[0].shape)) {
         std::vector<Term> stores = both->operands;
         std::erase_if(stores, [&](const Term& store) { return unneeded.contains(store->id); });
-        known.kernel = std::make_shared<const Kernel>(
-            make_kernel(params, group(stores), known.used,
-                        stricter(first.kernel->operands, second.kernel->operands)));
+        known = make_region(group(stores), regions_.tensors, tensors,
+                            stricter(first.kernel->operands, second.kernel->operands));
       }
     }
-    Region result{known.kernel, known.used};
-    for (int& t : result.tensors) t = tensors[t];
-    return result;
+    return known.on(tensors);
   }
 
   void enter(int id, const Region& region) {
@@ -260,7 +233,7 @@ class Joiner {
   const CostModel& cost_;
   std::vector<std::set<int>> readers_;  ///< By tensor: the regions that read it.
   std::vector<int> writers_;            ///< By tensor: the last region that writes it, or -1.
-  std::unordered_map<Hash, Joined> joined_;
+  std::unordered_map<Hash, Region> joined_;
 };
 
 }  // namespace

@@ -9,7 +9,6 @@ namespace {
 using namespace primitive;
 
 DType working_type(DType type) { return is_float(type) && size_of(type) <= 2 ? DType::F32 : type; }
-Term always() { return number(DType::Bool, 1); }
 Term less(const Term& a, const Term& b) { return map(Op::LessThan, {a, b}); }
 
 /// Writes the terms for one node.
@@ -26,8 +25,8 @@ class Lowering {
 
   Region main(std::optional<DType> operands) {
     if (const auto* scan = node_.as<Scan>()) {
-      return finish(store(0, axes_, read(0, axes_), always(), Write::Scan, axes_[scan->axis],
-                          fold_op(scan->op)));
+      return finish(store(0, axes_, read(0, axes_), number(DType::Bool, 1), Write::Scan,
+                          axes_[scan->axis], fold_op(scan->op)));
     }
     // Number the axes in their order in memory.
     const Order& order = orders_[tensors_[0]];
@@ -38,8 +37,7 @@ class Lowering {
     // operation.
     const Term result =
         is_byte_float(node_.type) ? cast(type_, cast(node_.type, value())) : value();
-    return finish(substitute(store(0, in_order(axes_, order), result, always()), renamed),
-                  operands);
+    return finish(substitute(store(0, in_order(axes_, order), result), renamed), operands);
   }
 
   Region scatter(const Scatter& p) {
@@ -122,13 +120,7 @@ class Lowering {
   }
 
   Region finish(const Term& result, std::optional<DType> operands = std::nullopt) {
-    std::vector<Param> params;
-    for (const int tensor : tensors_) params.push_back(regions_.tensors[tensor]);
-    Region region;
-    region.kernel = std::make_shared<const Kernel>(
-        make_kernel(params, group({result}), region.tensors, operands));
-    for (int& tensor : region.tensors) tensor = tensors_[tensor];
-    return region;
+    return make_region(group({result}), regions_.tensors, tensors_, operands).on(tensors_);
   }
 
   const GraphData& graph_;
@@ -147,10 +139,7 @@ bool uses_symbols(const Node& node) {
     all.insert(all.end(), view->index.begin(), view->index.end());
     all.insert(all.end(), view->guards.begin(), view->guards.end());
   }
-  bool found = false;
-  for (const Expr& e : all)
-    for_each_atom(e, [&](const AtomPtr& atom) { found |= atom->kind == Atom::Kind::Symbol; });
-  return found;
+  return std::ranges::any_of(all, [](const Expr& e) { return !e.symbols().empty(); });
 }
 
 }  // namespace

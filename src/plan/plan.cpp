@@ -27,12 +27,8 @@ void separate_results(GraphData& graph) {
 
 Region copy_region(const Param& param, int to, int from) {
   const std::vector<Expr> axes = make_axes(param.shape);
-  Region region;
-  const Term copy = store(0, axes, load(1, param.type, axes), number(DType::Bool, 1));
-  region.kernel =
-      std::make_shared<const Kernel>(make_kernel({param, param}, group({copy}), region.tensors));
-  region.tensors = {to, from};
-  return region;
+  const Term copy = store(0, axes, load(1, param.type, axes));
+  return make_region(group({copy}), {param}, {0, 0}).on({to, from});
 }
 
 /// Decides which tensors share storage, and lists the regions that are left to run.
@@ -48,13 +44,13 @@ class Placement {
       if (graph.nodes[t].as<Input>()) ports_.emplace(t, ports_.size());
     }
     for (const auto& [state, t] : graph.updates) updated_[t] = state;
-    for (const auto& [name, t] : graph.outputs) outputs_[t] = name;
+    for (const auto& [name, t] : graph.outputs) outputs_.insert(t);
     put_in_order();
     for (int at = 0; at < std::ssize(order); at++) {
       const int first = order[at].tensors[0];
       if (regions.scattered[first] && order[at].kernel != regions.list.at(2 * first).kernel)
         continue;
-      if (is_copy(order[at]) && can_take_over(at)) {
+      if (is_copy(order[at]) && can_drop_copy(at)) {
         share(first, order[at].tensors[1]);
         order[at] = {};
         continue;
@@ -118,7 +114,7 @@ class Placement {
   bool is_result(int t) const { return updated_.contains(t) || outputs_.contains(t); }
 
   /// Whether the copy at position `at` can be dropped, with its result using its source's storage.
-  bool can_take_over(int at) const {
+  bool can_drop_copy(int at) const {
     const int to = order[at].tensors[0];
     const int from = order[at].tensors[1];
     const int home = home_[from];
@@ -173,7 +169,7 @@ class Placement {
   std::vector<int> home_;       ///< By tensor: its home, the tensor whose storage it uses.
   std::vector<int> last_read_;  ///< By home: the last position at which its storage is read.
   std::map<int, int> updated_;  ///< From a next value to its state.
-  std::map<int, std::string> outputs_;
+  std::set<int> outputs_;
   std::set<int> copied_;
   std::map<int, int> ports_;    ///< From an input to its number.
   std::map<int, int> numbers_;  ///< From a home to its slot.
@@ -185,7 +181,7 @@ bool overlap(const std::vector<int>& a, const std::vector<int>& b) {
 
 /// Whether the kernel may share a launch. A compute-bound matrix product does not: it fills the
 /// device by itself, and the search improves it faster alone.
-bool wants_company(const Kernel& kernel) {
+bool may_share_launch(const Kernel& kernel) {
   constexpr double most_uses = 100;
   double elements = 0, work = 0;
   for (const Param& param : kernel.params) elements += typical_elements(param);
@@ -207,7 +203,7 @@ void add_kernel(std::vector<Step>& steps, const Region& on_slots, size_t reach) 
   for (size_t i = steps.size(); i-- > 0 && i + reach >= steps.size();) {
     if (overlap(steps[i].writes, slots) || overlap(steps[i].slots, writes)) break;
     if (steps[i].kernels.size() < max_kernels && steps[i].at_load == at_load &&
-        wants_company(*steps[i].kernels[0]))
+        may_share_launch(*steps[i].kernels[0]))
       place = i;
     if (external && !steps[i].afterwards.empty()) break;
   }
@@ -239,23 +235,14 @@ Plan make_plan(const Graph& graph, const CostModel& cost, std::optional<size_t> 
     }
   }
   Plan plan{Signature(checked), std::move(placement.slots)};
-  if (memory_limit) {
-    std::vector<Room> rooms;
-    for (const Slot& slot : plan.slots) {
-      const bool is_scratch = slot.kind == Slot::Kind::Scratch;
-      rooms.push_back({slot.param, is_scratch ? typical_bytes(slot.param) : 0,
-                       is_scratch && !exact.contains(static_cast<int>(rooms.size()))});
-    }
-    keep_within(static_cast<double>(*memory_limit), placement.order, rooms, cost);
-    for (size_t id = plan.slots.size(); id < rooms.size(); id++)
-      plan.slots.push_back({Slot::Kind::Scratch, rooms[id].param});
-  }
+  if (memory_limit)
+    keep_within(static_cast<double>(*memory_limit), placement.order, plan.slots, exact, cost);
   const auto is_scratch = [&](int slot) { return plan.slots[slot].kind == Slot::Kind::Scratch; };
   for (const Region& region : placement.order) {
     // Under a memory limit, don't move a kernel to an earlier launch: its intermediates would be
     // live for longer.
     const bool stays = memory_limit && std::ranges::any_of(region.writes(), is_scratch);
-    add_kernel(plan.steps, region, stays || !wants_company(*region.kernel) ? 0 : 3);
+    add_kernel(plan.steps, region, stays || !may_share_launch(*region.kernel) ? 0 : 3);
   }
   return plan;
 }

@@ -41,6 +41,12 @@ struct Plan {
   std::string str() const;
 };
 
+/// Recomputes some regions, into new slots, until the scratch bytes that are live at once are under
+/// the limit, or as near as it can get. The regions' tensors are indices into `slots`. The slots in
+/// `exact` are never recomputed.
+void keep_within(double limit, std::vector<Region>& order, std::vector<Slot>& slots,
+                 std::set<int> exact, const CostModel& cost);
+
 /// `memory_limit` bounds the bytes of the scratch slots that are live at once. It is a goal: the
 /// plan may exceed it.
 Plan make_plan(const Graph& graph, const CostModel& cost,

@@ -24,6 +24,38 @@ std::vector<int> Region::reads() const {
   return read;
 }
 
+Region Region::on(const std::vector<int>& ids) const {
+  Region region = *this;
+  for (int& tensor : region.tensors) tensor = ids[tensor];
+  return region;
+}
+
+Region make_region(const Term& root, const std::vector<Param>& all, const std::vector<int>& ids,
+                   std::optional<DType> operands) {
+  Kernel kernel{.operands = operands, .hash = operands ? hash_of(*operands) : 0};
+  std::vector<int> numbers(ids.size(), -1), used;
+  walk(root, [&](const Term& t) {
+    if ((t->kind != Kind::Load && t->kind != Kind::Store) || numbers[t->id] >= 0) return true;
+    numbers[t->id] = static_cast<int>(used.size());
+    used.push_back(t->id);
+    const Param& param = kernel.params.emplace_back(all[ids[t->id]]);
+    kernel.hash = hash_of(kernel.hash, param.type, hash(param.shape), param.constant);
+    return true;
+  });
+  const bool unchanged = used.size() == ids.size() && std::ranges::is_sorted(used);
+  kernel.root = renumber(unchanged ? root : renumber_params(root, numbers));
+  kernel.hash = mix(kernel.hash, kernel.root->hash);
+  return {std::make_shared<const Kernel>(std::move(kernel)), std::move(used)};
+}
+
+Renaming renaming(const Term& store, const std::vector<Expr>& index) {
+  Renaming renamed;
+  for (size_t axis = 0; axis + 1 < store->index.size(); axis++) {
+    if (!store->index[axis].constant()) renamed[id_of(store->index[axis])] = index[axis];
+  }
+  return renamed;
+}
+
 bool reads_own_element(const Region& region, const Term& store, int param) {
   const Term& root = region.kernel->root;
   const Shape &shape = region.kernel->params[store->id].shape,

@@ -17,8 +17,19 @@ struct Region {
   int param_of(int tensor) const;
   std::vector<int> writes() const;
   std::vector<int> reads() const;
+  /// The same kernel, with tensor `ids[t]` in place of each tensor t.
+  Region on(const std::vector<int>& ids) const;
 };
 
+/// The region for `root`, whose parameter i has the type and shape `all[ids[i]]`. Its kernel is
+/// canonical: axes and parameters are numbered in order, and unused ones are gone. Its tensors are
+/// positions in `ids`, so that equal layers can share it; `on(ids)` gives the real ones.
+Region make_region(const Term& root, const std::vector<Param>& all, const std::vector<int>& ids,
+                   std::optional<DType> operands = std::nullopt);
+
+using Renaming = std::map<int, Expr>;
+/// Maps each axis of the store to its expression in `index`, where the stored tensor is read.
+Renaming renaming(const Term& store, const std::vector<Expr>& index);
 /// Whether the store may overwrite `param`: the kernel reads only the element that it replaces.
 bool reads_own_element(const Region& region, const Term& store, int param);
 bool is_copy(const Region& region);
@@ -67,16 +78,5 @@ void mark_maximised(const GraphData& graph, const std::vector<bool>& live, Regio
 Regions lower(const GraphData& graph);
 void fuse(Regions& regions, const CostModel& cost);
 void join_regions(Regions& regions, const CostModel& cost);
-
-/// A slot, as `keep_within` sees it.
-struct Room {
-  Param param;
-  double bytes = 0;         ///< Its size in the arena; 0 if it lives elsewhere.
-  bool repeatable = false;  ///< Whether it may be freed and recomputed.
-};
-/// Recomputes some regions, into new rooms, until the bytes that are live at once are under the
-/// limit, or as near as it can get. The regions' tensors are indices into `rooms`.
-void keep_within(double limit, std::vector<Region>& order, std::vector<Room>& rooms,
-                 const CostModel& cost);
 
 }  // namespace snell

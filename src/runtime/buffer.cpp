@@ -1,6 +1,7 @@
 #include "snell/buffer.hpp"
 
 #include <cstring>
+#include <numeric>
 
 #include "graph/base.hpp"
 #include "graph/scalar.hpp"
@@ -50,9 +51,7 @@ Buffer Buffer::wrap(DType type, std::vector<int64_t> shape, const void* data, co
 }
 
 int64_t Buffer::numel() const {
-  int64_t count = 1;
-  for (const int64_t size : shape_) count *= size;
-  return count;
+  return std::accumulate(shape_.begin(), shape_.end(), int64_t{1}, std::multiplies());
 }
 
 bool Buffer::is_on(const Device& device) const {

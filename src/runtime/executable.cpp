@@ -83,16 +83,16 @@ Executable::Executable(Plan plan, const Device& device, std::map<Hash, Routine> 
       fail("compile: the state '{}' must be in a buffer on {}", slot.name, device.name());
     }
     if (slot.kind == SlotKind::State || slot.kind == SlotKind::Constant)
-      kept_[id] = slot.data = slot.data.to(device);
+      resident_[id] = slot.data = slot.data.to(device);
     if (slot.kind == SlotKind::Folded)
-      kept_[id] = Buffer(slot.param.type, evaluate(slot.param.shape, {}), device);
+      resident_[id] = Buffer(slot.param.type, evaluate(slot.param.shape, {}), device);
   }
   run_steps_at_load();
 }
 
 void Executable::run_steps_at_load() {
   Binding binding{plan_.signature.typical_symbols(), std::vector<void*>(plan_.slots.size())};
-  for (const auto& [id, buffer] : kept_) binding.outside[id] = buffer.data();
+  for (const auto& [id, buffer] : resident_) binding.outside[id] = buffer.data();
   // Only these steps' temporaries need the arena for now.
   std::vector<Step> steps = plan_.steps;
   std::erase_if(plan_.steps, [](const Step& step) { return !step.at_load; });
@@ -105,7 +105,7 @@ void Executable::run_steps_at_load() {
   bound_.reset();
   std::set<int> needed;
   for (const Step& step : plan_.steps) needed.insert(step.slots.begin(), step.slots.end());
-  std::erase_if(kept_, [&](const auto& entry) { return !needed.contains(entry.first); });
+  std::erase_if(resident_, [&](const auto& entry) { return !needed.contains(entry.first); });
 }
 
 void Executable::run_step_by_step(const std::vector<int64_t>& symbols,
@@ -134,15 +134,15 @@ Plan Executable::whole_plan() const {
 }
 
 void Executable::check_accesses(const std::vector<int64_t>& symbols) {
-  if (admitted_ == symbols) return;
+  if (checked_symbols_ == symbols) return;
   for (const Access& access : plan_.signature.accesses) access.check(symbols);
-  admitted_ = symbols;
+  checked_symbols_ = symbols;
 }
 
 Executable::Binding Executable::binding_for(std::vector<int64_t> symbols, const Buffers& inputs,
                                             const Buffers& outputs) const {
   Binding binding{std::move(symbols), std::vector<void*>(plan_.slots.size())};
-  for (const auto& [id, buffer] : kept_) binding.outside[id] = buffer.data();
+  for (const auto& [id, buffer] : resident_) binding.outside[id] = buffer.data();
   for (size_t id = 0; id < plan_.slots.size(); id++) {
     const Slot& slot = plan_.slots[id];
     const bool is_output = slot.kind == SlotKind::Output;
@@ -156,7 +156,7 @@ Executable::Binding Executable::binding_for(std::vector<int64_t> symbols, const 
     const auto clashes = [&](const auto& other) {
       return &other.second != &buffer && overlap(buffer, other.second);
     };
-    if (std::ranges::any_of(kept_, clashes) ||
+    if (std::ranges::any_of(resident_, clashes) ||
         ((is_output || is_updated(slot)) && std::ranges::any_of(inputs, clashes)))
       continue;
     binding.outside[id] = buffer.data();
@@ -217,18 +217,18 @@ void Executable::lay_out_scratch(const std::vector<int64_t>& symbols) {
 }
 
 size_t Executable::scratch_bytes(const std::vector<int64_t>& symbols) {
-  const std::scoped_lock lock(turn_);
+  const std::scoped_lock lock(mutex_);
   lay_out_scratch(symbols);
   return scratch_.bytes;
 }
 
 void Executable::issue(const Invocation& given) {
-  const std::scoped_lock lock(turn_);
+  const std::scoped_lock lock(mutex_);
   lay_out_scratch(given.symbols);
   std::vector<void*> addresses;
   for (const Lease& lease : scratch_.leases)
     addresses.push_back(static_cast<char*>(given.scratch) + lease.offset);
-  for (const auto& [id, buffer] : kept_) addresses[id] = buffer.data();
+  for (const auto& [id, buffer] : resident_) addresses[id] = buffer.data();
   for (size_t id = 0; id < plan_.slots.size(); id++) {
     const Slot& slot = plan_.slots[id];
     if (slot.kind != SlotKind::Input && slot.kind != SlotKind::Output) continue;
@@ -249,7 +249,7 @@ void Executable::bind(Binding binding, const Buffers& inputs) {
     check_accesses(binding.symbols);
     bound_.reset();
     batch_.reset();
-    flights_.clear();
+    async_runs_.clear();
     std::vector<Lease> list = leases(binding);
     if (const size_t bytes = place(list); bytes > arena_bytes_) {
       arena_bytes_ = 0;
@@ -334,7 +334,7 @@ Buffers Executable::results_for(const std::vector<int64_t>& symbols, const Buffe
 Buffers Executable::run(const Buffers& inputs, const Buffers& outputs) {
   const std::vector<int64_t> symbols = plan_.signature.bind(inputs);
   Buffers results = results_for(symbols, outputs);
-  const std::scoped_lock lock(turn_);
+  const std::scoped_lock lock(mutex_);
   Binding binding = binding_for(symbols, inputs, results);
   use_mailbox(binding, results);
   bind(std::move(binding), inputs);
@@ -362,28 +362,28 @@ std::function<Buffers()> Executable::start() {
   if (step_runner_) return {};
   const std::vector<int64_t> symbols = plan_.signature.bind({});
   const Buffers results = results_for(symbols, {});
-  const std::scoped_lock lock(turn_);
+  const std::scoped_lock lock(mutex_);
   Binding binding = binding_for(symbols, {}, {});
   use_mailbox(binding, results);
   const auto is_open = [](const auto& entry) { return entry.second != nullptr; };
   if (results.empty() || std::ranges::count_if(mailbox_, is_open) < std::ssize(results)) return {};
   bind(std::move(binding), {});
 
-  auto idle = std::ranges::find(flights_, 1, &std::shared_ptr<Flight>::use_count);
-  if (idle == flights_.end()) {
-    Flight fresh{.arena = arena_};
+  auto idle = std::ranges::find(async_runs_, 1, &std::shared_ptr<AsyncRun>::use_count);
+  if (idle == async_runs_.end()) {
+    AsyncRun fresh{.arena = arena_};
     std::vector<void*> addresses = addresses_;
     for (const auto& [id, ignored] : mailbox_)
       addresses[id] = (fresh.mailbox[id] = backend_.allocate_on_host(mailbox_bytes)).get();
     if (!std::ranges::all_of(fresh.mailbox, is_open))
       throw OutOfMemory("out of memory: there is no more that the device can reach on the host");
     fresh.batch = backend_.record(calls_of(0, plan_.steps.size(), symbols, addresses));
-    idle = flights_.insert(idle, std::make_shared<Flight>(std::move(fresh)));
+    idle = async_runs_.insert(idle, std::make_shared<AsyncRun>(std::move(fresh)));
   }
   (*idle)->batch->start();
-  return [this, flight = *idle, results] {
-    flight->batch->wait();
-    for (const auto& [id, memory] : flight->mailbox) {
+  return [this, started = *idle, results] {
+    started->batch->wait();
+    for (const auto& [id, memory] : started->mailbox) {
       const Buffer& result = results.at(plan_.slots[id].name);
       std::memcpy(result.data(), memory.get(), result.bytes());
     }
@@ -408,7 +408,7 @@ void Executable::trace(const Buffers& inputs,
 }
 
 double Executable::time(std::span<const Buffers> inputs) {
-  const std::scoped_lock lock(turn_);
+  const std::scoped_lock lock(mutex_);
   if (inputs.size() == 1 && !has_external_calls(plan_)) {
     bind(binding_for(inputs[0]), inputs[0]);
     return batch() ? batch()->run(true) : 0;

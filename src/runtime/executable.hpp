@@ -74,7 +74,7 @@ class Executable {
 
   /// A batch for one asynchronous run. It has mailboxes of its own, so a later run cannot overwrite
   /// its results.
-  struct Flight {
+  struct AsyncRun {
     std::map<int, std::shared_ptr<void>> mailbox;
     std::shared_ptr<void> arena;
     std::unique_ptr<Batch> batch;
@@ -110,10 +110,10 @@ class Executable {
   Backend& backend_;
   std::map<Hash, Routine> routines_;
   StepRunner step_runner_;
-  std::map<int, Buffer> kept_;  ///< By slot: constants and state, on the device.
+  std::map<int, Buffer> resident_;  ///< By slot: constants and state, on the device.
 
-  std::mutex turn_;
-  std::optional<std::vector<int64_t>> admitted_;
+  std::mutex mutex_;
+  std::optional<std::vector<int64_t>> checked_symbols_;
   std::shared_ptr<void> arena_;
   size_t arena_bytes_ = 0;
   /// By slot: host memory that a kernel writes a small result straight into, since a copy from the
@@ -129,7 +129,7 @@ class Executable {
     size_t bytes = 0;
   } scratch_;
   std::unique_ptr<Batch> batch_;
-  std::vector<std::shared_ptr<Flight>> flights_;
+  std::vector<std::shared_ptr<AsyncRun>> async_runs_;
 };
 
 /// The size of a tensor for these values of the symbols.

@@ -3,10 +3,10 @@
 
 namespace snell {
 
-std::optional<Selection> find_baseline(SearchState& state, Subject& subject) {
+std::optional<Selection> find_baseline(SearchState& state, TunedStep& tuned) {
   constexpr double far_off = 0.05;
   constexpr int most_failures_to_run = 4;
-  const Step& step = *subject.step;
+  const Step& step = *tuned.step;
   std::vector<Candidate> candidates = {state.selections.at(step.hash).candidate};
   std::optional<Selection> right_on_ordinary_data;
   std::string first_reason;
@@ -15,16 +15,15 @@ std::optional<Selection> find_baseline(SearchState& state, Subject& subject) {
   for (size_t i = 0; i < candidates.size() && failures_to_run < most_failures_to_run; i++) {
     Selection selection = i == 0 ? state.selections.at(step.hash)
                                  : Selection{candidates[i], state.space.draft(step, candidates[i])};
-    if (!subject.tried.insert(code_hash(selection.draft, state.space.target())).second) continue;
+    if (!tuned.tried.insert(code_hash(selection.draft, state.space.target())).second) continue;
     bool was_measured = false;
     try {
       while (selection.binaries.size() < selection.draft.launches.size())
         selection.binaries.push_back(
             state.backend.compile(selection.draft.launches[selection.binaries.size()].text));
-      const int stack_bytes = subject.examiner->measure(selection, INFINITY, INT32_MAX, 30);
-      subject.stack_bytes = std::max(subject.stack_bytes, stack_bytes);
+      tuned.stack_bytes = std::max(tuned.stack_bytes, tuned.tester->measure(selection));
       was_measured = true;
-      subject.examiner->check_on_hard_data(selection);
+      tuned.tester->check_on_hard_data(selection);
       return selection;
     } catch (const Error& error) {
       state.progress.dropped++;
@@ -36,13 +35,13 @@ std::optional<Selection> find_baseline(SearchState& state, Subject& subject) {
       first_reason = error.what();
       is_far_off = deviation && !was_measured && deviation->size > far_off;
       state.replacing = true;
-      std::ranges::move(subject.kinds[0].explorer->replacements(), std::back_inserter(candidates));
+      std::ranges::move(tuned.groups[0].explorer->replacements(), std::back_inserter(candidates));
     }
   }
   if (right_on_ordinary_data) {
     // Every form failed on some hard data. Find out which, and leave it out of later checks.
-    state.passes_hard_data(subject, *right_on_ordinary_data);
-    subject.examiner->forget_failed_data();
+    state.passes_hard_data(tuned, *right_on_ordinary_data);
+    tuned.tester->forget_failed_data();
     warn(fmt::format("no form of kernel {} passes every check: {}", hex(step.hash), first_reason));
   } else if (is_far_off) {
     fail("kernel {} is wrong, and nothing can replace it: {}", hex(step.hash), first_reason);

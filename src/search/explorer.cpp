@@ -13,15 +13,15 @@ std::multimap<double, Candidate> Explorer::alternatives() const {
 }
 
 std::vector<Candidate> Explorer::replacements() const {
-  constexpr size_t likeliest = 3, most = 16;
+  constexpr size_t best_estimates = 3, most = 16;
   std::multimap<double, Candidate> ranked = alternatives();
   // The kernels of a step may all have the same fault, so each form is also tried for all at once.
-  std::map<size_t, Candidate> alike;
+  std::map<size_t, Candidate> by_form;
   for (const auto& [estimate, other] : ranked | std::views::reverse) {
     for (size_t k = 0; k < other.size(); k++)
-      alike.try_emplace(other[k].form, ranked.begin()->second).first->second[k] = other[k];
+      by_form.try_emplace(other[k].form, ranked.begin()->second).first->second[k] = other[k];
   }
-  for (const auto& [form, other] : alike) ranked.emplace(space_.estimate(step_, other), other);
+  for (const auto& [form, other] : by_form) ranked.emplace(space_.estimate(step_, other), other);
 
   std::vector<Candidate> chosen;
   std::set<std::string> texts;
@@ -29,7 +29,7 @@ std::vector<Candidate> Explorer::replacements() const {
   for (const auto& [estimate, other] : ranked) {
     std::vector<size_t> forms;
     for (const Choice& choice : other) forms.push_back(choice.form);
-    const bool is_wanted = tried_forms.insert(forms).second || chosen.size() < likeliest;
+    const bool is_wanted = tried_forms.insert(forms).second || chosen.size() < best_estimates;
     if (is_wanted && chosen.size() < most && texts.insert(space_.print(step_, other)).second)
       chosen.push_back(other);
   }
@@ -53,10 +53,10 @@ std::optional<Candidate> Explorer::grow() {
   const auto rank = static_cast<ptrdiff_t>(draw(random_, 1 + draw(random_, leaders_.size())));
   const Candidate& parent = std::next(leaders_.begin(), rank)->second;
   const auto moves = static_cast<int>(1 + draw(random_, 1 + draw(random_, 4)));
-  // The more mutants compete, the more the cost model has to say.
+  // Keep the best estimate among 1 to 8 mutants. With more of them, the cost model matters more.
   double least = 2 * space_.estimate(step_, parent);
   std::optional<Candidate> chosen;
-  for (size_t rivals = size_t{1} << draw(random_, 4); rivals > 0; rivals--) {
+  for (size_t mutants = size_t{1} << draw(random_, 4); mutants > 0; mutants--) {
     Candidate mutant = space_.mutate(step_, parent, moves, random_);
     const double estimate = space_.estimate(step_, mutant);
     if (estimate >= least || proposed_.contains(space_.print(step_, mutant))) continue;

@@ -1,5 +1,6 @@
-// Which candidates of a step to measure. They form a tree whose root is the first plan, and whose
-// edges are a few moves. It grows from its fastest nodes, with the cost model as the prior.
+// Chooses which candidates of a step to measure. It starts from the first plan and its alternative
+// forms. It then mutates the fastest candidates so far, and keeps the mutants that the cost model
+// ranks best.
 #pragma once
 
 #include <unordered_set>
@@ -15,11 +16,14 @@ class Explorer {
   Explorer(Space& space, const Step& step, uint64_t seed)
       : space_(space), step_(step), random_(seed) {}
 
-  /// What to try in place of a first plan that is wrong: the likeliest few, and then other forms.
+  /// Candidates to try if the first plan gives wrong results: the few with the best estimates, and
+  /// one for each other choice of forms.
   std::vector<Candidate> replacements() const;
-  /// The root's first children: up to `count` promising alternatives, and every library's.
+  /// The first candidates to measure: up to `count` alternatives with good estimates, and each
+  /// vendor library's kernel.
   std::vector<Candidate> open(size_t count);
-  /// A new child of a leader, unless this try finds none. Something must have been recorded.
+  /// A mutant of one of the leaders that has not been proposed before; nothing if this attempt
+  /// finds none. Call `record` at least once first.
   std::optional<Candidate> grow();
   void record(const Candidate& candidate, double seconds);
   size_t proposed() const { return proposed_.size(); }
@@ -31,7 +35,7 @@ class Explorer {
   Space& space_;
   const Step& step_;
   Random random_;
-  std::multimap<double, Candidate> leaders_;  ///< By their seconds.
+  std::multimap<double, Candidate> leaders_;  ///< The fastest candidates, by their seconds.
   std::unordered_set<std::string> proposed_;
 };
 

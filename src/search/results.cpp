@@ -1,9 +1,6 @@
 #include "search/results.hpp"
 
-#include <charconv>
-
 #include "runtime/binaries.hpp"
-#include "search/database.hpp"
 #include "snell/cache.hpp"
 
 namespace snell {
@@ -11,11 +8,23 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Hash parse_hash(const std::string& text) {
-  Hash value = 0;
-  std::from_chars(text.data(), text.data() + text.size(), value, 16);
-  return value;
-}
+constexpr int application_id = 0x536e656c;  // "Snel"
+constexpr int format_version = 1;
+
+/// Hashes are in hexadecimal, and `made` is in seconds since 1970.
+constexpr const char* tables[] = {
+    "CREATE TABLE winners (kernel TEXT, device TEXT, candidate TEXT, source TEXT, seconds REAL, "
+    "deviation REAL, made REAL, PRIMARY KEY (kernel, device))",
+    "CREATE TABLE trials (kernel TEXT, device TEXT, candidate TEXT, source TEXT, seconds REAL, "
+    "PRIMARY KEY (kernel, device, candidate))",
+};
+
+/// Holds imported winners until they have been checked on this machine. A file may lack this table.
+constexpr const char* imported_table =
+    "TABLE imported (kernel TEXT, device TEXT, candidate TEXT, source TEXT, seconds REAL, "
+    "deviation REAL, made REAL, PRIMARY KEY (kernel, device))";
+
+Hash parse_hash(const std::string& text) { return std::strtoull(text.c_str(), nullptr, 16); }
 
 bool has_results() {
   std::error_code error;
@@ -54,8 +63,31 @@ size_t merge(Database& into, std::string_view table, const fs::path& from) {
 
 }  // namespace
 
-template <class Work>
-void Results::attempt(bool writes, const Work& work) {
+fs::path results_file() { return cache::directory() / "results.sqlite"; }
+
+Database::Database(const fs::path& path, bool writes, int milliseconds)
+    : Sqlite(path, writes, milliseconds) {
+  const std::string name = fs::absolute(path).string();
+  query("PRAGMA temp_store = MEMORY");
+  query(writes ? "BEGIN IMMEDIATE" : "BEGIN");
+  const auto number = [&](const std::string& sql) { return query(sql).at(0).at(0).integer; };
+  if (writes && number("SELECT count(*) FROM sqlite_master") == 0) {
+    for (const char* table : tables) query(table);
+    query(fmt::format("PRAGMA application_id = {}", application_id));
+    query(fmt::format("PRAGMA user_version = {}", format_version));
+  }
+  if (number("PRAGMA application_id") != application_id)
+    fail("{} is not a file of Snell's search results", name);
+  if (const int64_t version = number("PRAGMA user_version"); version > format_version) {
+    fail("{} has format version {}, and this Snell reads up to {}: it needs a newer Snell", name,
+         version, format_version);
+  }
+  if (number("SELECT count(*) FROM sqlite_master WHERE name = 'imported'") == 0)
+    query(fmt::format("CREATE {} {}", writes ? "" : "TEMP", imported_table));
+  query("COMMIT");
+}
+
+void Results::attempt(bool writes, const std::function<void(Database&)>& work) {
   if (!writes && !has_results()) return;
   try {
     if (writes) make_directory();
@@ -65,11 +97,11 @@ void Results::attempt(bool writes, const Work& work) {
     failed_ = false;
   } catch (const Error& error) {
     failed_ = true;
-    std::error_code stuck;
+    std::error_code rename_error;
     const bool corrupt = dynamic_cast<const CorruptDatabase*>(&error) != nullptr;
-    if (corrupt) fs::rename(results_file(), results_file().concat(".corrupt"), stuck);
+    if (corrupt) fs::rename(results_file(), results_file().concat(".corrupt"), rename_error);
     warn_about_cache(error.what() +
-                     std::string(corrupt && !stuck ? "; it has been set aside" : ""));
+                     std::string(corrupt && !rename_error ? "; it has been set aside" : ""));
   }
 }
 
@@ -77,9 +109,9 @@ std::vector<Results::Winner> Results::winners(Hash kernel) {
   std::vector<Winner> found;
   attempt(false, [&](Database& database) {
     for (const auto& row : database.query(
-             "SELECT candidate, source, seconds, deviation, foreign_one FROM (SELECT *, 0 AS "
-             "foreign_one FROM winners UNION ALL SELECT *, 1 FROM imported) WHERE kernel = ? AND "
-             "device = ? ORDER BY foreign_one",
+             "SELECT candidate, source, seconds, deviation, is_imported FROM (SELECT *, 0 AS "
+             "is_imported FROM winners UNION ALL SELECT *, 1 FROM imported) WHERE kernel = ? AND "
+             "device = ? ORDER BY is_imported",
              {hex(kernel), kind_})) {
       found.push_back(
           {{row[0].text, parse_hash(row[1].text), row[2].real, row[3].real}, row[4].integer == 1});

@@ -1,20 +1,31 @@
-// Search results in SQLite, by kernel and kind of device. Trouble with the file is a warning.
+// Search results in an SQLite file, by kernel and kind of device.
 #pragma once
 
-#include <optional>
+#include <functional>
 #include <vector>
 
 #include "graph/base.hpp"
+#include "snell/sqlite.hpp"
 
 namespace snell {
 
+class Database : public Sqlite {
+ public:
+  /// Throws Error if it is not a file of search results, or is of a newer format. With `writes`, a
+  /// missing or empty file is given the tables.
+  Database(const std::filesystem::path& path, bool writes, int milliseconds = 5000);
+};
+
+std::filesystem::path results_file();
+
 struct Result {
   std::string candidate;
-  Hash source = 0;     ///< Of the code that was measured; another release may generate other code.
-  double seconds = 0;  ///< 0 for one that was dropped.
+  Hash source = 0;     ///< The `code_hash` when it was measured. A later release may differ.
+  double seconds = 0;  ///< 0 if the candidate was dropped.
   double deviation = 0;
 };
 
+/// The results for one kind of device. A failure to read or write the file is only a warning.
 class Results {
  public:
   explicit Results(std::string device_kind) : kind_(std::move(device_kind)) {}
@@ -24,16 +35,17 @@ class Results {
     bool is_imported = false;  ///< If so, it has not been checked on this machine.
   };
 
-  /// This machine's own winner and then an imported one, if there are such.
+  /// Up to two: this machine's own winner, and then an imported one.
   std::vector<Winner> winners(Hash kernel);
   void remove(Hash kernel, bool imported);
-  /// The sources that have been measured or dropped.
+  /// The `code_hash` of every candidate that has been measured or dropped.
   std::vector<Hash> tried(Hash kernel);
   void save(Hash kernel, const std::vector<Result>& trials, const Result& winner);
 
  private:
-  template <class Work>
-  void attempt(bool writes, const Work& work);
+  /// Opens the file and calls `work`. A corrupt file is renamed, so that the next write starts
+  /// anew.
+  void attempt(bool writes, const std::function<void(Database&)>& work);
 
   std::string kind_;
   bool failed_ = false;

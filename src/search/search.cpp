@@ -8,41 +8,40 @@
 #include <thread>
 
 #include "runtime/binaries.hpp"
+#include "search/compiler_pool.hpp"
 #include "search/search_state.hpp"
-#include "search/workshop.hpp"
 
 namespace snell {
 namespace {
 
 /// The share of the budget that is kept for timing the whole program.
-constexpr double confirming_share = 0.3;
+constexpr double whole_program_share = 0.3;
 /// In seconds. A slower program is not timed whole: too few runs would fit in the budget, and one
 /// of them could overrun the deadline.
-constexpr double longest_confirmed_run = 0.05;
+constexpr double longest_timed_program = 0.05;
 
 class Search {
  public:
   explicit Search(SearchState& state)
-      : state_(state), workshop_(state.backend), runner_(state.backend) {}
+      : state_(state), compilers_(state.backend), runner_(state.backend) {}
 
   SearchProgress run() {
-    Rehearsal rehearsal(state_.executable, state_.backend, state_.options.examples);
+    DryRun dry_run(state_.executable, state_.backend, state_.options.examples);
     try {
-      observe(rehearsal);
+      collect_steps(dry_run);
       double whole = 0;
-      for (const auto& [hash, subject] : state_.subjects)
-        whole += subject.count * subject.seconds();
+      for (const auto& [hash, tuned] : state_.steps) whole += tuned.count * tuned.seconds();
       const bool confirms =
-          whole < longest_confirmed_run && state_.executable.plan().steps.size() > 1;
-      for (auto& [hash, subject] : state_.subjects) {
+          whole < longest_timed_program && state_.executable.plan().steps.size() > 1;
+      for (auto& [hash, tuned] : state_.steps) {
         const Selection& stored = state_.selections.at(hash);
-        subject.holds_place = confirms && stored.result && stored.draft.has_stream;
+        tuned.keeps_baseline = confirms && stored.result && stored.draft.has_stream;
       }
-      explore(state_.deadline * (confirms ? 1 - confirming_share : 1));
-      if (confirms) confirm_leaders(state_, rehearsal);
+      explore(state_.deadline * (confirms ? 1 - whole_program_share : 1));
+      if (confirms) confirm_leaders(state_, dry_run);
     } catch (const SearchState::Stop&) {  // NOLINT(bugprone-empty-catch): keep the results so far
     }
-    for (const auto& [hash, subject] : state_.subjects) {
+    for (const auto& [hash, tuned] : state_.steps) {
       const Selection& chosen = state_.selections.at(hash);
       for (size_t i = 0; i < chosen.binaries.size(); i++)
         keep_binary(state_.backend, chosen.draft.launches[i].text, chosen.binaries[i]);
@@ -53,113 +52,112 @@ class Search {
 
  private:
   /// Hands more work to the compiler processes while a candidate is being checked.
-  void attend_workshop() {
-    if (since_attended_.seconds() < 0.005) return;
-    workshop_.attend();
-    since_attended_ = {};
+  void poll_compilers() {
+    if (since_polled_.seconds() < 0.005) return;
+    compilers_.poll();
+    since_polled_ = {};
   }
 
   /// Runs the program once, to list its steps and capture the arguments of each.
-  void observe(const Rehearsal& rehearsal) {
-    const std::vector<int64_t> symbols =
-        state_.executable.plan().signature.bind(rehearsal.inputs());
+  void collect_steps(const DryRun& dry_run) {
+    const std::vector<int64_t> symbols = state_.executable.plan().signature.bind(dry_run.inputs());
     state_.executable.trace(
-        rehearsal.inputs(), [&](const Step& step, const std::vector<void*>& addresses) {
+        dry_run.inputs(), [&](const Step& step, const std::vector<void*>& addresses) {
           state_.tick();
-          Subject& subject = state_.subjects[step.hash];
-          if (subject.count++ > 0) return;
-          subject.step = &step;
-          subject.finished = state_.options.steering.pins.contains(hex(step.hash));
-          for (Subject::Kind& kind : subject.kinds)
-            kind.explorer = std::make_unique<Explorer>(state_.space, step, random_());
-          subject.examiner = std::make_unique<Examiner>(
+          TunedStep& tuned = state_.steps[step.hash];
+          if (tuned.count++ > 0) return;
+          tuned.step = &step;
+          tuned.finished = state_.options.steering.pins.contains(hex(step.hash));
+          for (TunedStep::Group& group : tuned.groups)
+            group.explorer = std::make_unique<Explorer>(state_.space, step, random_());
+          tuned.tester = std::make_unique<Tester>(
               state_.space, step,
               make_setup(state_.executable.plan(), step, symbols, state_.backend, addresses),
               runner_, [this] {
                 state_.tick();
-                attend_workshop();
+                poll_compilers();
               });
-          const Selection& start = state_.selections.at(step.hash);
-          subject.first_seconds =
-              start.result ? start.result->seconds : state_.space.estimate(step, start.candidate);
+          const Selection& first = state_.selections.at(step.hash);
+          tuned.first_seconds =
+              first.result ? first.seconds() : state_.space.estimate(step, first.candidate);
         });
   }
 
   void explore(double until) {
-    const auto promise = [](const auto& entry) {
-      const Subject& subject = entry.second;
-      return subject.finished
+    const auto priority = [](const auto& entry) {
+      const TunedStep& tuned = entry.second;
+      return tuned.finished
                  ? 0
-                 : subject.count * subject.seconds() / static_cast<double>(subject.proposed() + 1);
+                 : tuned.count * tuned.seconds() / static_cast<double>(tuned.proposed() + 1);
     };
     // When kernels run on the host's cores, compiling at the same time would spoil their timing.
-    const bool overlaps = !state_.backend.shares_host_memory();
-    while (!state_.subjects.empty() && state_.watch.seconds() < until) {
+    const bool compiles_meanwhile = !state_.backend.shares_host_memory();
+    while (!state_.steps.empty() && state_.watch.seconds() < until) {
       state_.tick();
-      const bool building = workshop_.attend();
-      Subject& subject = std::ranges::max_element(state_.subjects, {}, promise)->second;
-      if (pending_.size() < (overlaps ? workshop_.size() : 1) && !subject.finished) {
-        subject.start ? propose(subject) : begin(subject);
+      const bool building = compilers_.poll();
+      TunedStep& tuned = std::ranges::max_element(state_.steps, {}, priority)->second;
+      if (pending_.size() < (compiles_meanwhile ? compilers_.size() : 1) && !tuned.finished) {
+        tuned.baseline ? enqueue_mutants(tuned) : start_tuning(tuned);
       } else if (pending_.empty()) {
         return;
-      } else if ((building && !overlaps) || !measure_next()) {
+      } else if ((building && !compiles_meanwhile) || !measure_next()) {
         std::this_thread::sleep_for(std::chrono::milliseconds(2));
       }
     }
   }
 
   /// Measures the step's baseline, and queues its first candidates.
-  void begin(Subject& subject) {
-    const Step& step = *subject.step;
-    const std::optional<Selection> start = find_baseline(state_, subject);
+  void start_tuning(TunedStep& tuned) {
+    const Step& step = *tuned.step;
+    const std::optional<Selection> baseline = find_baseline(state_, tuned);
     state_.replacing = false;
-    subject.finished = !start;
-    if (!start) return;
+    tuned.finished = !baseline;
+    if (!baseline) return;
     state_.progress.measured++;
-    subject.first_seconds = Subject::seconds_of(*start);
-    subject.leaders = {*start};
-    subject.record(*start);
-    subject.start = start;
-    state_.log(step, start->candidate,
-               fmt::format("{:.2f} us at the start", 1e6 * subject.first_seconds));
-    state_.choose(step, *start, {start->result.value_or(Result())});
+    tuned.first_seconds = baseline->seconds();
+    tuned.leaders = {*baseline};
+    tuned.record(*baseline);
+    tuned.baseline = baseline;
+    state_.log(step, baseline->candidate,
+               fmt::format("{:.2f} us at the start", 1e6 * tuned.first_seconds));
+    state_.choose(step, *baseline, {baseline->result.value_or(Result())});
     for (const Hash source : state_.results.tried(state_.space.key(step)))
-      subject.tried.insert(source);
-    offer(subject, subject.kinds[0].explorer->open(2 * burst()));
+      tuned.tried.insert(source);
+    enqueue(tuned, tuned.groups[0].explorer->open(2 * batch_size()));
   }
 
-  size_t burst() const { return std::max<size_t>(workshop_.size(), 4); }
+  size_t batch_size() const { return std::max<size_t>(compilers_.size(), 4); }
 
   /// Queues candidates to be compiled. Their source is generated in parallel, since one thread
   /// could not keep the compiler processes busy.
-  void offer(Subject& subject, const std::vector<Candidate>& candidates) {
+  void enqueue(TunedStep& tuned, const std::vector<Candidate>& candidates) {
     std::vector<std::future<Draft>> drafts;
     for (const Candidate& candidate : candidates)
       drafts.push_back(std::async(std::launch::async,
-                                  [&] { return state_.space.draft(*subject.step, candidate); }));
+                                  [&] { return state_.space.draft(*tuned.step, candidate); }));
     for (size_t i = 0; i < drafts.size(); i++) {
       Draft draft = drafts[i].get();
-      if (!subject.tried.insert(code_hash(draft, state_.space.target())).second) continue;
-      workshop_.order(draft);
-      pending_.emplace_back(&subject, Selection{candidates[i], std::move(draft)});
+      if (!tuned.tried.insert(code_hash(draft, state_.space.target())).second) continue;
+      compilers_.submit(draft);
+      pending_.emplace_back(&tuned, Selection{candidates[i], std::move(draft)});
     }
   }
 
   /// Queues several new candidates at once, since switching the runner to another step is slow.
-  void propose(Subject& subject) {
+  void enqueue_mutants(TunedStep& tuned) {
     std::vector<Candidate> mutants;
-    for (size_t tries = 0; mutants.size() < burst() && tries < 40 * burst(); tries++) {
+    for (size_t tries = 0; mutants.size() < batch_size() && tries < 40 * batch_size(); tries++) {
       state_.tick();
-      if (auto mutant = subject.next_explorer().grow()) mutants.push_back(std::move(*mutant));
+      if (auto mutant = tuned.next_explorer().grow()) mutants.push_back(std::move(*mutant));
     }
-    subject.finished = mutants.empty();
-    offer(subject, mutants);
+    tuned.finished = mutants.empty();
+    enqueue(tuned, mutants);
   }
 
   /// Measures the oldest candidate that is built, if there is one.
   bool measure_next() {
     for (auto entry = pending_.begin(); entry != pending_.end(); ++entry) {
-      auto binaries = workshop_.binaries(entry->second.draft);
+      auto binaries = compilers_.binaries(entry->second.draft);
       if (!binaries) continue;
       entry->second.binaries = std::move(*binaries);
       measure(*entry->first, std::move(entry->second));
@@ -169,38 +167,37 @@ class Search {
     return false;
   }
 
-  void measure(Subject& subject, Selection selection) {
-    const Step& step = *subject.step;
+  void measure(TunedStep& tuned, Selection selection) {
+    const Step& step = *tuned.step;
     Result result{state_.space.print(step, selection.candidate),
                   code_hash(selection.draft, state_.space.target())};
     try {
-      // The best of either kind may be chosen, so both need the full check.
-      const std::optional<Selection>& best = subject.kinds[selection.draft.has_stream].best;
-      const double to_beat = best ? Subject::seconds_of(*best) : INFINITY;
-      subject.examiner->measure(selection, to_beat, subject.stack_bytes,
-                                1 + 50 * subject.first_seconds);
-      if (Subject::seconds_of(selection) < to_beat) subject.examiner->check_on_hard_data(selection);
+      // The best of either group may be chosen, so both need the full check.
+      const std::optional<Selection>& best = tuned.groups[selection.draft.has_stream].best;
+      const double to_beat = best ? best->seconds() : INFINITY;
+      tuned.tester->measure(selection, to_beat, tuned.stack_bytes, 1 + 50 * tuned.first_seconds);
+      if (selection.seconds() < to_beat) tuned.tester->check_on_hard_data(selection);
       state_.progress.measured++;
       result = selection.result.value_or(result);
       state_.log(step, selection.candidate, fmt::format("{:.2f} us", 1e6 * result.seconds));
-      subject.record(selection);
-      subject.leaders.insert(
-          std::ranges::upper_bound(subject.leaders, result.seconds, {}, Subject::seconds_of),
+      tuned.record(selection);
+      tuned.leaders.insert(
+          std::ranges::upper_bound(tuned.leaders, result.seconds, {}, &Selection::seconds),
           selection);
-      subject.leaders.resize(std::min(subject.leaders.size(), SearchState::leaders_kept));
+      tuned.leaders.resize(std::min(tuned.leaders.size(), SearchState::leaders_kept));
     } catch (const Error& error) {
       state_.progress.dropped++;
       state_.log(step, selection.candidate, fmt::format("dropped: {}", error.what()));
     }
-    state_.choose(step, subject.holds_place && subject.start ? *subject.start : subject.leaders[0],
+    state_.choose(step, tuned.keeps_baseline && tuned.baseline ? *tuned.baseline : tuned.leaders[0],
                   {result});
   }
 
   SearchState& state_;
-  Stopwatch since_attended_;
+  Stopwatch since_polled_;
   Random random_{std::random_device()()};
-  Workshop workshop_;
-  std::list<std::pair<Subject*, Selection>> pending_;  ///< Queued, and not yet measured.
+  CompilerPool compilers_;
+  std::list<std::pair<TunedStep*, Selection>> pending_;  ///< Queued, and not yet measured.
   Worker runner_;  ///< Runs the candidates. No other worker process holds a GPU context.
 };
 

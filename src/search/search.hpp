@@ -1,5 +1,7 @@
-// Measuring candidates, and putting the fastest right ones in place.
+// The search: it times candidates for each step, and installs the fastest that passes its checks.
 #pragma once
+
+#include <cmath>
 
 #include "search/results.hpp"
 #include "search/space.hpp"
@@ -7,15 +9,25 @@
 
 namespace snell {
 
-/// A way to run a step.
+/// A candidate for a step, with its source, its machine code and its timing.
 struct Selection {
   Candidate candidate;
   Draft draft;
   std::vector<std::string> binaries;  ///< By launch.
   std::optional<Result> result;       ///< If it has been measured.
+
+  double seconds() const { return result ? result->seconds : INFINITY; }
 };
 /// By the steps' hashes.
 using Selections = std::map<Hash, Selection>;
+
+/// The stored winners for the plan's steps, but not for those in `pinned`.
+///
+/// A winner whose code is what was checked on this machine is taken as it is. One that was
+/// imported, or whose code has changed since, is first checked and timed as a search would, and
+/// is stored again if it passes. If it cannot be checked, it is not used.
+Selections stored_winners(const Plan& plan, Space& space, Results& results, Backend& backend,
+                          const std::map<std::string, std::string>& pinned);
 
 /// Improves `selections` and the executable that was made from them, until the budget is spent or
 /// the caller says to stop. Results are saved as they come.

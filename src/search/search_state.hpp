@@ -2,57 +2,55 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 
-#include "search/examiner.hpp"
+#include "search/dry_run.hpp"
 #include "search/explorer.hpp"
-#include "search/rehearsal.hpp"
+#include "search/tester.hpp"
 
 namespace snell {
 
 /// One step of the plan, and what the search has learnt about it.
-struct Subject {
+struct TunedStep {
   const Step* step = nullptr;
   int count = 0;  ///< How often one run of the program launches the step.
-  std::unique_ptr<Examiner> examiner;
+  std::unique_ptr<Tester> tester;
   /// The most stack that a candidate may use: the baseline's, or the 64 bytes that a sine needs.
   /// A candidate that uses more is spilling registers.
   int stack_bytes = 64;
-  std::optional<Selection> start;  ///< The baseline: the first selection that passed its checks.
-  std::vector<Selection> leaders;  ///< The fastest first.
+  std::optional<Selection> baseline;  ///< The first selection that passed its checks.
+  std::vector<Selection> leaders;     ///< The fastest candidates so far, in order.
   /// Streaming kernels overlap with neighbours that also stream, which timing one step cannot show.
-  /// So candidates that do not stream (kind 0) and those that do (kind 1) are explored separately,
-  /// and the best of each kind is timed in the whole program.
-  struct Kind {
+  /// So candidates that do not stream (group 0) and those that do (group 1) are explored
+  /// separately, and the best of each group is timed in the whole program.
+  struct Group {
     std::unique_ptr<Explorer> explorer;
     std::optional<Selection> best;
   };
-  std::array<Kind, 2> kinds;
-  size_t turn = 0;
-  std::unordered_set<Hash> tried;  ///< By `code_hash`.
-  double first_seconds = 0;        ///< Estimated until it is measured.
+  std::array<Group, 2> groups;
+  size_t turn = 0;                 ///< Its parity is the group that was explored last.
+  std::unordered_set<Hash> tried;  ///< The `code_hash` of each candidate that was queued.
+  double first_seconds = 0;        ///< The baseline's time; an estimate until it is measured.
 
-  bool finished = false;
+  bool finished = false;  ///< Pinned, or out of new candidates, or without a baseline.
   /// Set for a cached streaming kernel, which is replaced only on whole-program timing.
-  bool holds_place = false;
+  bool keeps_baseline = false;
 
-  size_t proposed() const { return kinds[0].explorer->proposed() + kinds[1].explorer->proposed(); }
+  size_t proposed() const {
+    return groups[0].explorer->proposed() + groups[1].explorer->proposed();
+  }
   void record(const Selection& selection) {
-    Kind& kind = kinds[selection.draft.has_stream];
-    kind.explorer->record(selection.candidate, seconds_of(selection));
-    if (!kind.best || seconds_of(selection) < seconds_of(*kind.best)) kind.best = selection;
+    Group& group = groups[selection.draft.has_stream];
+    group.explorer->record(selection.candidate, selection.seconds());
+    if (!group.best || selection.seconds() < group.best->seconds()) group.best = selection;
   }
-  /// Alternates between the kinds, but skips one whose best is over 30% slower than the leader.
+  /// Alternates between the groups, but skips one whose best is over 30% slower than the leader.
   Explorer& next_explorer() {
-    const Kind& kind = kinds[++turn % 2];
-    return *(kind.best && seconds_of(*kind.best) < 1.3 * seconds() ? kind : kinds[++turn % 2])
-                .explorer;
+    const Group& group = groups[++turn % 2];
+    const bool is_close = group.best && group.best->seconds() < 1.3 * seconds();
+    return *(is_close ? group : groups[++turn % 2]).explorer;
   }
 
-  double seconds() const { return leaders.empty() ? first_seconds : seconds_of(leaders[0]); }
-  static double seconds_of(const Selection& selection) {
-    return selection.result ? selection.result->seconds : INFINITY;
-  }
+  double seconds() const { return leaders.empty() ? first_seconds : leaders[0].seconds(); }
 };
 
 struct SearchState {
@@ -62,12 +60,12 @@ struct SearchState {
   SearchProgress updated_progress() {
     progress.elapsed_seconds = watch.seconds();
     progress.first_seconds = progress.best_seconds = 0;
-    for (const auto& [hash, subject] : subjects) {
+    for (const auto& [hash, tuned] : steps) {
       if (progress.measured == 0) break;
-      progress.first_seconds += subject.count * subject.first_seconds;
+      progress.first_seconds += tuned.count * tuned.first_seconds;
       progress.best_seconds +=
-          subject.count * (subject.leaders.empty() ? subject.first_seconds
-                                                   : Subject::seconds_of(selections.at(hash)));
+          tuned.count *
+          (tuned.leaders.empty() ? tuned.first_seconds : selections.at(hash).seconds());
     }
     return progress;
   }
@@ -91,12 +89,12 @@ struct SearchState {
     if (winner.result) results.save(space.key(step), trials, *winner.result);
   }
 
-  bool passes_hard_data(Subject& subject, const Selection& selection) {
+  bool passes_hard_data(TunedStep& tuned, const Selection& selection) {
     try {
-      subject.examiner->check_on_hard_data(selection);
+      tuned.tester->check_on_hard_data(selection);
       return true;
     } catch (const Error& error) {
-      log(*subject.step, selection.candidate, fmt::format("dropped: {}", error.what()));
+      log(*tuned.step, selection.candidate, fmt::format("dropped: {}", error.what()));
       return false;
     }
   }
@@ -118,14 +116,14 @@ struct SearchState {
   Stopwatch watch;
   bool replacing = false;  ///< A wrong kernel is being replaced, so the search must not stop.
   SearchProgress progress{.budget_seconds = deadline};
-  std::map<Hash, Subject> subjects;
+  std::map<Hash, TunedStep> steps;
 };
 
 /// Measures the step's current selection and returns it if it passes its checks, or else the first
 /// replacement that does. Throws Error if its results are far off and nothing can replace it.
-std::optional<Selection> find_baseline(SearchState& state, Subject& subject);
+std::optional<Selection> find_baseline(SearchState& state, TunedStep& tuned);
 
 /// Times each step's leaders in the whole program, and chooses those that make it faster.
-void confirm_leaders(SearchState& state, Rehearsal& rehearsal);
+void confirm_leaders(SearchState& state, DryRun& dry_run);
 
 }  // namespace snell

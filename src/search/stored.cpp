@@ -1,115 +1,78 @@
-#include "search/stored.hpp"
-
-#include <cmath>
+// Reuses the winners of earlier searches, after checking those that may not be valid here.
 #include <thread>
 
 #include "runtime/binaries.hpp"
-#include "search/examiner.hpp"
-#include "search/workshop.hpp"
+#include "search/compiler_pool.hpp"
+#include "search/tester.hpp"
 
 namespace snell {
 namespace {
 
-/// A stored result that has not been checked on this machine in the form that it has now.
-struct Claim {
+/// A stored winner that was imported, or whose generated code has changed since it was checked.
+struct Unverified {
   const Step* step;
   Selection selection;
-  double claimed_seconds;
   bool is_imported;
 };
 
-class ClaimChecker {
- public:
-  ClaimChecker(const Plan& plan, Space& space, Results& results, Backend& backend)
-      : plan_(plan), space_(space), results_(results), backend_(backend), runner_(backend) {
-    for (const Slot& slot : plan.slots)
-      constants_.push_back(
-          slot.kind == Slot::Kind::Constant && slot.data.bytes() > 0 ? slot.data.data() : nullptr);
+/// Builds and times a candidate. Infinite if that fails.
+double seconds_of(const Candidate& candidate, const Step& step, Tester& tester, Space& space,
+                  Backend& backend) {
+  Selection selection{candidate, space.draft(step, candidate)};
+  std::vector<std::string> sources;
+  for (const Source& launch : selection.draft.launches) sources.push_back(launch.text);
+  try {
+    selection.binaries = get_binaries(backend, sources);
+    tester.measure(selection);
+    return selection.seconds();
+  } catch (const Error&) {
+    return INFINITY;
   }
+}
 
-  /// Puts the claims that hold into `winners`, and removes those that do not from the results.
-  void check(std::vector<Claim>& claims, Selections& winners) {
-    Workshop workshop(backend_);
-    for (const Claim& claim : claims) workshop.order(claim.selection.draft);
-    while (workshop.attend()) std::this_thread::sleep_for(std::chrono::milliseconds(2));
-    for (Claim& claim : claims) {
-      const Step& step = *claim.step;
-      claim.selection.binaries =
-          workshop.binaries(claim.selection.draft).value_or(std::vector<std::string>());
-      Examiner examiner(
-          space_, step,
-          make_setup(plan_, step, plan_.signature.typical_symbols(), backend_, constants_), runner_,
-          [] {});
-      const auto own = winners.find(step.hash);
-      if (holds(claim, examiner, own == winners.end() ? nullptr : &own->second))
-        accept(claim, winners);
-      runner_.forget_setup();
-    }
+/// Checks and times a stored winner. If it is correct and fast enough, it joins `winners` and is
+/// stored as this machine's own. Otherwise it is removed from the results.
+void verify(Unverified& stored, Tester& tester, Space& space, Results& results, Backend& backend,
+            Selections& winners) {
+  const Step& step = *stored.step;
+  Selection& selection = stored.selection;
+  const auto own = winners.find(step.hash);
+  // What would run in its place: this machine's own winner, or else the cost model's choice.
+  const auto fallback_seconds = [&] {
+    const Candidate fallback = own == winners.end() ? space.first(step) : own->second.candidate;
+    return seconds_of(fallback, step, tester, space, backend);
+  };
+  try {
+    const double stored_seconds = selection.seconds();
+    tester.measure(selection);
+    tester.check_on_hard_data(selection);
+    // A streaming kernel was chosen on whole-program timing, so its time alone is no reason to drop
+    // it.
+    const bool may_be_slower = !selection.draft.has_stream &&
+                               (own != winners.end() || selection.seconds() > 2 * stored_seconds);
+    if (may_be_slower && selection.seconds() >= near_best * fallback_seconds())
+      return results.remove(space.key(step), stored.is_imported);
+  } catch (const Error& error) {
+    warn(fmt::format("the {} schedule for kernel {} is not used: {}",
+                     stored.is_imported ? "imported" : "stored", hex(step.hash), error.what()));
+    // If the fallback cannot be measured either, the machine is at fault, so the result is kept.
+    if (dynamic_cast<const Deviation*>(&error) || !std::isinf(fallback_seconds()))
+      results.remove(space.key(step), stored.is_imported);
+    return;
   }
-
- private:
-  bool holds(Claim& claim, Examiner& examiner, const Selection* own) {
-    const Step& step = *claim.step;
-    try {
-      const double seconds = measure(examiner, claim.selection);
-      examiner.check_on_hard_data(claim.selection);
-      // A streaming kernel is chosen on the whole program's time, which its own does not show.
-      const bool is_doubtful = !claim.selection.draft.has_stream &&
-                               (own != nullptr || seconds > 2 * claim.claimed_seconds);
-      if (!is_doubtful || seconds < contending * rival_seconds(step, examiner, own)) return true;
-    } catch (const Error& error) {
-      warn(fmt::format("the {} schedule for kernel {} is not used: {}",
-                       claim.is_imported ? "imported" : "stored", hex(step.hash), error.what()));
-      // If nothing can be measured just now, the fault is not the claim's.
-      const bool deviates = dynamic_cast<const Deviation*>(&error) != nullptr;
-      if (!deviates && std::isinf(rival_seconds(step, examiner, own))) return false;
-    }
-    results_.remove(space_.key(step), claim.is_imported);
-    return false;
-  }
-
-  static double measure(Examiner& examiner, Selection& selection) {
-    examiner.measure(selection, INFINITY, INT32_MAX, 30);
-    return selection.result.value_or(Result()).seconds;
-  }
-
-  /// Of what would run in the claim's place. Infinite if that fails.
-  double rival_seconds(const Step& step, Examiner& examiner, const Selection* own) {
-    Selection rival{own ? own->candidate : space_.first(step)};
-    rival.draft = space_.draft(step, rival.candidate);
-    std::vector<std::string> sources;
-    for (const Source& launch : rival.draft.launches) sources.push_back(launch.text);
-    try {
-      rival.binaries = get_binaries(backend_, sources);
-      return measure(examiner, rival);
-    } catch (const Error&) {
-      return INFINITY;
-    }
-  }
-
-  void accept(Claim& claim, Selections& winners) {
-    Selection& winner = winners[claim.step->hash] = std::move(claim.selection);
-    for (size_t i = 0; i < winner.binaries.size(); i++)
-      keep_binary(backend_, winner.draft.launches[i].text, winner.binaries[i]);
-    const Result result = winner.result.value_or(Result());
-    results_.save(space_.key(*claim.step), {result}, result);
-    if (claim.is_imported) results_.remove(space_.key(*claim.step), true);
-  }
-
-  const Plan& plan_;
-  Space& space_;
-  Results& results_;
-  Backend& backend_;
-  std::vector<void*> constants_;  ///< By slot: its address, if it is a constant.
-  Worker runner_;
-};
+  for (size_t i = 0; i < selection.binaries.size(); i++)
+    keep_binary(backend, selection.draft.launches[i].text, selection.binaries[i]);
+  results.save(space.key(step), {selection.result.value()}, selection.result.value());
+  if (stored.is_imported) results.remove(space.key(step), true);
+  winners[step.hash] = std::move(selection);
+}
 
 }  // namespace
 
 Selections stored_winners(const Plan& plan, Space& space, Results& results, Backend& backend,
                           const std::map<std::string, std::string>& pinned) {
   Selections winners;
-  std::vector<Claim> claims;
+  std::vector<Unverified> unverified;
   std::set<Hash> seen;
   for (const Step& step : plan.steps) {
     if (!seen.insert(step.hash).second || pinned.contains(hex(step.hash))) continue;
@@ -120,18 +83,35 @@ Selections stored_winners(const Plan& plan, Space& space, Results& results, Back
       if (!is_imported && result.source == code_hash(selection.draft, space.target())) {
         winners[step.hash] = std::move(selection);
       } else {
-        claims.push_back({&step, std::move(selection), result.seconds, is_imported});
+        unverified.push_back({&step, std::move(selection), is_imported});
       }
     }
   }
-  if (claims.empty()) return winners;
+  if (unverified.empty()) return winners;
   std::string obstacle = backend.obstacle(backend.instruction_set());
   if (obstacle.empty() && find_worker().empty()) obstacle = "snell-worker was not found";
-  if (obstacle.empty()) {
-    ClaimChecker(plan, space, results, backend).check(claims, winners);
-  } else {
+  if (!obstacle.empty()) {
     warn(fmt::format("{} stored schedules are not used, since they cannot be checked: {}",
-                     claims.size(), obstacle));
+                     unverified.size(), obstacle));
+    return winners;
+  }
+
+  CompilerPool compilers(backend);
+  for (const Unverified& stored : unverified) compilers.submit(stored.selection.draft);
+  while (compilers.poll()) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  // No run has happened yet, so only the constants have data to copy.
+  std::vector<void*> addresses;
+  for (const Slot& slot : plan.slots)
+    addresses.push_back(
+        slot.kind == Slot::Kind::Constant && slot.data.bytes() > 0 ? slot.data.data() : nullptr);
+  Worker runner(backend);
+  for (Unverified& stored : unverified) {
+    stored.selection.binaries = compilers.binaries(stored.selection.draft).value();
+    Setup setup =
+        make_setup(plan, *stored.step, plan.signature.typical_symbols(), backend, addresses);
+    Tester tester(space, *stored.step, std::move(setup), runner, [] {});
+    verify(stored, tester, space, results, backend, winners);
+    runner.forget_setup();
   }
   return winners;
 }

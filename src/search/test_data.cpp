@@ -6,7 +6,7 @@
 namespace snell {
 namespace {
 
-/// Patterns are this long, or as one of the shorter lengths. They are primes, so that no two
+/// The lengths that a pattern may have, the usual one first. They are primes, so that no two
 /// neighbouring rows of a tensor are alike.
 constexpr int64_t pattern_lengths[] = {65521, 4093, 251, 61, 13, 3};
 constexpr size_t most_copied = 16 << 20;
@@ -15,8 +15,8 @@ int64_t pattern_length(const Operand& operand) {
   return static_cast<int64_t>(operand.pattern.size() / size_of(operand.type));
 }
 
-/// Floats lie evenly between `least` and `most`. So do integers, unless the two are equal: those
-/// then have random bits.
+/// Fills the pattern with values that are uniform between `least` and `most`. If the two are equal,
+/// integers get random bits instead.
 void randomise(Operand& operand, uint64_t seed, double least, double most) {
   const int64_t count =
       operand.pattern.empty() ? operand.count : std::min(operand.count, pattern_length(operand));
@@ -58,7 +58,7 @@ bool is_written(const Operand& operand) {
 struct Role {
   const Param* param = nullptr;
   bool in_fold = false;    ///< Whether its kernel has a fold.
-  bool is_summed = false;  ///< Whether it varies along a fold's axis, and so cannot leave it.
+  bool is_summed = false;  ///< Whether it varies along a fold's axis, unlike a scale.
 };
 
 std::vector<Role> roles_in(const Step& step) {
@@ -66,11 +66,8 @@ std::vector<Role> roles_in(const Step& step) {
   for (const auto& kernel : step.kernels) {
     const size_t first = roles.size();
     for (const Param& param : kernel->params) roles.push_back({&param, kernel->root->height > 0});
-    walk(kernel->root, [&](const Term& t) {
-      if (t->kind == Kind::Load && !t->axes.empty() && id_of(t->axes[0]) < 0)
-        roles[first + t->id].is_summed = true;
-      return true;
-    });
+    for (const Term& load : parts_of(kernel->root, Kind::Load))
+      roles[first + load->id].is_summed |= !load->axes.empty() && id_of(load->axes[0]) < 0;
   }
   return roles;
 }
@@ -90,7 +87,7 @@ constexpr Ranges hard_ranges[] = {
     {"values near 1e-25 with scales near 1e25", {1e-26, 1e-25}, {1e24, 1e25}},
 };
 
-/// The like of a bound in a type that has fewer digits, or less range.
+/// Scales one of those bounds down for a half type, which has fewer digits or less range.
 double within_type(double bound, DType type) {
   if (size_of(type) == 2 && std::abs(bound - 1e5) <= 1) return bound - 1e5 + 100;
   return type == DType::F16 && (bound > 1e20 || bound < 1e-20) ? std::pow(bound, 0.16) : bound;
@@ -100,11 +97,12 @@ double within_type(double bound, DType type) {
 
 Setup make_setup(const Plan& plan, const Step& step, std::vector<int64_t> symbols, Backend& backend,
                  const std::vector<void*>& addresses) {
-  const auto lasts = [](const Slot& slot) {
+  const auto outlives_run = [](const Slot& slot) {
     return slot.param.constant || slot.kind == Slot::Kind::State || slot.kind == Slot::Kind::Input;
   };
-  double lasting_bytes = 0;
-  for (const Slot& slot : plan.slots) lasting_bytes += lasts(slot) ? typical_bytes(slot.param) : 0;
+  double resident_bytes = 0;
+  for (const Slot& slot : plan.slots)
+    resident_bytes += outlives_run(slot) ? typical_bytes(slot.param) : 0;
   Setup setup{.symbols = std::move(symbols)};
   for (const auto& kernel : step.kernels) {
     for (size_t param = 0; param < kernel->params.size(); param++) {
@@ -113,23 +111,24 @@ Setup make_setup(const Plan& plan, const Step& step, std::vector<int64_t> symbol
       Operand& operand = setup.operands.emplace_back(Operand{type});
       operand.count =
           static_cast<int64_t>(bytes_of(kernel->params[param], setup.symbols) / size_of(type));
-      if (lasts(plan.slots[id]) && lasting_bytes > backend.target().cache_bytes &&
+      if (outlives_run(plan.slots[id]) && resident_bytes > backend.target().cache_bytes &&
           operand.bytes() > 64)
         operand.use = Operand::Use::ReadCold;
       const auto store = std::ranges::find(kernel->root->operands, param, &TermNode::id);
       const bool is_output = store != kernel->root->operands.end();
       if (is_output) operand.use = use_of_output(*store, operand.count, setup.symbols);
-      // Some bytes are exponents, which at random would overflow.
-      const bool are_codes = size_of(type) == 1 && type != DType::Bool;
+      // Quantised weights are copied: some of their bytes are exponents, and random ones would
+      // overflow.
+      const bool is_quantised = size_of(type) == 1 && type != DType::Bool;
       if (is_float(type)) {
         randomise(operand, setup.operands.size(), -1, 1);
       } else if (!addresses[id]) {
         randomise_integers(operand, setup.operands.size(), kernel->params[param]);
-      } else if (is_output || (!are_codes && operand.bytes() > most_copied)) {
+      } else if (is_output || (!is_quantised && operand.bytes() > most_copied)) {
         randomise(operand, setup.operands.size(), 0, 0);
       } else {
         operand.pattern.resize(
-            std::min<size_t>(operand.bytes(), are_codes ? pattern_lengths[0] : most_copied));
+            std::min<size_t>(operand.bytes(), is_quantised ? pattern_lengths[0] : most_copied));
         backend.copy(operand.pattern.data(), addresses[id], operand.pattern.size());
       }
     }
@@ -167,9 +166,9 @@ void repeat_to_save_work(Setup& setup, const Step& step, double most_work) {
   }
 }
 
-std::vector<HardData> make_hard_data(const Setup& setup, const Step& step) {
+std::vector<HardCase> make_hard_cases(const Setup& setup, const Step& step) {
   const std::vector<Role> roles = roles_in(step);
-  std::vector<HardData> list;
+  std::vector<HardCase> list;
   const auto add = [&](const char* name, const auto& change) {
     Setup changed = setup;
     for (size_t i = 0; i < roles.size(); i++) {
@@ -180,7 +179,7 @@ std::vector<HardData> make_hard_data(const Setup& setup, const Step& step) {
       return std::ranges::equal(changed.operands, other.operands, {}, &Operand::pattern,
                                 &Operand::pattern);
     };
-    if (!has_these_values(setup) && std::ranges::none_of(list, has_these_values, &HardData::setup))
+    if (!has_these_values(setup) && std::ranges::none_of(list, has_these_values, &HardCase::setup))
       list.push_back({name, std::move(changed)});
   };
   // Only folds are rewritten in ways that change what is rounded.

@@ -10,8 +10,8 @@ namespace snell {
 
 using Use = Operand::Use;
 
-Bench::Bench(Backend& backend, Setup setup, Stopwatch& rest)
-    : backend_(backend), setup_(std::move(setup)), rest_(rest) {
+Bench::Bench(Backend& backend, Setup setup, Stopwatch& idle)
+    : backend_(backend), setup_(std::move(setup)), idle_(idle) {
   double cold_bytes = 1;
   for (const Operand& operand : setup_.operands)
     cold_bytes += operand.use == Use::ReadCold ? static_cast<double>(operand.bytes()) : 0;
@@ -45,6 +45,14 @@ std::vector<Call> Bench::calls(const std::vector<Call>& launches, size_t round) 
   return list;
 }
 
+Scalar Bench::read(size_t operand, int64_t index) {
+  const DType type = setup_.operands[operand].type;
+  uint64_t bits = 0;
+  backend_.copy(&bits, static_cast<char*>(copies_[operand][0].get()) + index * size_of(type),
+                size_of(type));
+  return read_element(type, &bits, 0);
+}
+
 /// Runs twice over different garbage. An element that was not written shows as a difference.
 std::vector<Scalar> Bench::check(Batch& once, bool in_full) {
   constexpr size_t quickly_compared = 1 << 20;
@@ -70,14 +78,9 @@ std::vector<Scalar> Bench::check(Batch& once, bool in_full) {
   std::vector<Scalar> probed;
   for (size_t i = 0; i < copies_.size(); i++) {
     const DType type = setup_.operands[i].type;
-    for (const int64_t index : setup_.operands[i].probes) {
-      uint64_t bits = 0;
-      if (written[0][i].empty())
-        backend_.copy(&bits, static_cast<char*>(copies_[i][0].get()) + index * size_of(type),
-                      size_of(type));
-      probed.push_back(written[0][i].empty() ? read_element(type, &bits, 0)
-                                             : read_element(type, written[0][i].data(), index));
-    }
+    const std::string& bytes = written[0][i];
+    for (const int64_t index : setup_.operands[i].probes)
+      probed.push_back(bytes.empty() ? read(i, index) : read_element(type, bytes.data(), index));
   }
   return probed;
 }
@@ -91,27 +94,9 @@ void Bench::probe(Batch& once, const Setup& data, std::vector<Scalar>& probed) {
   once.run();
   for (size_t i = 0; i < copies_.size(); i++) {
     const Operand &given = data.operands[i], &own = setup_.operands[i];
-    for (const int64_t index : given.probes) {
-      uint64_t bits = 0;
-      backend_.copy(&bits, static_cast<char*>(copies_[i][0].get()) + index * size_of(own.type),
-                    size_of(own.type));
-      probed.push_back(read_element(own.type, &bits, 0));
-    }
+    for (const int64_t index : given.probes) probed.push_back(read(i, index));
     if (!given.pattern.empty()) fill(copies_[i][0].get(), own.pattern, own.bytes());
   }
-}
-
-void Bench::allocate_temporaries(const std::vector<size_t>& sizes) {
-  temporaries_.clear();
-  for (const size_t bytes : sizes) temporaries_.push_back(backend_.allocate(bytes));
-}
-
-std::vector<Scalar> Bench::run_once(const std::vector<Call>& launches,
-                                    const std::vector<size_t>& temporaries) {
-  allocate_temporaries(temporaries);
-  std::vector<Scalar> probed;
-  probe(*backend_.record(calls(launches, 0)), setup_, probed);
-  return probed;
 }
 
 double Bench::time(const std::vector<Call>& launches, double once, double to_beat) {
@@ -125,21 +110,21 @@ double Bench::time(const std::vector<Call>& launches, double once, double to_bea
     std::ranges::move(calls(launches, round), std::back_inserter(all));
   std::unique_ptr<Batch> batch = backend_.record(std::move(all));
   std::vector<double> times;
-  const auto is_close = [&] { return times.size() < 2 || times[0] < contending * to_beat; };
+  const auto is_close = [&] { return times.size() < 2 || times[0] < near_best * to_beat; };
   while (times.size() < (once > 0.1 ? 2 : 9) && is_close()) {
     times.push_back(batch->run(true) / static_cast<double>(rounds));
     std::ranges::sort(times);
   }
   if (target.slows_when_idle && once < 0.01) last_timed_ = std::move(batch);
-  rest_ = {};
+  idle_ = {};
   return times[times.size() / 3];
 }
 
-/// A driver that compiles here would leave its device idle for most of a search, so the last trial
-/// keeps it busy meanwhile.
+/// Some drivers compile while they load, and the idle GPU then lowers its clocks. So the previous
+/// trial is rerun until loading ends.
 std::vector<Call> Bench::load(const Trial& trial) {
   const std::unique_ptr<Batch> busy = std::move(last_timed_);
-  const double rested = rest_.seconds();
+  const double idle_before = idle_.seconds();
   const Stopwatch watch;
   auto loading = std::async(busy ? std::launch::async : std::launch::deferred, [&] {
     std::vector<Call> launches;
@@ -149,13 +134,14 @@ std::vector<Call> Bench::load(const Trial& trial) {
     return launches;
   });
   while (loading.wait_for(std::chrono::seconds(0)) == std::future_status::timeout) busy->run();
-  if (busy && watch.seconds() > rested) rest_ = {};
+  if (busy && watch.seconds() > idle_before) idle_ = {};
   return loading.get();
 }
 
 Outcome Bench::run(const Trial& trial) {
   const std::vector<Call> launches = load(trial);
-  allocate_temporaries(trial.temporaries);
+  temporaries_.clear();
+  for (const size_t bytes : trial.temporaries) temporaries_.push_back(backend_.allocate(bytes));
   int stack_bytes = 0;
   for (const Call& launch : launches)
     stack_bytes = std::max(stack_bytes, launch.function->stack_bytes);
@@ -167,11 +153,11 @@ Outcome Bench::run(const Trial& trial) {
     return outcome;
   }
   once->run();
-  // Under Vulkan, an H200 that has rested runs at a third of its speed for 0.4 s.
-  const double warming = backend_.target().slows_when_idle ? std::min(rest_.seconds(), 0.5) : 0;
+  // Under Vulkan, an H200 that has been idle runs at a third of its speed for 0.4 s.
+  const double warming = backend_.target().slows_when_idle ? std::min(idle_.seconds(), 0.5) : 0;
   for (const Stopwatch watch; watch.seconds() < warming;) time(launches, once->run(true), INFINITY);
   const double seconds = time(launches, once->run(true), trial.to_beat);
-  return {seconds, check(*once, seconds < contending * trial.to_beat), stack_bytes};
+  return {seconds, check(*once, seconds < near_best * trial.to_beat), stack_bytes};
 }
 
 }  // namespace snell

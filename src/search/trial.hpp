@@ -1,4 +1,5 @@
-// One step on its own, with made-up data: what a worker needs to check and time candidates for it.
+// Runs one step on its own, on test data. A Setup describes the data, a Trial is one candidate to
+// run on it, and a Bench holds the data on a device and runs the trials.
 #pragma once
 
 #include "graph/scalar.hpp"
@@ -12,12 +13,12 @@ struct Operand {
     Read,
     ReadCold,  ///< A real run finds it outside the cache.
     Filled,    ///< Every element is written.
-    Updated,   ///< Some are.
+    Updated,   ///< Only some elements are written.
   };
   DType type = DType::F32;
   Use use = Use::Read;
   int64_t count = 0;
-  std::string pattern;          ///< The elements are this, repeated.
+  std::string pattern;          ///< Bytes that are repeated to fill the tensor.
   std::vector<int64_t> probes;  ///< The elements to report after a run.
 
   size_t bytes() const { return static_cast<size_t>(count) * size_of(type); }
@@ -30,8 +31,9 @@ struct Setup {
   void fields(auto& visit) { visit(operands, symbols); }
 };
 
-/// A candidate within this factor of the best is timed with care and checked in full.
-inline constexpr double contending = 1.15;
+/// A candidate within this factor of the best gets more timed runs, and has all of its outputs
+/// compared between two runs.
+inline constexpr double near_best = 1.15;
 
 struct Trial {
   struct Launch {
@@ -40,9 +42,9 @@ struct Trial {
     void fields(auto& visit) { visit(binary, grid); }
   };
   std::vector<Launch> launches;
-  std::vector<size_t> temporaries;  ///< Their bytes.
-  double to_beat = 0;
-  int most_stack_bytes = 0;  ///< A candidate with more is not timed.
+  std::vector<size_t> temporaries;   ///< Their bytes.
+  double to_beat = 0;                ///< The best candidate's seconds so far.
+  int most_stack_bytes = INT32_MAX;  ///< A candidate with more is not run.
   /// If there are any, the candidate is not timed, but is run once on each, for its probes. An
   /// operand with no pattern keeps its values.
   std::vector<Setup> other_data;
@@ -59,13 +61,10 @@ struct Outcome {
 /// A setup in a device's memory.
 class Bench {
  public:
-  /// `rest` runs from when the device last worked, for this bench or an earlier one.
-  Bench(Backend& backend, Setup setup, Stopwatch& rest);
+  /// `idle` is the time since the device last ran anything, for this bench or an earlier one.
+  Bench(Backend& backend, Setup setup, Stopwatch& idle);
   /// Throws Error if the candidate leaves an element unwritten, or two runs differ.
   Outcome run(const Trial& trial);
-  /// The probes' values after one run of code that is loaded already.
-  std::vector<Scalar> run_once(const std::vector<Call>& launches,
-                               const std::vector<size_t>& temporaries);
 
  private:
   void fill(void* memory, const std::string& pattern, size_t bytes);
@@ -74,16 +73,16 @@ class Bench {
   std::vector<Scalar> check(Batch& once, bool in_full);
   /// Runs on `data` in place of the setup's, and appends its probes' values.
   void probe(Batch& once, const Setup& data, std::vector<Scalar>& probed);
-  void allocate_temporaries(const std::vector<size_t>& sizes);
+  Scalar read(size_t operand, int64_t index);
   std::vector<Call> load(const Trial& trial);
   double time(const std::vector<Call>& launches, double once, double to_beat);
 
   Backend& backend_;
   Setup setup_;
-  Stopwatch& rest_;
+  Stopwatch& idle_;
   std::vector<std::vector<std::shared_ptr<void>>> copies_;  ///< By operand.
   std::vector<std::shared_ptr<void>> temporaries_;
-  std::unique_ptr<Batch> last_timed_;  ///< It uses those temporaries.
+  std::unique_ptr<Batch> last_timed_;  ///< Must be destroyed before `temporaries_`.
 };
 
 }  // namespace snell

@@ -14,14 +14,15 @@ extern "C" [[gnu::weak]] const char snell_installed_worker[];
 namespace snell {
 namespace {
 
-/// Number these anew whenever the messages change, so that a worker of another build refuses them.
+/// Change these numbers whenever the messages change, so that a worker of another build refuses
+/// them.
 enum class Request : uint8_t { Compile = 5, Run };
 
 constexpr double compile_time_limit = 30;
 constexpr double setup_time_limit = 5;
 constexpr double setup_bytes_per_second = 2e8;
 
-std::string answer(Backend& backend, std::optional<Bench>& bench, Stopwatch& rest,
+std::string answer(Backend& backend, std::optional<Bench>& bench, Stopwatch& idle,
                    std::string message) {
   Codec<true> reader{std::move(message)};
   Request request{};
@@ -35,7 +36,7 @@ std::string answer(Backend& backend, std::optional<Bench>& bench, Stopwatch& res
   Setup setup;
   Trial trial;
   reader(setup, trial);
-  if (!setup.operands.empty()) bench.emplace(backend, std::move(setup), rest);
+  if (!setup.operands.empty()) bench.emplace(backend, std::move(setup), idle);
   if (!bench) fail("a trial came before its setup");
   return encode(bench->run(trial));
 }
@@ -58,13 +59,13 @@ std::string find_worker() {
 
 void serve_requests(const Device& device) {
   end_tools_with_this_process();
-  Stopwatch rest;
+  Stopwatch idle;
   std::optional<Bench> bench;
   for (size_t size = 0; std::cin.read(reinterpret_cast<char*>(&size), sizeof(size));) {
     std::string message(size, '\0');
     if (!std::cin.read(message.data(), std::ssize(message))) return;
     try {
-      message = encode(true, answer(*device.backend(), bench, rest, std::move(message)));
+      message = encode(true, answer(*device.backend(), bench, idle, std::move(message)));
     } catch (const Error& error) {
       message = encode(false, std::string(error.what()));
     }
@@ -87,12 +88,20 @@ void Worker::compile(const std::string& source) {
   send(encode(Request::Compile, std::string(source)), compile_time_limit);
 }
 
-void Worker::run(Setup& setup, Trial trial, double time_limit) {
-  if (std::exchange(setup_, &setup) == &setup)
-    return send(encode(Request::Run, Setup(), trial), time_limit);
-  for (const Operand& operand : setup.operands)
-    time_limit += static_cast<double>(operand.bytes()) / setup_bytes_per_second;
-  send(encode(Request::Run, setup, trial), time_limit + setup_time_limit);
+Outcome Worker::run(Setup& setup, Trial trial, double time_limit,
+                    const std::function<void()>& tick) {
+  if (std::exchange(setup_, &setup) == &setup) {
+    send(encode(Request::Run, Setup(), trial), time_limit);
+  } else {
+    for (const Operand& operand : setup.operands)
+      time_limit += static_cast<double>(operand.bytes()) / setup_bytes_per_second;
+    send(encode(Request::Run, setup, trial), time_limit + setup_time_limit);
+  }
+  std::optional<std::string> reply;
+  while (!(reply = poll(10))) tick();
+  Outcome outcome;
+  Codec<true>{std::move(*reply)}(outcome);
+  return outcome;
 }
 
 std::optional<std::string> Worker::poll(int milliseconds) {
@@ -114,14 +123,6 @@ std::optional<std::string> Worker::poll(int milliseconds) {
 void Worker::stop() {
   process_.reset();
   forget_setup();
-}
-
-std::optional<Outcome> Worker::poll_outcome(int milliseconds) {
-  std::optional<std::string> reply = poll(milliseconds);
-  if (!reply) return std::nullopt;
-  Outcome outcome;
-  Codec<true>{std::move(*reply)}(outcome);
-  return outcome;
 }
 
 }  // namespace snell

@@ -2,6 +2,8 @@
 // and NVRTC, which does not scale on threads, runs in parallel.
 #pragma once
 
+#include <functional>
+
 #include "runtime/system.hpp"
 #include "search/trial.hpp"
 #include "snell/device.hpp"
@@ -18,14 +20,15 @@ class Worker {
  public:
   explicit Worker(const Backend& backend);
 
+  /// Returns at once: `poll` gives the binary.
   void compile(const std::string& source);
-  /// `setup` is sent only if this process last had another.
-  void run(Setup& setup, Trial trial, double time_limit);
+  /// Waits for the outcome, and calls `tick` meanwhile. `setup` is sent only if it differs from the
+  /// last request's.
+  Outcome run(Setup& setup, Trial trial, double time_limit, const std::function<void()>& tick);
 
   bool busy() const { return busy_; }
-  /// Waits a moment. Gives the binary once it is there; throws Error if the request failed.
+  /// The reply, if it arrives within the time. Throws Error if the request failed.
   std::optional<std::string> poll(int milliseconds);
-  std::optional<Outcome> poll_outcome(int milliseconds);
   /// Ends the process, since a bad candidate may have written anywhere in it.
   void stop();
   /// To be called before the last setup is destroyed, since a setup is known by its address.

@@ -8,7 +8,7 @@
 #include "runtime/binaries.hpp"
 #include "runtime/system.hpp"
 #include "runtime_support.hpp"
-#include "search/database.hpp"
+#include "search/results.hpp"
 #include "tampering.hpp"
 
 namespace snell {

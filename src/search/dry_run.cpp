@@ -1,20 +1,20 @@
-#include "search/rehearsal.hpp"
+#include "search/dry_run.hpp"
 
 namespace snell {
 
-Rehearsal::Rehearsal(Executable& executable, Backend& backend, Buffers examples)
+DryRun::DryRun(Executable& executable, Backend& backend, Buffers examples)
     : executable_(executable), backend_(backend), inputs_(std::move(examples)) {
   const Signature& signature = executable.plan().signature;
-  std::vector<Buffer> lasting;
+  std::vector<Buffer> updated;
   for (const Signature::Port& port : signature.inputs) {
     if (!inputs_.contains(port.name))
       inputs_[port.name] = Buffer(port.type, evaluate(port.shape, signature.typical_symbols()));
-    if (port.updated) lasting.push_back(inputs_.at(port.name));
+    if (port.updated) updated.push_back(inputs_.at(port.name));
   }
   for (const Slot& slot : executable.plan().slots) {
-    if (slot.kind == Slot::Kind::State) lasting.push_back(slot.data);
+    if (slot.kind == Slot::Kind::State) updated.push_back(slot.data);
   }
-  for (const Buffer& data : lasting) {
+  for (const Buffer& data : updated) {
     if (data.bytes() == 0) continue;
     const auto holder = data.device();
     const bool has_room = holder && holder->free_bytes() > 8 * data.bytes() + (size_t{4} << 30);
@@ -25,7 +25,7 @@ Rehearsal::Rehearsal(Executable& executable, Backend& backend, Buffers examples)
   }
 }
 
-Rehearsal::~Rehearsal() {
+DryRun::~DryRun() {
   try {
     restore(SIZE_MAX);
   } catch (const Error& error) {
@@ -33,13 +33,13 @@ Rehearsal::~Rehearsal() {
   }
 }
 
-void Rehearsal::restore(size_t most_bytes) {
+void DryRun::restore(size_t most_bytes) {
   for (const auto& [state, copy] : saved_) {
     if (copy.bytes() <= most_bytes) backend_.copy(state.data(), copy.data(), copy.bytes());
   }
 }
 
-double Rehearsal::time() {
+double DryRun::time() {
   restore(1 << 16);
   return executable_.time({&inputs_, 1});
 }

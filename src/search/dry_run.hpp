@@ -1,21 +1,21 @@
-// Runs of a whole program that leave no trace in its state.
+// Runs a whole program for timing, and restores its state afterwards.
 #pragma once
 
 #include "runtime/executable.hpp"
 
 namespace snell {
 
-class Rehearsal {
+class DryRun {
  public:
   /// Inputs that `examples` lacks are zeros, at the symbols' typical sizes.
-  Rehearsal(Executable& executable, Backend& backend, Buffers examples);
-  Rehearsal(const Rehearsal&) = delete;
-  Rehearsal& operator=(const Rehearsal&) = delete;
+  DryRun(Executable& executable, Backend& backend, Buffers examples);
+  DryRun(const DryRun&) = delete;
+  DryRun& operator=(const DryRun&) = delete;
   /// Puts the state back.
-  ~Rehearsal();
+  ~DryRun();
 
   const Buffers& inputs() const { return inputs_; }
-  /// The seconds of one run, from the same counters and positions each time.
+  /// The seconds of one run. Small states, such as counters and positions, are restored before it.
   double time();
 
  private:

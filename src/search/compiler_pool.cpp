@@ -1,20 +1,20 @@
-#include "search/workshop.hpp"
+#include "search/compiler_pool.hpp"
 
 namespace snell {
 
-Workshop::Workshop(const Backend& backend) {
+CompilerPool::CompilerPool(const Backend& backend) {
   constexpr int most_builders = 32;
   for (int core = 0; core < std::min(host_cores(), most_builders); core++)
     builders_.emplace_back(backend, 0);
 }
 
-void Workshop::order(const Draft& draft) {
+void CompilerPool::submit(const Draft& draft) {
   for (const Source& launch : draft.launches) {
     if (built_.try_emplace(hash_text(launch.text)).second) waiting_.push_back(launch.text);
   }
 }
 
-bool Workshop::attend() {
+bool CompilerPool::poll() {
   bool working = false;
   for (auto& [worker, building] : builders_) {
     try {
@@ -33,7 +33,7 @@ bool Workshop::attend() {
   return working;
 }
 
-std::optional<std::vector<std::string>> Workshop::binaries(const Draft& draft) const {
+std::optional<std::vector<std::string>> CompilerPool::binaries(const Draft& draft) const {
   std::vector<std::string> list;
   for (const Source& launch : draft.launches) {
     const std::optional<std::string>& binary = built_.at(hash_text(launch.text));

@@ -7,37 +7,33 @@
 
 namespace snell {
 
-/// A candidate ran, and its results were not those of its terms.
+/// Thrown if a candidate ran, and its results differ from the reference.
 class Deviation : public Error {
  public:
   Deviation(const std::string& message, double size) : Error(message), size(size) {}
   double size;  ///< The largest relative error.
 };
 
-/// Names a candidate's code, with the prelude that it is built on. Results are stored with it.
+/// The hash of a candidate's source and the target's prelude. It is stored with each result.
 Hash code_hash(const Draft& draft, const Target& target);
 
 /// The methods that take a selection throw Error, with the reason, if it is to be dropped.
-class Examiner {
+class Tester {
  public:
   /// `tick` is called during all long work.
-  Examiner(Space& space, const Step& step, Setup setup, Worker& runner, Tick tick);
+  Tester(Space& space, const Step& step, Setup setup, Worker& runner, Tick tick);
 
-  /// Checks a selection on ordinary data, and sets its result. Returns the bytes of its stack.
-  int measure(Selection& selection, double to_beat, int most_stack_bytes, double time_limit);
+  /// Checks and times a selection on ordinary data, and sets its result. Returns the bytes of stack
+  /// that each of its threads uses.
+  int measure(Selection& selection, double to_beat = INFINITY, int most_stack_bytes = INT32_MAX,
+              double time_limit = 30);
   /// Checks a measured selection on offsets, extreme scales and constant rows. It is judged only
   /// where the terms, in their own types, are finite and accurate.
   void check_on_hard_data(const Selection& selection);
-  /// Leaves the data that the last check found a fault on out of all later checks.
+  /// Excludes the hard cases that the last check failed on from all later checks.
   void forget_failed_data();
 
  private:
-  struct Case {
-    std::string name;
-    std::vector<Reference> references;  ///< By kernel.
-    Setup changes;  ///< The probes, and the patterns that differ from the ordinary ones.
-  };
-
   void prepare_ordinary_data();
   void prepare_hard_data();
   Outcome run(const Selection& selection, Trial trial, double time_limit);
@@ -48,8 +44,9 @@ class Examiner {
   Worker& runner_;
   Tick tick_;
   std::vector<Reference> references_;
-  std::optional<std::vector<Case>> hard_cases_;
-  std::set<std::string> failed_;  ///< The cases that the last check found a fault on.
+  /// Their operands have a pattern only where it differs from that in `setup_`.
+  std::optional<std::vector<HardCase>> hard_cases_;
+  std::set<std::string> failed_;  ///< The hard cases that the last check failed on.
 };
 
 }  // namespace snell

@@ -1,4 +1,4 @@
-#include "search/examiner.hpp"
+#include "search/tester.hpp"
 
 #include <algorithm>
 
@@ -9,7 +9,7 @@ constexpr double most_work_for_one_result = 1e7;
 constexpr Effort ordinary_effort{.work = 1e7, .results = 64};
 constexpr Effort hard_effort{.work = 1e6, .results = 16, .only_accurate = true};
 
-/// Takes the values of the references' samples off the front of `probed`.
+/// Compares each kernel's results with its reference, and consumes them from the front of `probed`.
 Reference::Verdict judge_all(const std::vector<Reference>& references,
                              std::span<const Scalar>& probed) {
   Reference::Verdict all;
@@ -29,14 +29,14 @@ Hash code_hash(const Draft& draft, const Target& target) {
   return mix(draft.hash, hash_text(target.prelude));
 }
 
-Examiner::Examiner(Space& space, const Step& step, Setup setup, Worker& runner, Tick tick)
+Tester::Tester(Space& space, const Step& step, Setup setup, Worker& runner, Tick tick)
     : space_(space),
       step_(step),
       setup_(std::move(setup)),
       runner_(runner),
       tick_(std::move(tick)) {}
 
-void Examiner::prepare_ordinary_data() {
+void Tester::prepare_ordinary_data() {
   repeat_to_save_work(setup_, step_, most_work_for_one_result);
   size_t first = 0;
   for (const auto& kernel : step_.kernels) {
@@ -53,10 +53,9 @@ void Examiner::prepare_ordinary_data() {
   }
 }
 
-void Examiner::prepare_hard_data() {
-  std::vector<Case> cases;
-  for (auto& [name, setup] : make_hard_data(setup_, step_)) {
-    std::vector<Reference> references;
+void Tester::prepare_hard_data() {
+  std::vector<HardCase> cases;
+  for (auto& [name, setup, references] : make_hard_cases(setup_, step_)) {
     size_t first = 0, samples = 0;
     for (const auto& kernel : step_.kernels) {
       references.push_back(
@@ -67,12 +66,12 @@ void Examiner::prepare_hard_data() {
     for (size_t i = 0; i < setup.operands.size(); i++) {
       if (setup.operands[i].pattern == setup_.operands[i].pattern) setup.operands[i].pattern = {};
     }
-    if (samples > 0) cases.push_back({name, std::move(references), std::move(setup)});
+    if (samples > 0) cases.push_back({name, std::move(setup), std::move(references)});
   }
   hard_cases_ = std::move(cases);
 }
 
-Outcome Examiner::run(const Selection& selection, Trial trial, double time_limit) {
+Outcome Tester::run(const Selection& selection, Trial trial, double time_limit) {
   for (const Source& source : selection.draft.launches) {
     const std::string& binary = selection.binaries[trial.launches.size()];
     if (binary.empty()) fail("it did not build");
@@ -80,16 +79,12 @@ Outcome Examiner::run(const Selection& selection, Trial trial, double time_limit
   }
   for (const Param& param : selection.draft.temporaries)
     trial.temporaries.push_back(bytes_of(param, setup_.symbols));
-  // A library takes a while to open.
+  // Opening a vendor library can take many seconds.
   const double loading = selection.draft.calls_library ? 19 : space_.target().load_seconds;
-  runner_.run(setup_, std::move(trial), time_limit + loading);
-  for (;; tick_()) {
-    if (std::optional<Outcome> outcome = runner_.poll_outcome(10)) return std::move(*outcome);
-  }
+  return runner_.run(setup_, std::move(trial), time_limit + loading, tick_);
 }
 
-int Examiner::measure(Selection& selection, double to_beat, int most_stack_bytes,
-                      double time_limit) {
+int Tester::measure(Selection& selection, double to_beat, int most_stack_bytes, double time_limit) {
   if (references_.empty()) prepare_ordinary_data();
   const Outcome outcome =
       run(selection, {.to_beat = to_beat, .most_stack_bytes = most_stack_bytes}, time_limit);
@@ -105,20 +100,19 @@ int Examiner::measure(Selection& selection, double to_beat, int most_stack_bytes
   return outcome.stack_bytes;
 }
 
-void Examiner::check_on_hard_data(const Selection& selection) {
+void Tester::check_on_hard_data(const Selection& selection) {
   // Some CPUs take hundreds of times longer over results that underflow.
   constexpr double slowest = 1000;
   failed_.clear();
   if (!hard_cases_) prepare_hard_data();
-  std::vector<Case>& cases = hard_cases_.value();
+  std::vector<HardCase>& cases = hard_cases_.value();
   if (cases.empty()) return;
-  Trial trial{.most_stack_bytes = INT32_MAX};
-  for (const Case& each : cases) trial.other_data.push_back(each.changes);
-  const Outcome outcome =
-      run(selection, std::move(trial), 30 + slowest * selection.result.value_or(Result()).seconds);
+  Trial trial;
+  for (const HardCase& each : cases) trial.other_data.push_back(each.setup);
+  const Outcome outcome = run(selection, std::move(trial), 30 + slowest * selection.seconds());
   std::span<const Scalar> probed = outcome.probed;
   double largest = 0;
-  for (const Case& each : cases) {
+  for (const HardCase& each : cases) {
     const auto [deviation, wrong] = judge_all(each.references, probed);
     if (!wrong) continue;
     failed_.insert(each.name);
@@ -130,9 +124,9 @@ void Examiner::check_on_hard_data(const Selection& selection) {
       largest);
 }
 
-void Examiner::forget_failed_data() {
+void Tester::forget_failed_data() {
   if (hard_cases_)
-    std::erase_if(*hard_cases_, [&](const Case& each) { return failed_.contains(each.name); });
+    std::erase_if(*hard_cases_, [&](const HardCase& each) { return failed_.contains(each.name); });
 }
 
 }  // namespace snell
