@@ -9,6 +9,8 @@
 #include "tile/program.hpp"
 
 namespace snell {
+bool use_old_formulas = getenv("OLDF");
+double W(int i, double d) { static auto w = [] { std::array<double, 16> a; for (int k = 0; k < 16; k++) { auto* e = getenv(fmt::format("W{}", k).c_str()); a[k] = e ? atof(e) : -1; } return a; }(); return w[i] < 0 ? d : w[i]; }
 namespace {
 
 constexpr double operation_latency = 4;  // cycles
@@ -88,6 +90,116 @@ class Estimator {
   }
 
   double seconds() const {
+    if (use_old_formulas) return old_seconds();
+    const double warps = layout_.warps, latency = target_.memory_latency;
+    const double instructions = instructions_ * spills(), products = product_cycles_ * spills();
+
+    // The cycles for which its jobs keep each part of a unit busy. Threads' own loads take the same
+    // path as the products' operands.
+    const double turns = std::ceil(jobs_ / target_.units);
+    const double issuing = turns * issuing_warps() * instructions / issue_rate();
+    const double reading = turns * (std::max(warps * products, (warps * product_bytes_ + copied_bytes_) / 128) + warps * requests_);
+    const double fetching = turns * (job_bytes_ + copied_bytes_ / 2) / target_.cache_rate;
+
+    // The cycles that one warp takes from start to end, and all the waves of jobs one after another.
+    double alone = chain_;
+    if (threaded_) alone += stalls_ * latency + 4 * products + instructions * (is_fed() ? W(1, 6.5) / issue_rate() : 1);
+    const double waves = jobs_ / (target_.units * resident_jobs());
+    const double memory = memory_seconds(waves) / target_.cycle_seconds;
+
+    double cycles = 0;
+    if (is_fed()) {
+      // A hosted stage's first loads overlap the launch.
+      if (layout_.producer_warps == 0) alone = std::max(alone - latency, alone / 4);
+      // Producers load ahead, so all but the slowest part are mostly hidden.
+      std::array parts = {memory, issuing, reading, fetching, turns * alone, turns * refilling()};
+      std::ranges::sort(parts, std::greater());
+      cycles = parts[0] + W(2, 0.15) * smooth_max(parts[1], parts[2], parts[3]);
+      if (layout_.has_rings()) cycles += turns * (warps * storing_ + (schedule_.persistent ? 1 : 4) * latency);
+    } else {
+      const double busy = overlap() * smooth_max(issuing, reading, fetching) + unit_bytes_ / target_.cache_rate;
+      const double starting = jobs_ * target_.job_seconds / target_.cycle_seconds;
+      const double waiting = (waves + std::ceil(waves) + std::max(0.0, 1 - waves)) / 2 * alone;
+      // While the last jobs run, nothing hides their waits. Long code is slow to compile and to fetch.
+      cycles = (smooth_max(memory, std::max(busy, starting), waiting) + (threaded_ ? alone : 0)) *
+               (1 + layout_.statements / (threaded_ ? 20000 : 5000));
+    }
+    // Jobs of uneven length are better handed out as units come free.
+    return cycles * (schedule_.persistent && !nest_.masks.empty() ? 1.1 : 1) * target_.cycle_seconds;
+  }
+
+  /// Whether its threads have a fixed share of a unit, and most of their operands brought to them.
+  bool is_fed() const { return layout_.producer_warps > 0 || schedule_.hosted; }
+
+  /// How many times as many instructions it takes for lack of registers.
+  double spills() const {
+    const double used = registers_ / std::min(layout_.registers, target_.registers);
+    // On a CPU, a spill costs at most a load and a store for each operation.
+    if (!threaded_) return std::clamp(4 * used - 3, 1.0, std::max(1.3 + 0.4 * used, 1.0));
+    // The more registers a thread is promised, the better the compiler uses the last of them.
+    const double onset = layout_.has_rings() ? 0.95 : layout_.streams() || schedule_.hosted ? 0.9 : 0.8;
+    return std::max(1.0, 1 + 0.8 * (used - onset) / (1 - onset));
+  }
+
+  bool threads_copy() const {
+    return std::ranges::any_of(layout_.buffers, [](const Layout::Buffer& x) { return !x.is_ring(); });
+  }
+
+  /// With a barrier in every step, all the warps wait for the scheduler that has the most of them.
+  double issuing_warps() const {
+    return threads_copy() && layout_.warps > 4 ? std::ceil(layout_.warps / 4.0) * 4 : layout_.warps;
+  }
+
+  double issue_rate() const {
+    // A core unpacks, converts and takes dot products on different units. A GPU widens bytes one at
+    // a time, on a slower unit.
+    const bool widens_bytes = !nest_.has_dots && std::ranges::any_of(layout_.row_copies, [](const auto& copy) {
+      return copy.rows.element_bytes == 1;
+    });
+    return target_.issue_rate * (!threaded_ && nest_.has_dots ? 2 : widens_bytes ? 0.72 : is_fed() ? 1.2 : 1);
+  }
+
+  /// Loads that are a step ahead overlap the arithmetic. This is fitted to f32 products on an H200.
+  double overlap() const { return threads_copy() && threaded_ && !nest_.instruction ? 0.68 : 1; }
+
+  double resident_jobs() const {
+    if (!threaded_ || layout_.producer_warps > 0) return 1;
+    const double registers = std::min<double>({registers_, 1.0 * layout_.registers, 1.0 * target_.registers});
+    const double by_registers = target_.unit_registers / (registers * layout_.warps * target_.lanes);
+    return std::max(1.0, std::floor(std::min({1.0 * target_.resident_warps / layout_.warps, by_registers, 32.0})));
+  }
+
+  /// The cycles that a job takes if it only waits for its rings. A slot is away for as long as a
+  /// copy takes to start and to arrive.
+  double refilling() const {
+    double cycles = gathering_;
+    const double arriving = copied_bytes_ / (1.5 * target_.cache_rate) + gathering_ / 2;
+    for (size_t i = 0; i < layout_.buffers.size() && layout_.has_rings(); i++) {
+      if (fills_[i] > 1 && layout_.buffers[i].is_ring()) {
+        cycles = std::max(cycles, (fills_[i] * 2 * target_.memory_latency + arriving) / (layout_.buffers[i].slots - 0.7));
+      }
+    }
+    return cycles;
+  }
+
+  double memory_seconds(double waves) const {
+    // What a job reads twice is still in the cache only if the jobs that run together fit in it.
+    const double evicted = std::min(1.0, again_bytes_ / std::max(waves, 1.0) / (target_.cache_bytes / 2));
+    double bytes = memory_bytes_ + evicted * again_bytes_;
+    if (layout_.streams()) {
+      // Its ring fills before it starts. Large slots cannot keep just the right amount on its way,
+      // and small ones take many copies.
+      const auto slot = static_cast<double>(layout_.buffers[0].slot_bytes);
+      bytes += slot * static_cast<double>(layout_.tiles);
+      bytes -= std::min(bytes, slot * layout_.buffers[0].slots * jobs_) / 3;
+      bytes *= 1 + 0.06 * std::abs(std::log2(3 * slot / target_.streams.flight_bytes));
+    }
+    // It takes all of a CPU's cores to keep memory busy, and nearly all of a stream's units.
+    const double needed = !threaded_ ? target_.units : layout_.streams() ? 0.9 * target_.units : 0;
+    return bytes / target_.bandwidth * std::max(1.0, needed / jobs_);
+  }
+
+  double old_seconds() const {
     if (layout_.has_rings()) return seconds_with_channels();
     if (layout_.streams() || schedule_.hosted) return seconds_in_stream();
     // Long code is slow to compile and to fetch.
@@ -250,6 +362,7 @@ class Estimator {
         jobs_ *= std::ceil(tiles(loop.axis) / count) / tiles(loop.axis);
       loops_[loop.axis] = loops |= only(loop.axis);
     }
+    if (loop.kind == Round && !use_old_formulas) stalls_ += count * W(5, 130) / target_.memory_latency;
     if (loop.peels) peeled_ |= only(loop.axis);
     add(loop.body, times * count, loops);
     if (loop.kind != Steps) return;
@@ -261,7 +374,7 @@ class Estimator {
       instructions_ += 30 * rounds * schedule_.points(around);
     // A stream has too few warps to hide the loads and the branch of each round.
     if (layout_.streams() || schedule_.hosted)
-      stalls_ += rounds * 2 * barrier_latency / target_.memory_latency;
+      stalls_ += rounds * (use_old_formulas ? 2 : W(6, 1.4)) * barrier_latency / target_.memory_latency;
     if (!loop.fold->has_products)
       chain_ = std::max(chain_, rounds * schedule_[loop.axis].points() * operation_latency);
   }
@@ -412,11 +525,11 @@ class Estimator {
     if (trips_[fold.axis] > 1 && std::ranges::any_of(nest_.folds, [&](const auto& entry) {
           return entry.second.has_products && has(nest_.axes[fold.axis].around, entry.second.axis);
         })) {
-      stalls_ += times * bytes / 32 * barrier_latency / target_.memory_latency;
+      stalls_ += (use_old_formulas ? 1 : 2) * times * bytes / 32 * barrier_latency / target_.memory_latency;
     }
     // Unless it can run on into the next step, a product is waited for.
     if (in_registers || trips_[fold.axis] == 1)
-      stalls_ += times * barrier_latency / target_.memory_latency;
+      stalls_ += (use_old_formulas ? 1 : 2) * times * barrier_latency / target_.memory_latency;
   }
 
   void add_access(const Nest::Access& access) {
@@ -483,7 +596,7 @@ class Estimator {
     // A staged tile is loaded a step ahead, so the step's arithmetic hides part of the wait.
     const double hidden =
         is_staged ? (instructions_ + 4 * product_cycles_) / target_.memory_latency : 0;
-    if (!in_flight_.contains(loops)) stalls_ += std::max(0.0, rounds * (cached ? 0.5 : 1) - hidden);
+    if (!in_flight_.contains(loops)) stalls_ += std::max(0.0, rounds * (cached ? 0.5 : 1) * (layout_.has_rings() && !use_old_formulas ? 2 : 1) - hidden);
     double& words = in_flight_[loops];
     words += count * std::ceil(width * access.element_bytes / 4);
     most_in_flight_ = std::max(most_in_flight_, words);

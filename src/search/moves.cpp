@@ -121,14 +121,17 @@ void add_staging_moves(const Nest& nest, const Schedule& schedule, std::vector<M
   }
 }
 
-double descend(const Nest& nest, const Target& target, Schedule& schedule, bool in_pairs) {
+/// Stops early where an earlier descent has been, since it would only end as that one did.
+double descend(const Nest& nest, const Target& target, Schedule& schedule, bool in_pairs,
+               std::vector<Schedule>& visited) {
   double cost = estimate(nest, schedule, target);
   // The speed of threads that copy for themselves turns on their registers, which the estimate
   // knows only roughly. So a descent keeps to the start's staging, and leaves such a start only for
   // a clear gain.
   const bool copies = std::ranges::count(schedule.operands, Way::Shared, &Staging::way) > 0;
   const double enough = copies && !nest.instruction ? 0.92 : 0.998;
-  for (bool moved = true; moved;) {
+  while (std::ranges::find(visited, schedule) == visited.end()) {
+    visited.push_back(schedule);
     std::vector<Move> moves;
     add_digit_moves(nest, target, schedule, moves);
     const size_t digit_moves = moves.size();
@@ -149,7 +152,6 @@ double descend(const Nest& nest, const Target& target, Schedule& schedule, bool 
         if (moves[up].grows && !moves[down].grows) consider(up, down);
       }
     }
-    moved = best != schedule;
     schedule = best;
   }
   return cost;
@@ -161,10 +163,11 @@ std::optional<Schedule> best_schedule(const Nest& nest, const Target& target, bo
                                       Launching launching) {
   std::optional<Schedule> best;
   double least = INFINITY;
+  std::vector<Schedule> visited;
   if (launching == Launching::Plain)
     least = estimate(nest, best.emplace(least_schedule(nest, target)), target);
   for (Schedule& schedule : starting_schedules(nest, target, thorough, launching)) {
-    const double cost = descend(nest, target, schedule, thorough);
+    const double cost = descend(nest, target, schedule, thorough, visited);
     if (cost >= least) continue;
     least = cost;
     best = std::move(schedule);

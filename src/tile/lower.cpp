@@ -72,6 +72,7 @@ class Lowering {
     void add(TileOp op) {
       loop.reads |= op.reads;
       loop.writes |= op.writes;
+      loop.body.reserve(8);
       loop.body.push_back(std::move(op));
     }
   };
