@@ -14,8 +14,10 @@ constexpr const char* schedule_legend = R"(
 A schedule gives the kernel's form (f), and splits each free axis (i) and folded axis (k) into digits.
 "|" separates the kernels of a launch, and ";" the stages of a form.
   s  rounds of a loop      w  warps      r  registers      l  lanes      v  adjacent registers
-  q  tiles in shared memory at once      b  tiles of rows that go through the columns together
-  m  the depth of a matrix instruction
+  b  tiles of rows that go through the columns together
+An operand (x) that is listed goes through shared memory:
+  m  slots that the threads fill      q  slots of a ring      a  all its tiles at once
+p: each unit keeps one job, which takes tile after tile.      h: the stages are one launch.
 )";
 
 Json search_json(const SearchProgress& search) {
@@ -42,6 +44,7 @@ Json report_json(const Report& report, bool with_source) {
                              {"terms", kernel.terms},
                              {"rules", kernel.rules},
                              {"schedule", kernel.schedule},
+                             {"tiles", kernel.tiles},
                              {"estimated_seconds", kernel.estimated_seconds},
                              {"measured_seconds", kernel.measured_seconds},
                              {"limit_seconds", kernel.limit_seconds},
@@ -127,6 +130,9 @@ void explain(const ModelArguments& given, const ExplainArguments& arguments, boo
     if (explanation.programs.size() > 1)
       text += fmt::format("{}== {} ==\n", text.empty() ? "" : "\n", name);
     text += report.str(with_source);
+    for (const KernelReport& kernel : report.kernels) {
+      if (!kernel.tiles.empty()) text += fmt::format("\ntiles of kernel {}\n{}", kernel.name, kernel.tiles);
+    }
   }
   text += schedule_legend;
   print_result(shards ? text + "\n" + splits_text(*shards) : text);

@@ -150,6 +150,18 @@ std::pair<std::string, std::string> signature_of(size_t number, const Part& part
           fmt::format("part{}({})", number, passed)};
 }
 
+/// Threads that copy for themselves wait at barriers, and another job has to fill those gaps. So if
+/// their states take only half of 128 registers, the compiler is told to stay within those. Returns
+/// how many jobs then fit on a unit, or 0 to leave it to the compiler.
+int jobs_to_fit(const std::vector<Part>& parts, int threads, const Target& target) {
+  constexpr int registers = 128;
+  const bool fits = std::ranges::all_of(parts, [](const Part& part) {
+    const TileProgram& program = part.program;
+    return !program.layout.buffers.empty() && 2 * program.state_registers <= registers;
+  });
+  return fits ? target.unit_registers / (registers * threads) : 0;
+}
+
 /// One for each buffer. Those that the copy engine does not fill get a map that is never used.
 std::vector<Source::Map> maps_of(const Part& part) {
   std::vector<Source::Map> maps;
@@ -208,7 +220,7 @@ Source generate(const std::vector<Part>& parts, int addresses, const Target& tar
   const int producers = first.producer_warps * target.lanes;
   const std::vector<int> units = share_units(parts, target);
   // A launch beside a stream may be given idle jobs, to take the same room on every unit.
-  const bool may_idle = target.streams.shared_bytes > 0 && !first.has_rings();
+  const bool may_idle = target.streams.shared_bytes > 0;
   Source source;
   if (first.has_rings()) source.maps = maps_of(parts[0]);
   if (producers > 0) {
@@ -232,12 +244,9 @@ Source generate(const std::vector<Part>& parts, int addresses, const Target& tar
     source.jobs = source.jobs + emitter.jobs();
     source.threads = std::max(source.threads, emitter.threads() + producers);
     shared_bytes = std::max(shared_bytes, program.layout.shared_bytes);
-    entry.statement(
-        entry.root(),
-        parts.size() == 1 && !may_idle
-            ? call + ";"
-            : fmt::format("if (job < {}) {{ if (thread < {}) {}; return; }}",
-                          entry.index(source.jobs).text, emitter.threads() + producers, call));
+    const std::string guarded = producers > 0 ? call : fmt::format("if (thread < {}) {}", emitter.threads(), call);
+    entry.statement(entry.root(), parts.size() == 1 && !may_idle ? call + ";"
+                        : fmt::format("if (job < {}) {{ {}; return; }}", entry.index(source.jobs).text, guarded));
   }
   if (may_idle) entry.statement(entry.root(), "wait_for_earlier_launches();");
   const int first_symbol = first_address + addresses;
@@ -246,11 +255,10 @@ Source generate(const std::vector<Part>& parts, int addresses, const Target& tar
     source.text +=
         fmt::format("  const i64 n{} = i64({});\n", symbol, syntax.argument(first_symbol + symbol));
   source.text += entry.text() + "}\n\n";
-  const bool is_alone = may_idle && source.jobs.max() <= target.units;
-  source.text += producers > 0 ? fmt::format("ENTRY_WITH_{}({})\n",
-                                             first.streams() ? "STREAM" : "RINGS", source.threads)
-                               : fmt::format("ENTRY{}({}, {})\n", is_alone ? "_ALONE" : "",
-                                             source.threads, shared_bytes);
+  const int together = may_idle && source.jobs.max() <= target.units ? 1 : jobs_to_fit(parts, source.threads, target);
+  source.text += producers > 0 ? fmt::format("ENTRY_WITH_{}({})\n", first.streams() ? "STREAM" : "RINGS", source.threads)
+                 : together > 0 ? fmt::format("ENTRY_FOR({}, {}, {})\n", together, source.threads, shared_bytes)
+                                : fmt::format("ENTRY({}, {})\n", source.threads, shared_bytes);
   return source;
 }
 

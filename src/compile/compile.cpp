@@ -209,8 +209,10 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   program.data_->report.search = searched;
   done(fmt::format("ready, with {} steps of {} kinds", executable.plan().steps.size(),
                    program.report().kernels.size()));
-  if (debug_level() >= 2)
-    fmt::print(stderr, "{}{}", executable.plan().str(), program.report().str());
+  if (debug_level() >= 2) {
+    fmt::print(stderr, "{}{}{}", executable.plan().str(), program.report().str(),
+               join(program.report().kernels, "", [](const KernelReport& x) { return x.name + ": " + x.tiles; }));
+  }
   return program;
 }
 

@@ -133,7 +133,7 @@ std::string Report::str(bool with_source) const {
                         1e6 * kernel.limit_seconds);
     if (kernel.deviation)
       text += fmt::format("  error:    {:.1e} against f64\n", *kernel.deviation);
-    text += kernel.tiles + (with_source ? kernel.source : "") + "\n";
+    text += (with_source ? kernel.source : "") + "\n";
   }
   return text +
          fmt::format("{} launches of {} kernels: {:.1f} µs, with {} bytes of intermediates\n",

@@ -75,6 +75,7 @@ class Estimator {
         threaded_(target.lanes_are_threads),
         fills_(layout_.buffers.size()) {
     trips_.fill(1);
+    if (threaded_) registers_ = program.state_registers;
     for (const int axis : nest_.job_order) jobs_ *= tiles(axis);
     add(program.ops, 1, 0);
     for (const auto& [work, cost] : nest_.work) {
@@ -115,7 +116,9 @@ class Estimator {
       std::array parts = {memory, issuing, reading, fetching, turns * alone, turns * refilling()};
       std::ranges::sort(parts, std::greater());
       cycles = parts[0] + W(2, 0.15) * smooth_max(parts[1], parts[2], parts[3]);
-      if (layout_.has_rings()) cycles += turns * (warps * storing_ + (schedule_.persistent ? 1 : 4) * latency);
+      // A persistent job's next tile is on its way already, if its rings have room for that.
+      const bool runs_ahead = schedule_.persistent && std::ranges::count(layout_.buffers, 1, &Layout::Buffer::slots) == 0;
+      if (layout_.has_rings()) cycles += turns * (warps * storing_ + (runs_ahead ? 1 : 4) * latency);
     } else {
       const double busy = overlap() * smooth_max(issuing, reading, fetching) + unit_bytes_ / target_.cache_rate;
       const double starting = jobs_ * target_.job_seconds / target_.cycle_seconds;
@@ -194,8 +197,8 @@ class Estimator {
       bytes -= std::min(bytes, slot * layout_.buffers[0].slots * jobs_) / 3;
       bytes *= 1 + 0.06 * std::abs(std::log2(3 * slot / target_.streams.flight_bytes));
     }
-    // It takes all of a CPU's cores to keep memory busy, and nearly all of a stream's units.
-    const double needed = !threaded_ ? target_.units : layout_.streams() ? 0.9 * target_.units : 0;
+    // It takes all of a CPU's cores to keep memory busy, and nearly all of a GPU's producers.
+    const double needed = !threaded_ ? target_.units : layout_.producer_warps > 0 ? (layout_.streams() ? 0.9 : W(7, 0.75)) * target_.units : 0;
     return bytes / target_.bandwidth * std::max(1.0, needed / jobs_);
   }
 
@@ -331,7 +334,7 @@ class Estimator {
     using enum TileOp::Kind;
     for (const TileOp& op : ops) {
       if (op.is_loop()) add_loop(op, times, loops);
-      if (op.kind == Start || op.kind == Steps) add_states(op, times);
+      if (!threaded_ && (op.kind == Start || op.kind == Steps)) add_states_of_core(*op.fold, times);
       if (op.kind == Copy) add_copy(op.buffer, times);
       if (op.kind == Barrier && !layout_.streams())
         stalls_ += times * barrier_latency / target_.memory_latency;
@@ -364,6 +367,8 @@ class Estimator {
     }
     if (loop.kind == Round && !use_old_formulas) stalls_ += count * W(5, 130) / target_.memory_latency;
     if (loop.peels) peeled_ |= only(loop.axis);
+    // Nothing hides the first step's copies.
+    if (!loop.before.empty()) stalls_ += times;
     add(loop.body, times * count, loops);
     if (loop.kind != Steps) return;
     const double rounds = times * count;
@@ -461,21 +466,16 @@ class Estimator {
     return known_divisor(nest_.axes[axis].extent) % schedule_[axis].tile() != 0;
   }
 
-  void add_states(const TileOp& op, double times) {
-    const Nest::Fold& fold = *op.fold;
-    // A core keeps only the innermost loop's sums in registers.
+  /// A core keeps only the innermost loop's sums in registers.
+  void add_states_of_core(const Nest::Fold& fold, double times) {
     const bool waits_in_memory =
-        !threaded_ && std::ranges::any_of(nest_.folds, [&](const auto& entry) {
+        std::ranges::any_of(nest_.folds, [&](const auto& entry) {
           return has(nest_.axes[entry.second.axis].around, fold.axis) &&
                  tiles(entry.second.axis) >= 8;
         });
-    for (size_t k = 0; k < fold.members.size(); k++) {
-      const double count = schedule_.points(fold.members[k].span.tile);
-      // A thread keeps a state for each level of the loop too.
-      const size_t words =
-          (1 + op.levels.size()) * (fold.loop.members[k]->type == DType::F64 ? 2 : 1);
-      registers_ += waits_in_memory ? 0 : count * static_cast<double>(threaded_ ? words : 1);
-      instructions_ += waits_in_memory ? count * times * tiles(fold.axis) : 0;
+    for (const Nest::Member& member : fold.members) {
+      const double count = schedule_.points(member.span.tile);
+      (waits_in_memory ? instructions_ : registers_) += waits_in_memory ? count * times * tiles(fold.axis) : count;
     }
   }
 
@@ -542,7 +542,7 @@ class Estimator {
     }
     if (is_finishing(access.span)) return;
     const Tiling& digits = buffer ? buffer->copy : schedule_;
-    const bool is_staged = buffer != nullptr && buffer->slots == 2;
+    const bool is_staged = buffer != nullptr && buffer->slots == 2 && !layout_.has_rings();
     const double rounds = trips(access.span, access.operand);
     double width = 1;
     for_each_axis(threaded_ ? access.contiguous : 0, [&](int axis) {

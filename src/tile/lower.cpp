@@ -47,6 +47,8 @@ class Lowering {
         rings_(program.rings()),
         is_asynchronous_(nest_.instruction && nest_.instruction->is_asynchronous) {}
 
+  double state_registers = 0;
+
   TileOps run() {
     if (layout_.streams()) {
       add_stream();
@@ -203,6 +205,11 @@ class Lowering {
       outer.add({Start, &fold});
       add_step(fold, outer);
     }
+    const size_t levels = has(layout_.looping_folds, fold.axis) ? outer.loop.body.back().levels.size() : 0;
+    for (size_t k = 0; k < fold.members.size(); k++) {
+      const size_t words = size_of(fold.loop.members[k]->type) > 4 ? 2 : 1;
+      state_registers += schedule_.points(fold.members[k].span.tile) * static_cast<double>((1 + levels) * words);
+    }
     if (fold.has_products) settle(outer);
     release(outer, kept, 0);
     add_merges(fold, outer);
@@ -345,7 +352,9 @@ Areas TileProgram::rings() const {
 TileProgram lower(const Nest& nest, const Schedule& schedule, const Target& target) {
   TileProgram program{nest, schedule, lay_out(nest, schedule, target)};
   if (program.layout.problem) return program;
-  program.ops = Lowering(program, target).run();
+  Lowering lowering(program, target);
+  program.ops = lowering.run();
+  program.state_registers = lowering.state_registers;
   if (target.lanes_are_threads) place_barriers(program);
   return program;
 }

@@ -69,6 +69,7 @@ struct TileProgram {
   Schedule schedule;
   Layout layout;
   TileOps ops;  ///< None if the layout has a problem.
+  double state_registers = 0;  ///< In a thread, for all the folds and their levels.
 
   /// The buffers that are rings.
   Areas rings() const;

@@ -133,6 +133,22 @@ TEST(Stream, LeavesRoomForOneJobOfEachShortLaunch) {
   EXPECT_TRUE(placer.place(stream, 0).waits);
 }
 
+TEST(Stream, AProductBesideItToleratesIdleJobs) {
+  GraphBuilder b(host_cuda());
+  const Tensor x = b.input({256, 64}, BF16);
+  const Tensor y = linear(x, b.input({256, 64}, BF16));
+  b.output(y);
+  b.output(linear(to(select(y, 0, 3), F32), b.constant({64, 256}, F32)));
+  CompileOptions options{.device = host_cuda()};
+  const std::vector<KernelReport> kernels = compile(b.result.graph, options).report().kernels;
+  ASSERT_EQ(kernels.size(), 2);
+  options.steering.pins = {{kernels[0].name, "f1 i0:w4r2l8 i1:r16l4v2 k2:r8l4v2 x0:q1 x1:q1"},
+                           {kernels[1].name, "f0 i0:w8 k1:l32v8 x1:q4 p"}};
+  const Program program = compile(b.result.graph, options);
+  ASSERT_THAT(program.report().kernels[1].source, testing::HasSubstr("ENTRY_WITH_STREAM"));
+  EXPECT_TRUE(agrees(b.result, program, 0));
+}
+
 TEST(Stream, NeedsAFixedNumberOfRows) {
   for (const bool is_fixed : {true, false}) {
     GraphBuilder b(host_cuda());

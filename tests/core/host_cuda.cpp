@@ -93,7 +93,7 @@ FUNCTION f32 quick_exp2(f32 x) { return flushed(exp2f(x)); }
 FUNCTION f32 op_exp2(f32 x) { return exp2f(x); }
 
 #define ENTRY(threads, shared_bytes) ENTRY_WITH(hardware->shared_memory(shared_bytes, threads))
-#define ENTRY_ALONE ENTRY
+#define ENTRY_FOR(jobs, threads, shared_bytes) ENTRY(threads, shared_bytes)
 #define ENTRY_WITH(shared)                                                                 \
   extern "C" UNCHECKED __attribute__((visibility("default"))) void snell_kernel(           \
       Hardware* given, const u64* launch, i64 job, i32 thread) {                           \
@@ -168,7 +168,12 @@ class Machine final : public Hardware {
     batch_start_ = job_ + 1;
     // The order of threads depends on the batch alone, so that a failure repeats.
     Dice dice(calls.size());
-    for (const Call& call : calls) launch(call, dice);
+    // Beside a stream, a GPU's launches may be padded with idle jobs.
+    const bool pads = std::ranges::any_of(calls, &Grid::has_stream, &Call::grid);
+    for (Call call : calls) {
+      call.grid.jobs += pads;
+      launch(call, dice);
+    }
   }
 
   void access(const void* address, uint64_t bytes, uint64_t alignment, bool writes) override {

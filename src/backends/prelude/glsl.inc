@@ -176,6 +176,7 @@ layout(push_constant) uniform Pushed { i64 first_job; u64 others; u64 at[PUSHED]
 
 #define WORD(at) memory[at >> 4][at >> 2 & 3]
 #define MATRIX_LOADS
+#define ENTRY_FOR(jobs, threads, shared_bytes) ENTRY(threads, shared_bytes)
 #define ENTRY(threads, shared_bytes)                                                              \
   layout(local_size_x = threads) in;                                                              \
   shared uvec4 memory[shared_bytes / 16];                                                         \

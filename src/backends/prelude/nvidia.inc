@@ -96,9 +96,9 @@ FUNCTION f32 quick_recip(f32 x) { f32 r; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"
 // Within 2^-11 of its value.
 FUNCTION f32 quick_tanh(f32 x) { f32 r; asm("tanh.approx.f32 %0, %1;" : "=f"(r) : "f"(x)); return r; }
 
-// Unless it is told that a job has its unit to itself, ptxas saves registers by loading in turn.
+// `jobs` must fit on a unit at once. Unless it is told that a job has its unit to itself, ptxas saves registers by loading in turn.
 #define ENTRY(threads, shared_bytes) ENTRY_WITHIN(shared_bytes, threads)
-#define ENTRY_ALONE(threads, shared_bytes) ENTRY_WITHIN(shared_bytes, threads, 1)
+#define ENTRY_FOR(jobs, threads, shared_bytes) ENTRY_WITHIN(shared_bytes, threads, jobs)
 #define ENTRY_WITHIN(shared_bytes, ...)                                                           \
   extern "C" __global__ __launch_bounds__(__VA_ARGS__) void snell_kernel(                         \
       const Arguments arguments) {                                                                \

@@ -178,6 +178,13 @@ class Vulkan : public Backend {
 
  private:
   void check_matrices() {
+    if (const char* f = getenv("PROBE")) {
+      const vulkan::Owner out = allocate(8192);
+      record({{make_pipeline(compile(read_file(f).value())), {.jobs = 1, .threads = 32}, {reinterpret_cast<uintptr_t>(out.get())}}})->run(false);
+      std::vector<float> x(2048); copy(x.data(), out.get(), 8192);
+      for (int l : {0, 1, 2, 4, 8, 16, 31}) fmt::print("lane {}: {}\n", l, join(std::span(x).subspan(32 * l, 32), " "));
+      return;
+    }
     const std::string binary = get_binaries(*this, {matrix_layout_check()})[0];
     const vulkan::Owner flag = allocate(4);
     record({{make_pipeline(binary),
@@ -245,7 +252,7 @@ std::string metal_source(const Device& device, const std::string& source) {
   std::string text;
   // Each launch ends with the line of its entry point.
   for (size_t start = 0, end = 0; start < source.size(); start = end) {
-    end = std::min(source.find('\n', source.find("ENTRY(", start)), source.size() - 1) + 1;
+    end = std::min(source.find('\n', source.find("\nENTRY", start) + 1), source.size() - 1) + 1;
     text += translate_to_metal(compile_glsl(prelude + source.substr(start, end - start)));
   }
   return text;
