@@ -131,7 +131,8 @@ void explain(const ModelArguments& given, const ExplainArguments& arguments, boo
       text += fmt::format("{}== {} ==\n", text.empty() ? "" : "\n", name);
     text += report.str(with_source);
     for (const KernelReport& kernel : report.kernels) {
-      if (!kernel.tiles.empty()) text += fmt::format("\ntiles of kernel {}\n{}", kernel.name, kernel.tiles);
+      if (!kernel.tiles.empty())
+        text += fmt::format("\ntiles of kernel {}\n{}", kernel.name, kernel.tiles);
     }
   }
   text += schedule_legend;

@@ -79,7 +79,7 @@ void Emitter::copy_by_threads(const TileOp& op, Scope* scope) {
   for (const int axis : target_.lanes_are_threads ? operand.order : std::vector<int>())
     set_digits(axis, buffer.copy[axis], thread_ / buffer.thread_strides[axis], 0);
   Expr slot;
-  if (buffer.slots > 1) {
+  if (buffer.is_ahead || buffer.is_packed) {
     const int64_t tile = tiling_[buffer.loop].tile();
     const Expr step = axes_[buffer.loop].tile_start / tile + op.count;
     slot = step % buffer.slots;
@@ -96,10 +96,9 @@ void Emitter::copy_by_threads(const TileOp& op, Scope* scope) {
     });
   });
   std::tie(tiling_, axes_, values_, is_copying_) = std::move(outside);
-  if (op.kind == TileOp::Kind::Fetch) return;
-  if (buffer.is_matrix() && nest_.instruction->is_asynchronous)
+  if (op.kind == TileOp::Kind::Copy && buffer.is_matrix() && nest_.instruction->is_asynchronous)
     code_.statement(scope, "fence_for_copies();");
-  // Reads of a lone slot add this zero, which keeps them after this copy and apart from others.
+  // Reads of a lone slot add this zero, which keeps them in this scope and after this point.
   if (buffer.slots == 1) slots_[op.buffer] = code_.snapshot(scope, DType::I32, false, "0");
 }
 

@@ -159,7 +159,7 @@ int jobs_to_fit(const std::vector<Part>& parts, int threads, const Target& targe
     const TileProgram& program = part.program;
     return !program.layout.buffers.empty() && 2 * program.state_registers <= registers;
   });
-  return fits ? target.unit_registers / (registers * threads) : 0;
+  return fits && 2 * registers * threads == target.unit_registers ? 2 : 0;
 }
 
 /// One for each buffer. Those that the copy engine does not fill get a map that is never used.
@@ -244,9 +244,12 @@ Source generate(const std::vector<Part>& parts, int addresses, const Target& tar
     source.jobs = source.jobs + emitter.jobs();
     source.threads = std::max(source.threads, emitter.threads() + producers);
     shared_bytes = std::max(shared_bytes, program.layout.shared_bytes);
-    const std::string guarded = producers > 0 ? call : fmt::format("if (thread < {}) {}", emitter.threads(), call);
-    entry.statement(entry.root(), parts.size() == 1 && !may_idle ? call + ";"
-                        : fmt::format("if (job < {}) {{ {}; return; }}", entry.index(source.jobs).text, guarded));
+    const std::string guarded =
+        producers > 0 ? call : fmt::format("if (thread < {}) {}", emitter.threads(), call);
+    entry.statement(entry.root(), parts.size() == 1 && !may_idle
+                                      ? call + ";"
+                                      : fmt::format("if (job < {}) {{ {}; return; }}",
+                                                    entry.index(source.jobs).text, guarded));
   }
   if (may_idle) entry.statement(entry.root(), "wait_for_earlier_launches();");
   const int first_symbol = first_address + addresses;
@@ -255,10 +258,15 @@ Source generate(const std::vector<Part>& parts, int addresses, const Target& tar
     source.text +=
         fmt::format("  const i64 n{} = i64({});\n", symbol, syntax.argument(first_symbol + symbol));
   source.text += entry.text() + "}\n\n";
-  const int together = may_idle && source.jobs.max() <= target.units ? 1 : jobs_to_fit(parts, source.threads, target);
-  source.text += producers > 0 ? fmt::format("ENTRY_WITH_{}({})\n", first.streams() ? "STREAM" : "RINGS", source.threads)
-                 : together > 0 ? fmt::format("ENTRY_FOR({}, {}, {})\n", together, source.threads, shared_bytes)
-                                : fmt::format("ENTRY({}, {})\n", source.threads, shared_bytes);
+  const int together = may_idle && source.jobs.max() <= target.units
+                           ? 1
+                           : jobs_to_fit(parts, source.threads, target);
+  source.text +=
+      producers > 0
+          ? fmt::format("ENTRY_WITH_{}({})\n", first.streams() ? "STREAM" : "RINGS", source.threads)
+      : together > 0
+          ? fmt::format("ENTRY_FOR({}, {}, {})\n", together, source.threads, shared_bytes)
+          : fmt::format("ENTRY({}, {})\n", source.threads, shared_bytes);
   return source;
 }
 

@@ -211,7 +211,8 @@ Program compile(const Graph& graph, const CompileOptions& options) {
                    program.report().kernels.size()));
   if (debug_level() >= 2) {
     fmt::print(stderr, "{}{}{}", executable.plan().str(), program.report().str(),
-               join(program.report().kernels, "", [](const KernelReport& x) { return x.name + ": " + x.tiles; }));
+               join(program.report().kernels, "",
+                    [](const KernelReport& x) { return x.name + ": " + x.tiles; }));
   }
   return program;
 }

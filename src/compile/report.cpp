@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "search/estimate.hpp"
+#include "search/usage.hpp"
 
 namespace snell {
 namespace {

@@ -55,7 +55,7 @@ struct Tiling {
 struct Staging {
   enum class Way : uint8_t {
     Direct,  ///< Each thread loads or computes what it uses.
-    Shared,  ///< The job's threads copy each tile to shared memory. With 2 slots, a step ahead.
+    Shared,  ///< The job's threads copy each tile to one slot of shared memory, or to two in turn.
     Packed,  ///< They copy all its tiles along a fold at once, outside the loops that it lacks.
     Ring,    ///< Producer warps copy its tiles, up to `slots` of them ahead.
   };

@@ -7,7 +7,5 @@ namespace snell {
 
 /// The seconds that a nest takes, without its launch. Infinite if the schedule is not legal.
 double estimate(const Nest& nest, const Schedule& schedule, const Target& target);
-/// The bytes that it reads and writes, each counted once.
-double touched_bytes(const Nest& nest);
 
 }  // namespace snell

@@ -24,6 +24,7 @@ std::vector<int> sizes_near(int size, int Digits::*place, const Target& target) 
   if (size % 2 == 0) sizes.push_back(size / 2 * 3);
   if (size % 3 == 0) sizes.push_back(size / 3 * 2);
   if (size % 3 == 0) sizes.push_back(size / 3 * 4);
+  if (size % 7 == 0) sizes.push_back(size / 7 * 8);
   if (size > 4 && size % 4 == 0 && std::has_single_bit(static_cast<unsigned>(size)))
     sizes.push_back(size / 8 * 7);
   return sizes;
@@ -129,7 +130,7 @@ double descend(const Nest& nest, const Target& target, Schedule& schedule, bool 
   // knows only roughly. So a descent keeps to the start's staging, and leaves such a start only for
   // a clear gain.
   const bool copies = std::ranges::count(schedule.operands, Way::Shared, &Staging::way) > 0;
-  const double enough = copies && !nest.instruction ? 0.92 : 0.998;
+  const double enough = copies ? 0.92 : 0.998;
   while (std::ranges::find(visited, schedule) == visited.end()) {
     visited.push_back(schedule);
     std::vector<Move> moves;

@@ -109,6 +109,7 @@ Schedule start_streamed(const Nest& nest, const Target& target, const Nest::Oper
 
 struct Warps {
   int rows, columns, fold;
+  int depth = 8;  ///< Of a step, in each warp.
 };
 
 /// Two operands of a fold each have an axis of their own, along which a thread takes up to eight
@@ -133,7 +134,7 @@ std::optional<Schedule> start_with_buffers(const Nest& nest, const Target& targe
     if (rows < 0) continue;
     // The later axis is the more contiguous one in most results.
     Schedule schedule(nest);
-    schedule[fold.axis] = {.warps = warps.fold, .registers = 8};
+    schedule[fold.axis] = {.warps = warps.fold, .registers = warps.depth};
     schedule[rows] = {.warps = warps.rows, .registers = 2, .lanes = target.lanes / 8, .vector = 4};
     schedule[columns] = {.warps = warps.columns, .registers = 2, .lanes = 8, .vector = 4};
     for (const int axis : {rows, columns}) {
@@ -173,6 +174,14 @@ Schedule start_with_products(const Nest& nest, const Target& target, ProductShap
     set(axis, &Digits::registers, (whole <= 128 && axis != nest.rows ? whole : usual) / run);
   }
   schedule.persistent = lay_out(nest, schedule, target).has_rings();
+  // Without a ring, a left operand that never changes is better kept in registers.
+  for (size_t i = 0; i < nest.operands.size(); i++) {
+    const bool stays = (nest.operands[i].axes & looping_folds(nest, schedule)) == 0;
+    if (stays && schedule.operands[i].way == Staging::Way::Shared)
+      attempt(nest, target, schedule, [&](Schedule& next) { next.operands[i] = {}; });
+  }
+  if (!schedule.persistent) set(nest.rows, &Digits::warps, shape.row_warps);
+  if (nest.columns >= 0) set(nest.columns, &Digits::warps, shape.column_warps);
   for (size_t i = 0; i < nest.operands.size(); i++) {
     attempt(nest, target, schedule, [&](Schedule& next) {
       if (nest.operands[i].use == Nest::Operand::Use::Result)
@@ -181,22 +190,17 @@ Schedule start_with_products(const Nest& nest, const Target& target, ProductShap
     });
   }
   set(nest.rows, &Digits::warps, shape.row_warps);
-  if (nest.columns < 0) return schedule;
-  set(nest.columns, &Digits::warps, shape.column_warps);
-  set(nest.rows, &Digits::band, 16);
+  if (nest.columns >= 0) set(nest.rows, &Digits::band, 16);
   return schedule;
 }
 
 void add_product_starts(const Nest& nest, const Target& target, std::vector<Schedule>& starts,
                         size_t count) {
-  const int deep = (target.rings.shared_bytes > 0 ? 8 : 2) * 16 /
-                   static_cast<int>(size_of(nest.instruction->operand));
+  const int deep = Rings::panel_bytes / static_cast<int>(size_of(nest.instruction->operand));
   const std::array<ProductShape, 4> together = {
       {{16, 8, 128, 1, 64}, {16, 4, 128, 1, 64}, {16, 8, 256, 1, 128}, {16, 12, 128, 1, 64}}};
-  const std::array<ProductShape, 4> apart = {{{64, 2, 64, 2, 2 * deep},
-                                              {16, 4, 64, 1, 2 * deep},
-                                              {32, 4, 64, 2, deep},
-                                              {64, 2, 64, 4, deep}}};
+  const std::array<ProductShape, 4> apart = {
+      {{64, 2, 64, 2, deep}, {16, 4, 64, 1, deep}, {64, 2, 32, 2, deep}, {32, 4, 64, 2, deep}}};
   for (const ProductShape& shape :
        std::span(nest.instruction->warps > 1 ? together : apart).first(count))
     starts.push_back(start_with_products(nest, target, shape));
@@ -253,7 +257,7 @@ std::vector<Schedule> starting_schedules(const Nest& nest, const Target& target,
     if (target.lanes_are_threads && (thorough || hosted) && !nest.axes.empty())
       starts.push_back(start_with_rows(nest, target, hosted));
     // Smaller tiles make more jobs, which then split the fold among their warps.
-    constexpr Warps shapes[] = {{4, 2, 1}, {2, 2, 1}, {4, 1, 1}, {2, 1, 1}, {2, 1, 2}};
+    constexpr Warps shapes[] = {{4, 2, 1, 16}, {2, 2, 1}, {4, 1, 1}, {2, 1, 1}, {2, 1, 2}};
     for (const Warps warps : std::span(shapes).first(!target.lanes_are_threads || hosted ? 0
                                                      : thorough                          ? 5
                                                                                          : 1)) {

@@ -13,12 +13,12 @@ struct Touched {
   }
 };
 
-Touched place(TileOps& ops, Touched touched, Areas guarded) {
+Touched place(TileOps& ops, Touched touched, const TileProgram& program) {
+  const Areas guarded = ~program.rings();
   for (size_t i = 0; i < ops.size(); i++) {
-    // A copy for the next step fills the slot that the last step read. The barrier that lets this
-    // step read its own slot has ended those reads.
-    const bool is_ahead = ops[i].kind == TileOp::Kind::Copy && ops[i].count > 0;
-    const Areas overwritten = is_ahead ? 0 : ops[i].writes & touched.read;
+    // The other slot is the one that the last step read. The barrier that lets this step read its
+    // own slot has ended those reads.
+    const Areas overwritten = program.fills_other_slot(ops[i]) ? 0 : ops[i].writes & touched.read;
     if ((((ops[i].reads & touched.written) | overwritten) & guarded) != 0) {
       ops.insert(ops.begin() + static_cast<ptrdiff_t>(i++), {TileOp::Kind::Barrier});
       touched = {};
@@ -29,8 +29,8 @@ Touched place(TileOps& ops, Touched touched, Areas guarded) {
     if (!op.is_loop() || ((op.reads | op.writes) & guarded) == 0) continue;
     // A loop may run no times, or again after itself, and so may a whole part of Steps.
     for (int part = op.peels || !op.levels.empty() ? 2 : 1; part > 0; part--) {
-      touched = place(op.before, touched, guarded);
-      for (int round = 0; round < 2; round++) touched = touched | place(op.body, touched, guarded);
+      touched = place(op.before, touched, program);
+      for (int round = 0; round < 2; round++) touched = touched | place(op.body, touched, program);
     }
   }
   return touched;
@@ -38,6 +38,6 @@ Touched place(TileOps& ops, Touched touched, Areas guarded) {
 
 }  // namespace
 
-void place_barriers(TileProgram& program) { place(program.ops, {}, ~program.rings()); }
+void place_barriers(TileProgram& program) { place(program.ops, {}, program); }
 
 }  // namespace snell

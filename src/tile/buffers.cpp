@@ -110,11 +110,17 @@ const char* add_buffer(const Nest& nest, const Schedule& schedule, const Target&
   const bool has_steps = loop >= 0 && nest.axes[loop].extent.min() > 0;
   buffer.is_packed = staging.way == Way::Packed;
   if (buffer.is_packed ? !has_steps || staging.slots > 1 : staging.slots > (has_steps ? 2 : 1))
-    return "the threads can copy a fold's operand one step ahead, or all at once";
+    return "the threads can fill two slots in a fold's loop, or else one";
   if (buffer.is_packed) {
     const int64_t steps = (nest.axes[loop].extent.max() - 1) / schedule[loop].tile() + 1;
     buffer.slots = static_cast<int>(std::min<int64_t>(steps, 1 << 20));
   }
+  // An asynchronous product would still be reading a lone slot at the end of its step.
+  const bool is_free =
+      buffer.slots > 1 || !buffer.is_matrix() || !nest.instruction->is_asynchronous;
+  buffer.is_ahead = has_steps && is_free && !buffer.is_packed && target.lanes_are_threads;
+  if (buffer.slots > 1 && !buffer.is_ahead && !buffer.is_packed)
+    return "a core needs only one slot";
   buffer.copy = static_cast<const Tiling&>(schedule);
   if (target.lanes_are_threads) {
     spread_copy(schedule, layout.warps * target.lanes, target.access_bytes, buffer);

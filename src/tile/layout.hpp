@@ -29,6 +29,7 @@ struct Layout {
     int slots;
     int loop;  ///< The innermost fold whose loop it changes in; -1 if none.
     bool is_packed = false;
+    bool is_ahead = false;  ///< Whether the threads load each tile during the step before its own.
     int64_t offset = 0, slot_bytes = 0, barriers = 0;
 
     int along = -1, across = -1;  ///< The contiguous axis, and for a matrix the other one.
@@ -90,6 +91,9 @@ struct Layout {
 
   bool streams() const { return !row_copies.empty(); }
   bool has_rings() const { return producer_warps > 0 && !streams(); }
+  bool threads_copy() const {
+    return std::ranges::count(buffers, Mover::Threads, &Buffer::mover) > 0;
+  }
   bool gathers() const { return std::ranges::count(buffers, Mover::Gather, &Buffer::mover) > 0; }
   /// Null if the operand is direct, or is -1.
   const Buffer* buffer_for(int operand) const {

@@ -164,7 +164,7 @@ class Lowering {
       block.add(op(Copy));
       block.add(op(Take));
       block.held |= area;
-    } else if (buffer.slots == 1) {
+    } else if (!buffer.is_ahead) {
       block.add(op(Copy));
     } else {
       block.loop.before.push_back(op(Copy));
@@ -205,10 +205,12 @@ class Lowering {
       outer.add({Start, &fold});
       add_step(fold, outer);
     }
-    const size_t levels = has(layout_.looping_folds, fold.axis) ? outer.loop.body.back().levels.size() : 0;
+    const size_t levels =
+        has(layout_.looping_folds, fold.axis) ? outer.loop.body.back().levels.size() : 0;
     for (size_t k = 0; k < fold.members.size(); k++) {
       const size_t words = size_of(fold.loop.members[k]->type) > 4 ? 2 : 1;
-      state_registers += schedule_.points(fold.members[k].span.tile) * static_cast<double>((1 + levels) * words);
+      state_registers +=
+          schedule_.points(fold.members[k].span.tile) * static_cast<double>((1 + levels) * words);
     }
     if (fold.has_products) settle(outer);
     release(outer, kept, 0);

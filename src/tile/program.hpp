@@ -68,11 +68,14 @@ struct TileProgram {
   const Nest& nest;
   Schedule schedule;
   Layout layout;
-  TileOps ops;  ///< None if the layout has a problem.
+  TileOps ops;                 ///< None if the layout has a problem.
   double state_registers = 0;  ///< In a thread, for all the folds and their levels.
 
   /// The buffers that are rings.
   Areas rings() const;
+  bool fills_other_slot(const TileOp& op) const {
+    return op.kind == TileOp::Kind::Copy && op.count > 0 && layout.buffers[op.buffer].slots > 1;
+  }
 };
 
 /// lower.cpp

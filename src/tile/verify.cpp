@@ -46,13 +46,15 @@ class Verifier {
     require((op.reads & ~filled_) == 0, "shared memory is read before it is filled");
     require((op.reads & rings_ & ~taken_) == 0, "a ring is read without a slot");
     require((op.reads & written_ & guarded_) == 0, "a read has no barrier after the write");
-    require((op.writes & (op.count > 0 ? read_earlier_ : read_) & guarded_) == 0,
+    require((op.writes & (program_.fills_other_slot(op) ? read_earlier_ : read_) & guarded_) == 0,
             "a write has no barrier after the read");
     require(!op.fold || has(started_, op.fold->axis), "a fold's state is used before it starts");
+    if (op.kind == Take) require((own & taken_) == 0, "a ring's slot is never released");
     if (op.kind == Take) require((own & filled_) != 0, "a slot is taken that nobody fills");
     if (op.kind == Release)
-      require(op.count > 0 || (own & running_) == 0, "a slot is freed while a product reads it");
-    if (op.kind == Copy && op.count == 0)
+      require((own & (op.count > 0 ? running_earlier_ : running_)) == 0,
+              "a slot is freed while a product reads it");
+    if (op.kind == Copy && !program_.fills_other_slot(op))
       require((own & running_ & ~rings_) == 0, "a slot is filled while a product reads it");
     if (op.kind == Merge && op.fold->members[op.members.back()].product)
       require(running_ == 0, "a product's sums are read while it runs");
@@ -62,7 +64,9 @@ class Verifier {
     read_ |= op.reads;
     if (op.kind == Barrier) read_ = read_earlier_ = written_ = 0;
     if (op.kind == Take) taken_ |= own;
-    if (op.kind == Release && op.count == 0) taken_ &= ~own;
+    if (op.kind == Release) taken_ &= ~own;
+    if (op.kind == Contract) running_earlier_ = running_;
+    if (op.kind == Wait) running_earlier_ = 0;
     if (op.kind == Contract && program_.nest.instruction->is_asynchronous) running_ |= op.reads;
     if (op.kind == Wait && op.count == 0) running_ = 0;
   }
@@ -71,6 +75,7 @@ class Verifier {
   Areas rings_, guarded_;
   Axes started_ = 0;
   Areas filled_ = 0, taken_ = 0, running_ = 0;
+  Areas running_earlier_ = 0;     ///< What the running Contracts read, apart from the last one.
   Areas read_ = 0, written_ = 0;  ///< Since the last barrier.
   Areas read_earlier_ = 0;        ///< The same, in an earlier round of a loop.
 };

@@ -100,7 +100,9 @@ TEST(Joining, ManySmallJobsDoNotShareALaunchWithLargeOnes) {
   const Nest few = copying(1 << 10), many = copying(1 << 24);
   const auto shares = [](const Nest& narrow, const Nest& wide) {
     const Target target = describe_cuda(h200());
-    return can_share_launch({part_with(narrow, {.lanes = 32}, target), part_with(wide, {.warps = 8, .lanes = 32}, target)}, target);
+    return can_share_launch({part_with(narrow, {.lanes = 32}, target),
+                             part_with(wide, {.warps = 8, .lanes = 32}, target)},
+                            target);
   };
   EXPECT_TRUE(shares(few, many));
   EXPECT_FALSE(shares(many, few));

@@ -53,9 +53,12 @@ TEST_P(MatrixRun, AgreesWithTheInterpreter) {
   const std::vector<Device> devices = matrix_devices(kind);
   if (devices.empty()) GTEST_SKIP() << why_missing("gpu");
   for (const Device& device : devices) {
-    const RandomGraph random = matrix_graph(name, type, device);
     const Target target = with_few_units(device.backend()->target());
-    RandomSchedules schedules(random.graph, target, seed, "matrix");
+    if (target.instructions.empty()) GTEST_SKIP() << device.name() << " has no matrix instructions";
+    const RandomGraph random =
+        matrix_graph(name, target.instruction_for(type) ? type : DType::F16, device);
+    RandomSchedules schedules(random.graph, target, seed, "matrix",
+                              seed % 2 == 0 ? Staged::ByChance : Staged::Anyhow);
     SCOPED_TRACE(schedules.str());
     ASSERT_TRUE(schedules.uses("matrix"));
     EXPECT_TRUE(schedules.uses("split") || !name.starts_with("split"));
@@ -65,6 +68,27 @@ TEST_P(MatrixRun, AgreesWithTheInterpreter) {
     for (uint64_t draw = random.symbol_ranges.empty() ? 3 : 1; draw <= 3; draw++)
       ASSERT_TRUE(agrees(random, runner, draw));
   }
+}
+
+/// The rows of mma.sync that other GPUs have, and a target without rings, as Vulkan's is.
+using OnWarps = Matrix;
+INSTANTIATE_TEST_SUITE_P(
+    Host, OnWarps,
+    ::testing::Combine(::testing::Values("product_tt", "unaligned", "causal_attention"),
+                       ::testing::Values("rings", "threads"), ::testing::ValuesIn(test_seeds(1))),
+    case_name);
+
+TEST_P(OnWarps, AgreesWithTheInterpreter) {
+  CudaHardware ampere = h200();
+  ampere.capability = 80;
+  Target target = with_few_units(host_cuda().backend()->target());
+  target.instructions = describe_cuda(ampere).instructions;
+  if (kind == "threads") target.rings = {};
+  const RandomGraph random = matrix_graph(name, type, host_cuda());
+  RandomSchedules schedules(random.graph, target, seed, "matrix");
+  SCOPED_TRACE(schedules.str());
+  ASSERT_TRUE(schedules.uses("matrix"));
+  EXPECT_TRUE(agrees(random, schedules.runner(host_cuda(), true), 3));
 }
 
 using MatrixSource = Matrix;
@@ -77,9 +101,8 @@ TEST_P(MatrixSource, Builds) {
   RandomSchedules schedules(matrix_graph(name, type, host_cuda()).graph, target, seed, "matrix");
   ASSERT_TRUE(schedules.uses("matrix"));
   std::vector<std::string> sources = schedules.sources();
-  std::erase_if(sources, [](const std::string& source) {
-    return source.find("ENTRY_WITH_RINGS") == std::string::npos;
-  });
+  std::erase_if(sources,
+                [](const std::string& source) { return source.find("mma_") == std::string::npos; });
   expect_nvrtc_builds(sources, hardware);
 }
 

@@ -63,10 +63,19 @@ void leading_columns(GraphBuilder& b) {
   b.output(sum(narrow(b.constant({90, 64}, F32), 1, 0, count) * b.input({count}), 1));
 }
 
+/// Each row arrives once, for all three sequences.
+void small_batch(GraphBuilder& b) {
+  b.output(times_blocks(b, b.input({3, 256}), 70, Quantization::Q8_0));
+}
+
 const std::map<std::string, void (*)(GraphBuilder&)> stream_cases = {
-    {"tall_with_bias", tall_with_bias},  {"normed_pair", normed_pair},
-    {"three_formats", three_formats},    {"centred_input", centred_input},
-    {"partner_rows", partner_rows},      {"greatest_difference", greatest_difference},
+    {"small_batch", small_batch},
+    {"tall_with_bias", tall_with_bias},
+    {"normed_pair", normed_pair},
+    {"three_formats", three_formats},
+    {"centred_input", centred_input},
+    {"partner_rows", partner_rows},
+    {"greatest_difference", greatest_difference},
     {"leading_columns", leading_columns}};
 
 /// The name of a case, a kind of device, and a seed.

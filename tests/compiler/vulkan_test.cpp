@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "devices.hpp"
+#include "matrix_graphs.hpp"
 #include "random_graph.hpp"
 #include "random_schedules.hpp"
 #include "realistic_graphs.hpp"
@@ -82,6 +83,32 @@ TEST_F(Vulkan, AnAddressThatIsNoLongerItsOwnIsRefused) {
               throws("memory that is not its own"));
 }
 
+/// Lavapipe has no cooperative matrices, so this only compiles.
+TEST_F(Vulkan, KernelsOnCooperativeMatricesCompileForTheKhronosExtension) {
+  const Target target = describe_vulkan({.units = 3,
+                                         .lanes = 32,
+                                         .max_threads = 1024,
+                                         .shared_bytes = 48 << 10,
+                                         .pushed_bytes = 256,
+                                         .has_8_bits = true,
+                                         .has_16_bits = true,
+                                         .has_matrices = true});
+  std::vector<std::string> sources = {matrix_layout_check()};
+  for (const char* name : {"product_tt", "causal_attention"}) {
+    RandomSchedules schedules(matrix_graph(name, DType::F16, "cpu").graph, target, 1, "matrix");
+    ASSERT_TRUE(schedules.uses("matrix"));
+    std::ranges::copy_if(
+        schedules.sources(), std::back_inserter(sources),
+        [](const std::string& text) { return text.find("cooperative_") != text.npos; });
+  }
+  ASSERT_GE(sources.size(), 3);
+  for (const std::string& source : sources) {
+    const std::string binary = compile_glsl(target.prelude + source);
+    EXPECT_THAT(binary, testing::HasSubstr(std::string(khr_matrices)));
+    EXPECT_THAT(binary, testing::Not(testing::HasSubstr("SPV_NV")));
+  }
+}
+
 TEST_F(Vulkan, ANumberPastTheLastDeviceIsRefused) {
   EXPECT_THAT([] { return Device("vulkan:63"); }, throws("there is no vulkan:63"));
 }
@@ -94,7 +121,9 @@ TEST_F(Vulkan, PartsWithBarriersShareALaunchOnlyIfTheyHaveAllItsThreads) {
                   0);
   const auto shares = [&](int warps, int others) {
     const Target& target = device.backend()->target();
-    return can_share_launch({part_with(nest, {.warps = warps}, target), part_with(nest, {.warps = others}, target)}, target);
+    return can_share_launch(
+        {part_with(nest, {.warps = warps}, target), part_with(nest, {.warps = others}, target)},
+        target);
   };
   EXPECT_TRUE(shares(4, 4));
   EXPECT_TRUE(shares(4, 1));

@@ -36,7 +36,8 @@ RIGHT right_1(tile at, u32 first);
   MATRIX_LOAD(LEFT, left_0, false, false) MATRIX_LOAD(LEFT, left_1, true, true) \
   MATRIX_LOAD(RIGHT, right_0, false, true) MATRIX_LOAD(RIGHT, right_1, true, false)
 
-LEFT left_of(u32 w0, u32 w1, u32 w2, u32 w3) {
+// The words come in the order of the sums, and the matrix holds a row's two words together.
+LEFT left_of(u32 w0, u32 w2, u32 w1, u32 w3) {
   const f16vec2 pairs[] = {unpackFloat2x16(w0), unpackFloat2x16(w1), unpackFloat2x16(w2), unpackFloat2x16(w3)};
   LEFT matrix;
   [[unroll]] for (i32 i = 0; i < 8; i++) matrix[i] = pairs[i / 2][i % 2];

@@ -1,6 +1,7 @@
 #include "backends/vulkan/driver.hpp"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "graph/base.hpp"
@@ -83,19 +84,27 @@ VkInstance instance() {
   return only;
 }
 
+// VK_KHR_cooperative_matrix is newer than Debian 12's headers.
+constexpr const char* matrix_extension = "VK_KHR_cooperative_matrix";
+struct MatrixFeatures {
+  uint32_t type = 1000506000;
+  void* next = nullptr;
+  VkBool32 matrices = VK_TRUE, robust = VK_FALSE;
+};
+struct MatrixShape {
+  uint32_t type = 1000506001;
+  void* next = nullptr;
+  /// M, N and K; the types of A, B, C and the result; whether it saturates; its scope.
+  std::array<uint32_t, 9> fields{};
+};
+
 bool has_matrices_of_halves(VkPhysicalDevice device) {
-  const auto list = reinterpret_cast<PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesNV>(SNELL_VK(
-      GetInstanceProcAddr)(instance(), "vkGetPhysicalDeviceCooperativeMatrixPropertiesNV"));
-  uint32_t count = 0;
-  list(device, &count, nullptr);
-  std::vector<VkCooperativeMatrixPropertiesNV> shapes(
-      count, {VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_NV});
-  list(device, &count, shapes.data());
-  return std::ranges::any_of(shapes, [](const VkCooperativeMatrixPropertiesNV& x) {
-    return x.MSize == 16 && x.NSize == 8 && x.KSize == 16 && x.scope == VK_SCOPE_SUBGROUP_NV &&
-           x.AType == VK_COMPONENT_TYPE_FLOAT16_NV && x.BType == VK_COMPONENT_TYPE_FLOAT16_NV &&
-           x.CType == VK_COMPONENT_TYPE_FLOAT32_NV && x.DType == VK_COMPONENT_TYPE_FLOAT32_NV;
-  });
+  constexpr uint32_t f16 = 0, f32 = 1, subgroup = 3;
+  const auto list =
+      reinterpret_cast<VkResult (*)(VkPhysicalDevice, uint32_t*, MatrixShape*)>(SNELL_VK(
+          GetInstanceProcAddr)(instance(), "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"));
+  const std::array<uint32_t, 9> wanted = {16, 8, 16, f16, f16, f32, f32, VK_FALSE, subgroup};
+  return std::ranges::count(enumerate<MatrixShape>(list, device), wanted, &MatrixShape::fields) > 0;
 }
 
 const std::vector<VkPhysicalDevice>& physical_devices() {
@@ -208,9 +217,10 @@ void Adapter::read_limits() {
               .has_f64 = core.shaderFloat64 != 0,
               .has_dots = v13.integerDotProduct4x8BitPackedSignedAccelerated != 0,
               .keeps_nans = v12.shaderSignedZeroInfNanPreserveFloat32 != 0};
-  hardware.has_matrices = has(VK_NV_COOPERATIVE_MATRIX_EXTENSION_NAME) && hardware.lanes == 32 &&
-                          hardware.has_16_bits && features.v12.shaderFloat16 &&
-                          features.v12.vulkanMemoryModel && has_matrices_of_halves(handle);
+  constexpr uint32_t nvidia = 0x10de;
+  hardware.has_matrices = own.vendorID == nvidia && has(matrix_extension) && hardware.has_16_bits &&
+                          features.v12.shaderFloat16 && features.v12.vulkanMemoryModel &&
+                          has_matrices_of_halves(handle);
   tick_seconds = 1e-9 * limits.timestampPeriod;
   if (has(VK_NV_SHADER_SM_BUILTINS_EXTENSION_NAME)) {
     const auto units = properties_of<VkPhysicalDeviceShaderSMBuiltinsPropertiesNV>(
@@ -253,11 +263,9 @@ VkDevice Adapter::open() const {
   std::vector<const char*> extensions;
   const char* subset = "VK_KHR_portability_subset";  // Must be enabled if the device offers it.
   if (has(subset)) extensions.push_back(subset);
-  VkPhysicalDeviceCooperativeMatrixFeaturesNV matrices{
-      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_NV,
-      .cooperativeMatrix = VK_TRUE};
+  MatrixFeatures matrices;
   if (hardware.has_matrices) {
-    extensions.push_back(VK_NV_COOPERATIVE_MATRIX_EXTENSION_NAME);
+    extensions.push_back(matrix_extension);
     features.v12.shaderFloat16 = features.v12.vulkanMemoryModel = VK_TRUE;
     features.v13.pNext = &matrices;
   }

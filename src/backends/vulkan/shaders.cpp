@@ -33,7 +33,9 @@ std::string filter(Command command, const char* output_option, const std::string
 
 std::string glsl_compiler() { return join(glslc(), " "); }
 
-std::string compile_glsl(const std::string& source) { return filter(glslc(), "-o", source); }
+std::string compile_glsl(const std::string& source) {
+  return with_khr_matrices(filter(glslc(), "-o", source));
+}
 
 std::string translate_to_metal(const std::string& spirv) {
   if (find_program("spirv-cross").empty())

@@ -167,7 +167,7 @@ class Vulkan : public Backend {
 
   std::shared_ptr<const Function> load(const std::string& binary) override {
     // A compiled file needs no compiler. It was checked when it was made, on this model of GPU.
-    if (binary.find("SPV_NV_cooperative_matrix") != binary.npos && !find_program("glslc").empty())
+    if (binary.find(khr_matrices) != binary.npos && !find_program("glslc").empty())
       std::call_once(matrices_checked_, [&] { check_matrices(); });
     return make_pipeline(binary);
   }
@@ -178,13 +178,6 @@ class Vulkan : public Backend {
 
  private:
   void check_matrices() {
-    if (const char* f = getenv("PROBE")) {
-      const vulkan::Owner out = allocate(8192);
-      record({{make_pipeline(compile(read_file(f).value())), {.jobs = 1, .threads = 32}, {reinterpret_cast<uintptr_t>(out.get())}}})->run(false);
-      std::vector<float> x(2048); copy(x.data(), out.get(), 8192);
-      for (int l : {0, 1, 2, 4, 8, 16, 31}) fmt::print("lane {}: {}\n", l, join(std::span(x).subspan(32 * l, 32), " "));
-      return;
-    }
     const std::string binary = get_binaries(*this, {matrix_layout_check()})[0];
     const vulkan::Owner flag = allocate(4);
     record({{make_pipeline(binary),

@@ -18,7 +18,7 @@ struct VulkanHardware {
   uint64_t max_buffer_bytes = 0;
   bool has_8_bits = false, has_16_bits = false, has_f64 = false;
   bool has_dots = false;  ///< Whether dot products of bytes are accelerated.
-  /// Whether it has cooperative matrices of 16 × 8 sums in f32, 16 halves deep, on 32 lanes.
+  /// Whether it has NVIDIA's cooperative matrices of 16 × 8 sums in f32, 16 halves deep.
   bool has_matrices = false;
   /// Whether a kernel can require that NaNs, infinities and signed zeros are preserved.
   bool keeps_nans = false;
@@ -50,5 +50,9 @@ std::shared_ptr<Backend> open_vulkan(int ordinal, VulkanOptions options = {});
 std::string glsl_compiler();
 std::string compile_glsl(const std::string& source);
 std::string translate_to_metal(const std::string& spirv);
+
+inline constexpr std::string_view khr_matrices = "SPV_KHR_cooperative_matrix";
+/// The same module, with that extension in place of SPV_NV_cooperative_matrix.
+std::string with_khr_matrices(const std::string& spirv);
 
 }  // namespace snell

@@ -1,0 +1,431 @@
+#include "search/usage.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+namespace snell {
+namespace {
+
+constexpr double operation_latency = 4;  // cycles
+constexpr double barrier_latency = 40;
+constexpr double tile_latency = 130;  // Of taking a tile from a stream.
+constexpr double nearest_cache_bytes = 32 << 10;
+
+/// How many blocks of `granule` bytes hold the elements that `extent(axis)` gives the count and the
+/// spacing of.
+template <class Extent>
+double blocks(const Nest::Access& access, double run, double granule, const Extent& extent) {
+  double count = 1;
+  for (const auto& [stride, axis] : access.strides) {
+    const auto [elements, spacing] = extent(axis);
+    const double step = stride * spacing * access.element_bytes;
+    if (step <= std::max(run, granule)) {
+      run += (elements - 1) * step;
+    } else {
+      count *= elements;
+    }
+  }
+  return count * std::ceil(run / granule);
+}
+
+/// The cycles that shared memory takes to give `bytes` to each lane of a warp. It serves one row of
+/// its banks in a cycle, to a group of lanes that would fill the row, or to twice as many if they
+/// read in pairs. Different places in one bank take turns.
+template <class FirstByte>
+int shared_cycles(int bytes, int lanes, const FirstByte& first_byte) {
+  constexpr int row_bytes = 128;
+  const bool in_pairs = first_byte(0) == first_byte(1) || first_byte(0) == first_byte(2);
+  const int group = std::min(lanes, row_bytes / bytes * (in_pairs ? 2 : 1));
+  std::array<int, row_bytes> places{}, turns{};
+  int count = 0;
+  for (int lane = 0; lane < group; lane++) {
+    const int place = first_byte(lane);
+    if (std::ranges::count(std::span(places).first(count), place) > 0) continue;
+    places[count++] = place;
+    turns[place % row_bytes / bytes]++;
+  }
+  return lanes / group * std::ranges::max(turns);
+}
+
+double touched_bytes(const Nest& nest, const Nest::Access& access, double granule) {
+  const auto whole = [&](int axis) {
+    return std::pair(static_cast<double>(nest.axes[axis].length), 1.0);
+  };
+  return std::min(access.total_bytes,
+                  granule * blocks(access, access.element_bytes, granule, whole));
+}
+
+class Counter {
+ public:
+  Usage usage;
+
+  Counter(const TileProgram& program, const Target& target)
+      : nest_(program.nest),
+        schedule_(program.schedule),
+        layout_(program.layout),
+        target_(target),
+        threaded_(target.lanes_are_threads),
+        is_in_stream_(layout_.streams() || schedule_.hosted) {
+    trips_.fill(1);
+    usage.fills.resize(layout_.buffers.size());
+    usage.registers = threaded_ ? program.state_registers : 0;
+    for (const int axis : nest_.job_order) usage.jobs *= tiles(axis);
+    add(program.ops, 1, 0);
+    for (const auto& [work, cost] : nest_.work) {
+      if (is_finishing(work.span)) continue;
+      usage.instructions += cost * layout_.operations(schedule_, work) *
+                            trips(work.span, work.operand) * share(work.span);
+    }
+    for (const Nest::Access& access : nest_.accesses) add_access(access);
+    add_reused_registers();
+    // Where the registers are set or mostly taken, the compiler puts off the loads that do not fit.
+    const double room = layout_.has_rings() || is_in_stream_
+                            ? (layout_.threads_copy() ? INFINITY : 16)
+                        : nest_.instruction ? 32
+                                            : INFINITY;
+    usage.registers += std::min(most_in_flight_, room);
+  }
+
+ private:
+  double tiles(int axis) const {
+    return std::ceil(static_cast<double>(nest_.axes[axis].length) /
+                     static_cast<double>(schedule_[axis].tile()));
+  }
+
+  /// Operations that a job runs so many times, within the loops over these axes.
+  void add(const TileOps& ops, double times, Axes loops) {
+    using enum TileOp::Kind;
+    for (const TileOp& op : ops) {
+      if (op.is_loop()) add_loop(op, times, loops);
+      if (!threaded_ && (op.kind == Start || op.kind == Steps)) add_states_of_core(*op.fold, times);
+      if (op.kind == Copy) add_copy(op.buffer, times);
+      if (op.kind == Barrier && !layout_.streams())
+        usage.stalls += times * barrier_latency / target_.memory_latency;
+      for (const size_t k : op.members) {
+        if (op.kind == Contract) add_product(*op.fold, k, times);
+        if (op.kind == Merge || op.kind == Share) add_merge(*op.fold, k, times);
+        if (op.kind == Fold && is_ragged(op.fold->axis) && !op.fold->has_products &&
+            !has(peeled_, op.fold->axis))
+          usage.instructions +=
+              times * schedule_.points(op.fold->members[k].span.tile | only(op.fold->axis));
+      }
+    }
+  }
+
+  void add_loop(const TileOp& loop, double times, Axes loops) {
+    using enum TileOp::Kind;
+    double count = 1;
+    if (loop.kind == Round) {
+      count = trips_[nest_.job_order[0]] = std::ceil(usage.jobs / target_.units);
+      usage.jobs = std::min<double>(usage.jobs, target_.units);
+      loops = only(nest_.job_order[0]);
+      for (const int axis : nest_.job_order) loops_[axis] = loops;
+    } else if (loop.axis >= 0) {
+      const int serial = schedule_[loop.axis].serial;
+      count = trips_[loop.axis] =
+          serial > 1 ? std::min<double>(serial, tiles(loop.axis)) : tiles(loop.axis);
+      if (!nest_.axes[loop.axis].folded)
+        usage.jobs = usage.jobs / tiles(loop.axis) * std::ceil(tiles(loop.axis) / count);
+      loops_[loop.axis] = loops |= only(loop.axis);
+    }
+    if (loop.kind == Round) usage.stalls += count * tile_latency / target_.memory_latency;
+    if (loop.peels) peeled_ |= only(loop.axis);
+    // Nothing hides the first step's copies.
+    if (!loop.before.empty()) usage.stalls += times;
+    add(loop.body, times * count, loops);
+    if (loop.kind != Steps) return;
+    const double rounds = times * count;
+    const Axes around = nest_.axes[loop.axis].around;
+    usage.instructions += 3 * rounds + (threaded_ ? 0 : 20 * times);
+    // Inside a block, a loop keeps the unpacking's shifts and masks from being constants.
+    if (threaded_ && nest_.has_dots && (around & ~nest_.free_axes()) != 0)
+      usage.instructions += 30 * rounds * schedule_.points(around);
+    // A stream has too few warps to hide the loads and the branch of each round.
+    if (is_in_stream_) usage.stalls += rounds * 1.4 * barrier_latency / target_.memory_latency;
+    if (!loop.fold->has_products)
+      usage.chain =
+          std::max(usage.chain, rounds * schedule_[loop.axis].points() * operation_latency);
+  }
+
+  /// A copy into a buffer, and the threads' reads from there. `add_access` counts its loads.
+  void add_copy(int number, double times) {
+    const Layout::Buffer& buffer = layout_.buffers[number];
+    const Nest::Operand& operand = *buffer.operand;
+    usage.fills[number] = times;
+    if (buffer.mover == Layout::Mover::Stream) return;
+    const auto bytes = static_cast<int>(size_of(buffer.type));
+    const auto add = [&](const Tiling& tiling, double rounds, const auto& lane_stride) {
+      const int width =
+          std::max(std::gcd(tiling[buffer.along].vector, target_.access_bytes / bytes), 1);
+      const auto first_byte = [&](int lane) {
+        const int byte = buffer.byte_of([&](int axis) {
+          return lane / lane_stride(axis) % tiling[axis].lanes * tiling[axis].vector;
+        });
+        return buffer.swizzled ? byte ^ (byte >> 3 & 0x70) : byte;
+      };
+      const double count = tiling.points(operand.axes) / width;
+      usage.instructions += rounds * (2 + count);
+      // The factor is fitted: a warp also waits for its turn at shared memory.
+      usage.requests +=
+          rounds * count *
+          (threaded_ ? 1.3 * shared_cycles(width * bytes, target_.lanes, first_byte) : 0.5);
+    };
+    if (buffer.is_ring()) {
+      const double filled = times * static_cast<double>(buffer.slot_bytes);
+      usage.copied_bytes += filled;
+      if (const Window& window = operand.window.value(); window.gathered)
+        usage.gathering += filled / Rings::panel_bytes * (window.condition ? 6 : 3);
+    } else {
+      add(buffer.copy, times, [&](int axis) { return buffer.thread_strides[axis]; });
+    }
+    if (buffer.is_matrix()) return;
+    add(schedule_, std::max(times, trips(operand.axes)),
+        [&](int axis) { return layout_.strides[axis].lane; });
+    if (buffer.loop < 0) return;
+    // The compiler reads one element of the fold ahead, or a whole wide load of them.
+    const int ahead = buffer.along == buffer.loop ? schedule_[buffer.loop].vector : 1;
+    usage.registers += ahead * schedule_.points(operand.axes & ~only(buffer.loop)) * bytes / 4;
+  }
+
+  /// On a CPU, the shifts and masks of scalars beside dot instructions are constants once they are
+  /// unrolled, and otherwise run on other units.
+  double share(const Nest::Span& span) const {
+    const bool is_scalar = schedule_.lanes(span.tile) == 1;
+    const bool on_fold = std::has_single_bit(span.tile) && nest_.axes[last_axis(span.tile)].folded;
+    return !threaded_ && nest_.has_dots && is_scalar && on_fold ? 0.1 : 1;
+  }
+
+  /// What follows a stream's folds is spread over all its threads, and takes next to no time.
+  bool is_finishing(const Nest::Span& span) const {
+    return layout_.streams() && (span.spread & ~nest_.free_axes()) == 0;
+  }
+
+  bool encloses_a_fold(int axis) const {
+    return std::ranges::any_of(
+        nest_.axes, [&](const Nest::Axis& inner) { return (inner.around & only(axis)) != 0; });
+  }
+
+  Axes loops_of(Axes axes) const {
+    Axes loops = 0;
+    for_each_axis(axes, [&](int axis) { loops |= loops_[axis]; });
+    return loops;
+  }
+
+  /// How often a job computes a value that varies with these axes.
+  double trips(Axes axes) const {
+    double count = 1;
+    for_each_axis(loops_of(axes), [&](int axis) { count *= trips_[axis]; });
+    return count;
+  }
+
+  /// The same for a part of an operand, which a buffer may keep.
+  double trips(const Nest::Span& span, int operand) const {
+    const bool is_staged = layout_.buffer_for(operand) != nullptr && !layout_.streams();
+    return std::min(trips(span.spread),
+                    is_staged ? usage.fills[layout_.buffer_numbers[operand]] : INFINITY);
+  }
+
+  bool is_ragged(int axis) const {
+    return known_divisor(nest_.axes[axis].extent) % schedule_[axis].tile() != 0;
+  }
+
+  /// A core keeps only the innermost loop's sums in registers.
+  void add_states_of_core(const Nest::Fold& fold, double times) {
+    const bool waits_in_memory = std::ranges::any_of(nest_.folds, [&](const auto& entry) {
+      return has(nest_.axes[entry.second.axis].around, fold.axis) && tiles(entry.second.axis) >= 8;
+    });
+    for (const Nest::Member& member : fold.members) {
+      const double count = schedule_.points(member.span.tile);
+      (waits_in_memory ? usage.instructions : usage.registers) +=
+          waits_in_memory ? count * times * tiles(fold.axis) : count;
+    }
+  }
+
+  void add_merge(const Nest::Fold& fold, size_t k, double times) {
+    const Nest::Member& member = fold.members[k];
+    const double count = times * schedule_.points(member.span.tile);
+    const bool waits = layout_.streams() && fold.can_wait;
+    const int warps = waits ? 1 : schedule_.warps(member.over);
+    const double shuffles = std::log2(schedule_.lanes(member.over)) + (waits ? 1 : 0);
+    usage.instructions += count * (3 * shuffles + (warps > 1 ? 4 + 2 * warps : 0));
+    if (threaded_) usage.requests += count * (shuffles + (warps > 1 ? warps : 0));
+  }
+
+  void from_memory(const Nest::Access& access, double bytes) {
+    double& counted = read_[access.term->id];
+    const double fresh = std::min(bytes, access.total_bytes - counted);
+    counted += fresh;
+    usage.memory_bytes += fresh;
+    usage.again_bytes += bytes - fresh;
+  }
+
+  void add_product(const Nest::Fold& fold, size_t k, double times) {
+    const Nest::Product& product = fold.members[k].product.value();
+    const Instruction& instruction = *nest_.instruction;
+    const auto in_warp = [&](int axis) {
+      return static_cast<double>(schedule_[axis].tile()) / schedule_[axis].warps;
+    };
+    const double rows = in_warp(nest_.rows), columns = in_warp(product.columns);
+    const double bytes = in_warp(fold.axis) * static_cast<double>(size_of(instruction.operand));
+    const bool in_registers = !layout_.buffer_for(product.left);
+    usage.product_cycles += times * rows * in_warp(fold.axis) *
+                            std::max(columns, 8.0 * instruction.warps) / instruction.rate;
+    usage.product_bytes +=
+        times * bytes * (columns / instruction.warps + (in_registers ? 0 : rows));
+    usage.instructions += times * (20 + bytes / 8);
+    if (fold.loop.members[k]->stateful)
+      usage.instructions += times * schedule_.points(fold.members[k].span.tile);
+    if (in_registers) usage.registers += bytes * rows / 128;
+    if (!instruction.is_asynchronous) {
+      usage.instructions += times * bytes / 32 * (rows * columns / 128 + (rows + columns) / 16);
+      usage.registers += layout_.has_rings() ? (rows + columns) / 4 : 14;  // For fragments.
+      return;
+    }
+    // One that is made outside the loop is copied in each step.
+    if (in_registers && trips(nest_.operands[product.left].axes) < times)
+      usage.instructions += times * bytes / 8;
+    // Inside another loop that multiplies, ptxas waits for each instruction of a loop's products.
+    if (trips_[fold.axis] > 1 && std::ranges::any_of(nest_.folds, [&](const auto& entry) {
+          return entry.second.has_products && has(nest_.axes[fold.axis].around, entry.second.axis);
+        })) {
+      usage.stalls += 2 * times * bytes / 32 * barrier_latency / target_.memory_latency;
+    }
+    // Unless it can run on into the next step, a product is waited for.
+    if (in_registers || trips_[fold.axis] == 1)
+      usage.stalls += 2 * times * barrier_latency / target_.memory_latency;
+  }
+
+  void add_access(const Nest::Access& access) {
+    const Param& param = nest_.params[access.term->id];
+    const Layout::Buffer* buffer = layout_.streams() ? nullptr : layout_.buffer_for(access.operand);
+    if (buffer && buffer->is_ring()) {
+      if (access.total_bytes > target_.cache_bytes / 4 || param.constant)
+        from_memory(access, touched_bytes(nest_, access, 32));
+      return;
+    }
+    if (is_finishing(access.span)) return;
+    const Tiling& digits = buffer ? buffer->copy : schedule_;
+    const bool is_staged = buffer != nullptr && buffer->is_ahead && !layout_.has_rings();
+    const double rounds = trips(access.span, access.operand);
+    double width = 1;
+    for_each_axis(threaded_ ? access.contiguous : 0, [&](int axis) {
+      const auto aligned = static_cast<double>(
+          std::gcd(digits[axis].vector, known_divisor(nest_.axes[axis].extent)));
+      width = std::max(width, std::min(aligned, target_.access_bytes / access.element_bytes));
+    });
+    const double count = digits.points(access.span.tile) / width;
+    const bool gathers = !threaded_ && schedule_.lanes(access.span.tile & ~access.contiguous) > 1;
+    usage.instructions += rounds * (1 + count * (gathers                       ? 3 * target_.lanes
+                                                 : threaded_ || nest_.has_dots ? 1
+                                                                               : 0.5));
+    for_each_axis(access.span.tile, [&](int axis) {
+      usage.instructions += is_ragged(axis) ? digits[axis].registers * trips(only(axis)) * 2 : 0;
+    });
+    // The threads of a copy span several warps. One warp's are along the most contiguous axes.
+    int lanes_left = target_.lanes;
+    const auto of_warp = [&](int axis) {
+      const int lanes = std::min(digits[axis].lanes, lanes_left);
+      lanes_left /= lanes;
+      return std::pair<double, double>(lanes, digits[axis].vector);
+    };
+    (access.term->kind == Kind::Store && layout_.has_rings() ? usage.storing : usage.requests) +=
+        rounds * count * (is_in_stream_ ? 0.8 : 1) *
+        (threaded_ ? blocks(access, width * access.element_bytes, 128, of_warp) : 0.5);
+
+    const auto operand = nest_.scalar_operands.find(access.term->hash);
+    const bool is_streamed = layout_.streams() && operand != nest_.scalar_operands.end() &&
+                             layout_.buffer_for(operand->second) != nullptr;
+    if (is_streamed || layout_.temporaries.contains(access.term->id)) return;
+
+    const double sector = threaded_ ? 32 : 64;
+    const auto of_job = [&](int axis) {
+      return std::pair(std::min(static_cast<double>(nest_.axes[axis].length),
+                                static_cast<double>(schedule_[axis].tile()) * trips_[axis]),
+                       1.0);
+    };
+    const double touched = touched_bytes(nest_, access, sector);
+    const double for_job = sector * blocks(access, access.element_bytes, sector, of_job);
+    // What a job reads again in its own loops stays near only if it is small.
+    const double again =
+        for_job > nearest_cache_bytes ? rounds / trips_of_own(access.span.spread) : 1;
+    (touched <= nearest_cache_bytes * (threaded_ ? 2 : 1) ? usage.unit_bytes : usage.job_bytes) +=
+        for_job * again;
+    const bool cached = !param.constant && access.total_bytes < target_.cache_bytes / 4;
+    if (!cached) from_memory(access, touched);
+
+    // The loads of one loop are in flight together.
+    if (!threaded_) return;
+    const Axes loops = loops_of(access.span.spread);
+    // A staged tile is loaded a step ahead, so the step's arithmetic hides part of the wait.
+    const double hidden =
+        is_staged ? (usage.instructions + 4 * usage.product_cycles) / target_.memory_latency : 0;
+    if (!in_flight_.contains(loops))
+      usage.stalls +=
+          std::max(0.0, rounds * (cached ? 0.5 : 1) * (layout_.has_rings() ? 2 : 1) - hidden);
+    double& words = in_flight_[loops];
+    words += count * std::ceil(width * access.element_bytes / 4);
+    most_in_flight_ = std::max(most_in_flight_, words);
+  }
+
+  double trips_of_own(Axes axes) const {
+    double count = 1;
+    for_each_axis(axes, [&](int axis) { count *= trips_[axis]; });
+    return count;
+  }
+
+  /// A value that serves several points waits in a register, but for the most numerous one.
+  void add_reused_registers() {
+    double most = 0;
+    for (const auto& [own, users, operand] : nest_.reused) {
+      if (layout_.buffer_for(operand) && !layout_.streams()) continue;
+      // All that a stream's tiles share stays for as long as they last.
+      if (layout_.streams() && loops_of(own.spread) == 0 && loops_of(users.spread) != 0) {
+        usage.registers += schedule_.points(own.tile) *
+                           (nest_.has_dots && target_.dots.takes_shorts ? target_.dots.digits : 1);
+        continue;
+      }
+      if (schedule_.points(users.tile) == schedule_.points(own.tile)) continue;
+      // The innermost fold's elements pass one at a time.
+      const int innermost = last_axis(own.tile);
+      // A block's scales are not needed until its dot instructions are done.
+      if (!threaded_ && nest_.has_dots && innermost >= 0 && encloses_a_fold(innermost)) continue;
+      const bool passes =
+          innermost >= 0 && nest_.axes[innermost].folded && last_axis(users.tile) == innermost;
+      const double count = schedule_.points(passes ? own.tile & ~only(innermost) : own.tile);
+      usage.registers += count;
+      most = std::max(most, count);
+    }
+    usage.registers += (threaded_ ? 20 : 3) - most;
+  }
+
+  const Nest& nest_;
+  const Schedule& schedule_;
+  const Layout& layout_;
+  const Target& target_;
+  bool threaded_, is_in_stream_;
+  std::array<double, max_axes> trips_;  ///< Of each axis's own loop in one job.
+  std::array<Axes, max_axes> loops_{};  ///< Its loop and those around it.
+  Axes peeled_ = 0;
+  std::map<Axes, double> in_flight_;  ///< By loop: the registers that its loads fill.
+  double most_in_flight_ = 0;
+  std::vector<double> read_ = std::vector<double>(nest_.params.size());  ///< From memory.
+};
+
+}  // namespace
+
+Usage count_usage(const TileProgram& program, const Target& target) {
+  return Counter(program, target).usage;
+}
+
+double touched_bytes(const Nest& nest) {
+  std::vector<double> by_param(nest.params.size());
+  for (const Nest::Access& access : nest.accesses) {
+    by_param[access.term->id] =
+        std::min(by_param[access.term->id] + touched_bytes(nest, access, access.element_bytes),
+                 access.total_bytes);
+  }
+  return std::accumulate(by_param.begin(), by_param.end(), 0.0);
+}
+
+}  // namespace snell
