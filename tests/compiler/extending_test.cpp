@@ -4,6 +4,7 @@
 #include "backends/cpu/cpu.hpp"
 #include "backends/prelude/preludes.hpp"
 #include "host_cuda.hpp"
+#include "matrix_graphs.hpp"
 #include "random_schedules.hpp"
 #include "realistic_graphs.hpp"
 #include "rule_fuzzer.hpp"
@@ -46,6 +47,45 @@ TEST(Extending, ARuleIsAFunctionOfATerm) {
   int fired = 0;
   EXPECT_TRUE(keeps_values({"hoist-addend", hoist_addend}, &fired));
   EXPECT_GT(fired, 10);
+}
+
+std::string define_made_up(const Instruction&, const std::string& function,
+                           const Instruction::Call& call) {
+  return fmt::format(R"(
+FUNCTION void {0}(f32* sums, bool accumulates, Tile right, Tile left) {{
+  const auto at = [](Tile x, u32 own, u32 k) {{
+    return from_f16(*at_shared_address<f16>(x.slot + (x.own + own) * x.pitch + 2 * (x.depth + k)));
+  }};
+  for (int i = 0; i < {1} * {2} / 32; i++) {{
+    const u32 row = i / ({2} / 8) * 4 + own_lane() / 8;
+    const u32 column = i % ({2} / 8) / 2 * 16 + own_lane() % 8 * 2 + i % 2;
+    if (!accumulates) sums[i] = 0;
+    for (int k = 0; k < 8; k++) sums[i] += at(left, row, k) * at(right, column, k);
+  }}
+}})",
+                     function, call.rows, call.columns);
+}
+
+Instruction made_up_row() {
+  return {.name = "made_up",
+          .operand = DType::F16,
+          .sum = DType::F32,
+          .depth = 8,
+          .rows = {.lanes = 4},
+          .columns = {.lanes = 8, .vector = 2},
+          .rate = 500,
+          .define = define_made_up};
+}
+
+TEST(Extending, AMatrixInstructionIsARow) {
+  Target target = host_cuda().backend()->target();
+  target.instructions = {made_up_row()};
+  for (const char* name : {"product_tt", "unaligned"}) {
+    const RandomGraph random = matrix_graph(name, DType::F16, host_cuda());
+    RandomSchedules schedules(random.graph, target, 1, "matrix");
+    ASSERT_THAT(join(schedules.sources(), ""), testing::HasSubstr("made_up_"));
+    EXPECT_TRUE(agrees(random, schedules.runner(host_cuda(), true), 3)) << schedules.str();
+  }
 }
 
 Target describe_one_lane() {
