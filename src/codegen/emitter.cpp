@@ -48,12 +48,17 @@ Expr Emitter::group_start(int axis, const Point& point) const {
 }
 
 /// A group past the extent repeats the last one, so that every load stays in range.
-Expr Emitter::position(int axis, const Point& point) const {
+Expr Emitter::position(int axis, const Point& point) {
   const int group = axes_[axis].group;
   const Expr start = group_start(axis, point);
-  const Expr first = axes_[axis].interior
-                         ? start
-                         : min(start / group, ceil_div(nest_.axes[axis].extent, group) - 1) * group;
+  const Expr& extent = nest_.axes[axis].extent;
+  const Expr last = ceil_div(extent, group) - 1;
+  Expr number = start / group;
+  // In a loop that may not run, the position must depend on the counter, or a load would be
+  // hoisted.
+  if (nest_.axes[axis].folded && extent.min() < 1 && number.min() >= last.max())
+    number = code_.variable(code_.index(number), number.max() + 2);
+  const Expr first = axes_[axis].interior ? start : min(number, last) * group;
   return first + (is_simd(only(axis)) ? simd_lane_ : point[axis] % group);
 }
 

@@ -67,7 +67,7 @@ class Emitter {
   /// Where in the tile this register's element is, or its first SIMD lane's.
   Expr in_tile(int axis, const Point& point) const;
   Expr group_start(int axis, const Point& point) const;
-  Expr position(int axis, const Point& point) const;
+  Expr position(int axis, const Point& point);
   /// With `inside`, SIMD lanes past the extent repeat the last element too.
   Expr resolve(const Expr& e, const Point& point, bool inside = true);
   /// These four give nothing for a condition that always holds.
@@ -177,7 +177,8 @@ class Emitter {
   std::unordered_map<Hash, Value> stateful_;  ///< The same, until a fold's state moves on.
   std::unordered_map<Hash, Value> running_;   ///< By member, axis and point.
   std::unordered_map<Hash, Value> previous_;  ///< Likewise.
-  std::map<int, Value> slots_;  ///< By buffer: what its last Take gave, or a mark of its last Copy.
+  std::map<int, Value>
+      slots_;  ///< By buffer: what its last Take gave, or the zero of its last Fetch or Copy.
   std::map<const Nest::Member*, std::string> sums_;  ///< The arrays of the products.
   std::map<std::string, std::string> functions_;
 };

@@ -93,7 +93,8 @@ std::string body_of(const Part& part, const Emitter& consumers, const Target& ta
     text += fmt::format("  {0}* p{1} = ({0}*)(shared + {2});\n",
                         name_of(program.nest.params[param].type), param, offset);
   }
-  for_each_axis(program.rings(), [&](int number) { text += declare_ring(layout, number, target); });
+  for_each_buffer(program.rings(),
+                  [&](int number) { text += declare_ring(layout, number, target); });
   const std::string producers =
       Emitter(program, target, units, Emitter::Role::Producer).code().text();
   if (layout.streams()) {

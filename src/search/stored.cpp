@@ -47,9 +47,11 @@ void verify(Unverified& stored, Tester& tester, Space& space, Results& results, 
     tester.measure(selection);
     tester.check_on_hard_data(selection);
     // A streaming kernel was chosen on whole-program timing, so its time alone is no reason to drop
-    // it.
-    const bool may_be_slower = !selection.draft.has_stream &&
-                               (own != winners.end() || selection.seconds() > 2 * stored_seconds);
+    // it. A winner of this machine's is here because its code has changed, perhaps into another
+    // form.
+    const bool may_be_slower =
+        !selection.draft.has_stream &&
+        (own != winners.end() || !stored.is_imported || selection.seconds() > 2 * stored_seconds);
     if (may_be_slower && selection.seconds() >= near_best * fallback_seconds())
       return results.remove(space.key(step), stored.is_imported);
   } catch (const Error& error) {

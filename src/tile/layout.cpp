@@ -20,7 +20,8 @@ Digits least_digits(const Nest& nest, Role role) {
   const Instruction& instruction = *nest.instruction;
   const auto [registers, lanes, vector] =
       role == Role::Rows ? instruction.rows : instruction.columns;
-  const int deep = role == Role::Depth ? std::max(instruction.depth / (lanes * vector), 2) : 1;
+  const int run = lanes * vector;
+  const int deep = role == Role::Depth ? std::max(std::lcm(instruction.depth, run) / run, 2) : 1;
   return {.warps = role == Role::Rows ? instruction.warps : 1,
           .registers = std::lcm(registers, deep),
           .lanes = lanes,
@@ -59,6 +60,9 @@ const char* check_role(const Nest& nest, const Nest::Axis& axis, Digits digits) 
 
 const char* place_threads(const Nest& nest, const Schedule& schedule, const Target& target,
                           Layout& layout) {
+  ensure(!nest.instruction ||
+             nest.instruction->rows.lanes * nest.instruction->columns.lanes == target.lanes,
+         "a matrix instruction's sums must be spread over all the lanes of a warp");
   layout.strides.resize(nest.axes.size());
   Axes placed = 0;
   for (const int axis : nest.lane_order) {

@@ -176,7 +176,7 @@ class Lowering {
 
   void release(Block& block, Areas rings, int keep) {
     block.held &= ~rings;
-    for_each_axis(
+    for_each_buffer(
         rings, [&](int number) { block.add({.kind = Release, .buffer = number, .count = keep}); });
   }
 
@@ -184,7 +184,7 @@ class Lowering {
   /// this step is done with.
   void settle(Block& block) {
     if (is_asynchronous_) block.add({Wait});
-    for_each_axis(block.loop.kind == Steps ? rings_ : 0, [&](int number) {
+    for_each_buffer(block.loop.kind == Steps ? rings_ : 0, [&](int number) {
       const Layout::Buffer& buffer = layout_.buffers[number];
       const bool is_done = has(block.held, number)
                                ? has(block.used, number) && buffer.operand->products == 1
@@ -344,10 +344,10 @@ class Lowering {
 
 }  // namespace
 
-Areas TileProgram::rings() const {
+Areas TileProgram::buffers_where(const std::function<bool(const Layout::Buffer&)>& holds) const {
   Areas areas = 0;
   for (int number = 0; number < std::ssize(layout.buffers); number++)
-    areas |= layout.buffers[number].is_ring() ? area_of_buffer(number) : 0;
+    areas |= holds(layout.buffers[number]) ? area_of_buffer(number) : 0;
   return areas;
 }
 

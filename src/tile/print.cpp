@@ -39,8 +39,8 @@ std::string line_of(const TileProgram& program, const TileOp& op) {
     text += fmt::format(" p{}:{}", op.store->id,
                         tile_of(program, program.nest.element_of(op.store), axes_of(op.store)));
   }
-  for_each_axis(op.is_loop() ? 0 : op.reads & UINT32_MAX,
-                [&](int number) { text += " ← " + buffer_name(program, number); });
+  for_each_buffer(op.is_loop() ? 0 : op.reads,
+                  [&](int number) { text += " ← " + buffer_name(program, number); });
   if (op.count > 0) text += op.kind <= TileOp::Kind::Copy ? ", a step ahead" : ", all but the last";
   if (!op.levels.empty()) text += fmt::format(", in parts of {}", join(op.levels, " and "));
   return text + (op.peels ? ", the unmasked ones first" : "");

@@ -13,11 +13,12 @@ using TileOps = std::vector<TileOp>;
 
 /// A set of places in shared memory: bit i is buffer i, and the higher bits are the folds' tables.
 using Areas = uint64_t;
+void for_each_buffer(Areas areas, const auto& visit) { for_each_axis(areas & UINT32_MAX, visit); }
 
 struct TileOp {
   enum class Kind : uint8_t {
     // Loops, which have a `body`.
-    Tiles,       ///< over the job's tiles of `axis`
+    Tiles,       ///< over the job's tiles of `axis`; for a packed operand, that is a fold's
     Persistent,  ///< over the tiles of all the free axes, taking one in every `units`
     Rounds,      ///< over a stream's share of those tiles, a round at a time
     Round,       ///< over the tiles of one round
@@ -48,7 +49,7 @@ struct TileOp {
   const Nest::Fold* fold = nullptr;
   std::vector<size_t> members;
   int buffer = -1;
-  int count = 0;  ///< For a Fetch or a Copy: how many steps ahead it is.
+  int count = 0;  ///< Steps ahead for a Fetch or a Copy; what may remain for a Release or a Wait.
   Term store;
   Areas reads = 0, writes = 0;  ///< For a loop, those of all its operations.
 
@@ -71,8 +72,8 @@ struct TileProgram {
   TileOps ops;                 ///< None if the layout has a problem.
   double state_registers = 0;  ///< In a thread, for all the folds and their levels.
 
-  /// The buffers that are rings.
-  Areas rings() const;
+  Areas buffers_where(const std::function<bool(const Layout::Buffer&)>& holds) const;
+  Areas rings() const { return buffers_where(&Layout::Buffer::is_ring); }
   bool fills_other_slot(const TileOp& op) const {
     return op.kind == TileOp::Kind::Copy && op.count > 0 && layout.buffers[op.buffer].slots > 1;
   }

@@ -36,7 +36,8 @@ class Verifier {
   void run_loop(const TileOp& loop) {
     run(loop.before);
     for (int round = 0; round < 2; round++) {
-      read_earlier_ |= read_;
+      read_earlier_ |= read_ & program_.buffers_where(
+                                   [&](const Layout::Buffer& x) { return x.loop == loop.axis; });
       run(loop.body);
     }
   }
@@ -67,7 +68,8 @@ class Verifier {
     if (op.kind == Release) taken_ &= ~own;
     if (op.kind == Contract) running_earlier_ = running_;
     if (op.kind == Wait) running_earlier_ = 0;
-    if (op.kind == Contract && program_.nest.instruction->is_asynchronous) running_ |= op.reads;
+    if (op.kind == Contract && program_.nest.instruction->is_asynchronous)
+      running_ |= op.reads & program_.buffers_where(&Layout::Buffer::is_matrix);
     if (op.kind == Wait && op.count == 0) running_ = 0;
   }
 

@@ -50,6 +50,12 @@ const std::map<std::string, Tensor (*)(GraphBuilder&)> staged_programs = {
        const Tensor x = b.input({72, 96});
        return linear(x, b.input({80, 96}));
      }},
+    {"two_products_within_a_fold",
+     [](GraphBuilder& b) {
+       const Tensor keys = b.input({48, 32});
+       const Tensor first = relu(linear(b.input({20, 32}), keys));
+       return sum(first * linear(b.input({20, 32}), keys), 1);
+     }},
     {"product_within_a_fold",
      [](GraphBuilder& b) {
        const Tensor x = b.input({20, 64});
@@ -134,6 +140,32 @@ TEST_P(OnInstructions, AgreeWithTheInterpreterInEveryLayoutAndAtRaggedEdges) {
       expect_nvrtc_builds(
           RandomSchedules(builder.result.graph, describe_cuda(hardware), seed, rule).sources(),
           hardware);
+  }
+}
+
+TEST(StagingAnyhow, EveryLegalScheduleOfAttentionWithABiasIsValid) {
+  Graph graph;
+  const auto input = [&](const char* name) { return graph.input(name, {4, 512, 64}, DType::F16); };
+  const Tensor scores = matmul(input("q"), transpose(input("k"), 1, 2));
+  const Tensor bias = graph.input("b", {512, 512}, DType::F16);
+  graph.output("y", matmul(softmax(scores + bias, 2), input("v")));
+  const Target target = describe_cuda(h200());
+  for (uint64_t seed = 0; seed < 12; seed++)
+    EXPECT_NO_THROW(RandomSchedules(graph, target, seed, "matrix", Staged::Anyhow)) << seed;
+}
+
+TEST(StagingAnyhow, AnEmptyFoldLoadsNothing) {
+  for (const int most : {1, 5}) {
+    GraphBuilder b(host_cuda());
+    const Dim depth = b.symbol(most, 0);
+    const Tensor x = b.input({24, depth});
+    b.output(linear(x, b.input({24, depth})));
+    CompileOptions options{.device = host_cuda()};
+    options.steering.pins[compile(b.result.graph, options).report().kernels.at(0).name] =
+        "f0 k2:r8";
+    const Program program = compile(b.result.graph, options);
+    // Draw 2 has the least sizes.
+    EXPECT_TRUE(agrees(b.result, program, 2));
   }
 }
 
