@@ -145,7 +145,9 @@ double estimate(const Nest& nest, const Schedule& schedule, const Target& target
   const Clock clock{nest, schedule, program.layout, target, count_usage(program, target)};
   // Tiles of uneven length are better handed out as units come free.
   const double unevenness = schedule.persistent && !nest.masks.empty() ? 1.1 : 1;
-  return clock.cycles() * unevenness * target.cycle_seconds;
+  // A stream starts during the launch before it, which hides a part of its own.
+  const double hidden = program.layout.streams() ? target.launch_seconds / 4 : 0;
+  return std::max(clock.cycles() * unevenness * target.cycle_seconds - hidden, 0.0);
 }
 
 }  // namespace snell

@@ -108,8 +108,8 @@ bool Space::streams(const Kernel& kernel, const Choice& choice) {
 
 std::vector<Choice> Space::best_of(const Kernel& kernel, size_t form, bool thorough) {
   Variant& variant = variants(kernel)[form];
-  if (thorough && !variant.best.empty()) return variant.best;
-  std::vector<Choice> choices;
+  std::vector<Choice>& choices = variant.best[thorough];
+  if (!choices.empty()) return choices;
   // A stream hosts the earlier stages unless they do not fit.
   for (const Launching launching : {Launching::Plain, Launching::Hosted, Launching::Streamed}) {
     Choice choice{form};
@@ -121,7 +121,7 @@ std::vector<Choice> Space::best_of(const Kernel& kernel, size_t form, bool thoro
     if (choice.stages.size() == variant.nests.size()) choices.push_back(std::move(choice));
     if (choices.size() == 2 || variant.offer) break;
   }
-  return thorough ? variant.best = choices : choices;
+  return choices;
 }
 
 std::string Space::notes() const {
@@ -146,9 +146,16 @@ void Space::recall(const std::string& notes) {
 Choice Space::first(const std::shared_ptr<const Kernel>& kernel) {
   const Step alone{{kernel}};
   if (const auto known = parse(alone, firsts_[kernel->hash])) return known->front();
-  Choice best = best_of(*kernel, 0)[0];
+  // A thorough descent takes long, and seldom makes up for a factor of four.
+  const auto is_close = [&](const Choice& quick) {
+    return seconds(*kernel, quick) <= 4 * cost(*kernel);
+  };
+  const auto worthwhile = [&](size_t form) {
+    return best_of(*kernel, form, std::ranges::any_of(best_of(*kernel, form, false), is_close));
+  };
+  Choice best = worthwhile(0)[0];
   for (size_t form = 0; form < variants(*kernel).size() && !variants(*kernel)[form].offer; form++) {
-    for (Choice& other : best_of(*kernel, form)) {
+    for (Choice& other : worthwhile(form)) {
       if (debug_level() >= 3) {
         fmt::print(stderr, "{} could be {} by {}: {:.2f} us\n", hex(kernel->hash),
                    print(alone, {other}), join(variants(*kernel)[form].form.rules, ", "),

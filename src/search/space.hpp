@@ -67,8 +67,8 @@ class Space {
   struct Variant {
     Form form;
     std::vector<Nest> nests;
-    std::vector<Choice> best;    ///< Once it has been asked for.
-    std::optional<Offer> offer;  ///< A library's, which has no nests.
+    std::array<std::vector<Choice>, 2> best;  ///< Quick and thorough, once asked for.
+    std::optional<Offer> offer;               ///< A library's, which has no nests.
   };
 
   std::vector<Variant>& variants(const Kernel& kernel);

@@ -158,7 +158,7 @@ struct ProductShape {
   int rows, row_warps, columns, column_warps, depth;
 };
 
-/// Tiles of about that shape, as far as they fit, with two slots for each operand.
+/// Tiles of about that shape, as far as they fit, with two slots in each ring.
 Schedule start_with_products(const Nest& nest, const Target& target, ProductShape shape) {
   Schedule schedule = least_schedule(nest, target);
   const auto set = [&](int axis, int Digits::*place, int64_t size) {
@@ -186,7 +186,7 @@ Schedule start_with_products(const Nest& nest, const Target& target, ProductShap
     attempt(nest, target, schedule, [&](Schedule& next) {
       if (nest.operands[i].use == Nest::Operand::Use::Result)
         next.operands[i].way = Staging::Way::Ring;
-      if (next.operands[i].way != Staging::Way::Direct) next.operands[i].slots = 2;
+      if (next.operands[i].way == Staging::Way::Ring) next.operands[i].slots = 2;
     });
   }
   set(nest.rows, &Digits::warps, shape.row_warps);
@@ -200,7 +200,7 @@ void add_product_starts(const Nest& nest, const Target& target, std::vector<Sche
   const std::array<ProductShape, 4> together = {
       {{16, 8, 128, 1, 64}, {16, 4, 128, 1, 64}, {16, 8, 256, 1, 128}, {16, 12, 128, 1, 64}}};
   const std::array<ProductShape, 4> apart = {
-      {{64, 2, 64, 2, deep}, {16, 4, 64, 1, deep}, {64, 2, 32, 2, deep}, {32, 4, 64, 2, deep}}};
+      {{64, 2, 64, 2, deep}, {64, 2, 32, 2, deep}, {16, 4, 64, 1, deep}, {32, 4, 64, 2, deep}}};
   for (const ProductShape& shape :
        std::span(nest.instruction->warps > 1 ? together : apart).first(count))
     starts.push_back(start_with_products(nest, target, shape));
@@ -250,7 +250,8 @@ std::vector<Schedule> starting_schedules(const Nest& nest, const Target& target,
     if (!hosted || nest.first_temporary < nest.params.size())
       add_stream_starts(nest, target, hosted, thorough ? 6 : 2, starts);
   } else if (nest.instruction) {
-    if (!hosted) add_product_starts(nest, target, starts, thorough ? 4 : 2);
+    if (!hosted)
+      add_product_starts(nest, target, starts, thorough || nest.instruction->warps == 1 ? 4 : 2);
   } else {
     for (size_t first = 0; first < std::min<size_t>(nest.axes.size(), thorough ? 4 : 2); first++)
       starts.push_back(start_along(nest, target, first, hosted));

@@ -1,5 +1,6 @@
 // A buffer for each operand that the schedule stages: who fills it, and how a tile lies in it.
 #include <numeric>
+#include <utility>
 
 #include "tile/layout.hpp"
 
@@ -133,19 +134,21 @@ const char* add_buffer(const Nest& nest, const Schedule& schedule, const Target&
 /// Adds to the stream's slot the rows that one tile needs of this operand.
 const char* add_row_copies(const Nest& nest, const Schedule& schedule, const Nest::Operand& operand,
                            const Nest::Rows& rows, Layout& layout) {
-  Shape others(nest.job_order.size(), 1);
-  for (const int id : nest.job_order) {
-    if (id == rows.axis || !has(operand.axes, id)) continue;
-    others[id] = schedule[id].points();
-    if (others[id] != schedule[id].tile() || nest.axes[id].length % schedule[id].tile() != 0)
-      return "a copy would differ from thread to thread";
-  }
+  const Axes others = operand.axes & nest.free_axes() & ~only(rows.axis);
+  bool is_uniform = schedule.points(others) == schedule.product(others, &Digits::tile);
+  for_each_axis(others,
+                [&](int id) { is_uniform &= nest.axes[id].length % schedule[id].tile() == 0; });
+  if (!is_uniform) return "a copy would differ from thread to thread";
   int64_t& slot_bytes = layout.buffers[0].slot_bytes;
-  for (int64_t number = 0; number < numel(others).max(); number++) {
-    std::vector<int> point;
-    for (const Expr& digit : unflatten(number, others)) point.push_back(digit.max());
+  std::vector<int> point(nest.job_order.size());
+  for (int number = 0; number < schedule.points(others); number++) {
+    for (int id = last_axis(others), rest = number; id >= 0; id--) {
+      point[id] = has(others, id)
+                      ? std::exchange(rest, rest / schedule[id].points()) % schedule[id].points()
+                      : 0;
+    }
     Layout::RowCopy copy{rows, slot_bytes};
-    copy.rows.start = first_of_rows(nest, schedule, rows, point);
+    if (others != 0) copy.rows.start = first_of_rows(nest, schedule, rows, point);
     if (std::ranges::count(layout.row_copies, copy.rows, &Layout::RowCopy::rows) > 0) continue;
     layout.row_copies.push_back(copy);
     slot_bytes += schedule[rows.axis].tile() * rows.length * rows.element_bytes;

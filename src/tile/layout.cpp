@@ -182,10 +182,13 @@ const char* place_in_shared_memory(const Nest& nest, const Schedule& schedule, c
 const char* count_statements(const Nest& nest, const Schedule& schedule, const Target&,
                              Layout& layout) {
   double unrolled = 0;
+  std::optional<Nest::Span> last;
   for (const auto& [work, cost] : nest.work) {
     const double count = layout.operations(schedule, work);
-    layout.statements += count * (cost + 1);
-    unrolled += std::max(count - 1, 0.0) * (cost + 1);
+    // The values over one set of axes share their index arithmetic.
+    const double each = cost + (std::exchange(last, work.span) != work.span ? 1 : 0);
+    layout.statements += count * each;
+    unrolled += std::max(count - 1, 0.0) * each;
   }
   return unrolled > max_statements ? "it unrolls to too much code" : nullptr;
 }
