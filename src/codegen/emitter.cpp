@@ -53,12 +53,18 @@ Expr Emitter::position(int axis, const Point& point) {
   const Expr start = group_start(axis, point);
   const Expr& extent = nest_.axes[axis].extent;
   const Expr last = ceil_div(extent, group) - 1;
-  Expr number = start / group;
+  Expr number = min(start / group, last);
   // In a loop that may not run, the position must depend on the counter, or a load would be
   // hoisted.
-  if (nest_.axes[axis].folded && extent.min() < 1 && number.min() >= last.max())
-    number = code_.variable(code_.index(number), number.max() + 2);
-  const Expr first = axes_[axis].interior ? start : min(number, last) * group;
+  if (nest_.axes[axis].folded && extent.min() < 1 && number == last) {
+    const auto wide = [&](const Expr& e) {
+      return code_.convert(DType::I64, code_.index(e), Phase::Independent);
+    };
+    number = code_.variable(
+        code_.call("op_min", DType::I64, {wide(start / group), wide(last)}, Phase::Independent),
+        last + 1);
+  }
+  const Expr first = axes_[axis].interior ? start : number * group;
   return first + (is_simd(only(axis)) ? simd_lane_ : point[axis] % group);
 }
 
