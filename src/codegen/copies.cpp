@@ -194,8 +194,10 @@ void Emitter::gather(const Buffer& buffer, Scope* scope) {
 void Emitter::copy_by_producers(const Buffer& buffer, Scope* scope) {
   const int number = number_of(buffer);
   if (buffer.mover == Layout::Mover::Engine) {
-    return code_.statement(scope, fmt::format("if (warp == {0}) c{1}.fill(maps + {1}, {2});",
-                                              layout_.warps, number, list(corner(buffer, 0, 0))));
+    // Beside a gather there are several producer warps, and this takes only one.
+    const std::string who = layout_.gathers() ? fmt::format("if (warp == {}) ", layout_.warps) : "";
+    return code_.statement(scope, fmt::format("{0}c{1}.fill(maps + {1}, {2});", who, number,
+                                              list(corner(buffer, 0, 0))));
   }
   code_.statement(scope, fmt::format("c{}.open();", number));
   if (buffer.mover == Layout::Mover::Gather) gather(buffer, scope);

@@ -50,8 +50,10 @@ struct Clock {
   double resident_jobs() const {
     if (!threaded || layout.producer_warps > 0) return 1;
     const double warps = layout.warps;
-    const double by_registers =
-        target.unit_registers / (std::min(usage.registers, registers) * warps * target.lanes);
+    // Beside matrix instructions, a compiler takes more registers than it needs, to load ahead.
+    const double taken =
+        std::min(std::max(usage.registers, nest.instruction ? 160.0 : 0), registers);
+    const double by_registers = target.unit_registers / (taken * warps * target.lanes);
     return std::max(1.0, std::floor(std::min({target.resident_warps / warps, by_registers, 32.0})));
   }
 
@@ -100,7 +102,8 @@ struct Clock {
     const double issuers = has_barriers && warps > 4 ? std::ceil(warps / 4) * 4 : warps;
     const double issuing = turns * issuers * instructions / issue_rate();
     const double operands = (warps * usage.product_bytes + usage.copied_bytes) / 128;
-    const double reading = turns * (std::max(warps * products, operands) + warps * usage.requests);
+    const double reading = turns * (std::max(warps * products, operands) +
+                                    (has_barriers ? operands / 8 : 0) + warps * usage.requests);
     const double fetching = turns * (usage.job_bytes + usage.copied_bytes / 2) / target.cache_rate;
     const double memory = memory_cycles(waves);
     // How long one warp takes from start to end. It has a quarter of the matrix instructions' rate.

@@ -269,10 +269,12 @@ class Counter {
     const double rows = in_warp(nest_.rows), columns = in_warp(product.columns);
     const double bytes = in_warp(fold.axis) * static_cast<double>(size_of(instruction.operand));
     const bool in_registers = !layout_.buffer_for(product.left);
+    // Fragments that are loaded to registers serve every product of that operand.
+    const int shares = instruction.is_asynchronous ? 1 : nest_.operands[product.left].products;
     usage.product_cycles += times * rows * in_warp(fold.axis) *
                             std::max(columns, 8.0 * instruction.warps) / instruction.rate;
     usage.product_bytes +=
-        times * bytes * (columns / instruction.warps + (in_registers ? 0 : rows));
+        times * bytes * (columns / instruction.warps + (in_registers ? 0 : rows / shares));
     usage.instructions += times * (20 + bytes / 8);
     if (fold.loop.members[k]->stateful)
       usage.instructions += times * schedule_.points(fold.members[k].span.tile);

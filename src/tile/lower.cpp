@@ -1,5 +1,7 @@
 // From a nest and a schedule to the tile IR. Each store asks for the folds and the staged operands
 // that it needs, and each of those goes in the outermost loop that has all of its axes.
+#include <utility>
+
 #include "tile/program.hpp"
 
 namespace snell {
@@ -183,14 +185,20 @@ class Lowering {
   /// Waits for all products. In a fold's loop, that frees the last step's slots, and those that
   /// this step is done with.
   void settle(Block& block) {
-    if (is_asynchronous_) block.add({Wait});
+    Areas earlier = 0, done = 0;
     for_each_buffer(block.loop.kind == Steps ? rings_ : 0, [&](int number) {
       const Layout::Buffer& buffer = layout_.buffers[number];
-      const bool is_done = has(block.held, number)
-                               ? has(block.used, number) && buffer.operand->products == 1
-                               : is_asynchronous_ && !has(staged_, number);
-      if (buffer.loop == block.loop.axis && is_done) release(block, area_of_buffer(number), 0);
+      if (buffer.loop != block.loop.axis) return;
+      if (is_asynchronous_ && !has(staged_, number)) earlier |= area_of_buffer(number);
+      if (buffer.operand->products == 1) done |= area_of_buffer(number) & block.held & block.used;
     });
+    // The last step's product ends before this step's does.
+    if (earlier != 0 && block.used != 0) {
+      block.add({.kind = Wait, .count = 1});
+      release(block, std::exchange(earlier, 0), 0);
+    }
+    if (is_asynchronous_) block.add({Wait});
+    release(block, earlier | done, 0);
   }
 
   void add_fold(const Nest::Fold& fold, Block& outer) {

@@ -66,20 +66,22 @@ class Verifier {
     if (op.kind == Barrier) read_ = read_earlier_ = written_ = 0;
     if (op.kind == Take) taken_ |= own;
     if (op.kind == Release) taken_ &= ~own;
-    if (op.kind == Contract) running_earlier_ = running_;
+    if (op.kind == Contract && program_.nest.instruction->is_asynchronous) {
+      running_earlier_ = running_;
+      last_running_ = op.reads & program_.buffers_where(&Layout::Buffer::is_matrix);
+      running_ |= last_running_;
+    }
+    if (op.kind == Wait) running_ &= op.count == 0 ? 0 : last_running_;
     if (op.kind == Wait) running_earlier_ = 0;
-    if (op.kind == Contract && program_.nest.instruction->is_asynchronous)
-      running_ |= op.reads & program_.buffers_where(&Layout::Buffer::is_matrix);
-    if (op.kind == Wait && op.count == 0) running_ = 0;
   }
 
   const TileProgram& program_;
   Areas rings_, guarded_;
   Axes started_ = 0;
   Areas filled_ = 0, taken_ = 0, running_ = 0;
-  Areas running_earlier_ = 0;     ///< What the running Contracts read, apart from the last one.
-  Areas read_ = 0, written_ = 0;  ///< Since the last barrier.
-  Areas read_earlier_ = 0;        ///< The same, in an earlier round of a loop.
+  Areas last_running_ = 0, running_earlier_ = 0;  ///< What the last Contract reads, and the others.
+  Areas read_ = 0, written_ = 0;                  ///< Since the last barrier.
+  Areas read_earlier_ = 0;                        ///< The same, in an earlier round of a loop.
 };
 
 }  // namespace
