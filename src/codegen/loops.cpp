@@ -90,9 +90,10 @@ void Emitter::emit(const TileOp& op, Scope* scope) {
                                          fmt::format("c{}.take()", op.buffer));
       return;
     case Release:
-      // One lane speaks for its warp, so the others' own reads must be over.
+      // The threads' own reads must be over before a copy engine writes there, which takes a fence.
+      // One lane then speaks for its warp.
       if (!layout_.buffers[op.buffer].is_matrix() || !nest_.instruction->is_asynchronous)
-        say("gather_lanes();");
+        say("fence_for_copies(); gather_lanes();");
       return say(fmt::format("c{}.release({});", op.buffer, op.count));
     case Barrier:
       return code_.barrier(scope);

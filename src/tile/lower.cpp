@@ -1,7 +1,5 @@
 // From a nest and a schedule to the tile IR. Each store asks for the folds and the staged operands
 // that it needs, and each of those goes in the outermost loop that has all of its axes.
-#include <utility>
-
 #include "tile/program.hpp"
 
 namespace snell {
@@ -183,7 +181,7 @@ class Lowering {
   }
 
   /// Waits for all products. In a fold's loop, that frees the last step's slots, and those that
-  /// this step is done with.
+  /// this step is done with. Freeing the former sooner, with a wait of their own, slows attention.
   void settle(Block& block) {
     Areas earlier = 0, done = 0;
     for_each_buffer(block.loop.kind == Steps ? rings_ : 0, [&](int number) {
@@ -192,11 +190,6 @@ class Lowering {
       if (is_asynchronous_ && !has(staged_, number)) earlier |= area_of_buffer(number);
       if (buffer.operand->products == 1) done |= area_of_buffer(number) & block.held & block.used;
     });
-    // The last step's product ends before this step's does.
-    if (earlier != 0 && block.used != 0) {
-      block.add({.kind = Wait, .count = 1});
-      release(block, std::exchange(earlier, 0), 0);
-    }
     if (is_asynchronous_) block.add({Wait});
     release(block, earlier | done, 0);
   }

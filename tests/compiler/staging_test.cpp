@@ -143,6 +143,20 @@ TEST_P(OnInstructions, AgreeWithTheInterpreterInEveryLayoutAndAtRaggedEdges) {
   }
 }
 
+/// Without a fence, a slot is refilled now and then while the last fragments are being read from
+/// it.
+TEST(StagingOnAGpu, ALargeProductOfBytesGivesTheSameBitsEveryTime) {
+  if (devices_of_kind("gpu").empty()) GTEST_SKIP() << why_missing("gpu");
+  GraphBuilder b(devices_of_kind("gpu")[0]);
+  const Tensor x = to(b.input({4096, 4096}, DType::I8), DType::I32);
+  b.output(linear(x, to(b.input({4096, 4096}, DType::I8), DType::I32)));
+  const Program program = compile(b.result.graph, {.device = devices_of_kind("gpu")[0]});
+  const Buffers inputs = b.result.inputs(0);
+  const auto run = [&] { return program.run(inputs).begin()->second.values<int32_t>(); };
+  const std::vector<int32_t> first = run();
+  for (int again = 0; again < 10; again++) ASSERT_TRUE(run() == first);
+}
+
 TEST(StagingAnyhow, EveryLegalScheduleOfAttentionWithABiasIsValid) {
   Graph graph;
   const auto input = [&](const char* name) { return graph.input(name, {4, 512, 64}, DType::F16); };

@@ -9,7 +9,7 @@ FUNCTION void wait_for_barrier(u32 barrier, u32 parity) {
   }
 }
 
-// The copy engine and products see what threads wrote to shared memory only through this fence.
+// Only this fence orders the threads' accesses to shared memory with those of the copy engine and of wgmma.
 FUNCTION void fence_for_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 FUNCTION void start_rings() {
