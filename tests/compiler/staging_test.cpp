@@ -133,7 +133,7 @@ TEST_P(OnInstructions, AgreeWithTheInterpreterInEveryLayoutAndAtRaggedEdges) {
     EXPECT_TRUE(schedules.parse_back());
     const Runner runner = schedules.runner(device, true);
     for (uint64_t draw = 0; draw < 2; draw++) ASSERT_TRUE(agrees(builder.result, runner, draw));
-    if (kind != "host_cuda" || seed > 0) continue;
+    if (kind != "host_cuda") continue;
     CudaHardware ampere = h200();
     ampere.capability = 80;
     for (const CudaHardware& hardware : {h200(), ampere})

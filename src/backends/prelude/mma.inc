@@ -59,6 +59,7 @@ template <int Blocks, int TransposedLeft, int Transposed, int N>
 FUNCTION void mma_f64_tile(f64 (&d)[N], bool accumulates, Tile right, Tile left) {
   constexpr int columns = 2 * N / Blocks;
   _Pragma("unroll") for (int i = 0; i < N; i++) d[i] = accumulates ? d[i] : 0;
+  _Pragma("unroll") for (int i = 0; N <= 16 && i < N; i++) hold(d[i]);
   _Pragma("unroll") for (int half = 0; half < 2; half++) {
     f64 a[4 * Blocks];
     _Pragma("unroll") for (int i = 0; i < 2 * Blocks; i++) load_f64_pair<TransposedLeft>(a + 2 * i, left, 8 * i, half);

@@ -41,6 +41,7 @@ FUNCTION void mma_words(f64* d, f64 a0, f64 a1, f64 a2, f64 a3, f64 b0, f64 b1) 
 }
 // Without this, NVRTC 13.0 never finishes a loop that carries only one instruction's sums.
 FUNCTION void hold(f32& sum) { asm volatile("" : "+f"(sum)); }
+FUNCTION void hold(f64& sum) { asm volatile("" : "+d"(sum)); }
 FUNCTION void hold(i32& sum) { asm volatile("" : "+r"(sum)); }
 // Eight by eight halves from each eight lanes' addresses.
 template <int Transposed> FUNCTION void load_matrices(u32* to, u32 address) {
