@@ -106,13 +106,15 @@ void bind_windows(nb::module_& m) {
     m.def(
         name,
         [op = op](const Tensor& x, const Tensor& weight, Maybe bias, List stride, List padding,
-                  List dilation, bool transposed, List output_padding, int64_t groups) {
+                  List dilation, bool transposed, List output_padding, int64_t groups,
+                  std::optional<bool> tf32, bool multiplies_zeros) {
           return op(x, weight, given(bias),
                     {each(stride), each(padding), each(dilation), transposed, each(output_padding),
-                     groups});
+                     groups, tf32, multiplies_zeros});
         },
         "x"_a, "weight"_a, "bias"_a = nb::none(), "stride"_a = 1, "padding"_a = 0, "dilation"_a = 1,
-        "transposed"_a = false, "output_padding"_a = 0, "groups"_a = 1);
+        "transposed"_a = false, "output_padding"_a = 0, "groups"_a = 1, "tf32"_a = nb::none(),
+        "multiplies_zeros"_a = false);
   }
   const auto bind_max_pool = [&](const char* name, auto op) {
     m.def(

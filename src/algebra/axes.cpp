@@ -54,18 +54,22 @@ Term merge_free_axes(const Term& root) {
   return root;
 }
 
+/// Of these free axes, the one that the first store has the shortest stride along, and those that
+/// follow on from it in memory.
+std::vector<Expr> adjacent_in_store(const Term& root, std::vector<Expr> axes) {
+  std::ranges::stable_sort(axes, {},
+                           [&](const Expr& axis) { return typical(stride_of(root, axis)); });
+  const auto gap = std::ranges::adjacent_find(axes, [&](const Expr& low, const Expr& high) {
+    return stride_of(root, high) != stride_of(root, low) * extent_of(low);
+  });
+  return {axes.begin(), gap == axes.end() ? gap : gap + 1};
+}
+
 /// Makes these free axes one, which comes last, even if indices must then divide it.
 Term join_free_axes(const Term& root, std::vector<Expr> axes) {
   std::ranges::stable_sort(axes, {},
                            [&](const Expr& axis) { return -typical(stride_of(root, axis)); });
-  const Shape shape = extents_of(axes);
-  const std::vector<Expr> digits = unflatten(make_axis(fresh_id(root), numel(shape)), shape);
-  std::map<int, Expr> replaced;
-  for (size_t i = 0; i < axes.size(); i++) replaced[id_of(axes[i])] = digits[i];
-  const auto simplify_index = [](TermNode& access) {
-    access.index[0] = flatten(access.index, {1});
-  };
-  return renumber(edit_accesses(substitute(root, replaced), simplify_index));
+  return renumber(without_digits(root, make_axis(fresh_id(root), numel(extents_of(axes))), axes));
 }
 
 }  // namespace snell

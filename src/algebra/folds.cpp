@@ -1,6 +1,7 @@
 #include "algebra/folds.hpp"
 
 #include <algorithm>
+#include <set>
 
 namespace snell {
 
@@ -55,6 +56,53 @@ Term in_blocks(const Plain& plain, int64_t size) {
   const Expr within = make_axis(id + 1, size);
   const Term body = substitute(plain.body, {{id_of(plain.axis), block * size + within}});
   return fold(plain.op, block, fold(plain.op, within, body));
+}
+
+Term masked(Op op, const Term& body, const Term& exists) {
+  const auto guarded = [&](const Term& x) {
+    return map(Op::Select, {exists, x, literal(body->type, identity(op, body->type))});
+  };
+  return op == Op::Add && is_map(body, Op::Mul)
+             ? map(Op::Mul, {guarded(body->operands[0]), guarded(body->operands[1])})
+             : guarded(body);
+}
+
+std::vector<Expr> digits_of(const Term& term, const Expr& axis, int fresh) {
+  std::set<int64_t, std::greater<>> weights = {1};
+  const auto note = [&](const AtomPtr& atom) {
+    const bool divides = atom->kind == Atom::Kind::Div || atom->kind == Atom::Kind::Mod;
+    if (!divides || !atom->b.constant()) return;
+    const Atom* inner = as_atom(atom->a);
+    if (atom->a == axis) weights.insert(offset_of(atom->b));
+    if (inner && inner->kind == Atom::Kind::Div && inner->a == axis && inner->b.constant())
+      weights.insert(offset_of(inner->b) * offset_of(atom->b));
+  };
+  walk(term, [&](const Term& t) {
+    for (const Expr& e : t->index) for_each_atom(e, note);
+    return depends_on(t, axis);
+  });
+  std::vector<Expr> digits;
+  Expr above = extent_of(axis);
+  for (const int64_t weight : weights) {
+    if (known_divisor(above) % weight != 0 || above == weight) continue;
+    digits.push_back(make_axis(fresh++, above / weight));
+    above = weight;
+  }
+  return digits;
+}
+
+Term with_digits(const Term& term, const Expr& axis, const std::vector<Expr>& digits) {
+  return substitute(term, {{id_of(axis), flatten(digits, extents_of(digits))}});
+}
+
+Term without_digits(const Term& term, const Expr& axis, const std::vector<Expr>& digits) {
+  const std::vector<Expr> values = unflatten(axis, extents_of(digits));
+  std::map<int, Expr> replaced;
+  for (size_t i = 0; i < digits.size(); i++) replaced[id_of(digits[i])] = values[i];
+  const auto simplify_index = [](TermNode& access) {
+    access.index[0] = flatten(access.index, {1});
+  };
+  return edit_accesses(substitute(term, replaced), simplify_index);
 }
 
 std::vector<Term> outer_folds(const Term& term) {

@@ -20,8 +20,23 @@ Term product(DType type, std::span<const Term> factors);
 std::optional<int64_t> block_size(const Term& term, const Expr& axis);
 /// The reduction as two nested folds: over blocks, and over the `size` elements of a block.
 Term in_blocks(const Plain& plain, int64_t size);
+/// The body, and the identity of `op` where `exists` is false. A product is masked in each factor,
+/// so that it is still recognised as a matrix product.
+Term masked(Op op, const Term& body, const Term& exists);
+
+/// The axis as a mixed-radix number, whose digits the term's indices take out of it by division.
+/// They are new axes, with ids from `fresh` up and the most significant first.
+std::vector<Expr> digits_of(const Term& term, const Expr& axis, int fresh);
+/// The term with `digits` in place of `axis`, and the reverse.
+Term with_digits(const Term& term, const Expr& axis, const std::vector<Expr>& digits);
+Term without_digits(const Term& term, const Expr& axis, const std::vector<Expr>& digits);
+
 /// The folds in a term that no other fold in it encloses.
 std::vector<Term> outer_folds(const Term& term);
+/// The comparisons in the loop's bodies that vary along it.
+std::vector<Term> comparisons(const Loop& loop);
+/// Whether every member's body is its identity where `condition` has the value `truth`.
+bool masks_every_body(const Loop& loop, const Term& condition, bool truth);
 /// The comparisons that shrink made the loop's end from, and the value of each before that end.
 std::map<Hash, bool> end_masks(const Loop& loop);
 

@@ -2,6 +2,13 @@
 
 namespace snell {
 
+const Instruction* permitted_instruction(const Kernel& kernel, const Target& target) {
+  if (!kernel.operands) return nullptr;
+  const auto [type, tf32] = *kernel.operands;
+  return type != DType::F32 || tf32.value_or(target.allows_tf32) ? target.instruction_for(type)
+                                                                 : nullptr;
+}
+
 Term renumber_params(const Term& root, const std::vector<int>& numbers) {
   return edit_accesses(root, [&](TermNode& access) { access.id = numbers[access.id]; });
 }

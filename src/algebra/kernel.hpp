@@ -3,6 +3,7 @@
 #pragma once
 
 #include "algebra/term.hpp"
+#include "target/target.hpp"
 
 namespace snell {
 
@@ -12,13 +13,22 @@ struct Param {
   bool constant = false;  ///< Whether its contents are the same in every run, as weights are.
 };
 
+/// What the operands of matrix products may be rounded to.
+struct OperandType {
+  DType type;
+  std::optional<bool> tf32;  ///< Whether f32 may be rounded to TF32. Empty: as the options say.
+  bool operator==(const OperandType&) const = default;
+};
+
 struct Kernel {
   std::vector<Param> params;
   Term root;
-  /// The type that the operands of its matrix products may be rounded to. Empty without products.
-  std::optional<DType> operands;
+  std::optional<OperandType> operands;  ///< Empty without products.
   Hash hash = 0;  ///< Its name: kernels that differ only in which tensors they use are one kernel.
 };
+
+/// The instruction whose type the kernel's operands may be rounded to, or null.
+const Instruction* permitted_instruction(const Kernel& kernel, const Target& target);
 
 /// Gives parameter i the number `numbers[i]`.
 Term renumber_params(const Term& root, const std::vector<int>& numbers);

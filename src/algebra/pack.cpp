@@ -75,9 +75,9 @@ class Packer {
       const bool stays = packing_ >= enough || (window && !window->gathered);
       const Term result = stays ? operand : stored(operand, type, depth);
       possible_ &= may_be_in_registers || (!result->stateful && result->height == 0);
-      const bool is_truncated =
-          type == DType::F32 && window && window->gathered && same(result, operand);
-      return is_truncated ? from_rounded_copy(operand, window->access) : result;
+      const bool needs_rounding = type == DType::F32 && window && window->gathered &&
+                                  !window->is_truncated && same(result, operand);
+      return needs_rounding ? from_rounded_copy(operand, window->access) : result;
     };
     const Term left = prepared(contraction.left, rows_, instruction.takes_registers);
     const Term right = prepared(contraction.right, contraction.columns, false);
@@ -152,14 +152,10 @@ class Packer {
     if (is_new) {
       const Param copy{DType::F32, form_.params[access->id].shape};
       const Expr place = make_axis(0, numel(copy.shape));
-      const Term x = load(access->id, DType::F32, {place});
-      const Term raised =
-          map(Op::Add, {cast(DType::I32, x, Op::Bitcast), number(DType::I32, 4096)});
-      const Term rounded =
-          cast(DType::F32, map(Op::And, {raised, number(DType::I32, -8192)}), Op::Bitcast);
-      add_stage(copy, place, map(Op::Select, {map(Op::Equal, {x, x}), rounded, x}));
+      add_stage(copy, place, rounded_to_tf32(load(access->id, DType::F32, {place})));
     }
-    return replace(operand, access, load(entry->second, DType::F32, access->index));
+    return replace(operand, access,
+                   truncated_to_tf32(load(entry->second, DType::F32, access->index)));
   }
 
   /// Adds a parameter, and the stage that fills it.
@@ -206,19 +202,45 @@ std::vector<std::vector<Expr>> row_candidates(const Term& stage) {
   return classes;
 }
 
+/// An axis this long is also tried by itself, without the rest of its group.
+constexpr int64_t long_axis = 128;
+
+/// Which axes of a group to join into the columns: all of them, or only those that lie together in
+/// the result, or none if one is long.
+std::vector<std::vector<Expr>> ways_to_join(const Term& stage, const std::vector<Expr>& axes) {
+  if (axes.size() < 2) return {{}};
+  const std::vector<Expr> adjacent = adjacent_in_store(stage, axes);
+  if (adjacent.size() > 1 && adjacent.size() < axes.size() &&
+      typical(numel(extents_of(adjacent))) >= long_axis)
+    return {adjacent, axes};
+  if (length_of(axes[0]) >= long_axis) return {{}, axes};
+  return {axes};
+}
+
+/// The free axes that only the right operands of the stage's products vary with, longest first.
+std::vector<Expr> column_axes(const Term& stage, const Expr& rows, DType sum) {
+  const std::vector<Term> folds = outer_folds(stage);
+  if (folds.empty()) return {};
+  const auto found = contractions(open(folds[0], fresh_id(stage)), rows, sum).back();
+  for (const std::vector<Expr>& axes : row_candidates(stage)) {
+    if (found && std::ranges::count(axes, found->columns) > 0) return axes;
+  }
+  return {};
+}
+
+}  // namespace
+
 /// The forms whose contractions have their operands as the instruction needs them. Without one,
 /// they are in panels for SIMD registers.
 std::vector<Form> packed_forms(const Form& form, const Instruction* instruction,
                                const Target& target) {
   constexpr size_t most_choices_of_rows = 2;
-  /// An axis this long is also tried as the rows by itself, without the rest of its group.
-  constexpr int64_t enough_rows = 128;
   std::vector<Form> forms;
   const Term first = renumber(form.stages[0]);
   if (std::ranges::any_of(first->operands,
                           [](const Term& store) { return !store->index.back().constant(); }))
     return forms;
-  const auto add = [&](const Term& stage, const Expr& rows) {
+  const auto add_packings = [&](const Term& stage, const Expr& rows) {
     const size_t before = forms.size();
     for (const Packing packing : {Packing::All, Packing::Some, Packing::None}) {
       Form packed{form.params, {}, form.rules, {}, instruction};
@@ -230,11 +252,21 @@ std::vector<Form> packed_forms(const Form& form, const Instruction* instruction,
         forms.push_back(std::move(packed));
     }
   };
+  const auto add = [&](const Term& stage, const Expr& rows) {
+    const std::vector<Expr> columns =
+        instruction ? column_axes(stage, rows, instruction->sum) : std::vector<Expr>();
+    for (const std::vector<Expr>& axes : ways_to_join(stage, columns)) {
+      const Term joined = axes.empty() ? stage : join_free_axes(stage, axes);
+      const auto gone =
+          std::ranges::count_if(axes, [&](const Expr& x) { return id_of(x) < id_of(rows); });
+      add_packings(joined, joined->axes[id_of(rows) - gone]);
+    }
+  };
   size_t choices = 0;
   for (const std::vector<Expr>& axes : row_candidates(first)) {
     const size_t before = forms.size();
     const bool joins = target.lanes_are_threads && axes.size() > 1;
-    if (joins ? length_of(axes[0]) >= enough_rows
+    if (joins ? length_of(axes[0]) >= long_axis
               : target.lanes_are_threads || length_of(axes[0]) >= target.lanes)
       add(first, axes[0]);
     if (joins) {
@@ -246,11 +278,9 @@ std::vector<Form> packed_forms(const Form& form, const Instruction* instruction,
   return forms;
 }
 
-}  // namespace
-
 std::vector<Form> pack_operands(const Form& form, const Derivation& derivation) {
   const Target& target = derivation.target;
-  return packed_forms(form, target.instruction_for(*derivation.kernel.operands), target);
+  return packed_forms(form, permitted_instruction(derivation.kernel, target), target);
 }
 
 /// matrix-8: products of 8-bit floats or integers run on matrix instructions. That rounds

@@ -8,19 +8,31 @@ namespace snell {
 // axes.cpp
 Term split_free_axes(const Term& root);
 Term merge_free_axes(const Term& root);
+std::vector<Expr> adjacent_in_store(const Term& root, std::vector<Expr> axes);
 Term join_free_axes(const Term& root, std::vector<Expr> axes);
 
 // narrow.cpp
 std::vector<Form> narrow_operands(const Form& form, const Derivation& derivation);
 
 // pack.cpp
+std::vector<Form> packed_forms(const Form& form, const Instruction* instruction,
+                               const Target& target);
 std::vector<Form> pack_operands(const Form& form, const Derivation& derivation);
 std::vector<Form> pack_byte_operands(const Form& form, const Derivation& derivation);
+
+// parts.cpp
+std::vector<Form> split_f32_operands(const Form& form, const Derivation& derivation);
+
+// overlap.cpp
+std::vector<Form> pack_overlapping_operands(const Form& form, const Derivation& derivation);
 
 // repair.cpp
 std::vector<Term> repair_scale(const Term& member, const MembersOf& members_of);
 std::vector<Term> repair_moments(const Term& member, const MembersOf& members_of);
 std::vector<Term> repair_choice(const Term& member, const MembersOf& members_of);
+
+// residue.cpp
+std::vector<Form> split_into_residues(const Form& form, const Derivation& derivation);
 
 // scales.cpp
 std::vector<Term> factor_scales(const Term& member, const MembersOf& members_of);

@@ -20,7 +20,7 @@ bool has_exchanged_sums(const Form& form, const Derivation&) {
 
 /// A sum in blocks suits scalar arithmetic, but is too short for a matrix instruction's K axis.
 bool suits_matrix_unit(const Form& form, const Derivation& d) {
-  return d.kernel.operands && d.target.instruction_for(*d.kernel.operands) &&
+  return permitted_instruction(d.kernel, d.target) &&
          !has_property(form, FormProperty::SumInBlocks);
 }
 
@@ -29,6 +29,17 @@ bool alone_suits_matrix_unit(const Form& form, const Derivation& d) {
   return suits_matrix_unit(form, d) && std::ranges::none_of(d.forms, [&](const Form& other) {
            return suits_matrix_unit(other, d) || !store_outer_terms(other, d).empty();
          });
+}
+
+bool still_suits_matrix_unit(const Form& form, const Derivation& d) {
+  return !form.instruction && suits_matrix_unit(form, d);
+}
+
+/// The target has TF32 instructions, but the kernel's f32 operands may not be rounded for them.
+bool must_keep_f32(const Form& form, const Derivation& d) {
+  return d.kernel.operands && d.kernel.operands->type == DType::F32 &&
+         d.target.instruction_for(DType::F32) && !permitted_instruction(d.kernel, d.target) &&
+         !form.instruction && !has_property(form, FormProperty::SumInBlocks);
 }
 
 bool suits_simd(const Form&, const Derivation& d) {
@@ -60,6 +71,7 @@ std::span<const Rule> rule_table() {
       {"", Initial, always, drop_needless_order, Replace},
       {"last-write", Initial, on_gpu, keep_last_writes, Replace},
       {"", Initial, always, with_flat_indices, Replace},
+      {"residue", Initial, always, split_into_residues, Replace},
       {"split-axes", Initial, always, split_free_axes, Replace},
       {"merge-axes", Initial, always, merge_free_axes, Replace},
 
@@ -90,6 +102,8 @@ std::span<const Rule> rule_table() {
       {"rank", Prepared, on_gpu, group_additions, Last},
       {"matrix-8", Cheapest, has_instructions, pack_byte_operands, Last},
       {"narrow", Prepared, may_narrow, narrow_operands, Last},
+      {"window", EachForm, still_suits_matrix_unit, pack_overlapping_operands, Last},
+      {"split-f32", EachForm, must_keep_f32, split_f32_operands, Last},
   };
   return table;
 }

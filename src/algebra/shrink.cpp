@@ -27,16 +27,6 @@ Term assuming(const Term& term, const Term& condition, bool truth) {
   });
 }
 
-/// Whether every member's body is its identity where `condition` has the value `truth`.
-bool masks_every_body(const Loop& loop, const Term& condition, bool truth) {
-  return std::ranges::all_of(loop.members, [&](const Term& member) {
-    const Term body = assuming(member->operands[0], condition, truth);
-    return member->op == Op::Add
-               ? is_number(body, 0)
-               : same(body, literal(body->type, identity(member->op, body->type)));
-  });
-}
-
 /// The position on the axis at which `low < high` flips, and its value before that position.
 std::optional<std::pair<Term, bool>> edge_of(const Term& low, const Term& high, const Expr& axis) {
   const auto left = slope(low, axis);
@@ -113,6 +103,8 @@ void shrink(Loop& loop, const Term& comparison) {
   }
 }
 
+}  // namespace
+
 std::vector<Term> comparisons(const Loop& loop) {
   std::vector<Term> found;
   walk(group(loop.members), [&](const Term& part) {
@@ -123,7 +115,14 @@ std::vector<Term> comparisons(const Loop& loop) {
   return found;
 }
 
-}  // namespace
+bool masks_every_body(const Loop& loop, const Term& condition, bool truth) {
+  return std::ranges::all_of(loop.members, [&](const Term& member) {
+    const Term body = assuming(member->operands[0], condition, truth);
+    return member->op == Op::Add
+               ? is_number(body, 0)
+               : same(body, literal(body->type, identity(member->op, body->type)));
+  });
+}
 
 /// Σ Select(c, 0, f)·g → Select(c, 0, Σ f·g), where c does not depend on the axis.
 std::vector<Term> hoist_select(const Term& member, const MembersOf&) {

@@ -30,14 +30,7 @@ Term partial_fold(const Loop& whole, const Expr& part, int axis_id) {
         if (t->kind != Kind::Member && t->kind != Kind::Running && t->kind != Kind::Previous)
           return inner;
         TermNode node = *inner;
-        const auto guarded = [&](const Term& x) {
-          return map(Op::Select, {exists, x, literal(t->type, identity(t->op, t->type))});
-        };
-        // Mask each factor, so that a sum of products is still recognised as a matrix product.
-        Term& body = node.operands[0];
-        body = t->op == Op::Add && is_map(body, Op::Mul)
-                   ? map(Op::Mul, {guarded(body->operands[0]), guarded(body->operands[1])})
-                   : guarded(body);
+        node.operands[0] = masked(t->op, node.operands[0], exists);
         if (t->kind != Kind::Member) node.index = {loop.axis};
         return make(std::move(node));
       })->operands;
@@ -84,7 +77,7 @@ std::vector<Term> split_blocks(const Term& member, const MembersOf&) {
 
 /// split: spreads the longest fold over more jobs, for a kernel that has few outputs (split-K).
 /// One stage stores the partial results, and a second folds them.
-std::vector<Form> split_longest_fold(const Form& whole, const Derivation&) {
+std::vector<Form> split_longest_fold(const Form& whole, const Derivation& derivation) {
   const Term& root = whole.stages[0];
   const auto length = [](const Term& fold) { return typical(extent_of(fold->index[0])); };
   const std::vector<Term> folds = outer_folds(root);
@@ -95,7 +88,12 @@ std::vector<Form> split_longest_fold(const Form& whole, const Derivation&) {
   const auto most =
       static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(length(longest) / 512, 4, 2048)));
   std::vector<Form> forms;
-  for (const int64_t parts : {most, most / 4}) {
+  // A matrix product's tiles are large, so few parts give each unit one.
+  constexpr double product_tile = 128 * 128;
+  const auto filling = static_cast<int64_t>(std::bit_floor(
+      static_cast<uint64_t>(derivation.target.units * product_tile / volume(longest))));
+  for (const int64_t parts :
+       {most, most / 4, derivation.kernel.operands && filling < most / 4 ? filling : 0}) {
     if (parts < 4) continue;
     Form form = whole;
     const Term outer = split_fold(longest, parts, fresh_id(root));

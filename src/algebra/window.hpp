@@ -15,10 +15,28 @@ struct Window {
   Expr stride, rest;   ///< In elements, aligned to 16 bytes. Unused if it is gathered.
   bool gathered = false;
   Term condition;  ///< Where this is false the elements are zeros. Null if nothing is masked.
+  bool is_truncated = false;  ///< An f32 that TF32 instructions take as it lies, with no rounding.
 };
 
 /// How many elements of this type fit in 16 bytes.
 inline int unit_of(DType type) { return 16 / static_cast<int>(size_of(type)); }
+
+/// Whether each run of `width` elements along the axis is adjacent and aligned in memory, and is
+/// masked as a whole or not at all.
+bool moves_in_runs(const Expr& index, const Term& condition, const Expr& along, int width);
+
+/// An f32 with only the bits that a TF32 instruction reads.
+Term truncated_to_tf32(const Term& x);
+Term rounded_to_tf32(const Term& x);
+
+/// An operand that is zero where a condition is false. The condition is null if there is none.
+struct Masked {
+  Term condition, value;
+};
+Masked as_masked(const Term& operand);
+inline Term with_mask(const Term& condition, const Term& value) {
+  return condition ? map(Op::Select, {condition, value, number(value->type, 0)}) : value;
+}
 
 /// The access as a strided window over axes a and b. `type` is that of the elements in memory.
 std::optional<Window> as_window(const Term& access, DType type, const Expr& a, const Expr& b);

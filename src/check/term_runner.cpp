@@ -57,9 +57,9 @@ std::vector<int64_t> periods_of(std::span<const Elements> tensors) {
 
 AllowedRounding::AllowedRounding(const Kernel& kernel, const Target& target) {
   if (target.dots.exist && target.dots.digits > 0) levels = target.dots.digits == 1 ? 127 : 16256;
-  const DType type = kernel.operands.value_or(DType::F64);
-  if (type == DType::F64 || !target.instruction_for(type)) return;
-  operands = rounding_of(type);
+  const Instruction* instruction = permitted_instruction(kernel, target);
+  if (!instruction || instruction->operand == DType::F64) return;
+  operands = rounding_of(instruction->operand);
   // TF32 has as many significant bits as f16.
   operands->unit = std::max(operands->unit, rounding_of(DType::F16).unit);
   const auto in_bytes = [&](const Param& param) {

@@ -11,6 +11,24 @@ namespace {
 /// The swizzle repeats after this many bytes.
 constexpr int swizzle_bytes = 8 * Rings::panel_bytes;
 
+/// The element that has to lie in this row of a tile, for a thread to hold runs of `digits.vector`.
+Expr element_in_row(const Expr& row, const Instruction::Side& side, const Digits& digits) {
+  const int span = side.lanes * side.vector;
+  const Expr lane = row / side.vector % side.lanes;
+  const Expr point = row / span * side.vector + row % side.vector;
+  return (point / digits.vector * side.lanes + lane) * digits.vector + point % digits.vector;
+}
+
+/// The index without the clamps that change nothing where the condition holds.
+Expr without_clamps(const Expr& index, const Term& condition) {
+  if (is_map(condition, Op::And))
+    return without_clamps(without_clamps(index, condition->operands[0]), condition->operands[1]);
+  if (!is_map(condition, Op::LessThan) || !is_number(condition->operands[0], -1) ||
+      condition->operands[1]->kind != Kind::Index)
+    return index;
+  return assuming_not_negative(index, condition->operands[1]->index[0]);
+}
+
 }  // namespace
 
 const Layout::Buffer* Emitter::buffer_for(const Term& term) const {
@@ -165,6 +183,10 @@ void Emitter::gather(const Buffer& buffer, Scope* scope) {
   const int producers = layout_.producer_warps * target_.lanes, step = unit_of(buffer.type);
   const Expr unit = code_.named(thread_ % units, units);
   const Expr first_row = code_.named(thread_ % producers / units, producers / units);
+  // A masked unit is not read, so its address may be anything. The clamps are nested two deep.
+  Expr index = window.access->index[0];
+  for (int pass = 0; pass < 2 && window.condition; pass++)
+    index = without_clamps(index, window.condition);
   for (int panel = 0; panel < buffer.slot_bytes / buffer.pitch; panel++) {
     for (int row = 0; row < tiling_[buffer.across].tile(); row += producers / units) {
       Value wanted = code_.integer(DType::Bool, 1);
@@ -178,13 +200,19 @@ void Emitter::gather(const Buffer& buffer, Scope* scope) {
         at[axis] = size * code_.named(min(position, end - 1), end);
       };
       place(buffer.along, (panel * units + unit) * step, step);
-      place(buffer.across, first_row + row, 1);
+      const int across = buffer.across;
+      const bool is_reordered = buffer.is_matrix() && nest_.axes[across].is_gathered &&
+                                tiling_[across].vector != nest_.side(across).vector;
+      place(across,
+            is_reordered ? element_in_row(first_row + row, nest_.side(across), tiling_[across])
+                         : first_row + row,
+            1);
       const auto position = [&](int axis) {
         return at.contains(axis) ? at[axis] : axes_[axis].tile_start;
       };
       if (window.condition) wanted = code_.infix(wanted, "&", uniform(window.condition, position));
       const Value from = code_.address(buffer.type, fmt::format("p{}", window.access->id),
-                                       uniform(window.access->index[0], position));
+                                       uniform(index, position));
       code_.statement(scope, fmt::format("c{}.put({}, {}, {}, {});", number_of(buffer), panel, row,
                                          from.text, wanted.text));
     }

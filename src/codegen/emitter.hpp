@@ -47,6 +47,7 @@ class Emitter {
   // loops.cpp: the walk over the program, and the loops over the free axes.
   void emit(const TileOps& ops, Scope* scope);
   void emit(const TileOp& op, Scope* scope);
+  bool threads_read(const Buffer& ring) const;
   void emit_loop(const TileOp& loop, Scope* parent, const Expr& count, const Expr& most,
                  const std::function<void(const Expr& counter)>& enter);
   void emit_tiles(const TileOp& loop, Scope* scope);
@@ -96,6 +97,7 @@ class Emitter {
   Value load_element(DType type, const Value& address, int element, int width, Phase phase,
                      bool once = false);
   std::string store_elements(const Value& address, const Values& values) const;
+  bool is_uniform_in(const Run& run, const Term& condition, Point point);
   void store(const Term& access, const Point& point, Scope* scope);
   void store_all(const Term& access, Scope* scope);
   Value scan(const Term& access, const Value& element, Scope* scope);

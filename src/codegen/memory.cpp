@@ -195,11 +195,24 @@ void Emitter::store_all(const Term& access, Scope* scope) {
   }
 }
 
+/// Whether the condition has one value for all of the run that `point` is in.
+bool Emitter::is_uniform_in(const Run& run, const Term& condition, Point point) {
+  if (!has(nest_.span(condition).tile, run.axis)) return true;
+  if (!target_.lanes_are_threads) return false;
+  point[run.axis] -= point[run.axis] % run.width;
+  const std::string first = value(condition, point).text;
+  for (int element = 1; element < run.width; element++) {
+    point[run.axis]++;
+    if (value(condition, point).text != first) return false;
+  }
+  return true;
+}
+
 void Emitter::store(const Term& access, const Point& point, Scope* scope) {
   const Axes axes = nest_.span(access).tile;
   const Term& condition = access->operands[1];
   Run run = find_run(access, point);
-  if (run.width > 1 && (nest_.span(condition).tile & only(run.axis)) != 0)
+  if (run.width > 1 && !is_uniform_in(run, condition, point))
     run = {.offset = resolve(access->index[0], point)};
   const bool packs = run.width > 1 && target_.lanes_are_threads;
   if (packs && point[run.axis] % run.width != 0) return;

@@ -9,8 +9,8 @@ namespace snell {
 std::string Emitter::sum_at(const Nest::Member& member, const Point& point) const {
   const int axis = member.product.value().columns;
   const int rows = nest_.instruction->rows.registers * nest_.instruction->rows.vector;
-  const int row = point[nest_.rows], column = point[axis], run = tiling_[axis].vector;
-  const int block = row / rows * tiling_[axis].registers + column / run;
+  const int row = point[nest_.rows], column = point[axis], run = nest_.side(axis).vector;
+  const int block = (row / rows * tiling_[axis].points() + column) / run;
   return fmt::format("{}[{}]", sums_.at(&member), (block * rows + row % rows) * run + column % run);
 }
 
@@ -70,6 +70,14 @@ std::string Emitter::tile(const Buffer& buffer, int depth) {
 std::string Emitter::fragment(const Nest::Product& product, int depth, Scope* scope) {
   const Nest::Operand& left = nest_.operands[product.left];
   const int lanes = tiling_[left.depth].lanes;
+  if (const Buffer* source = layout_.source_of(nest_, product.left)) {
+    const Term& access = source->operand->window.value().access;
+    for_each_point(left.axes, origin(), [&](const Point& point) {
+      if (in_tile(left.depth, point).min() / nest_.instruction->depth * nest_.instruction->depth ==
+          depth)
+        values_[key(access->hash, nest_.span(access).tile, point)] = read_buffer(*source, point);
+    });
+  }
   Values words;
   for (const Value& pair :
        pairs(left.term, left.depth, depth / lanes, nest_.instruction->depth / lanes)) {

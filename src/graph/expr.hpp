@@ -92,6 +92,8 @@ std::vector<int64_t> evaluate(const Shape& shape, std::span<const int64_t> symbo
 int64_t typical(const Expr& e);
 
 bool provably_less(const Expr& a, const Expr& b);
+/// `e` without the minima and maxima that are decided by `value` being at least 0.
+Expr assuming_not_negative(const Expr& e, const Expr& value);
 /// The greatest constant known to divide `e`; 0 for 0.
 int64_t known_divisor(const Expr& e);
 Expr ceil_div(const Expr& a, const Expr& b);

@@ -156,6 +156,24 @@ Dim max(const Dim& a, const Dim& b) {
                     .max = std::max(a.max(), b.max())});
 }
 
+Expr assuming_not_negative(const Expr& e, const Expr& value) {
+  Expr sum = offset_of(e);
+  for (const Monomial& monomial : monomials(e)) {
+    Expr product = monomial.coefficient;
+    for (const AtomPtr& atom : monomial.atoms) {
+      Expr factor = to_expr(atom);
+      if (atom->kind == Kind::Min || atom->kind == Kind::Max) {
+        const Expr a = assuming_not_negative(atom->a, value);
+        const Expr excess = atom->kind == Kind::Max ? a - atom->b : atom->b - a;
+        factor = excess == value ? a : apply_atom(atom->kind, a, atom->b);
+      }
+      product = product * factor;
+    }
+    sum = sum + product;
+  }
+  return sum;
+}
+
 int64_t known_divisor(const Expr& e) {
   int64_t divisor = std::abs(offset_of(e));
   for (const Monomial& monomial : monomials(e)) divisor = std::gcd(divisor, monomial.coefficient);

@@ -75,7 +75,10 @@ class Writer {
             [](const Literal& p) { return words("literal", p.value.bits); },
             [](const Iota& p) { return words("iota", spell(p.value)); },
             [](const Map& p) { return words("map", info(p.op).name); },
-            [](const Reduce& p) { return words("reduce", info(p.op).name, p.axis); },
+            [](const Reduce& p) {
+              return p.tf32 ? words("sum", p.axis, *p.tf32 ? "tf32" : "f32")
+                            : words("reduce", info(p.op).name, p.axis);
+            },
             [](const Scan& p) { return words("scan", info(p.op).name, p.axis); },
             [](const View& p) {
               return words("view", list(p.index, spell), list(p.guards, spell), p.fill.bits);
@@ -133,6 +136,11 @@ class Reader : WordReader {
   std::string quoted() { return std::string(take(count(INT64_MAX))); }
 
   int axis() { return static_cast<int>(count(max_rank)); }
+  bool allows_tf32() {
+    const std::string_view name = word();
+    if (name != "tf32" && name != "f32") unknown("precision", name);
+    return name == "tf32";
+  }
   Tensor tensor() { return tensors_[count(tensors_.size())]; }
 
   template <class Read>
@@ -228,6 +236,7 @@ class Reader : WordReader {
     if (kind == "iota") return Iota{expression()};
     if (kind == "map") return Map{op()};
     if (kind == "reduce") return Reduce{op(), axis()};
+    if (kind == "sum") return Reduce{Op::Add, axis(), allows_tf32()};
     if (kind == "scan") return Scan{op(), axis()};
     if (kind == "view")
       return View{expressions(max_rank, "axes"), expressions(most_terms, "guards"), {number()}};

@@ -45,7 +45,7 @@ Hash hash_node(const Node& node) {
           [](const Literal& p) { return hash_of(p.value.bits); },
           [](const Iota& p) { return hash(p.value); },
           [](const Map& p) { return hash_of(p.op); },
-          [](const Reduce& p) { return hash_of(p.op, p.axis); },
+          [](const Reduce& p) { return hash_of(p.op, p.axis, p.tf32 ? 1 + *p.tf32 : 0); },
           [](const Scan& p) { return hash_of(p.op, p.axis); },
           [](const View& p) { return hash_of(hash(p.index), hash(p.guards), p.fill.bits); },
           [](const Gather& p) { return hash_of(p.axis); },

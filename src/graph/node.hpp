@@ -41,6 +41,8 @@ struct Map {
 struct Reduce {
   Op op;
   int axis;
+  /// For a sum of products: whether f32 operands may be rounded to TF32, whatever the options say.
+  std::optional<bool> tf32;
 };
 /// Every prefix of an Add, Mul or Max along one axis.
 struct Scan {

@@ -29,6 +29,12 @@ Sweep sweep_of(Name op, const ConvolutionOptions& options, int axis, int axes) {
           entry("output padding", options.output_padding, 0)};
 }
 
+Tensor sum_last_axis(const Tensor& products, const ConvolutionOptions& options) {
+  const int last = products.dim() - 1;
+  return add_node(products.graph(), primitive::Reduce{Op::Add, last, options.tf32},
+                  products.dtype(), splice(products.shape(), last, last + 1, {}), {products});
+}
+
 /// A transposed convolution that multiplies no padding, which beside an infinite weight would give
 /// NaN. Each place of the input is multiplied with every tap, and each output then adds up the
 /// products that land on it. `shape` is [batch, places..., group, out].
@@ -50,7 +56,7 @@ Tensor overlap_and_add(Name op, const Tensor& x, const Tensor& weight, Shape sha
       view(widen(x), all, splice({at.begin(), at.begin() + axes + 1}, 1, 1, {channel})) *
       view(widen(weight), all,
            splice({column.begin(), column.end() - 1}, 0, 0, {channel, column.back()}));
-  const Tensor columns = widen(as_type(reduce(Op::Add, products, {axes + 3}, false), x.dtype()));
+  const Tensor columns = widen(as_type(sum_last_axis(products, options), x.dtype()));
 
   // Without dilation, only every stride-th tap reaches an output.
   const auto step_of = [](const Sweep& sweep) { return sweep.dilation == 1 ? sweep.stride : 1; };
@@ -104,6 +110,9 @@ Tensor convolve(Name op, const Tensor& x, const Tensor& weight, const Tensor& bi
                                        : (last + 2 * padding - reach) / stride;
     if (final_place.max() < 0) refuse("the window is larger than the padded input");
     shape.push_back(max(final_place + 1, 0));
+    // With a whole number of strides in the window, neighbouring outputs read the same inputs.
+    if (transposed && options.multiplies_zeros && dilation == 1)
+      window.back() = ceil_div(window.back(), stride) * stride;
   }
   // In the window, channels go last so that they can be read with vector loads, if their number is
   // a multiple of 8.
@@ -133,9 +142,9 @@ Tensor convolve(Name op, const Tensor& x, const Tensor& weight, const Tensor& bi
   }
   const Tensor wide = widen(x);
   const Tensor products = add_node(x.graph(), windows, wide.dtype(), shape, {wide}) *
-                          view(widen(weight), shape, weights);
-  Tensor result = reduce(Op::Add, products, {axes + 3}, false);
-  if (transposed && numel(result.shape()) != 0)
+                          guarded_view(widen(weight), shape, weights, {});
+  Tensor result = sum_last_axis(products, options);
+  if (transposed && !options.multiplies_zeros && numel(result.shape()) != 0)
     result = same_as(result, overlap_and_add(op, x, weight, result.shape(), options));
   result = flatten(result, -2);
   if (bias.defined()) {

@@ -23,7 +23,7 @@ class Lowering {
         axes_(make_axes(node_.shape)),
         tensors_{id} {}
 
-  Region main(std::optional<DType> operands) {
+  Region main(std::optional<OperandType> operands) {
     if (const auto* scan = node_.as<Scan>()) {
       return finish(store(0, axes_, read(0, axes_), number(DType::Bool, 1), Write::Scan,
                           axes_[scan->axis], fold_op(scan->op)));
@@ -119,7 +119,7 @@ class Lowering {
                       node_.primitive);
   }
 
-  Region finish(const Term& result, std::optional<DType> operands = std::nullopt) {
+  Region finish(const Term& result, std::optional<OperandType> operands = std::nullopt) {
     return make_region(group({result}), regions_.tensors, tensors_, operands).on(tensors_);
   }
 
@@ -160,7 +160,7 @@ Regions lower(const GraphData& graph) {
   std::vector<bool> fixed = regions.pinned;
   for (size_t id = 0; id < fixed.size(); id++)
     fixed[id] = fixed[id] || graph.nodes[id].as<Scatter>() || graph.nodes[id].as<Scan>();
-  const std::vector<std::optional<DType>> operands = operand_types(graph);
+  const std::vector<std::optional<OperandType>> operands = operand_types(graph);
   const std::vector<Order> orders = choose_orders(graph, fixed);
   for (int id = 0; id < std::ssize(graph.nodes); id++) {
     const Node& node = graph.nodes[id];

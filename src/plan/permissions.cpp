@@ -154,12 +154,20 @@ void pin_centred_sums(const GraphData& graph, const std::vector<bool>& live, Reg
 
 }  // namespace
 
-std::vector<std::optional<DType>> operand_types(const GraphData& graph) {
+std::optional<OperandType> stricter(std::optional<OperandType> a, std::optional<OperandType> b) {
+  if (!a || !b || a == b) return a ? a : b;
+  return OperandType{DType::F32,
+                     a->tf32 == false || b->tf32 == false ? std::optional(false) : std::nullopt};
+}
+
+std::vector<std::optional<OperandType>> operand_types(const GraphData& graph) {
   const std::vector<AxisSet> repeats = repeating_axes(graph);
-  std::vector<std::optional<DType>> types;
-  for (const Node& node : graph.nodes) {
-    const bool sums = node.as<Reduce>() && node.as<Reduce>()->op == Op::Add;
-    types.push_back(sums ? operand_type(graph, repeats, node) : std::nullopt);
+  std::vector<std::optional<OperandType>> types(graph.nodes.size());
+  for (size_t id = 0; id < types.size(); id++) {
+    const auto* sum = graph.nodes[id].as<Reduce>();
+    if (!sum || sum->op != Op::Add) continue;
+    if (const auto type = operand_type(graph, repeats, graph.nodes[id]))
+      types[id] = {*type, type == DType::F32 ? sum->tf32 : std::nullopt};
   }
   return types;
 }

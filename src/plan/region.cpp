@@ -31,8 +31,9 @@ Region Region::on(const std::vector<int>& ids) const {
 }
 
 Region make_region(const Term& root, const std::vector<Param>& all, const std::vector<int>& ids,
-                   std::optional<DType> operands) {
-  Kernel kernel{.operands = operands, .hash = operands ? hash_of(*operands) : 0};
+                   std::optional<OperandType> operands) {
+  Kernel kernel{.operands = operands, .hash = operands ? hash_of(operands->type) : 0};
+  if (operands && operands->tf32) kernel.hash = hash_of(kernel.hash, *operands->tf32);
   std::vector<int> numbers(ids.size(), -1), used;
   walk(root, [&](const Term& t) {
     if ((t->kind != Kind::Load && t->kind != Kind::Store) || numbers[t->id] >= 0) return true;

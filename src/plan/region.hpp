@@ -25,7 +25,7 @@ struct Region {
 /// canonical: axes and parameters are numbered in order, and unused ones are gone. Its tensors are
 /// positions in `ids`, so that equal layers can share it; `on(ids)` gives the real ones.
 Region make_region(const Term& root, const std::vector<Param>& all, const std::vector<int>& ids,
-                   std::optional<DType> operands = std::nullopt);
+                   std::optional<OperandType> operands = std::nullopt);
 
 using Renaming = std::map<int, Expr>;
 /// Maps each axis of the store to its expression in `index`, where the stored tensor is read.
@@ -35,9 +35,7 @@ bool reads_own_element(const Region& region, const Term& store, int param);
 bool is_copy(const Region& region);
 
 /// `Kernel::operands` for the fusion of two kernels: f32 if they permit different types.
-inline std::optional<DType> stricter(std::optional<DType> a, std::optional<DType> b) {
-  return !a ? b : !b || a == b ? a : DType::F32;
-}
+std::optional<OperandType> stricter(std::optional<OperandType> a, std::optional<OperandType> b);
 
 /// A program as regions. Tensors are numbered as the graph's nodes are.
 struct Regions {
@@ -68,7 +66,7 @@ inline std::vector<Expr> in_order(const std::vector<Expr>& by_axis, const Order&
 
 /// For each node that is a contraction (a sum of products of tensors whose elements are each used
 /// many times): the type that its operands came in. The kernel may round them to that type.
-std::vector<std::optional<DType>> operand_types(const GraphData& graph);
+std::vector<std::optional<OperandType>> operand_types(const GraphData& graph);
 /// Fills in `Regions::maximised`. Also pins a value that is compared with its own maximum: it must
 /// have the same bits on both sides, which a recomputed value may not.
 void mark_maximised(const GraphData& graph, const std::vector<bool>& live, Regions& regions);

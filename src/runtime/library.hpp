@@ -26,7 +26,8 @@ class Library {
   virtual ~Library() = default;
   virtual std::string_view name() const = 0;
   /// The library's kernel for `form`, if it has one. The form must have a single stage.
-  virtual std::optional<Offer> offer(const Form& form, const Target& target) const = 0;
+  /// `may_round` says whether its operands may be rounded for matrix instructions, as to TF32.
+  virtual std::optional<Offer> offer(const Form& form, bool may_round) const = 0;
   virtual std::shared_ptr<const Function> load(const std::string& text) const = 0;
 };
 

@@ -30,6 +30,16 @@ Nest::Addends addends_of(const Loop& loop) {
   return strictest;
 }
 
+/// The longest run of elements along the axis that is always adjacent, aligned, and guarded alike.
+int aligned_run(const Term& access, const Expr& axis) {
+  const Term guard = access->kind == Kind::Store ? access->operands[1] : number(DType::Bool, 1);
+  for (auto width = static_cast<int>(std::gcd(known_divisor(extent_of(axis)), 16)); width > 1;
+       width /= 2) {
+    if (moves_in_runs(access->index[0], guard, axis, width)) return width;
+  }
+  return 1;
+}
+
 class Analysis {
  public:
   Analysis(Nest& nest, int64_t bounded_length) : nest_(nest), bounded_length_(bounded_length) {
@@ -285,6 +295,7 @@ class Analysis {
       const int64_t near = offset(1) - offset(0);
       access.strides.emplace_back(near == 0 ? mean : static_cast<double>(std::abs(near)), axis);
       if (near == 1) access.contiguous |= only(axis);
+      if (near == 1) access.aligned = std::max(access.aligned, aligned_run(term, variable(axis)));
       int64_t run = 1;
       while (near == 1 && run < far && offset(run) == offset(0) + run) run++;
       if (run > 1 && run < far && offset(run) > offset(0) + run * run)

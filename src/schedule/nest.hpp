@@ -50,6 +50,9 @@ struct Nest {
     Axes around = 0;       ///< What its fold depends on.
     Axes meets = 0;        ///< Those that some value varies with as well.
     Role role = Role::Free;
+    /// For rows or columns: whether a gather fetches each element along it by itself. It can then
+    /// put them in any order, so a thread may hold longer runs than the instruction gives it.
+    bool is_gathered = false;
   };
 
   /// Rows of a constant, which follow each other along a free axis. Sizes are in elements.
@@ -73,7 +76,10 @@ struct Nest {
     std::vector<int> order;        ///< Its axes, the one that is most contiguous in memory first.
     int loaded_bytes = 4;          ///< Of an element of its largest load.
     std::optional<Window> window;  ///< If a ring can take its tiles.
-    std::optional<Rows> rows;      ///< If a stream can take it.
+    /// The operand that is the load which this one is computed from, or -1. If that has a ring and
+    /// this is in registers, the threads read it there.
+    int source = -1;
+    std::optional<Rows> rows;  ///< If a stream can take it.
   };
 
   /// What must be ready before a term can be computed.
@@ -142,6 +148,7 @@ struct Nest {
     /// In elements, least first. An index that is divided has a stride under 1.
     std::vector<std::pair<double, int>> strides;
     Axes contiguous = 0;
+    int aligned = 1;  ///< How many elements along one of those axes can move as one word.
   };
 
   /// Throws Error if the stage has more than `max_axes` axes.
@@ -154,6 +161,10 @@ struct Nest {
   }
   const Span& span(const Term& term) const { return spans.at(term->hash); }
   Axes free_axes() const { return only(static_cast<int>(job_order.size())) - 1; }
+  /// How the instruction spreads its sums along the axis, which is the rows or some columns.
+  const Instruction::Side& side(int axis) const {
+    return axis == rows ? instruction->rows : instruction->columns;
+  }
   /// What a load or a store moves.
   DType element_of(const Term& access) const {
     return access->kind == Kind::Load ? access->type : params[access->id].type;

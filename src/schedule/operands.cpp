@@ -88,6 +88,37 @@ void add_result(Nest& nest) {
       {.term = store, .use = Use::Result, .axes = axes_of(store), .window = window});
 }
 
+/// Both operands have the load among their accesses.
+void find_source(Nest& nest, int number) {
+  Nest::Operand& operand = nest.operands[number];
+  const auto is_source = [&](const Nest::Operand& x) {
+    return x.window && x.window->is_truncated && !x.window->gathered && x.own == operand.own &&
+           contains(operand.term, x.window->access);
+  };
+  const auto source = std::ranges::find_if(nest.operands, is_source);
+  if (operand.window || !operand.copied || source == nest.operands.end()) return;
+  operand.source = static_cast<int>(source - nest.operands.begin());
+  const auto shared = std::ranges::find_if(nest.accesses, [&](const Nest::Access& x) {
+    return same(x.term, source->window.value().access);
+  });
+  Nest::Access own = *shared;
+  std::tie(shared->operand, own.operand) = std::pair(operand.source, number);
+  nest.accesses.push_back(std::move(own));
+}
+
+void mark_gathered_axes(Nest& nest) {
+  for (const int id : nest.job_order) {
+    Nest::Axis& axis = nest.axes[id];
+    axis.is_gathered =
+        std::ranges::all_of(nest.operands,
+                            [&](const Nest::Operand& x) {
+                              return x.own != id || (x.window && x.window->gathered &&
+                                                     id_of(x.window->across) == id);
+                            }) &&
+        axis.role >= Nest::Role::Rows;
+  }
+}
+
 Nest::Needs needs_of(const Nest& nest, const Term& term) {
   Nest::Needs needs;
   walk(term, [&](const Term& t) {
@@ -135,7 +166,11 @@ void describe_operands(Nest& nest) {
                                       nest.variable(operand.order[0]), false);
     }
   }
-  if (nest.instruction) add_result(nest);
+  if (nest.instruction) {
+    for (int i = 0; i < std::ssize(nest.operands); i++) find_source(nest, i);
+    mark_gathered_axes(nest);
+    add_result(nest);
+  }
   for (const Term& store : nest.root->operands) nest.needs.push_back(needs_of(nest, store));
   for (auto& [hash, fold] : nest.folds) {
     for (size_t k = 0; k < fold.members.size(); k++) {

@@ -41,6 +41,7 @@ bool is_open(const Nest& nest, const Target& target, const Schedule& schedule, i
            nest.axes[nest.columns].extent.max() > schedule[nest.columns].tile();
   }
   if (axis.role != Free) {
+    if (place == &Digits::vector) return axis.is_gathered;
     const bool warps_are_apart = nest.instruction->warps == 1;
     return place == &Digits::warps
                ? axis.role == Rows || (warps_are_apart && !axis.folded)
@@ -67,6 +68,9 @@ void add_digit_moves(const Nest& nest, const Target& target, const Schedule& sch
               next[other].*place = size;
           }
           next[axis].*place = size;
+          // Beside a matrix instruction, a longer run is made of the same registers.
+          if (place == &Digits::vector && nest.axes[axis].is_gathered)
+            next[axis].registers = std::max(before.points() / size, 1);
         };
         if (size != now) moves.push_back({apply, size > now});
       }

@@ -51,7 +51,11 @@ std::vector<Space::Variant>& Space::variants(const Kernel& kernel) {
     if (std::ranges::all_of(variant.nests, can_run)) list.push_back(std::move(variant));
   }
   for (const auto& library : list.empty() ? Libraries() : libraries_) {
-    Variant variant{list[0].form, {}, {}, library->offer(list[0].form, target_)};
+    Variant variant{
+        list[0].form,
+        {},
+        {},
+        library->offer(list[0].form, permitted_instruction(kernel, target_) != nullptr)};
     if (!variant.offer) continue;
     variant.form.params.push_back({DType::U8, {variant.offer->workspace_bytes}});
     variant.form.rules.insert(library->name());
@@ -66,7 +70,8 @@ Hash Space::key(const Step& step) {
   for (const auto& kernel : step.kernels) {
     for (const Variant& variant : variants(*kernel))
       key = variant.offer ? mix(key, hash_text(variant.offer->text)) : key;
-    if (kernel->operands == DType::F32 && target_.instruction_for(DType::F32)) key = mix(key, 1);
+    const Instruction* permitted = permitted_instruction(*kernel, target_);
+    if (permitted && permitted->operand == DType::F32) key = mix(key, 1);
     const bool narrows = std::ranges::any_of(
         variants(*kernel), [](const Variant& each) { return uses_dot_instructions(each.form); });
     if (narrows) key = mix(key, 1 + target_.dots.digits);

@@ -307,13 +307,19 @@ class Counter {
       return;
     }
     if (is_finishing(access.span)) return;
+    if (layout_.source_of(nest_, access.operand)) {
+      // Each element is read with a conflict between banks, and then shuffled to its lane.
+      const double count = trips(access.span.spread) * schedule_.points(access.span.tile);
+      usage.instructions += 5 * count;
+      usage.requests += 3 * count;
+      return;
+    }
     const Tiling& digits = buffer ? buffer->copy : schedule_;
     const bool is_staged = buffer != nullptr && buffer->is_ahead && !layout_.has_rings();
     const double rounds = trips(access.span, access.operand);
     double width = 1;
     for_each_axis(threaded_ ? access.contiguous : 0, [&](int axis) {
-      const auto aligned = static_cast<double>(
-          std::gcd(digits[axis].vector, known_divisor(nest_.axes[axis].extent)));
+      const auto aligned = static_cast<double>(std::gcd(digits[axis].vector, access.aligned));
       width = std::max(width, std::min(aligned, target_.access_bytes / access.element_bytes));
     });
     const double count = digits.points(access.span.tile) / width;

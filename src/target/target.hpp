@@ -112,7 +112,7 @@ struct Target {
   /// The first row for operands of this type, or null. A row for f32 rounds them to TF32.
   const Instruction* instruction_for(DType type) const {
     const auto found = std::ranges::find(instructions, type, &Instruction::operand);
-    return found == instructions.end() || (type == DType::F32 && !allows_tf32) ? nullptr : &*found;
+    return found == instructions.end() ? nullptr : &*found;
   }
 };
 

@@ -192,6 +192,20 @@ const char* check_products(const Nest& nest, const Layout& layout) {
   return nullptr;
 }
 
+/// Only a gather reorders a tile for longer runs.
+const char* check_runs(const Nest& nest, const Schedule& schedule, const Layout& layout) {
+  const auto is_reordered = [&](int axis) {
+    return axis >= 0 && nest.axes[axis].is_gathered &&
+           schedule[axis].vector != nest.side(axis).vector;
+  };
+  const bool breaks = std::ranges::any_of(layout.buffers, [&](const Layout::Buffer& buffer) {
+    return buffer.operand->use == Use::Result
+               ? is_reordered(nest.rows) || is_reordered(nest.columns)
+               : buffer.mover != Mover::Gather && is_reordered(buffer.operand->own);
+  });
+  return breaks ? "only a gather can give a thread longer runs than the instruction does" : nullptr;
+}
+
 }  // namespace
 
 Expr first_of_rows(const Nest& nest, const Tiling& tiling, const Nest::Rows& rows,
@@ -224,7 +238,8 @@ const char* add_buffers(const Nest& nest, const Schedule& schedule, const Target
   }
   if (schedule.hosted && !layout.streams() && !layout.buffers.empty())
     return "a hosted stage has no buffers";
-  return check_products(nest, layout);
+  const char* problem = check_products(nest, layout);
+  return problem ? problem : check_runs(nest, schedule, layout);
 }
 
 }  // namespace snell

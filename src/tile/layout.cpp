@@ -51,6 +51,8 @@ const char* check_role(const Nest& nest, const Nest::Axis& axis, Digits digits) 
     if (axis.role != Role::Single && digits.*place % least.*place == 0)
       digits.*place = least.*place;
   };
+  if (axis.is_gathered && digits.vector % least.vector == 0)
+    digits.registers *= std::exchange(digits.vector, least.vector) / least.vector;
   const bool warps_are_apart = nest.instruction->warps == 1;
   if (axis.role == Role::Rows || (warps_are_apart && !axis.folded)) allow_multiples(&Digits::warps);
   if (axis.role != Role::Rows || warps_are_apart) allow_multiples(&Digits::registers);

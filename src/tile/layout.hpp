@@ -44,9 +44,12 @@ struct Layout {
 
     bool is_ring() const { return mover != Mover::Threads; }
     bool is_matrix() const { return operand->products > 0; }
-    /// A copy engine rounds f32 to TF32. Other wide types it moves as pairs of bytes.
+    /// A copy engine rounds f32 to TF32. What is wide and is not to be rounded, it moves as pairs
+    /// of bytes.
     DType moved_type() const {
-      return size_of(type) == 1 || (type == DType::F32 && is_matrix()) ? type : DType::U16;
+      const bool rounds =
+          type == DType::F32 && is_matrix() && !(operand->window && operand->window->is_truncated);
+      return size_of(type) == 1 || rounds ? type : DType::U16;
     }
     int moved_words() const { return static_cast<int>(size_of(type) / size_of(moved_type())); }
     /// Where the element with these coordinates lies in a slot, before the swizzle.
@@ -98,6 +101,12 @@ struct Layout {
   /// Null if the operand is direct, or is -1.
   const Buffer* buffer_for(int operand) const {
     return operand < 0 || buffer_numbers[operand] < 0 ? nullptr : &buffers[buffer_numbers[operand]];
+  }
+  /// The ring from which the threads compute this operand into their registers, or null.
+  const Buffer* source_of(const Nest& nest, int operand) const {
+    const bool is_direct = operand >= 0 && buffer_numbers[operand] < 0;
+    const Buffer* source = is_direct ? buffer_for(nest.operands[operand].source) : nullptr;
+    return source && source->is_ring() ? source : nullptr;
   }
   /// How often a thread's code holds an operation.
   double operations(const Schedule& schedule, const Nest::Work& work) const;

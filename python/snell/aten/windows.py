@@ -13,28 +13,14 @@ from snell.aten.table import Size, assume, context, lowers, overloads, widen
 aten = torch.ops.aten
 Ints = Sequence[int]
 
-lowers(aten.convolution.default)(s.convolution)
 
-
-def _spread_back(
-    grad: Tensor, weight: Tensor, stride: Ints, padding: Ints, dilation: Ints, groups: int
-) -> Tensor:
-    """With strides of 1 it is a plain convolution too, which stores no products on the way.
-
-    That multiplies padding, so an infinite weight gives NaN, as it does in eager only on a GPU.
-    """
-    axes = weight.dim() - 2
-    sweeps = zip(
-        weight.shape[2:], *(_for_each_axis(axes, x) for x in (padding, dilation)), strict=True
-    )
-    margins: list[Any] = [(size - 1) * gap - margin for size, margin, gap in sweeps]
-    is_plain = set(stride) == {1} and all(isinstance(each, int) and each >= 0 for each in margins)
-    if not is_plain or not context().runs_on("cuda"):
-        extra = [step - 1 for step in stride]
-        return s.convolution(grad, weight, None, stride, padding, dilation, True, extra, groups)
-    swapped = s.flatten(s.transpose(s.unflatten(weight, 0, [groups, -1]), 1, 2), 0, 1)
-    flipped = s.flip(swapped, range(2, weight.dim()))
-    return s.convolution(grad, flipped, None, stride, margins, dilation, groups=groups)
+@lowers(aten.convolution.default)
+def convolution(*arguments: Any, **named: Any) -> Tensor:
+    """On a GPU it may do what cuDNN may: round to TF32 if that is allowed, and multiply zeros."""
+    if context().runs_on("cuda"):
+        allowed = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+        named |= {"tf32": allowed, "multiplies_zeros": True}
+    return s.convolution(*arguments, **named)
 
 
 @lowers(aten.convolution_backward.default)
@@ -53,13 +39,14 @@ def convolution_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each convolution may give more than is needed, and its first elements are the gradient."""
     if transposed:
-        of_x = s.convolution(grad, weight, None, stride, padding, dilation, groups=groups)
+        of_x = convolution(grad, weight, None, stride, padding, dilation, groups=groups)
     else:
-        of_x = _spread_back(grad, weight, stride, padding, dilation, groups)
+        extra = [step - 1 for step in stride]
+        of_x = convolution(grad, weight, None, stride, padding, dilation, True, extra, groups)
     # For the weights, the batch is summed over as channels are, and the strides dilate.
     image, window = (grad, x) if transposed else (x, grad)
     by_channel = s.flatten(s.transpose(s.unflatten(image, 1, [groups, -1]), 0, 2), 1, 2)
-    of_weight = s.convolution(
+    of_weight = convolution(
         by_channel, s.transpose(window, 0, 1), None, dilation, padding, stride, groups=groups
     )
     of_bias = s.sum(grad, [0, *range(2, grad.dim())])

@@ -143,7 +143,7 @@ class Cublas : public Library {
 
   std::string_view name() const override { return library_name; }
 
-  std::optional<Offer> offer(const Form& form, const Target& target) const override {
+  std::optional<Offer> offer(const Form& form, bool may_round) const override {
     if (form.stages[0]->operands.size() > 1) return std::nullopt;
     const Term& store = form.stages[0]->operands[0];
     const DType type = form.params[0].type;
@@ -174,7 +174,7 @@ class Cublas : public Library {
     const auto b = describe(loads[1], sum->axis, columns, batch, offer.sizes);
     if (!a || !b || !describe(store, *contiguous, columns, batch, offer.sizes)) return std::nullopt;
     offer.sizes.push_back(batch == 0 ? 1 : extent_of(batch));
-    const bool rounds = type == DType::F32 && target.allows_tf32;
+    const bool rounds = type == DType::F32 && may_round;
     offer.text =
         fmt::format("{} {} {} {:d} {:d} {} {}\n", library_name, data_type(type),
                     rounds ? compute_tf32 : compute_f32, *a, *b, loads[0]->id, loads[1]->id);
