@@ -7,7 +7,11 @@ namespace snell {
 namespace {
 
 bool is_ordered(const Term& root, const Expr& axis) {
-  return mentions(root->operands[0]->index.back(), axis);
+  const auto runs_along = [&](const Term& t) {
+    return t->kind == Kind::Scan && t->index[0] == axis;
+  };
+  return mentions(root->operands[0]->index.back(), axis) ||
+         (root->has_scans && any_part(root, runs_along));
 }
 
 /// How far the first store moves with the first step along the axis.

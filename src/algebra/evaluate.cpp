@@ -50,6 +50,8 @@ Scalar Evaluator::compute(const Term& term) {
     }
     case Kind::Pick:
       return run(x[0])[term->id];
+    case Kind::Scan:
+      return prefixes(term)[value(term->index[0])];
     case Kind::Running:
       return running_.at(member_key(term));
     case Kind::Previous:
@@ -57,6 +59,26 @@ Scalar Evaluator::compute(const Term& term) {
     default:
       throw InternalError("internal error: this term has no value");
   }
+}
+
+const std::vector<Scalar>& Evaluator::prefixes(const Term& scan) {
+  const Expr& axis = scan->index[0];
+  const int64_t position = value(axis), extent = value(extent_of(axis));
+  bind(axis, 0);
+  const Hash row = point(scan);
+  if (!folds_.contains(row)) {
+    std::vector<Scalar> totals(extent);
+    Scalar total = identity(scan->op, scan->type);
+    for (int64_t turn = 0; turn < extent; turn++) {
+      const int64_t i = is_reversed(scan) ? extent - 1 - turn : turn;
+      bind(axis, i);
+      const Scalar pair[] = {total, value(scan->operands[0])};
+      totals[i] = total = apply(scan->op, scan->type, scan->type, pair);
+    }
+    folds_[row] = std::move(totals);
+  }
+  bind(axis, position);
+  return folds_[row];
 }
 
 const std::vector<Scalar>& Evaluator::run(const Term& fold) {

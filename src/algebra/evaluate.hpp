@@ -17,6 +17,7 @@ class Evaluator {
 
  private:
   Scalar compute(const Term& term);
+  const std::vector<Scalar>& prefixes(const Term& scan);
   const std::vector<Scalar>& run(const Term& fold);
   Hash point(const Term& term);
 
@@ -25,7 +26,7 @@ class Evaluator {
   std::map<int, int64_t> positions_;                      ///< By the axes' ids.
   std::unordered_map<Hash, Scalar> running_, previous_;   ///< By member.
   std::vector<std::pair<Hash, Scalar>> recent_{1 << 14};  ///< Values, by term and point.
-  std::unordered_map<Hash, std::vector<Scalar>> folds_;   ///< By fold and point.
+  std::unordered_map<Hash, std::vector<Scalar>> folds_;   ///< By fold or scan, and point.
 };
 
 }  // namespace snell

@@ -215,8 +215,9 @@ std::vector<Form> packed_forms(const Form& form, const Instruction* instruction,
   constexpr int64_t enough_rows = 128;
   std::vector<Form> forms;
   const Term first = renumber(form.stages[0]);
-  if (std::ranges::any_of(first->operands,
-                          [](const Term& store) { return !store->index.back().constant(); }))
+  if (first->has_scans || std::ranges::any_of(first->operands, [](const Term& store) {
+        return !store->index.back().constant();
+      }))
     return forms;
   const auto add = [&](const Term& stage, const Expr& rows) {
     const size_t before = forms.size();

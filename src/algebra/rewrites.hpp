@@ -26,6 +26,9 @@ std::vector<Term> repair_choice(const Term& member, const MembersOf& members_of)
 std::vector<Term> factor_scales(const Term& member, const MembersOf& members_of);
 std::vector<Term> exchange_sums(const Term& member, const MembersOf& members_of);
 
+// scans.cpp
+std::vector<Form> split_scans(const Form& whole, const Derivation& derivation);
+
 // scatter.cpp
 Term drop_needless_order(const Term& root);
 Term keep_last_writes(const Term& root);

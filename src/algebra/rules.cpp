@@ -90,6 +90,9 @@ std::span<const Rule> rule_table() {
       {"rank", Prepared, on_gpu, group_additions, Last},
       {"matrix-8", Cheapest, has_instructions, pack_byte_operands, Last},
       {"narrow", Prepared, may_narrow, narrow_operands, Last},
+
+      // Spread a serial axis over jobs.
+      {"split-scan", FirstForm, has_one_stage, split_scans, Last},
   };
   return table;
 }

@@ -17,9 +17,7 @@ Term drop_needless_order(const Term& root) {
     const Term value = atom && atom->kind == Atom::Kind::Loaded ? term_of(*atom) : index_term(e);
     return slope(value, ordered).value_or(0) != 0;
   };
-  if (store.write == Write::Scan ||
-      !std::any_of(store.index.begin(), store.index.end() - 1, distinct))
-    return root;
+  if (!std::any_of(store.index.begin(), store.index.end() - 1, distinct)) return root;
   store.index.back() = 0;
   return group({make(std::move(store))});
 }

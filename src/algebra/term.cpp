@@ -71,6 +71,7 @@ Term simplify(const TermNode& node) {
   if (node.kind == Kind::Map) return simplify_map(node);
   if (node.kind == Kind::Index && node.index[0].constant())
     return literal(DType::I64, {offset_of(node.index[0])});
+  if (node.kind == Kind::Scan && node.index[0].constant()) return node.operands[0];
   if (node.kind != Kind::Pick) return nullptr;
   if (Term fewer = pick_without_duplicate(node.operands[0], node.id)) return fewer;
   const Expr& axis = node.operands[0]->index[0];
@@ -91,6 +92,7 @@ void derive(TermNode& node) {
   node.axes.clear();
   node.height = 0;
   node.stateful = node.kind == Kind::Running || node.kind == Kind::Previous;
+  node.has_scans = node.kind == Kind::Scan;
   node.hash = hash_of(node.kind, node.type, node.op, node.write, node.id, node.value.bits,
                       hash(node.index));
   for (const Expr& e : node.index) {
@@ -104,6 +106,7 @@ void derive(TermNode& node) {
       for (const Expr& axis : child->axes) add_axis(node.axes, axis);
       node.height = std::max(node.height, child->height);
       node.stateful |= child->stateful;
+      node.has_scans |= child->has_scans;
       node.hash = mix(node.hash, child->hash);
     }
   }
@@ -220,6 +223,15 @@ Term fold(Op op, const Expr& axis, const Term& body) {
   if (axis.constant()) return body;
   if (extent_of(axis) == 0) return literal(body->type, identity(op, body->type));
   return pick(close(Loop(axis, {member(op, body)})), 0);
+}
+
+Term scan(Op op, const Expr& axis, const Term& body, bool reversed) {
+  return make({.kind = Kind::Scan,
+               .type = body->type,
+               .op = op,
+               .id = reversed,
+               .index = {axis},
+               .operands = {body}});
 }
 
 bool is_number(const Term& term, double value) {

@@ -31,9 +31,10 @@ enum class Kind : uint8_t {
   Previous,  ///< inside a repair: a member's accumulator, before the current step
   Store,     ///< writes `operands[0]` to parameter `id` if `operands[1]`; see `store`
   Group,     ///< several terms
+  Scan,      ///< `op` of `operands[0]` so far along the free axis `index[0]`; see `scan`
 };
 
-enum class Write : uint8_t { Set, Add, Scan };
+enum class Write : uint8_t { Set, Add };
 
 struct TermNode {
   Kind kind;
@@ -50,6 +51,7 @@ struct TermNode {
   std::vector<Expr> axes;    ///< Its free axes, sorted by id.
   int height = 0;            ///< How deep the folds in it nest.
   bool stateful = false;     ///< Whether it reads an accumulator of an enclosing fold.
+  bool has_scans = false;
   Hash hash = 0;
 };
 
@@ -63,8 +65,7 @@ Term load(int param, DType type, std::vector<Expr> index);
 Term map(Op op, std::vector<Term> operands);
 Term cast(DType type, const Term& x, Op mode = Op::Cast);
 Term group(std::vector<Term> terms);
-/// Stores with the same destination happen in the order of the axis `ordered` (0 for none). A scan
-/// writes the fold with `op` of the values so far.
+/// Stores with the same destination happen in the order of the axis `ordered` (0 for none).
 Term store(int param, std::vector<Expr> index, const Term& value,
            const Term& guard = number(DType::Bool, 1), Write write = Write::Set,
            const Expr& ordered = 0, Op op = Op::Add);
@@ -97,6 +98,11 @@ Loop open(const Term& fold, int axis_id);
 Term pick(const Term& fold, int index);
 /// The ordinary reduction of `body` over `axis`.
 Term fold(Op op, const Expr& axis, const Term& body);
+
+/// The reduction of `body` over the axis up to each position, or from the end down to it. The axis
+/// stays free. scans.hpp says where a kernel may have one.
+Term scan(Op op, const Expr& axis, const Term& body, bool reversed = false);
+inline bool is_reversed(const Term& scan) { return scan->id != 0; }
 
 inline int id_of(const Expr& axis) { return as_atom(axis)->id; }
 inline const Expr& extent_of(const Expr& axis) { return as_atom(axis)->a; }
@@ -138,8 +144,8 @@ class Rewriter {
   using Step = std::function<Term(const Term&, Rewriter&)>;
   Rewriter(const Term& root, Step step) : step_(std::move(step)), next_id_(fresh_id(root)) {}
   Term operator()(const Term& term);
-  /// The term with each child rewritten.
-  Term descend(const Term& term);
+  /// The term with each child rewritten, and with these axes replaced in its own index.
+  Term descend(const Term& term, const std::map<int, Expr>& axes = {});
 
  private:
   Step step_;

@@ -86,7 +86,8 @@ class Printer {
                            list(x.subspan(2), "; "));
       }
       case Kind::Member: {
-        const std::string body = fmt::format("{} {}", t->op == Op::Add ? "sum" : "max", show(x[0]));
+        const std::string body =
+            fmt::format("{} {}", t->op == Op::Add ? "sum" : info(t->op).name, show(x[0]));
         return x.size() == 1 ? body : body + " repaired as " + show(x[1]);
       }
       case Kind::Pick:
@@ -96,10 +97,7 @@ class Printer {
       case Kind::Previous:
         return fmt::format("previous({})", name(x[0]));
       case Kind::Store: {
-        const std::string how = t->write == Write::Set ? "="
-                                : t->write == Write::Add
-                                    ? "+="
-                                    : fmt::format("= scan {}", info(t->op).name);
+        const std::string how = t->write == Write::Set ? "=" : "+=";
         const std::string guard = is_number(x[1], 1) ? "" : " if " + show(x[1]);
         const std::string value = show(x[0]);
         lines +=
@@ -107,6 +105,9 @@ class Printer {
                         list(std::span(t->index).first(t->index.size() - 1)), how, value, guard);
         return "";
       }
+      case Kind::Scan:
+        return fmt::format("scan {} {} {}: {}", is_reversed(t) ? "down" : "up", show(t->index[0]),
+                           info(t->op).name, show(x[0]));
       case Kind::Group:
         return list(x);
     }
@@ -125,8 +126,10 @@ class Printer {
 
   std::string show(const Term& term) {
     const bool shared = uses_[term->hash] > 1 && term->kind == Kind::Map;
-    return shared || term->kind == Kind::Fold || names_.contains(term->hash) ? name(term)
-                                                                             : spell(term);
+    return shared || term->kind == Kind::Fold || term->kind == Kind::Scan ||
+                   names_.contains(term->hash)
+               ? name(term)
+               : spell(term);
   }
 
   std::unordered_map<Hash, int> uses_;
@@ -204,10 +207,10 @@ Term Rewriter::operator()(const Term& term) {
   return done_[term->hash] = std::move(result);
 }
 
-Term Rewriter::descend(const Term& term) {
-  if (term->operands.empty() && term->loaded.empty()) return term;
+Term Rewriter::descend(const Term& term, const std::map<int, Expr>& axes) {
+  if (term->operands.empty() && term->loaded.empty() && axes.empty()) return term;
   const Change change = [this](const Term& child) { return (*this)(child); };
-  if (term->kind != Kind::Fold) return make(rebuilt(term, change, {}));
+  if (term->kind != Kind::Fold) return make(rebuilt(term, change, axes));
   Term result = rebuilt(open(term, next_id_++), change);
   next_id_--;
   return result;

@@ -13,7 +13,20 @@ struct Written {
   Term chain;  ///< The fold in `value`, if the kernel must accumulate it sequentially.
 };
 
-Written written_by(const Kernel& kernel, const Term& store) {
+/// The term with a bounded fold in place of each scan.
+Term without_scans(const Term& term) {
+  return rewrite(term, [](const Term& t, Rewriter& self) {
+    if (t->kind != Kind::Scan) return t->has_scans ? self.descend(t) : t;
+    const Expr &own = t->index[0], other = make_axis(fresh_id(t), extent_of(own));
+    Loop loop(other, {member(t->op, substitute(t->operands[0], {{id_of(own), other}}))});
+    if (is_reversed(t)) loop.begin = index_term(own);
+    if (!is_reversed(t)) loop.end = index_term(own + 1);
+    return pick(close(loop), 0);
+  });
+}
+
+Written written_by(const Kernel& kernel, const Term& given) {
+  const Term store = without_scans(given);
   const Param& param = kernel.params[store->id];
   const std::vector<Expr> index(store->index.begin(), store->index.end() - 1);
   const Term offset = index_term(flatten(index, param.shape));
@@ -33,12 +46,6 @@ Written written_by(const Kernel& kernel, const Term& store) {
   const auto at = [&](const Term& term, const Expr& position) {
     return substitute(term, {{id_of(ordered), position}});
   };
-  if (store->write == Write::Scan) {
-    Loop loop(other, {member(store->op, at(value, other))});
-    loop.end = index_term(ordered + 1);
-    const Term total = pick(close(loop), 0);
-    return {offset, total, total};
-  }
   const Term hits = map(Op::And, {at(guard, other), map(Op::Equal, {at(offset, other), offset})});
   if (store->write == Write::Add) {
     const Term nothing = literal(store->type, identity(store->op, store->type));
@@ -137,9 +144,9 @@ class StoreSampler {
 };
 
 bool has_long_sums(const Kernel& kernel) {
-  return kernel.root->height > 0 || std::ranges::any_of(kernel.root->operands, [](const Term& x) {
-           return !x->index.back().constant();
-         });
+  return kernel.root->height > 0 || kernel.root->has_scans ||
+         std::ranges::any_of(kernel.root->operands,
+                             [](const Term& x) { return !x->index.back().constant(); });
 }
 
 /// The relative error that is always allowed, since rewritten terms round other values.
@@ -180,12 +187,8 @@ Reference::Reference(const Kernel& kernel, std::span<Elements> tensors,
   for (const Term& store : stores) {
     const Written written = written_by(kernel, store);
     // A scatter accumulates in memory, where equal addends all round the same way. So its error
-    // grows linearly with the length, and a scan's with the square root.
-    if (written.chain) {
-      runner.add_chain(written.chain, store->write == Write::Scan
-                                          ? TermRunner::Chain{store->type, 0.5}
-                                          : TermRunner::Chain{kernel.params[store->id].type, 1});
-    }
+    // grows linearly with the length.
+    if (written.chain) runner.add_chain(written.chain, kernel.params[store->id].type);
     add_samples(store->id, StoreSampler(runner, store, written, symbols, effort).values,
                 effort.only_accurate);
   }

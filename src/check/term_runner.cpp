@@ -391,8 +391,8 @@ Versions TermRunner::add_floats(Fold& fold, int64_t begin, int64_t end) {
   const Rounding rounding = rounding_of(fold.term->type);
   double error = rounding.unit * std::clamp(sum.count() - 1, 0.0, roundings_in_levels);
   if (const auto chain = chains_.find(fold.term->hash); chain != chains_.end()) {
-    const double roundings = std::pow(std::max(sum.count() - 1, 0.0), chain->second.growth);
-    error = std::max(error, rounding_of(chain->second.type).unit * roundings / 4);
+    const double roundings = std::max(sum.count() - 1, 0.0);
+    error = std::max(error, rounding_of(chain->second).unit * roundings / 4);
   }
   return sum.finish(rounding, error, allowed_.sum_bias);
 }

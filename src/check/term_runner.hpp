@@ -31,20 +31,14 @@ class TermRunner {
   /// The most positions that are evaluated at once. No block of rounded activations is longer.
   static constexpr int64_t chunk = 256;
 
-  /// How the rounding error of a sum may grow with its length.
-  struct Chain {
-    DType type;     ///< The type that each partial sum is rounded to.
-    double growth;  ///< The error is in proportion to this power of the length.
-  };
-
   /// `tensors` are by parameter.
   TermRunner(const Kernel& kernel, std::span<Elements> tensors, std::vector<int64_t> symbols,
              const Target& target, const Tick& tick);
   ~TermRunner();
 
-  /// Marks a fold as accumulated sequentially. Every other fold is assumed to use blocked
-  /// summation.
-  void add_chain(const Term& fold, Chain chain) { chains_.emplace(fold->hash, chain); }
+  /// Marks a fold as accumulated sequentially, with each partial sum rounded to `type`. Every other
+  /// fold is assumed to use blocked summation.
+  void add_chain(const Term& fold, DType type) { chains_.emplace(fold->hash, type); }
   void bind(const Expr& axis, int64_t value) { positions_[id_of(axis)] = value; }
   /// The term at `count` positions of a free axis, from `first`. The other axes must be bound.
   std::vector<Versions> run(const Term& term, const Expr& axis, int64_t first, int64_t count);
@@ -68,7 +62,7 @@ class TermRunner {
   const Tick& tick_;
   Repetition repetition_;
   std::map<int, int64_t> positions_;  ///< By the axes' ids.
-  std::unordered_map<Hash, Chain> chains_;
+  std::unordered_map<Hash, DType> chains_;
   std::unordered_map<Hash, std::unique_ptr<Fold>> folds_;
   std::unordered_map<Hash, std::unique_ptr<Block>> roots_;
   double work_ = 0;

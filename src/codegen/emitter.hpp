@@ -98,7 +98,6 @@ class Emitter {
   std::string store_elements(const Value& address, const Values& values) const;
   void store(const Term& access, const Point& point, Scope* scope);
   void store_all(const Term& access, Scope* scope);
-  Value scan(const Term& access, const Value& element, Scope* scope);
   Value stored_value(const Term& access, const Point& point, Scope* scope);
 
   // folds.cpp: a fold's states, and its loop.
@@ -128,6 +127,30 @@ class Emitter {
   void share(const TileOp& op, Scope* scope);
   void share_alike(std::vector<Share> shares, Op op, const Nest::Member& member, Scope* scope);
   void collect(const Nest::Fold& fold, size_t member, Scope* scope);
+
+  // scans.cpp
+  /// The reduction of some elements, in up to `Nest::Scan::words` values; empty for no elements.
+  using Total = Values;
+  /// Registers that hold adjacent elements: the prefix at each, and all that precedes them in a
+  /// warp.
+  struct ScannedRun {
+    std::vector<std::pair<Point, Value>> prefixes;
+    Total before;
+  };
+  struct ScannedRow {
+    std::vector<ScannedRun> runs;
+    Total total;
+  };
+  Total combine(const Nest::Scan& scan, const Total& a, const Total& b);
+  Total completed(const Nest::Scan& scan, Total total);
+  Total choose(const Nest::Scan& scan, const Value& condition, const Total& yes, const Total& no);
+  Total scan_lanes(const Nest::Scan& scan, Total& total);
+  Total scan_warps(const Nest::Scan& scan, const Point& row, Total& total, Scope* scope);
+  Total scan_tiles(const Nest::Scan& scan, const Total& tile, Scope* scope);
+  Value total_address(const Nest::Scan& scan, const Expr& warp, const Point& row, int word);
+  ScannedRow scan_row(const Nest::Scan& scan, Point point);
+  void scan_in_warps(const Nest::Scan& scan, Scope* scope);
+  void finish_scan(const Nest::Scan& scan, bool carries, Scope* scope);
 
   // copies.cpp: into buffers and out of them.
   /// Null unless the threads read this term from a buffer.
@@ -173,10 +196,11 @@ class Emitter {
   Expr round_start_, round_tiles_, tile_in_round_;
   std::optional<Value> owns_result_;  ///< After a Regroup.
 
-  std::unordered_map<Hash, Value> values_;    ///< By term and point.
-  std::unordered_map<Hash, Value> stateful_;  ///< The same, until a fold's state moves on.
-  std::unordered_map<Hash, Value> running_;   ///< By member, axis and point.
-  std::unordered_map<Hash, Value> previous_;  ///< Likewise.
+  std::unordered_map<Hash, Value> values_;        ///< By term and point.
+  std::unordered_map<Hash, Value> stateful_;      ///< The same, until a fold's state moves on.
+  std::unordered_map<Hash, Value> running_;       ///< By member, axis and point.
+  std::unordered_map<Hash, Value> previous_;      ///< Likewise.
+  std::unordered_map<Hash, ScannedRow> scanned_;  ///< By scan and point, until its Carry.
   std::map<int, Value>
       slots_;  ///< By buffer: what its last Take gave, or the zero of its last Fetch or Copy.
   std::map<const Nest::Member*, std::string> sums_;  ///< The arrays of the products.

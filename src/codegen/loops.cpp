@@ -81,6 +81,10 @@ void Emitter::emit(const TileOp& op, Scope* scope) {
       return share(op, scope);
     case Collect:
       return for_members([&](size_t k) { collect(*op.fold, k, scope); });
+    case Scan:
+      return scan_in_warps(*op.scan, scope);
+    case Carry:
+      return finish_scan(*op.scan, op.count > 0, scope);
     case Fetch:
     case Copy:
       return role_ == Role::Producer ? copy_by_producers(layout_.buffers[op.buffer], scope)
@@ -121,8 +125,10 @@ void Emitter::emit_tiles(const TileOp& loop, Scope* scope) {
   const Expr tiles = ceil_div(nest_.axes[loop.axis].extent, digits.tile());
   const Expr most = digits.serial > 1 ? digits.serial : tiles;
   const Expr first = digits.serial > 1 ? axes_[loop.axis].tile_start / digits.tile() : 0;
+  const bool reversed = nest_.axes[loop.axis].scanned && is_reversed(nest_.scans[0].term);
   emit_loop(loop, scope, min(most, tiles - first), most, [&](const Expr& trip) {
-    axes_[loop.axis].tile_start = (first + trip) * digits.tile();
+    axes_[loop.axis].tile_start =
+        (reversed ? code_.named(tiles - 1 - trip, tiles) : first + trip) * digits.tile();
   });
 }
 

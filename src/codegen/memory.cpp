@@ -121,59 +121,12 @@ std::string Emitter::store_elements(const Value& address, const Values& values) 
                                    list(values));
 }
 
-/// Folds `element` into a total that the loop of `scope` carries, and returns the new total. A long
-/// sum or product of floats also carries what rounding has lost (Kahan; Graillat).
-Value Emitter::scan(const Term& access, const Value& element, Scope* scope) {
-  constexpr int64_t longest_chain = 32;
-  const DType type = element.type;
-  const auto carried = [&](Op op, const std::function<Value(const Value& old)>& next) {
-    Value empty = code_.literal(type, identity(op, type));
-    if (element.simd) empty = code_.broadcast(empty);
-    const Value variable = code_.snapshot(scope->parent, type, element.simd, empty.text, true);
-    Value result = next(code_.snapshot(scope, type, element.simd, variable.text));
-    code_.statement(scope, fmt::format("{} = {};", variable.text, result.text));
-    return result;
-  };
-  if (access->op == Op::Max || !is_float(type) ||
-      extent_of(access->index.back()).max() <= longest_chain) {
-    return carried(access->op, [&](const Value& old) {
-      return code_.apply(access->op, type, {old, element});
-    });
-  }
-  if (access->op == Op::Mul) {
-    Value lost;
-    const Value product = carried(Op::Mul, [&](const Value& old) {
-      Value rounded = code_.infix(old, "*", element);
-      lost = carried(Op::Add, [&](const Value& lost_before) {
-        const Value minus_one = code_.literal(type, Scalar::from_real(-1));
-        const Value exact_rest =
-            code_.call("multiply_add", type, {old, element, code_.infix(rounded, "*", minus_one)});
-        return code_.call("correction", type,
-                          {code_.call("multiply_add", type, {lost_before, element, exact_rest})});
-      });
-      return rounded;
-    });
-    return code_.infix(product, "+", lost);
-  }
-  return carried(Op::Add, [&](const Value& old) {
-    Value total;
-    carried(Op::Add, [&](const Value& lost_before) {
-      const Value addend = code_.infix(element, "+", lost_before);
-      total = code_.infix(old, "+", addend);
-      return code_.call("lost_by_adding", type, {old, addend, total});
-    });
-    return total;
-  });
-}
-
 Value Emitter::stored_value(const Term& access, const Point& point, Scope* scope) {
   Value result = value(access->operands[0], point);
   if (is_simd(nest_.span(access).tile)) result = code_.broadcast(result);
   if (access->write == Write::Add) {
     result = code_.apply(access->op, result.type,
                          {code_.convert(result.type, load(access, point, scope)), result});
-  } else if (access->write == Write::Scan && !access->index.back().constant()) {
-    result = scan(access, result, scope);
   }
   return code_.convert(nest_.params[access->id].type, result);
 }

@@ -35,20 +35,7 @@ ValuesAndIndices running_greatest(Name op, const Tensor& x, int given_axis) {
 }  // namespace
 
 Tensor ops::scan(Op op, const Tensor& x, int axis) {
-  // A Scan runs along its axis in one thread. So if there are few rows and they are long, cut them
-  // into many short blocks.
-  constexpr int64_t block = 64, long_row = 1024, many_rows = 4096;
-  const Dim length = x.size(axis);
-  if (typical(length) <= long_row || typical(numel(x.shape())) / typical(length) >= many_rows)
-    return add_node(x.graph(), primitive::Scan{op, axis}, x.dtype(), x.shape(), {x});
-  const Scalar unit = identity(op, x.dtype());
-  const Dim blocks = ceil_div(length, block);
-  const Tensor rows = unflatten(shifted(x, axis, 0, blocks * block, unit), axis, {blocks, block});
-  const Tensor within = scan(op, rows, axis + 1);
-  const Tensor totals = scan(op, select(within, axis + 1, -1), axis);
-  const Tensor before = unsqueeze(shifted(totals, axis, 1, blocks, unit), axis + 1);
-  const Tensor whole = map(op, {broadcast(before, within.shape()), within});
-  return view(flatten(whole, axis, axis + 1), x.shape(), make_axes(x.shape()));
+  return add_node(x.graph(), primitive::Scan{op, axis}, x.dtype(), x.shape(), {x});
 }
 
 Tensor ops::scan_by_doubling(const Tensor& x, int axis, const Combiner& combine,

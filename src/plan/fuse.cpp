@@ -3,6 +3,7 @@
 #include <cmath>
 #include <set>
 
+#include "algebra/scans.hpp"
 #include "plan/region.hpp"
 
 namespace snell {
@@ -16,7 +17,7 @@ constexpr int lookahead = 8;
 
 struct Summary {
   int terms = 0;
-  int folds = 0;
+  int folds = 0;       ///< Scans count too.
   int arithmetic = 0;  ///< The total cost of its operations, without casts of loads.
   int costliest = 0;   ///< The cost of its most expensive operation.
   bool has_floats = false;
@@ -31,7 +32,7 @@ Summary summarise(const Kernel& kernel) {
     int atoms = 0;
     for (const Expr& e : t->index) for_each_atom(e, [&](const AtomPtr&) { atoms++; });
     summary.terms += 1 + atoms / 8;
-    summary.folds += t->kind == Kind::Fold;
+    summary.folds += t->kind == Kind::Fold || t->kind == Kind::Scan;
     summary.has_floats |= is_float(t->type);
     if (t->kind == Kind::Load) summary.loads[t->id]++;
     if (t->kind == Kind::Member || t->kind == Kind::Store)
@@ -46,17 +47,23 @@ Summary summarise(const Kernel& kernel) {
   return summary;
 }
 
-/// The consumer's terms, with the producer's value in place of every load of `param`.
+/// The consumer's terms, with the producer's value in place of every load of `param`. Null if
+/// no kernel could run the scans that they would have.
 Term inlined(const Region& consumer, int param, const Region& producer,
              const std::vector<int>& numbers) {
   const Term value = renumber_params(producer.store()->operands[0], numbers);
-  return rewrite(consumer.kernel->root, [&](const Term& t, Rewriter& self) {
+  bool possible = true;
+  const Term root = rewrite(consumer.kernel->root, [&](const Term& t, Rewriter& self) {
     // A half is loaded and then cast to f32. The producer computes in f32, so replace the cast too.
     const Term& read =
         is_map(t, Op::Cast) && t->operands[0]->type != value->type ? t->operands[0] : t;
     if (read->kind != Kind::Load || read->id != param) return self.descend(t);
-    return cast(t->type, substitute(value, renaming(producer.store(), self.descend(read)->index)));
+    const Term moved =
+        substitute_in_scans(value, renaming(producer.store(), self.descend(read)->index));
+    possible &= moved != nullptr;
+    return moved ? cast(t->type, moved) : t;
   });
+  return possible && can_run_scans(root) ? root : nullptr;
 }
 
 /// The region's distinct loads of tensor `t`.
@@ -328,7 +335,12 @@ class Fuser {
       if (summary(old).loads[old.param_of(t)] * summary(regions_.list.at(2 * t)).terms >
           4 * max_terms)
         return false;
+      // Two copies of a scan could differ in their last bits.
+      if (regions_.list.at(2 * t).store()->has_scans &&
+          (users_[t].size() > 1 || summary(old).loads[old.param_of(t)] > 1))
+        return false;
       const Region& grown = changes.emplace_back(user, compose(old, t)).second;
+      if (!grown.kernel) return false;
       const Summary& size = summary(grown);
       if (size.terms > max_terms || size.folds > max_folds || grown.tensors.size() > max_params)
         return false;
@@ -340,8 +352,8 @@ class Fuser {
     return true;
   }
 
-  /// The consumer with tensor `t` inlined. Memoised by the kernels' structure, so that a model's
-  /// repeated layers are composed only once.
+  /// The consumer with tensor `t` inlined, or no kernel if it cannot be. Memoised by the kernels'
+  /// structure, so that a model's repeated layers are composed only once.
   Region compose(const Region& consumer, int t) {
     const Region& producer = regions_.list.at(2 * t);
     const int param = consumer.param_of(t);
@@ -354,9 +366,10 @@ class Fuser {
     }
     Region& composed = composed_[key];
     if (!composed.kernel) {
-      composed =
-          make_region(inlined(consumer, param, producer, numbers), regions_.tensors, all.tensors,
-                      stricter(consumer.kernel->operands, producer.kernel->operands));
+      const Term root = inlined(consumer, param, producer, numbers);
+      if (!root) return {};
+      composed = make_region(root, regions_.tensors, all.tensors,
+                             stricter(consumer.kernel->operands, producer.kernel->operands));
     }
     return composed.on(all.tensors);
   }

@@ -101,7 +101,7 @@ class Joiner {
   bool is_plain(const Region& region) const {
     const int t = region.tensors[0];
     return !regions_.tensors[t].constant && !regions_.scattered[t] && !region.external &&
-           !is_copy(region) && region.store()->write == Write::Set;
+           !is_copy(region) && !region.store()->has_scans;
   }
 
   bool replaces_state(const Region& region) const {

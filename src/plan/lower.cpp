@@ -24,10 +24,6 @@ class Lowering {
         tensors_{id} {}
 
   Region main(std::optional<DType> operands) {
-    if (const auto* scan = node_.as<Scan>()) {
-      return finish(store(0, axes_, read(0, axes_), number(DType::Bool, 1), Write::Scan,
-                          axes_[scan->axis], fold_op(scan->op)));
-    }
     // Number the axes in their order in memory.
     const Order& order = orders_[tensors_[0]];
     std::map<int, Expr> renamed;
@@ -97,26 +93,27 @@ class Lowering {
   }
 
   Term value() {
-    return std::visit(Overloaded{
-                          [&](const Literal& p) { return literal(type_, p.value); },
-                          [&](const Iota& p) { return cast(type_, index_term(p.value)); },
-                          [&](const Map& p) { return lower_map(p.op); },
-                          [&](const View& p) { return lower_view(p); },
-                          [&](const Reduce& p) {
-                            const Expr axis =
-                                make_axis(static_cast<int>(axes_.size()), operand(0).shape[p.axis]);
-                            std::vector<Expr> index = axes_;
-                            index.insert(index.begin() + p.axis, axis);
-                            return fold(fold_op(p.op), axis, read(0, index));
-                          },
-                          [&](const Gather& p) {
-                            std::vector<Expr> index = axes_;
-                            index[p.axis] = clamped(read(1, axes_), operand(0).shape[p.axis]);
-                            return read(0, index);
-                          },
-                          [&](const auto&) { return read(0, axes_); },
-                      },
-                      node_.primitive);
+    return std::visit(
+        Overloaded{
+            [&](const Literal& p) { return literal(type_, p.value); },
+            [&](const Iota& p) { return cast(type_, index_term(p.value)); },
+            [&](const Map& p) { return lower_map(p.op); },
+            [&](const View& p) { return lower_view(p); },
+            [&](const Reduce& p) {
+              const Expr axis = make_axis(static_cast<int>(axes_.size()), operand(0).shape[p.axis]);
+              std::vector<Expr> index = axes_;
+              index.insert(index.begin() + p.axis, axis);
+              return fold(fold_op(p.op), axis, read(0, index));
+            },
+            [&](const Scan& p) { return scan(fold_op(p.op), axes_[p.axis], read(0, axes_)); },
+            [&](const Gather& p) {
+              std::vector<Expr> index = axes_;
+              index[p.axis] = clamped(read(1, axes_), operand(0).shape[p.axis]);
+              return read(0, index);
+            },
+            [&](const auto&) { return read(0, axes_); },
+        },
+        node_.primitive);
   }
 
   Region finish(const Term& result, std::optional<DType> operands = std::nullopt) {
@@ -159,7 +156,7 @@ Regions lower(const GraphData& graph) {
   const std::vector<bool> live = graph.live();
   std::vector<bool> fixed = regions.pinned;
   for (size_t id = 0; id < fixed.size(); id++)
-    fixed[id] = fixed[id] || graph.nodes[id].as<Scatter>() || graph.nodes[id].as<Scan>();
+    fixed[id] = fixed[id] || graph.nodes[id].as<Scatter>();
   const std::vector<std::optional<DType>> operands = operand_types(graph);
   const std::vector<Order> orders = choose_orders(graph, fixed);
   for (int id = 0; id < std::ssize(graph.nodes); id++) {
@@ -180,7 +177,7 @@ Regions lower(const GraphData& graph) {
     const Node& node = graph.nodes[id];
     regions.scattered.push_back(node.as<Scatter>());
     regions.is_state.push_back(node.as<State>());
-    if (node.as<Scatter>() || node.as<Scan>()) regions.pinned[id] = true;
+    if (node.as<Scatter>()) regions.pinned[id] = true;
     // A tensor that may be empty is stored if it is read at a clamped index. That read is safe only
     // from a buffer, which always has room for one element.
     const bool clamps = node.as<Gather>() || (node.as<View>() && !node.as<View>()->guards.empty());

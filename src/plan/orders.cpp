@@ -51,7 +51,7 @@ class Orders {
       const Order plain = natural(list[x].size());
       if (divisions(offset(*view, x, plain)) < divisions(offset(*view, x, list[x]))) ask(x, plain);
       whole = follow_strides(node, offset(*view, x, list[x]), order) && whole_[x];
-    } else if (node.as<Map>() || node.as<Detach>()) {
+    } else if (node.as<Map>() || node.as<Scan>() || node.as<Detach>()) {
       const auto x = std::ranges::find_if(node.operands, [&](int t) { return whole_[t]; });
       whole = x != node.operands.end();
       if (whole) order = list[*x];

@@ -148,8 +148,8 @@ class Placement {
     };
     const int t = order[at].tensors[store->id];
     const Param& own = regions_.tensors[t];
-    if (!is_scratch(t) || order[at].external || store->write != Write::Set ||
-        regions_.scattered[t] || copied_.contains(t) || typical_bytes(own) < large)
+    if (!is_scratch(t) || order[at].external || regions_.scattered[t] || copied_.contains(t) ||
+        typical_bytes(own) < large)
       return std::nullopt;
     for (const int read : order[at].reads()) {
       if (is_scratch(read) && regions_.tensors[read].type == own.type &&

@@ -61,7 +61,8 @@ bool reads_own_element(const Region& region, const Term& store, int param) {
   const Shape &shape = region.kernel->params[store->id].shape,
               &other = region.kernel->params[param].shape;
   const Expr place = flatten({store->index.begin(), store->index.end() - 1}, shape);
-  bool own = root->height == 0 && store->axes == root->axes && numel(other) == numel(shape);
+  bool own = root->height == 0 && !root->has_scans && store->axes == root->axes &&
+             numel(other) == numel(shape);
   walk(root, [&](const Term& t) {
     // A value is loaded once, so the other stores see it as it was before this one.
     if (t->kind == Kind::Load && t->id == param)

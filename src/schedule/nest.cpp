@@ -101,9 +101,18 @@ class Analysis {
       reuse = {visit(child), reuse.users | span, operand_};
     }
     nest_.has_dots |= is_map(term, Op::Dot);
+    if (term->kind == Kind::Scan) add_scan(term, span);
     add_work(span, term->kind == Kind::Map ? cost_of(term) : term->kind == Kind::Index ? 1 : 0);
     if (term->kind == Kind::Load || term->kind == Kind::Store) add_access(term, span);
     return span;
+  }
+
+  void add_scan(const Term& term, const Span& span) {
+    const int axis = id_of(term->index[0]);
+    const int words = term->op == Op::Mul && term->type == DType::F32 ? 2 : 1;
+    nest_.axes[axis].ordered = nest_.axes[axis].scanned = true;
+    nest_.scans.push_back({term, axis, span.tile & ~only(axis), words});
+    add_work(span, 2 * words);
   }
 
   double cost_of(const Term& map) const {

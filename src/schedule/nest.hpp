@@ -46,7 +46,8 @@ struct Nest {
     Expr extent;
     int64_t length = 0;  ///< How much of it is expected to run.
     bool folded = false;
-    bool ordered = false;  ///< Runs in one thread, in order.
+    bool ordered = false;  ///< One job takes its tiles in order.
+    bool scanned = false;  ///< It is ordered for a scan, so its tiles may be more than one element.
     Axes around = 0;       ///< What its fold depends on.
     Axes meets = 0;        ///< Those that some value varies with as well.
     Role role = Role::Free;
@@ -117,6 +118,15 @@ struct Nest {
     bool can_wait = false;
   };
 
+  struct Scan {
+    Term term;
+    int axis;
+    Axes rows;  ///< Its other axes.
+    /// The values in a total. A product of f32 has a second, for what rounding has lost.
+    int words;
+    Needs needs;
+  };
+
   /// A comparison that has one value throughout a fold's range, up to its end.
   struct Mask {
     int axis;
@@ -163,9 +173,10 @@ struct Nest {
   size_t first_temporary;
   bool is_last_stage;
   Term root;
-  std::vector<Needs> needs;     ///< By store.
-  std::vector<Axis> axes;       ///< The free ones first.
-  std::map<Hash, Fold> folds;   ///< By their closed terms.
+  std::vector<Needs> needs;    ///< By store.
+  std::vector<Axis> axes;      ///< The free ones first.
+  std::map<Hash, Fold> folds;  ///< By their closed terms.
+  std::vector<Scan> scans;
   std::vector<int> job_order;   ///< The free axes, slowest first.
   std::vector<int> lane_order;  ///< All axes, those that are most contiguous in memory first.
   std::unordered_map<Hash, Span> spans;

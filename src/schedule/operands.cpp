@@ -114,14 +114,16 @@ void add_operands(Nest& nest, const Term& term, Axes users) {
     // In a fold, what does not vary with the fold's axis stays in registers.
     const bool varies = (users & ~nest.free_axes()) == 0 ? axes != 0 : has(axes, last_axis(users));
     if (!varies) return false;
-    if (t->stateful || t->height > 0 || (axes == users && !is_load(t))) return t->kind == Kind::Map;
+    if (t->stateful || t->height > 0 || t->has_scans || (axes == users && !is_load(t)))
+      return t->kind == Kind::Map || t->kind == Kind::Scan;
     if (t->type != DType::Bool && any_part(t, is_load)) add_operand(nest, t, users);
     return false;
   });
 }
 
 void describe_operands(Nest& nest) {
-  const bool can_stream = nest.is_last_stage && !nest.instruction && mark_waiting_folds(nest);
+  const bool can_stream =
+      nest.is_last_stage && !nest.instruction && nest.scans.empty() && mark_waiting_folds(nest);
   for (const Nest::Access& access : nest.accesses) {
     const auto rows = can_stream ? find_rows(nest, access.term) : std::nullopt;
     if (!rows) continue;
@@ -137,6 +139,7 @@ void describe_operands(Nest& nest) {
   }
   if (nest.instruction) add_result(nest);
   for (const Term& store : nest.root->operands) nest.needs.push_back(needs_of(nest, store));
+  for (Nest::Scan& scan : nest.scans) scan.needs = needs_of(nest, scan.term);
   for (auto& [hash, fold] : nest.folds) {
     for (size_t k = 0; k < fold.members.size(); k++) {
       Nest::Member& member = fold.members[k];

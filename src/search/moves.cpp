@@ -35,7 +35,7 @@ bool is_open(const Nest& nest, const Target& target, const Schedule& schedule, i
              int Digits::*place) {
   using enum Nest::Role;
   const Nest::Axis& axis = nest.axes[id];
-  if (axis.ordered || axis.role == Single) return false;
+  if ((axis.scanned ? place == &Digits::serial : axis.ordered) || axis.role == Single) return false;
   if (place == &Digits::band) {
     return axis.role == Rows && nest.columns >= 0 &&
            nest.axes[nest.columns].extent.max() > schedule[nest.columns].tile();

@@ -42,9 +42,8 @@ void randomise_integers(Operand& operand, uint64_t seed, const Param& param) {
 }
 
 Operand::Use use_of_output(const Term& store, int64_t count, std::span<const int64_t> symbols) {
-  const bool once_each = store->write == Write::Scan ||
-                         (store->write == Write::Set && store->loaded.empty() &&
-                          store->index.back().constant() && is_number(store->operands[1], 1));
+  const bool once_each = store->write == Write::Set && store->loaded.empty() &&
+                         store->index.back().constant() && is_number(store->operands[1], 1);
   int64_t stores = 1;
   for (const Expr& axis : store->axes) stores *= evaluate(extent_of(axis), symbols);
   return once_each && stores >= count ? Operand::Use::Filled : Operand::Use::Updated;

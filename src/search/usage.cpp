@@ -100,6 +100,7 @@ class Counter {
       if (op.is_loop()) add_loop(op, times, loops);
       if (!threaded_ && (op.kind == Start || op.kind == Steps)) add_states_of_core(*op.fold, times);
       if (op.kind == Copy) add_copy(op.buffer, times);
+      if (op.kind == Carry) add_scan(*op.scan, times);
       if (op.kind == Barrier && !layout_.streams())
         usage.stalls += times * barrier_latency / target_.memory_latency;
       for (const size_t k : op.members) {
@@ -250,6 +251,22 @@ class Counter {
     const double shuffles = std::log2(schedule_.lanes(member.over)) + (waits ? 1 : 0);
     usage.instructions += count * (3 * shuffles + (warps > 1 ? 4 + 2 * warps : 0));
     if (threaded_) usage.requests += count * (shuffles + (warps > 1 ? warps : 0));
+  }
+
+  /// What a scan takes across lanes, warps and tiles. The nest's work counts the rest.
+  void add_scan(const Nest::Scan& scan, double times) {
+    const Digits& digits = schedule_[scan.axis];
+    const double rows = schedule_.points(scan.rows), levels = std::log2(digits.lanes);
+    const double runs = digits.lanes > 1 ? digits.registers : 1;
+    const double warps = digits.warps > 1 ? digits.warps : 0;
+    const double totals = runs * (levels + 1) + warps + 3;
+    usage.instructions += times * rows * totals * (scan.words > 1 ? 11 : 4);
+    usage.registers += threaded_ ? rows * (digits.points() + (runs + 2) * scan.words) : 2 * rows;
+    if (threaded_) usage.requests += times * rows * (runs * levels + warps) * scan.words;
+    // A core overlaps one tile with the next, except for the carried total.
+    constexpr double shuffle_steps = 7, carry_steps = 9;
+    const double in_tile = digits.points() / runs + shuffle_steps * levels + runs + warps;
+    usage.chain += times * operation_latency * (carry_steps + (threaded_ ? in_tile : 0));
   }
 
   void from_memory(const Nest::Access& access, double bytes) {

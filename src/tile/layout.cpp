@@ -32,7 +32,8 @@ const char* check_digits(const Nest::Axis& axis, const Digits& digits, const Tar
   for (const auto place : Digits::places) {
     if (digits.*place < 1 || digits.*place > max_digit) return "a digit is out of range";
   }
-  if (axis.ordered && digits != Digits()) return "an ordered axis is split";
+  if (axis.scanned ? digits.serial > 1 : axis.ordered && digits != Digits())
+    return "an ordered axis is split";
   if (axis.folded && digits.serial > 1) return "a fold's loop takes what the other digits leave";
   if (digits.band > 1 && axis.role != Role::Rows) return "only a product's rows have bands";
   if (target.lanes % digits.lanes != 0) return "the lanes do not divide a warp";
@@ -156,6 +157,12 @@ const char* place_in_shared_memory(const Nest& nest, const Schedule& schedule, c
                                        (waits ? layout.round : 1) * schedule.warps(member.over) *
                                        static_cast<double>(size_of(fold.loop.members[k]->type)));
     }
+  }
+  for (const Nest::Scan& scan : nest.scans) {
+    if (schedule[scan.axis].warps == 1) continue;
+    layout.scan_tables[&scan] =
+        reserve(schedule.product(scan.rows, &Digits::tile) * schedule[scan.axis].warps *
+                scan.words * static_cast<double>(size_of(scan.term->type)));
   }
   for (Layout::Buffer& buffer : layout.buffers) {
     if (buffer.mover == Layout::Mover::Stream) {

@@ -78,6 +78,7 @@ struct Layout {
   std::vector<int> buffer_numbers;  ///< By operand; -1 if it is direct.
   /// Where warps exchange a member's parts: a column of the tile's results from each of them.
   std::map<const Nest::Member*, int64_t> tables;
+  std::map<const Nest::Scan*, int64_t> scan_tables;  ///< The same for the warps' totals.
   std::map<int, int64_t> temporaries;  ///< By parameter: its place, if the schedule is hosted.
   int64_t shared_bytes = 0;
 

@@ -9,8 +9,8 @@ using enum TileOp::Kind;
 using Mover = Layout::Mover;
 
 constexpr Areas area_of_buffer(int number) { return Areas{1} << number; }
-/// Folds that share an area only cost each other a barrier.
-Areas area_of(const Nest::Fold& fold) { return Areas{1} << (32 + fold.axis % 32); }
+/// Of the tables along an axis. Those that share an area only cost each other a barrier.
+Areas area_of(int axis) { return Areas{1} << (32 + axis % 32); }
 
 std::vector<int64_t> levels_of(const Nest& nest, const Nest::Fold& fold, const Digits& digits,
                                const Target& target) {
@@ -108,7 +108,17 @@ class Lowering {
             [&](Block& body) { add_tiles(body, place + 1); });
   }
 
+  /// A scanned axis has the innermost loop, if it has one.
+  void add_scan(const Nest::Scan& scan, Block& block) {
+    const Areas table = layout_.scan_tables.contains(&scan) ? area_of(scan.axis) : 0;
+    const Areas reads = provide(scan.needs, block);
+    block.add({.kind = Scan, .scan = &scan, .reads = reads, .writes = table});
+    block.add(
+        {.kind = Carry, .count = block.loop.axis == scan.axis, .scan = &scan, .reads = table});
+  }
+
   void add_stores(Block& block) {
+    for (const Nest::Scan& scan : nest_.scans) add_scan(scan, block);
     for (size_t i = 0; i < nest_.needs.size(); i++) {
       const Areas reads = provide(nest_.needs[i], block);
       block.add({.kind = Store, .store = nest_.root->operands[i], .reads = reads});
@@ -303,7 +313,7 @@ class Lowering {
   /// Members are merged together, until one needs the result of another.
   void add_merges(const Nest::Fold& fold, Block& block) {
     TileOp in_warp{Merge, &fold};
-    TileOp across{.kind = Share, .fold = &fold, .writes = area_of(fold)};
+    TileOp across{.kind = Share, .fold = &fold, .writes = area_of(fold.axis)};
     const auto flush = [&] {
       if (!in_warp.members.empty()) block.add(in_warp);
       if (layout_.streams() && fold.can_wait) {

@@ -23,6 +23,7 @@ std::string line_of(const TileProgram& program, const TileOp& op) {
                                         "repair",       "fold",
                                         "contract",     "merge",
                                         "share",        "collect",
+                                        "scan",         "carry",
                                         "fetch",        "copy",
                                         "take",         "release",
                                         "barrier",      "wait",
@@ -34,6 +35,11 @@ std::string line_of(const TileProgram& program, const TileOp& op) {
     text += fmt::format(" {}{}:{}", info(member->op).name, k,
                         tile_of(program, member->type, op.fold->members[k].span.tile));
   }
+  if (op.scan) {
+    const Term& term = op.scan->term;
+    text += fmt::format(" {} {}:{}", program.nest.name(op.scan->axis), info(term->op).name,
+                        tile_of(program, term->type, axes_of(term)));
+  }
   if (op.buffer >= 0) text += " " + buffer_name(program, op.buffer);
   if (op.store) {
     text += fmt::format(" p{}:{}", op.store->id,
@@ -41,7 +47,8 @@ std::string line_of(const TileProgram& program, const TileOp& op) {
   }
   for_each_buffer(op.is_loop() ? 0 : op.reads,
                   [&](int number) { text += " ← " + buffer_name(program, number); });
-  if (op.count > 0) text += op.kind <= TileOp::Kind::Copy ? ", a step ahead" : ", all but the last";
+  if (op.count > 0 && !op.scan)
+    text += op.kind <= TileOp::Kind::Copy ? ", a step ahead" : ", all but the last";
   if (!op.levels.empty()) text += fmt::format(", in parts of {}", join(op.levels, " and "));
   return text + (op.peels ? ", the unmasked ones first" : "");
 }

@@ -33,6 +33,10 @@ struct TileOp {
     Share,     ///< merges the lanes' states, and writes each warp's to the tables
     Collect,   ///< merges the warps' states from the tables
 
+    // On `scan`.
+    Scan,   ///< scans each warp's part of a tile, and writes the warps' totals to the table
+    Carry,  ///< adds the totals of the earlier warps, and of the earlier tiles if `count` is 1
+
     // On `buffer`.
     Fetch,    ///< starts the loads of a Copy
     Copy,     ///< fills a slot, by its mover
@@ -42,7 +46,7 @@ struct TileOp {
     Barrier,  ///< waits for all the threads that compute
     Wait,     ///< waits until only `count` Contracts are still running
     Regroup,  ///< gives each thread one result of the round, in place of its tile
-    Store,    ///< runs `store`; for a scan, carries its total round the loop
+    Store,    ///< runs `store`
   };
 
   Kind kind;
@@ -51,6 +55,7 @@ struct TileOp {
   int buffer = -1;
   int count = 0;  ///< Steps ahead for a Fetch or a Copy; what may remain for a Release or a Wait.
   Term store;
+  const Nest::Scan* scan = nullptr;
   Areas reads = 0, writes = 0;  ///< For a loop, those of all its operations.
 
   int axis = -1;

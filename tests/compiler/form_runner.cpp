@@ -39,17 +39,15 @@ void run_store(const Term& store, const std::vector<Buffer>& params,
   std::vector<Expr> axes = store->axes;
   std::ranges::stable_partition(axes, [&](const Expr& axis) { return axis != ordered; });
   const Buffer& target = params[store->id];
-  Scalar last;
   for_each_point(evaluator, axes, [&] {
     if (!evaluator.value(store->operands[1]).bits) return;
     const int64_t place = evaluator.value(store->index[0]);
     ensure(place >= 0 && place < target.numel(), "a store is out of range");
-    if (store->write == Write::Add) last = read_element(target.dtype(), target.data(), place);
-    const Scalar pair[] = {last, evaluator.value(store->operands[0])};
-    const bool combines =
-        store->write == Write::Add || (store->write == Write::Scan && evaluator.value(ordered) > 0);
-    last = combines ? apply(store->op, store->type, store->type, pair) : pair[1];
-    write_element(target.dtype(), target.data(), place, last);
+    const Scalar pair[] = {read_element(target.dtype(), target.data(), place),
+                           evaluator.value(store->operands[0])};
+    write_element(
+        target.dtype(), target.data(), place,
+        store->write == Write::Set ? pair[1] : apply(store->op, store->type, store->type, pair));
   });
 }
 

@@ -73,6 +73,19 @@ void packed_halves(Builder& b) {
   b.output(matmul(y, b.constant({128, 32}, F16)));
 }
 
+void fused_scans(Builder& b) {
+  const Dim length = b.symbol(300);
+  const Tensor x = b.input({3, length}, BF16);
+  b.output(flip(cumsum(flip(x * b.input({3, length}, Bool), 1), 1), 1));
+  b.output(pad(cumsum(narrow(x, 1, 0, length - 1), 1), {1, 0}));
+  b.output(flip(cummax(b.input({70, 12}), 0).values, 0));
+}
+
+void long_scans(Builder& b) {
+  b.output(cumprod(b.input({2, 1024}) / 4096 + 1, 1));
+  b.output(flip(cumsum(flip(b.input({b.symbol(1100)}, I32), 0), 0), 0));
+}
+
 const std::map<std::string, void (*)(Builder&)>& builders() {
   static const std::map<std::string, void (*)(Builder&)> all = {
       {"quantised_mat_vec", quantised_mat_vec},
@@ -82,6 +95,8 @@ const std::map<std::string, void (*)(Builder&)>& builders() {
       {"causal_attention", causal_attention},
       {"norm_and_product", norm_and_product},
       {"long_rows", long_rows},
+      {"fused_scans", fused_scans},
+      {"long_scans", long_scans},
       {"packed_halves", packed_halves}};
   return all;
 }
