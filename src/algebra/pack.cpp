@@ -237,8 +237,9 @@ std::vector<Form> packed_forms(const Form& form, const Instruction* instruction,
   constexpr size_t most_choices_of_rows = 2;
   std::vector<Form> forms;
   const Term first = renumber(form.stages[0]);
-  if (std::ranges::any_of(first->operands,
-                          [](const Term& store) { return !store->index.back().constant(); }))
+  if (first->has_scans || std::ranges::any_of(first->operands, [](const Term& store) {
+        return !store->index.back().constant();
+      }))
     return forms;
   const auto add_packings = [&](const Term& stage, const Expr& rows) {
     const size_t before = forms.size();

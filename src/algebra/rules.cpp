@@ -104,6 +104,9 @@ std::span<const Rule> rule_table() {
       {"narrow", Prepared, may_narrow, narrow_operands, Last},
       {"window", EachForm, still_suits_matrix_unit, pack_overlapping_operands, Last},
       {"split-f32", EachForm, must_keep_f32, split_f32_operands, Last},
+
+      // Spread a serial axis over jobs.
+      {"split-scan", FirstForm, has_one_stage, split_scans, Last},
   };
   return table;
 }
