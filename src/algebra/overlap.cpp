@@ -90,19 +90,20 @@ class WindowPacker {
     std::erase(digits, planes->digit);
     digits.push_back(padded);
     Loop result(make_axis(first_id, numel(extents_of(digits))));
-    const size_t before = stages.size();
+    bool stores = false;
     for (const Term& old : members->operands) {
       std::vector<Term> factors = old->operands[0]->operands;
       for (Term& factor : factors) {
         const auto [condition, value] = as_masked(factor);
         const bool varies = condition && depends_on(condition, planes->digit);
         const Term copy = varies || !overlaps(factor) ? nullptr : stored(value, *planes, padded);
+        stores |= copy != nullptr;
         factor = copy ? with_mask(condition, copy) : with_padding(factor, planes->digit, padded);
       }
       result.members.push_back(
           without_digits(member(Op::Add, map(Op::Mul, factors)), result.axis, digits));
     }
-    return stages.size() > before ? std::optional(close(result)) : std::nullopt;
+    return stores ? std::optional(close(result)) : std::nullopt;
   }
 
   /// Whether the operand has more elements than the tensors that it reads.
@@ -153,13 +154,18 @@ class WindowPacker {
     const auto offset = [&](const Expr& a, const Expr& b) {
       return (a * planes.inner_extent + b) * extent_of(padded) + padded;
     };
-    const auto param = static_cast<int>(form_.params.size());
-    form_.params.push_back({type, {planes.outer_extent, planes.inner_extent, extent_of(padded)}});
     // The digit becomes the stage's last axis.
-    stages.push_back(
-        substitute(group({store(param, {offset(outer, inner)},
-                                type == DType::F32 ? rounded_to_tf32(element) : element)}),
-                   {{id_of(padded), make_axis(fresh + 2, extent_of(padded))}}));
+    const auto stage_for = [&](int param) {
+      return substitute(group({store(param, {offset(outer, inner)},
+                                     type == DType::F32 ? rounded_to_tf32(element) : element)}),
+                        {{id_of(padded), make_axis(fresh + 2, extent_of(padded))}});
+    };
+    const auto [entry, is_new] = stored_.try_emplace(stage_for(0)->hash, form_.params.size());
+    const int param = entry->second;
+    if (is_new) {
+      form_.params.push_back({type, {planes.outer_extent, planes.inner_extent, extent_of(padded)}});
+      stages.push_back(stage_for(param));
+    }
     const Term copy = load(param, type, {offset(planes.outer, planes.inner)});
     return type == DType::F32 ? truncated_to_tf32(copy) : cast(value->type, copy);
   }
@@ -198,6 +204,7 @@ class WindowPacker {
 
   Form& form_;
   const Instruction& instruction_;
+  std::map<Hash, int> stored_;
 };
 
 }  // namespace

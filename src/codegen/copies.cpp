@@ -11,24 +11,6 @@ namespace {
 /// The swizzle repeats after this many bytes.
 constexpr int swizzle_bytes = 8 * Rings::panel_bytes;
 
-/// The element that has to lie in this row of a tile, for a thread to hold runs of `digits.vector`.
-Expr element_in_row(const Expr& row, const Instruction::Side& side, const Digits& digits) {
-  const int span = side.lanes * side.vector;
-  const Expr lane = row / side.vector % side.lanes;
-  const Expr point = row / span * side.vector + row % side.vector;
-  return (point / digits.vector * side.lanes + lane) * digits.vector + point % digits.vector;
-}
-
-/// The index without the clamps that change nothing where the condition holds.
-Expr without_clamps(const Expr& index, const Term& condition) {
-  if (is_map(condition, Op::And))
-    return without_clamps(without_clamps(index, condition->operands[0]), condition->operands[1]);
-  if (!is_map(condition, Op::LessThan) || !is_number(condition->operands[0], -1) ||
-      condition->operands[1]->kind != Kind::Index)
-    return index;
-  return assuming_not_negative(index, condition->operands[1]->index[0]);
-}
-
 }  // namespace
 
 const Layout::Buffer* Emitter::buffer_for(const Term& term) const {
@@ -92,6 +74,11 @@ Value Emitter::read_buffer(const Buffer& buffer, const Point& point) {
 void Emitter::copy_by_threads(const TileOp& op, Scope* scope) {
   const Buffer& buffer = layout_.buffers[op.buffer];
   const Nest::Operand& operand = *buffer.operand;
+  if (buffer.is_result()) {
+    for_each_point(operand.axes, origin(),
+                   [&](const Point& point) { write_run(buffer, buffer.offset, point, scope); });
+    return;
+  }
   auto outside =
       std::tuple(tiling_, axes_, std::exchange(values_, {}), std::exchange(is_copying_, true));
   for (const int axis : target_.lanes_are_threads ? operand.order : std::vector<int>())
@@ -176,49 +163,6 @@ Values Emitter::corner(const Buffer& buffer, const Expr& along, const Expr& acro
   return values;
 }
 
-/// Each thread of the producers copies one unit in every sixteenth row of each panel.
-void Emitter::gather(const Buffer& buffer, Scope* scope) {
-  constexpr int units = Rings::panel_bytes / 16;
-  const Window& window = buffer.operand->window.value();
-  const int producers = layout_.producer_warps * target_.lanes, step = unit_of(buffer.type);
-  const Expr unit = code_.named(thread_ % units, units);
-  const Expr first_row = code_.named(thread_ % producers / units, producers / units);
-  // A masked unit is not read, so its address may be anything. The clamps are nested two deep.
-  Expr index = window.access->index[0];
-  for (int pass = 0; pass < 2 && window.condition; pass++)
-    index = without_clamps(index, window.condition);
-  for (int panel = 0; panel < buffer.slot_bytes / buffer.pitch; panel++) {
-    for (int row = 0; row < tiling_[buffer.across].tile(); row += producers / units) {
-      Value wanted = code_.integer(DType::Bool, 1);
-      std::map<int, Expr> at;
-      // Past a free axis's end anything will do, but a sum needs zeros.
-      const auto place = [&](int axis, const Expr& offset, int size) {
-        const Expr position = (axes_[axis].tile_start + offset) / size;
-        const Expr end = nest_.axes[axis].extent / size;
-        const auto exists = less(position, end);
-        if (exists && nest_.axes[axis].folded) wanted = code_.infix(wanted, "&", *exists);
-        at[axis] = size * code_.named(min(position, end - 1), end);
-      };
-      place(buffer.along, (panel * units + unit) * step, step);
-      const int across = buffer.across;
-      const bool is_reordered = buffer.is_matrix() && nest_.axes[across].is_gathered &&
-                                tiling_[across].vector != nest_.side(across).vector;
-      place(across,
-            is_reordered ? element_in_row(first_row + row, nest_.side(across), tiling_[across])
-                         : first_row + row,
-            1);
-      const auto position = [&](int axis) {
-        return at.contains(axis) ? at[axis] : axes_[axis].tile_start;
-      };
-      if (window.condition) wanted = code_.infix(wanted, "&", uniform(window.condition, position));
-      const Value from = code_.address(buffer.type, fmt::format("p{}", window.access->id),
-                                       uniform(index, position));
-      code_.statement(scope, fmt::format("c{}.put({}, {}, {}, {});", number_of(buffer), panel, row,
-                                         from.text, wanted.text));
-    }
-  }
-}
-
 void Emitter::copy_by_producers(const Buffer& buffer, Scope* scope) {
   const int number = number_of(buffer);
   if (buffer.mover == Layout::Mover::Engine) {
@@ -248,6 +192,30 @@ Expr Emitter::into_stream(const Term& load, const Point& point) {
   const Expr slot = code_.variable(slots_.at(0), layout_.shared_bytes / 16);
   return slot * (16 / rows.element_bytes) + copy->offset / rows.element_bytes -
          at_tile_start(rows.start);
+}
+
+/// The threads store the result's tile with the buffer's digits, which write whole sectors.
+void Emitter::store_from(const Buffer& buffer, Scope* scope) {
+  const Nest::Operand& result = *buffer.operand;
+  auto outside = std::tuple(tiling_, axes_, std::exchange(values_, {}));
+  slots_[number_of(buffer)] = code_.snapshot(scope, DType::I32, false, "0");
+  const Expr warp = thread_ / target_.lanes;
+  set_digits(buffer.along, buffer.copy[buffer.along], thread_, warp);
+  set_digits(buffer.across, buffer.copy[buffer.across], thread_ / buffer.copy[buffer.along].lanes,
+             warp / buffer.copy[buffer.along].warps);
+  // The memory system merges a warp's writes to one sector if they follow each other.
+  const bool runs_along = buffer.copy[buffer.along].warps <= buffer.copy[buffer.across].warps;
+  const int inner =
+      runs_along || buffer.copy[buffer.along].vector > 1 ? buffer.along : buffer.across;
+  std::vector<Point> all;
+  for_each_point(result.axes & ~only(inner), origin(), [&](const Point& outer) {
+    for_each_point(only(inner), outer, [&](const Point& point) { all.push_back(point); });
+  });
+  store_in_batches(result.term, all, scope, [&](const Point& point) {
+    values_[key(result.copied->hash, nest_.span(result.copied).tile, point)] =
+        read_buffer(buffer, point);
+  });
+  std::tie(tiling_, axes_, values_) = std::move(outside);
 }
 
 /// Each warp sends its rows out a panel at a time.

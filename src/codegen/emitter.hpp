@@ -99,6 +99,8 @@ class Emitter {
   std::string store_elements(const Value& address, const Values& values) const;
   bool is_uniform_in(const Run& run, const Term& condition, Point point);
   void store(const Term& access, const Point& point, Scope* scope);
+  void store_in_batches(const Term& access, const std::vector<Point>& points, Scope* scope,
+                        const std::function<void(const Point&)>& prepare);
   void store_all(const Term& access, Scope* scope);
   Value stored_value(const Term& access, const Point& point, Scope* scope);
 
@@ -168,10 +170,13 @@ class Emitter {
   void copy_by_threads(const TileOp& op, Scope* scope);
   void write_run(const Buffer& buffer, const Expr& slot_start, const Point& point, Scope* scope);
   Values corner(const Buffer& buffer, const Expr& along, const Expr& across);
-  void gather(const Buffer& buffer, Scope* scope);
   void copy_by_producers(const Buffer& buffer, Scope* scope);
   Expr into_stream(const Term& load, const Point& point);
   void send(const Buffer& buffer, Scope* scope);
+  void store_from(const Buffer& buffer, Scope* scope);
+
+  // gathers.cpp
+  void gather(const Buffer& buffer, Scope* scope);
 
   // products.cpp: matrix instructions.
   std::string sum_at(const Nest::Member& member, const Point& point) const;

@@ -133,18 +133,25 @@ Value Emitter::stored_value(const Term& access, const Point& point, Scope* scope
 
 void Emitter::store_all(const Term& access, Scope* scope) {
   for (const Layout::Buffer& buffer : layout_.buffers) {
-    if (same(buffer.operand->term, access)) return send(buffer, scope);
+    if (same(buffer.operand->term, access))
+      return buffer.is_ring() ? send(buffer, scope) : store_from(buffer, scope);
   }
-  // A load cannot pass a store, so values are made some way ahead of theirs.
-  constexpr size_t ahead = 32;
   std::vector<Point> all;
-  for_each_point(nest_.span(access).tile, Point(axes_.size()),
+  for_each_point(nest_.span(access).tile, origin(),
                  [&](const Point& point) { all.push_back(point); });
-  for (size_t i = 0; i < all.size(); i++) {
-    for (size_t k = i; nest_.instruction && i % ahead == 0 && k < std::min(i + ahead, all.size());
-         k++)
-      value(access->operands[0], all[k]);
-    store(access, all[i], scope);
+  store_in_batches(access, all, scope, [&](const Point& point) {
+    if (nest_.instruction) value(access->operands[0], point);
+  });
+}
+
+/// A load cannot pass a store, so each value is prepared some way ahead of its store.
+void Emitter::store_in_batches(const Term& access, const std::vector<Point>& points, Scope* scope,
+                               const std::function<void(const Point&)>& prepare) {
+  constexpr size_t batch = 32;
+  for (size_t i = 0; i < points.size(); i++) {
+    for (size_t k = i; i % batch == 0 && k < std::min(i + batch, points.size()); k++)
+      prepare(points[k]);
+    store(access, points[i], scope);
   }
 }
 

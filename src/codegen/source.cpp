@@ -70,7 +70,7 @@ std::string declare_ring(const Layout& layout, size_t number, const Target& targ
                        ring.slot_bytes, layout.row_copies.size(), std::max<int64_t>(in_flight, 2),
                        number, ring.offset, layout.warps);
   }
-  if (ring.operand->use == Nest::Operand::Use::Result)
+  if (ring.is_result())
     return fmt::format("  Outlet c{}(base + {} + warp * {}, thread);\n", number, ring.offset,
                        2 * ring.pitch);
   return fmt::format("  Ring<{}, {}, {}, {}, {}> c{}(base + {}, base + {}, thread, {});\n",

@@ -1,4 +1,5 @@
 // Activation functions.
+#include <cmath>
 #include <numbers>
 
 #include "ops/reals.hpp"
@@ -25,6 +26,13 @@ Tensor normal_tail(const Tensor& size, DType result) {
                                     3.937773e-5,
                                     -2.83491613e-6};
   return exp2(polynomial(size, is_half(result) ? coarse : fine));
+}
+
+/// log(1 + exp(−|x|)), which needs no logarithm: the exponential is at most 1.
+Tensor soft_part(const Tensor& x, DType result) {
+  const Tensor power = exp(-magnitude(x));
+  return power * approximate(power, 0, 1, {is_half(result) ? 6 : 10, 22},
+                             [](long double t) { return std::log1p(t) / t; });
 }
 
 Tensor ramp(const Tensor& x) {
@@ -71,14 +79,14 @@ Tensor elu(const Tensor& x, double alpha) {
 Tensor softplus(const Tensor& x, double beta, double threshold) {
   return on_reals(x, [&](const Tensor& real) {
     const Tensor scaled = real * beta;
-    const Tensor soft = log1p(exp(scaled)) / beta;
+    const Tensor soft = (maximum(scaled, 0) + soft_part(scaled, x.dtype())) / beta;
     return where(scaled > threshold, real, same_as(logaddexp(scaled, 0) / beta, soft));
   });
 }
 
 Tensor logsigmoid(const Tensor& x) {
-  return on_reals(x, [](const Tensor& real) {
-    return same_as(-logaddexp(-real, 0), minimum(real, 0) - log1p(exp(-magnitude(real))));
+  return on_reals(x, [&](const Tensor& real) {
+    return same_as(-logaddexp(-real, 0), minimum(real, 0) - soft_part(real, x.dtype()));
   });
 }
 

@@ -101,7 +101,7 @@ Tensor convolve(Name op, const Tensor& x, const Tensor& weight, const Tensor& bi
 
   // The products are [batch, places..., group, out, window].
   Shape shape = {x.size(0)};
-  Shape window;
+  Shape window, zeros_before(axes);
   for (int axis = 0; axis < axes; axis++) {
     const auto [stride, padding, dilation, extra] = sweep_of(op, options, axis, axes);
     const Dim reach = (window.emplace_back(weight.size(axis + 2)) - 1) * dilation;
@@ -110,9 +110,13 @@ Tensor convolve(Name op, const Tensor& x, const Tensor& weight, const Tensor& bi
                                        : (last + 2 * padding - reach) / stride;
     if (final_place.max() < 0) refuse("the window is larger than the padded input");
     shape.push_back(max(final_place + 1, 0));
-    // With a whole number of strides in the window, neighbouring outputs read the same inputs.
-    if (transposed && options.multiplies_zeros && dilation == 1)
-      window.back() = ceil_div(window.back(), stride) * stride;
+    if (!transposed || !options.multiplies_zeros || dilation > 1) continue;
+    // With a whole number of strides in the window, each run of `stride` outputs reads the same
+    // inputs. If there are zeros enough to put before the weights, those runs are aligned too.
+    const Dim whole = ceil_div(window.back(), stride) * stride;
+    const int64_t aligning = (stride - padding % stride) % stride;
+    if (at_most(aligning, whole - window.back())) zeros_before[axis] = aligning;
+    window.back() = whole;
   }
   // In the window, channels go last so that they can be read with vector loads, if their number is
   // a multiple of 8.
@@ -131,14 +135,14 @@ Tensor convolve(Name op, const Tensor& x, const Tensor& weight, const Tensor& bi
                                          : std::vector{group * out + target, source};
   for (int axis = 0; axis < axes; axis++) {
     const auto [stride, padding, dilation, extra] = sweep_of(op, options, axis, axes);
-    const Expr shift = taps[axis] * dilation - padding;
+    const Expr shift = taps[axis] * dilation - padding - zeros_before[axis];
     const Expr place = transposed ? (at[axis + 1] - shift) / stride : at[axis + 1] * stride + shift;
     const Expr aligned = transposed ? -((at[axis + 1] - shift) % stride) : 0;
     for (const Expr& guard : {place, x.size(axis + 2) - 1 - place, aligned}) {
       if (!at_most(0, guard)) windows.guards.push_back(guard);
     }
     windows.index.push_back(place);
-    weights.push_back(taps[axis]);
+    weights.push_back(taps[axis] - zeros_before[axis]);
   }
   const Tensor wide = widen(x);
   const Tensor products = add_node(x.graph(), windows, wide.dtype(), shape, {wide}) *

@@ -316,7 +316,21 @@ class Analysis {
         stride *= static_cast<double>(nest_.axes[panels.axis].length) / panels.width;
     }
     std::ranges::sort(access.strides);
+    if (term->kind == Kind::Store && term->loaded.empty()) sample_offsets(access);
     nest_.accesses.push_back(std::move(access));
+  }
+
+  void sample_offsets(Nest::Access& store) const {
+    constexpr int64_t tile = 256, most = 128;
+    store.offsets.resize(last_axis(store.span.tile) + 1);
+    for_each_axis(store.span.tile, [&](int axis) {
+      for (int64_t step = 0; step < std::min(nest_.axes[axis].length, most); step++) {
+        store.offsets[axis].push_back(evaluate(store.term->index[0], [&](const Atom& atom) {
+          if (atom.kind == Atom::Kind::Symbol) return offset_of(atom.a);
+          return nest_.axes[atom.id].length / 2 / tile * tile + (atom.id == axis ? step : 0);
+        }));
+      }
+    });
   }
 
   void order_axes() {

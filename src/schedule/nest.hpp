@@ -159,6 +159,9 @@ struct Nest {
     std::vector<std::pair<double, int>> strides;
     Axes contiguous = 0;
     int aligned = 1;  ///< How many elements along one of those axes can move as one word.
+    /// For a store, by axis: the offsets of some consecutive elements from the middle of the
+    /// tensor.
+    std::vector<std::vector<int64_t>> offsets;
   };
 
   /// Throws Error if the stage has more than `max_axes` axes.

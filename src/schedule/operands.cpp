@@ -69,23 +69,30 @@ bool mark_waiting_folds(Nest& nest) {
   return possible;
 }
 
-/// The first result as an operand, if it can leave through shared memory in panels.
+/// The first result as an operand, which may leave through shared memory.
 void add_result(Nest& nest) {
   const Term& store = nest.root->operands[0];
-  const bool is_plain = store->write == Write::Set && is_number(store->operands[1], 1);
-  const DType type = nest.params[store->id].type;
-  if (nest.columns < 0 || !is_plain || type != nest.instruction->operand || size_of(type) != 2)
+  const Term& value = store->operands[0];
+  if (nest.columns < 0 || store->write != Write::Set || axes_of(value) != axes_of(store) ||
+      !has(axes_of(value), nest.rows) || !has(axes_of(value), nest.columns) ||
+      store->operands[1]->height > 0 || !store->loaded.empty())
     return;
-  // Other results leave directly, so they have to be small.
-  for (const Term& other : std::span(nest.root->operands).subspan(1)) {
-    if (depends_on(other, nest.variable(nest.columns))) return;
-  }
+  Nest::Access& access = *std::ranges::find(nest.accesses, store, &Nest::Access::term);
+  access.operand = static_cast<int>(nest.operands.size());
+  Nest::Operand& result = nest.operands.emplace_back(
+      Nest::Operand{.term = store, .use = Use::Result, .axes = axes_of(store), .copied = value});
+  for (const auto& [stride, axis] : access.strides) result.order.push_back(axis);
+  std::ranges::stable_partition(result.order,
+                                [&](int x) { return x == nest.rows || x == nest.columns; });
+
+  // A copy engine takes it in panels of halves. Other results then have to be small.
+  const DType type = nest.params[store->id].type;
   const auto window = as_window(store, type, nest.variable(nest.columns), nest.variable(nest.rows));
-  if (!window || id_of(window->along) != nest.columns) return;
-  std::ranges::find(nest.accesses, store, &Nest::Access::term)->operand =
-      static_cast<int>(nest.operands.size());
-  nest.operands.push_back(
-      {.term = store, .use = Use::Result, .axes = axes_of(store), .window = window});
+  const auto is_large = [&](const Term& x) { return has(axes_of(x), nest.columns); };
+  if (window && id_of(window->along) == nest.columns && is_number(store->operands[1], 1) &&
+      type == nest.instruction->operand && size_of(type) == 2 &&
+      std::ranges::count_if(nest.root->operands, is_large) == 1)
+    result.window = window;
 }
 
 /// Both operands have the load among their accesses.

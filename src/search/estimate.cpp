@@ -150,7 +150,9 @@ double estimate(const Nest& nest, const Schedule& schedule, const Target& target
   const double unevenness = schedule.persistent && !nest.masks.empty() ? 1.1 : 1;
   // A stream starts during the launch before it, which hides a part of its own.
   const double hidden = program.layout.streams() ? target.launch_seconds / 4 : 0;
-  return std::max(clock.cycles() * unevenness * target.cycle_seconds - hidden, 0.0);
+  // The jobs mostly store at the same time, so little overlaps what that wastes.
+  const double wasted = clock.usage.wasted_bytes / target.bandwidth;
+  return std::max(clock.cycles() * unevenness * target.cycle_seconds + wasted - hidden, 0.0);
 }
 
 }  // namespace snell

@@ -102,8 +102,9 @@ void add_ring_moves(const Nest& nest, const Schedule& schedule, std::vector<Move
   for (int i = 0; i < std::ssize(nest.operands); i++) {
     const auto [way, slots] = schedule.operands[i];
     if (nest.operands[i].use == Nest::Operand::Use::Result) {
-      const bool direct = way == Way::Direct;
-      moves.push_back(staging_move(nest, i, direct ? Staging{Way::Ring, 2} : Staging(), direct));
+      for (const Staging other : {Staging(), {Way::Ring, 2}, {Way::Shared}}) {
+        if (other.way != way) moves.push_back(staging_move(nest, i, other, way == Way::Direct));
+      }
     } else if (way == Way::Ring && !(nest.operands[i].rows && schedule.persistent)) {
       has_rings = true;
       for (const int more : {1, 2, -1})
@@ -133,7 +134,11 @@ double descend(const Nest& nest, const Target& target, Schedule& schedule, bool 
   // The speed of threads that copy for themselves turns on their registers, which the estimate
   // knows only roughly. So a descent keeps to the start's staging, and leaves such a start only for
   // a clear gain.
-  const bool copies = std::ranges::count(schedule.operands, Way::Shared, &Staging::way) > 0;
+  bool copies = false;
+  for (size_t i = 0; i < nest.operands.size(); i++) {
+    copies |= schedule.operands[i].way == Way::Shared &&
+              nest.operands[i].use != Nest::Operand::Use::Result;
+  }
   const double enough = copies ? 0.92 : 0.998;
   while (std::ranges::find(visited, schedule) == visited.end()) {
     visited.push_back(schedule);

@@ -184,7 +184,7 @@ Schedule start_with_products(const Nest& nest, const Target& target, ProductShap
   if (nest.columns >= 0) set(nest.columns, &Digits::warps, shape.column_warps);
   for (size_t i = 0; i < nest.operands.size(); i++) {
     attempt(nest, target, schedule, [&](Schedule& next) {
-      if (nest.operands[i].use == Nest::Operand::Use::Result)
+      if (nest.operands[i].use == Nest::Operand::Use::Result && nest.operands[i].window)
         next.operands[i].way = Staging::Way::Ring;
       if (next.operands[i].way == Staging::Way::Ring) next.operands[i].slots = 2;
     });

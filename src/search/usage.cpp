@@ -48,12 +48,49 @@ int shared_cycles(int bytes, int lanes, const FirstByte& first_byte) {
   return lanes / group * std::ranges::max(turns);
 }
 
+/// How many times longer a GPU takes for a store than if each instruction wrote whole sectors of 32
+/// bytes. On an H200 a part of a sector takes 1.8 times as long as a whole one.
+template <class LaneStride>
+double cost_of_sectors(const Nest::Access& store, const Tiling& digits, int width, int lanes,
+                       const LaneStride& lane_stride) {
+  constexpr int64_t sector = 32, samples = 2;
+  constexpr double partial_cost = 1.8;
+  const auto element = static_cast<int64_t>(store.element_bytes);
+  double cost = 0, written = 0;
+  bool has_partial = false;
+  std::vector<int64_t> starts(lanes);
+  for (int64_t sample = 1; sample <= samples; sample++) {
+    std::ranges::fill(starts, store.offsets[last_axis(store.span.tile)][0]);
+    for_each_axis(store.span.tile, [&](int axis) {
+      const std::vector<int64_t>& offsets = store.offsets[axis];
+      const Digits& own = digits[axis];
+      const int stride = lane_stride(axis);
+      for (int lane = 0; lane < lanes; lane++) {
+        const int64_t place = (sample * own.lanes + lane / stride % own.lanes) * own.vector;
+        starts[lane] += offsets[place % std::ssize(offsets)] - offsets[0];
+      }
+    });
+    std::ranges::sort(starts);
+    const auto end = std::unique(starts.begin(), starts.end());
+    for (auto from = starts.begin(), to = from; from != end; from = to) {
+      while (to != end && *to * element / sector == *from * element / sector) ++to;
+      const int64_t bytes = (to - from) * width * element;
+      has_partial |= bytes < sector;
+      cost += bytes < sector ? partial_cost * sector : static_cast<double>(bytes);
+      written += static_cast<double>(bytes);
+    }
+  }
+  return std::max(cost / written, has_partial ? partial_cost : 1);
+}
+
 double touched_bytes(const Nest& nest, const Nest::Access& access, double granule) {
   const auto whole = [&](int axis) {
     return std::pair(static_cast<double>(nest.axes[axis].length), 1.0);
   };
+  // The strides of an axis that is divided show only its lowest digit. A store has no repeats.
+  const double least = access.term->kind == Kind::Store ? volume(access.term) * access.element_bytes : 0;
   return std::min(access.total_bytes,
-                  granule * blocks(access, access.element_bytes, granule, whole));
+                  std::max(least, granule * blocks(access, access.element_bytes, granule, whole)));
 }
 
 class Counter {
@@ -176,7 +213,7 @@ class Counter {
       const double filled = times * static_cast<double>(buffer.slot_bytes);
       usage.copied_bytes += filled;
       if (const Window& window = operand.window.value(); window.gathered)
-        usage.gathering += filled / Rings::panel_bytes * (window.condition ? 6 : 3);
+        usage.gathering += filled / Rings::panel_bytes * (window.condition ? 3.5 : 3);
     } else {
       add(buffer.copy, times, [&](int axis) { return buffer.thread_strides[axis]; });
     }
@@ -378,6 +415,14 @@ class Counter {
         for_job * again;
     const bool cached = !param.constant && access.total_bytes < target_.cache_bytes / 4;
     if (!cached) from_memory(access, touched);
+    if (threaded_ && !access.offsets.empty() && touched > nearest_cache_bytes * 8) {
+      const auto lane_stride = [&](int axis) {
+        return buffer ? buffer->thread_strides[axis] : layout_.strides[axis].lane;
+      };
+      usage.wasted_bytes += touched * (cost_of_sectors(access, digits, static_cast<int>(width),
+                                                       target_.lanes, lane_stride) -
+                                       1);
+    }
 
     // The loads of one loop are in flight together.
     if (!threaded_) return;

@@ -26,6 +26,7 @@ struct Usage {
 
   double unit_bytes = 0;  ///< The same, once for each unit.
   double memory_bytes = 0;
+  double wasted_bytes = 0;  ///< As many take as long as the stores lose by writing parts of sectors.
   double again_bytes = 0;  ///< That another access has read already.
 };
 Usage count_usage(const TileProgram& program, const Target& target);

@@ -38,6 +38,7 @@ std::vector<int> order_in(const Layout::Buffer& buffer, const Nest& nest, const 
     return {transposed ? operand.own : operand.depth, transposed ? operand.depth : operand.own};
   }
   std::vector<int> order = operand.order;
+  if (buffer.is_result()) return order;
   std::ranges::stable_sort(order, std::greater(), [&](int axis) {
     return std::tuple(tiling[axis].vector, tiling[axis].lanes, !nest.axes[axis].folded);
   });
@@ -88,6 +89,42 @@ const char* arrange_result(const Nest& nest, const Schedule& schedule, Layout& l
   return fits ? nullptr : "results leave in whole panels, two at a time";
 }
 
+/// The threads write a result's tile as they hold it, and read it back with their lanes along the
+/// runs that it has in memory. A run may be short and go on along the other axis.
+const char* spread_result(const Nest& nest, const Schedule& schedule, const Target& target,
+                          Layout& layout) {
+  Layout::Buffer& buffer = layout.buffers.back();
+  const Nest::Operand& result = *buffer.operand;
+  const Nest::Access& access = *std::ranges::find(nest.accesses, result.term, &Nest::Access::term);
+  const int first = result.order[0], second = result.order[1];
+  const std::vector<int64_t>& offsets = access.offsets[first];
+  int run = 1;
+  while (run < std::ssize(offsets) && offsets[run] == offsets[0] + run) run++;
+  const bool is_short = run > 1 && 2 * run < target.lanes && access.offsets[second].size() > 1 &&
+                        access.offsets[second][1] == offsets[0] + run;
+
+  buffer.type = nest.element_of(result.term);
+  buffer.copy.digits.assign(nest.axes.size(), {});
+  Digits &along = buffer.copy[first], &across = buffer.copy[second];
+  along.registers = static_cast<int>(schedule[first].tile());
+  across.registers = static_cast<int>(schedule[second].tile());
+  const auto take = [](Digits& digits, int Digits::*place, int most) {
+    digits.registers /= digits.*place = std::gcd(digits.registers, most);
+    return most / digits.*place;
+  };
+  const int warps_left = take(is_short ? across : along, &Digits::warps,
+                              take(is_short ? along : across, &Digits::warps, layout.warps));
+  take(along, &Digits::vector,
+       std::gcd(access.aligned, target.access_bytes / static_cast<int>(size_of(buffer.type))));
+  take(along, &Digits::lanes, is_short ? std::gcd(run / along.vector, target.lanes) : target.lanes);
+  if (take(across, &Digits::lanes, target.lanes / along.lanes) > 1 || warps_left > 1)
+    return "a result's tile cannot be spread over all the threads";
+  buffer.threads = layout.warps * target.lanes;
+  buffer.thread_strides.assign(nest.axes.size(), 1);
+  buffer.thread_strides[second] = along.lanes;
+  return arrange_tile(nest, schedule, target, buffer);
+}
+
 const char* add_buffer(const Nest& nest, const Schedule& schedule, const Target& target,
                        const Nest::Operand& operand, Staging staging, Layout& layout) {
   const int loop = last_axis(operand.axes & layout.looping_folds);
@@ -102,9 +139,13 @@ const char* add_buffer(const Nest& nest, const Schedule& schedule, const Target&
     layout.producer_warps = Rings::producer_warps;
     buffer.mover = operand.window->gathered ? Mover::Gather : Mover::Engine;
     buffer.type = nest.element_of(operand.window->access);
-    if (operand.use == Use::Result) return arrange_result(nest, schedule, layout);
+    if (buffer.is_result()) return arrange_result(nest, schedule, layout);
     if (loop < 0 && !schedule.persistent) buffer.slots = 1;
     return arrange_tile(nest, schedule, target, buffer);
+  }
+  if (buffer.is_result()) {
+    return staging == Staging{Way::Shared} ? spread_result(nest, schedule, target, layout)
+                                           : "the threads store a result from one slot";
   }
   if (!operand.copied) return "the threads cannot copy that operand";
   // A step ahead, the first tile is copied before the loop. So there has to be one.
@@ -199,8 +240,8 @@ const char* check_runs(const Nest& nest, const Schedule& schedule, const Layout&
            schedule[axis].vector != nest.side(axis).vector;
   };
   const bool breaks = std::ranges::any_of(layout.buffers, [&](const Layout::Buffer& buffer) {
-    return buffer.operand->use == Use::Result
-               ? is_reordered(nest.rows) || is_reordered(nest.columns)
+    return buffer.is_result()
+               ? buffer.is_ring() && (is_reordered(nest.rows) || is_reordered(nest.columns))
                : buffer.mover != Mover::Gather && is_reordered(buffer.operand->own);
   });
   return breaks ? "only a gather can give a thread longer runs than the instruction does" : nullptr;

@@ -37,12 +37,14 @@ struct Layout {
     bool swizzled = false;
     int pitch = 0;  ///< The bytes of a panel if it is swizzled, else of a row.
 
-    /// How the tile is spread over the threads that fill it. Its `lanes` count across warps.
+    /// How the tile is spread over the threads that fill it, with `lanes` that count across warps.
+    /// For a result, how it is spread over the threads that store it.
     Tiling copy;
     std::vector<int> thread_strides;  ///< By axis, of those lanes.
     int threads = 1;                  ///< That take part in the copy.
 
     bool is_ring() const { return mover != Mover::Threads; }
+    bool is_result() const { return operand->use == Nest::Operand::Use::Result; }
     bool is_matrix() const { return operand->products > 0; }
     /// A copy engine rounds f32 to TF32. What is wide and is not to be rounded, it moves as pairs
     /// of bytes.
@@ -96,7 +98,8 @@ struct Layout {
   bool streams() const { return !row_copies.empty(); }
   bool has_rings() const { return producer_warps > 0 && !streams(); }
   bool threads_copy() const {
-    return std::ranges::count(buffers, Mover::Threads, &Buffer::mover) > 0;
+    return std::ranges::any_of(buffers,
+                               [](const Buffer& x) { return !x.is_ring() && !x.is_result(); });
   }
   bool gathers() const { return std::ranges::count(buffers, Mover::Gather, &Buffer::mover) > 0; }
   /// Null if the operand is direct, or is -1.

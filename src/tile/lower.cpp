@@ -120,8 +120,16 @@ class Lowering {
   void add_stores(Block& block) {
     for (const Nest::Scan& scan : nest_.scans) add_scan(scan, block);
     for (size_t i = 0; i < nest_.needs.size(); i++) {
-      const Areas reads = provide(nest_.needs[i], block);
-      block.add({.kind = Store, .store = nest_.root->operands[i], .reads = reads});
+      const Term& store = nest_.root->operands[i];
+      Areas reads = provide(nest_.needs[i], block);
+      for (int number = 0; number < std::ssize(layout_.buffers); number++) {
+        const Layout::Buffer& buffer = layout_.buffers[number];
+        if (buffer.is_ring() || !same(buffer.operand->term, store)) continue;
+        block.add(
+            {.kind = Copy, .buffer = number, .reads = reads, .writes = area_of_buffer(number)});
+        reads = area_of_buffer(number);
+      }
+      block.add({.kind = Store, .store = store, .reads = reads});
     }
   }
 

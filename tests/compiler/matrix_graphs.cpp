@@ -246,6 +246,19 @@ void patches(MatrixBuilder& b) {
 }
 
 /// The channels are last in memory.
+void channels_first(MatrixBuilder& b, const Shape& image, const Shape& weight,
+                    const ConvolutionOptions& options) {
+  const Tensor x = b.half(image);
+  b.output(relu(convolution(x, b.half(weight), {}, options)));
+}
+
+/// The image is joined from two, and scaled by a factor for each of its planes.
+void computed_image(MatrixBuilder& b) {
+  const Tensor first = b.half({2, 5, 8, 9}), second = b.half({2, 7, 8, 9});
+  const Tensor x = relu(cat({first, second}, 1) * b.half({2, 12, 1, 1}));
+  b.output(conv2d(x, b.half({16, 12, 3, 3}), {}, {{1}, {1}}));
+}
+
 void convolved(MatrixBuilder& b, const Shape& image, const Shape& weight,
                const ConvolutionOptions& options) {
   const auto first = [&](const Shape& shape) { return permute(b.half(shape), {0, 3, 1, 2}); };
@@ -409,6 +422,29 @@ const std::map<std::string, void (*)(MatrixBuilder&)>& matrix_builders() {
        [](MatrixBuilder& b) {
          convolved(b, {1, 4, 5, 8}, {8, 3, 3, 16}, {{2}, {1}, {1}, true});
        }},
+      {"window_plain",
+       [](MatrixBuilder& b) {
+         channels_first(b, {2, 16, 9, 10}, {24, 16, 3, 3}, {});
+       }},
+      {"window_padded",
+       [](MatrixBuilder& b) {
+         channels_first(b, {b.symbol(3), 11, 8, 12}, {40, 11, 3, 2}, {{1, 2}, {1}, {2, 1}});
+       }},
+      {"window_grouped_volume",
+       [](MatrixBuilder& b) {
+         channels_first(b, {2, 10, 4, 5, 8}, {32, 5, 3, 2, 3}, {.padding = {1}, .groups = 2});
+       }},
+      {"window_transposed",
+       [](MatrixBuilder& b) {
+         channels_first(b, {2, 8, 7, 8}, {8, 10, 4, 3},
+                        {.stride = {2}, .padding = {1}, .transposed = true, .output_padding = {0, 1}, .multiplies_zeros = true});
+       }},
+      {"window_computed", computed_image},
+      {"parts_short", [](MatrixBuilder& b) { product(b, 70, 52, 40); }},
+      {"parts_in_blocks", [](MatrixBuilder& b) { product(b, 130, 384, 72); }},
+      {"parts_transposed", [](MatrixBuilder& b) { product(b, 72, 301, 40, true, false); }},
+      {"parts_symbolic", [](MatrixBuilder& b) { product(b, b.symbol(70), 4 * b.symbol(70), 24); }},
+      {"parts_epilogue", epilogue},
       {"sliding_product", sliding_product},
       {"copied_rows", [](MatrixBuilder& b) { scattered(b, false, false); }},
       {"overwritten_rows", [](MatrixBuilder& b) { scattered(b, true, false); }},
@@ -428,8 +464,14 @@ std::vector<std::string> matrix_graph_names() {
   return names;
 }
 
+std::string_view matrix_rule(const std::string& name) {
+  return name.starts_with("window") ? "window" : name.starts_with("parts") ? "split-f32" : "matrix";
+}
+
 RandomGraph matrix_graph(const std::string& name, snell::DType type, const snell::Device& device) {
-  snell::MatrixBuilder builder(device, type);
+  const bool is_split = matrix_rule(name) == "split-f32";
+  snell::MatrixBuilder builder(device, is_split ? snell::DType::F32 : type);
+  builder.result.tf32 &= !is_split;
   snell::matrix_builders().at(name)(builder);
   return builder.result;
 }

@@ -26,6 +26,14 @@ class Matrix : public ::testing::TestWithParam<std::tuple<std::string, std::stri
   /// Graphs draw differently from each other, and each takes the types in turn.
   const uint64_t seed = hash_text(name) % 1000 + std::get<2>(GetParam());
   const DType type = std::array{DType::BF16, DType::F16, DType::F32}[seed % 3];
+  const std::string_view rule = matrix_rule(name);
+
+  /// So that a persistent job has several tiles to do.
+  Target with_few_units(Target target) const {
+    target.units = 3;
+    target.allows_tf32 = rule != "split-f32";
+    return target;
+  }
 };
 
 auto cases(const std::vector<std::string>& kinds, uint64_t seeds) {
@@ -38,13 +46,6 @@ std::string case_name(const ::testing::TestParamInfo<Matrix::ParamType>& info) {
   return fmt::format("{}_{}_{}", name, kind, seed);
 }
 
-/// So that a persistent job has several tiles to do.
-Target with_few_units(Target target) {
-  target.units = 3;
-  target.allows_tf32 = true;
-  return target;
-}
-
 using MatrixRun = Matrix;
 INSTANTIATE_TEST_SUITE_P(Host, MatrixRun, cases({"host_cuda"}, 1), case_name);
 INSTANTIATE_TEST_SUITE_P(Real, MatrixRun, cases({"gpu", "ampere_gpu"}, 3), case_name);
@@ -55,14 +56,16 @@ TEST_P(MatrixRun, AgreesWithTheInterpreter) {
   for (const Device& device : devices) {
     const Target target = with_few_units(device.backend()->target());
     if (target.instructions.empty()) GTEST_SKIP() << device.name() << " has no matrix instructions";
+    if (rule == "split-f32" && !target.instruction_for(DType::F32))
+      GTEST_SKIP() << device.name() << " has no TF32 instructions";
     const RandomGraph random =
         matrix_graph(name, target.instruction_for(type) ? type : DType::F16, device);
-    RandomSchedules schedules(random.graph, target, seed, "matrix",
+    RandomSchedules schedules(random.graph, target, seed, rule,
                               seed % 2 == 0 ? Staged::ByChance : Staged::Anyhow);
     SCOPED_TRACE(schedules.str());
     if (!target.instruction_for(type) && !schedules.uses("matrix"))
       GTEST_SKIP() << "in f16 this graph has no matrix form";
-    ASSERT_TRUE(schedules.uses("matrix"));
+    ASSERT_TRUE(schedules.uses(rule));
     EXPECT_TRUE(schedules.uses("split") || !name.starts_with("split"));
     EXPECT_TRUE(schedules.parse_back());
     const Runner runner = schedules.runner(device, true);
@@ -76,7 +79,7 @@ TEST_P(MatrixRun, AgreesWithTheInterpreter) {
 using OnWarps = Matrix;
 INSTANTIATE_TEST_SUITE_P(
     Host, OnWarps,
-    ::testing::Combine(::testing::Values("product_tt", "unaligned", "causal_attention"),
+    ::testing::Combine(::testing::Values("product_tt", "unaligned", "causal_attention", "window_transposed", "parts_in_blocks"),
                        ::testing::Values("rings", "threads"), ::testing::ValuesIn(test_seeds(1))),
     case_name);
 
@@ -87,9 +90,9 @@ TEST_P(OnWarps, AgreesWithTheInterpreter) {
   target.instructions = describe_cuda(ampere).instructions;
   if (kind == "threads") target.rings = {};
   const RandomGraph random = matrix_graph(name, type, host_cuda());
-  RandomSchedules schedules(random.graph, target, seed, "matrix");
+  RandomSchedules schedules(random.graph, target, seed, rule);
   SCOPED_TRACE(schedules.str());
-  ASSERT_TRUE(schedules.uses("matrix"));
+  ASSERT_TRUE(schedules.uses(rule));
   EXPECT_TRUE(agrees(random, schedules.runner(host_cuda(), true), 3));
 }
 
@@ -100,8 +103,8 @@ TEST_P(MatrixSource, Builds) {
   CudaHardware hardware = h200();
   hardware.capability = kind == "sm_90" ? 90 : 80;
   const Target target = with_few_units(describe_cuda(hardware));
-  RandomSchedules schedules(matrix_graph(name, type, host_cuda()).graph, target, seed, "matrix");
-  ASSERT_TRUE(schedules.uses("matrix"));
+  RandomSchedules schedules(matrix_graph(name, type, host_cuda()).graph, target, seed, rule);
+  ASSERT_TRUE(schedules.uses(rule));
   std::vector<std::string> sources = schedules.sources();
   std::erase_if(sources,
                 [](const std::string& source) { return source.find("mma_") == std::string::npos; });

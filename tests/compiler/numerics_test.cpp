@@ -1,5 +1,7 @@
 // Data that is hard on sums: long, far from zero, constant, huge and tiny. Every form and schedule
 // has to stay near the interpreter, which works in f64.
+#include <cfloat>
+
 #include "host_cuda.hpp"
 #include "random_schedules.hpp"
 #include "runtime_support.hpp"
@@ -185,6 +187,30 @@ TEST_P(Rounding, AGatheredOperandOfTF32IsRounded) {
               testing::Each(testing::DoubleNear(nearly_next, 1e-4)));
   if (GetParam().backend()->target().instruction_for(DType::F16)) {
     EXPECT_THAT(program_.report().str(), testing::HasSubstr("matrix"));
+  }
+}
+
+TEST_P(Rounding, AConvolutionsOwnPermissionDecidesWhetherItIsRounded) {
+  const Tensor x = hard_.input({4, 64, 26, 26}, nearly_next - 0x1p-12, 0);
+  const Tensor weight = hard_.input({64, 64, 3, 3}, 1, 0);
+  EXPECT_THAT(run(conv2d(x, weight, {}, {.tf32 = false}) / (9 * 64), true),
+              testing::Each(testing::DoubleNear(nearly_next - 0x1p-12, 2e-5)));
+}
+
+/// Rows of an infinity, of the greatest f32, of subnormal numbers, and of ordinary ones.
+TEST_P(Rounding, F32ProductsOnMatrixInstructionsKeepTheirRangeAndAccuracy) {
+  const Tensor row = unsqueeze(arange(hard_.graph, 256), 1), place = arange(hard_.graph, 512);
+  const Tensor plain = hard_.input({256, 512}, 1.2345678, 0);
+  const Tensor x = where((row == 0) & (place == 3), INFINITY,
+                         where((row == 1) & (place == 3), FLT_MAX, where(row == 2, plain * 1e-39, plain)));
+  const std::vector<double> y = run(linear(x, hard_.input({256, 512}, 0.7654321, 0)));
+  const double sum = 512 * 1.2345678 * 0.7654321;
+  EXPECT_EQ(y[0], INFINITY);
+  EXPECT_NEAR(y[256] / (FLT_MAX * 0.7654321), 1, 1e-5);
+  EXPECT_NEAR(y[512] / (sum * 1e-39), 1, 2e-5);
+  EXPECT_NEAR(y.back() / sum, 1, 1e-5);
+  if (GetParam().backend()->target().instruction_for(DType::F32)) {
+    EXPECT_THAT(program_.report().str(), testing::HasSubstr("split-f32"));
   }
 }
 

@@ -186,13 +186,20 @@ static void vary_products(const Nest& nest, const Target& target, Schedule& sche
     const int whole = static_cast<int>(nest.axes[axis].length + 15) / 16 * 2;
     if (nest.axes[axis].role >= Nest::Role::Columns)
       set(axis, &Digits::registers, dice.pick({2, 3, 4, 6, 8, 8, 16, whole, whole}));
+    if (!nest.axes[axis].is_gathered) continue;
+    attempt([&, run = dice.pick({2, 4, 8})](Schedule& next) {
+      next[axis].registers = std::max(next[axis].points() / run, 1);
+      next[axis].vector = run;
+    });
   }
   for (size_t i = 0; i < nest.operands.size(); i++) {
     if (schedule.operands[i] != Staging())
       attempt([&](Schedule& next) { next.operands[i].slots = dice.pick({1, 2, 2, 3, 5}); });
     if (nest.operands[i].use != Nest::Operand::Use::Result || dice.chance(0.3)) continue;
     set(nest.columns, &Digits::registers, dice.pick({8, 8, 16, 24}));
-    attempt([&](Schedule& next) { next.operands[i] = {Staging::Way::Ring, 2}; });
+    attempt([&](Schedule& next) { next.operands[i] = {Staging::Way::Shared}; });
+    if (dice.chance(0.7))
+      attempt([&](Schedule& next) { next.operands[i] = {Staging::Way::Ring, 2}; });
   }
 }
 

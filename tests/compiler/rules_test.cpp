@@ -1,10 +1,13 @@
 // Every form that the rules derive means what the graph does.
+#include <gmock/gmock.h>
+
 #include <cmath>
 
 #include "algebra/rewrites.hpp"
 #include "form_runner.hpp"
 #include "random_graph.hpp"
 #include "rule_problem.hpp"
+#include "snell/convolution.hpp"
 
 using namespace snell;
 
@@ -140,6 +143,34 @@ TEST(Rules, ADividedFreeAxisBecomesTwo) {
                         return flatten(transpose(p.reals({size, groups}), 0, 1));
                       }});
   });
+}
+
+TEST(Rules, AStridedSumRunsOverItsResidueClass) {
+  fuzz("residue", 80, [](Problem& p) {
+    ConvolutionOptions options{.stride = {}, .padding = {}, .dilation = {}, .transposed = true,
+                               .output_padding = {}, .groups = p.dice.between(1, 2), .multiplies_zeros = true};
+    Shape image = {p.size(), 2 * options.groups}, window = {2 * options.groups, 2};
+    for (int axis = p.spelling(2); axis < 2; axis++) {
+      options.stride.push_back(p.dice.between(2, 4));
+      options.padding.push_back(p.dice.between(0, 2));
+      options.dilation.push_back(p.dice.pick({1, 1, 2, 3}));
+      options.output_padding.push_back(p.dice.between(0, 1));
+      image.push_back(p.size(4));
+      window.emplace_back(p.dice.between(1, 5));
+    }
+    const Tensor x = p.reals(image), weight = p.reals(window);
+    const Tensor y = convolution(x, weight, {}, options);
+    return p.dice.chance(0.5) ? y : y * p.reals(y.shape());
+  });
+}
+
+TEST(Rules, ATransposedConvolutionHasNoMoreAddendsThanTapsThatReachAnOutput) {
+  Graph graph;
+  graph.output("y", convolution(graph.input("x", {2, 3, 9, 9}), graph.input("w", {3, 5, 4, 6}), {},
+                                {.stride = {2, 3}, .padding = {1}, .transposed = true, .multiplies_zeros = true}));
+  const FormRunner runner(graph);
+  EXPECT_EQ(runner.passes(3 * 4 * 6), 0);
+  EXPECT_THAT(runner.str(0), testing::HasSubstr("in [0, 12)"));
 }
 
 TEST(Rules, IndependentFoldsShareALoop) {

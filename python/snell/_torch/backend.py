@@ -20,6 +20,7 @@ from snell._torch.lowering import Lowering
 from snell._torch.options import Options, parse_options
 from snell._torch.overlap import guard_overlaps
 from snell._torch.partition import Partition
+from snell._torch.precision import guard_convolution_precision, has_cudnn_convolution
 from snell._torch.saving import split_joint_graph
 from snell._torch.sizes import equate_lookalikes
 from snell._torch.tracing import tracing_for_snell
@@ -70,10 +71,11 @@ def _share_symbols(module: GraphModule) -> None:
 def compile_captured(module: GraphModule, inputs: Sequence[Any], options: Options) -> Any:
     """Compiles a graph as Dynamo captured it, and its gradient if that is needed."""
     _share_symbols(module)
-    changes_inputs = False
+    changes_inputs = follows_cudnn = False
 
     def compile_boxed(aten_module: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
-        nonlocal changes_inputs
+        nonlocal changes_inputs, follows_cudnn
+        follows_cudnn |= has_cudnn_convolution(aten_module)
         if (tracing := TracingContext.try_get()) and tracing.fw_metadata:
             changes_inputs |= any(each.mutates_data for each in tracing.fw_metadata.input_info)
         function = compile_aten(aten_module, options)
@@ -94,6 +96,8 @@ def compile_captured(module: GraphModule, inputs: Sequence[Any], options: Option
     )
     with tracing_for_snell():
         compiled = trace_and_compile(module, inputs)
+    if follows_cudnn:
+        guard_convolution_precision()
     return guard_overlaps(compiled, module, inputs) if changes_inputs else compiled
 
 

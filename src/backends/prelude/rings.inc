@@ -54,6 +54,13 @@ template <int Slots, int Panels, int Rows, int Bytes, bool Gathered> struct Ring
   }
 };
 
+// What thread `owner` of the eight that gather a row has. This one is thread `unit`.
+FUNCTION i32 from_unit(i32 x, i32 unit, i32 owner) { return shuffle_xor(x, unit ^ owner); }
+FUNCTION i64 from_unit(i64 x, i32 unit, i32 owner) {
+  const u32 low = shuffle_xor(u32(x), unit ^ owner);
+  return u64(shuffle_xor(u32(x >> 32), unit ^ owner)) << 32 | low;
+}
+
 // A warp's two panels of 16 rows. One is written while the other may still be on its way out.
 struct Outlet {
   u32 panels, lane, turn = 0;
