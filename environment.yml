@@ -10,7 +10,6 @@ dependencies:
   - ninja
   - pkg-config
   - cli11
-  - cpp-httplib=0.18.7
   - fmt
   - libcurl
   - libsqlite
@@ -21,7 +20,9 @@ dependencies:
   - pcre2
   - shaderc
   - xxhash
+  - zlib
   # For the tests.
+  - cpp-httplib
   - gmock
   - gtest
   - openmpi

@@ -33,21 +33,10 @@ snell_cmake_package(CLI11 libcli11-dev cli11)
 snell_cmake_package(SQLite3 libsqlite3-dev libsqlite)
 snell_cmake_package(CURL libcurl4-openssl-dev libcurl)
 snell_cmake_package(OpenSSL libssl-dev openssl)
+snell_cmake_package(ZLIB zlib1g-dev zlib)
 snell_pkg_config_package(xxhash libxxhash libxxhash-dev xxhash)
 snell_pkg_config_package(pcre2 libpcre2-8 libpcre2-dev pcre2)
 snell_pkg_config_package(utf8proc libutf8proc libutf8proc-dev libutf8proc)
-
-# conda-forge's cpp-httplib has a CMake package, and Debian's has a pkg-config file. The server
-# implements httplib::Stream, which has other methods in releases after 0.18.
-find_package(httplib 0.18 QUIET)
-if(NOT TARGET httplib::httplib)
-  snell_pkg_config_package(httplib cpp-httplib libcpp-httplib-dev cpp-httplib)
-  if(httplib_VERSION VERSION_GREATER_EQUAL 0.19)
-    message(FATAL_ERROR "cpp-httplib ${httplib_VERSION} is too new: build with SNELL_CONDA=1 ./dev")
-  elseif(httplib_FOUND)
-    add_library(httplib::httplib ALIAS PkgConfig::httplib)
-  endif()
-endif()
 
 # Optional. Only the headers are used: the loader is opened at run time.
 function(snell_check_vulkan result folder)
@@ -65,6 +54,14 @@ if(SNELL_BUILD_TESTS)
   find_package(GTest QUIET)
   snell_require("TARGET;GTest::gmock" "libgtest-dev libgmock-dev" "gtest gmock")
   include(GoogleTest)
+  # For the mock of the Hub. conda-forge has a CMake package for it, and Debian a pkg-config file.
+  find_package(httplib QUIET)
+  if(NOT TARGET httplib::httplib)
+    snell_pkg_config_package(httplib cpp-httplib libcpp-httplib-dev cpp-httplib)
+    if(httplib_FOUND)
+      add_library(httplib::httplib ALIAS PkgConfig::httplib)
+    endif()
+  endif()
 endif()
 
 if(missing_from_apt)

@@ -1,9 +1,12 @@
 # The command's servers. They have no public header, and are not installed.
 add_library(snell_serve STATIC
+  http/body.cpp
   http/connection.cpp
   http/dispatch.cpp
+  http/head.cpp
   http/metrics.cpp
   http/server.cpp
+  http/socket.cpp
   openai/choice.cpp
   openai/generator.cpp
   openai/json_text.cpp
@@ -15,7 +18,7 @@ add_library(snell_serve STATIC
 target_include_directories(snell_serve PUBLIC ${PROJECT_SOURCE_DIR}/libs)
 target_link_libraries(snell_serve
   PUBLIC snell::models
-  PRIVATE fmt::fmt httplib::httplib snell_json Threads::Threads)
+  PRIVATE fmt::fmt snell_json Threads::Threads ZLIB::ZLIB)
 snell_settings(snell_serve)
 # GCC 12 sees overlapping copies in std::string where there are none.
 target_compile_options(snell_serve PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)

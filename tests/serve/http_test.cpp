@@ -3,6 +3,7 @@
 
 #include <arpa/inet.h>
 #include <gmock/gmock.h>
+#include <zlib.h>
 
 #include <latch>
 #include <semaphore>
@@ -60,6 +61,9 @@ class Http : public testing::Test {
     server_->add(
         {"POST", "/echo/*", [](Request& in) { return text(in.captures[0] + in.body()); }, 8});
     server_->add({"GET", "/key/**", [](Request& in) { return text(in.captures[0] + in.key); }});
+    server_->add({"GET", "/query", [](Request& in) { return text(in.query("b")); }});
+    server_->add({"POST", "/size",
+                  [](Request& in) { return text(std::to_string(in.body().size())); }, 1 << 16});
     server_->add({"GET", "/wait", [this](Request& in) {
                     return Response{.stream = [this, &in](const Response::Write& write) {
                       entered_.release();
@@ -133,6 +137,56 @@ TEST_F(Http, WhatIsTooLargeOrTooSlowIsRefusedAndNothingInItRuns) {
   while (many.size() < 70000) many += "A: " + std::string(4000, 'a') + "\r\n";
   EXPECT_THAT(ask(get("/health", many)), StartsWith("HTTP/1.1 4"));
   EXPECT_THAT(ask("nonsense\r\n\r\n"), StartsWith("HTTP/1.1 400 "));
+}
+
+TEST_F(Http, ARequestThatCouldBeReadInTwoWaysIsRefusedAndEndsItsConnection) {
+  start();
+  const std::string chunks = "\r\n\r\n1\r\nb\r\n0\r\n\r\n";
+  const std::string chunked = "Transfer-Encoding: chunked";
+  for (const std::string& rest : std::vector<std::string>{
+           "Content-Length: 1\r\nContent-Length: 0\r\n\r\nb", "Content-Length: +1\r\n\r\nb",
+           "Content-Length : 1\r\n\r\nb", "A: a\nContent-Length: 1\r\n\r\nb",
+           "A: a\rContent-Length: 1\r\n\r\nb", "A: a\r\n Content-Length: 1\r\n\r\nb",
+           "Content-Length: 18446744073709551617\r\n\r\nb",
+           "Content-Length: 1\r\n" + chunked + chunks, chunked + ", gzip" + chunks,
+           chunked + "\r\n\r\n0x1\r\nb\r\n0\r\n\r\n", chunked + "\r\n\r\n1\r\nbb\r\n0\r\n\r\n",
+           chunked + "\r\n\r\n1;\nb\r\n0\r\n\r\n"}) {
+    EXPECT_THAT(ask("POST /echo/a HTTP/1.1\r\n" + rest + get("/key/inner")),
+                AllOf(StartsWith("HTTP/1.1 400 "), Not(HasSubstr("inner"))))
+        << rest;
+  }
+}
+
+TEST_F(Http, WhatClientsMayLegallySendIsUnderstood) {
+  start();
+  const std::string next = get("/query?a=1&b=x+y%26%&b=2");
+  EXPECT_THAT(ask("POST /echo/a+ HTTP/1.1\r\ntransfer-encoding:Chunked \r\nExpect: 100-continue\r\n"
+                  "\r\n2;note\r\nbc\r\n0\r\nTrailer: d\r\n\r\n\r\n" +
+                  next),
+              AllOf(StartsWith("HTTP/1.1 100 "), HasSubstr("<a+bc>"), HasSubstr("<x y&%>")));
+  EXPECT_THAT(ask("HEAD /key/a HTTP/1.1\r\n\r\n" + next),
+              HasSubstr("Content-Length: 3\r\n\r\nHTTP/1.1 200 "));
+}
+
+TEST_F(Http, ACompressedBodyIsLimitedByItsSizeAfterDecompression) {
+  start();
+  const auto send = [&](const std::string& encoding, const std::string& body) {
+    return ask("POST /size HTTP/1.1\r\nConnection: close\r\nContent-Encoding: " + encoding +
+               "\r\nContent-Length: " + std::to_string(body.size()) + "\r\n\r\n" + body);
+  };
+  const auto deflated = [](size_t count) {
+    const std::vector<Bytef> plain(count, 'a');
+    std::vector<Bytef> packed(compressBound(count));
+    uLongf size = packed.size();
+    compress(packed.data(), &size, plain.data(), count);
+    return std::string(reinterpret_cast<const char*>(packed.data()), size);
+  };
+  const std::string most = deflated(1 << 16);
+  EXPECT_THAT(send("deflate", most), HasSubstr("<65536>"));
+  EXPECT_THAT(send("deflate", deflated((1 << 16) + 1)), HasSubstr(" 413 "));
+  for (const std::string& damaged : {most.substr(0, most.size() - 1), most + "a", "a" + most})
+    EXPECT_THAT(send("deflate", damaged), HasSubstr(" 400 "));
+  EXPECT_THAT(send("br", most), HasSubstr(" 415 "));
 }
 
 TEST_F(Http, AFullQueueAnswers429UntilAClientLeaves) {

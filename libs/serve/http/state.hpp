@@ -57,7 +57,7 @@ class Dispatch {
   bool queued_ = false;
 };
 
-/// Answers the requests that arrive on `socket`, until either side has had enough.
-void serve_connection(HttpServer::State& server, int socket);
+/// Answers the requests that arrive on the socket `number`, until either side has had enough.
+void serve_connection(HttpServer::State& server, int number);
 
 }  // namespace snell::serve

@@ -1,0 +1,100 @@
+#include "serve/http/body.hpp"
+
+#include <fmt/core.h>
+#define ZLIB_CONST
+#include <zlib.h>
+
+#include "serve/http/http.hpp"
+
+namespace snell::serve {
+namespace {
+
+using Take = std::function<void(std::string_view)>;
+
+void require_sound(bool holds) {
+  if (!holds) throw HttpError(400, "the body is cut off or damaged");
+}
+
+void read_exactly(Socket& socket, size_t count, const Take& take) {
+  while (count > 0) {
+    const std::string_view piece = socket.read(count);
+    count -= piece.size();
+    take(piece);
+  }
+}
+
+/// The bytes as they were sent, without the chunks' own headers and the trailers.
+void read_framed(Socket& socket, const Head& head, const Take& take) {
+  if (!head.is_chunked) return read_exactly(socket, head.length, take);
+  const auto read_size = [&] {
+    const std::string line = socket.read_line();
+    const std::optional<size_t> size = parse_count(line.substr(0, line.find(';')), 16);
+    require_sound(size.has_value());
+    return size.value_or(0);
+  };
+  while (const size_t size = read_size()) {
+    read_exactly(socket, size, take);
+    require_sound(socket.read_line().empty());
+  }
+  while (!socket.read_line().empty()) continue;
+}
+
+/// Decompresses gzip or deflate, which zlib tells apart by their first bytes.
+class Inflater {
+ public:
+  Inflater() {
+    constexpr int detect_format = 32;
+    if (inflateInit2(&stream_, MAX_WBITS + detect_format) != Z_OK)
+      throw OutOfMemory("out of memory: there is none to decompress the body");
+  }
+  Inflater(const Inflater&) = delete;
+  ~Inflater() { inflateEnd(&stream_); }
+
+  void add(std::string_view piece, const Take& take) {
+    stream_.next_in = reinterpret_cast<const Bytef*>(piece.data());
+    stream_.avail_in = static_cast<uInt>(piece.size());
+    char block[16 << 10];
+    do {
+      stream_.next_out = reinterpret_cast<Bytef*>(block);
+      stream_.avail_out = sizeof block;
+      const int status = inflate(&stream_, Z_NO_FLUSH);
+      require_sound(status == Z_OK || status == Z_STREAM_END || status == Z_BUF_ERROR);
+      has_ended_ = status == Z_STREAM_END;
+      take({block, sizeof block - stream_.avail_out});
+    } while (stream_.avail_out == 0 && !has_ended_);
+    require_sound(stream_.avail_in == 0);
+  }
+  bool has_ended() const { return has_ended_; }
+
+ private:
+  z_stream stream_{};
+  bool has_ended_ = false;
+};
+
+}  // namespace
+
+void receive_body(Socket& socket, const Head& head, size_t limit, const Take& take) {
+  const std::string encoding = head.header("Content-Encoding");
+  const bool is_compressed = encoding == "gzip" || encoding == "deflate";
+  if (!is_compressed && !encoding.empty() && encoding != "identity")
+    throw HttpError(415, fmt::format("a body may be gzip or deflate, but not {}", encoding));
+  const auto require_within_limit = [&](size_t bytes) {
+    if (bytes > limit)
+      throw HttpError(413, fmt::format("the body is over the limit of {} bytes", limit));
+  };
+  require_within_limit(head.length);
+  if (head.lists("Expect", "100-continue") && !head.is_http_1_0)
+    socket.write("HTTP/1.1 100 Continue\r\n\r\n");
+  socket.allow(2 * limit + max_head_bytes);  // Room for the chunks' own headers.
+  size_t total = 0;
+  const Take counted = [&](std::string_view piece) {
+    require_within_limit(total += piece.size());
+    take(piece);
+  };
+  if (!is_compressed) return read_framed(socket, head, counted);
+  Inflater inflater;
+  read_framed(socket, head, [&](std::string_view piece) { inflater.add(piece, counted); });
+  require_sound(inflater.has_ended());
+}
+
+}  // namespace snell::serve
