@@ -7,6 +7,7 @@ from snell.aten import (  # noqa: F401 - They fill the table.
     indexing,
     layers,
     reductions,
+    transformer,
     views,
     windows,
 )
