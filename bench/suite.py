@@ -196,6 +196,14 @@ def run_suite(options: argparse.Namespace) -> int:
     return 1 if run.failed else 0
 
 
+def run_programs(arguments: list[str]) -> int:
+    """They have a script of their own, since the rest of the suite runs without PyTorch."""
+    if missing := [package for package in ("torch", "snell") if not find_spec(package)]:
+        print(f"bench: Python lacks {' and '.join(missing)}; run ./dev test first", file=sys.stderr)
+        return 2
+    os.execv(sys.executable, [sys.executable, str(ROOT / "bench/programs.py"), *arguments])
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     add = parser.add_argument
@@ -207,7 +215,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--out", type=Path, default=ROOT / "build/bench/results.json", metavar="FILE.json")
     add("--snell", default=str(ROOT / "build/snell"), metavar="PROGRAM")
     add("--compare", type=Path, nargs=2, metavar=("OLD.json", "NEW.json"))
+    add("--programs", metavar="PATH", help="instead, run programs in KernelBench's format")
     options = parser.parse_args()
+    if options.programs:
+        parser.error("write it as --programs PATH")
     if options.compare and len(sys.argv) > 4:
         parser.error("--compare takes no other argument")
     if options.repeats < 2:
@@ -224,6 +235,8 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def main() -> int:
+    if "--programs" in sys.argv:
+        return run_programs([word for word in sys.argv[1:] if word != "--programs"])
     options = parse_arguments()
     try:
         if not options.compare:
