@@ -49,6 +49,8 @@ struct PerplexityArguments {
 };
 
 struct ExplainArguments {
+  bool measure = false;
+  bool summary = false;
   bool source = false;
   bool metal = false;                  ///< The source, translated.
   std::optional<std::string> html;     ///< The file for a page.

@@ -237,6 +237,7 @@ void add_explain(CLI::App& app, Arguments& arguments) {
       app, "explain", "Show each kernel's rules, schedule and time", arguments);
   command.get_option("MODEL")->description(
       "A Hugging Face id, a folder, a GGUF file, a graph file or a compiled file");
+  command.add_flag("--measure", arguments.explain.measure, "Time every kernel, with no search");
   command.add_flag("--source", arguments.explain.source, "Show the generated code too");
   command.add_flag("--metal", arguments.explain.metal, "Show Vulkan's kernels as Metal source");
   command
@@ -249,7 +250,10 @@ void add_explain(CLI::App& app, Arguments& arguments) {
           "--cluster", [&](const std::string& file) { arguments.explain.cluster = file; },
           "Only plan the split, for the devices that this JSON file describes")
       ->type_name("FILE")
-      ->excludes("--device", "--html", "--memory", "--search");
+      ->excludes("--device", "--html", "--measure", "--memory", "--search");
+  command
+      .add_flag("--summary", arguments.explain.summary, "Show only the slowest kernels, in a table")
+      ->excludes("--cluster", "--html", "--json", "--metal", "--source");
   command.callback(
       [&] { explain(for_timing(arguments.model), arguments.explain, arguments.json); });
 }

@@ -102,10 +102,11 @@ ModelReport compile_model(BatchedModel& model, const ModelArguments& arguments, 
                            }));
 }
 
-ModelReport compile_model(LanguageModel& model, const ModelArguments& arguments, int64_t position) {
+ModelReport compile_model(LanguageModel& model, const ModelArguments& arguments, int64_t position,
+                          bool measure) {
   const std::chrono::duration<double> budget(arguments.search_seconds);
   const auto compile = [&](const auto& show) {
-    return model.compile(arguments.sampling, {budget, position, show});
+    return model.compile(arguments.sampling, {budget, position, show, measure});
   };
   return noting_stray_pins(arguments, with_progress(compile));
 }

@@ -14,7 +14,7 @@ BatchedModel load_batched_model(const ModelArguments& arguments, const BatchOpti
 
 /// Searches if the arguments ask for it. Ctrl-C ends the search, and then the process.
 ModelReport compile_model(LanguageModel& model, const ModelArguments& arguments,
-                          int64_t position = ModelSearch().position);
+                          int64_t position = ModelSearch().position, bool measure = false);
 ModelReport compile_model(BatchedModel& model, const ModelArguments& arguments,
                           int64_t position = ModelSearch().position);
 

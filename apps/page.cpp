@@ -292,6 +292,8 @@ class ProgramView {
     const auto fact = [&](std::string_view name, const std::string& html) {
       if (!html.empty()) facts += fmt::format("<dt>{}</dt><dd>{}</dd>\n", name, html);
     };
+    fact("ops", escaped(kernel.origin()));
+    fact("search", kernel.missed_by_search ? "it had no time for this kernel" : "");
     fact("time", fmt::format("{} {}, against {} for its bytes alone",
                              format_seconds(launch_seconds(kernel)), time_basis(kernel),
                              format_seconds(kernel.limit_seconds)));

@@ -39,6 +39,9 @@ std::string search_line(std::string_view program, const SearchProgress& search) 
 Json report_json(const Report& report, bool with_source) {
   std::vector<Json> kernels;
   for (const KernelReport& kernel : report.kernels) {
+    std::vector<Json> labels;
+    for (const auto& [op, module, line] : kernel.labels)
+      labels.push_back(Json::object({{"op", op}, {"module", module}, {"line", line}}));
     Json::Members members = {{"name", kernel.name},
                              {"count", kernel.count},
                              {"terms", kernel.terms},
@@ -53,17 +56,29 @@ Json report_json(const Report& report, bool with_source) {
                              {"operations", kernel.operations},
                              {"work_varies", kernel.work_varies},
                              {"feeds", kernel.feeds},
-                             {"tensors", kernel.tensors}};
+                             {"tensors", kernel.tensors},
+                             {"labels", labels},
+                             {"missed_by_search", kernel.missed_by_search}};
     if (with_source) members.emplace_back("source", kernel.source);
     kernels.push_back(Json::object(members));
   }
   return Json::object({{"kernels", kernels}, {"scratch_bytes", report.scratch_bytes}});
 }
 
-Explanation compile_to_explain(const ModelArguments& arguments) {
+Explanation measure_compiled_file(const ModelArguments& arguments) {
+  const Programs programs = CompiledFile::load(arguments.name, arguments.device, arguments.threads);
+  const Device device = programs.begin()->second.device();
+  Explanation explanation{arguments.name, device.name(), device.description()};
+  for (const auto& [name, program] : programs)
+    explanation.programs.emplace_back(name, program.measure());
+  return explanation;
+}
+
+Explanation compile_to_explain(const ModelArguments& arguments, bool measure) {
   if (is_snell_file(arguments.name, "compiled")) {
     require_one_rank(arguments, "a compiled file");
     if (arguments.search_seconds > 0) throw UsageError("a compiled file cannot be searched");
+    if (measure) return measure_compiled_file(arguments);
     const CompiledFile file = CompiledFile::inspect(arguments.name);
     return {arguments.name,
             file.instruction_set,
@@ -75,10 +90,10 @@ Explanation compile_to_explain(const ModelArguments& arguments) {
     return {arguments.name,
             program.device().name(),
             program.device().description(),
-            {{"graph", program.report()}}};
+            {{"graph", measure ? program.measure() : program.report()}}};
   }
   LanguageModel model = load_model(arguments);
-  const auto [decode, prefill] = compile_model(model, arguments);
+  const auto [decode, prefill] = compile_model(model, arguments, ModelSearch().position, measure);
   return {arguments.name,
           model.device().name(),
           model.device().description(),
@@ -112,7 +127,7 @@ void explain(const ModelArguments& given, const ExplainArguments& arguments, boo
   if (arguments.html) check_output_path(*arguments.html, model.name);
   if (arguments.metal && !model.device.starts_with("vulkan"))
     throw UsageError("--metal needs --device vulkan");
-  Explanation explanation = compile_to_explain(model);
+  Explanation explanation = compile_to_explain(model, arguments.measure);
   if (arguments.metal) translate_to_metal(explanation, Device(model.device));
   const bool with_source = arguments.source || arguments.metal;
   if (arguments.html && distributed::World().rank() == 0) write_page(*arguments.html, explanation);
@@ -129,13 +144,14 @@ void explain(const ModelArguments& given, const ExplainArguments& arguments, boo
   for (const auto& [name, report] : explanation.programs) {
     if (explanation.programs.size() > 1)
       text += fmt::format("{}== {} ==\n", text.empty() ? "" : "\n", name);
-    text += report.str(with_source);
+    text += arguments.summary ? report.summary() : report.str(with_source);
+    if (arguments.summary) continue;
     for (const KernelReport& kernel : report.kernels) {
       if (!kernel.tiles.empty())
         text += fmt::format("\ntiles of kernel {}\n{}", kernel.name, kernel.tiles);
     }
   }
-  text += schedule_legend;
+  if (!arguments.summary) text += schedule_legend;
   print_result(shards ? text + "\n" + splits_text(*shards) : text);
 }
 

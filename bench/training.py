@@ -163,7 +163,7 @@ def gpt2(arguments: argparse.Namespace) -> list[Measurement]:
             step = steps[runner] = module_step(model, batch, **backend)
             losses[runner] = [step().item() for _ in range(4)]
             firsts[runner] = time.perf_counter() - start
-            reports[runner] = [each for r in snell.reports()[known:] for each in r._programs]
+            reports[runner] = [each.report for r in snell.reports()[known:] for each in r._parts]
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats()
                 step()

@@ -35,6 +35,14 @@ class Tensor {
   int node_ = -1;
 };
 
+/// Where in the user's program some work comes from. Any part may be empty.
+struct Label {
+  std::string op;      ///< Such as "linear".
+  std::string module;  ///< Such as "layers.0.mlp".
+  std::string line;    ///< Such as "model.py:31".
+  auto operator<=>(const Label&) const = default;
+};
+
 /// A shared handle: copies refer to the same graph. Build a graph on one thread at a time.
 class Graph {
  public:
@@ -60,6 +68,10 @@ class Graph {
   /// Makes a run fail with `message` unless every element of `condition`, a tensor of bools, is
   /// true. If several checks fail, the run reports the one that was computed first.
   void require(const Tensor& condition, const std::string& message);
+
+  /// Gives the ops that are added from now on this label, by which a report names the kernels that
+  /// compute them. Returns the label that it replaces. Labels never change what is compiled.
+  Label label(const Label& label);
 
   /// The primitives, one to a line.
   std::string str() const;

@@ -107,6 +107,8 @@ struct ModelSearch {
   int64_t position = 256;                   ///< How full the KV cache is while timing.
   /// `program` is "decode" or "prefill". Returning false ends the search of both.
   std::function<bool(std::string_view program, const SearchProgress&)> on_progress;
+  /// Whether LanguageModel then times every kernel for the report, which empties its KV cache.
+  bool measure = false;
 };
 
 struct ModelReport {

@@ -63,7 +63,7 @@ struct KernelReport {
   std::vector<std::string> rules;  ///< The rewrites that led to it.
   std::string schedule;
   double estimated_seconds = 0;
-  std::optional<double> measured_seconds;  ///< Known once it has been searched.
+  std::optional<double> measured_seconds;  ///< Known after a search, or `Program::measure`.
   std::optional<double> deviation;  ///< Its relative error against the unoptimised terms in f64.
   double limit_seconds = 0;         ///< Its bytes over the device's bandwidth.
   double bytes = 0;                 ///< What one launch reads and writes, each byte counted once.
@@ -74,7 +74,15 @@ struct KernelReport {
   std::vector<size_t> feeds;  ///< The kernels that read what it writes, by place in the list.
   std::vector<std::string> tensors;  ///< The inputs, outputs and state that it uses, by name.
   std::string source;
-  std::string tiles;  ///< Its stages in the tile IR. A file does not keep it.
+  std::string tiles;          ///< Its stages in the tile IR. A file does not keep it.
+  std::vector<Label> labels;  ///< Those of the ops that its launches compute, each once.
+  /// Whether this compilation's search ended before it had timed a second candidate for it.
+  bool missed_by_search = false;
+
+  /// The time of all its launches in one run: as measured, or else as estimated.
+  double total_seconds() const { return count * measured_seconds.value_or(estimated_seconds); }
+  /// Its labels in one line, shortened.
+  std::string origin() const;
 };
 
 struct Report {
@@ -86,7 +94,9 @@ struct Report {
   double bandwidth = 0, plain_rate = 0, product_rate = 0;
   size_t scratch_bytes = 0;  ///< The arena of intermediates, at the symbols' typical sizes.
   SearchProgress search;     ///< How this compilation's search ended.
-  /// A readable account, with each kernel's source if asked.
+  /// Where a run's time goes: a table of the `most` slowest kernels, and what a search left out.
+  std::string summary(size_t most = 20) const;
+  /// An account of each kernel, with its source if asked, and then the summary.
   std::string str(bool with_source = false) const;
 };
 
@@ -144,6 +154,10 @@ class Program {
   /// is updated by each run, and the results are dropped.
   double time(const std::vector<Buffers>& inputs) const;
   const Report& report() const;
+  /// The report with every kernel's time as measured now, in the order of a run. Inputs that
+  /// `examples` lacks are zeros, at the symbols' typical sizes. The state and the updated inputs
+  /// are put back afterwards, so no other run may be under way.
+  Report measure(const Buffers& examples = {}) const;
   Device device() const;
   /// False for one that was neither compiled nor loaded.
   explicit operator bool() const { return data_ != nullptr; }

@@ -29,6 +29,44 @@ double greatest_finite(DType type) {
   return type == F16 ? 0x1.ffcp15 : type == BF16 ? 0x1.fep127 : FLT_MAX;
 }
 
+/// For reports, in the order of Part.
+constexpr std::array part_labels = {"embedding",
+                                    "positions",
+                                    "attention_norm",
+                                    "query_key_value",
+                                    "query",
+                                    "key",
+                                    "value",
+                                    "query_norm",
+                                    "key_norm",
+                                    "attention_output",
+                                    "after_attention_norm",
+                                    "mlp_norm",
+                                    "gate_up",
+                                    "gate",
+                                    "up",
+                                    "down",
+                                    "router",
+                                    "expert_gate",
+                                    "expert_up",
+                                    "expert_down",
+                                    "after_mlp_norm",
+                                    "final_norm",
+                                    "head"};
+static_assert(part_labels.size() == static_cast<size_t>(Head) + 1);
+
+/// Labels the ops that are added to a graph while it lives.
+class Labelling {
+ public:
+  Labelling(const Graph& graph, const Label& label) : graph_(graph), outer_(graph_.label(label)) {}
+  Labelling(const Labelling&) = delete;
+  ~Labelling() { graph_.label(outer_); }
+
+ private:
+  Graph graph_;
+  Label outer_;
+};
+
 /// Everything between two products is f32, whatever the type of the weights.
 class Decoder {
  public:
@@ -60,6 +98,7 @@ class Decoder {
     for (; layer_ < std::ssize(config_.layers); layer_++) x = block()(x, context());
     layer_ = 0;
     x = norm(x, FinalNorm);
+    const Labelling head = labelling("linear", Head);
     return soft_cap(has(Head) ? project(x, Head) : product(x, matrix(Embedding)),
                     config_.logit_cap);
   }
@@ -75,6 +114,12 @@ class Decoder {
   const Parameters& parameters(Part part) const { return weights_.at({layer_, part}); }
   const LayerConfig& layer() const { return config_.layers[layer_]; }
   DType model_type() const { return memory_.cache[0].keys.dtype(); }
+
+  Labelling labelling(const char* op, Part part) const {
+    const char* name = part_labels[static_cast<size_t>(part)];
+    const bool is_in_layer = part > Positions && part < FinalNorm;
+    return {graph_, {op, is_in_layer ? fmt::format("layers.{}.{}", layer_, name) : name}};
+  }
 
   bool is_batch() const { return paging_ && paging_->tables.size(0) != 1; }
 
@@ -92,12 +137,14 @@ class Decoder {
   Tensor matrix(Part part) { return parameters(part).matrix->matrix(graph_, model_type()); }
 
   Tensor project(const Tensor& x, Part part) {
+    const Labelling own = labelling("linear", part);
     const Tensor y = with_bias(product(x, matrix(part)), part);
     const std::optional<Lora>& lora = parameters(part).lora;
     return lora ? y + product(product(x, graph_.constant(lora->a)), graph_.constant(lora->b)) : y;
   }
 
   Tensor look_up(const Tensor& ids, Part part) {
+    const Labelling own = labelling("embedding", part);
     const Tensor rows = parameters(part).matrix->rows(ids);
     const std::optional<Lora>& lora = parameters(part).lora;
     if (!lora) return rows;
@@ -108,6 +155,7 @@ class Decoder {
   /// Along the last axis, if the model has this norm.
   Tensor norm(const Tensor& x, Part part) {
     if (!has(part)) return x;
+    const Labelling own = labelling("norm", part);
     Tensor gain = to(graph_.constant(*parameters(part).gain), F32);
     if (config_.storage.norms_lack_one) gain = gain + 1;
     const double epsilon = config_.norm_epsilon;
@@ -157,6 +205,7 @@ class Decoder {
     const Routing routing(project(x, Router), config_.experts);
     const auto chosen = [&](Part part) {
       return nn::Linear::custom([&, part](const Tensor& blocks) {
+        const Labelling own = labelling("linear", part);
         const Weight& all = *parameters(part).matrix;
         return product(blocks,
                        all.matrices(routing.experts(), config_.experts.count, model_type()));
@@ -242,6 +291,7 @@ class Decoder {
 
   /// Unlike scaled_dot_product_attention, it multiplies in the cache's type and may cap the scores.
   Tensor attend(const Tensor& heads, const nn::KeysValues& cached) const {
+    const Labelling own(graph_, {"attention", fmt::format("layers.{}", layer_)});
     const auto& [keys, values] = cached;
     const Tensor queries =
         unflatten(heads, 0, {config_.kv_heads, config_.heads / config_.kv_heads});

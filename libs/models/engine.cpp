@@ -202,6 +202,15 @@ ModelReport Engine::report(int64_t position) {
   return {fitting(decodes(), position + 1).second.report(), prefills_.rbegin()->second.report()};
 }
 
+ModelReport Engine::measure(int64_t position) {
+  cached_.clear();
+  const auto& [reach, decode] = fitting(decodes(), position + 1);
+  store(position_, static_cast<int32_t>(std::clamp<int64_t>(position, 0, reach - 1)));
+  Report of_decode = decode.measure();
+  store(position_, int32_t{0});
+  return {std::move(of_decode), prefills_.rbegin()->second.measure()};
+}
+
 ModelReport Engine::search(const ModelSearch& search) {
   constexpr double decode_share = 0.7;  // most of a conversation's time goes there
   constexpr double main_share = 0.75;   // the other program of a pair has much in common with it

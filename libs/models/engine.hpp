@@ -39,6 +39,8 @@ class Engine {
   void compile(bool decoding = true);
   /// On the longest prefill, and on the decode for `position`. They must have been compiled.
   ModelReport report(int64_t position);
+  /// The same, with every kernel timed. Empties the KV cache.
+  ModelReport measure(int64_t position);
   /// Compiles the programs anew, searching. Empties the KV cache.
   ModelReport search(const ModelSearch& search);
 

@@ -134,9 +134,12 @@ ModelReport LanguageModel::compile(const SamplingOptions& sampling, const ModelS
   Engine& engine = parts_->engine;
   const AnswerRules rules(engine.config(), /*prompt_tokens=*/1, std::nullopt);
   engine.set_sampling(resolve_sampling(sampling, engine.config()), rules, /*seed=*/0);
-  if (search.budget.count() > 0) return engine.search(search);
+  if (search.budget.count() > 0) {
+    ModelReport searched = engine.search(search);
+    if (!search.measure) return searched;
+  }
   engine.compile();
-  return engine.report(search.position);
+  return search.measure ? engine.measure(search.position) : engine.report(search.position);
 }
 
 void LanguageModel::choose_split() { parts_->engine.choose_split(); }

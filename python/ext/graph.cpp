@@ -40,6 +40,15 @@ void bind_dim(nb::module_& module) {
 void bind_graph(nb::module_& module) {
   bind_dim(module);
   nb::class_<Tensor> tensor(module, "Tensor", "A value in a graph. It holds no data.");
+  nb::class_<Label>(module, "Label", "Where in the user's program some work comes from.")
+      .def(nb::init<std::string, std::string, std::string>(), "op"_a = "", "module"_a = "",
+           "line"_a = "")
+      .def_ro("op", &Label::op)
+      .def_ro("module", &Label::module)
+      .def_ro("line", &Label::line)
+      .def("__repr__", [](const Label& self) {
+        return nb::str("Label({!r}, {!r}, {!r})").format(self.op, self.module, self.line);
+      });
   nb::class_<Graph>(module, "Graph", "A static tensor program.")
       .def(nb::init())
       .def(
@@ -61,6 +70,7 @@ void bind_graph(nb::module_& module) {
       .def("update", &Graph::update, "state"_a, "value"_a)
       .def("output", &Graph::output, "name"_a, "value"_a)
       .def("require", &Graph::require, "condition"_a, "message"_a)
+      .def("label", &Graph::label, "label"_a)
       .def("save", &Graph::save, "path"_a)
       .def_static("load", &Graph::load, "path"_a, "device"_a = nb::none())
       .def("__str__", &Graph::str);

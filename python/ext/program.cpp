@@ -42,6 +42,12 @@ Buffers run(const Program& program, const std::optional<Arrays>& inputs,
   return program.run(given, wanted);
 }
 
+Report measure(const Program& program, const std::optional<Arrays>& examples) {
+  const Buffers given = examples ? to_buffers(*examples) : Buffers();
+  const nb::gil_scoped_release release;
+  return program.measure(given);
+}
+
 }  // namespace
 
 void bind_program(nb::module_& module) {
@@ -57,17 +63,23 @@ void bind_program(nb::module_& module) {
       .def_ro("deviation", &KernelReport::deviation)
       .def_ro("limit_seconds", &KernelReport::limit_seconds)
       .def_ro("source", &KernelReport::source)
+      .def_ro("labels", &KernelReport::labels)
+      .def_ro("missed_by_search", &KernelReport::missed_by_search)
+      .def_prop_ro("total_seconds", &KernelReport::total_seconds)
+      .def_prop_ro("origin", &KernelReport::origin)
       .def("__repr__", [](const KernelReport& self) { return "KernelReport(" + self.name + ")"; });
 
   nb::class_<Report>(module, "ProgramReport", "A program's kernels. Printing it explains them.")
       .def_ro("kernels", &Report::kernels)
       .def_ro("launches", &Report::launches)
       .def_ro("scratch_bytes", &Report::scratch_bytes)
+      .def("summary", &Report::summary, "most"_a = 20)
       .def("__str__", [](const Report& self) { return self.str(); });
 
   nb::class_<Program>(module, "Program", "A compiled graph.")
       .def("run", run, "inputs"_a = nb::none(), "outputs"_a = nb::none())
       .def("report", &Program::report)
+      .def("measure", measure, "examples"_a = nb::none())
       .def_prop_ro("device", &Program::device);
 
   module.def("compile", compile_graph, "graph"_a, nb::kw_only(), "search_seconds"_a = 0.0,

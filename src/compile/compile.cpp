@@ -205,8 +205,7 @@ Program compile(const Graph& graph, const CompileOptions& options) {
       options.search.count() > 0 ? search(executable, space, selections, results, options, device)
                                  : SearchProgress();
 
-  program.data_->report = make_report(executable, space, selections, target);
-  program.data_->report.search = searched;
+  program.data_->report = make_report(placed, executable, space, selections, searched);
   done(fmt::format("ready, with {} steps of {} kinds", executable.plan().steps.size(),
                    program.report().kernels.size()));
   if (debug_level() >= 2) {

@@ -11,7 +11,7 @@
 namespace snell {
 namespace {
 
-constexpr FileFormat compiled_format{"compiled", 2, size_t{1} << 32};
+constexpr FileFormat compiled_format{"compiled", 3, size_t{1} << 32};
 
 /// The data of a buffer, which any number of tensors in any of the file's programs may share.
 struct Block {
@@ -46,6 +46,11 @@ struct Contents {
     visit(blocks, programs);
     if (version < 2) return;
     for (SavedProgram& saved : programs) visit(saved.plan.signature.check_messages);
+    if (version < 3) return;
+    for (SavedProgram& saved : programs) {
+      for (KernelReport& kernel : saved.report.kernels)
+        visit(kernel.labels, kernel.missed_by_search);
+    }
   }
 };
 
@@ -89,6 +94,7 @@ static void fields_of(auto& visit, Routine::Launch& x) {
 static void fields_of(auto& visit, Source::Map& x) {
   visit(x.argument, x.box_rows, x.columns, x.rows, x.stride, x.type);
 }
+static void fields_of(auto& visit, Label& x) { visit(x.op, x.module, x.line); }
 static void fields_of(auto& visit, Report& x) {
   visit(x.kernels, x.bandwidth, x.plain_rate, x.product_rate, x.scratch_bytes);
 }

@@ -92,19 +92,30 @@ KernelReport describe(const Step& step, const Selection& selection, Space& space
 
 }  // namespace
 
-Report make_report(Executable& executable, Space& space, const Selections& selections,
-                   const Target& target) {
-  Report report{.scratch_bytes =
-                    executable.scratch_bytes(executable.plan().signature.typical_symbols())};
+Report make_report(const Graph& graph, Executable& executable, Space& space,
+                   const Selections& selections, const SearchProgress& search) {
+  const GraphData& data = GraphAccess::data(graph);
+  const Target& target = space.target();
+  Report report{
+      .scratch_bytes = executable.scratch_bytes(executable.plan().signature.typical_symbols()),
+      .search = search};
   add_limits(report, target);
   const Plan& plan = executable.plan();
   std::map<Hash, size_t> places;
   std::vector<std::vector<size_t>> writers(plan.slots.size());
+  std::set<std::pair<size_t, Label>> labels;
   for (const Step& step : plan.steps) {
     const auto [place, is_new] = places.try_emplace(step.hash, report.kernels.size());
     if (is_new) report.kernels.push_back(describe(step, selections.at(step.hash), space, target));
     KernelReport& kernel = report.kernels[place->second];
     kernel.count++;
+    kernel.missed_by_search = search.budget_seconds > 0 && !selections.at(step.hash).was_searched;
+    for (const int node : step.nodes) {
+      // The planner adds nodes of its own, for checks and copies.
+      if (node >= std::ssize(data.nodes) || data.label_of(node) == Label()) continue;
+      if (labels.emplace(place->second, data.label_of(node)).second)
+        kernel.labels.push_back(data.label_of(node));
+    }
     report.launches.insert(report.launches.end(), selections.at(step.hash).draft.launches.size(),
                            place->second);
     for (const int slot : step.slots) {
@@ -115,29 +126,6 @@ Report make_report(Executable& executable, Space& space, const Selections& selec
     for (const int slot : step.writes) add_once(writers[slot], place->second);
   }
   return report;
-}
-
-std::string Report::str(bool with_source) const {
-  std::string text;
-  double total = 0;
-  int launches = 0;
-  for (const KernelReport& kernel : kernels) {
-    const double seconds = kernel.measured_seconds.value_or(kernel.estimated_seconds);
-    total += kernel.count * seconds;
-    launches += kernel.count;
-    text += fmt::format("kernel {} × {}\n{}", kernel.name, kernel.count, kernel.terms);
-    text += fmt::format("  rules:    {}\n  schedule: {}\n",
-                        kernel.rules.empty() ? "none" : join(kernel.rules, ", "), kernel.schedule);
-    text += fmt::format("  time:     {:.2f} µs {}, against {:.2f} µs for its bytes alone\n",
-                        1e6 * seconds, kernel.measured_seconds ? "measured" : "estimated",
-                        1e6 * kernel.limit_seconds);
-    if (kernel.deviation)
-      text += fmt::format("  error:    {:.1e} against f64\n", *kernel.deviation);
-    text += (with_source ? kernel.source : "") + "\n";
-  }
-  return text +
-         fmt::format("{} launches of {} kernels: {:.1f} µs, with {} bytes of intermediates\n",
-                     launches, kernels.size(), 1e6 * total, scratch_bytes);
 }
 
 }  // namespace snell

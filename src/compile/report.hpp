@@ -5,7 +5,7 @@
 
 namespace snell {
 
-Report make_report(Executable& executable, Space& space, const Selections& selections,
-                   const Target& target);
+Report make_report(const Graph& graph, Executable& executable, Space& space,
+                   const Selections& selections, const SearchProgress& search);
 
 }  // namespace snell

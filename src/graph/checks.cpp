@@ -162,6 +162,7 @@ GraphData with_guarded_updates(const GraphData& graph) {
     Node node = graph.nodes[id];
     if (!live[id] && !node.as<Input>()) continue;
     for (int& operand : node.operands) operand = renamed[operand];
+    guarded.set_label(graph.label_of(id));
     const int own = add_index_fault(guarded, node);
     if (scatters.contains(id) && failed != no_fault && failed != own)
       node.operands[1] = add_guarded_indices(guarded, failed, node.operands[1]);
@@ -173,6 +174,7 @@ GraphData with_guarded_updates(const GraphData& graph) {
     }
   }
   if (failed == no_fault) return graph;
+  guarded.set_label({});
   for (const auto& [name, id] : graph.outputs) guarded.outputs[name] = renamed[id];
   for (const auto& [state, next] : graph.updates) {
     guarded.updates[renamed[state]] =

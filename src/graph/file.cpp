@@ -32,6 +32,7 @@ class Writer {
     int count = 0;
     for (const Node& node : graph.nodes) {
       const bool kept = live[numbers.size()] || node.as<Input>();
+      if (kept) write_label(graph.label_of(static_cast<int>(numbers.size())));
       numbers.push_back(kept ? count++ : -1);
       if (!kept) continue;
       const auto number = [&](int operand) { return std::to_string(numbers[operand]); };
@@ -53,6 +54,11 @@ class Writer {
   static std::string quoted(const std::string& name) { return words(name.size(), name); }
   static std::string list(const auto& items, const auto& show) {
     return items.empty() ? "0" : words(items.size(), join(items, " ", show));
+  }
+
+  void write_label(const Label& label) {
+    if (label != label_) line("label", quoted(label.op), quoted(label.module), quoted(label.line));
+    label_ = label;
   }
 
   static std::string spell(const Expr& e) {
@@ -94,6 +100,7 @@ class Writer {
   }
 
   const StoreData& store_;
+  Label label_;  ///< The last one that was written.
 };
 
 class Reader : WordReader {
@@ -116,10 +123,13 @@ class Reader : WordReader {
       } else if (kind == "require") {
         const std::string message = quoted();
         graph_.require(tensor(), message);
+      } else if (kind == "label") {
+        graph_.label({printable(), printable(), printable()});
       } else {
         unknown("entry", kind);
       }
     }
+    graph_.label({});
     return graph_;
   }
 
@@ -134,6 +144,13 @@ class Reader : WordReader {
   }
 
   std::string quoted() { return std::string(take(count(INT64_MAX))); }
+  /// A label reaches a terminal, which would obey its control characters.
+  std::string printable() {
+    std::string text = quoted();
+    std::ranges::replace_if(
+        text, [](unsigned char c) { return c < ' ' || c == 127; }, '?');
+    return text;
+  }
 
   int axis() { return static_cast<int>(count(max_rank)); }
   bool allows_tf32() {

@@ -159,6 +159,18 @@ int GraphData::add(Node node) {
   return entry->second;
 }
 
+const Label& GraphData::label_of(int node) const {
+  static const Label none;
+  const auto next = labels.upper_bound(node);
+  return next == labels.begin() ? none : std::prev(next)->second;
+}
+
+void GraphData::set_label(const Label& label) {
+  const auto next = static_cast<int>(nodes.size());
+  labels.erase(next);
+  if (label_of(next) != label) labels[next] = label;
+}
+
 std::vector<bool> GraphData::live() const {
   std::vector<bool> needed(nodes.size());
   for (const auto& [name, node] : outputs) needed[node] = true;
@@ -261,6 +273,12 @@ void Graph::output(const std::string& name, const Tensor& value) {
   if (is_hidden_output(name)) fail("output: the name '{}' is reserved", name);
   if (!data_->outputs.emplace(name, GraphAccess::node(*this, value)).second)
     fail("output: the name '{}' is taken", name);
+}
+
+Label Graph::label(const Label& label) {
+  Label old = data_->label_of(static_cast<int>(data_->nodes.size()));
+  data_->set_label(label);
+  return old;
 }
 
 std::string Graph::str() const {

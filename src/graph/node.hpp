@@ -112,7 +112,12 @@ struct GraphData {
   /// If so, its index maps are untrusted and must be checked. Those that the ops build are in range
   /// by construction.
   bool from_file = false;
+  /// Each applies from that node up to the next entry's.
+  std::map<int, Label> labels;
 
+  const Label& label_of(int node) const;
+  /// For the nodes that are added from now on.
+  void set_label(const Label& label);
   /// Verifies the node, and returns its number or that of an equal one.
   int add(Node node);
   /// Which nodes the outputs, updates, checks and external calls need.

@@ -196,7 +196,7 @@ bool may_share_launch(const Kernel& kernel) {
 /// dependency, or else to a new step. External calls keep their order.
 void add_kernel(std::vector<Step>& steps, const Region& on_slots, size_t reach) {
   constexpr size_t max_kernels = 4;
-  const auto& [kernel, slots, external] = on_slots;
+  const auto& [kernel, slots, external, nodes] = on_slots;
   const std::vector<int> writes = on_slots.writes();
   const bool at_load = kernel->params[0].constant;
   size_t place = steps.size();
@@ -212,6 +212,7 @@ void add_kernel(std::vector<Step>& steps, const Region& on_slots, size_t reach) 
   step.kernels.push_back(kernel);
   step.slots.insert(step.slots.end(), slots.begin(), slots.end());
   step.writes.insert(step.writes.end(), writes.begin(), writes.end());
+  step.nodes.insert(step.nodes.end(), nodes.begin(), nodes.end());
   if (external) step.afterwards.emplace_back(slots[0], external->call);
   step.hash = mix(step.hash, kernel->hash);
 }
@@ -225,6 +226,7 @@ Plan make_plan(const Graph& graph, const CostModel& cost, std::optional<size_t> 
   fuse(regions, cost);
   for (auto& [id, region] : regions.list) region.external = checked.nodes[id / 2].as<External>();
   join_regions(regions, cost);
+  note_computed_nodes(checked, regions);
   Placement placement(checked, regions);
   std::set<int> exact;
   for (Region& region : placement.order) {

@@ -31,6 +31,7 @@ struct Step {
   bool at_load = false;
   /// The external calls that follow the launch, each on a slot that it wrote.
   std::vector<std::pair<int, std::shared_ptr<const ExternalCall>>> afterwards;
+  std::vector<int> nodes;  ///< Those of the graph that it computes. A file does not keep them.
 };
 
 struct Plan {

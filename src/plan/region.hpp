@@ -11,6 +11,7 @@ struct Region {
   std::shared_ptr<const Kernel> kernel;
   std::vector<int> tensors;  ///< By parameter; the first is one that it writes.
   const primitive::External* external = nullptr;  ///< Called on that tensor after the kernel.
+  std::vector<int> nodes;                         ///< See `note_computed_nodes`.
 
   const Term& store() const { return kernel->root->operands[0]; }
   /// The parameter through which it reads the tensor, or 0.
@@ -76,5 +77,7 @@ void mark_maximised(const GraphData& graph, const std::vector<bool>& live, Regio
 Regions lower(const GraphData& graph);
 void fuse(Regions& regions, const CostModel& cost);
 void join_regions(Regions& regions, const CostModel& cost);
+/// Once the regions are final: lists in each the graph's nodes that it computes.
+void note_computed_nodes(const GraphData& graph, Regions& regions);
 
 }  // namespace snell

@@ -110,9 +110,7 @@ void Executable::run_steps_at_load() {
 
 void Executable::run_step_by_step(const std::vector<int64_t>& symbols,
                                   const std::vector<void*>& addresses) {
-  for (size_t at = 0; at < plan_.steps.size(); at++) {
-    const Step& step = plan_.steps[at];
-    const std::vector<Call> calls = calls_of(at, 1, symbols, addresses);
+  for_each_step(symbols, addresses, [&](const Step& step, const std::vector<Call>& calls) {
     // Launch one at a time: a kernel reads its constants before it waits for the previous launch,
     // which here may be what writes them.
     const auto launch = [&](std::span<const Call> some) {
@@ -124,7 +122,7 @@ void Executable::run_step_by_step(const std::vector<int64_t>& symbols,
     step_runner_ ? step_runner_({plan_, step, routines_.at(step.hash), symbols, addresses, kernels})
                  : kernels();
     launch(std::span(calls).last(step.afterwards.size()));
-  }
+  });
 }
 
 Plan Executable::whole_plan() const {
@@ -241,7 +239,7 @@ void Executable::issue(const Invocation& given) {
   }
   if (step_runner_ && backend_.finish(given.stream))
     return run_step_by_step(given.symbols, addresses);
-  backend_.issue(calls_of(0, plan_.steps.size(), given.symbols, addresses), given.stream);
+  backend_.issue(all_calls(given.symbols, addresses), given.stream);
 }
 
 void Executable::bind(Binding binding, const Buffers& inputs) {
@@ -273,18 +271,17 @@ void Executable::bind(Binding binding, const Buffers& inputs) {
   }
 }
 
-std::vector<Call> Executable::calls_of(size_t first, size_t count,
-                                       const std::vector<int64_t>& symbols,
-                                       const std::vector<void*>& addresses) const {
+void Executable::for_each_step(
+    const std::vector<int64_t>& symbols, const std::vector<void*>& addresses,
+    const std::function<void(const Step&, std::vector<Call>&)>& visit) const {
   std::vector<Call> calls;
   size_t temporary = plan_.slots.size();
-  for (size_t step = 0; step < first + count; step++) {
-    const Routine& routine = routines_.at(plan_.steps[step].hash);
+  for (const Step& step : plan_.steps) {
+    const Routine& routine = routines_.at(step.hash);
     temporary += routine.temporaries.size();
-    if (step < first) continue;
+    calls.clear();
     std::vector<uint64_t> arguments;
-    for (const int id : plan_.steps[step].slots)
-      arguments.push_back(reinterpret_cast<uintptr_t>(addresses[id]));
+    for (const int id : step.slots) arguments.push_back(reinterpret_cast<uintptr_t>(addresses[id]));
     for (size_t i = temporary - routine.temporaries.size(); i < temporary; i++)
       arguments.push_back(reinterpret_cast<uintptr_t>(addresses[i]));
     arguments.insert(arguments.end(), symbols.begin(), symbols.end());
@@ -292,21 +289,30 @@ std::vector<Call> Executable::calls_of(size_t first, size_t count,
       Grid grid = launch.source.grid(symbols);
       if (grid.jobs > 0) calls.push_back({launch.function, std::move(grid), arguments});
     }
-    for (const auto& [id, body] : plan_.steps[step].afterwards) {
+    for (const auto& [id, body] : step.afterwards) {
       const Param& param = plan_.slots[id].param;
       const size_t bytes = evaluate(numel(param.shape), symbols) * size_of(param.type);
       calls.push_back({std::make_shared<ExternalFunction>(body),
                        {},
                        {reinterpret_cast<uintptr_t>(addresses[id]), bytes}});
     }
+    visit(step, calls);
   }
-  return calls;
+}
+
+std::vector<Call> Executable::all_calls(const std::vector<int64_t>& symbols,
+                                        const std::vector<void*>& addresses) const {
+  std::vector<Call> all;
+  for_each_step(symbols, addresses, [&](const Step&, std::vector<Call>& calls) {
+    std::ranges::move(calls, std::back_inserter(all));
+  });
+  return all;
 }
 
 /// Null if there is nothing to run.
 Batch* Executable::batch() {
   if (batch_) return batch_.get();
-  std::vector<Call> calls = calls_of(0, plan_.steps.size());
+  std::vector<Call> calls = all_calls(bound_->symbols, addresses_);
   if (!calls.empty()) batch_ = backend_.record(std::move(calls));
   return batch_.get();
 }
@@ -377,7 +383,7 @@ std::function<Buffers()> Executable::start() {
       addresses[id] = (fresh.mailbox[id] = backend_.allocate_on_host(mailbox_bytes)).get();
     if (!std::ranges::all_of(fresh.mailbox, is_open))
       throw OutOfMemory("out of memory: there is no more that the device can reach on the host");
-    fresh.batch = backend_.record(calls_of(0, plan_.steps.size(), symbols, addresses));
+    fresh.batch = backend_.record(all_calls(symbols, addresses));
     idle = async_runs_.insert(idle, std::make_shared<AsyncRun>(std::move(fresh)));
   }
   (*idle)->batch->start();
@@ -400,11 +406,31 @@ void Executable::replace(Hash step, Routine routine) {
 void Executable::trace(const Buffers& inputs,
                        const std::function<void(const Step&, const std::vector<void*>&)>& visit) {
   bind(binding_for(inputs), inputs);
-  for (size_t step = 0; step < plan_.steps.size(); step++) {
-    visit(plan_.steps[step], addresses_);
-    if (std::vector<Call> calls = without_external(calls_of(step, 1)); !calls.empty())
-      backend_.record(std::move(calls))->run();
-  }
+  const std::vector<int64_t> symbols = bound_->symbols;
+  for_each_step(symbols, addresses_, [&](const Step& step, const std::vector<Call>& calls) {
+    visit(step, addresses_);
+    if (std::vector<Call> own = without_external(calls); !own.empty())
+      backend_.record(std::move(own))->run();
+  });
+}
+
+std::vector<double> Executable::time_steps(const Buffers& inputs) {
+  const std::scoped_lock lock(mutex_);
+  bind(binding_for(inputs), inputs);
+  std::vector<double> seconds;
+  for_each_step(bound_->symbols, addresses_, [&](const Step&, const std::vector<Call>& calls) {
+    std::vector<Call> own = without_external(calls);
+    seconds.push_back(own.empty() ? 0 : backend_.record(std::move(own))->run(true));
+  });
+  return seconds;
+}
+
+void Executable::free_arena() {
+  const std::scoped_lock lock(mutex_);
+  bound_.reset();
+  batch_.reset();
+  arena_.reset();
+  arena_bytes_ = 0;
 }
 
 double Executable::time(std::span<const Buffers> inputs) {
@@ -426,7 +452,8 @@ double Executable::time(std::span<const Buffers> inputs) {
     }
     bind(std::move(binding), one);
     arenas.push_back(arena_);
-    std::ranges::move(without_external(calls_of(0, plan_.steps.size())), std::back_inserter(calls));
+    std::ranges::move(without_external(all_calls(bound_->symbols, addresses_)),
+                      std::back_inserter(calls));
   }
   return calls.empty() ? 0 : backend_.record(std::move(calls))->run(true);
 }

@@ -54,7 +54,7 @@ class Executable {
   /// The arena's size for the intermediates alone.
   size_t scratch_bytes(const std::vector<int64_t>& symbols);
 
-  // For the search. The last two change the state as a run does.
+  // For the search and for reports. Tracing and timing change the state as a run does.
 
   void replace(Hash step, Routine routine);
   /// Runs one step at a time. Before each, calls `visit` with the step and the addresses of all
@@ -63,6 +63,10 @@ class Executable {
              const std::function<void(const Step&, const std::vector<void*>&)>& visit);
   /// The device's total seconds for one run on each set of inputs.
   double time(std::span<const Buffers> inputs);
+  /// The device's seconds for each step of one run, in which each is started and awaited alone.
+  std::vector<double> time_steps(const Buffers& inputs);
+  /// The next run that needs one allocates it again.
+  void free_arena();
 
  private:
   /// What a recorded batch depends on.
@@ -95,12 +99,11 @@ class Executable {
   void bind(Binding binding, const Buffers& inputs);
   void use_mailbox(Binding& binding, const Buffers& results);
   bool is_updated(const Slot& slot) const;
-  /// The calls of `count` steps. `addresses` is indexed like the result of `leases`.
-  std::vector<Call> calls_of(size_t first, size_t count, const std::vector<int64_t>& symbols,
-                             const std::vector<void*>& addresses) const;
-  std::vector<Call> calls_of(size_t first, size_t count) const {
-    return calls_of(first, count, bound_->symbols, addresses_);
-  }
+  /// Passes each step and its calls to `visit`. `addresses` is indexed like the result of `leases`.
+  void for_each_step(const std::vector<int64_t>& symbols, const std::vector<void*>& addresses,
+                     const std::function<void(const Step&, std::vector<Call>&)>& visit) const;
+  std::vector<Call> all_calls(const std::vector<int64_t>& symbols,
+                              const std::vector<void*>& addresses) const;
   Batch* batch();
   void run_step_by_step(const std::vector<int64_t>& symbols, const std::vector<void*>& addresses);
 

@@ -42,7 +42,8 @@ class Search {
     } catch (const SearchState::Stop&) {  // NOLINT(bugprone-empty-catch): keep the results so far
     }
     for (const auto& [hash, tuned] : state_.steps) {
-      const Selection& chosen = state_.selections.at(hash);
+      Selection& chosen = state_.selections.at(hash);
+      chosen.was_searched = tuned.finished || tuned.leaders.size() > 1;
       for (size_t i = 0; i < chosen.binaries.size(); i++)
         keep_binary(state_.backend, chosen.draft.launches[i].text, chosen.binaries[i]);
       state_.install(hash, chosen);

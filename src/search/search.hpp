@@ -15,6 +15,7 @@ struct Selection {
   Draft draft;
   std::vector<std::string> binaries;  ///< By launch.
   std::optional<Result> result;       ///< If it has been measured.
+  bool was_searched = false;          ///< The search has timed a rival, or has none to time.
 
   double seconds() const { return result ? result->seconds : INFINITY; }
 };

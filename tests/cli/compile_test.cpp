@@ -41,6 +41,20 @@ TEST_F(CliCompile, AModelsProgramsGiveItsLogitsWithNoCompiler) {
             programs.at("decode").report().kernels.size());
 }
 
+TEST_F(CliCompile, ExplainMeasuresAModelOrItsFileAndNamesTheKernels) {
+  ASSERT_EQ(snell_command(tiny_, on_model("compile", tiny_, {"-o", file_})).status, 0);
+  const Words flags = {"--summary", "--measure"};
+  for (const Words& command :
+       {on_model("explain", tiny_, flags), Words{"explain", file_, flags[0], flags[1]}}) {
+    const Outcome outcome = snell_command(tiny_, command);
+    EXPECT_THAT(outcome.out,
+                testing::AllOf(testing::HasSubstr(" measured "),
+                               testing::Not(testing::HasSubstr("estimated")),
+                               testing::HasSubstr("attention"), testing::HasSubstr("layers.0.")))
+        << outcome.err;
+  }
+}
+
 TEST_F(CliCompile, QuantisedWeightsAreLaidOutForTheTarget) {
   const auto decode_for = [&](const Device& target) {
     const LanguageModel model(

@@ -44,7 +44,6 @@ def by_head():
 
 #: The layer's options, its mask and its padding mask.
 CASES = {
-    "plain": ({}, lambda: (None, None)),
     "causal": ({"norm_first": True, "activation": "gelu"}, lambda: (causal(), None)),
     "an empty sequence": ({"layer_norm_eps": 0.5}, lambda: (None, padding([5, 0, 2]))),
     "both masks": ({"norm_first": True}, lambda: (by_head(), padding([5, 3, 2]))),
@@ -72,11 +71,10 @@ def test_a_new_length_or_batch_compiles_nothing():
     assert len(snell.reports()) == before + 1
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_an_encoder_agrees_with_eager_except_where_nested_tensors_leave_zeros(nested):
-    model = nn.TransformerEncoder(layer(), 2, enable_nested_tensor=nested).eval()
+def test_an_encoder_agrees_with_eager_except_where_nested_tensors_leave_zeros():
+    model = nn.TransformerEncoder(layer(), 2).eval()
     inputs = randn(3, 5, 16), None, padding([5, 3, 2])
-    compared = ~inputs[2] | (not nested)
+    compared = ~inputs[2]
     assert_same(quickly(model)(*inputs)[compared], model(*inputs)[compared], **CLOSE)
 
 

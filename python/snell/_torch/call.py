@@ -5,13 +5,15 @@ import threading
 import time
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakMethod
 
 import torch
 from torch._C._dynamo import guards
 from torch.utils.dlpack import from_dlpack
 
 from snell import _core as s
-from snell._reports import Report
+from snell._reports import Part, Report
+from snell._torch.first_inputs import FirstInputs
 from snell._torch.lowering import Lowering
 from snell._torch.options import Options
 from snell.aten import DTYPES
@@ -119,18 +121,28 @@ class Call:
             device=snell_device(self._device),
             libraries=self._options.libraries,
             tf32=allows_tf32(self._device),
-            examples=self._examples(symbols, inputs),
+            examples=self._for_dry_runs(symbols, inputs) if self._options.search_seconds else None,
             check=self._options.check,
         )
-        self._report._programs.append(program.report())
+        self._first_call = symbols, FirstInputs(inputs)
+        self._report._parts.append(Part(program.report(), WeakMethod(self._measure)))
         self._report._seconds += time.perf_counter() - start
         self._check_messages = s._check_messages(program)
         self._any_failure = ", or ".join(dict.fromkeys(self._check_messages))[:LONGEST_MESSAGE]
         return program
 
-    def _examples(self, symbols: Ints, inputs: Tensors) -> dict[str, Any] | None:
-        if self._options.search_seconds == 0:
-            return None
+    def _measure(self) -> s.ProgramReport:
+        symbols, first = self._first_call
+        inputs = tuple(
+            first.find(position, layout.dtype, self._length(name, symbols), self._device)
+            for position, (name, layout) in enumerate(self._inputs.items())
+        )
+        with self._preparing:
+            assert self._program is not None
+            return self._program.measure(self._for_dry_runs(symbols, inputs))
+
+    def _for_dry_runs(self, symbols: Ints, inputs: Tensors) -> dict[str, Any]:
+        """The inputs, with copies of those that a run changes."""
         buffers = self._buffers(symbols, inputs)
         for name, tensor in zip(self._inputs, inputs, strict=True):
             if name in self._updated:
@@ -162,8 +174,10 @@ class Call:
 
     def _span(self, name: str, tensor: torch.Tensor, symbols: Ints) -> torch.Tensor:
         """The memory from an input's first element to its last."""
-        count = torch.Size(s._evaluate(self._inputs[name].array_shape(), symbols)).numel()
-        return tensor.detach().as_strided((count,), (1,))
+        return tensor.detach().as_strided((self._length(name, symbols),), (1,))
+
+    def _length(self, name: str, symbols: Ints) -> int:
+        return torch.Size(s._evaluate(self._inputs[name].array_shape(), symbols)).numel()
 
     def _run_on_copies(self, symbols: Ints, inputs: Tensors) -> list[torch.Tensor]:
         given = dict(zip(self._inputs, inputs, strict=True))

@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from snell import _core as s
 from snell import aten
+from snell._torch.labels import label_of
 from snell._torch.layout import Layout
 from snell._torch.nodes import example, is_item
 from snell._torch.sizes import Sizes, equate_lookalikes, expression
@@ -75,7 +76,11 @@ class Lowering:
             assert isinstance(results, Node)
             self._values[node] = self.value(results)[position]
         else:
-            self._values[node] = self._call(node)
+            outer = self.graph.label(label_of(node))
+            try:
+                self._values[node] = self._call(node)
+            finally:
+                self.graph.label(outer)
         return self._values[node]
 
     def value(self, node: Node) -> Any:
