@@ -69,6 +69,7 @@ void add_steering(CLI::App& command, Steering& steering) {
           "Compile without this rewrite rule; may be repeated")
       ->type_name("RULE")
       ->trigger_on_parse();
+  command.add_flag("--store-all", steering.stores_all, "Start from the plan that fuses nothing");
   const auto pin = [&](const std::string& text) {
     steering.pins[text.substr(0, text.find('='))] = text.substr(text.find('=') + 1);
   };
@@ -318,9 +319,9 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       ->check(count_from(1));
   command.get_option("--context")
       ->description("Tokens in a sequence (default: the model's, at most 8192)");
-  for (const char* name :
-       {"--dtype", "--quantize", "--activations", "--random-weights", "--context", "--rule-off",
-        "--pin", "--temperature", "--top-k", "--top-p", "--name", "--max-batch", "--cache-tokens"})
+  for (const char* name : {"--dtype", "--quantize", "--activations", "--random-weights",
+                           "--context", "--rule-off", "--pin", "--store-all", "--temperature",
+                           "--top-k", "--top-p", "--name", "--max-batch", "--cache-tokens"})
     command.get_option(name)->needs("MODEL");
   add_store_options(command, arguments.serve.store);
   command.callback([&] {

@@ -1,5 +1,6 @@
-// Causal attention, written the naive way. The rules derive the streamed algorithm, which never
-// stores the scores, and the search schedules it.
+// Causal attention, written the naive way. The search starts from the plan that stores the scores
+// and every step of the softmax. The rules derive FlashAttention, which stores none of them, and it
+// wins by the clock.
 //
 //   example_attention [DEVICE [SECONDS]]
 #include "demonstration.hpp"
@@ -22,7 +23,7 @@ int main(int argc, char** argv) try {
 
   // Two products, half of each of which is masked.
   const auto operations = static_cast<double>(2 * heads * typical * typical * head_size);
-  const snell::Program program = demo.search(graph, operations);
+  const snell::Program program = demo.search(graph, operations, {.stores_all = true});
   snell::Buffers inputs;
   for (const char* name : {"q", "k", "v"}) inputs[name] = demo.random({heads, 30, head_size});
   return demo.check(graph, program, inputs);

@@ -23,22 +23,25 @@ struct Demonstration {
   }
 
   /// Prints the speed whenever it rises, and then the winner with the rules that derived it.
-  snell::Program search(const snell::Graph& graph, double operations) const {
+  snell::Program search(const snell::Graph& graph, double operations,
+                        const snell::Steering& steering = {}) const {
     double shown = INFINITY;
     const auto show = [&](const snell::SearchProgress& now) {
-      if (now.measured == 0 || now.best_seconds > 0.995 * shown) return true;
+      if (now.best_seconds == 0 || now.best_seconds > 0.995 * shown) return true;
       if (std::isinf(shown))
-        std::printf("  first plan          %9.3f TFLOP/s\n", operations / now.first_seconds / 1e12);
+        std::printf("first plan                      %8.3f TFLOP/s\n",
+                    operations / now.first_seconds / 1e12);
       shown = now.best_seconds;
-      std::printf("%5.1f s, %4d measured %8.3f TFLOP/s\n", now.elapsed_seconds, now.measured,
-                  operations / shown / 1e12);
+      std::printf("%5.1f s, %2d plans, %4d kernels %8.3f TFLOP/s\n", now.elapsed_seconds, now.plans,
+                  now.measured, operations / shown / 1e12);
       return true;
     };
     snell::Program program =
         snell::compile(graph, {.search = std::chrono::duration<double>(seconds),
                                .device = device,
                                .libraries = false,
-                               .on_progress = show});
+                               .on_progress = show,
+                               .steering = steering});
     std::printf("\n%s", program.report().str().c_str());
     return program;
   }

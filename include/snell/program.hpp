@@ -20,6 +20,7 @@ struct SearchProgress {
   int dropped = 0;           ///< Candidates that failed to build, faulted, hung or were wrong.
   double first_seconds = 0;  ///< The kernels' total time for one run, when the search began.
   double best_seconds = 0;   ///< The same with the winners so far.
+  int plans = 0;  ///< Plans that were timed: ways to fuse the graph, and to lay out and launch it.
 };
 
 /// Overrules the compiler, to study it. The names and the schedules' notation are not stable.
@@ -27,6 +28,8 @@ struct Steering {
   std::set<std::string> rules_off;
   /// Fixed schedules by kernel name, both spelled as in a report. These kernels are not searched.
   std::map<std::string, std::string> pins;
+  /// Whether to start from the plan that fuses nothing. Only a search then leaves that plan.
+  bool stores_all = false;
 };
 
 struct CompileOptions {

@@ -6,7 +6,7 @@
 #include "compile/report.hpp"
 #include "runtime/binaries.hpp"
 #include "runtime/system.hpp"
-#include "search/search.hpp"
+#include "search/plans.hpp"
 #include "snell/estimate.hpp"
 
 namespace snell {
@@ -147,18 +147,19 @@ size_t arena_bytes(const Plan& plan, const Selections& selections) {
 
 /// The planner counts neither the arena's fragmentation nor a kernel's own temporaries. So this
 /// plans again with a lower limit until the whole arena fits.
-std::pair<Plan, Selections> plan_within_limit(const Graph& graph, const CompileOptions& options,
-                                              Space& space, Results& results, Backend& backend) {
+Planned plan_within_limit(const Graph& graph, const CompileOptions& options, Decisions& decisions,
+                          Space& space, Results& results, Backend& backend) {
   constexpr int most_tries = 8;
   const CostModel cost = [&](const Kernel& kernel) { return space.cost(kernel); };
   const std::optional<size_t> limit = options.memory_limit;
   std::optional<size_t> goal;
   size_t least = SIZE_MAX;
   for (int tries = 0; tries < most_tries; tries++) {
-    Plan plan = make_plan(graph, cost, goal);
+    decisions.open.clear();
+    Plan plan = make_plan(graph, cost, goal, decisions);
     Selections selections = select(plan, space, results, backend, options.steering);
-    const size_t bytes = limit ? arena_bytes(plan, selections) : 0;
-    if (!limit || bytes <= *limit) return {std::move(plan), std::move(selections)};
+    const size_t bytes = limit || options.search.count() > 0 ? arena_bytes(plan, selections) : 0;
+    if (!limit || bytes <= *limit) return {std::move(plan), std::move(selections), bytes};
     least = std::min(least, bytes);
     if (goal == 0) break;
     goal = goal ? *goal - std::min(*goal, bytes - *limit + *limit / 64 * tries) : limit;
@@ -166,6 +167,20 @@ std::pair<Plan, Selections> plan_within_limit(const Graph& graph, const CompileO
   throw OutOfMemory(
       fmt::format("the memory limit is {} bytes, and the smallest plan that was found needs {}",
                   *limit, least));
+}
+
+/// What a graph's decisions are stored under.
+Hash decisions_key(const Graph& graph, const Target& target, const CompileOptions& options) {
+  return hash_text(fmt::format("{} {} {} {} {}\n{}", target.allows_tf32, target.dots.digits,
+                               join(target.rules_off, " "), options.steering.stores_all,
+                               options.memory_limit.value_or(0), graph.str()));
+}
+
+/// Pins name the kernels of one plan, and every rank must make the same external calls.
+bool may_change_plan(const Graph& graph, const CompileOptions& options) {
+  return options.steering.pins.empty() &&
+         std::ranges::none_of(GraphAccess::data(graph).nodes,
+                              [](const Node& node) { return node.as<primitive::External>(); });
 }
 
 }  // namespace
@@ -188,7 +203,19 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   const auto save_estimates = load_estimates(graph, backend, space);
   const Graph placed = placed_on(device, graph);
   Results results(target.kind);
-  auto [plan, selections] = plan_within_limit(placed, options, space, results, backend);
+  const Planner planner = [&](Decisions& decisions) {
+    return plan_within_limit(placed, options, decisions, space, results, backend);
+  };
+  const Hash key = decisions_key(graph, target, options);
+  Decisions decisions =
+      stored_decisions(key, results).value_or(Decisions{.stores_all = options.steering.stores_all});
+  bool searches = options.search.count() > 0;
+  SearchProgress searched;
+  if (searches && may_change_plan(graph, options)) {
+    searched = search_plans(decisions, key, planner, space, results, options, device, searches);
+    done(fmt::format("timed {} plans", searched.plans));
+  }
+  auto [plan, selections, bytes] = planner(decisions);
   save_estimates();
   done("planned and scheduled");
   std::map<Hash, Routine> routines = build(selections, backend);
@@ -201,9 +228,8 @@ Program compile(const Graph& graph, const CompileOptions& options) {
       backend.instruction_set()});
   Executable& executable = program.data_->executable;
   done("loaded");
-  const SearchProgress searched =
-      options.search.count() > 0 ? search(executable, space, selections, results, options, device)
-                                 : SearchProgress();
+  if (searches)
+    searched = search(executable, space, selections, results, options, device, searched);
 
   program.data_->report = make_report(placed, executable, space, selections, searched);
   done(fmt::format("ready, with {} steps of {} kinds", executable.plan().steps.size(),

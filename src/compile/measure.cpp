@@ -29,14 +29,14 @@ void remove_overhead(std::vector<double>& steps, double whole) {
 std::vector<double> time_steps(Executable& executable, DryRun& dry_run) {
   constexpr size_t most_runs = 15;
   constexpr double enough_seconds = 2;
-  dry_run.time();  // It warms the caches, and maps the pages.
+  dry_run.time(executable);  // It warms the caches, and maps the pages.
   std::vector<double> wholes;
   std::vector<std::vector<double>> samples(executable.plan().steps.size());
   for (const Stopwatch watch;
        wholes.empty() || (wholes.size() < most_runs && watch.seconds() < enough_seconds);) {
     const std::vector<double> run = executable.time_steps(dry_run.inputs());
     for (size_t step = 0; step < run.size(); step++) samples[step].push_back(run[step]);
-    wholes.push_back(dry_run.time());
+    wholes.push_back(dry_run.time(executable));
   }
   std::vector<double> steps;
   for (const std::vector<double>& each : samples) steps.push_back(median(each));
@@ -51,7 +51,7 @@ Report Program::measure(const Buffers& examples) const {
   Backend& backend = *own.device.backend();
   if (const std::string obstacle = backend.obstacle(own.instruction_set); !obstacle.empty())
     fail("cannot measure, since {}", obstacle);
-  DryRun dry_run(own.executable, backend, examples);
+  DryRun dry_run(own.executable.plan(), backend, examples);
   const std::vector<double> seconds = time_steps(own.executable, dry_run);
   own.executable.free_arena();
 

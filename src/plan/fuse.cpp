@@ -1,6 +1,7 @@
 // Store or recompute: which tensors are inlined into the regions that use them.
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 #include <set>
 
 #include "algebra/scans.hpp"
@@ -110,13 +111,16 @@ class Fuser {
         drop_if_unused(t);
         if (movable(t) && !regions_.tensors[t].constant) inline_if_faster(t, most, 1);
       }
+      for (const int t : regions_.inlined | std::views::reverse) inline_if_possible(t);
     }
   }
 
  private:
   using Undo = std::vector<std::pair<int, Region>>;
 
-  bool movable(int t) const { return !regions_.pinned[t] && regions_.list.contains(2 * t); }
+  bool movable(int t) const {
+    return !regions_.pinned[t] && !regions_.kept.contains(t) && regions_.list.contains(2 * t);
+  }
 
   const Summary& summary(const Region& region) {
     const auto [entry, is_new] = summaries_.try_emplace(region.kernel->hash);
@@ -309,6 +313,15 @@ class Fuser {
     restore(undo, 0);
   }
 
+  void inline_if_possible(int t) {
+    Undo undo;
+    if (!movable(t) || may_exceed_its_maximum(t) || !inline_everywhere(t, &undo)) return;
+    const auto cannot_run = [&](const auto& change) {
+      return change.first != 2 * t && std::isinf(cost_(*regions_.list.at(change.first).kernel));
+    };
+    if (std::ranges::any_of(undo, cannot_run)) restore(undo, 0);
+  }
+
   /// Inlining all of `chosen` changes the estimate by `change`. One tensor's gain may hide
   /// another's loss, so this leaves out each tensor without which the estimate is better.
   void inline_best_subset(std::vector<int> chosen, double change) {
@@ -375,7 +388,7 @@ class Fuser {
   }
 
   void drop_if_unused(int t) {
-    if (movable(t) && users_[t].empty()) set(2 * t, {});
+    if (!regions_.pinned[t] && regions_.list.contains(2 * t) && users_[t].empty()) set(2 * t, {});
   }
 
   void link(int id, const Region& region, bool linked) {

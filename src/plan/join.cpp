@@ -1,6 +1,7 @@
 // Multi-output fusion. Two regions become one kernel that stores the results of both, if they read
 // the same data or if one reads the other's result.
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "plan/region.hpp"
@@ -83,8 +84,8 @@ Term on_common_axes(const Term& guest, const Term& host, const Shape& shape) {
 
 class Joiner {
  public:
-  Joiner(Regions& regions, const CostModel& cost)
-      : regions_(regions), cost_(cost), readers_(regions.tensors.size()) {
+  Joiner(Regions& regions, const CostModel& cost, Decisions& decisions)
+      : regions_(regions), cost_(cost), decisions_(decisions), readers_(regions.tensors.size()) {
     writers_.resize(regions.tensors.size(), -1);
     for (const auto& [id, region] : regions.list) enter(id, region);
   }
@@ -173,9 +174,13 @@ class Joiner {
       const Region both = hosts ? joined(late, early) : joined(early, late);
       if (!both.kernel) continue;
       const double apart = cost_(*first.kernel) + cost_(*second.kernel);
-      if (has_folds && apart < (follows ? 1 : 2) * short_seconds) continue;
-      const double gain = apart - cost_(*both.kernel);
-      if (gain > std::max({best.gain, least_gain * apart, has_folds ? short_seconds / 2 : 0}))
+      const bool is_short = has_folds && apart < (follows ? 1 : 2) * short_seconds;
+      const double gain = is_short ? 0 : apart - cost_(*both.kernel);
+      const bool gains = !decisions_.stores_all &&
+                         gain > std::max(least_gain * apart, has_folds ? short_seconds / 2 : 0);
+      const Hash name = hash_of(first.kernel->hash, second.kernel->hash);
+      if (decisions_.decide(name, gains, apart) && (!best.region.kernel || gain > best.gain) &&
+          std::isfinite(cost_(*both.kernel)))
         best = {gain, early, *place, both};
     }
     if (!best.region.kernel) return std::nullopt;
@@ -231,6 +236,7 @@ class Joiner {
 
   Regions& regions_;
   const CostModel& cost_;
+  Decisions& decisions_;
   std::vector<std::set<int>> readers_;  ///< By tensor: the regions that read it.
   std::vector<int> writers_;            ///< By tensor: the last region that writes it, or -1.
   std::unordered_map<Hash, Region> joined_;
@@ -238,6 +244,8 @@ class Joiner {
 
 }  // namespace
 
-void join_regions(Regions& regions, const CostModel& cost) { Joiner(regions, cost).run(); }
+void join_regions(Regions& regions, const CostModel& cost, Decisions& decisions) {
+  Joiner(regions, cost, decisions).run();
+}
 
 }  // namespace snell

@@ -141,7 +141,7 @@ bool uses_symbols(const Node& node) {
 
 }  // namespace
 
-Regions lower(const GraphData& graph) {
+Regions lower(const GraphData& graph, std::span<const int> innermost) {
   Regions regions;
   regions.pinned.resize(graph.nodes.size());
   for (const auto& [name, id] : graph.outputs) regions.pinned[id] = true;
@@ -158,7 +158,7 @@ Regions lower(const GraphData& graph) {
   for (size_t id = 0; id < fixed.size(); id++)
     fixed[id] = fixed[id] || graph.nodes[id].as<Scatter>();
   const std::vector<std::optional<OperandType>> operands = operand_types(graph);
-  const std::vector<Order> orders = choose_orders(graph, fixed);
+  const std::vector<Order> orders = choose_orders(graph, fixed, innermost);
   for (int id = 0; id < std::ssize(graph.nodes); id++) {
     const Node& node = graph.nodes[id];
     const bool varies =

@@ -18,8 +18,8 @@ Order natural(size_t rank) {
 
 class Orders {
  public:
-  Orders(const GraphData& graph, const std::vector<bool>& fixed)
-      : graph_(graph), fixed_(fixed), uses_(graph.nodes.size()) {
+  Orders(const GraphData& graph, const std::vector<bool>& fixed, std::span<const int> innermost)
+      : graph_(graph), fixed_(fixed), innermost_(innermost), uses_(graph.nodes.size()) {
     for (const Node& node : graph.nodes) {
       for (const int operand : node.operands) uses_[operand]++;
       inherit(node);
@@ -32,6 +32,8 @@ class Orders {
   Expr offset(const View& view, int operand, const Order& order) const {
     return flatten(in_order(view.index, order), in_order(graph_.nodes[operand].shape, order));
   }
+
+  int innermost(size_t id) const { return id < innermost_.size() ? innermost_[id] : -1; }
 
   static int divisions(const Expr& e) {
     int count = 0;
@@ -60,6 +62,7 @@ class Orders {
       std::erase(order, reduce->axis);
       for (int& axis : order) axis -= axis > reduce->axis;
     }
+    std::ranges::stable_partition(order, [&](int axis) { return axis != innermost(id); });
     list.push_back(fixed_[id] ? natural(order.size()) : order);
     whole_.push_back(whole);
   }
@@ -93,7 +96,7 @@ class Orders {
   void ask(int id, const Order& order) {
     const Node& node = graph_.nodes[id];
     const auto* view = node.as<View>();
-    if (fixed_[id] || uses_[id] > 1 || node.operands.empty()) return;
+    if (fixed_[id] || innermost(id) >= 0 || uses_[id] > 1 || node.operands.empty()) return;
     if (!view) {
       list[id] = order;
       if (node.as<Map>() && node.operands.size() == 1) ask(node.operands[0], order);
@@ -116,6 +119,7 @@ class Orders {
 
   const GraphData& graph_;
   const std::vector<bool>& fixed_;
+  std::span<const int> innermost_;
   std::vector<int> uses_;
   /// By node: whether all of its axes take their order from a tensor in memory.
   std::vector<bool> whole_;
@@ -123,8 +127,9 @@ class Orders {
 
 }  // namespace
 
-std::vector<Order> choose_orders(const GraphData& graph, const std::vector<bool>& fixed) {
-  return Orders(graph, fixed).list;
+std::vector<Order> choose_orders(const GraphData& graph, const std::vector<bool>& fixed,
+                                 std::span<const int> innermost) {
+  return Orders(graph, fixed, innermost).list;
 }
 
 }  // namespace snell

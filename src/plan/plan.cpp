@@ -194,7 +194,8 @@ bool may_share_launch(const Kernel& kernel) {
 
 /// Adds a kernel to the earliest of the last `reach` steps that it can join without breaking a
 /// dependency, or else to a new step. External calls keep their order.
-void add_kernel(std::vector<Step>& steps, const Region& on_slots, size_t reach) {
+void add_kernel(std::vector<Step>& steps, const Region& on_slots, size_t reach,
+                const std::set<Hash>& sharers) {
   constexpr size_t max_kernels = 4;
   const auto& [kernel, slots, external, nodes] = on_slots;
   const std::vector<int> writes = on_slots.writes();
@@ -203,7 +204,7 @@ void add_kernel(std::vector<Step>& steps, const Region& on_slots, size_t reach) 
   for (size_t i = steps.size(); i-- > 0 && i + reach >= steps.size();) {
     if (overlap(steps[i].writes, slots) || overlap(steps[i].slots, writes)) break;
     if (steps[i].kernels.size() < max_kernels && steps[i].at_load == at_load &&
-        may_share_launch(*steps[i].kernels[0]))
+        sharers.contains(steps[i].kernels[0]->hash))
       place = i;
     if (external && !steps[i].afterwards.empty()) break;
   }
@@ -220,12 +221,17 @@ void add_kernel(std::vector<Step>& steps, const Region& on_slots, size_t reach) 
 }  // namespace
 
 Plan make_plan(const Graph& graph, const CostModel& cost, std::optional<size_t> memory_limit) {
+  Decisions decisions;
+  return make_plan(graph, cost, memory_limit, decisions);
+}
+
+Plan make_plan(const Graph& graph, const CostModel& cost, std::optional<size_t> memory_limit,
+               Decisions& decisions) {
   GraphData checked = with_check_outputs(GraphAccess::data(graph));
   separate_results(checked);
-  Regions regions = lower(checked);
-  fuse(regions, cost);
+  Regions regions = lower_and_fuse(checked, cost, decisions);
   for (auto& [id, region] : regions.list) region.external = checked.nodes[id / 2].as<External>();
-  join_regions(regions, cost);
+  join_regions(regions, cost, decisions);
   note_computed_nodes(checked, regions);
   Placement placement(checked, regions);
   std::set<int> exact;
@@ -240,11 +246,16 @@ Plan make_plan(const Graph& graph, const CostModel& cost, std::optional<size_t> 
   if (memory_limit)
     keep_within(static_cast<double>(*memory_limit), placement.order, plan.slots, exact, cost);
   const auto is_scratch = [&](int slot) { return plan.slots[slot].kind == Slot::Kind::Scratch; };
+  std::set<Hash> sharers;
   for (const Region& region : placement.order) {
+    constexpr double launch_seconds = 2e-6;
+    const Kernel& kernel = *region.kernel;
+    if (decisions.decide(kernel.hash, may_share_launch(kernel), launch_seconds))
+      sharers.insert(kernel.hash);
     // Under a memory limit, don't move a kernel to an earlier launch: its intermediates would be
     // live for longer.
     const bool stays = memory_limit && std::ranges::any_of(region.writes(), is_scratch);
-    add_kernel(plan.steps, region, stays || !may_share_launch(*region.kernel) ? 0 : 3);
+    add_kernel(plan.steps, region, stays || !sharers.contains(kernel.hash) ? 0 : 3, sharers);
   }
   return plan;
 }

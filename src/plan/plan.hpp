@@ -52,5 +52,7 @@ void keep_within(double limit, std::vector<Region>& order, std::vector<Slot>& sl
 /// plan may exceed it.
 Plan make_plan(const Graph& graph, const CostModel& cost,
                std::optional<size_t> memory_limit = std::nullopt);
+Plan make_plan(const Graph& graph, const CostModel& cost, std::optional<size_t> memory_limit,
+               Decisions& decisions);
 
 }  // namespace snell

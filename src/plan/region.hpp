@@ -2,8 +2,10 @@
 // primitive, and grows them by recomputing a tensor where it is used instead of storing it.
 #pragma once
 
+#include <set>
+
 #include "algebra/kernel.hpp"
-#include "graph/node.hpp"
+#include "plan/decisions.hpp"
 
 namespace snell {
 
@@ -45,7 +47,8 @@ struct Regions {
   std::vector<bool> maximised;  ///< Feeds a max reduction, directly or through maps and views.
   std::vector<bool> scattered;  ///< Is a scatter's result.
   std::vector<bool> is_state;
-  std::vector<int> replaced;  ///< The state or the input whose next value it is, or -1.
+  std::set<int> kept, inlined;  ///< The tensors for which the search has decided.
+  std::vector<int> replaced;    ///< The state or the input whose next value it is, or -1.
   /// The regions by id, which is an order in which they can run. Until regions are joined, region
   /// 2t writes tensor t. For a scatter, region 2t copies the base and region 2t + 1 writes into the
   /// copy.
@@ -57,8 +60,10 @@ using CostModel = std::function<double(const Kernel&)>;
 
 /// A tensor's axes as they lie in memory, slowest first.
 using Order = std::vector<int>;
-/// Each node's order in memory. The nodes that are `fixed` are row-major.
-std::vector<Order> choose_orders(const GraphData& graph, const std::vector<bool>& fixed);
+/// Each node's order in memory. The nodes that are `fixed` are row-major. Another node's
+/// `innermost` axis comes last, if it has an entry there that is not negative.
+std::vector<Order> choose_orders(const GraphData& graph, const std::vector<bool>& fixed,
+                                 std::span<const int> innermost);
 inline std::vector<Expr> in_order(const std::vector<Expr>& by_axis, const Order& order) {
   std::vector<Expr> result;
   for (const int axis : order) result.push_back(by_axis[axis]);
@@ -74,9 +79,11 @@ void mark_maximised(const GraphData& graph, const std::vector<bool>& live, Regio
 
 /// One region for each live primitive. Halves are computed in f32, and rounded only where they are
 /// stored or before a discontinuous operation, such as a comparison.
-Regions lower(const GraphData& graph);
+Regions lower(const GraphData& graph, std::span<const int> innermost = {});
 void fuse(Regions& regions, const CostModel& cost);
-void join_regions(Regions& regions, const CostModel& cost);
+/// Both of those, as the decisions say.
+Regions lower_and_fuse(const GraphData& graph, const CostModel& cost, Decisions& decisions);
+void join_regions(Regions& regions, const CostModel& cost, Decisions& decisions);
 /// Once the regions are final: lists in each the graph's nodes that it computes.
 void note_computed_nodes(const GraphData& graph, Regions& regions);
 

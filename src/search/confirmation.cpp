@@ -10,7 +10,7 @@ std::pair<double, double> time_whole(SearchState& state, DryRun& dry_run) {
   std::vector<double> times;
   for (int i = 0; i < 9; i++) {
     state.tick();
-    times.push_back(dry_run.time());
+    times.push_back(dry_run.time(state.executable));
   }
   std::ranges::sort(times);
   return {times[2], times[6]};

@@ -2,16 +2,16 @@
 
 namespace snell {
 
-DryRun::DryRun(Executable& executable, Backend& backend, Buffers examples)
-    : executable_(executable), backend_(backend), inputs_(std::move(examples)) {
-  const Signature& signature = executable.plan().signature;
+DryRun::DryRun(const Plan& plan, Backend& backend, Buffers examples)
+    : backend_(backend), inputs_(std::move(examples)) {
+  const Signature& signature = plan.signature;
   std::vector<Buffer> updated;
   for (const Signature::Port& port : signature.inputs) {
     if (!inputs_.contains(port.name))
       inputs_[port.name] = Buffer(port.type, evaluate(port.shape, signature.typical_symbols()));
     if (port.updated) updated.push_back(inputs_.at(port.name));
   }
-  for (const Slot& slot : executable.plan().slots) {
+  for (const Slot& slot : plan.slots) {
     if (slot.kind == Slot::Kind::State) updated.push_back(slot.data);
   }
   for (const Buffer& data : updated) {
@@ -39,9 +39,9 @@ void DryRun::restore(size_t most_bytes) {
   }
 }
 
-double DryRun::time() {
+double DryRun::time(Executable& executable) {
   restore(1 << 16);
-  return executable_.time({&inputs_, 1});
+  return executable.time({&inputs_, 1});
 }
 
 }  // namespace snell

@@ -8,7 +8,7 @@ namespace snell {
 class DryRun {
  public:
   /// Inputs that `examples` lacks are zeros, at the symbols' typical sizes.
-  DryRun(Executable& executable, Backend& backend, Buffers examples);
+  DryRun(const Plan& plan, Backend& backend, Buffers examples);
   DryRun(const DryRun&) = delete;
   DryRun& operator=(const DryRun&) = delete;
   /// Puts the state back.
@@ -16,12 +16,11 @@ class DryRun {
 
   const Buffers& inputs() const { return inputs_; }
   /// The seconds of one run. Small states, such as counters and positions, are restored before it.
-  double time();
+  double time(Executable& executable);
 
  private:
   void restore(size_t most_bytes);
 
-  Executable& executable_;
   Backend& backend_;
   Buffers inputs_;
   std::vector<std::pair<Buffer, Buffer>> saved_;  ///< A state, and its copy.

@@ -26,7 +26,7 @@ class Search {
       : state_(state), compilers_(state.backend), runner_(state.backend) {}
 
   SearchProgress run() {
-    DryRun dry_run(state_.executable, state_.backend, state_.options.examples);
+    DryRun dry_run(state_.executable.plan(), state_.backend, state_.options.examples);
     try {
       collect_steps(dry_run);
       double whole = 0;
@@ -205,9 +205,10 @@ class Search {
 }  // namespace
 
 SearchProgress search(Executable& executable, Space& space, Selections& selections,
-                      Results& results, const CompileOptions& options, const Device& device) {
+                      Results& results, const CompileOptions& options, const Device& device,
+                      const SearchProgress& before) {
   if (!find_worker().empty()) {
-    SearchState state{executable, space, selections, results, options, *device.backend()};
+    SearchState state{executable, space, selections, results, options, *device.backend(), before};
     return Search(state).run();
   }
   warn(

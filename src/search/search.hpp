@@ -31,8 +31,10 @@ Selections stored_winners(const Plan& plan, Space& space, Results& results, Back
                           const std::map<std::string, std::string>& pinned);
 
 /// Improves `selections` and the executable that was made from them, until the budget is spent or
-/// the caller says to stop. Results are saved as they come.
+/// the caller says to stop. Results are saved as they come. `before` is what the search of plans
+/// has spent and found.
 SearchProgress search(Executable& executable, Space& space, Selections& selections,
-                      Results& results, const CompileOptions& options, const Device& device);
+                      Results& results, const CompileOptions& options, const Device& device,
+                      const SearchProgress& before = {});
 
 }  // namespace snell

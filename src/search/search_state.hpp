@@ -58,7 +58,7 @@ struct SearchState {
   struct Stop {};
 
   SearchProgress updated_progress() {
-    progress.elapsed_seconds = watch.seconds();
+    progress.elapsed_seconds = before.elapsed_seconds + watch.seconds();
     progress.first_seconds = progress.best_seconds = 0;
     for (const auto& [hash, tuned] : steps) {
       if (progress.measured == 0) break;
@@ -67,6 +67,8 @@ struct SearchState {
           tuned.count *
           (tuned.leaders.empty() ? tuned.first_seconds : selections.at(hash).seconds());
     }
+    if (before.best_seconds > 0)
+      progress.first_seconds *= before.first_seconds / before.best_seconds;
     return progress;
   }
 
@@ -74,7 +76,9 @@ struct SearchState {
   void tick() {
     if (replacing) return;
     if (watch.seconds() > deadline) throw Stop();
-    if (!options.on_progress || watch.seconds() < progress.elapsed_seconds + 0.1) return;
+    if (!options.on_progress ||
+        before.elapsed_seconds + watch.seconds() < progress.elapsed_seconds + 0.1)
+      return;
     if (!options.on_progress(updated_progress())) throw Stop();
   }
 
@@ -112,10 +116,12 @@ struct SearchState {
   Results& results;
   const CompileOptions& options;
   Backend& backend;
-  double deadline = options.search.count();
+  SearchProgress before;  ///< Of the search of plans.
+  double deadline = options.search.count() - before.elapsed_seconds;
   Stopwatch watch;
   bool replacing = false;  ///< A wrong kernel is being replaced, so the search must not stop.
-  SearchProgress progress{.budget_seconds = deadline};
+  SearchProgress progress{
+      .budget_seconds = options.search.count(), .dropped = before.dropped, .plans = before.plans};
   std::map<Hash, TunedStep> steps;
 };
 

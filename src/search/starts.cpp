@@ -191,6 +191,12 @@ Schedule start_with_products(const Nest& nest, const Target& target, ProductShap
   }
   set(nest.rows, &Digits::warps, shape.row_warps);
   if (nest.columns >= 0) set(nest.rows, &Digits::band, 16);
+  // A descent can drop the result's buffer, but could not make room for one beside longer rings.
+  for (size_t i = 0; i < nest.operands.size() && schedule.persistent; i++) {
+    if (nest.operands[i].use == Nest::Operand::Use::Result && !nest.operands[i].window)
+      attempt(nest, target, schedule,
+              [&](Schedule& next) { next.operands[i] = {Staging::Way::Shared}; });
+  }
   return schedule;
 }
 

@@ -82,12 +82,29 @@ static double work_of(const Kernel& kernel) {
 }
 
 static Plan random_plan(const Graph& graph, Space& space, uint64_t seed) {
-  return make_plan(graph, [&](const Kernel& kernel) {
+  const CostModel model = [&](const Kernel& kernel) {
     const double cost = space.cost(kernel);
     if (seed % 2 == 0 || std::isinf(cost)) return cost;
     // This mostly favours fusing, since one kernel replaces two, until a test would take too long.
     return 1e-5 * Dice(mix(seed, kernel.hash)).real(0.3, 1) + 2e-11 * work_of(kernel);
-  });
+  };
+  const auto work = [](const Plan& plan) {
+    double sum = 0;
+    for (const Step& step : plan.steps) {
+      for (const auto& kernel : step.kernels) sum += work_of(*kernel);
+    }
+    return sum;
+  };
+  Decisions decisions;
+  Plan plan = make_plan(graph, model, std::nullopt, decisions);
+  if (seed % 3 != 0) return plan;
+  // A third of the plans have some decisions overruled, as a search may leave them.
+  Dice dice(seed);
+  for (const auto& [change, stake] : decisions.open) {
+    if (stake.bytes < 1e7 && dice.chance(0.15)) decisions.overruled[change.first] = change.second;
+  }
+  Plan other = make_plan(graph, model, std::nullopt, decisions);
+  return work(other) < 4 * work(plan) ? other : plan;
 }
 
 /// Gives digits odd sizes, and sizes far past their axes, which are legal but which no move

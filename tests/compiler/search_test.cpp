@@ -68,6 +68,35 @@ INSTANTIATE_TEST_SUITE_P(
               replace_kernel("const float old = y[12345]; work(); y[12345] = old;"), "unwritten"}),
     [](const auto& info) { return info.param.name; });
 
+/// A chain that is far faster in one kernel than with each link stored.
+struct Chain {
+  Chain() {
+    const Tensor x = graph.input("x", {256, 4096});
+    graph.output("y", sum((x * x + 1) * x - 2, 1));
+  }
+  Graph graph;
+  Buffers inputs = {{"x", waves({256, 4096})}};
+};
+
+TEST(Search, LeavesThePlanThatStoresEverythingAndRemembersTheWinner) {
+  const EmptyCache cache;
+  const Chain chain;
+  const CompileOptions plain{.device = Device("cpu", 1), .steering = {.stores_all = true}};
+  const Program first = compile(chain.graph, plain);
+  EXPECT_GE(first.report().kernels.size(), 4);
+  EXPECT_TRUE(agrees(chain.graph, first, chain.inputs));
+
+  CompileOptions options = search_until(
+      [](const SearchProgress& now) { return now.best_seconds < 0.5 * now.first_seconds; },
+      *plain.device);
+  options.steering = plain.steering;
+  const Program searched = compile(chain.graph, options);
+  EXPECT_GE(searched.report().search.plans, 2);
+  EXPECT_EQ(searched.report().kernels.size(), 1);
+  EXPECT_TRUE(agrees(chain.graph, searched, chain.inputs));
+  EXPECT_EQ(compile(chain.graph, plain).report().kernels.size(), 1);
+}
+
 TEST(Search, ReplacesAFirstPlanThatIsWrong) {
   const EmptyCache cache;
   const TamperingCompiler compiler(cache, replace_kernel("work(); y[0] = 9;"));
