@@ -11,6 +11,7 @@ dependencies:
   - pkg-config
   - cli11
   - fmt
+  - libboost-headers
   - libcurl
   - libsqlite
   - libutf8proc

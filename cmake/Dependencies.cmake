@@ -37,6 +37,9 @@ snell_cmake_package(ZLIB zlib1g-dev zlib)
 snell_pkg_config_package(xxhash libxxhash libxxhash-dev xxhash)
 snell_pkg_config_package(pcre2 libpcre2-8 libpcre2-dev pcre2)
 snell_pkg_config_package(utf8proc libutf8proc libutf8proc-dev libutf8proc)
+# Only the headers are used, and conda-forge ships them without a CMake package.
+find_path(SNELL_BOOST_HEADERS boost/beast/http/parser.hpp)
+snell_require(SNELL_BOOST_HEADERS libboost-dev libboost-headers)
 
 # Optional. Only the headers are used: the loader is opened at run time.
 function(snell_check_vulkan result folder)

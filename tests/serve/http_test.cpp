@@ -3,6 +3,7 @@
 
 #include <arpa/inet.h>
 #include <gmock/gmock.h>
+#include <netinet/tcp.h>
 #include <zlib.h>
 
 #include <latch>
@@ -29,6 +30,15 @@ class Client {
     send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL);
   }
   ~Client() { close(socket_); }
+
+  void send_byte_by_byte(const std::string& bytes) const {
+    const int on = 1;
+    setsockopt(socket_, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+    for (const char byte : bytes) {
+      send(socket_, &byte, 1, MSG_NOSIGNAL);
+      std::this_thread::sleep_for(1ms);
+    }
+  }
 
   /// Until the server closes the connection.
   std::string rest() const {
@@ -62,6 +72,12 @@ class Http : public testing::Test {
         {"POST", "/echo/*", [](Request& in) { return text(in.captures[0] + in.body()); }, 8});
     server_->add({"GET", "/key/**", [](Request& in) { return text(in.captures[0] + in.key); }});
     server_->add({"GET", "/query", [](Request& in) { return text(in.query("b")); }});
+    server_->add({"POST", "/header",
+                  [](Request& in) {
+                    const std::string body = in.body();
+                    return text(body + in.header("a") + in.header("b"));
+                  },
+                  8});
     server_->add({"POST", "/size",
                   [](Request& in) { return text(std::to_string(in.body().size())); }, 1 << 16});
     server_->add({"GET", "/wait", [this](Request& in) {
@@ -150,7 +166,10 @@ TEST_F(Http, ARequestThatCouldBeReadInTwoWaysIsRefusedAndEndsItsConnection) {
            "Content-Length: 18446744073709551617\r\n\r\nb",
            "Content-Length: 1\r\n" + chunked + chunks, chunked + ", gzip" + chunks,
            chunked + "\r\n\r\n0x1\r\nb\r\n0\r\n\r\n", chunked + "\r\n\r\n1\r\nbb\r\n0\r\n\r\n",
-           chunked + "\r\n\r\n1;\nb\r\n0\r\n\r\n"}) {
+           chunked + "\r\n\r\n1;\nb\r\n0\r\n\r\n", chunked + "\r\n\r\n1;a=\"\n\"\r\nb\r\n0\r\n\r\n",
+           chunked + "\r\nContent-Length: 1" + chunks, "Transfer-Encoding: gzip, chunked" + chunks,
+           "Transfer-Encoding: gzip\r\n" + chunked + chunks,
+           "Transfer-Encoding:\r\n\tchunked" + chunks}) {
     EXPECT_THAT(ask("POST /echo/a HTTP/1.1\r\n" + rest + get("/key/inner")),
                 AllOf(StartsWith("HTTP/1.1 400 "), Not(HasSubstr("inner"))))
         << rest;
@@ -166,6 +185,33 @@ TEST_F(Http, WhatClientsMayLegallySendIsUnderstood) {
               AllOf(StartsWith("HTTP/1.1 100 "), HasSubstr("<a+bc>"), HasSubstr("<x y&%>")));
   EXPECT_THAT(ask("HEAD /key/a HTTP/1.1\r\n\r\n" + next),
               HasSubstr("Content-Length: 3\r\n\r\nHTTP/1.1 200 "));
+}
+
+TEST_F(Http, ARequestMayArriveOneByteAtATime) {
+  start();
+  const std::string chunked = "POST /echo/a HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n";
+  const Client client(*server_, "");
+  client.send_byte_by_byte(chunked + "0\r\n\r\n" + chunked + "1;x\r\nb\r\n0\r\nT: t\r\n\r\n\r\n" +
+                           post("/echo/c", "d") + get("/key/e", "A: a\r\n b\r\n"));
+  EXPECT_THAT(client.rest(),
+              AllOf(HasSubstr("<a>"), HasSubstr("<ab>"), HasSubstr("<cd>"), HasSubstr("folded")));
+}
+
+TEST_F(Http, TheFirstOfTwoHeadersCountsAndATrailerIsNoHeader) {
+  start();
+  EXPECT_THAT(ask("POST /header#x HTTP/1.1\r\nConnection: close\r\nA: 1\r\nA: 2\r\n"
+                  "Transfer-Encoding: chunked\r\n\r\n1\r\n0\r\n0\r\nB: 3\r\n\r\n"),
+              HasSubstr("<01>"));
+}
+
+TEST_F(Http, AHeadMayFillItsLimitAndABodyMayOutgrowTheSocketsBuffer) {
+  start();
+  const auto head_of = [](size_t size) {
+    return get("/key/a", "A: " + std::string(size - get("/key/a", "A: \r\n").size(), 'a') + "\r\n");
+  };
+  EXPECT_THAT(ask(post("/size", std::string(1 << 16, 'a')) + head_of(64 << 10)),
+              AllOf(HasSubstr("<65536>"), HasSubstr("<a>")));
+  EXPECT_THAT(ask(head_of((64 << 10) + 1)), StartsWith("HTTP/1.1 400 "));
 }
 
 TEST_F(Http, ACompressedBodyIsLimitedByItsSizeAfterDecompression) {

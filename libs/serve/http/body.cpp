@@ -15,30 +15,6 @@ void require_sound(bool holds) {
   if (!holds) throw HttpError(400, "the body is cut off or damaged");
 }
 
-void read_exactly(Socket& socket, size_t count, const Take& take) {
-  while (count > 0) {
-    const std::string_view piece = socket.read(count);
-    count -= piece.size();
-    take(piece);
-  }
-}
-
-/// The bytes as they were sent, without the chunks' own headers and the trailers.
-void read_framed(Socket& socket, const Head& head, const Take& take) {
-  if (!head.is_chunked) return read_exactly(socket, head.length, take);
-  const auto read_size = [&] {
-    const std::string line = socket.read_line();
-    const std::optional<size_t> size = parse_count(line.substr(0, line.find(';')), 16);
-    require_sound(size.has_value());
-    return size.value_or(0);
-  };
-  while (const size_t size = read_size()) {
-    read_exactly(socket, size, take);
-    require_sound(socket.read_line().empty());
-  }
-  while (!socket.read_line().empty()) continue;
-}
-
 /// Decompresses gzip or deflate, which zlib tells apart by their first bytes.
 class Inflater {
  public:
@@ -73,8 +49,8 @@ class Inflater {
 
 }  // namespace
 
-void receive_body(Socket& socket, const Head& head, size_t limit, const Take& take) {
-  const std::string encoding = head.header("Content-Encoding");
+void receive_body(Socket& socket, RequestParser& parser, size_t limit, const Take& take) {
+  const std::string encoding = parser.header("Content-Encoding");
   const bool is_compressed = encoding == "gzip" || encoding == "deflate";
   if (!is_compressed && !encoding.empty() && encoding != "identity")
     throw HttpError(415, fmt::format("a body may be gzip or deflate, but not {}", encoding));
@@ -82,18 +58,18 @@ void receive_body(Socket& socket, const Head& head, size_t limit, const Take& ta
     if (bytes > limit)
       throw HttpError(413, fmt::format("the body is over the limit of {} bytes", limit));
   };
+  const Head& head = parser.head();
   require_within_limit(head.length);
-  if (head.lists("Expect", "100-continue") && !head.is_http_1_0)
-    socket.write("HTTP/1.1 100 Continue\r\n\r\n");
+  if (head.expects_continue && !head.is_http_1_0) socket.write("HTTP/1.1 100 Continue\r\n\r\n");
   socket.allow(2 * limit + max_head_bytes);  // Room for the chunks' own headers.
   size_t total = 0;
   const Take counted = [&](std::string_view piece) {
     require_within_limit(total += piece.size());
     take(piece);
   };
-  if (!is_compressed) return read_framed(socket, head, counted);
+  if (!is_compressed) return parser.read_body(counted);
   Inflater inflater;
-  read_framed(socket, head, [&](std::string_view piece) { inflater.add(piece, counted); });
+  parser.read_body([&](std::string_view piece) { inflater.add(piece, counted); });
   require_sound(inflater.has_ended());
 }
 

@@ -1,6 +1,7 @@
 // One connection: its requests in turn, each with its response.
 #include <fmt/core.h>
 
+#include <optional>
 #include <utility>
 
 #include "serve/http/body.hpp"
@@ -41,10 +42,11 @@ std::string head_text(const Response& response, bool is_chunked, bool is_last) {
 /// One request and its response.
 class Exchange final : public Request {
  public:
-  Exchange(HttpServer::State& server, Socket& socket, Head head)
-      : server_(server), socket_(socket), head_(std::move(head)), dispatch_(server) {}
+  /// Reads the head. Throws HttpError if it cannot.
+  Exchange(HttpServer::State& server, Socket& socket)
+      : server_(server), socket_(socket), parser_(socket), dispatch_(server) {}
 
-  std::string header(const std::string& name) const override { return head_.header(name); }
+  std::string header(const std::string& name) const override { return parser_.header(name); }
   std::string query(const std::string& name) const override {
     return head_.query.contains(name) ? head_.query.at(name) : "";
   }
@@ -52,7 +54,7 @@ class Exchange final : public Request {
 
   void read_body(const std::function<void(std::string_view)>& take) override {
     if (!body_is_pending_ || !std::exchange(may_read_body_, false)) return;
-    receive_body(socket_, head_, dispatch_.max_body(), take);
+    receive_body(socket_, parser_, dispatch_.max_body(), take);
     body_is_pending_ = false;
   }
   bool body_is_pending() const { return body_is_pending_; }
@@ -62,8 +64,8 @@ class Exchange final : public Request {
     const Response response = dispatch_.answer(head_.method, head_.path, *this);
     may_read_body_ = false;
     // After an unread body, where the next request starts is not known.
-    const bool is_last = body_is_pending_ || head_.is_http_1_0 ||
-                         head_.lists("Connection", "close") || server_.stops > 0;
+    const bool is_last =
+        body_is_pending_ || head_.is_http_1_0 || !head_.keeps_alive || server_.stops > 0;
     const bool is_chunked = response.stream && !head_.is_http_1_0;
     if (!socket_.write(head_text(response, is_chunked, is_last))) return false;
     if (head_.method == "HEAD") return !is_last;
@@ -88,38 +90,28 @@ class Exchange final : public Request {
 
   HttpServer::State& server_;
   Socket& socket_;
-  Head head_;
+  RequestParser parser_;
+  const Head& head_ = parser_.head();
   Dispatch dispatch_;
-  bool body_is_pending_ = head_.length > 0 || head_.is_chunked;
+  bool body_is_pending_ = head_.has_body;
   bool may_read_body_ = true;
 };
 
-/// Answers a malformed head, and gives null for it.
-std::optional<Head> receive_head(Socket& socket) {
-  socket.allow(max_head_bytes);
-  try {
-    std::string text;
-    // Empty lines before a request are skipped.
-    for (std::string line; !(line = socket.read_line()).empty() || text.empty();) {
-      if (!line.empty()) text += line + "\r\n";
-    }
-    return parse_head(text);
-  } catch (const HttpError& error) {
-    const Response refusal{.status = error.status, .body = openai_error(error)};
-    socket.write(head_text(refusal, false, true) + refusal.body);
-    return std::nullopt;
-  }
-}
-
 void serve_requests(HttpServer::State& server, Socket& socket) {
   for (bool is_open = true; is_open && socket.awaits_request(server.stopping);) {
-    bool is_read = false;
-    if (std::optional<Head> head = receive_head(socket)) {
-      Exchange exchange(server, socket, std::move(*head));
-      is_open = exchange.answer();
-      is_read = !exchange.body_is_pending();
+    std::optional<Exchange> exchange;
+    try {
+      exchange.emplace(server, socket);
+    } catch (const HttpError& error) {
+      const Response refusal{.status = error.status, .body = openai_error(error)};
+      socket.write(head_text(refusal, false, true) + refusal.body);
+      return socket.linger();
     }
-    if (!is_read) return socket.linger();
+    is_open = exchange->answer();
+    if (exchange->body_is_pending()) {
+      exchange.reset();  // Gives up its place in the queue before the wait.
+      return socket.linger();
+    }
   }
 }
 

@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <cstring>
 #include <span>
 
 #include "serve/http/http.hpp"
@@ -28,7 +29,7 @@ bool await_any(std::span<pollfd> events, std::chrono::steady_clock::duration tim
 
 bool Socket::awaits_request(int event) {
   pollfd events[] = {{number_, POLLIN}, {event, POLLIN}};
-  return !unread_.empty() || (await_any(events, timeout_) && events[0].revents && receive());
+  return !unread_.empty() || (await_any(events, timeout_) && events[0].revents && receive() > 0);
 }
 
 void Socket::allow(size_t bytes) {
@@ -36,24 +37,22 @@ void Socket::allow(size_t bytes) {
   deadline_ = Clock::now() + timeout_;
 }
 
-std::string_view Socket::read(size_t most) {
-  await_bytes();
-  const std::string_view bytes = unread_.substr(0, std::min(most, allowed_));
-  unread_.remove_prefix(bytes.size());
-  allowed_ -= bytes.size();
-  return bytes;
+std::string_view Socket::peek(size_t least) {
+  if (least > std::min(allowed_, sizeof buffer_))
+    throw HttpError(400, "the request's headers or chunks are too long");
+  while (unread_.size() < least) {
+    const auto time = std::min<Clock::duration>(timeout_, deadline_ - Clock::now());
+    const size_t count = is_ready(POLLIN, time) ? receive() : 0;
+    if (count == 0) throw HttpError(400, "the request is cut off, or comes too slowly");
+    deadline_ += std::chrono::duration_cast<Clock::duration>(
+        std::chrono::duration<double>(static_cast<double>(count) / least_bytes_per_second));
+  }
+  return unread_.substr(0, allowed_);
 }
 
-std::string Socket::read_line() {
-  std::string line;
-  while (!line.ends_with('\n')) {
-    await_bytes();
-    line += read(std::min(unread_.find('\n'), unread_.size()) + 1);
-  }
-  if (line.find('\r') != line.size() - 2 || !line.ends_with("\r\n"))
-    throw HttpError(400, "the request is not valid HTTP: a line does not end in CRLF");
-  line.resize(line.size() - 2);
-  return line;
+void Socket::skip(size_t count) {
+  unread_.remove_prefix(count);
+  allowed_ -= count;
 }
 
 bool Socket::write(std::string_view bytes) const {
@@ -70,7 +69,9 @@ bool Socket::is_closed() const { return is_ready(POLLRDHUP, {}); }
 void Socket::linger() {
   shutdown(number_, SHUT_WR);
   const auto end = Clock::now() + std::chrono::seconds(2);
-  while (Clock::now() < end && is_ready(POLLIN, end - Clock::now()) && receive()) continue;
+  do {
+    unread_ = {};
+  } while (Clock::now() < end && is_ready(POLLIN, end - Clock::now()) && receive() > 0);
 }
 
 bool Socket::is_ready(short event, Clock::duration time) const {
@@ -78,20 +79,13 @@ bool Socket::is_ready(short event, Clock::duration time) const {
   return await_any(events, time);
 }
 
-bool Socket::receive() {
-  const ssize_t count = recv(number_, buffer_, sizeof buffer_, MSG_DONTWAIT);
-  unread_ = {buffer_, static_cast<size_t>(std::max<ssize_t>(count, 0))};
-  return count > 0;
-}
-
-void Socket::await_bytes() {
-  if (allowed_ == 0) throw HttpError(400, "the request's headers or chunks are too long");
-  if (!unread_.empty()) return;
-  if (!is_ready(POLLIN, std::min<Clock::duration>(timeout_, deadline_ - Clock::now())) ||
-      !receive())
-    throw HttpError(400, "the request is cut off, or comes too slowly");
-  deadline_ += std::chrono::duration_cast<Clock::duration>(
-      std::chrono::duration<double>(static_cast<double>(unread_.size()) / least_bytes_per_second));
+size_t Socket::receive() {
+  const size_t kept = unread_.size();
+  if (kept > 0) std::memmove(buffer_, unread_.data(), kept);
+  const size_t count =
+      std::max<ssize_t>(recv(number_, buffer_ + kept, sizeof buffer_ - kept, MSG_DONTWAIT), 0);
+  unread_ = {buffer_, kept + count};
+  return count;
 }
 
 }  // namespace snell::serve

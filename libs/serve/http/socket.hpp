@@ -7,6 +7,9 @@
 
 namespace snell::serve {
 
+/// Also the most that a socket holds unread.
+inline constexpr size_t max_head_bytes = 64 << 10;
+
 class Socket {
  public:
   Socket(int number, std::chrono::milliseconds timeout) : number_(number), timeout_(timeout) {}
@@ -17,10 +20,11 @@ class Socket {
   bool awaits_request(int event);
   /// Reads fail after this many more bytes, or if they come too slowly.
   void allow(size_t bytes);
-  /// From 1 to `most` bytes, which last until the next read. Throws HttpError if there are none.
-  std::string_view read(size_t most);
-  /// The same for a line, which is given without its CRLF.
-  std::string read_line();
+  /// Waits until `least` bytes are unread, and gives all that are. They last until the next call.
+  /// Throws HttpError if they do not come, or are more than is allowed.
+  std::string_view peek(size_t least);
+  /// Marks this many of the bytes that `peek` gave as read.
+  void skip(size_t count);
   /// False if the client has gone, or has stopped reading.
   bool write(std::string_view bytes) const;
   bool is_closed() const;
@@ -32,15 +36,15 @@ class Socket {
   using Clock = std::chrono::steady_clock;
 
   bool is_ready(short event, Clock::duration time) const;
-  bool receive();
-  void await_bytes();
+  /// Adds to the unread bytes, and returns how many it added.
+  size_t receive();
 
   int number_;
   std::chrono::milliseconds timeout_;
   Clock::time_point deadline_;
   size_t allowed_ = 0;
   std::string_view unread_;
-  char buffer_[32 << 10];
+  char buffer_[max_head_bytes];
 };
 
 }  // namespace snell::serve
