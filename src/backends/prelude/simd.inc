@@ -1,6 +1,14 @@
 // The CPU's prelude: the scalar functions again for SIMD registers of LANES elements, memory, and
 // the entry point. A SIMD bool is an i32 that is 0 or 1.
-template <class T> struct Simd { typedef T type __attribute__((vector_size(LANES * sizeof(T)))); };
+template <class T, int Count> struct Vector { typedef T type __attribute__((vector_size(Count * sizeof(T)))); };
+template <class T> using Half = typename Vector<T, LANES / 2>::type;
+// Lanes of 8 bytes fill two registers. As one vector, GCC would keep them in memory.
+template <class T> struct Two {
+  mutable Half<T> low, high;  // Without `mutable`, it would keep a const one there too.
+  FUNCTION T operator[](int l) const { return l < LANES / 2 ? low[l] : high[l - LANES / 2]; }
+};
+template <class T> struct Simd : Vector<T, LANES> {};
+template <class T> requires(sizeof(T) == 8) struct Simd<T> { using type = Two<T>; };
 template <> struct Simd<bool> : Simd<i32> {};
 template <class T> using simd = typename Simd<T>::type;
 template <class V> concept Lanes = requires(V v) { v[0]; };
@@ -11,18 +19,39 @@ template <> struct Sized<1> { using type = u8; };
 template <> struct Sized<2> { using type = u16; };
 template <> struct Sized<4> { using type = u32; };
 template <> struct Sized<8> { using type = u64; };
-template <Lanes V> struct Wrapping<V> { using type = simd<typename Sized<sizeof(V) / LANES>::type>; };
+template <Lanes V> constexpr int lanes_in = sizeof(V) / sizeof(element<V>);
+template <Lanes V> struct Wrapping<V> : Vector<typename Sized<sizeof(element<V>)>::type, lanes_in<V>> {};
 template <class T, Lanes X> struct Like<T, X> { using type = simd<T>; };
 
-#define EACH_LANE for (int l = 0; l < LANES; l++)
+#define EACH_LANE for (int l = 0; l < lanes_in<V>; l++)
 #define ROLLED _Pragma("GCC unroll 1")
 constexpr simd<i32> simd_lanes = LANE_NUMBERS;
 
-template <class T> FUNCTION simd<T> broadcast(T x) { return x - simd<T>{}; }
+template <class T> FUNCTION simd<T> broadcast(T x) {
+  if constexpr (sizeof(T) == 8) return {x - Half<T>{}, x - Half<T>{}};
+  else return x - simd<T>{};
+}
 template <> FUNCTION simd<bool> broadcast(bool x) { return i32(x) - simd<i32>{}; }
+template <int Count, int... Numbers> struct LaneNumbers : LaneNumbers<Count - 1, Count - 1, Numbers...> {};
+template <int... Numbers> struct LaneNumbers<0, Numbers...> {};
+template <class T, int... L> FUNCTION simd<T> joined(Two<T> x, LaneNumbers<0, L...>) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(x.low, x.high, L...);
+#else
+  return simd<T>{x[L]...};
+#endif
+}
+template <class T, class V, int... L> FUNCTION Two<T> widened(V x, LaneNumbers<0, L...>) {
+  const auto all = __builtin_convertvector(x, typename Vector<T, LANES>::type);
+  return {Half<T>{all[L]...}, Half<T>{all[LANES / 2 + L]...}};
+}
 template <class To, Lanes V> FUNCTION simd<To> convert(V x) {
-  // Compilers widen a register piece by piece, where the machine has an instruction.
-  if constexpr (sizeof(V) < sizeof(simd<i32>) && sizeof(To) >= 4) {
+  if constexpr (sizeof(V) > sizeof(simd<i32>)) {
+    const Two<To> halves = {__builtin_convertvector(x.low, Half<To>), __builtin_convertvector(x.high, Half<To>)};
+    if constexpr (sizeof(To) == 8) return halves;
+    else return joined<To>(halves, LaneNumbers<LANES>{});
+  } else if constexpr (sizeof(V) < sizeof(simd<i32>) && sizeof(To) >= 4) {
+    // Compilers widen a register piece by piece, where the machine has an instruction.
     simd<i32> wide;
 #if defined(__AVX2__) && !defined(__clang__)
     constexpr bool is_signed = element<V>(-1) < 0;
@@ -39,7 +68,9 @@ template <class To, Lanes V> FUNCTION simd<To> convert(V x) {
 #else
     wide = __builtin_convertvector(x, simd<i32>);
 #endif
-    return __builtin_convertvector(wide, simd<To>);
+    return convert<To>(wide);
+  } else if constexpr (sizeof(To) == 8) {
+    return widened<To>(x, LaneNumbers<LANES / 2>{});
   } else {
     return __builtin_convertvector(x, simd<To>);
   }
@@ -54,6 +85,8 @@ template <Lanes V> FUNCTION V opaque(V x) {
 #endif
   return x;
 }
+// Written like this, it has no branch that depends on which is greater.
+FUNCTION f32 op_max(f32 a, f32 b) { const f32 greater = a > b ? a : b; return a == a ? greater : a; }
 template <Lanes V> FUNCTION V op_max(V a, V b) { return opaque((a > b) | (a != a) ? a : b); }
 template <Lanes V> FUNCTION simd<bool> truth(V mask) { return __builtin_convertvector(mask, simd<i32>) & 1; }
 template <Lanes V> FUNCTION simd<bool> nonzero(V x) { return truth(x != 0); }
@@ -67,7 +100,9 @@ template <int Distance, Lanes V> FUNCTION V swap_lanes(V x) {
   EACH_LANE result[l] = x[l ^ Distance];
   return result;
 #else
-  return __builtin_shuffle(x, __builtin_convertvector(simd_lanes ^ Distance, wrapping<V>));
+  wrapping<V> others;
+  _Pragma("GCC unroll 16") EACH_LANE others[l] = l ^ Distance;
+  return __builtin_shuffle(x, others);
 #endif
 }
 
@@ -198,15 +233,46 @@ FUNCTION simd<f32> op_tanh(simd<f32> x) {
   template <Lanes V> FUNCTION V name(V a, V b) { V r; EACH_LANE r[l] = name(element<V>(a[l]), element<V>(b[l])); return r; }
 UNARY(op_sin) UNARY(op_cos) UNARY(op_tanh) UNARY(op_sqrt) UNARY(op_floor) UNARY(op_round) UNARY(op_exp2) UNARY(op_log2)
 BINARY(op_div) BINARY(op_mod)
-template <class X> FUNCTION X op_rsqrt(X x) { return 1 / op_sqrt(x); }
+template <class X> FUNCTION X op_rsqrt(X x) { return op_recip(op_sqrt(x)); }
 
 template <Lanes V> FUNCTION V op_shift_left(V a, V b) {
-  constexpr int bits = 8 * sizeof(V) / LANES;
+  constexpr int bits = 8 * sizeof(element<V>);
   return wrapping<V>(b) < bits ? V(wrapping<V>(a) << wrapping<V>(b & (bits - 1))) : V{};
 }
 template <Lanes V> FUNCTION V op_shift_right(V a, V b) {
-  constexpr int bits = 8 * sizeof(V) / LANES;
+  constexpr int bits = 8 * sizeof(element<V>);
   return wrapping<V>(b) < bits ? a >> (b & (bits - 1)) : a >> (bits - 1) >> 1;
+}
+
+// ---- Lanes of 8 bytes, a register at a time ----
+
+#define OF_ONE(name) template <class T> FUNCTION Two<T> name(Two<T> x) { return {name(x.low), name(x.high)}; }
+#define OF_TWO(name) template <class T> FUNCTION Two<T> name(Two<T> a, Two<T> b) { return {name(a.low, b.low), name(a.high, b.high)}; }
+#define INFIX(sign) template <class T> FUNCTION Two<T> operator sign(Two<T> a, Two<T> b) { return {a.low sign b.low, a.high sign b.high}; }
+OF_ONE(op_sin) OF_ONE(op_cos) OF_ONE(op_tanh) OF_ONE(op_sqrt) OF_ONE(op_floor) OF_ONE(op_round) OF_ONE(op_exp2) OF_ONE(op_log2)
+OF_ONE(op_recip) OF_ONE(correction)
+OF_TWO(op_add) OF_TWO(op_mul) OF_TWO(op_div) OF_TWO(op_mod) OF_TWO(op_max) OF_TWO(op_min) OF_TWO(op_shift_left) OF_TWO(op_shift_right)
+OF_TWO(unsigned_div) OF_TWO(unsigned_mod) OF_TWO(floor_div) OF_TWO(floor_mod)
+INFIX(+) INFIX(-) INFIX(*) INFIX(/) INFIX(&) INFIX(|) INFIX(^)
+
+template <class To, class T> FUNCTION To bitcast(Two<T> x) requires(sizeof(T) == 8) { return {decltype(To::low)(x.low), decltype(To::low)(x.high)}; }
+template <Lanes V> FUNCTION simd<bool> truth(V low, V high) {
+#ifdef __clang__
+  return convert<i32>(Two<i64>{Half<i64>(low), Half<i64>(high)}) & 1;
+#else
+  return __builtin_shuffle(simd<i32>(low), simd<i32>(high), simd_lanes * 2) & 1;
+#endif
+}
+template <class T> FUNCTION simd<bool> nonzero(Two<T> x) { return truth(x.low != 0, x.high != 0); }
+template <class T> FUNCTION simd<bool> op_less(Two<T> a, Two<T> b) { return truth(a.low < b.low, a.high < b.high); }
+template <class T> FUNCTION simd<bool> op_equal(Two<T> a, Two<T> b) { return truth(a.low == b.low, a.high == b.high); }
+template <class T> FUNCTION Two<T> op_select(simd<bool> c, Two<T> a, Two<T> b) {
+  const Two<i64> wide = convert<i64>(c);
+  return {opaque(wide.low != 0 ? a.low : b.low), opaque(wide.high != 0 ? a.high : b.high)};
+}
+template <int Distance, class T> FUNCTION Two<T> swap_lanes(Two<T> x) {
+  if constexpr (2 * Distance == LANES) return {x.high, x.low};
+  else return {swap_lanes<Distance>(x.low), swap_lanes<Distance>(x.high)};
 }
 
 // ---- Words of four bytes ----
@@ -265,9 +331,13 @@ template <class T> FUNCTION T* pointer(u64 address) { return reinterpret_cast<T*
 // The address need not be in any buffer.
 FUNCTION void fetch_ahead(const void* at, i64 bytes) { __builtin_prefetch(reinterpret_cast<const void*>(u64(at) + bytes)); }
 
-template <class T, Lanes I> FUNCTION simd<T> gather(const T* from, I offsets) {
+template <class T, Lanes V> FUNCTION simd<T> gather(const T* from, V offsets) {
   simd<T> result;
-  EACH_LANE result[l] = from[offsets[l]];
+  if constexpr (sizeof(T) == 8) {
+    _Pragma("GCC unroll 8") for (int l = 0; l < LANES / 2; l++) result.low[l] = from[offsets[l]], result.high[l] = from[offsets[LANES / 2 + l]];
+  } else {
+    EACH_LANE result[l] = from[offsets[l]];
+  }
   return result;
 }
 template <class T, Lanes I, Lanes V> FUNCTION void scatter(T* to, I offsets, V x, simd<bool> mask) {
@@ -276,20 +346,32 @@ template <class T, Lanes I, Lanes V> FUNCTION void scatter(T* to, I offsets, V x
 
 template <class T> __attribute__((noinline, cold)) static simd<T> load_some(const T* from, i64 count) {
   simd<T> result = {};
-  for (int l = 0; l < count; l++) result[l] = from[l];
+  for (int l = 0; l < count; l++) {
+    if constexpr (sizeof(T) == 8) (l < LANES / 2 ? result.low : result.high)[l % (LANES / 2)] = from[l];
+    else result[l] = from[l];
+  }
   return result;
 }
 template <class T> FUNCTION simd<T> load_lanes(const T* from, i64 count) {
   if (count < LANES) return load_some(from, count);
-  typedef simd<T> __attribute__((aligned(1), may_alias)) Unaligned;
-  return *reinterpret_cast<const Unaligned*>(from);
+  if constexpr (sizeof(T) == 8) {
+    typedef Half<T> __attribute__((aligned(1), may_alias)) Unaligned;
+    return {reinterpret_cast<const Unaligned*>(from)[0], reinterpret_cast<const Unaligned*>(from)[1]};
+  } else {
+    typedef simd<T> __attribute__((aligned(1), may_alias)) Unaligned;
+    return *reinterpret_cast<const Unaligned*>(from);
+  }
 }
 FUNCTION simd<bool> load_lanes(const bool* from, i64 count) { return convert<i32>(load_lanes(reinterpret_cast<const u8*>(from), count)); }
 
 template <class T, Lanes V> FUNCTION void store_lanes(T* to, V x, i64 count) {
   typedef V __attribute__((aligned(1), may_alias)) Unaligned;
-  if (count == LANES) *reinterpret_cast<Unaligned*>(to) = x;
-  if (count < LANES) for (int l = 0; l < count; l++) to[l] = x[l];
+  if (count >= lanes_in<V>) *reinterpret_cast<Unaligned*>(to) = x;
+  if (count < lanes_in<V>) for (int l = 0; l < count; l++) to[l] = x[l];
+}
+template <class T> FUNCTION void store_lanes(T* to, Two<T> x, i64 count) {
+  store_lanes(to, x.low, count);
+  store_lanes(to + LANES / 2, x.high, count - LANES / 2);
 }
 FUNCTION void store_lanes(bool* to, simd<bool> x, i64 count) { store_lanes(reinterpret_cast<u8*>(to), convert<u8>(x), count); }
 
