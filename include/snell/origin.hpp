@@ -21,9 +21,9 @@ struct Origin {
 int64_t number_of(const Tensor& x);
 
 /// The primitive that made it: "input", "constant", "state", "literal", "iota", "view", "detach",
-/// "external", "gather", "scatter set", "scatter add", "reduce add", "reduce max", "scan add",
-/// "scan mul", "scan max", or a scalar function such as "add", "exp2", "select" or "cast", whose
-/// operands have the result's shape.
+/// "external", "gather", "scatter set", "scatter add", "scatter mul", "scatter max", "reduce add",
+/// "reduce max", "scan add", "scan mul", "scan max", or a scalar function such as "add", "exp2",
+/// "select" or "cast", whose operands have the result's shape.
 Origin primitive_of(const Tensor& x);
 
 /// Some ops leave their name on their result, where the primitives alone would hide what it means:

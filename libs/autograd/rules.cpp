@@ -93,6 +93,36 @@ Tensor through_overwrite(const Use& u) {
   return where(gather(last, axis, index) == turns, gather(u.g, axis, index), 0);
 }
 
+/// For each place of a scatter, how many of the values that meet there pass the test. The test is
+/// also given the result that each value goes into.
+template <class Test>
+Tensor count_at_places(const Use& u, const Test& passes) {
+  const Tensor &index = u.operand(1), results = gather(u.y, u.origin.axis, index);
+  return scatter_add(to(passes(u.operand(0), u.y), DType::I32), u.origin.axis, index,
+                     to(passes(u.operand(2), results), DType::I32));
+}
+
+/// For each element of the scatter's operand, the element of `y` at its place.
+Tensor at_own_place(const Use& u, const Tensor& y) {
+  return u.which == 0 ? y : gather(y, u.origin.axis, u.operand(1));
+}
+
+/// Equal values share it.
+Tensor through_scattered_maximum(const Use& u) {
+  const Tensor winners = count_at_places(u, std::equal_to<>());
+  return where(u.x() == at_own_place(u, u.y), at_own_place(u, u.g / clamp(winners, 1)), 0);
+}
+
+/// Each factor gets the product of the others. A zero cannot be divided by, so zeros are counted.
+Tensor through_scattered_product(const Use& u) {
+  const auto nonzero = [](const Tensor& x) { return where(x == 0, 1, x); };
+  const Tensor zeros = count_at_places(u, [](const Tensor& x, const Tensor&) { return x == 0; });
+  const Tensor product = scatter_reduce(nonzero(u.operand(0)), u.origin.axis, u.operand(1),
+                                        nonzero(u.operand(2)), "prod");
+  return where(at_own_place(u, zeros) == to(u.x() == 0, DType::I32),
+               at_own_place(u, u.g * product) / nonzero(u.x()), 0);
+}
+
 Tensor through_power(const Use& u) {
   const Tensor &base = u.operand(0), &exponent = u.operand(1);
   if (u.which == 0) return u.g * where(exponent == 0, 0, exponent * pow(base, exponent - 1));
@@ -131,7 +161,9 @@ const std::map<std::string, Rule>& rules() {
       {"scan max",    RULE(scatter_add(zeros_like(u.g), u.origin.axis,
                                        cummax(u.x(), u.origin.axis).indices, u.g))},
       {"gather",      through_gather},
-      {"scatter add", RULE(u.which == 0 ? u.g : gather(u.g, u.origin.axis, u.operand(1)))},
+      {"scatter add", RULE(at_own_place(u, u.g))},
+      {"scatter mul", through_scattered_product},
+      {"scatter max", through_scattered_maximum},
       {"scatter set", through_overwrite},
       // Named ops. Their primitives would overflow, lose digits, or choose otherwise at a kink.
       {"same",      RULE(u.g)},

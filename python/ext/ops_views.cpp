@@ -85,6 +85,12 @@ void bind_indexing(nb::module_& m) {
       },
       "x"_a, "axis"_a, "index"_a, "source"_a,
       "`scatter_add` with no serial loop. The index may be broadcast.");
+  m.def(
+      "_multiply_by_sorting",
+      [](const Tensor& x, int axis, const Tensor& index, const Tensor& source, bool include_self) {
+        return ops::scatter_by_sorting(x, axis, index, source, std::multiplies<>(), include_self);
+      },
+      "x"_a, "axis"_a, "index"_a, "source"_a, "include_self"_a, "The same for a product.");
   m.def("_typical", typical, "size"_a);
   m.def("index_add", index_add, "x"_a, "axis"_a, "index"_a, "source"_a);
   m.def("index_fill", index_fill, "x"_a, "axis"_a, "index"_a, "value"_a);

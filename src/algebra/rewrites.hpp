@@ -44,6 +44,7 @@ std::vector<Form> split_scans(const Form& whole, const Derivation& derivation);
 // scatter.cpp
 Term drop_needless_order(const Term& root);
 Term keep_last_writes(const Term& root);
+std::vector<Form> raise_atomically(const Form& form, const Derivation& derivation);
 std::vector<Form> group_additions(const Form& form, const Derivation& derivation);
 
 // shrink.cpp

@@ -107,6 +107,7 @@ std::span<const Rule> rule_table() {
 
       // Spread a serial axis over jobs.
       {"split-scan", FirstForm, has_one_stage, split_scans, Last},
+      {"atomic", FirstForm, has_one_stage, raise_atomically, Last},
   };
   return table;
 }

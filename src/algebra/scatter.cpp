@@ -47,8 +47,23 @@ Term keep_last_writes(const Term& root) {
   return group({make(std::move(store))});
 }
 
-/// rank: a scatter that adds becomes three stages. The first lists the updates of each destination,
-/// the second adds up each list in its original order, and the third writes the totals.
+/// atomic: a maximum has the same bits in any order, so its stores can all run at once.
+std::vector<Form> raise_atomically(const Form& scatter, const Derivation& derivation) {
+  TermNode store = *scatter.stages[0]->operands[0];
+  const auto bytes = static_cast<int>(size_of(scatter.params[0].type));
+  if (store.write != Write::Add || store.op != Op::Max || store.index.back().constant() ||
+      bytes < 4 || bytes > derivation.target.atomic_bytes)
+    return {};
+  store.write = Write::Raise;
+  store.index.back() = 0;
+  Form form = scatter;
+  form.stages = {group({make(std::move(store))})};
+  return {form};
+}
+
+/// rank: a scatter that combines becomes three stages. The first lists the updates of each
+/// destination, the second adds up each list in its original order, and the third writes the
+/// totals.
 std::vector<Form> group_additions(const Form& scatter, const Derivation&) {
   // The work is quadratic: every destination is compared with every other.
   constexpr int64_t longest = 1 << 17;

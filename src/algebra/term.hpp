@@ -34,7 +34,11 @@ enum class Kind : uint8_t {
   Scan,      ///< `op` of `operands[0]` so far along the free axis `index[0]`; see `scan`
 };
 
-enum class Write : uint8_t { Set, Add };
+enum class Write : uint8_t {
+  Set,
+  Add,    ///< combines the value with what is there, by `op`
+  Raise,  ///< an atomic maximum, which needs no order
+};
 
 struct TermNode {
   Kind kind;

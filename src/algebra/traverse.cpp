@@ -97,7 +97,9 @@ class Printer {
       case Kind::Previous:
         return fmt::format("previous({})", name(x[0]));
       case Kind::Store: {
-        const std::string how = t->write == Write::Set ? "=" : "+=";
+        const std::string how = t->write == Write::Set ? "="
+                                : t->op == Op::Add     ? "+="
+                                                       : fmt::format("{}=", info(t->op).name);
         const std::string guard = is_number(x[1], 1) ? "" : " if " + show(x[1]);
         const std::string value = show(x[0]);
         lines +=

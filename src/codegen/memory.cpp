@@ -172,7 +172,8 @@ void Emitter::store(const Term& access, const Point& point, Scope* scope) {
   const Axes axes = nest_.span(access).tile;
   const Term& condition = access->operands[1];
   Run run = find_run(access, point);
-  if (run.width > 1 && !is_uniform_in(run, condition, point))
+  const bool raises = access->write == Write::Raise;
+  if (run.width > 1 && (raises || !is_uniform_in(run, condition, point)))
     run = {.offset = resolve(access->index[0], point)};
   const bool packs = run.width > 1 && target_.lanes_are_threads;
   if (packs && point[run.axis] % run.width != 0) return;
@@ -203,6 +204,11 @@ void Emitter::store(const Term& access, const Point& point, Scope* scope) {
                            code_.broadcast(code_.index(run.offset)).text, list(values), mask.text));
   }
   const Value address = code_.address(values[0].type, pointer, run.offset);
+  if (raises) {
+    return code_.statement(
+        scope, guard,
+        fmt::format("raise_{}({}, {});", name_of(values[0].type), address.text, list(values)));
+  }
   code_.statement(scope, guard,
                   in_lanes ? fmt::format("store_lanes({}, {}, {});", address.text, list(values),
                                          lanes_in_range(run.axis, point).text)

@@ -90,7 +90,7 @@ class Writer {
               return words("view", list(p.index, spell), list(p.guards, spell), p.fill.bits);
             },
             [](const Gather& p) { return words("gather", p.axis); },
-            [](const Scatter& p) { return words("scatter", p.add ? "add" : "set", p.axis); },
+            [](const Scatter& p) { return words("scatter", p.mode(), p.axis); },
             [](const Detach&) { return words("detach"); },
             [](const External&) -> std::string {
               fail("a graph with an external call cannot be saved");
@@ -261,8 +261,10 @@ class Reader : WordReader {
     if (kind == "detach") return Detach{};
     if (kind != "scatter") unknown("primitive", kind);
     const std::string_view mode = word();
-    if (mode != "add" && mode != "set") unknown("scatter", mode);
-    return Scatter{axis(), mode == "add"};
+    for (const std::optional<Op> op : {std::optional<Op>(), {Op::Add}, {Op::Mul}, {Op::Max}}) {
+      if (Scatter{0, op}.mode() == mode) return Scatter{axis(), op};
+    }
+    unknown("scatter", mode);
   }
 
   void read_node() {

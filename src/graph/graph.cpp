@@ -27,9 +27,7 @@ std::string describe(const Node& node) {
             return "view " + show(p.index) + (p.guards.empty() ? "" : guards);
           },
           [](const Gather& p) { return fmt::format("gather {}", p.axis); },
-          [](const Scatter& p) {
-            return fmt::format("scatter {} {}", p.add ? "add" : "set", p.axis);
-          },
+          [](const Scatter& p) { return fmt::format("scatter {} {}", p.mode(), p.axis); },
           [](const Detach&) { return std::string("detach"); },
           [](const External&) { return std::string("external"); },
       },
@@ -49,7 +47,7 @@ Hash hash_node(const Node& node) {
           [](const Scan& p) { return hash_of(p.op, p.axis); },
           [](const View& p) { return hash_of(hash(p.index), hash(p.guards), p.fill.bits); },
           [](const Gather& p) { return hash_of(p.axis); },
-          [](const Scatter& p) { return hash_of(p.axis, p.add); },
+          [](const Scatter& p) { return hash_of(p.axis, hash_text(p.mode())); },
           [](const Detach&) { return Hash{0}; },
           [](const External& p) { return hash_of(reinterpret_cast<uintptr_t>(p.call.get())); },
       },
@@ -73,6 +71,8 @@ bool map_is_typed(const Node& node, Op op, const std::vector<const Node*>& x) {
   return node.type == (op == Op::LessThan || op == Op::Equal ? DType::Bool : operand);
 }
 
+bool accumulates(Op op) { return op == Op::Add || op == Op::Mul || op == Op::Max; }
+
 bool is_well_formed(const Node& node, const std::vector<const Node*>& x) {
   const auto has = [&](size_t count, int axis) {
     return x.size() == count && x[0]->type == node.type && axis >= 0 &&
@@ -94,16 +94,16 @@ bool is_well_formed(const Node& node, const std::vector<const Node*>& x) {
             return rest == node.shape;
           },
           [&](const Scan& p) {
-            const bool folds = p.op == Op::Add || p.op == Op::Mul || p.op == Op::Max;
-            return folds && has(1, p.axis) && x[0]->shape == node.shape;
+            return accumulates(p.op) && has(1, p.axis) && x[0]->shape == node.shape;
           },
           [&](const View& p) {
             return x.size() == 1 && x[0]->type == node.type && p.index.size() == x[0]->shape.size();
           },
           [&](const Gather& p) { return has(2, p.axis) && indexes() && x[1]->shape == node.shape; },
           [&](const Scatter& p) {
-            return has(3, p.axis) && indexes() && x[0]->shape == node.shape &&
-                   x[1]->shape == x[2]->shape && x[2]->type == node.type;
+            return (!p.op || accumulates(*p.op)) && has(3, p.axis) && indexes() &&
+                   x[0]->shape == node.shape && x[1]->shape == x[2]->shape &&
+                   x[2]->type == node.type;
           },
           [&](const Detach&) { return copies(); },
           [&](const External&) { return copies(); },

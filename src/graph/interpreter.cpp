@@ -145,7 +145,7 @@ class Interpreter {
       for_each_index(values_[node.operands[1]].sizes, [&](const Index& index, int64_t) {
         Scalar& target = out[offset_in(value.sizes, redirect(node, p->axis, index))];
         const Scalar update = at(node.operands[2], index);
-        target = p->add ? fit(node.type, combine(Op::Add, node.type, target, update)) : update;
+        target = p->op ? fit(node.type, combine(*p->op, node.type, target, update)) : update;
       });
     }
     value.data = Buffer(node.type, value.sizes);

@@ -59,11 +59,13 @@ struct View {
 struct Gather {
   int axis;
 };
-/// (base, indices, values): a copy of base in which values[i, j] replaces, or is added to, the
+/// (base, indices, values): a copy of base in which values[i, j] replaces, or is combined with, the
 /// element [indices[i, j], j], in order of i, for axis 0.
 struct Scatter {
   int axis;
-  bool add;
+  std::optional<Op> op;  ///< Add, Mul or Max; none to replace.
+
+  std::string_view mode() const { return op ? info(*op).name : "set"; }
 };
 /// An identity that differentiation stops at.
 struct Detach {};

@@ -40,7 +40,7 @@ void require_writable(Name op, const Tensor& x, int axis, const Tensor& index,
 }
 
 Tensor write_at(Name op, const Tensor& x, int axis, const Tensor& index, const TensorLike& source,
-                bool add) {
+                std::optional<Op> combiner) {
   axis = checked_axis(op, x, axis);
   require_writable(op, x, axis, index, source);
   const auto* tensor = std::get_if<Tensor>(&source.value);
@@ -49,23 +49,24 @@ Tensor write_at(Name op, const Tensor& x, int axis, const Tensor& index, const T
   // A scatter of one element into each row of a literal becomes a select, which need not be stored.
   Shape one_each = x.shape();
   one_each[axis] = 1;
-  if (primitive_of(x).op == "literal" && index.shape() == one_each && numel(x.shape()).min() > 0) {
+  if (combiner.value_or(Op::Add) == Op::Add && primitive_of(x).op == "literal" &&
+      index.shape() == one_each && numel(x.shape()).min() > 0) {
     const Tensor places = iota(x.graph(), x.shape(), make_axis(axis, x.size(axis)), DType::I64);
     // The gather is there so that the run checks the indices' range.
-    return where(places == gather(places, axis, index), add ? x + values : values, x);
+    return where(places == gather(places, axis, index), combiner ? x + values : values, x);
   }
-  return add_node(x.graph(), primitive::Scatter{axis, add}, x.dtype(), x.shape(),
+  return add_node(x.graph(), primitive::Scatter{axis, combiner}, x.dtype(), x.shape(),
                   {x, index, values});
 }
 
 Tensor write_slices(Name op, const Tensor& x, int axis, const Tensor& index, const Tensor& source,
-                    bool add) {
+                    std::optional<Op> combiner) {
   const Tensor everywhere = spread_list(op, x, checked_axis(op, x, axis), index);
   if (source.shape() != everywhere.shape()) {
     fail("{}: the source for {} must be {}, not {}", op, to_string(x.shape()),
          to_string(everywhere.shape()), to_string(source.shape()));
   }
-  return write_at(op, x, axis, everywhere, source, add);
+  return write_at(op, x, axis, everywhere, source, combiner);
 }
 
 }  // namespace
@@ -93,11 +94,11 @@ Tensor embedding(const Tensor& ids, const Tensor& weight) {
 }
 
 Tensor scatter(const Tensor& x, int axis, const Tensor& index, const TensorLike& source) {
-  return write_at("scatter", x, axis, index, source, false);
+  return write_at("scatter", x, axis, index, source, {});
 }
 
 Tensor scatter_add(const Tensor& x, int axis, const Tensor& index, const TensorLike& source) {
-  return write_at("scatter_add", x, axis, index, source, true);
+  return write_at("scatter_add", x, axis, index, source, Op::Add);
 }
 
 Tensor scatter_reduce(const Tensor& x, int axis, const Tensor& index, const Tensor& source,
@@ -105,42 +106,54 @@ Tensor scatter_reduce(const Tensor& x, int axis, const Tensor& index, const Tens
   constexpr Name op = "scatter_reduce";
   axis = checked_axis(op, x, axis);
   require_writable(op, x, axis, index, source);
-  if (reduction == "sum" || reduction == "mean") {
-    const auto add_up = [&](const Tensor& base, const TensorLike& terms) {
-      return scatter_add(include_self ? base : scatter(base, axis, index, 0), axis, index, terms);
-    };
-    const Tensor total = add_up(widen(x), widen(source));
-    if (reduction == "sum") return as_type(total, x.dtype());
-    const Tensor count = add_up(ones(x.graph(), x.shape(), DType::I64), 1);
-    // No count is zero, and the clamp shows that, so the division needs no run-time check.
-    return as_type(is_float(x.dtype()) ? total / count : floor_divide(total, clamp(count, 1)),
-                   x.dtype());
-  }
-  if (reduction != "prod" && reduction != "amax" && reduction != "amin") {
+  const bool adds = reduction == "sum" || reduction == "mean";
+  if (!adds && reduction != "prod" && reduction != "amax" && reduction != "amin") {
     fail("{}: the reduction is \"sum\", \"prod\", \"mean\", \"amax\" or \"amin\", not \"{}\"", op,
          reduction);
   }
-  const auto combine = [&](const Tensor& a, const Tensor& b) {
-    return reduction == "prod" ? a * b : reduction == "amax" ? maximum(a, b) : minimum(a, b);
+  const Op combiner = adds ? Op::Add : reduction == "prod" ? Op::Mul : Op::Max;
+  const auto combine = [&](Tensor base, const TensorLike& terms) {
+    if (!include_self) {
+      // Unlike a scatter that replaces, one that takes a maximum needs no order.
+      const Tensor hits =
+          write_at(op, zeros(x.graph(), x.shape(), DType::I32), axis, index, 1, Op::Max);
+      const Tensor empty = add_node(x.graph(), primitive::Literal{identity(combiner, base.dtype())},
+                                    base.dtype(), x.shape());
+      base = where(hits > 0, empty, base);
+    }
+    return write_at(op, base, axis, index, terms, combiner);
   };
-  const Tensor values = corner(widen(source), index.shape());
-  return as_type(scatter_by_sorting(widen(x), axis, index, values, combine, include_self),
+  if (combiner == Op::Max) {
+    // A GPU has atomic maxima only for whole words.
+    const DType type =
+        is_float(x.dtype()) || size_of(x.dtype()) >= 4 ? working_type(x.dtype()) : DType::I32;
+    const auto ordered = [&](const Tensor& y) {
+      return reduction == "amin" ? reverse_order(y) : y;
+    };
+    return as_type(ordered(combine(ordered(as_type(x, type)), ordered(as_type(source, type)))),
+                   x.dtype());
+  }
+  const Tensor total = combine(widen(x), widen(source));
+  if (reduction != "mean") return as_type(total, x.dtype());
+  const Tensor count = combine(ones(x.graph(), x.shape(), DType::I64), 1);
+  // No count is zero, and the clamp shows that, so the division needs no run-time check.
+  return as_type(is_float(x.dtype()) ? total / count : floor_divide(total, clamp(count, 1)),
                  x.dtype());
 }
 
 Tensor index_copy(const Tensor& x, int axis, const Tensor& index, const Tensor& source) {
-  return write_slices("index_copy", x, axis, index, source, false);
+  return write_slices("index_copy", x, axis, index, source, {});
 }
 
 Tensor index_add(const Tensor& x, int axis, const Tensor& index, const Tensor& source) {
-  return write_slices("index_add", x, axis, index, source, true);
+  return write_slices("index_add", x, axis, index, source, Op::Add);
 }
 
 Tensor index_fill(const Tensor& x, int axis, const Tensor& index, const TensorLike& value) {
   constexpr Name op = "index_fill";
   const Tensor everywhere = spread_list(op, x, checked_axis(op, x, axis), index);
   return write_at(op, x, axis, everywhere,
-                  filled(op, x.graph(), everywhere.shape(), value, x.dtype()), false);
+                  filled(op, x.graph(), everywhere.shape(), value, x.dtype()), {});
 }
 
 Tensor masked_scatter(const Tensor& x, const Tensor& mask, const Tensor& source) {

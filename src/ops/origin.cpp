@@ -35,7 +35,7 @@ Origin primitive_of(const Tensor& x) {
           [](const Scan& p) { return Named(fmt::format("scan {}", info(p.op).name), p.axis); },
           [](const View&) { return Named("view", 0); },
           [](const Gather& p) { return Named("gather", p.axis); },
-          [](const Scatter& p) { return Named(p.add ? "scatter add" : "scatter set", p.axis); },
+          [](const Scatter& p) { return Named(fmt::format("scatter {}", p.mode()), p.axis); },
           [](const Detach&) { return Named("detach", 0); },
           [](const External&) { return Named("external", 0); },
       },

@@ -1,6 +1,5 @@
-// Sorting and searching. A key and its index share one word, so that no two are equal and the sort
-// is stable. Short runs are sorted by counting, and then merged in pairs: each element of a merged
-// run finds its source by bisection, so all of them work at once and nothing is scattered.
+// Sorting and searching. A key's place in a short row is the number of keys that come before it. A
+// long row is sorted by radix, a byte at a time. Both are stable, and all the keys work at once.
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -13,10 +12,8 @@ using enum DType;
 namespace {
 
 constexpr int64_t longest_axis = int64_t{1} << 31;
-constexpr int64_t counted_run = 128;
-constexpr int64_t block = 8;
-constexpr int64_t index_bits = 0xffffffff;
-constexpr int64_t after_all = std::numeric_limits<int64_t>::max();
+/// Up to this length, comparing every pair of keys is less work than a radix sort.
+constexpr int64_t longest_counted = 1024;
 
 /// Along the last axis. An index that is out of range reads the last element.
 Tensor at(const Tensor& x, const Tensor& index) {
@@ -34,98 +31,121 @@ Tensor bisect(Tensor low, const TensorLike& high, int64_t widest, const Test& ho
   return low;
 }
 
-/// Sorts each `run` of words: a word's place is the number that are less.
-Tensor sort_runs(const Tensor& words, int64_t run) {
-  const Tensor rows = unsqueeze(unflatten(words, -1, {words.size(-1) / run, run}), -2);
-  const int last = rows.dim() - 1;
-  const Tensor places =
-      reduce(Op::Add, as_type(rows < transpose(rows, -1, -2), I32), {last}, false);
-  const Tensor lands = unsqueeze(places, -2) == unsqueeze(arange(words.graph(), run, I32), 1);
-  return flatten(reduce(Op::Max, where(lands, rows, ~after_all), {last}, false), -2);
+Shape with_length(const Tensor& x, const Dim& length) {
+  return splice(x.shape(), x.dim() - 1, x.dim(), {length});
 }
 
-/// Merges sorted runs in pairs, and keeps the first `kept` words of each pair.
-Tensor merge_runs(const Tensor& words, int64_t run, int64_t kept) {
-  const Dim length = words.size(-1);
-  Shape shape = words.shape();
-  shape.back() = kept == run ? ceil_div(length / run, 2) * run : length;
-  const Expr place = make_axes(shape).back();
-  const auto number = [&](const Expr& value) {
-    return iota(words.graph(), shape, value, index_type(2 * length + 4 * run));
-  };
-  const Expr rank = place % kept, left = place / kept * 2 * run, right = left + run;
-  const Expr left_end = min(right, length), right_end = min(right + run, length);
-  // The words before this one reach up to `taken` in the left run, and to `both - taken` in the
-  // right.
-  const Tensor both = number(left + right + rank);
-  const Tensor first = number(left + max(rank - max(right_end - right, 0), 0));
-  const Tensor taken =
-      bisect(first, number(min(left + rank, left_end)), run,
-             [&](const Tensor& end) { return at(words, end - 1) < at(words, both - end); });
-  return minimum(where(taken < number(left_end), at(words, taken), after_all),
-                 where(both - taken < number(right_end), at(words, both - taken), after_all));
+Tensor first_of(const Tensor& x, const Dim& count) {
+  const Shape shape = with_length(x, count);
+  return view(x, shape, make_axes(shape));
 }
 
-/// The `count` least words along the last axis, in order. `extended(n)` gives the `length` words,
-/// and then greater ones that make them up to n.
-template <class Words>
-Tensor sort_words(const Dim& length, const Dim& count, const Words& extended) {
-  const int64_t longest = std::min(length.max(), longest_axis);
-  int64_t run = std::min(longest, counted_run);
-  int64_t needed = run;
-  while (needed < std::min(count.max(), longest)) needed *= 2;
-  // If merged runs will be truncated to `needed` words, pad the length to a multiple of that.
-  const int64_t unit = needed < longest ? needed : run;
-  Tensor words = sort_runs(extended(ceil_div(length, unit) * unit), run);
-  for (int64_t covered = run; covered < longest; covered *= 2) {
-    const int64_t kept = std::min(2 * run, needed);
-    words = merge_runs(words, run, kept);
-    run = kept;
+Tensor own_places(const Tensor& x) { return positions(x.graph(), x.shape(), x.dim() - 1); }
+
+/// Extends the keys to `length` with the greatest key, which a stable sort leaves at the end.
+Tensor padded(const Tensor& keys, const Dim& length) {
+  const Shape shape = with_length(keys, length);
+  return guarded_view(keys, shape, make_axes(shape), {~identity(Op::Max, keys.dtype()).bits});
+}
+
+/// For each of `length` places, the greatest of the values that go there, or 0.
+Tensor greatest_at(const Tensor& places, const Tensor& values, const Dim& length) {
+  const Tensor none = zeros(values.graph(), with_length(values, length), values.dtype());
+  return scatter_reduce(none, -1, clamp_index(places, length), values, "amax");
+}
+
+/// For each pair of elements along the last axis, the first and the second. A new last axis runs
+/// over the second.
+std::pair<Tensor, Tensor> pairs_of(const Tensor& x) { return {unsqueeze(x, -1), unsqueeze(x, -2)}; }
+
+Tensor count_true(const Tensor& x) {
+  return reduce(Op::Add, as_type(x, I32), {x.dim() - 1}, false);
+}
+
+/// The `indices` of the `count` least keys, in order. Of equal keys, the lower index comes first.
+Tensor order_by_counting(const Tensor& keys, const Tensor& indices, const Dim& count) {
+  const auto [key, other] = pairs_of(keys);
+  const auto [index, other_index] = pairs_of(indices);
+  const Tensor places = count_true((other < key) | ((other == key) & (other_index < index)));
+  // To pick a few by comparison is less work than to move them all.
+  constexpr int64_t few = 64;
+  if (typical(count) > few) return first_of(greatest_at(places, indices, keys.size(-1)), count);
+  const Tensor wanted = unsqueeze(arange(keys.graph(), count, I32), 1);
+  return reduce(Op::Add, where(unsqueeze(places, -2) == wanted, other_index, 0), {keys.dim()},
+                false);
+}
+
+/// The places of the keys, in the order of their bits from `low` up to `high`. A pass moves each
+/// place to the end of its digit's run in its block, less the equal digits after it in that block.
+Tensor order_by_radix(const Tensor& given, int low, int high) {
+  constexpr int64_t block = 128, digit_bits = 8, digits = 1 << digit_bits;
+  const Dim blocks = max(ceil_div(given.size(-1), block), 1), length = blocks * block;
+  const Tensor keys = padded(given, length);
+  const Tensor own = as_type(own_places(keys), index_type(blocks * digits));
+  const auto [within, other_within] = pairs_of(arange(keys.graph(), block, I32));
+  Tensor order = own;
+  for (int shift = low; shift < high; shift += digit_bits) {
+    const bool has_sign = shift + digit_bits == 8 * static_cast<int>(size_of(keys.dtype()));
+    const Tensor bits = as_type(keys >> shift, I32) & (digits - 1);
+    const Tensor unmoved = has_sign ? bits ^ (digits / 2) : bits;
+    const Tensor digit = shift == low ? unmoved : at(unmoved, order);
+    const auto [mine, other] = pairs_of(unflatten(digit, -1, {blocks, block}));
+    const Tensor from_end =
+        as_type(flatten(count_true((other == mine) & ~(other_within < within)), -2), own.dtype());
+    const Tensor run =
+        as_type(digit, own.dtype()) * blocks + (own >> std::countr_zero<uint64_t>(block));
+    const Tensor ends = scan(Op::Add, greatest_at(run, from_end, blocks * digits), keys.dim() - 1);
+    order = greatest_at(at(ends, run) - from_end, order, length);
   }
-  const Shape shape = splice(words.shape(), words.dim() - 1, words.dim(), {count});
-  return view(words, shape, make_axes(shape));
+  return first_of(order, given.size(-1));
 }
 
-/// The same for words that are few enough to leave the greatest values free for padding.
-Tensor sort_words(const Tensor& words, const Dim& count) {
-  return sort_words(words.size(-1), count, [&](const Dim& length) {
-    if (length == words.size(-1)) return words;
-    const Tensor padded = pad(words, {0, length - words.size(-1)}, after_all);
-    const Tensor own = as_type(positions(words.graph(), padded.shape(), words.dim() - 1), I64);
-    return minimum(padded, after_all - own);
-  });
+/// The places of the `count` least keys along the last axis, in order. The keys differ only in
+/// their bits from `low` up to `high`.
+Tensor order_of_all(const Tensor& keys, const Dim& count, int low, int high) {
+  return keys.size(-1).max() <= longest_counted ? order_by_counting(keys, own_places(keys), count)
+                                                : first_of(order_by_radix(keys, low, high), count);
 }
 
-/// The `count` least words are in the `count` blocks with the least minima, so only those blocks
-/// are sorted. Each word stands for `span` keys, and each at the last level for `widest`.
-Tensor select_words(const Tensor& words, int64_t count, int64_t span, int64_t widest) {
-  if (span == widest) return sort_words(words, count);
-  const Tensor blocks = unflatten(words, -1, {words.size(-1) / block, block});
-  const Tensor best = select_words(amin(blocks, -1), count, span * block, widest);
-  const Tensor chosen = (best & index_bits) >> std::countr_zero(uint64_t(span * block));
-  const Tensor places = unsqueeze(chosen, -1) * block + arange(words.graph(), block);
-  return sort_words(at(words, flatten(places, -2)), count);
+/// The work of ordering a row, in comparisons.
+double work_to_order(int64_t length) {
+  constexpr int64_t moving = 32;
+  return static_cast<double>(length * (std::min(length, longest_counted) + moving));
 }
 
-/// The indices of the `count` least keys along the last axis, in order.
-Tensor order_of(const Tensor& keys, const Dim& count) {
+/// The same as `order_of_all`. A few least keys are in the `count` blocks with the least minima, so
+/// only those blocks are sorted, if that saves enough work to pay for its launches.
+Tensor order_of(const Tensor& keys, const Dim& count, int low, int high) {
+  constexpr int64_t usual_block = 8;
+  constexpr double work_of_launches = 1 << 18;
   const Dim length = keys.size(-1);
-  if (keys.dtype() == I64) {
-    const Tensor by_low = order_of(bitcast(as_type(keys, U32) ^ 0x80000000U, I32), length);
-    return at(by_low, order_of(at(as_type(keys >> 32, I32), by_low), count));
-  }
-  const auto words = [&](const Dim& extent) {
-    const Tensor padded = pad(keys, {0, extent - length}, std::numeric_limits<int32_t>::max());
-    return as_type(padded, I64) << 32 |
-           as_type(positions(keys.graph(), padded.shape(), keys.dim() - 1), I64);
-  };
-  const int64_t most = std::max<int64_t>(count.max(), 1), usual = typical(length);
-  int64_t span = 1;
-  while (usual / span > counted_run && usual / span / (2 * block) > most) span *= block;
-  if (span == 1) return sort_words(length, count, words) & index_bits;
-  const Tensor least = select_words(words(max(ceil_div(length, span), most) * span), most, 1, span);
-  const Shape shape = splice(keys.shape(), keys.dim() - 1, keys.dim(), {count});
-  return view(least, shape, make_axes(shape)) & index_bits;
+  const int64_t most = std::clamp<int64_t>(count.max(), 1, longest_axis), usual = typical(length);
+  // A radix sort has many launches. So if the chosen blocks need one, a single level has to do.
+  const bool counts = most * usual_block <= longest_counted;
+  int64_t block = 2;
+  while (usual / block / block >= 2 * most && (block < usual_block || !counts)) block *= 2;
+  const auto rows = static_cast<double>(typical(numel(with_length(keys, 1))));
+  const double saved =
+      work_to_order(usual) - work_to_order(usual / block) - work_to_order(most * block);
+  if (rows * saved < work_of_launches) return order_of_all(keys, count, low, high);
+
+  const Dim blocks = max(ceil_div(length, block), most);
+  const Tensor all = padded(keys, blocks * block);
+  const Tensor minima = amin(unflatten(all, -1, {blocks, block}), -1);
+  Tensor chosen = (counts ? order_of : order_of_all)(minima, most, low, high);
+  // A radix sort breaks ties by position.
+  if (!counts)
+    chosen = at(chosen, order_of_all(chosen, most, 0, std::bit_width<uint64_t>(blocks.max())));
+  const Tensor first = as_type(unsqueeze(chosen, -1), index_type(blocks * block)) * block;
+  const Tensor places = flatten(first + arange(keys.graph(), block, first.dtype()), -2);
+  return counts ? order_by_counting(at(all, places), places, count)
+                : at(places, order_of_all(at(all, places), count, low, high));
+}
+
+/// The bits in which the ordered keys of a type may differ, from the first up to the second.
+std::pair<int, int> bits_of_keys(DType type) {
+  if (is_half(type) || is_byte_float(type)) return {is_half(type) ? 16 : 0, 32};
+  return {0, size_of(type) == 8 ? 64 : is_signed(type) ? 32 : 8 * static_cast<int>(size_of(type))};
 }
 
 ValuesAndIndices first_in_order(Name op, const Tensor& x, int axis, std::optional<Dim> count,
@@ -142,7 +162,9 @@ ValuesAndIndices first_in_order(Name op, const Tensor& x, int axis, std::optiona
     return {values, zeros(x.graph(), values.shape(), I64)};
   }
   const Tensor rows = movedim(x, axis, -1), keys = ordered_keys(rows);
-  const Tensor order = order_of(descending ? ~keys : keys, count.value_or(length));
+  const auto [low, high] = bits_of_keys(x.dtype());
+  const Tensor order =
+      as_type(order_of(descending ? ~keys : keys, count.value_or(length), low, high), I64);
   // Gather a half as bits. Otherwise it might keep f32 digits that its key lacks, and be out of
   // order.
   const Tensor values = same_as(
@@ -222,19 +244,19 @@ Tensor ops::scatter_by_sorting(const Tensor& x, int axis, const Tensor& index, c
                                const Combiner& combine, bool include_self) {
   if (numel(source.shape()) == 0) return x;
   const auto lifted = [&](const Tensor& y) { return movedim(y, axis, -1); };
-  const auto resized = [](const Tensor& y, const Dim& length) {
-    return splice(y.shape(), y.dim() - 1, y.dim(), {length});
-  };
   const Tensor given = lifted(index), values = lifted(source);
   const int last = x.dim() - 1;
-  const Tensor places = positions(x.graph(), resized(given, x.size(axis)), last);
+  const Tensor places = positions(x.graph(), with_length(given, x.size(axis)), last);
   // The gather is there so that the run checks the indices' range.
-  const auto [sorted, order] = sort(gather(places, last, given));
+  const Tensor keys = gather(places, last, given);
+  const Tensor order =
+      order_of_all(keys, keys.size(-1), 0, std::bit_width<uint64_t>(x.size(axis).max()));
+  const Tensor sorted = at(keys, order);
   const Tensor totals =
       scan_by_doubling(at(values, broadcast(order, values.shape())), last, combine, sorted);
   // Each place takes the total at the end of its own run, if it has one.
   const Tensor end = searchsorted(sorted, places, true) - 1;
-  const Shape covered = resized(values, x.size(axis)), whole = lifted(x).shape();
+  const Shape covered = with_length(values, x.size(axis)), whole = lifted(x).shape();
   const auto spread = [&](const Tensor& y) {
     return movedim(guarded_view(broadcast(y, covered), whole, make_axes(whole), {}), -1, axis);
   };

@@ -45,8 +45,8 @@ class Lowering {
     const Term update = read(2, axes);
     std::vector<Expr> index = axes;
     index[p.axis] = clamped(position, extent);
-    return finish(store(0, index, update, in_range, p.add ? Write::Add : Write::Set, axes[p.axis],
-                        fold_op(Op::Add)));
+    return finish(store(0, index, update, in_range, p.op ? Write::Add : Write::Set, axes[p.axis],
+                        fold_op(p.op.value_or(Op::Add))));
   }
 
  private:

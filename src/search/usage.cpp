@@ -378,6 +378,9 @@ class Counter {
     });
     const double count = digits.points(access.span.tile) / width;
     const bool gathers = !threaded_ && schedule_.lanes(access.span.tile & ~access.contiguous) > 1;
+    // A scatter that combines also loads, and tests each lane's guard.
+    if (gathers && access.term->write != Write::Set)
+      usage.instructions += rounds * count * 6 * target_.lanes;
     usage.instructions += rounds * (1 + count * (gathers                       ? 3 * target_.lanes
                                                  : threaded_ || nest_.has_dots ? 1
                                                                                : 0.5));

@@ -86,6 +86,7 @@ struct Target {
   int resident_warps = 1;  ///< On a unit at once.
   int shared_bytes = 0;    ///< For a job.
   int access_bytes = 0;    ///< The most that one thread loads at once.
+  int atomic_bytes = 0;    ///< The widest element that has an atomic maximum.
   /// Whether every thread of a launch must reach a barrier, and not just those that are left.
   bool whole_barriers = false;
   std::vector<DType> missing_types;

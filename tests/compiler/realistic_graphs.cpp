@@ -86,6 +86,13 @@ void long_scans(Builder& b) {
   b.output(flip(cumsum(flip(b.input({b.symbol(1100)}, I32), 0), 0), 0));
 }
 
+void segments(Builder& b) {
+  const Dim count = b.symbol(200);
+  const Tensor places = b.indices({count}, 30), x = b.input({count});
+  b.output(scatter_reduce(b.input({30}), 0, places, x, "amin", false));
+  b.output(scatter_reduce(b.input({30}), 0, places, cos(x / 8), "prod"));
+}
+
 const std::map<std::string, void (*)(Builder&)>& builders() {
   static const std::map<std::string, void (*)(Builder&)> all = {
       {"quantised_mat_vec", quantised_mat_vec},
@@ -95,6 +102,7 @@ const std::map<std::string, void (*)(Builder&)>& builders() {
       {"causal_attention", causal_attention},
       {"norm_and_product", norm_and_product},
       {"long_rows", long_rows},
+      {"segments", segments},
       {"fused_scans", fused_scans},
       {"long_scans", long_scans},
       {"packed_halves", packed_halves}};

@@ -69,10 +69,17 @@ class ErrorBounds {
     if (const auto* p = node.as<Map>()) return derive_map(p->op, x, id);
     if (const auto* p = node.as<Reduce>()) return derive_fold(node, p->op, p->axis, id);
     if (const auto* p = node.as<Scan>()) return derive_fold(node, p->op, p->axis, id);
-    if (const auto* p = node.as<Scatter>(); p && p->add) {
+    if (const auto* p = node.as<Scatter>(); p && p->op == Op::Add) {
       const Tensor steps = again(node, {of(x[0]) * 0, at(x[1]), ones_like(of(x[2]))});
       return again(node, {of(x[0]), at(x[1]), of(x[2])}) +
              again(node, {rounding(x[0]), at(x[1]), rounding(x[2])}) * steps;
+    }
+    if (const auto* p = node.as<Scatter>(); p && p->op == Op::Mul) {
+      const auto most = [&](int operand) {
+        return size(operand) + rounding(operand) + of(operand);
+      };
+      return again(node, {most(x[0]), at(x[1]), most(x[2])}) -
+             again(node, {size(x[0]), at(x[1]), size(x[2])}) + rounding(id);
     }
     if (x.empty() || (exact(x[0]) && exact(x.back()))) return {};
     if (node.as<Scatter>()) return again(node, {of(x[0]), at(x[1]), of(x[2])});

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "backends/cpu/cpu.hpp"
 #include "backends/prelude/preludes.hpp"
@@ -29,6 +30,7 @@ constexpr const char* wrappers = R"(
 struct MatrixUnit;
 struct Hardware {
   virtual void access(const void* address, u64 bytes, u64 alignment, bool writes) = 0;
+  virtual void access_atomically(const void* address, u64 bytes) = 0;
   virtual void barrier(const void* site) = 0;
   virtual u32 shuffle_xor(u32 x, int distance, const void* site) = 0;
   virtual int thread() = 0;
@@ -63,6 +65,9 @@ FUNCTION f32 rsqrtf(f32 x) { return 1 / sqrtf(x); }
 template <class T> FUNCTION T* pointer(u64 address) { return reinterpret_cast<T*>(address); }
 UNCHECKED FUNCTION void barrier() { hardware->barrier(__builtin_return_address(0)); }
 UNCHECKED FUNCTION u32 shuffle_xor(u32 x, int distance) { return hardware->shuffle_xor(x, distance, __builtin_return_address(1)); }
+template <class T> UNCHECKED FUNCTION T atomic_load(T* at) { hardware->access_atomically(at, sizeof(T)); return *at; }
+template <class T> UNCHECKED FUNCTION void atomic_max(T* at, T x) { if (atomic_load(at) < x) *at = x; }
+template <class T> UNCHECKED FUNCTION void atomic_min(T* at, T x) { if (atomic_load(at) > x) *at = x; }
 FUNCTION u32 permute_bytes(u32 a, u32 b, u32 selector) {
   u32 result = 0;
   for (int i = 0; i < 4; i++) {
@@ -124,6 +129,7 @@ template <class T, class... Rest> UNCHECKED FUNCTION void store_aligned(T* to, R
 class Hardware {
  public:
   virtual void access(const void* address, uint64_t bytes, uint64_t alignment, bool writes) = 0;
+  virtual void access_atomically(const void* address, uint64_t bytes) = 0;
   virtual void barrier(const void* site) = 0;
   virtual uint32_t shuffle_xor(uint32_t x, int distance, const void* site) = 0;
   virtual int thread() = 0;
@@ -181,6 +187,13 @@ class Machine final : public Hardware {
     if (address_of(address) % alignment != 0) block_.fault("an access is misaligned");
     if (holds(shared_.data(), shared_bytes_, address, bytes)) return;
     access_buffer(address, bytes, writes, !has_waited_[block_.thread()]);
+  }
+
+  /// All atomic accesses count as those of one job, so they race only with plain ones.
+  void access_atomically(const void* address, uint64_t bytes) override {
+    const uint64_t own = std::exchange(job_, launch_start_);
+    access(address, bytes, bytes, true);
+    job_ = own;
   }
 
   void barrier(const void* site) override { block_.barrier(site); }
@@ -248,7 +261,7 @@ class Machine final : public Hardware {
     if (call.grid.shared_bytes > std::ssize(shared_))
       block_.fault("the launch has too much shared memory");
     const std::vector<uint64_t> arguments = arguments_of(call, false);
-    launch_start_ = job_ + 1;
+    launch_start_ = ++job_;
     for (const int64_t job : jobs) {
       job_++;
       std::memset(shared_.data(), 0x7b, shared_bytes_ = call.grid.shared_bytes);

@@ -1,5 +1,5 @@
 // Sorts and scans that take several passes give what the standard library's algorithms do.
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <algorithm>
 #include <cmath>
@@ -40,25 +40,30 @@ std::vector<int64_t> stable_order(const Buffer& data, bool descending, size_t co
 }
 
 TEST(LongAxes, SortStablyInEveryKindOfType) {
-  for (const DType type : {Bool, I8, U32, I64, U64, BF16, F32, F64}) {
-    Graph graph;
-    const Buffer data = drawn(type, 300);
-    graph.output("order", argsort(graph.constant(data), 0, is_float(type)));
-    EXPECT_EQ(interpret(graph, {}).at("order").values<int64_t>(),
-              stable_order(data, is_float(type), 300))
-        << name_of(type);
+  for (const DType type : {Bool, I8, U8, U32, I64, U64, BF16, F32, F64}) {
+    // A row that may be long is sorted by radix.
+    for (const int64_t longest : {300, 5000}) {
+      Graph graph;
+      const Buffer data = drawn(type, 200);
+      const bool descending = is_float(type) || type == U8;
+      graph.output("order", argsort(graph.input("x", {graph.symbol("length", 1, longest)}, type), 0,
+                                    descending));
+      EXPECT_EQ(interpret(graph, {{"x", data}}).at("order").values<int64_t>(),
+                stable_order(data, descending, 200))
+          << name_of(type) << " up to " << longest;
+    }
   }
 }
 
 TEST(LongAxes, SortAndPickTheTopAtAnyLengthWhenCompiled) {
   Graph graph;
-  const Dim length = graph.symbol("length", 0, 1000);
+  const Dim length = graph.symbol("length", 0, 5000, 5000);
   const Tensor x = graph.input("x", {length});
   graph.output("order", argsort(x));
   graph.output("top", topk(x, min(length, 150)).indices);
   for (const Device& device : test_devices()) {
     const Program program = compile(graph, {.device = device});
-    for (const int64_t count : {0, 1, 129, 700}) {
+    for (const int64_t count : {0, 1, 129, 1700}) {
       const Buffer data = drawn(F32, count);
       const Buffers results = program.run({{"x", data}});
       EXPECT_EQ(results.at("order").values<int64_t>(), stable_order(data, false, count));
@@ -77,6 +82,27 @@ TEST(LongAxes, PickAFewFromTheBestBlocks) {
     const Buffers results = interpret(graph, {{"x", data}});
     EXPECT_EQ(results.at("top").values<int64_t>(), stable_order(data, true, 20));
     EXPECT_EQ(results.at("bottom").values<int64_t>(), stable_order(data, false, 3));
+  }
+}
+
+TEST(LongAxes, ScatterExtremesWithNaNsAndNegatives) {
+  constexpr int64_t count = 3000, places = 400;
+  const Buffer data = drawn(F32, count), start = drawn(F32, places);
+  std::vector<int32_t> index(count);
+  std::vector<double> least = start.to_doubles();
+  for (size_t i = 0; const double x : data.to_doubles()) {
+    double& own = least[index[i] = static_cast<int32_t>(i * 7 % (places - 9))];
+    own = std::isnan(own) || own < x ? own : x;
+    i++;
+  }
+  Graph graph;
+  graph.output("least",
+               scatter_reduce(graph.input("start", {places}), 0, graph.constant({index, {count}}),
+                              graph.input("x", {count}), "amin"));
+  for (const Device& device : test_devices()) {
+    const Buffers results = compile(graph, {.device = device}).run({{"x", data}, {"start", start}});
+    EXPECT_THAT(results.at("least").to_doubles(),
+                testing::Pointwise(testing::NanSensitiveDoubleEq(), least));
   }
 }
 

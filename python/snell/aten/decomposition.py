@@ -27,8 +27,8 @@ BEYOND_CORE = """
 def _bound(size: Any) -> Any:
     """Leaves a sorting op as it is, under guards that give its axis an upper bound.
 
-    The passes of a sort are laid out for that bound. It is 8 to 16 times the first size, so that
-    few calls compile again. Where several symbols make the size, each may grow 4 to 8 times.
+    That bound decides how a row is sorted. It is 8 to 16 times the first size, so that few calls
+    compile again. Where several symbols make the size, each may grow 4 to 8 times.
     """
     hinted = isinstance(size, torch.SymInt) and size.node.has_hint()
     if hinted and not statically_known_true(size <= LONGEST_SORT):

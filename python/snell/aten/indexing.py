@@ -85,6 +85,9 @@ def scatter_reduce(
     how = {"add": "sum", "multiply": "prod"}.get(how, how)
     if how == "sum" and include_self and _adds_by_sorting(index, axis):
         return s._add_by_sorting(widen(base), axis % base.dim(), index, widen(source))
+    if how == "prod" and _adds_by_sorting(index, axis):
+        axis %= base.dim()
+        return s._multiply_by_sorting(widen(base), axis, index, widen(source), include_self)
     return _shaped(s.scatter_reduce(base, axis, index, source, how, include_self))
 
 

@@ -8,12 +8,10 @@ import torch
 from snell import _core as s
 from snell._core import DType, Tensor
 from snell.aten.table import (
-    LONGEST_SORT,
     Lowering,
     Size,
     Unsupported,
     as_result,
-    bounds,
     context,
     lowers,
     namesakes,
@@ -121,16 +119,9 @@ def vector_norm(x: Tensor, order: float, axes: Axes, keepdim: bool, _: object) -
     return s.vector_norm(as_result(x), order, _listed(axes), keepdim)
 
 
-def _sortable(x: Tensor, axis: int) -> Tensor:
-    """The passes of a sort are laid out for the longest that its axis can be."""
-    if bounds(with_an_axis(x).size(axis))[1] > LONGEST_SORT:
-        raise Unsupported("the axis that it sorts has a dynamic size with no upper bound")
-    return x
-
-
 @lowers(aten.sort.default)
 def sort(x: Tensor, axis: int, descending: bool) -> Pair:
-    return s.sort(_sortable(x, axis), axis, descending)
+    return s.sort(x, axis, descending)
 
 
 lowers(aten.sort.stable)(lambda x, _, axis, descending: sort(x, axis, descending))
@@ -138,17 +129,17 @@ lowers(aten.sort.stable)(lambda x, _, axis, descending: sort(x, axis, descending
 
 @lowers(aten.topk.default)
 def topk(x: Tensor, k: Size, axis: int, largest: bool, _: bool) -> Pair:
-    return s.topk(_sortable(x, axis), k, axis, largest)
+    return s.topk(x, k, axis, largest)
 
 
 @lowers(aten.kthvalue.default)
 def kthvalue(x: Tensor, k: Size, axis: int, keepdim: bool) -> Pair:
-    return s.kthvalue(_sortable(x, axis), k, axis, keepdim)
+    return s.kthvalue(x, k, axis, keepdim)
 
 
 @lowers(aten.median.dim)
 def median(x: Tensor, axis: int, keepdim: bool) -> Pair:
-    return s.median(_sortable(x, axis), axis, keepdim)
+    return s.median(x, axis, keepdim)
 
 
 def _picked(ordered: Pair, axis: int, place: Tensor, keepdim: bool) -> Pair:

@@ -107,6 +107,7 @@ Target describe_cuda(const CudaHardware& hardware) {
       .resident_warps = hardware.resident_threads / 32,
       .shared_bytes = 48 << 10,
       .access_bytes = 16,
+      .atomic_bytes = 8,
       .instructions = matrix_instructions(hopper),
       .dots = {.exist = true, .takes_signed = true, .takes_shorts = true, .looks_up_halves = true},
       .rings = {.shared_bytes = hardware.shared_bytes, .trades_registers = hopper},

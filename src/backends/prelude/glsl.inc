@@ -113,6 +113,17 @@ ACCESS(4, u32, uvec4(x, 0, 0, 0), x.x)
 ACCESS(8, uvec2, uvec4(x, 0, 0), x.xy)
 ACCESS(16, uvec4, x, x)
 
+// An atomic maximum, as in threads.inc.
+layout(buffer_reference, buffer_reference_align = 4) buffer AtSigned { i32 x; };
+void raise_i32(u64 address, i32 x) { atomicMax(AtSigned(address).x, x); }
+void raise_u32(u64 address, u32 x) { atomicMax(At4(address).x, x); }
+void raise_f32(u64 address, f32 x) {
+  if ((At4(address).x & 0x7fffffff) > 0x7f800000) return;
+  const i32 bits = (floatBitsToInt(x) & 0x7fffffff) > 0x7f800000 ? 0x7fffffff : floatBitsToInt(x);
+  if (bits >= 0) atomicMax(AtSigned(address).x, bits);
+  if (bits < 0) atomicMin(At4(address).x, u32(bits));
+}
+
 // Element i of a pack, with the later ones of its word above it.
 u32 field_1(uvec4 pack, i32 i) { return pack[i >> 2] >> (i & 3) * 8; }
 u32 field_2(uvec4 pack, i32 i) { return pack[i >> 1] >> (i & 1) * 16; }

@@ -8,6 +8,9 @@ template <int Threads> FUNCTION void barrier_among() { asm volatile("bar.sync 1,
 FUNCTION void gather_lanes() { __syncwarp(); }
 FUNCTION i32 own_lane() { return threadIdx.x % 32; }
 FUNCTION u32 shuffle_xor(u32 x, int distance) { return __shfl_xor_sync(~0u, x, distance); }
+template <class T> FUNCTION T atomic_load(T* at) { return *static_cast<volatile T*>(at); }
+template <class T> FUNCTION void atomic_max(T* at, T x) { atomicMax(at, x); }
+template <class T> FUNCTION void atomic_min(T* at, T x) { atomicMin(at, x); }
 // Each of the selector's four low digits picks a byte, or from 8 up gives eight copies of its sign.
 FUNCTION u32 permute_bytes(u32 a, u32 b, u32 selector) { u32 r; asm("prmt.b32 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(selector)); return r; }
 #define HAS_DOTS

@@ -32,6 +32,20 @@ template <int Distance, class T> FUNCTION T swap_lanes(T x) {
   }
 }
 
+// An atomic maximum, whose bits do not depend on the order of the calls. The bits of negative floats
+// are in reverse order. A NaN that is there stays, and a new one is written as the greatest integer.
+#define RAISE(Signed, Unsigned, Float)                                                     \
+  FUNCTION void raise_##Signed(Signed* at, Signed x) { atomic_max(at, x); }                \
+  FUNCTION void raise_##Unsigned(Unsigned* at, Unsigned x) { atomic_max(at, x); }          \
+  FUNCTION void raise_##Float(Float* at, Float x) {                                        \
+    const Float old = atomic_load(at);                                                     \
+    if (old != old || old > x) return;                                                     \
+    const Signed bits = x != x ? Signed(~Unsigned(0) >> 1) : bitcast<Signed>(x);           \
+    if (bits >= 0) atomic_max(reinterpret_cast<Signed*>(at), bits);                        \
+    if (bits < 0) atomic_min(reinterpret_cast<Unsigned*>(at), Unsigned(bits));             \
+  }
+RAISE(i32, u32, f32) RAISE(i64, u64, f64)
+
 // N adjacent elements, aligned to their size. Held as words, they take no more registers than
 // they have to.
 template <int Bytes> struct alignas(Bytes) Raw { u32 word[Bytes / 4]; };

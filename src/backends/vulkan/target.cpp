@@ -145,6 +145,7 @@ Target describe_vulkan(const VulkanHardware& hardware) {
           .resident_warps = resident / hardware.lanes,
           .shared_bytes = hardware.shared_bytes,
           .access_bytes = 16,
+          .atomic_bytes = 4,
           .whole_barriers = true,
           .missing_types = missing_types(hardware),
           .instructions = matrix_instructions(hardware),
