@@ -27,8 +27,7 @@ ValuesAndIndices running_greatest(Name op, const Tensor& x, int given_axis) {
   if (axes.empty()) return {x, zeros(x.graph(), {}, DType::I64)};
   const int axis = axes[0];
   const Tensor values = scan(Op::Max, x, axis);
-  const Tensor before = shifted(values, axis, 1, x.size(axis), identity(Op::Max, x.dtype()));
-  const Tensor records = where((x >= before) | isnan(x), positions(x.graph(), x.shape(), axis), 0);
+  const Tensor records = where((x == values) | isnan(x), positions(x.graph(), x.shape(), axis), 0);
   return {values, as_type(scan(Op::Max, records, axis), DType::I64)};
 }
 
