@@ -18,9 +18,6 @@ struct ConvolutionOptions {
   int64_t groups = 1;
   /// Whether f32 operands may be rounded to TF32. Empty: as `CompileOptions::tf32` says.
   std::optional<bool> tf32;
-  /// If it is transposed: whether it may multiply the zeros around the input and the weights, as
-  /// cuDNN may. That is faster on a GPU, but an infinity then gives NaN in the outputs near it.
-  bool multiplies_zeros = false;
 };
 
 /// `x` is [batch, in, ...], and may lack the batch. `weight` is [out, in / groups, ...], or

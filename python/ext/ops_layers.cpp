@@ -107,14 +107,13 @@ void bind_windows(nb::module_& m) {
         name,
         [op = op](const Tensor& x, const Tensor& weight, Maybe bias, List stride, List padding,
                   List dilation, bool transposed, List output_padding, int64_t groups,
-                  std::optional<bool> tf32, bool multiplies_zeros) {
+                  std::optional<bool> tf32) {
           return op(x, weight, given(bias),
                     {each(stride), each(padding), each(dilation), transposed, each(output_padding),
-                     groups, tf32, multiplies_zeros});
+                     groups, tf32});
         },
         "x"_a, "weight"_a, "bias"_a = nb::none(), "stride"_a = 1, "padding"_a = 0, "dilation"_a = 1,
-        "transposed"_a = false, "output_padding"_a = 0, "groups"_a = 1, "tf32"_a = nb::none(),
-        "multiplies_zeros"_a = false);
+        "transposed"_a = false, "output_padding"_a = 0, "groups"_a = 1, "tf32"_a = nb::none());
   }
   const auto bind_max_pool = [&](const char* name, auto op) {
     m.def(

@@ -11,6 +11,10 @@ Term merge_free_axes(const Term& root);
 std::vector<Expr> adjacent_in_store(const Term& root, std::vector<Expr> axes);
 Term join_free_axes(const Term& root, std::vector<Expr> axes);
 
+// finite.cpp
+std::vector<Form> mask_operands(const Form& form, const Derivation& derivation);
+std::vector<Form> add_finite_tests(const Form& fast, const Derivation& derivation);
+
 // narrow.cpp
 std::vector<Form> narrow_operands(const Form& form, const Derivation& derivation);
 
@@ -19,6 +23,9 @@ std::vector<Form> packed_forms(const Form& form, const Instruction* instruction,
                                const Target& target);
 std::vector<Form> pack_operands(const Form& form, const Derivation& derivation);
 std::vector<Form> pack_byte_operands(const Form& form, const Derivation& derivation);
+
+// padding.cpp
+std::vector<Form> store_with_borders(const Form& form, const Derivation& derivation);
 
 // parts.cpp
 std::vector<Form> split_f32_operands(const Form& form, const Derivation& derivation);

@@ -42,8 +42,19 @@ bool must_keep_f32(const Form& form, const Derivation& d) {
          !form.instruction && !has_property(form, FormProperty::SumInBlocks);
 }
 
-bool suits_simd(const Form&, const Derivation& d) {
-  return d.kernel.operands && !d.target.lanes_are_threads && d.target.lanes > 1;
+bool has_products(const Form&, const Derivation& d) { return d.kernel.operands.has_value(); }
+
+bool on_simd_cores(const Form&, const Derivation& d) {
+  return !d.target.lanes_are_threads && d.target.lanes > 1;
+}
+
+bool suits_simd(const Form& form, const Derivation& d) {
+  return has_products(form, d) && on_simd_cores(form, d);
+}
+
+/// It holds only in the driver's last pass: `apply_replacing_rules` has no prepared form.
+bool assumes_finite(const Form&, const Derivation& d) {
+  return has_property(d.prepared, FormProperty::AssumesFinite);
 }
 
 bool has_instructions(const Form&, const Derivation& d) { return !d.target.instructions.empty(); }
@@ -71,6 +82,7 @@ std::span<const Rule> rule_table() {
       {"", Initial, always, drop_needless_order, Replace},
       {"last-write", Initial, on_gpu, keep_last_writes, Replace},
       {"", Initial, always, with_flat_indices, Replace},
+      {"finite", Initial, has_products, mask_operands, Replace, AssumesFinite},
       {"residue", Initial, always, split_into_residues, Replace},
       {"split-axes", Initial, always, split_free_axes, Replace},
       {"merge-axes", Initial, always, merge_free_axes, Replace},
@@ -104,10 +116,14 @@ std::span<const Rule> rule_table() {
       {"narrow", Prepared, may_narrow, narrow_operands, Last},
       {"window", EachForm, still_suits_matrix_unit, pack_overlapping_operands, Last},
       {"split-f32", EachForm, must_keep_f32, split_f32_operands, Last},
+      {"pad", Prepared, on_simd_cores, store_with_borders, Last},
 
       // Spread a serial axis over jobs.
       {"split-scan", FirstForm, has_one_stage, split_scans, Last},
       {"atomic", FirstForm, has_one_stage, raise_atomically, Last},
+
+      // Test at run time what was assumed.
+      {"finite", EachForm, assumes_finite, add_finite_tests, Replace},
   };
   return table;
 }

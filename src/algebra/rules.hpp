@@ -58,6 +58,7 @@ enum class FormProperty : uint8_t {
   MovedScale,     ///< A factor has left a sum, so the sum's operands may have a wider range.
   ExchangedSums,  ///< Two nested sums have changed places.
   SumInBlocks,    ///< What was one fold is now a fold over blocks.
+  AssumesFinite,  ///< It multiplies zeros where the kernel's own terms have no product.
 };
 
 /// Rewrites a form's last stage, or returns it unchanged. Equal forms are then listed only once.

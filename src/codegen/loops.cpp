@@ -98,6 +98,10 @@ void Emitter::emit(const TileOp& op, Scope* scope) {
       // One lane then speaks for its warp.
       if (threads_read(layout_.buffers[op.buffer])) say("fence_for_copies(); gather_lanes();");
       return say(fmt::format("c{}.release({});", op.buffer, op.count));
+    case Leave: {
+      const Value stays = uniform(nest_.condition, {});
+      return say(fmt::format("if (!{}) return;", stays.text));
+    }
     case Barrier:
       return code_.barrier(scope);
     case Wait:

@@ -29,58 +29,6 @@ Sweep sweep_of(Name op, const ConvolutionOptions& options, int axis, int axes) {
           entry("output padding", options.output_padding, 0)};
 }
 
-Tensor sum_last_axis(const Tensor& products, const ConvolutionOptions& options) {
-  const int last = products.dim() - 1;
-  return add_node(products.graph(), primitive::Reduce{Op::Add, last, options.tf32},
-                  products.dtype(), splice(products.shape(), last, last + 1, {}), {products});
-}
-
-/// A transposed convolution that multiplies no padding, which beside an infinite weight would give
-/// NaN. Each place of the input is multiplied with every tap, and each output then adds up the
-/// products that land on it. `shape` is [batch, places..., group, out].
-Tensor overlap_and_add(Name op, const Tensor& x, const Tensor& weight, Shape shape,
-                       const ConvolutionOptions& options) {
-  const int axes = x.dim() - 2;
-  const Shape image = x.shape(), kernel = weight.shape();
-  const Shape window(kernel.begin() + 2, kernel.end());
-  const Dim in = kernel[0] / options.groups;
-  const Dim& out = kernel[1];
-
-  // The products are [batch, places..., group, tap and out, in].
-  Shape all = splice(image, 1, 2, {});
-  all.insert(all.end(), {options.groups, numel(window) * out, in});
-  std::vector<Expr> at = make_axes(all);
-  const Expr channel = at[axes + 1] * in + at.back();
-  const std::vector<Expr> column = unflatten(at[axes + 2], splice(window, axes, axes, {out}));
-  const Tensor products =
-      view(widen(x), all, splice({at.begin(), at.begin() + axes + 1}, 1, 1, {channel})) *
-      view(widen(weight), all,
-           splice({column.begin(), column.end() - 1}, 0, 0, {channel, column.back()}));
-  const Tensor columns = widen(as_type(sum_last_axis(products, options), x.dtype()));
-
-  // Without dilation, only every stride-th tap reaches an output.
-  const auto step_of = [](const Sweep& sweep) { return sweep.dilation == 1 ? sweep.stride : 1; };
-  Shape reaching;
-  for (int axis = 0; axis < axes; axis++)
-    reaching.push_back(ceil_div(window[axis], step_of(sweep_of(op, options, axis, axes))));
-  shape.push_back(numel(reaching));
-  at = make_axes(shape);
-  std::vector<Expr> taps = unflatten(at.back(), reaching);
-  std::vector<Expr> index = {at[0]}, guards;
-  for (int axis = 0; axis < axes; axis++) {
-    const Sweep sweep = sweep_of(op, options, axis, axes);
-    const Expr padded = at[axis + 1] + sweep.padding;
-    const int64_t step = step_of(sweep);
-    const Expr distance = padded / step - taps[axis] * sweep.dilation;
-    index.push_back(distance / (sweep.stride / step));
-    guards.push_back(-(distance % (sweep.stride / step)));
-    taps[axis] = taps[axis] * step + padded % step;
-    guards.push_back(window[axis] - 1 - taps[axis]);
-  }
-  index.insert(index.end(), {at[axes + 1], flatten(taps, window) * out + at[axes + 2]});
-  return reduce(Op::Add, guarded_view(columns, shape, index, {}, guards), {axes + 3}, false);
-}
-
 Tensor convolve(Name op, const Tensor& x, const Tensor& weight, const Tensor& bias,
                 const ConvolutionOptions& options, int axes) {
   const auto refuse = [&](Name reason) {
@@ -110,7 +58,7 @@ Tensor convolve(Name op, const Tensor& x, const Tensor& weight, const Tensor& bi
                                        : (last + 2 * padding - reach) / stride;
     if (final_place.max() < 0) refuse("the window is larger than the padded input");
     shape.push_back(max(final_place + 1, 0));
-    if (!transposed || !options.multiplies_zeros || dilation > 1) continue;
+    if (!transposed || dilation > 1) continue;
     // With a whole number of strides in the window, each run of `stride` outputs reads the same
     // inputs. If there are zeros enough to put before the weights, those runs are aligned too.
     const Dim whole = ceil_div(window.back(), stride) * stride;
@@ -147,9 +95,18 @@ Tensor convolve(Name op, const Tensor& x, const Tensor& weight, const Tensor& bi
   const Tensor wide = widen(x);
   const Tensor products = add_node(x.graph(), windows, wide.dtype(), shape, {wide}) *
                           guarded_view(widen(weight), shape, weights, {});
-  Tensor result = sum_last_axis(products, options);
-  if (transposed && !options.multiplies_zeros && numel(result.shape()) != 0)
-    result = same_as(result, overlap_and_add(op, x, weight, result.shape(), options));
+  const auto sum = [&](const Tensor& addends) {
+    return add_node(x.graph(), primitive::Reduce{Op::Add, axes + 3, options.tf32}, addends.dtype(),
+                    splice(shape, axes + 3, axes + 4, {}), {addends});
+  };
+  Tensor result = sum(products);
+  if (transposed) {
+    // Its zeros are not part of its meaning, as padding is: an infinity must meet none of them.
+    std::vector<Expr> guards = windows.guards;
+    for (int axis = 2; axis < axes + 2; axis++)
+      guards.insert(guards.end(), {weights[axis], weight.size(axis) - 1 - weights[axis]});
+    result = same_as(result, sum(guarded_view(products, shape, at, {}, guards)));
+  }
   result = flatten(result, -2);
   if (bias.defined()) {
     if (bias.shape() != Shape{out * groups}) refuse("the bias is " + describe(bias));

@@ -144,7 +144,13 @@ class Fuser {
         const auto weights = std::ranges::count_if(reads, [&](int x) { return is_weight[x]; });
         is_weight[t] = weights > 0 && weights == std::ssize(reads) && !regions_.pinned[t];
         if (weights == 0 || !region->second.kernel->operands) origin = 1;
-        for (const int x : reads) origin += origins[x];
+        // An input that is read through overlapping windows counts as often as they overlap.
+        for (const int x : reads) {
+          double overlap = 1;
+          for (const Term& load : loads_of(region->second, x))
+            overlap = std::max(overlap, volume(load) / (typical_elements(regions_.tensors[x]) + 1));
+          origin += overlap * origins[x];
+        }
       }
       origins.push_back(std::min(origin, elements));
       // The result of a reduction over this tensor is stored in any case, so only growth beyond

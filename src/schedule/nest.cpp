@@ -40,6 +40,22 @@ int aligned_run(const Term& access, const Expr& axis) {
   return 1;
 }
 
+/// The first part of every store's guard, if that only reads temporaries at fixed places.
+Term common_flag(const Term& root, size_t first_temporary) {
+  const auto first_part = [](const Term& store) {
+    const Term& guard = store->operands[1];
+    return is_map(guard, Op::And) ? guard->operands[0] : guard;
+  };
+  Term flag = first_part(root->operands[0]);
+  const std::vector<Term> loads = parts_of(flag, Kind::Load);
+  const bool is_flag =
+      flag->axes.empty() && flag->height == 0 && !loads.empty() &&
+      std::ranges::all_of(
+          loads, [&](const Term& x) { return static_cast<size_t>(x->id) >= first_temporary; }) &&
+      std::ranges::all_of(root->operands, [&](const Term& x) { return same(first_part(x), flag); });
+  return is_flag ? flag : nullptr;
+}
+
 class Analysis {
  public:
   Analysis(Nest& nest, int64_t bounded_length) : nest_(nest), bounded_length_(bounded_length) {
@@ -112,6 +128,9 @@ class Analysis {
     }
     nest_.has_dots |= is_map(term, Op::Dot);
     if (term->kind == Kind::Scan) add_scan(term, span);
+    if (nest_.instruction && term->kind == Kind::Map && is_float(term->type) &&
+        info(term->op).cost > 10)
+      nest_.slow_functions.push_back(span);
     add_work(span, term->kind == Kind::Map ? cost_of(term) : term->kind == Kind::Index ? 1 : 0);
     if (term->kind == Kind::Load || term->kind == Kind::Store) add_access(term, span);
     return span;
@@ -236,6 +255,9 @@ class Analysis {
   void describe_axis(Nest::Axis& axis, const Term& closed, const Loop& loop) const {
     axis.folded = true;
     axis.around = axes_of(closed);
+    const std::vector<Expr> digits = digits_of(group(loop.members), loop.axis, max_axes);
+    for (size_t i = 1; i < digits.size(); i++)
+      axis.divisors.push_back(typical(numel(extents_of(std::span(digits).subspan(i)))));
     // Half, for a triangle and for a buffer that fills up alike. The search measures the real one.
     if (loop.bounded()) axis.length = bounded_length_ > 0 ? bounded_length_ : (axis.length + 1) / 2;
   }
@@ -307,6 +329,7 @@ class Analysis {
       if (near == 1) access.aligned = std::max(access.aligned, aligned_run(term, variable(axis)));
       int64_t run = 1;
       while (near == 1 && run < far && offset(run) == offset(0) + run) run++;
+      access.run = std::max(access.run, static_cast<int>(near == 1 && run == far ? 64 : run));
       if (run > 1 && run < far && offset(run) > offset(0) + run * run)
         panels = {axis, static_cast<double>(run), static_cast<double>(offset(run) - offset(0))};
     });
@@ -379,6 +402,7 @@ Nest::Nest(const Form& form, size_t stage)
       root(renumber(form.stages[stage])),
       rows(stage < form.matrix_rows.size() ? form.matrix_rows[stage] : -1) {
   if (rows >= 0) instruction = form.instruction;
+  condition = common_flag(root, first_temporary);
   const Analysis analysis(*this, form.bounded_length);
   describe_operands(*this);
 }

@@ -49,7 +49,8 @@ struct Nest {
     bool ordered = false;  ///< One job takes its tiles in order.
     bool scanned = false;  ///< It is ordered for a scan, so its tiles may be more than one element.
     Axes around = 0;       ///< What its fold depends on.
-    Axes meets = 0;        ///< Those that some value varies with as well.
+    std::vector<int64_t> divisors;  ///< For a fold: what its indices divide it by.
+    Axes meets = 0;                 ///< Those that some value varies with as well.
     Role role = Role::Free;
     /// For rows or columns: whether a gather fetches each element along it by itself. It can then
     /// put them in any order, so a thread may hold longer runs than the instruction gives it.
@@ -159,6 +160,7 @@ struct Nest {
     std::vector<std::pair<double, int>> strides;
     Axes contiguous = 0;
     int aligned = 1;  ///< How many elements along one of those axes can move as one word.
+    int run = 1;      ///< How many along one of them follow each other in memory, up to 64.
     /// For a store, by axis: the offsets of some consecutive elements from the middle of the
     /// tensor.
     std::vector<std::vector<int64_t>> offsets;
@@ -187,6 +189,8 @@ struct Nest {
   size_t first_temporary;
   bool is_last_stage;
   Term root;
+  /// A flag from an earlier stage, without which nothing is stored, or null. It is seldom set.
+  Term condition;
   std::vector<Needs> needs;    ///< By store.
   std::vector<Axis> axes;      ///< The free ones first.
   std::map<Hash, Fold> folds;  ///< By their closed terms.
@@ -204,6 +208,7 @@ struct Nest {
   int columns = -1;                          ///< The free axis of that role, if there is one.
 
   std::vector<std::pair<Work, double>> work;  ///< Instructions for each point.
+  std::vector<Span> slow_functions;  ///< Beside products, where `work` counts them as quick ones.
   std::vector<Access> accesses;
   std::vector<Reuse> reused;  ///< The values whose users have more axes.
 };

@@ -160,8 +160,8 @@ void add_operands(Nest& nest, const Term& term, Axes users) {
 }
 
 void describe_operands(Nest& nest) {
-  const bool can_stream =
-      nest.is_last_stage && !nest.instruction && nest.scans.empty() && mark_waiting_folds(nest);
+  const bool can_stream = nest.is_last_stage && !nest.instruction && !nest.condition &&
+                          nest.scans.empty() && mark_waiting_folds(nest);
   for (const Nest::Access& access : nest.accesses) {
     const auto rows = can_stream ? find_rows(nest, access.term) : std::nullopt;
     if (!rows) continue;

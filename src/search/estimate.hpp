@@ -1,11 +1,21 @@
 // The cost model. It orders candidates and supplies the first plan; the clock has the last word.
 #pragma once
 
-#include "tile/layout.hpp"
+#include "search/usage.hpp"
 
 namespace snell {
 
-/// The seconds that a nest takes, without its launch. Infinite if the schedule is not legal.
+/// What the counts of a Usage are multiplied by.
+struct Weights {
+#define WEIGHT(name, gpu, cpu) double name;
+#include "search/weights.def"
+#undef WEIGHT
+};
+const Weights& weights_for(const Target& target);
+
+/// The seconds that a program takes, without its launch.
+double estimate(const Usage& usage, const Weights& weights, const Target& target);
+/// The same for a nest, with the target's weights. Infinite if the schedule is not legal.
 double estimate(const Nest& nest, const Schedule& schedule, const Target& target);
 
 }  // namespace snell

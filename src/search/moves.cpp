@@ -60,6 +60,13 @@ void add_digit_moves(const Nest& nest, const Target& target, const Schedule& sch
       std::vector<int> sizes = sizes_near(now, place, target);
       if (nest.axes[axis].role >= Nest::Role::Columns && place == &Digits::registers)
         sizes.insert(sizes.end(), {now + 2, std::max(now - 2, 1)});
+      // With a window's row in registers, or all of it, its indices are constants.
+      if (!target.lanes_are_threads && place == &Digits::registers &&
+          !nest.axes[axis].divisors.empty()) {
+        constexpr int64_t most = 64;
+        for (const int64_t size : {nest.axes[axis].divisors.back(), nest.axes[axis].length})
+          sizes.push_back(size <= most ? static_cast<int>(size) : now);
+      }
       for (const int size : sizes) {
         const auto apply = [&nest, axis, place, size](Schedule& next, bool alike) {
           const Digits before = next[axis];

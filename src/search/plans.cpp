@@ -235,6 +235,7 @@ class PlanSearch {
     executable.trace(inputs, [&](const Step& step, const std::vector<void*>& addresses) {
       Selection& selection = selections.at(step.hash);
       if (!selection.result && !checked_.contains(step.hash)) {
+        runner_.forget_setup();
         // Against a time that it cannot beat, it is timed as briefly as can be.
         Tester(space_, step, make_setup(plan, step, symbols, backend_, addresses), runner_, tick)
             .measure(selection, 1e-9);

@@ -12,10 +12,38 @@
 namespace snell {
 namespace {
 
-double launches_of(const Choice& choice) {
-  return choice.stages.empty() || choice.stages[0].hosted
-             ? 1
-             : static_cast<double>(choice.stages.size());
+/// By stage: the number of its launch. Neighbours share one if neither touches what the other
+/// writes, unless one of them is the last or has matrix instructions.
+std::vector<size_t> launch_numbers(const std::vector<Nest>& nests) {
+  std::vector<size_t> numbers;
+  std::set<int> read, written;
+  for (size_t stage = 0; stage < nests.size(); stage++) {
+    const Nest& nest = nests[stage];
+    const auto conflicts = [&](const Nest::Access& x) {
+      return written.contains(x.term->id) ||
+             (x.term->kind == Kind::Store && read.contains(x.term->id));
+    };
+    const bool shares = stage > 0 && !nest.is_last_stage && !nest.instruction &&
+                        !nests[stage - 1].instruction &&
+                        std::ranges::none_of(nest.accesses, conflicts);
+    if (!shares) read = written = {};
+    numbers.push_back(stage == 0 ? 0 : numbers.back() + (shares ? 0 : 1));
+    for (const Nest::Access& x : nest.accesses)
+      (x.term->kind == Kind::Store ? written : read).insert(x.term->id);
+  }
+  return numbers;
+}
+
+/// Equal for nests that have the same plain schedules, and the same estimates for them.
+Hash name_of_nest(const Nest& nest) {
+  Hash name = hash_of(nest.root->hash, nest.rows, reinterpret_cast<uintptr_t>(nest.instruction),
+                      nest.is_last_stage);
+  for (const Nest::Axis& axis : nest.axes) name = mix(name, axis.length);
+  for (const Nest::Access& access : nest.accesses) {
+    const Param& param = nest.params[access.term->id];
+    name = hash_of(name, param.type, hash(param.shape), param.constant);
+  }
+  return name;
 }
 
 /// Adds the part to the first of these launches that it can share, or to a new one.
@@ -45,6 +73,7 @@ std::vector<Space::Variant>& Space::variants(const Kernel& kernel) {
     Variant variant{std::move(form)};
     for (size_t stage = 0; stage < variant.form.stages.size(); stage++)
       variant.nests.emplace_back(variant.form, stage);
+    variant.launches = launch_numbers(variant.nests);
     const auto can_run = [&](const Nest& nest) {
       return !lay_out(nest, least_schedule(nest, target_), target_).problem;
     };
@@ -95,10 +124,16 @@ double Space::cost(const Kernel& kernel) {
   return entry->second;
 }
 
+double Space::launch_seconds(const Kernel& kernel, const Choice& choice) {
+  const bool is_one = choice.stages.empty() || choice.stages[0].hosted;
+  return target_.launch_seconds *
+         static_cast<double>(is_one ? 1 : variants(kernel)[choice.form].launches.back() + 1);
+}
+
 double Space::seconds(const Kernel& kernel, const Choice& choice) {
   // Nothing is known of a library's speed, except that it is worth measuring.
   if (variants(kernel)[choice.form].offer) return cost(kernel);
-  double total = launches_of(choice) * target_.launch_seconds;
+  double total = launch_seconds(kernel, choice);
   const std::vector<Nest>& nests = variants(kernel)[choice.form].nests;
   for (size_t stage = 0; stage < nests.size(); stage++)
     total += snell::estimate(nests[stage], choice.stages[stage], target_);
@@ -111,6 +146,12 @@ bool Space::streams(const Kernel& kernel, const Choice& choice) {
              .streams();
 }
 
+std::optional<Schedule> Space::plain_schedule(const Nest& nest, bool thorough) {
+  const auto [entry, is_new] = plain_schedules_.try_emplace(mix(name_of_nest(nest), thorough));
+  if (is_new) entry->second = best_schedule(nest, target_, thorough);
+  return entry->second;
+}
+
 std::vector<Choice> Space::best_of(const Kernel& kernel, size_t form, bool thorough) {
   Variant& variant = variants(kernel)[form];
   std::vector<Choice>& choices = variant.best[thorough];
@@ -119,7 +160,9 @@ std::vector<Choice> Space::best_of(const Kernel& kernel, size_t form, bool thoro
   for (const Launching launching : {Launching::Plain, Launching::Hosted, Launching::Streamed}) {
     Choice choice{form};
     for (const Nest& nest : variant.nests | std::views::reverse) {
-      const auto best = best_schedule(nest, target_, thorough, launching);
+      const auto best = launching == Launching::Plain
+                            ? plain_schedule(nest, thorough)
+                            : best_schedule(nest, target_, thorough, launching);
       if (!best) break;
       choice.stages.insert(choice.stages.begin(), *best);
     }
@@ -266,7 +309,7 @@ double Space::estimate(const Step& step, const Candidate& candidate) {
   // Its kernels' first stages share a launch, and so do their second ones.
   double working = 0, launching = 0;
   for (size_t k = 0; k < candidate.size(); k++) {
-    const double own = launches_of(candidate[k]) * target_.launch_seconds;
+    const double own = launch_seconds(*step.kernels[k], candidate[k]);
     working += seconds(*step.kernels[k], candidate[k]) - own;
     launching = std::max(launching, own);
   }
@@ -303,7 +346,7 @@ Draft Space::draft(const Step& step, const Candidate& candidate) {
         hosted.push_back(std::move(program));
         continue;
       }
-      auto& launches = program.layout.streams() ? streams : stages[stage];
+      auto& launches = program.layout.streams() ? streams : stages[variant.launches[stage]];
       add_to_launch({std::move(program), arguments, std::exchange(hosted, {})}, launches, target_);
     }
   }

@@ -69,6 +69,7 @@ class Space {
     std::vector<Nest> nests;
     std::array<std::vector<Choice>, 2> best;  ///< Quick and thorough, once asked for.
     std::optional<Offer> offer;               ///< A library's, which has no nests.
+    std::vector<size_t> launches;             ///< By stage: the number of its launch.
   };
 
   std::vector<Variant>& variants(const Kernel& kernel);
@@ -76,11 +77,15 @@ class Space {
   std::vector<Choice> best_of(const Kernel& kernel, size_t form, bool thorough = true);
   Choice first(const std::shared_ptr<const Kernel>& kernel);
   bool streams(const Kernel& kernel, const Choice& choice);
+  /// Many forms have stages in common, so this remembers its answers.
+  std::optional<Schedule> plain_schedule(const Nest& nest, bool thorough);
+  double launch_seconds(const Kernel& kernel, const Choice& choice);
   double seconds(const Kernel& kernel, const Choice& choice);
 
   const Target& target_;
   Libraries libraries_;
   std::unordered_map<Hash, std::vector<Variant>> variants_;
+  std::unordered_map<Hash, std::optional<Schedule>> plain_schedules_;
   std::map<Hash, double> costs_;
   std::map<Hash, std::string> firsts_;  ///< By kernel.
 };

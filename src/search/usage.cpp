@@ -66,7 +66,8 @@ double cost_of_sectors(const Nest::Access& store, const Tiling& digits, int widt
       const Digits& own = digits[axis];
       const int stride = lane_stride(axis);
       for (int lane = 0; lane < lanes; lane++) {
-        const int64_t place = (sample * own.lanes + lane / stride % own.lanes) * own.vector;
+        const int64_t place = (sample * own.lanes + lane / stride % own.lanes) * own.vector +
+                              (width > 1 && has(store.contiguous, axis) ? 0 : sample % own.vector);
         starts[lane] += offsets[place % std::ssize(offsets)] - offsets[0];
       }
     });
@@ -88,7 +89,8 @@ double touched_bytes(const Nest& nest, const Nest::Access& access, double granul
     return std::pair(static_cast<double>(nest.axes[axis].length), 1.0);
   };
   // The strides of an axis that is divided show only its lowest digit. A store has no repeats.
-  const double least = access.term->kind == Kind::Store ? volume(access.term) * access.element_bytes : 0;
+  const double least =
+      access.term->kind == Kind::Store ? volume(access.term) * access.element_bytes : 0;
   return std::min(access.total_bytes,
                   std::max(least, granule * blocks(access, access.element_bytes, granule, whole)));
 }
@@ -105,14 +107,21 @@ class Counter {
         threaded_(target.lanes_are_threads),
         is_in_stream_(layout_.streams() || schedule_.hosted) {
     trips_.fill(1);
-    usage.fills.resize(layout_.buffers.size());
+    fills_.resize(layout_.buffers.size());
     usage.registers = threaded_ ? program.state_registers : 0;
     for (const int axis : nest_.job_order) usage.jobs *= tiles(axis);
     add(program.ops, 1, 0);
     for (const auto& [work, cost] : nest_.work) {
       if (is_finishing(work.span)) continue;
-      usage.instructions += cost * layout_.operations(schedule_, work) *
-                            trips(work.span, work.operand) * share(work.span);
+      const double count = cost * layout_.operations(schedule_, work) *
+                           trips(work.span, work.operand) * share(work.span);
+      usage.instructions += count;
+      if ((work.span.tile & ~nest_.free_axes()) == 0) usage.epilogue += count;
+    }
+    for (const Nest::Span& span : nest_.slow_functions) {
+      // Inside another product's fold they are approximated.
+      const bool is_quick = nest_.axes[std::max(last_axis(span.tile), 0)].role == Nest::Role::Depth;
+      usage.slow_functions += is_quick ? 0 : schedule_.points(span.tile) * trips(span.spread);
     }
     for (const Nest::Access& access : nest_.accesses) add_access(access);
     add_reused_registers();
@@ -122,9 +131,34 @@ class Counter {
                         : nest_.instruction ? 32
                                             : INFINITY;
     usage.registers += std::min(most_in_flight_, room);
+    describe_layout();
   }
 
  private:
+  void describe_layout() {
+    const auto flag = [](bool holds) { return holds ? 1.0 : 0.0; };
+    usage.warps = layout_.warps;
+    usage.register_limit = std::min(layout_.registers, target_.registers);
+    usage.statements = layout_.statements;
+    if (layout_.streams()) {
+      usage.stream_slot_bytes = static_cast<double>(layout_.buffers[0].slot_bytes);
+      usage.stream_slots = layout_.buffers[0].slots;
+      usage.stream_tiles = static_cast<double>(layout_.tiles);
+    }
+    usage.has_rings = flag(layout_.has_rings());
+    usage.threads_copy = flag(layout_.threads_copy());
+    usage.is_hosted = flag(schedule_.hosted);
+    usage.has_products = flag(nest_.instruction != nullptr);
+    usage.has_dots = flag(nest_.has_dots);
+    const auto has_bytes = [](const Layout::RowCopy& copy) { return copy.rows.element_bytes == 1; };
+    usage.widens_bytes =
+        flag(!nest_.has_dots && std::ranges::any_of(layout_.row_copies, has_bytes));
+    const auto is_lone = [](const Layout::Buffer& x) { return x.slots == 1 && !x.is_result(); };
+    usage.runs_ahead = flag(schedule_.persistent && std::ranges::none_of(layout_.buffers, is_lone));
+    usage.is_uneven = flag(schedule_.persistent && !nest_.masks.empty());
+    usage.runs_seldom = flag(nest_.condition != nullptr);
+  }
+
   double tiles(int axis) const {
     return std::ceil(static_cast<double>(nest_.axes[axis].length) /
                      static_cast<double>(schedule_[axis].tile()));
@@ -176,6 +210,15 @@ class Counter {
     const double rounds = times * count;
     const Axes around = nest_.axes[loop.axis].around;
     usage.instructions += 3 * rounds + (threaded_ ? 0 : 20 * times);
+    // A core divides for each element, unless the step is a multiple or a factor of the divisor.
+    for (const int64_t divisor :
+         threaded_ ? std::vector<int64_t>() : nest_.axes[loop.axis].divisors) {
+      const int64_t step = schedule_[loop.axis].tile();
+      usage.instructions += 3 * rounds *
+                            (step % divisor == 0   ? 0
+                             : divisor % step == 0 ? 1
+                                                   : schedule_[loop.axis].points());
+    }
     // Inside a block, a loop keeps the unpacking's shifts and masks from being constants.
     if (threaded_ && nest_.has_dots && (around & ~nest_.free_axes()) != 0)
       usage.instructions += 30 * rounds * schedule_.points(around);
@@ -190,7 +233,7 @@ class Counter {
   void add_copy(int number, double times) {
     const Layout::Buffer& buffer = layout_.buffers[number];
     const Nest::Operand& operand = *buffer.operand;
-    usage.fills[number] = times;
+    fills_[number] = times;
     if (buffer.mover == Layout::Mover::Stream) return;
     const auto bytes = static_cast<int>(size_of(buffer.type));
     const auto add = [&](const Tiling& tiling, double rounds, const auto& lane_stride) {
@@ -212,8 +255,15 @@ class Counter {
     if (buffer.is_ring()) {
       const double filled = times * static_cast<double>(buffer.slot_bytes);
       usage.copied_bytes += filled;
-      if (const Window& window = operand.window.value(); window.gathered)
-        usage.gathering += filled / Rings::panel_bytes * (window.condition ? 3.5 : 3);
+      if (times > 1 &&
+          (usage.ring_fills == 0 || times / buffer.slots > usage.ring_fills / usage.ring_slots))
+        std::tie(usage.ring_fills, usage.ring_slots) = std::pair(times, buffer.slots);
+      if (const Window& window = operand.window.value(); window.gathered) {
+        const auto is_own = [&](const Nest::Access& x) { return same(x.term, window.access); };
+        const int run_bytes = std::ranges::find_if(nest_.accesses, is_own)->run * bytes;
+        usage.gathered_rows += filled / Rings::panel_bytes;
+        usage.gathered_runs += std::max(filled / run_bytes - filled / Rings::panel_bytes, 0.0);
+      }
     } else {
       add(buffer.copy, times, [&](int axis) { return buffer.thread_strides[axis]; });
     }
@@ -261,7 +311,7 @@ class Counter {
   double trips(const Nest::Span& span, int operand) const {
     const bool is_staged = layout_.buffer_for(operand) != nullptr && !layout_.streams();
     return std::min(trips(span.spread),
-                    is_staged ? usage.fills[layout_.buffer_numbers[operand]] : INFINITY);
+                    is_staged ? fills_[layout_.buffer_numbers[operand]] : INFINITY);
   }
 
   bool is_ragged(int axis) const {
@@ -479,6 +529,7 @@ class Counter {
   bool threaded_, is_in_stream_;
   std::array<double, max_axes> trips_;  ///< Of each axis's own loop in one job.
   std::array<Axes, max_axes> loops_{};  ///< Its loop and those around it.
+  std::vector<double> fills_;           ///< By buffer.
   Axes peeled_ = 0;
   std::map<Axes, double> in_flight_;  ///< By loop: the registers that its loads fill.
   double most_in_flight_ = 0;

@@ -106,6 +106,8 @@ const char* fit_into_stream(const Nest& nest, const Schedule& schedule, const Ta
 const char* share_registers(const Nest& nest, const Schedule& schedule, const Target& target,
                             Layout& layout) {
   const int warps = layout.warps + layout.producer_warps;
+  if (nest.condition && layout.producer_warps > 0)
+    return "a job that may leave at once has no rings";
   if (warps > target.max_warps) return "it needs more warps than a job may have";
   const int even =
       target.lanes_are_threads ? target.unit_registers / (warps * target.lanes) : target.registers;

@@ -50,6 +50,7 @@ class Lowering {
   double state_registers = 0;
 
   TileOps run() {
+    if (nest_.condition) root_.add({Leave});
     if (layout_.streams()) {
       add_stream();
     } else if (schedule_.persistent) {

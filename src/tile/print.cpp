@@ -17,17 +17,29 @@ std::string buffer_name(const TileProgram& program, int number) {
 }
 
 std::string line_of(const TileProgram& program, const TileOp& op) {
-  constexpr std::string_view names[] = {"for tiles of", "for this unit's tiles",
-                                        "for rounds",   "for the round's tiles",
-                                        "for steps of", "start",
-                                        "repair",       "fold",
-                                        "contract",     "merge",
-                                        "share",        "collect",
-                                        "scan",         "carry",
-                                        "fetch",        "copy",
-                                        "take",         "release",
-                                        "barrier",      "wait",
-                                        "regroup",      "store"};
+  constexpr std::string_view names[] = {"for tiles of",
+                                        "for this unit's tiles",
+                                        "for rounds",
+                                        "for the round's tiles",
+                                        "for steps of",
+                                        "start",
+                                        "repair",
+                                        "fold",
+                                        "contract",
+                                        "merge",
+                                        "share",
+                                        "collect",
+                                        "scan",
+                                        "carry",
+                                        "fetch",
+                                        "copy",
+                                        "take",
+                                        "release",
+                                        "leave unless a flag is set",
+                                        "barrier",
+                                        "wait",
+                                        "regroup",
+                                        "store"};
   std::string text(names[static_cast<int>(op.kind)]);
   if (op.axis >= 0 || op.fold) text += " " + program.nest.name(op.fold ? op.fold->axis : op.axis);
   for (const size_t k : op.members) {

@@ -43,6 +43,7 @@ struct TileOp {
     Take,     ///< waits until a ring's next slot is full
     Release,  ///< frees a ring's oldest slot, unless only `count` are held
 
+    Leave,    ///< ends the job, unless the nest's condition holds
     Barrier,  ///< waits for all the threads that compute
     Wait,     ///< waits until only `count` Contracts are still running
     Regroup,  ///< gives each thread one result of the round, in place of its tile

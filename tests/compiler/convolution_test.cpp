@@ -1,6 +1,7 @@
 // Convolutions mean what their definition says, and compile to the same.
 #include "snell/convolution.hpp"
 
+#include "random_schedules.hpp"
 #include "runtime_support.hpp"
 
 namespace snell {
@@ -43,6 +44,36 @@ TEST(Convolution, AGroupSeesOnlyItsOwnChannels) {
   EXPECT_EQ(expected.shape(), (std::vector<int64_t>{2, 6, 4, 5}));
   EXPECT_THAT(compile(graph).run(inputs).at("grouped").to_doubles(),
               testing::Pointwise(testing::DoubleNear(1e-4), expected.to_doubles()));
+}
+
+TEST(Convolution, WindowsReadACopyWithABorderOnACpu) {
+  const Device cpu("cpu");
+  const std::vector<std::function<Tensor(const Tensor&)>> programs = {
+      [](const Tensor& x) {
+        return conv2d(x, x.graph().constant(waves({6, 1, 5, 5})), {},
+                      {.padding = {2}, .groups = 6});
+      },
+      [](const Tensor& x) {
+        return conv2d(relu(x), x.graph().constant(waves({17, 6, 3, 4})), {},
+                      {{1, 3}, {0, 2}, {2, 1}});
+      },
+      [](const Tensor& x) {
+        return convolution(x, x.graph().constant(waves({6, 4, 4, 3})), {}, {{2}, {1}, {1}, true});
+      },
+      [](const Tensor& x) {
+        return max_pool(x, {4, 4}, {.stride = {2}, .padding = {1}});
+      }};
+  for (size_t seed = 0; seed < programs.size(); seed++) {
+    Graph graph;
+    graph.output("y", programs[seed](graph.input("x", {graph.symbol("batch"), 6, 9, 21})));
+    const Buffers inputs = {{"x", waves({2, 6, 9, 21}, 1)}};
+    RandomSchedules schedules(graph, cpu.backend()->target(), seed, "pad");
+    SCOPED_TRACE(schedules.str());
+    EXPECT_TRUE(schedules.uses("pad"));
+    EXPECT_THAT(schedules.runner(cpu, false)(inputs).at("y").to_doubles(),
+                testing::Pointwise(testing::DoubleNear(1e-4),
+                                   interpret(graph, inputs).at("y").to_doubles()));
+  }
 }
 
 TEST(Convolution, NamesItsMistakes) {

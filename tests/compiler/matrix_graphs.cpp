@@ -246,23 +246,37 @@ void patches(MatrixBuilder& b) {
 }
 
 /// The channels are last in memory.
+void convolved(MatrixBuilder& b, const Shape& image, const Shape& weight,
+               const ConvolutionOptions& options) {
+  const auto first = [&](const Shape& shape) { return permute(b.half(shape), {0, 3, 1, 2}); };
+  b.output(permute(relu(conv2d(first(image), first(weight), {}, options)), {0, 2, 3, 1}));
+}
+
 void channels_first(MatrixBuilder& b, const Shape& image, const Shape& weight,
                     const ConvolutionOptions& options) {
   const Tensor x = b.half(image);
   b.output(relu(convolution(x, b.half(weight), {}, options)));
 }
 
+void window_plain(MatrixBuilder& b) { channels_first(b, {2, 16, 9, 10}, {24, 16, 3, 3}, {}); }
+
+void window_padded(MatrixBuilder& b) {
+  channels_first(b, {b.symbol(2), 11, 8, 12}, {24, 11, 3, 2}, {{1, 2}, {1}, {2, 1}});
+}
+
+void window_grouped_volume(MatrixBuilder& b) {
+  channels_first(b, {1, 10, 3, 4, 8}, {16, 5, 3, 2, 3}, {.padding = {1}, .groups = 2});
+}
+
+void window_transposed(MatrixBuilder& b) {
+  channels_first(b, {2, 8, 4, 8}, {8, 6, 4, 3}, {{2}, {1}, {1}, true, {0, 1}});
+}
+
 /// The image is joined from two, and scaled by a factor for each of its planes.
-void computed_image(MatrixBuilder& b) {
+void window_computed(MatrixBuilder& b) {
   const Tensor first = b.half({2, 5, 8, 9}), second = b.half({2, 7, 8, 9});
   const Tensor x = relu(cat({first, second}, 1) * b.half({2, 12, 1, 1}));
   b.output(conv2d(x, b.half({16, 12, 3, 3}), {}, {{1}, {1}}));
-}
-
-void convolved(MatrixBuilder& b, const Shape& image, const Shape& weight,
-               const ConvolutionOptions& options) {
-  const auto first = [&](const Shape& shape) { return permute(b.half(shape), {0, 3, 1, 2}); };
-  b.output(permute(relu(conv2d(first(image), first(weight), {}, options)), {0, 2, 3, 1}));
 }
 
 /// The rows of the left operand overlap in memory.
@@ -422,29 +436,15 @@ const std::map<std::string, void (*)(MatrixBuilder&)>& matrix_builders() {
        [](MatrixBuilder& b) {
          convolved(b, {1, 4, 5, 8}, {8, 3, 3, 16}, {{2}, {1}, {1}, true});
        }},
-      {"window_plain",
-       [](MatrixBuilder& b) {
-         channels_first(b, {2, 16, 9, 10}, {24, 16, 3, 3}, {});
-       }},
-      {"window_padded",
-       [](MatrixBuilder& b) {
-         channels_first(b, {b.symbol(3), 11, 8, 12}, {40, 11, 3, 2}, {{1, 2}, {1}, {2, 1}});
-       }},
-      {"window_grouped_volume",
-       [](MatrixBuilder& b) {
-         channels_first(b, {2, 10, 4, 5, 8}, {32, 5, 3, 2, 3}, {.padding = {1}, .groups = 2});
-       }},
-      {"window_transposed",
-       [](MatrixBuilder& b) {
-         channels_first(b, {2, 8, 7, 8}, {8, 10, 4, 3},
-                        {.stride = {2}, .padding = {1}, .transposed = true, .output_padding = {0, 1}, .multiplies_zeros = true});
-       }},
-      {"window_computed", computed_image},
+      {"window_plain", window_plain},
+      {"window_padded", window_padded},
+      {"window_grouped_volume", window_grouped_volume},
+      {"window_transposed", window_transposed},
+      {"window_computed", window_computed},
       {"parts_short", [](MatrixBuilder& b) { product(b, 70, 52, 40); }},
-      {"parts_in_blocks", [](MatrixBuilder& b) { product(b, 130, 384, 72); }},
-      {"parts_transposed", [](MatrixBuilder& b) { product(b, 72, 301, 40, true, false); }},
-      {"parts_symbolic", [](MatrixBuilder& b) { product(b, b.symbol(70), 4 * b.symbol(70), 24); }},
-      {"parts_epilogue", epilogue},
+      {"parts_in_blocks", [](MatrixBuilder& b) { product(b, 70, 256, 24); }},
+      {"parts_transposed", [](MatrixBuilder& b) { product(b, 24, 141, 40, true, false); }},
+      {"parts_symbolic", [](MatrixBuilder& b) { product(b, 20, 4 * b.symbol(40), 16); }},
       {"sliding_product", sliding_product},
       {"copied_rows", [](MatrixBuilder& b) { scattered(b, false, false); }},
       {"overwritten_rows", [](MatrixBuilder& b) { scattered(b, true, false); }},

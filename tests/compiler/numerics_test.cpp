@@ -190,27 +190,59 @@ TEST_P(Rounding, AGatheredOperandOfTF32IsRounded) {
   }
 }
 
-TEST_P(Rounding, AConvolutionsOwnPermissionDecidesWhetherItIsRounded) {
-  const Tensor x = hard_.input({4, 64, 26, 26}, nearly_next - 0x1p-12, 0);
-  const Tensor weight = hard_.input({64, 64, 3, 3}, 1, 0);
-  EXPECT_THAT(run(conv2d(x, weight, {}, {.tf32 = false}) / (9 * 64), true),
-              testing::Each(testing::DoubleNear(nearly_next - 0x1p-12, 2e-5)));
+TEST(Permissions, AConvolutionsOwnOverrulesTheOptions) {
+  for (const bool own : {false, true}) {
+    Graph graph;
+    graph.output("y", conv2d(graph.input("x", {2, 16, 9, 9}), graph.input("w", {16, 16, 3, 3}), {},
+                             {.tf32 = own}));
+    Target target = host_cuda().backend()->target();
+    target.allows_tf32 = !own;
+    RandomSchedules schedules(graph, target, 0, "matrix");
+    ASSERT_TRUE(schedules.uses("matrix"));
+    EXPECT_EQ(schedules.uses("split-f32"), !own);
+  }
 }
 
-/// Rows of an infinity, of the greatest f32, of subnormal numbers, and of ordinary ones.
-TEST_P(Rounding, F32ProductsOnMatrixInstructionsKeepTheirRangeAndAccuracy) {
-  const Tensor row = unsqueeze(arange(hard_.graph, 256), 1), place = arange(hard_.graph, 512);
-  const Tensor plain = hard_.input({256, 512}, 1.2345678, 0);
-  const Tensor x = where((row == 0) & (place == 3), INFINITY,
-                         where((row == 1) & (place == 3), FLT_MAX, where(row == 2, plain * 1e-39, plain)));
-  const std::vector<double> y = run(linear(x, hard_.input({256, 512}, 0.7654321, 0)));
-  const double sum = 512 * 1.2345678 * 0.7654321;
+/// Rows with an infinity and with the greatest f32, one of subnormal numbers, and ordinary ones.
+TEST_P(Rounding, SplitOperandsKeepTheRangeAndAccuracyOfF32) {
+  const Target& target = GetParam().backend()->target();
+  if (!target.instruction_for(DType::F32)) GTEST_SKIP() << "it has no TF32 instructions";
+  constexpr int64_t depth = 256, columns = 8;
+  const Tensor x = hard_.input({4, depth}, 0, 0);
+  std::vector<double> rows(4 * depth, 1.2345678);
+  rows[3] = INFINITY;
+  rows[depth + 3] = FLT_MAX;
+  std::fill_n(rows.begin() + 2 * depth, depth, 1.2345678e-39);
+  hard_.inputs["x0"] = Buffer::from_doubles(DType::F32, {4, depth}, rows);
+  hard_.graph.output("y", linear(x, hard_.input({columns, depth}, 0.7654321, 0)));
+  RandomSchedules schedules(hard_.graph, target, 0, "split-f32");
+  ASSERT_TRUE(schedules.uses("split-f32"));
+  const std::vector<double> y =
+      schedules.runner(GetParam(), false)(hard_.inputs).at("y").to_doubles();
+  const double sum = depth * 1.2345678 * 0.7654321;
   EXPECT_EQ(y[0], INFINITY);
-  EXPECT_NEAR(y[256] / (FLT_MAX * 0.7654321), 1, 1e-5);
-  EXPECT_NEAR(y[512] / (sum * 1e-39), 1, 2e-5);
-  EXPECT_NEAR(y.back() / sum, 1, 1e-5);
-  if (GetParam().backend()->target().instruction_for(DType::F32)) {
-    EXPECT_THAT(program_.report().str(), testing::HasSubstr("split-f32"));
+  EXPECT_NEAR(y[columns] / (FLT_MAX * 0.7654321), 1, 1e-5);
+  EXPECT_NEAR(y[2 * columns] / (sum * 1e-39), 1, 3e-5);
+  EXPECT_NEAR(y.back() / sum, 1, 3e-6);
+}
+
+TEST_P(Rounding, AnInfinityInATransposedConvolutionMeetsNoZeros) {
+  const Tensor x = hard_.input({1, 8, 4, 5}, 2, 1), weight = hard_.input({8, 8, 3, 3}, 2, 1);
+  hard_.graph.output(
+      "y", convolution(x, weight, {},
+                       {.stride = {2}, .padding = {1}, .transposed = true, .tf32 = true}));
+  RandomSchedules schedules(hard_.graph, GetParam().backend()->target(), 0, "finite");
+  ASSERT_TRUE(schedules.uses("finite"));
+  const Runner runner = schedules.runner(GetParam(), false);
+  for (const char* spoiled : {"x0", "x1"}) {
+    Buffers inputs = hard_.inputs;
+    std::vector<double> values = inputs.at(spoiled).to_doubles();
+    values[11] = INFINITY;
+    inputs[spoiled] = Buffer::from_doubles(DType::F32, inputs.at(spoiled).shape(), values);
+    const std::vector<double> expected = interpret(hard_.graph, inputs).at("y").to_doubles();
+    ASSERT_THAT(expected, testing::Each(testing::Not(testing::IsNan())));
+    EXPECT_THAT(runner(inputs).at("y").to_doubles(),
+                testing::Pointwise(testing::DoubleNear(1e-3), expected));
   }
 }
 

@@ -147,8 +147,12 @@ TEST(Rules, ADividedFreeAxisBecomesTwo) {
 
 TEST(Rules, AStridedSumRunsOverItsResidueClass) {
   fuzz("residue", 80, [](Problem& p) {
-    ConvolutionOptions options{.stride = {}, .padding = {}, .dilation = {}, .transposed = true,
-                               .output_padding = {}, .groups = p.dice.between(1, 2), .multiplies_zeros = true};
+    ConvolutionOptions options{.stride = {},
+                               .padding = {},
+                               .dilation = {},
+                               .transposed = true,
+                               .output_padding = {},
+                               .groups = p.dice.between(1, 2)};
     Shape image = {p.size(), 2 * options.groups}, window = {2 * options.groups, 2};
     for (int axis = p.spelling(2); axis < 2; axis++) {
       options.stride.push_back(p.dice.between(2, 4));
@@ -167,7 +171,7 @@ TEST(Rules, AStridedSumRunsOverItsResidueClass) {
 TEST(Rules, ATransposedConvolutionHasNoMoreAddendsThanTapsThatReachAnOutput) {
   Graph graph;
   graph.output("y", convolution(graph.input("x", {2, 3, 9, 9}), graph.input("w", {3, 5, 4, 6}), {},
-                                {.stride = {2, 3}, .padding = {1}, .transposed = true, .multiplies_zeros = true}));
+                                {.stride = {2, 3}, .padding = {1}, .transposed = true}));
   const FormRunner runner(graph);
   EXPECT_EQ(runner.passes(3 * 4 * 6), 0);
   EXPECT_THAT(runner.str(0), testing::HasSubstr("in [0, 12)"));

@@ -4,7 +4,7 @@ import pytest
 import random_programs
 import torch
 import torch.nn.functional as F
-from support import DEVICE, check, strictly
+from support import DEVICE, check, needs_cuda, randn, strictly
 
 PLACES = ["cuda"] if DEVICE == "cuda" else ["cpu", "host-cuda"]
 
@@ -101,6 +101,16 @@ def test_an_infinite_weight_meets_no_padding(stride, dilation):
     expected = function(x.double(), weight.double()).float()
     assert not expected.isnan().any()
     torch.testing.assert_close(strictly(function)(x.to(DEVICE), weight.to(DEVICE)).cpu(), expected)
+
+
+@needs_cuda
+def test_a_convolution_follows_the_setting_of_cudnn_whenever_it_changes(monkeypatch):
+    x, weight = randn(8, 64, 32, 32), randn(64, 64, 3, 3)
+    exact, compiled = F.conv2d(x.double(), weight.double()), strictly(F.conv2d)
+    for allowed in (True, False, True):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allowed)
+        error = (compiled(x, weight) - exact).norm() / exact.norm()
+        assert 1e-5 < error < 1e-3 if allowed else error < 2e-6
 
 
 def test_an_infinite_weight_spoils_no_more_of_a_gradient_than_in_eager():

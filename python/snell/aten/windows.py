@@ -16,10 +16,9 @@ Ints = Sequence[int]
 
 @lowers(aten.convolution.default)
 def convolution(*arguments: Any, **named: Any) -> Tensor:
-    """On a GPU it may do what cuDNN may: round to TF32 if that is allowed, and multiply zeros."""
+    """On a GPU it follows cuDNN's setting for TF32, and not that of other products."""
     if context().runs_on("cuda"):
-        allowed = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-        named |= {"tf32": allowed, "multiplies_zeros": True}
+        named["tf32"] = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
     return s.convolution(*arguments, **named)
 
 
