@@ -138,9 +138,9 @@ void Emitter::gather(const Buffer& buffer, Scope* scope) {
       }
       const Value offset =
           sum(offset_type, row_offset, value_of(index.along + index.both + index.neither));
-      code_.statement(
-          scope, fmt::format("c{}.put({}, {}, p{} + {}, {});", number_of(buffer), panel,
-                             number * rows_apart, window.access->id, offset.text, wanted.text));
+      code_.statement(scope, fmt::format("c{}.put({}, {}, p{} + {}, {}, {});", number_of(buffer),
+                                         panel, number * rows_apart, window.access->id, offset.text,
+                                         wanted.text, buffer.operand->rows_overlap));
     }
   }
 }

@@ -106,6 +106,9 @@ void Emitter::contract(const TileOp& op, Scope* scope) {
     return static_cast<int>(tiling_[axis].tile()) / tiling_[axis].warps;
   };
   const auto is_transposed = [&](const Buffer* x) { return x && x->along != fold.axis; };
+  const auto is_truncated = [](const Buffer* x) {
+    return x && x->operand->window && x->operand->window->is_truncated;
+  };
   // Nothing else may come between asynchronous calls, so their operands are all made first.
   std::vector<std::string> pins, calls;
   stateful_.clear();
@@ -123,10 +126,12 @@ void Emitter::contract(const TileOp& op, Scope* scope) {
     const Buffer *left = layout_.buffer_for(product.left),
                  *right = layout_.buffer_for(product.right);
     const Instruction::Call call{in_warp(nest_.rows), in_warp(product.columns), !left,
-                                 is_transposed(left), is_transposed(right)};
+                                 is_transposed(left), is_transposed(right),     is_truncated(left),
+                                 is_truncated(right)};
     const std::string name =
-        fmt::format("{}_{}x{}_{:d}{:d}{:d}", instruction.name, call.rows, call.columns,
-                    call.left_in_registers, call.left_transposed, call.right_transposed);
+        fmt::format("{}_{}x{}_{:d}{:d}{:d}{:d}{:d}", instruction.name, call.rows, call.columns,
+                    call.left_in_registers, call.left_transposed, call.right_transposed,
+                    call.left_truncated, call.right_truncated);
     functions_[name] = instruction.define(instruction, name, call);
     pins.push_back(fmt::format("pin({}); ", sums_.at(&member)));
     for (int depth = 0; depth < tiling_[fold.axis].tile(); depth += instruction.depth) {

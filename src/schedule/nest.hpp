@@ -78,6 +78,8 @@ struct Nest {
     std::vector<int> order;        ///< Its axes, the one that is most contiguous in memory first.
     int loaded_bytes = 4;          ///< Of an element of its largest load.
     std::optional<Window> window;  ///< If a ring can take its tiles.
+    /// Whether neighbouring rows of a panel are partly the same memory, as narrow windows are.
+    bool rows_overlap = false;
     /// The operand that is the load which this one is computed from, or -1. If that has a ring and
     /// this is in registers, the threads read it there.
     int source = -1;

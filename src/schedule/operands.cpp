@@ -21,6 +21,17 @@ void find_order(const Nest& nest, Nest::Operand& operand) {
                 [&](int axis) { operand.order.push_back(axis); });
 }
 
+bool rows_overlap(const Nest& nest, const Window& window) {
+  const auto is_own = [&](const Nest::Access& x) { return same(x.term, window.access); };
+  const Nest::Access& access = *std::ranges::find_if(nest.accesses, is_own);
+  return std::ranges::any_of(access.strides,
+                             [&](const auto& entry) {
+                               return entry.second == id_of(window.across) &&
+                                      entry.first * access.element_bytes < Rings::panel_bytes;
+                             }) &&
+         volume(access.term) * access.element_bytes > access.total_bytes;
+}
+
 /// The rows that a load stays within, if they follow each other along a free axis.
 std::optional<Nest::Rows> find_rows(const Nest& nest, const Term& load) {
   if (load->kind != Kind::Load || !load->loaded.empty()) return std::nullopt;
@@ -174,6 +185,7 @@ void describe_operands(Nest& nest) {
       operand.window = operand_window(operand.term, nest.variable(operand.order[1]),
                                       nest.variable(operand.order[0]), false);
     }
+    operand.rows_overlap = operand.window && rows_overlap(nest, *operand.window);
   }
   if (nest.instruction) {
     for (int i = 0; i < std::ssize(nest.operands); i++) find_source(nest, i);

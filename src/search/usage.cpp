@@ -262,7 +262,9 @@ class Counter {
         const auto is_own = [&](const Nest::Access& x) { return same(x.term, window.access); };
         const int run_bytes = std::ranges::find_if(nest_.accesses, is_own)->run * bytes;
         usage.gathered_rows += filled / Rings::panel_bytes;
-        usage.gathered_runs += std::max(filled / run_bytes - filled / Rings::panel_bytes, 0.0);
+        // The nearest cache serves about half of the runs of rows that overlap.
+        usage.gathered_runs += std::max(filled / run_bytes - filled / Rings::panel_bytes, 0.0) *
+                               (operand.rows_overlap ? 0.5 : 1);
       }
     } else {
       add(buffer.copy, times, [&](int axis) { return buffer.thread_strides[axis]; });

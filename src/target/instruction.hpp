@@ -21,6 +21,8 @@ struct Instruction {
   struct Call {
     int rows, columns;
     bool left_in_registers, left_transposed, right_transposed;
+    /// Whether an f32 operand must be cut short to TF32, and not rounded.
+    bool left_truncated, right_truncated;
   };
 
   std::string_view name;

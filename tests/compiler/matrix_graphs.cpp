@@ -465,7 +465,9 @@ std::vector<std::string> matrix_graph_names() {
 }
 
 std::string_view matrix_rule(const std::string& name) {
-  return name.starts_with("window") ? "window" : name.starts_with("parts") ? "split-f32" : "matrix";
+  return name.starts_with("window_") ? "window"
+         : name.starts_with("parts") ? "split-f32"
+                                     : "matrix";
 }
 
 RandomGraph matrix_graph(const std::string& name, snell::DType type, const snell::Device& device) {

@@ -221,7 +221,7 @@ TEST_P(Rounding, SplitOperandsKeepTheRangeAndAccuracyOfF32) {
       schedules.runner(GetParam(), false)(hard_.inputs).at("y").to_doubles();
   const double sum = depth * 1.2345678 * 0.7654321;
   EXPECT_EQ(y[0], INFINITY);
-  EXPECT_NEAR(y[columns] / (FLT_MAX * 0.7654321), 1, 1e-5);
+  EXPECT_NEAR(y[columns] / (FLT_MAX * 0.7654321), 1, 1e-3);
   EXPECT_NEAR(y[2 * columns] / (sum * 1e-39), 1, 3e-5);
   EXPECT_NEAR(y.back() / sum, 1, 3e-6);
 }

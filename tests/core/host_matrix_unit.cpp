@@ -46,7 +46,7 @@ WRAPPER void wait_for_barrier(u32 barrier, u32 parity) { UNIT->wait_for_barrier(
 FUNCTION void start_rings() { barrier(); wait_for_earlier_launches(); }
 
 FUNCTION void fence_for_copies() {}
-WRAPPER void copy_unit(u32 to, const void* from, i32 bytes) { UNIT->copy_unit(to, from, bytes); }
+WRAPPER void copy_unit(u32 to, const void* from, i32 bytes, bool = false) { UNIT->copy_unit(to, from, bytes); }
 WRAPPER void arrive_after_units(u32 barrier) { UNIT->arrive_after_units(barrier); }
 template <int Panels, int Rows, int Bytes>
 WRAPPER void copy_in(u32 to, u32 arrived, const CopyMap* map, i32 along, i32 across, i32 rest, bool leads) {

@@ -45,12 +45,13 @@ std::string define_wgmma(const Instruction& row, const std::string& function,
 
 std::string define_mma(const Instruction& row, const std::string& function,
                        const Instruction::Call& call) {
-  const std::string name =
-      row.operand == DType::F64
-          ? "mma_f64_tile<"
-          : fmt::format("mma_tile<of_{}, {}, ", name_of(row.operand), size_of(row.operand));
-  return fmt::format("#define {} {}{}, {:d}, {:d}>\n", function, name, call.rows / 16,
-                     call.left_transposed, call.right_transposed);
+  const std::string shape =
+      fmt::format("{}, {:d}, {:d}", call.rows / 16, call.left_transposed, call.right_transposed);
+  if (row.operand == DType::F64)
+    return fmt::format("#define {} mma_f64_tile<{}>\n", function, shape);
+  return fmt::format("#define {} mma_tile<of_{}, {}, {}, {:d}, {:d}>\n", function,
+                     name_of(row.operand), size_of(row.operand), shape, call.left_truncated,
+                     call.right_truncated);
 }
 
 /// Each warp holds 16 rows of 8 sums: lane l has rows l / 4 and l / 4 + 8, and the two columns from

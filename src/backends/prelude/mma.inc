@@ -8,20 +8,20 @@ template <int Transposed, int Bytes> FUNCTION u32 address_in(Tile tile, u32 own,
 }
 
 // For 16 rows or columns, 32 bytes deep. `Swapped` gives the words in the order of a right operand.
-template <int Transposed, int Bytes, int Swapped> FUNCTION void load_fragment(u32* words, Tile tile, u32 first, bool is_whole) {
+template <int Transposed, int Bytes, int Swapped> FUNCTION void load_fragment(u32* words, Tile tile, u32 first, bool is_whole, bool is_cut) {
   const u32 lane = own_lane(), half = is_whole ? lane >> 3 + Swapped & 1 : 0, deep = lane >> 4 - Swapped & 1;
   load_matrices<Transposed>(words, address_in<Transposed, Bytes>(tile, 8 * half + (Transposed ? 0 : lane % 8), 16 / Bytes * deep + (Transposed ? lane % 8 : 0), first));
-  // cp.async brings an f32 as it is, and the instruction would cut it short.
-  _Pragma("unroll") for (int i = 0; Bytes == 4 && i < 4; i++) words[i] = bitcast<u32>(to_tf32(bitcast<f32>(words[i])));
+  // cp.async brings an f32 as it is, and the instruction would cut it short. Some operands are meant to be.
+  _Pragma("unroll") for (int i = 0; Bytes == 4 && !is_cut && i < 4; i++) words[i] = bitcast<u32>(to_tf32(bitcast<f32>(words[i])));
 }
 
 template <class Kind, int Bytes, int Blocks, int Transposed, class Sum, int N>
-FUNCTION void mma_fragments(Sum (&d)[N], bool accumulates, Tile right, const u32* left) {
+FUNCTION void mma_fragments(Sum (&d)[N], bool accumulates, Tile right, const u32* left, bool is_cut) {
   constexpr int columns = 2 * N / Blocks;
   _Pragma("unroll") for (int i = 0; i < N; i++) d[i] = accumulates ? d[i] : 0, hold(d[i]);
   _Pragma("unroll") for (int column = 0; column < columns; column += 16) {
     u32 b[4];
-    load_fragment<Transposed, Bytes, 1>(b, right, column, column + 8 < columns);
+    load_fragment<Transposed, Bytes, 1>(b, right, column, column + 8 < columns, is_cut);
     _Pragma("unroll") for (int block = 0; block < Blocks; block++) {
       Sum* sums = d + (block * columns + column) / 2;
       mma_words(sums, left + 4 * block, b[0], b[1], Kind());
@@ -29,19 +29,19 @@ FUNCTION void mma_fragments(Sum (&d)[N], bool accumulates, Tile right, const u32
     }
   }
 }
-template <class Kind, int Bytes, int Blocks, int TransposedLeft, int Transposed, class Sums>
+template <class Kind, int Bytes, int Blocks, int TransposedLeft, int Transposed, int CutLeft, int Cut, class Sums>
 FUNCTION void mma_tile(Sums& d, bool accumulates, Tile right, Tile left) {
   u32 a[4 * Blocks];
-  _Pragma("unroll") for (int block = 0; block < Blocks; block++) load_fragment<TransposedLeft, Bytes, 0>(a + 4 * block, left, 16 * block, true);
-  mma_fragments<Kind, Bytes, Blocks, Transposed>(d, accumulates, right, a);
+  _Pragma("unroll") for (int block = 0; block < Blocks; block++) load_fragment<TransposedLeft, Bytes, 0>(a + 4 * block, left, 16 * block, true, CutLeft);
+  mma_fragments<Kind, Bytes, Blocks, Transposed>(d, accumulates, right, a, Cut);
 }
-template <class Kind, int Bytes, int Blocks, int, int Transposed, class Sums, class... Words>
+template <class Kind, int Bytes, int Blocks, int, int Transposed, int, int Cut, class Sums, class... Words>
 FUNCTION void mma_tile(Sums& d, bool accumulates, Tile right, u32 first, Words... others) {
   const u32 given[] = {first, others...};
   u32 a[4 * Blocks];
   // The two words that `pair_f32` makes are the first and the third of a fragment.
   _Pragma("unroll") for (int i = 0; i < 4 * Blocks; i++) a[i] = given[Bytes == 4 ? i / 4 * 4 + i % 2 * 2 + i / 2 % 2 : i];
-  mma_fragments<Kind, Bytes, Blocks, Transposed>(d, accumulates, right, a);
+  mma_fragments<Kind, Bytes, Blocks, Transposed>(d, accumulates, right, a, Cut);
 }
 
 // The depth may be in any order that both operands share. A lane takes two neighbours of each 16,

@@ -127,7 +127,10 @@ FUNCTION u32 pair_bf16(f32 low, f32 high) { u32 r; asm("cvt.rn.bf16x2.f32 %0, %1
 FUNCTION void init_barrier(u32 barrier, int arrivals) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory"); }
 FUNCTION void arrive_at_barrier(u32 barrier) { asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" :: "r"(barrier) : "memory"); }
 // Copies the first of 16 aligned bytes to shared memory, in the background, and zeroes the rest.
-FUNCTION void copy_unit(u32 to, const void* from, i32 bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(__cvta_generic_to_global(from)), "r"(bytes) : "memory");
+// With `is_read_again`, they stay in the L1 cache on their way.
+FUNCTION void copy_unit(u32 to, const void* from, i32 bytes, bool is_read_again = false) {
+#define COPY(how) asm volatile("cp.async." how ".shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(__cvta_generic_to_global(from)), "r"(bytes) : "memory")
+  if (is_read_again) COPY("ca"); else COPY("cg");
+#undef COPY
 }
 FUNCTION void arrive_after_units(u32 barrier) { asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(barrier) : "memory"); }

@@ -32,9 +32,9 @@ template <int Slots, int Panels, int Rows, int Bytes, bool Gathered> struct Ring
     open();
     copy_in<Panels, Rows, Bytes>(advance(), arrived, map, along, across, rest, leads);
   }
-  FUNCTION void put(u32 panel, u32 below, const void* from, bool wanted) {
+  FUNCTION void put(u32 panel, u32 below, const void* from, bool wanted, bool is_read_again) {
     if (below + 16 > Rows && below + row >= Rows) return;
-    copy_unit(slots + (next * Panels + panel) * panel_bytes + (below + row) * 128 + unit * 16, from, wanted ? 16 : 0);
+    copy_unit(slots + (next * Panels + panel) * panel_bytes + (below + row) * 128 + unit * 16, from, wanted ? 16 : 0, is_read_again);
   }
   FUNCTION void close() {
     arrive_after_units(full(next));
