@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "compile/checker.hpp"
+#include "compile/estimates.hpp"
 #include "compile/program.hpp"
 #include "compile/report.hpp"
 #include "runtime/binaries.hpp"
@@ -97,6 +98,7 @@ auto load_estimates(const Graph& graph, Backend& backend, Space& space) {
 Selections select(const Plan& plan, Space& space, Results& results, Backend& backend,
                   const Steering& steering) {
   Selections selections = stored_winners(plan, space, results, backend, steering.pins);
+  find_first_choices_in_parallel(plan, selections, space);
   for (const Step& step : plan.steps) {
     if (selections.contains(step.hash)) continue;
     const auto pin = steering.pins.find(hex(step.hash));

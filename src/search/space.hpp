@@ -44,6 +44,7 @@ class Space {
 
   /// The cost model's choice.
   Candidate first(const Step& step);
+  bool knows_first(const Kernel& kernel) const { return firsts_.contains(kernel.hash); }
   /// The same with one kernel in another form, or with a schedule of another kind.
   std::vector<Candidate> alternatives(const Step& step);
   Candidate mutate(const Step& step, Candidate candidate, int moves, Random& random);

@@ -1,0 +1,45 @@
+#include "compile/estimates.hpp"
+
+#include <atomic>
+#include <future>
+
+#include "runtime/system.hpp"
+
+namespace snell {
+namespace {
+
+/// Calls `task` with each number below `count`. A Space is not thread-safe, so each thread works in
+/// its own, and what those have learnt goes into `space` at the end.
+void in_parallel(size_t count, Space& space, const std::function<void(size_t, Space&)>& task) {
+  std::atomic<size_t> next = 0;
+  const std::string known = space.notes();
+  const auto work = [&] {
+    Space own(space.target());
+    own.recall(known);
+    for (size_t i = next++; i < count; i = next++) task(i, own);
+    return own.notes();
+  };
+  std::vector<std::future<std::string>> threads(std::min<size_t>(host_cores(), count));
+  for (auto& thread : threads) thread = std::async(std::launch::async, work);
+  for (auto& thread : threads) space.recall(thread.get());
+}
+
+}  // namespace
+
+void find_first_choices_in_parallel(const Plan& plan, const Selections& chosen, Space& space) {
+  // Each thread derives its kernels' forms again, which a few kernels would not repay.
+  constexpr size_t least_kernels = 16;
+  std::set<Hash> seen;
+  std::vector<Step> alone;
+  for (const Step& step : plan.steps) {
+    if (chosen.contains(step.hash)) continue;
+    for (const auto& kernel : step.kernels) {
+      if (!space.knows_first(*kernel) && seen.insert(kernel->hash).second)
+        alone.push_back({{kernel}});
+    }
+  }
+  if (alone.size() < least_kernels || host_cores() < 2) return;
+  in_parallel(alone.size(), space, [&](size_t i, Space& own) { own.first(alone[i]); });
+}
+
+}  // namespace snell
