@@ -9,20 +9,6 @@
 namespace snell {
 namespace {
 
-/// 1 or -1 if `index` is the axis or its negative, perhaps shifted and clamped; otherwise 0.
-int direction_of(const Expr& index, const Expr& axis) {
-  const auto moves = [&](const Monomial& monomial) { return mentions(to_expr(monomial), axis); };
-  if (std::ranges::count_if(monomials(index), moves) != 1) return 0;
-  const Monomial& moving = *std::ranges::find_if(monomials(index), moves);
-  if (moving.atoms.size() != 1 || std::abs(moving.coefficient) != 1) return 0;
-  const Atom& atom = *moving.atoms[0];
-  const auto sign = static_cast<int>(moving.coefficient);
-  if (atom.kind == Atom::Kind::Axis) return sign;
-  const bool clamps = atom.kind == Atom::Kind::Min || atom.kind == Atom::Kind::Max;
-  if (!clamps || mentions(atom.a, axis) == mentions(atom.b, axis)) return 0;
-  return sign * direction_of(mentions(atom.a, axis) ? atom.a : atom.b, axis);
-}
-
 Expr first_position(const Expr& axis, bool reversed) { return reversed ? extent_of(axis) - 1 : 0; }
 
 /// Whether a < b. It is compared in 32 bits where that is enough.

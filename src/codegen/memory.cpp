@@ -81,7 +81,16 @@ Value Emitter::load(const Term& access, const Point& point, Scope* now) {
   }
   if (code_.is_simd(run.offset)) {
     const Value offsets = code_.index(run.offset);
-    return read(true, fmt::format("gather({}, {})", pointer, offsets.text), {offsets});
+    const auto in_lane = [&](int lane) {
+      return substitute(run.offset, [&](const Atom& atom) {
+        return atom.hash == as_atom(simd_lane_)->hash ? std::optional<Expr>(lane) : std::nullopt;
+      });
+    };
+    if (direction_of(run.offset, simd_lane_) != 1 || code_.is_simd(in_lane(0)))
+      return read(true, fmt::format("gather({}, {})", pointer, offsets.text), {offsets});
+    const Values places = {code_.index(in_lane(0)), code_.index(in_lane(target_.lanes - 1)),
+                           offsets};
+    return read(true, fmt::format("load_clamped({}, {})", pointer, list(places)), places);
   }
   const int element = target_.lanes_are_threads && run.width > 1 ? point[run.axis] % run.width : 0;
   const Value address = code_.address(type, pointer, run.offset + (now ? element : 0));
@@ -89,9 +98,12 @@ Value Emitter::load(const Term& access, const Point& point, Scope* now) {
     if (once) fetch_ahead(access, address, offset_of(run.offset));
     // Lanes past the extent may hold anything that is in the tensor.
     const Expr end = numel(param.shape) / static_cast<int64_t>(size_of(type) / size_of(param.type));
+    const bool is_short = provably_less(
+        nest_.axes[run.axis].extent - (position(run.axis, point) - simd_lane_), target_.lanes);
     const Value count = provably_less(run.offset + target_.lanes - 1, end)
                             ? code_.index(target_.lanes)
-                            : lanes_in_range(run.axis, point);
+                        : is_short ? code_.index(min(end - run.offset, target_.lanes))
+                                   : lanes_in_range(run.axis, point);
     return read(true, fmt::format("load_lanes({}, {})", address.text, count.text),
                 {address, count});
   }

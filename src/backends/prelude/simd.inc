@@ -364,6 +364,11 @@ template <class T> FUNCTION simd<T> load_lanes(const T* from, i64 count) {
 }
 FUNCTION simd<bool> load_lanes(const bool* from, i64 count) { return convert<i32>(load_lanes(reinterpret_cast<const u8*>(from), count)); }
 
+// The offsets rise by one from lane to lane, except where a clamp holds them, as at a padded edge.
+template <class T, Lanes V> FUNCTION simd<T> load_clamped(const T* from, i64 first, i64 last, V offsets) {
+  return last - first == LANES - 1 ? load_lanes(from + first, LANES) : gather(from, offsets);
+}
+
 template <class T, Lanes V> FUNCTION void store_lanes(T* to, V x, i64 count) {
   typedef V __attribute__((aligned(1), may_alias)) Unaligned;
   if (count >= lanes_in<V>) *reinterpret_cast<Unaligned*>(to) = x;
