@@ -12,8 +12,11 @@ using enum DType;
 namespace {
 
 constexpr int64_t longest_axis = int64_t{1} << 31;
-/// Up to this length, comparing every pair of keys is less work than a radix sort.
+/// The longest row in which every pair of keys may be compared.
 constexpr int64_t longest_counted = 1024;
+constexpr int64_t usual_block = 8;
+/// Rough costs, in comparisons: of a launch, and of moving one key in a radix sort's pass.
+constexpr double launch_work = 1 << 16, pass_work = 160;
 
 /// Along the last axis. An index that is out of range reads the last element.
 Tensor at(const Tensor& x, const Tensor& index) {
@@ -42,10 +45,13 @@ Tensor first_of(const Tensor& x, const Dim& count) {
 
 Tensor own_places(const Tensor& x) { return positions(x.graph(), x.shape(), x.dim() - 1); }
 
-/// Extends the keys to `length` with the greatest key, which a stable sort leaves at the end.
-Tensor padded(const Tensor& keys, const Dim& length) {
+/// `length` keys from `first` on. Past their end is the greatest key, which a stable sort leaves
+/// last.
+Tensor padded(const Tensor& keys, const Dim& length, const Dim& first = 0) {
   const Shape shape = with_length(keys, length);
-  return guarded_view(keys, shape, make_axes(shape), {~identity(Op::Max, keys.dtype()).bits});
+  std::vector<Expr> index = make_axes(shape);
+  index.back() = index.back() + first;
+  return guarded_view(keys, shape, index, {~identity(Op::Max, keys.dtype()).bits});
 }
 
 /// For each of `length` places, the greatest of the values that go there, or 0.
@@ -79,7 +85,8 @@ Tensor order_by_counting(const Tensor& keys, const Tensor& indices, const Dim& c
 /// place to the end of its digit's run in its block, less the equal digits after it in that block.
 Tensor order_by_radix(const Tensor& given, int low, int high) {
   constexpr int64_t block = 128, digit_bits = 8, digits = 1 << digit_bits;
-  const Dim blocks = max(ceil_div(given.size(-1), block), 1), length = blocks * block;
+  // With an odd number of blocks, rows and digits do not all compete for a few lines of a cache.
+  const Dim blocks = ceil_div(given.size(-1), block) / 2 * 2 + 1, length = blocks * block;
   const Tensor keys = padded(given, length);
   const Tensor own = as_type(own_places(keys), index_type(blocks * digits));
   const auto [within, other_within] = pairs_of(arange(keys.graph(), block, I32));
@@ -100,38 +107,76 @@ Tensor order_by_radix(const Tensor& given, int low, int high) {
   return first_of(order, given.size(-1));
 }
 
+/// The work of ordering rows like those of `keys`, by counting and by radix.
+struct Work {
+  double rows, passes;
+
+  Work(const Tensor& keys, int bits)
+      : rows(static_cast<double>(typical(numel(with_length(keys, 1))))),
+        passes(std::ceil(bits / 8.0)) {}
+  double by_counting(int64_t length) const {
+    const auto n = static_cast<double>(length);
+    return length > longest_counted ? infinity : rows * n * (n + 32) + 3 * launch_work;
+  }
+  double by_radix(int64_t length) const {
+    return passes * (rows * static_cast<double>(length) * pass_work + 6 * launch_work);
+  }
+  double least(int64_t length) const { return std::min(by_counting(length), by_radix(length)); }
+};
+
 /// The places of the `count` least keys along the last axis, in order. The keys differ only in
 /// their bits from `low` up to `high`.
 Tensor order_of_all(const Tensor& keys, const Dim& count, int low, int high) {
-  return keys.size(-1).max() <= longest_counted ? order_by_counting(keys, own_places(keys), count)
-                                                : first_of(order_by_radix(keys, low, high), count);
+  const Work work(keys, high - low);
+  const int64_t usual = typical(keys.size(-1));
+  return keys.size(-1).max() <= longest_counted && work.by_counting(usual) <= work.by_radix(usual)
+             ? order_by_counting(keys, own_places(keys), count)
+             : first_of(order_by_radix(keys, low, high), count);
 }
 
-/// The work of ordering a row, in comparisons.
-double work_to_order(int64_t length) {
-  constexpr int64_t moving = 32;
-  return static_cast<double>(length * (std::min(length, longest_counted) + moving));
+/// The least key in each of so many blocks, of the keys and the padding after them. The whole
+/// blocks are reduced apart from the rest, so that their loads need no mask.
+Tensor block_minima(const Tensor& keys, int64_t block, const Dim& blocks) {
+  const Dim whole = keys.size(-1) / block, rest = keys.size(-1) % block;
+  const Tensor minima =
+      padded(amin(unflatten(first_of(keys, whole * block), -1, {whole, block}), -1), blocks);
+  if (rest == 0) return minima;
+  const Tensor last = padded(keys, block, whole * block);
+  return where(own_places(minima) == whole, amin(last, -1, true), minima);
+}
+
+/// Whether the blocks that hold so many least keys are few enough to be sorted by counting.
+bool fits_counting(int64_t count) { return count * usual_block <= longest_counted; }
+
+/// The length of the blocks in which to look for the `count` least keys; 1 if it is less work to
+/// sort them all.
+int64_t block_for(const Work& work, int64_t length, int64_t count) {
+  const bool counts = fits_counting(count);
+  int64_t block = 2;
+  while (length / block / block >= 2 * count && (block < usual_block || !counts)) block *= 2;
+  const double of_blocks =
+      counts ? work.by_counting(count * block) : work.least(count) + work.least(count * block);
+  return work.least(length / block) + of_blocks + launch_work < work.least(length) ? block : 1;
 }
 
 /// The same as `order_of_all`. A few least keys are in the `count` blocks with the least minima, so
-/// only those blocks are sorted, if that saves enough work to pay for its launches.
+/// only those blocks are sorted. The least minima are found in the same way, unless each level
+/// would take the many launches of a radix sort.
 Tensor order_of(const Tensor& keys, const Dim& count, int low, int high) {
-  constexpr int64_t usual_block = 8;
-  constexpr double work_of_launches = 1 << 18;
   const Dim length = keys.size(-1);
   const int64_t most = std::clamp<int64_t>(count.max(), 1, longest_axis), usual = typical(length);
-  // A radix sort has many launches. So if the chosen blocks need one, a single level has to do.
-  const bool counts = most * usual_block <= longest_counted;
-  int64_t block = 2;
-  while (usual / block / block >= 2 * most && (block < usual_block || !counts)) block *= 2;
-  const auto rows = static_cast<double>(typical(numel(with_length(keys, 1))));
-  const double saved =
-      work_to_order(usual) - work_to_order(usual / block) - work_to_order(most * block);
-  if (rows * saved < work_of_launches) return order_of_all(keys, count, low, high);
+  const bool counts = fits_counting(most);
+  const Work work(keys, high - low);
+  const int64_t block = block_for(work, usual, most);
+  if (block == 1) return order_of_all(keys, count, low, high);
 
-  const Dim blocks = max(ceil_div(length, block), most);
+  // Pad once for all the levels.
+  int64_t span = block;
+  while (counts && block_for(work, usual / span, most) > 1)
+    span *= block_for(work, usual / span, most);
+  const Dim blocks = max(ceil_div(length, span), most) * (span / block);
   const Tensor all = padded(keys, blocks * block);
-  const Tensor minima = amin(unflatten(all, -1, {blocks, block}), -1);
+  const Tensor minima = block_minima(keys, block, blocks);
   Tensor chosen = (counts ? order_of : order_of_all)(minima, most, low, high);
   // A radix sort breaks ties by position.
   if (!counts)
