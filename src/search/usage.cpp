@@ -88,7 +88,8 @@ double touched_bytes(const Nest& nest, const Nest::Access& access, double granul
     return std::pair(static_cast<double>(nest.axes[axis].length), 1.0);
   };
   // The strides of an axis that is divided show only its lowest digit. A store has no repeats.
-  const double least = access.term->kind == Kind::Store ? volume(access.term) * access.element_bytes : 0;
+  const double least =
+      access.term->kind == Kind::Store ? volume(access.term) * access.element_bytes : 0;
   return std::min(access.total_bytes,
                   std::max(least, granule * blocks(access, access.element_bytes, granule, whole)));
 }
@@ -296,8 +297,7 @@ class Counter {
     const double rows = schedule_.points(scan.rows), levels = std::log2(digits.lanes);
     const double runs = digits.lanes > 1 ? digits.registers : 1;
     const double warps = digits.warps > 1 ? digits.warps : 0;
-    const double totals = runs * (levels + 1) + warps + 3;
-    usage.instructions += times * rows * totals * (scan.words > 1 ? 11 : 4);
+    usage.instructions += times * operations_on_totals(scan, schedule_);
     usage.registers += threaded_ ? rows * (digits.points() + (runs + 2) * scan.words) : 2 * rows;
     if (threaded_) usage.requests += times * rows * (runs * levels + warps) * scan.words;
     // A core overlaps one tile with the next, except for the carried total.

@@ -1,6 +1,7 @@
 // The threads of a job, their registers and their shared memory, within the target's limits.
 #include "tile/layout.hpp"
 
+#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -199,6 +200,10 @@ const char* count_statements(const Nest& nest, const Schedule& schedule, const T
     layout.statements += count * each;
     unrolled += std::max(count - 1, 0.0) * each;
   }
+  for (const Nest::Scan& scan : nest.scans) {
+    layout.statements += operations_on_totals(scan, schedule);
+    unrolled += operations_on_totals(scan, schedule);
+  }
   return unrolled > max_statements ? "it unrolls to too much code" : nullptr;
 }
 
@@ -208,6 +213,14 @@ double Layout::operations(const Schedule& schedule, const Nest::Work& work) cons
   const Buffer* buffer = buffer_for(work.operand);
   if (!buffer || buffer->mover == Mover::Stream) return schedule.points(work.span.tile);
   return buffer->is_ring() ? 0 : buffer->copy.points(work.span.tile);
+}
+
+double operations_on_totals(const Nest::Scan& scan, const Tiling& tiling) {
+  const Digits& digits = tiling[scan.axis];
+  const double runs = digits.lanes > 1 ? digits.registers : 1;
+  const double totals =
+      runs * (std::log2(digits.lanes) + 1) + (digits.warps > 1 ? digits.warps : 0) + 3;
+  return tiling.points(scan.rows) * totals * (scan.words > 1 ? 11 : 4);
 }
 
 Axes looping_folds(const Nest& nest, const Tiling& tiling) {

@@ -118,6 +118,8 @@ struct Layout {
 
 // layout.cpp
 Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target);
+/// A thread's operations on totals in one tile of a scan: across lanes, runs, warps and tiles.
+double operations_on_totals(const Nest::Scan& scan, const Tiling& tiling);
 /// The least schedule: it is legal if any is.
 Schedule least_schedule(const Nest& nest, const Target& target);
 /// The folds that take more than one step, or may take none.
