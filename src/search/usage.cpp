@@ -348,8 +348,7 @@ class Counter {
     const double rows = schedule_.points(scan.rows), levels = std::log2(digits.lanes);
     const double runs = digits.lanes > 1 ? digits.registers : 1;
     const double warps = digits.warps > 1 ? digits.warps : 0;
-    const double totals = runs * (levels + 1) + warps + 3;
-    usage.instructions += times * rows * totals * (scan.words > 1 ? 11 : 4);
+    usage.instructions += times * operations_on_totals(scan, schedule_);
     usage.registers += threaded_ ? rows * (digits.points() + (runs + 2) * scan.words) : 2 * rows;
     if (threaded_) usage.requests += times * rows * (runs * levels + warps) * scan.words;
     // A core overlaps one tile with the next, except for the carried total.
