@@ -119,8 +119,14 @@ Tensor through_scattered_product(const Use& u) {
   const Tensor zeros = count_at_places(u, [](const Tensor& x, const Tensor&) { return x == 0; });
   const Tensor product = scatter_reduce(nonzero(u.operand(0)), u.origin.axis, u.operand(1),
                                         nonzero(u.operand(2)), "prod");
-  return where(at_own_place(u, zeros) == to(u.x() == 0, DType::I32),
-               at_own_place(u, u.g * product) / nonzero(u.x()), 0);
+  // One other zero is a factor too, so that the gradient of this gradient is right.
+  const auto only_zeros = [](const Tensor& x) { return where(x == 0, x, 0); };
+  const Tensor sum_of_zeros =
+      scatter_add(only_zeros(u.operand(0)), u.origin.axis, u.operand(1), only_zeros(u.operand(2)));
+  const Tensor other_zeros = at_own_place(u, zeros) - to(u.x() == 0, DType::I32);
+  const Tensor rest = at_own_place(u, u.g * product) / nonzero(u.x());
+  const Tensor other_zero = at_own_place(u, sum_of_zeros) - only_zeros(u.x());
+  return where(other_zeros == 0, rest, where(other_zeros == 1, rest * other_zero, 0));
 }
 
 Tensor through_power(const Use& u) {

@@ -84,14 +84,16 @@ bool mark_waiting_folds(Nest& nest) {
 void add_result(Nest& nest) {
   const Term& store = nest.root->operands[0];
   const Term& value = store->operands[0];
-  if (nest.columns < 0 || store->write != Write::Set || axes_of(value) != axes_of(store) ||
-      !has(axes_of(value), nest.rows) || !has(axes_of(value), nest.columns) ||
-      store->operands[1]->height > 0 || !store->loaded.empty())
+  // A member of a fold may vary with fewer axes than the fold does.
+  const Axes axes = nest.span(value).tile;
+  if (nest.columns < 0 || store->write != Write::Set || axes != nest.span(store).tile ||
+      !has(axes, nest.rows) || !has(axes, nest.columns) || store->operands[1]->height > 0 ||
+      !store->loaded.empty())
     return;
   Nest::Access& access = *std::ranges::find(nest.accesses, store, &Nest::Access::term);
   access.operand = static_cast<int>(nest.operands.size());
   Nest::Operand& result = nest.operands.emplace_back(
-      Nest::Operand{.term = store, .use = Use::Result, .axes = axes_of(store), .copied = value});
+      Nest::Operand{.term = store, .use = Use::Result, .axes = axes, .copied = value});
   for (const auto& [stride, axis] : access.strides) result.order.push_back(axis);
   std::ranges::stable_partition(result.order,
                                 [&](int x) { return x == nest.rows || x == nest.columns; });
