@@ -83,12 +83,12 @@ std::string estimates_key(const Graph& graph, const Target& target) {
                      graph.str());
 }
 
-/// Loads a graph's cached cost estimates into `space`. Returns a function that writes them back if
-/// they have changed.
+/// Loads a graph's cached cost estimates into `space`, or else makes most of them. Returns a
+/// function that writes them back if they have changed.
 auto load_estimates(const Graph& graph, Backend& backend, Space& space) {
   const std::string key = estimates_key(graph, space.target());
   const std::string cached = find_binary(backend, key).value_or("");
-  space.recall(cached);
+  cached.empty() ? estimate_costs_in_parallel(graph, space) : space.recall(cached);
   return [key, cached, &backend, &space] {
     if (space.notes() != cached) keep_binary(backend, key, space.notes());
   };
@@ -203,6 +203,7 @@ Program compile(const Graph& graph, const CompileOptions& options) {
 
   Space space(target, options.libraries ? backend.libraries() : Libraries());
   const auto save_estimates = load_estimates(graph, backend, space);
+  done("estimated");
   const Graph placed = placed_on(device, graph);
   Results results(target.kind);
   const Planner planner = [&](Decisions& decisions) {

@@ -1,5 +1,6 @@
 // Store or recompute: which tensors are inlined into the regions that use them.
 #include <algorithm>
+#include <climits>
 #include <cmath>
 #include <ranges>
 #include <set>
@@ -76,8 +77,8 @@ std::vector<Term> loads_of(const Region& region, int t) {
 
 class Fuser {
  public:
-  Fuser(Regions& regions, const CostModel& cost)
-      : regions_(regions), cost_(cost), users_(regions.tensors.size()) {
+  Fuser(Regions& regions, const CostModel& cost, int first, int end)
+      : regions_(regions), cost_(cost), first_(first), end_(end), users_(regions.tensors.size()) {
     for (const auto& [id, region] : regions.list) link(id, region, true);
   }
 
@@ -264,16 +265,23 @@ class Fuser {
   };
 
   /// Inlines tensor `t`, unless that is ruled out. Returns the estimated seconds of the regions
-  /// that changed, before and after.
-  std::optional<Costs> try_inlining(int t, Undo& undo) {
+  /// that changed, before and after. Estimates are slow, so `after` stops growing once it reaches
+  /// `enough(before)`.
+  std::optional<Costs> try_inlining(int t, Undo& undo,
+                                    const std::function<double(double)>& enough) {
     const size_t mark = undo.size();
     if (users_[t].size() > max_users || (penalties_[t] == 1 && is_repeated_too_often(t)) ||
         may_exceed_its_maximum(t) || feeds_an_update(t) || !inline_everywhere(t, &undo))
       return std::nullopt;
     Costs costs;
+    std::vector<const Region*> grown;
     for (const auto& [id, old] : std::span(undo).subspan(mark)) {
       costs.before += cost_(*old.kernel) * (id == 2 * t ? penalties_[t] : 1);
-      if (id != 2 * t) costs.after += cost_(*regions_.list.at(id).kernel);
+      if (id != 2 * t) grown.push_back(&regions_.list.at(id));
+    }
+    std::ranges::stable_sort(grown, {}, [&](const Region* user) { return summary(*user).terms; });
+    for (const Region* user : grown) {
+      if (costs.after < enough(costs.before)) costs.after += cost_(*user->kernel);
     }
     if (debug_level() >= 3) {
       fmt::print(stderr, "inlining %{} {} into {}: {:.1f} us against {:.1f}\n", t,
@@ -286,6 +294,7 @@ class Fuser {
   /// Inlines `first` if the estimate falls below `slack` times the old one. That may happen only
   /// once its operands are inlined too, so up to `most` tensors are tried together.
   void inline_if_faster(int first, int most, double slack) {
+    if (first < first_ || first >= end_) return;
     Undo undo;
     std::set<int> frontier = {first};
     std::vector<int> chosen;
@@ -295,7 +304,10 @@ class Fuser {
       const int t = frontier.extract(std::prev(frontier.end())).value();
       const size_t mark = undo.size();
       const Region producer = regions_.list.at(2 * t);
-      const std::optional<Costs> costs = try_inlining(t, undo);
+      const std::optional<Costs> costs = try_inlining(t, undo, [&](double before) {
+        const double hopeless = before - change + 4 * std::max(at_stake, before - change);
+        return tries + 1 < most ? hopeless : slack * before - change;
+      });
       if (!costs) continue;
       const auto [before, after] = *costs;
       at_stake = std::max(at_stake, before - change);
@@ -335,7 +347,8 @@ class Fuser {
     for (const int left_out : std::vector(chosen.begin(), chosen.end() - 1)) {
       double without = 0;
       for (const int t : chosen) {
-        const std::optional<Costs> costs = t == left_out ? Costs() : try_inlining(t, undo);
+        const std::optional<Costs> costs =
+            t == left_out ? Costs() : try_inlining(t, undo, [](double) { return INFINITY; });
         without += costs ? costs->after - costs->before : INFINITY;
       }
       restore(undo, 0);
@@ -422,6 +435,7 @@ class Fuser {
 
   Regions& regions_;
   const CostModel& cost_;
+  int first_, end_;                   ///< The tensors at which a trial may start.
   std::vector<std::set<int>> users_;  ///< By tensor: the regions that read it.
   std::vector<double> penalties_;     ///< By tensor: see `set_penalties`.
   std::unordered_map<Hash, Summary> summaries_;
@@ -430,6 +444,10 @@ class Fuser {
 
 }  // namespace
 
-void fuse(Regions& regions, const CostModel& cost) { Fuser(regions, cost).run(); }
+void fuse(Regions& regions, const CostModel& cost) { fuse_part(regions, cost, 0, INT_MAX); }
+
+void fuse_part(Regions& regions, const CostModel& cost, int first, int end) {
+  Fuser(regions, cost, first, end).run();
+}
 
 }  // namespace snell

@@ -83,6 +83,9 @@ Regions lower(const GraphData& graph, std::span<const int> innermost = {});
 void fuse(Regions& regions, const CostModel& cost);
 /// Both of those, as the decisions say.
 Regions lower_and_fuse(const GraphData& graph, const CostModel& cost, Decisions& decisions);
+/// The same, but of the trials that need the cost model, only those that start at the tensors from
+/// `first` up to `end`.
+void fuse_part(Regions& regions, const CostModel& cost, int first, int end);
 void join_regions(Regions& regions, const CostModel& cost, Decisions& decisions);
 /// Once the regions are final: lists in each the graph's nodes that it computes.
 void note_computed_nodes(const GraphData& graph, Regions& regions);
