@@ -101,7 +101,7 @@ Term split_tested_axis(const Term& root) {
   const auto is_plain = [](const Term& store) {
     return store->write == Write::Set && store->index.back().constant();
   };
-  if (!std::ranges::all_of(root->operands, is_plain)) return nullptr;
+  if (root->has_scans || !std::ranges::all_of(root->operands, is_plain)) return nullptr;
   for (const Term& closed : outer_folds(root)) {
     const int fresh = fresh_id(root);
     const Loop loop = open(closed, fresh);

@@ -120,6 +120,10 @@ void derive(TermNode& node) {
 
 Term make(TermNode node) {
   if (Term simpler = simplify(node)) return simpler;
+  if (node.kind == Kind::Scan) {
+    const Atom* axis = as_atom(node.index[0]);
+    ensure(axis && axis->kind == Atom::Kind::Axis, "a rule has split a scan's axis");
+  }
   derive(node);
   return std::make_shared<const TermNode>(std::move(node));
 }

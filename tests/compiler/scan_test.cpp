@@ -5,7 +5,7 @@
 #include "host_cuda.hpp"
 #include "random_schedules.hpp"
 #include "realistic_graphs.hpp"
-#include "snell/ops.hpp"
+#include "snell/snell.hpp"
 
 namespace snell {
 namespace {
@@ -40,6 +40,17 @@ TEST(Scans, AreStoredWhereNoKernelCouldRunThem) {
       [](const Tensor& x) { return narrow(cumsum(x, 1), 1, 1, 4000); },
       [](const Tensor& x) { return sum(cumsum(x, 1), 1); }};
   for (const Body& body : bodies) EXPECT_EQ(kernels_on_a_gpu(body), 2) << &body - bodies;
+}
+
+TEST(Scans, KeepTheirAxisWholeAfterAStridedTransposedConvolution) {
+  Graph graph;
+  const Tensor x = graph.input("x", {1, 4, 20}), weight = graph.input("w", {4, 3, 4});
+  graph.output("y", cumsum(convolution(x, weight, {}, {.stride = {2}, .transposed = true}), 2));
+  const Plan plan = make_plan(graph, [](const Kernel&) { return 1.0; });
+  const Kernel& kernel = *plan.steps.back().kernels[0];
+  ASSERT_TRUE(kernel.root->has_scans && kernel.root->height > 0);
+  for (const Form& form : derive_forms(kernel))
+    EXPECT_EQ(extent_of(parts_of(form.stages.back(), Kind::Scan)[0]->index[0]), 42);
 }
 
 void expect_right_by(std::string_view rule, const std::string& name, const Device& device) {
