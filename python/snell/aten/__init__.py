@@ -5,6 +5,7 @@ from snell.aten import (  # noqa: F401 - They fill the table.
     creation,
     elementwise,
     indexing,
+    interpolation,
     layers,
     reductions,
     transformer,

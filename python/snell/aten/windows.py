@@ -1,4 +1,4 @@
-"""Convolution, pooling and interpolation, and their gradients."""
+"""Convolution and pooling, and their gradients."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -135,22 +135,3 @@ for axes in (2, 3):
         "_adaptive_avg_pool{}d_backward": partial(_adaptive_avg_pool_backward, axes),
     }.items():
         lowers(*overloads(name.format(axes)))(function)  # type: ignore[type-var]
-
-
-def _upsample(mode: str, antialias: bool, x: Tensor, size: Sequence[Size], *rest: Any) -> Tensor:
-    align_corners, *scales = (False, *rest) if mode.startswith("nearest") else rest
-    return s.interpolate(
-        x, size, mode, align_corners, [scale or 0.0 for scale in scales], antialias
-    )
-
-
-for mode, names in {
-    "nearest": "upsample_nearest1d upsample_nearest2d upsample_nearest3d",
-    "nearest-exact": " ".join(f"_upsample_nearest_exact{axes}d" for axes in (1, 2, 3)),
-    "linear": "upsample_linear1d upsample_bilinear2d upsample_trilinear3d",
-    "cubic": "upsample_bicubic2d",
-}.items():
-    lowers(*overloads(names))(partial(_upsample, mode, False))
-
-lowers(aten._upsample_bilinear2d_aa.default)(partial(_upsample, "linear", True))
-lowers(aten._upsample_bicubic2d_aa.default)(partial(_upsample, "cubic", True))
