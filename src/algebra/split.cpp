@@ -92,8 +92,8 @@ std::vector<Form> split_longest_fold(const Form& whole, const Derivation& deriva
   constexpr double product_tile = 128 * 128;
   const auto filling = static_cast<int64_t>(std::bit_floor(
       static_cast<uint64_t>(derivation.target.units * product_tile / volume(longest))));
-  for (const int64_t parts :
-       {most, most / 4, derivation.kernel.operands && filling < most / 4 ? filling : 0}) {
+  const bool is_product = derivation.kernel.operands && longest->height == 1;
+  for (const int64_t parts : {most, most / 4, is_product && filling < most / 4 ? filling : 0}) {
     if (parts < 4) continue;
     Form form = whole;
     const Term outer = split_fold(longest, parts, fresh_id(root));

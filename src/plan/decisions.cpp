@@ -108,7 +108,7 @@ Regions lower_and_fuse(const GraphData& graph, const CostModel& cost, Decisions&
     const double own = is_stored ? cost(*region->second.kernel) : users[t];
     for (const int operand : node.operands) users[operand] = std::max(users[operand], own);
     if (regions.pinned[t] || node.operands.empty()) continue;
-    if (!is_stored && !computes_nothing(node))
+    if (!is_stored && !computes_nothing(node) && !expands[t])
       decisions.offer(names[t], Stored, {own, 2 * typical_bytes(regions.tensors[t])});
     if (!is_stored) continue;
     decisions.offer(names[t], Inlined, {own + users[t]});

@@ -108,10 +108,13 @@ struct Clock {
     const double fetching =
         turns * (weight.fetching * usage.job_bytes + weight.fetching_rings * usage.copied_bytes) /
         target.cache_rate;
+    // The jobs mostly store at the same time, so little overlaps what that wastes. Only the first
+    // of it waits in the cache while a job with rings goes on.
+    const double queued =
+        has_rings ? std::min(usage.wasted_bytes, usage.jobs * weight.queued_bytes) : 0;
     const double memory = memory_cycles(waves);
-    // The jobs mostly store at the same time, so little overlaps what that wastes.
     const double wasted =
-        cycles_for(usage.wasted_bytes) *
+        cycles_for(usage.wasted_bytes - queued) *
         (has_rings ? weight.partial_sectors_beside_rings : weight.partial_sectors);
     // How long one warp takes from start to end. It has a quarter of the matrix instructions' rate.
     double alone = usage.chain;
@@ -141,11 +144,12 @@ struct Clock {
     // Producers load ahead, so all but the slowest part are mostly hidden.
     std::array parts = {memory, issuing, reading, fetching, turns * alone, turns * refilling()};
     std::ranges::sort(parts, std::greater());
-    // The matrix instructions stand idle during an epilogue. A persistent job's next tile is on its
-    // way meanwhile, if its rings have room for that.
+    // The matrix instructions stand idle during an epilogue, and between two slots. A persistent
+    // job's next tile is on its way meanwhile, if its rings have room for that.
     const double between =
-        weight.storing * warps * usage.storing +
+        weight.storing * warps * usage.storing + weight.changing_slots * usage.ring_fills +
         weight.epilogue * (usage.epilogue + slow) * std::max(warps / 4, 2.0) +
+        weight.passing_result * usage.passes_result * latency +
         (usage.runs_ahead > 0 ? weight.between_tiles : weight.between_jobs) * latency;
     return parts[0] + weight.unhidden * smooth_max(parts[1], parts[2], parts[3]) +
            (has_rings ? turns * between : 0) + wasted;

@@ -155,6 +155,8 @@ class Counter {
         flag(!nest_.has_dots && std::ranges::any_of(layout_.row_copies, has_bytes));
     const auto is_lone = [](const Layout::Buffer& x) { return x.slots == 1 && !x.is_result(); };
     usage.runs_ahead = flag(schedule_.persistent && std::ranges::none_of(layout_.buffers, is_lone));
+    const auto is_passed = [](const Layout::Buffer& x) { return x.is_result() && !x.is_ring(); };
+    usage.passes_result = flag(std::ranges::any_of(layout_.buffers, is_passed));
     usage.is_uneven = flag(schedule_.persistent && !nest_.masks.empty());
     usage.runs_seldom = flag(nest_.condition != nullptr);
   }

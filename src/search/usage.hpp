@@ -39,9 +39,10 @@ struct Usage {
   double stream_slot_bytes = 0, stream_slots = 0, stream_tiles = 0;
   double has_rings = 0, threads_copy = 0, is_hosted = 0, has_products = 0, has_dots = 0;
   double widens_bytes = 0;
-  double runs_ahead = 0;   ///< A persistent job's rings have room for its next tile.
-  double is_uneven = 0;    ///< Persistent jobs take tiles of different lengths.
-  double runs_seldom = 0;  ///< Its jobs mostly leave at once.
+  double passes_result = 0;  ///< Its threads exchange their results through shared memory.
+  double runs_ahead = 0;     ///< A persistent job's rings have room for its next tile.
+  double is_uneven = 0;      ///< Persistent jobs take tiles of different lengths.
+  double runs_seldom = 0;    ///< Its jobs mostly leave at once.
 };
 Usage count_usage(const TileProgram& program, const Target& target);
 

@@ -197,6 +197,16 @@ TEST(Grad, OfAProductHasTheRightHigherDerivativesAtZeros) {
   EXPECT_THAT(SLOPES(grad(prod(x), x), 2, 0, 0, 0), ElementsAre(0, 0, 0, 0));
   EXPECT_THAT(SLOPES(grad(sum(cumprod(x, 0)), x), 0, 0, 3), ElementsAre(4, 4, 0));
 }
+TEST(Grad, OfAScatteredProductHasTheRightSecondDerivativesAtZeros) {
+  const auto product = [](const Tensor& x) {
+    return sum(scatter_reduce(ones(x.graph(), {1}, x.dtype()), 0, zeros(x.graph(), x.shape(), I64),
+                              x, "prod"));
+  };
+  EXPECT_THAT(slopes([&](const Tensor& x) { return grad(product(x), x); }, {0, 0, 3}),
+              ElementsAre(3, 3, 0));
+  EXPECT_THAT(slopes([&](const Tensor& x) { return grad(product(x), x); }, {2, 0, 5}),
+              ElementsAre(5, 7, 2));
+}
 #undef SLOPES
 
 TEST(Grad, WithRespectToAPlainNumberIsRefused) {

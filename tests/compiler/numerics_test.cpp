@@ -64,7 +64,9 @@ const std::map<std::string, Tensor (*)(Hard&)> hard_programs = {
     {"mean_of_a_product_that_cancels",
      [](Hard& h) {
        const Tensor differences = eye(h.graph, 64, 32) - roll(eye(h.graph, 64, 32), {1}, {0});
-       return mean(matmul(h.input({300, 64}, 1e5, 100), differences), 0);
+       // These have 22 bits, which is what split-f32 keeps of an operand.
+       const Tensor x = floor(h.input({300, 64}, 1e5, 100) * 32) / 32;
+       return mean(matmul(x, differences), 0);
      }},
     {"norm_beside_an_outlier",
      [](Hard& h) {

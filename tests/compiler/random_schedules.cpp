@@ -104,7 +104,7 @@ static Plan random_plan(const Graph& graph, Space& space, uint64_t seed) {
     if (stake.bytes < 1e7 && dice.chance(0.15)) decisions.overruled[change.first] = change.second;
   }
   Plan other = make_plan(graph, model, std::nullopt, decisions);
-  return work(other) < 4 * work(plan) ? other : plan;
+  return work(other) < 2 * work(plan) ? other : plan;
 }
 
 /// Gives digits odd sizes, and sizes far past their axes, which are legal but which no move
