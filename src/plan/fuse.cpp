@@ -106,11 +106,12 @@ class Fuser {
         inline_if_faster(t, 1, 0.9);
     }
     // The second pass retries what the first refused: once a reduction and its consumer have both
-    // inlined their operands, they may have work in common.
+    // inlined their operands, they may have work in common. A near tie also waits until then.
     for (const int most : {lookahead, 1}) {
       for (int t = count; t-- > 0;) {
         drop_if_unused(t);
-        if (movable(t) && !regions_.tensors[t].constant) inline_if_faster(t, most, 1);
+        if (movable(t) && !regions_.tensors[t].constant)
+          inline_if_faster(t, most, most > 1 ? 0.99 : 1);
       }
       for (const int t : regions_.inlined | std::views::reverse) inline_if_possible(t);
     }

@@ -104,7 +104,8 @@ struct Clock {
     const double operands = (warps * usage.product_bytes + usage.copied_bytes) / 128;
     const double reading =
         turns * (std::max(warps * products, operands) + (has_barriers ? operands / 8 : 0) +
-                 weight.requests * warps * usage.requests);
+                 weight.requests * warps * usage.requests +
+                 (has_rings ? weight.changing_slots * usage.ring_fills : 0));
     const double fetching =
         turns * (weight.fetching * usage.job_bytes + weight.fetching_rings * usage.copied_bytes) /
         target.cache_rate;
@@ -144,10 +145,10 @@ struct Clock {
     // Producers load ahead, so all but the slowest part are mostly hidden.
     std::array parts = {memory, issuing, reading, fetching, turns * alone, turns * refilling()};
     std::ranges::sort(parts, std::greater());
-    // The matrix instructions stand idle during an epilogue, and between two slots. A persistent
-    // job's next tile is on its way meanwhile, if its rings have room for that.
+    // The matrix instructions stand idle during an epilogue. A persistent job's next tile is on its
+    // way meanwhile, if its rings have room for that.
     const double between =
-        weight.storing * warps * usage.storing + weight.changing_slots * usage.ring_fills +
+        weight.storing * warps * usage.storing +
         weight.epilogue * (usage.epilogue + slow) * std::max(warps / 4, 2.0) +
         weight.passing_result * usage.passes_result * latency +
         (usage.runs_ahead > 0 ? weight.between_tiles : weight.between_jobs) * latency;

@@ -248,7 +248,10 @@ static Candidate candidate_for(std::string_view rule, const Step& step, Space& s
       return std::tuple(applies, applies && form.rules.contains("split"),
                         fuses ? -std::ssize(form.stages) : 0);
     };
-    for (int tries = 0; tries < 50; tries++) {
+    for (int tries = 0, most = 50; tries < most; tries++) {
+      if (tries == 49 && !std::get<0>(merit(candidate[k])) &&
+          has_form_by(rule, *step.kernels[k], target))
+        most = 300;
       if (Choice other = space.random(step, random)[k]; merit(other) > merit(candidate[k]))
         candidate[k] = std::move(other);
     }
