@@ -212,17 +212,24 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   const Hash key = decisions_key(graph, target, options);
   Decisions decisions =
       stored_decisions(key, results).value_or(Decisions{.stores_all = options.steering.stores_all});
+  Planned planned = planner(decisions);
+  save_estimates();
+  done("planned and scheduled");
+  std::map<Hash, Routine> routines = build(planned.selections, backend);
+  done("built");
   bool searches = options.search.count() > 0;
   SearchProgress searched;
   if (searches && may_change_plan(graph, options)) {
+    const std::string first = decisions.str();
     searched = search_plans(decisions, key, planner, space, results, options, device, searches);
+    if (decisions.str() != first) {
+      planned = planner(decisions);
+      save_estimates();
+      routines = build(planned.selections, backend);
+    }
     done(fmt::format("timed {} plans", searched.plans));
   }
-  auto [plan, selections, bytes] = planner(decisions);
-  save_estimates();
-  done("planned and scheduled");
-  std::map<Hash, Routine> routines = build(selections, backend);
-  done("built");
+  auto& [plan, selections, bytes] = planned;
   Program program;
   program.data_.reset(new Program::Data{
       placed, Permissions{options.libraries, options.tf32, options.activation_bits}, device,

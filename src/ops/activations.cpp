@@ -93,9 +93,9 @@ Tensor logsigmoid(const Tensor& x) {
 Tensor mish(const Tensor& x) {
   return on_reals(x, [](const Tensor& real) {
     // With e = exp(x), tanh(log(1 + e)) is n / (n + 2) for n = e · (e + 2). From 20 on, that is 1.
-    const Tensor power = exp(minimum(real, 20));
+    const Tensor power = exp(real);
     const Tensor n = power * (power + 2);
-    return real * same_as(tanh(softplus(real)), n * reciprocal(n + 2));
+    return real * same_as(tanh(softplus(real)), where(real > 20, 1, n * reciprocal(n + 2)));
   });
 }
 

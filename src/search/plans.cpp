@@ -62,6 +62,12 @@ class PlanSearch {
       if (slot.kind == Slot::Kind::Input || slot.kind == Slot::Kind::Output)
         most_bytes_ += 4 * typical_bytes(slot.param);
     }
+    // The search of kernels checks the first plan's steps, if they are still there.
+    for (const Step& step : best_.planned.plan.steps) checked_.insert(step.hash);
+    submit(best_);
+    if (!measure(best_)) return best_.decisions;
+    note_best();
+    save({});
     list_changes({});
     while (has_time()) {
       propose();
@@ -162,6 +168,10 @@ class PlanSearch {
       list_changes(gainers);
       note_best();
     }
+    save(trials);
+  }
+
+  void save(const std::vector<Result>& trials) {
     results_.save(key_, trials, {best_.decisions.str(), best_.name, best_.seconds});
   }
 
@@ -172,8 +182,10 @@ class PlanSearch {
     for (auto& [hash, selection] : rival.planned.selections) {
       selection.binaries.clear();
       for (const Source& launch : selection.draft.launches) {
-        if (auto binary = find_binary(backend_, launch.text))
+        if (auto binary = find_binary(backend_, launch.text)) {
           selection.binaries.push_back(std::move(*binary));
+          kept_.insert(hash_text(launch.text));
+        }
       }
       if (selection.binaries.size() < selection.draft.launches.size())
         compilers_.submit(selection.draft);
@@ -274,7 +286,7 @@ class PlanSearch {
   std::vector<Rival> waiting_;                             ///< Planned, and not yet timed.
   std::set<Decisions::Change> lost_;
   std::set<Hash> seen_;     ///< The plans that have been proposed, here or by an earlier search.
-  std::set<Hash> checked_;  ///< The steps that have passed their check.
+  std::set<Hash> checked_;  ///< The steps that need no check here.
   std::set<Hash> kept_;     ///< The sources whose machine code is in the cache.
 
   std::mutex mutex_;  ///< For the progress.

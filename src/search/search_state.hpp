@@ -59,9 +59,10 @@ struct SearchState {
 
   SearchProgress updated_progress() {
     progress.elapsed_seconds = before.elapsed_seconds + watch.seconds();
-    progress.first_seconds = progress.best_seconds = 0;
+    progress.first_seconds = progress.measured == 0 ? before.first_seconds : 0;
+    progress.best_seconds = progress.measured == 0 ? before.best_seconds : 0;
+    if (progress.measured == 0) return progress;
     for (const auto& [hash, tuned] : steps) {
-      if (progress.measured == 0) break;
       progress.first_seconds += tuned.count * tuned.first_seconds;
       progress.best_seconds +=
           tuned.count *

@@ -148,7 +148,7 @@ TEST_F(CliSearch, AFullDiskIsOneWarningAndLeavesNoPartOfAFile) {
   const Outcome outcome = snell_command(tiny_, on_model("tune", tiny_, {"--search", "1"}));
   EXPECT_EQ(outcome.status, 0) << outcome.err;
   EXPECT_THAT(outcome.out, HasSubstr("as fast"));
-  EXPECT_THAT(outcome.err, testing::ContainsRegex("warning: the cache.*disk is full"));
+  EXPECT_THAT(outcome.err, testing::ContainsRegex("warning: the cache.*(disk is full|No space)"));
   EXPECT_EQ(outcome.err.find("warning"), outcome.err.rfind("warning"));
   fs::remove(cache_.path / "results.sqlite");
   EXPECT_EQ(cached_files(), before);

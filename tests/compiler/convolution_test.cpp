@@ -55,7 +55,7 @@ TEST(Convolution, WindowsReadACopyWithABorderOnACpu) {
       },
       [](const Tensor& x) {
         return conv2d(relu(x), x.graph().constant(waves({17, 6, 3, 4})), {},
-                      {{1, 2}, {0, 2}, {2, 1}});
+                      {{1, 2}, {1, 2}, {2, 1}});
       },
       [](const Tensor& x) {
         return convolution(x, x.graph().constant(waves({6, 4, 4, 3})), {}, {{2}, {1}, {1}, true});

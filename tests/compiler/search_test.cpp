@@ -21,6 +21,12 @@ std::vector<Device> searchable_devices() {
   return devices;
 }
 
+std::vector<cache::Entry> kernel_winners() {
+  std::vector<cache::Entry> winners = cache::list();
+  std::erase_if(winners, [](const cache::Entry& x) { return x.schedule.starts_with("plan"); });
+  return winners;
+}
+
 struct Fault {
   const char* name;
   std::string tamper;
@@ -217,7 +223,8 @@ Program search_every_kernel(const Graph& graph, const Buffers& examples, const D
   const size_t kernels = compile(graph, {.device = device}).report().kernels.size();
   CompileOptions options = search_until(
       [&](const SearchProgress& now) {
-        return now.dropped > 0 || (cache::list().size() == kernels && now.measured > kernels + 2.0);
+        return now.dropped > 0 ||
+               (kernel_winners().size() == kernels && now.measured > kernels + 2.0);
       },
       device);
   options.examples = examples;
@@ -295,8 +302,8 @@ TEST(Search, WinnersServeALaterCompileWhichBuildsNothing) {
   const TamperingCompiler compiler(cache, "exit 1");
   const Squares squares;
   const KernelReport won = compile(squares.graph, search_for(5)).report().kernels.at(0);
-  ASSERT_EQ(cache::list().size(), 1u);
-  EXPECT_EQ(cache::list()[0].schedule, won.schedule);
+  ASSERT_EQ(kernel_winners().size(), 1u);
+  EXPECT_EQ(kernel_winners()[0].schedule, won.schedule);
 
   compiler.arm();
   const Program later = compile(squares.graph, {.device = "cpu"});
@@ -312,9 +319,9 @@ TEST(Search, ALaterOneRepeatsNoTrialButTheWinners) {
   graph.output("y", graph.input("x", {32}) + 1);  // It has few schedules, which would soon recur.
   const int first = compile(graph, search_for(4)).report().search.measured;
   ASSERT_GT(first, 1);
-  EXPECT_EQ(cache::list().at(0).tried, first);
+  EXPECT_EQ(kernel_winners().at(0).tried, first);
   const int second = compile(graph, search_for(4)).report().search.measured;
-  EXPECT_EQ(cache::list().at(0).tried, first + second - 1);
+  EXPECT_EQ(kernel_winners().at(0).tried, first + second - 1);
 }
 
 TEST(Search, WithoutAWorkerThatWorksItWarnsAndTheFirstPlanRuns) {

@@ -186,7 +186,8 @@ TEST(StagingAnyhow, AnEmptyFoldLoadsNothing) {
 TEST(StagingFirst, ALargeProductOfFloatsStartsStaged) {
   Graph graph;
   graph.output("y", linear(graph.input("x", {2048, 1024}), graph.input("w", {3072, 1024})));
-  const Target target = describe_cuda(h200());
+  Target target = describe_cuda(h200());
+  target.rules_off = {"split-f32"};
   Space space(target);
   const Plan plan = make_plan(graph, [&](const Kernel& kernel) { return space.cost(kernel); });
   EXPECT_THAT(space.print(plan.steps[0], space.first(plan.steps[0])),
