@@ -220,9 +220,12 @@ TEST(Search, KeepsToItsBudgetAndReportsFiveTimesASecond) {
 /// Searches until every kernel has been measured, and expects no candidate to be dropped.
 Program search_every_kernel(const Graph& graph, const Buffers& examples, const Device& device) {
   const EmptyCache cache;
-  const size_t kernels = compile(graph, {.device = device}).report().kernels.size();
+  size_t kernels = 0;
   CompileOptions options = search_until(
       [&](const SearchProgress& now) {
+        // The plan is settled, and stored, before the first kernel is measured.
+        if (kernels == 0 && now.measured > 0)
+          kernels = compile(graph, {.device = device}).report().kernels.size();
         return now.dropped > 0 ||
                (kernel_winners().size() == kernels && now.measured > kernels + 2.0);
       },
