@@ -36,12 +36,14 @@ struct Squares {
   Buffers inputs = {{"x", waves({96, 256})}};
 };
 
-/// A search that goes on until `done`, or for a minute.
+/// A search of kernels that goes on until `done`, or for a minute. Any pin keeps the first plan,
+/// which the noise of timing might otherwise change.
 inline CompileOptions search_until(const std::function<bool(const SearchProgress&)>& done,
                                    const Device& device = "cpu") {
-  return {.search = std::chrono::seconds(60),
-          .device = device,
-          .on_progress = [done](const SearchProgress& progress) { return !done(progress); }};
+  CompileOptions options{.search = std::chrono::seconds(60), .device = device};
+  options.on_progress = [done](const SearchProgress& progress) { return !done(progress); };
+  options.steering.pins["no kernel"] = "";
+  return options;
 }
 
 inline CompileOptions search_for(int candidates, const Device& device = "cpu") {

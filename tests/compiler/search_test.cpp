@@ -21,12 +21,6 @@ std::vector<Device> searchable_devices() {
   return devices;
 }
 
-std::vector<cache::Entry> kernel_winners() {
-  std::vector<cache::Entry> winners = cache::list();
-  std::erase_if(winners, [](const cache::Entry& x) { return x.schedule.starts_with("plan"); });
-  return winners;
-}
-
 struct Fault {
   const char* name;
   std::string tamper;
@@ -211,6 +205,7 @@ TEST(Search, KeepsToItsBudgetAndReportsFiveTimesASecond) {
   int reports = 0;
   CompileOptions options = search_until([&](const SearchProgress&) { return ++reports < 0; });
   options.search = std::chrono::seconds(2);
+  options.steering = {};
   const SearchProgress search = compile(graph, options).report().search;
   EXPECT_GT(search.measured, 0);
   EXPECT_LT(search.elapsed_seconds, 2.5);
@@ -220,14 +215,10 @@ TEST(Search, KeepsToItsBudgetAndReportsFiveTimesASecond) {
 /// Searches until every kernel has been measured, and expects no candidate to be dropped.
 Program search_every_kernel(const Graph& graph, const Buffers& examples, const Device& device) {
   const EmptyCache cache;
-  size_t kernels = 0;
+  const size_t kernels = compile(graph, {.device = device}).report().kernels.size();
   CompileOptions options = search_until(
       [&](const SearchProgress& now) {
-        // The plan is settled, and stored, before the first kernel is measured.
-        if (kernels == 0 && now.measured > 0)
-          kernels = compile(graph, {.device = device}).report().kernels.size();
-        return now.dropped > 0 ||
-               (kernel_winners().size() == kernels && now.measured > kernels + 2.0);
+        return now.dropped > 0 || (cache::list().size() == kernels && now.measured > kernels + 2.0);
       },
       device);
   options.examples = examples;
@@ -305,8 +296,8 @@ TEST(Search, WinnersServeALaterCompileWhichBuildsNothing) {
   const TamperingCompiler compiler(cache, "exit 1");
   const Squares squares;
   const KernelReport won = compile(squares.graph, search_for(5)).report().kernels.at(0);
-  ASSERT_EQ(kernel_winners().size(), 1u);
-  EXPECT_EQ(kernel_winners()[0].schedule, won.schedule);
+  ASSERT_EQ(cache::list().size(), 1u);
+  EXPECT_EQ(cache::list()[0].schedule, won.schedule);
 
   compiler.arm();
   const Program later = compile(squares.graph, {.device = "cpu"});
@@ -322,9 +313,9 @@ TEST(Search, ALaterOneRepeatsNoTrialButTheWinners) {
   graph.output("y", graph.input("x", {32}) + 1);  // It has few schedules, which would soon recur.
   const int first = compile(graph, search_for(4)).report().search.measured;
   ASSERT_GT(first, 1);
-  EXPECT_EQ(kernel_winners().at(0).tried, first);
+  EXPECT_EQ(cache::list().at(0).tried, first);
   const int second = compile(graph, search_for(4)).report().search.measured;
-  EXPECT_EQ(kernel_winners().at(0).tried, first + second - 1);
+  EXPECT_EQ(cache::list().at(0).tried, first + second - 1);
 }
 
 TEST(Search, WithoutAWorkerThatWorksItWarnsAndTheFirstPlanRuns) {
