@@ -126,7 +126,10 @@ Tensor through_scattered_product(const Use& u) {
   const Tensor other_zeros = at_own_place(u, zeros) - to(u.x() == 0, DType::I32);
   const Tensor rest = at_own_place(u, u.g * product) / nonzero(u.x());
   const Tensor other_zero = at_own_place(u, sum_of_zeros) - only_zeros(u.x());
-  return where(other_zeros == 0, rest, where(other_zeros == 1, rest * other_zero, 0));
+  // With more, this gradient and its own are 0. The next would need each pair of those zeros, so
+  // it is made NaN: this power is 0 and has a slope of 0, but no second derivative.
+  const Tensor more_zeros = pow(where(other_zeros > 1, other_zero, 1), 1.5);
+  return rest * where(other_zeros == 1, other_zero, more_zeros);
 }
 
 Tensor through_power(const Use& u) {

@@ -5,9 +5,9 @@
 namespace snell {
 namespace {
 
-std::optional<Contraction> as_contraction(const Term& member, const Expr& depth, const Expr& rows) {
-  if (member->op != Op::Add) return std::nullopt;
-  const std::vector<Term> parts = factors(member->operands[0]);
+std::optional<Contraction> as_contraction(const Term& summand, const Expr& depth,
+                                          const Expr& rows) {
+  const std::vector<Term> parts = factors(summand);
   std::vector<Term> left;
   std::ranges::copy_if(parts, std::back_inserter(left),
                        [&](const Term& part) { return depends_on(part, rows); });
@@ -16,7 +16,7 @@ std::optional<Contraction> as_contraction(const Term& member, const Expr& depth,
   std::vector<Term> right;
   left.clear();
   // A product is taken apart only where it has to be: in another order it might overflow.
-  for (std::vector<Term> pending = {member->operands[0]}; !pending.empty();) {
+  for (std::vector<Term> pending = {summand}; !pending.empty();) {
     const Term part = pending.back();
     pending.pop_back();
     if (std::ranges::none_of(part->axes, is_new)) {
@@ -27,7 +27,7 @@ std::optional<Contraction> as_contraction(const Term& member, const Expr& depth,
       right.push_back(part);
     }
   }
-  Contraction found{product(member->type, left), product(member->type, right)};
+  Contraction found{product(summand->type, left), product(summand->type, right)};
   if (!depends_on(with_rows, depth) || !depends_on(found.right, depth) || found.right->stateful)
     return std::nullopt;
   for (const Expr& axis : found.right->axes) {
@@ -37,19 +37,32 @@ std::optional<Contraction> as_contraction(const Term& member, const Expr& depth,
   return found;
 }
 
+std::vector<Contraction> as_contractions(const Term& member, const Expr& depth, const Expr& rows) {
+  std::vector<Contraction> all;
+  for (const Term& summand : summands(member->operands[0])) {
+    const auto found = as_contraction(summand, depth, rows);
+    if (!found || summand->axes != member->operands[0]->axes) return {};
+    all.push_back(*found);
+    if (found->columns != all[0].columns) return {};
+  }
+  return all;
+}
+
 }  // namespace
 
-std::vector<std::optional<Contraction>> contractions(const Loop& loop, const Expr& rows,
-                                                     DType type) {
-  std::vector<std::optional<Contraction>> found;
-  for (const Term& member : loop.members)
-    found.push_back(member->type == type ? as_contraction(member, loop.axis, rows) : std::nullopt);
+std::vector<std::vector<Contraction>> contractions(const Loop& loop, const Expr& rows, DType type) {
+  std::vector<std::vector<Contraction>> found(loop.members.size());
+  for (size_t k = 0; k < found.size(); k++) {
+    const Term& member = loop.members[k];
+    if (member->op == Op::Add && member->type == type)
+      found[k] = as_contractions(member, loop.axis, rows);
+  }
   // If a member reads another's accumulator, the threads must merge their copies of that one at
   // every step. A maximum can be merged repeatedly; a sum would count its elements twice.
   for (const Term& member : loop.members) {
     const Term running = state_of(Kind::Running, member, loop.axis);
     if (member->op != Op::Max && contains(group(loop.members), running))
-      found.assign(found.size(), std::nullopt);
+      found.assign(found.size(), {});
   }
   return found;
 }

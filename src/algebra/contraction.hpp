@@ -11,10 +11,9 @@ struct Contraction {
   Expr columns;
 };
 
-/// For each member of the loop: its operands, if it can run as a matrix product with these rows
-/// and sums of this type.
-std::vector<std::optional<Contraction>> contractions(const Loop& loop, const Expr& rows,
-                                                     DType type);
+/// For each member of the loop: one contraction for each summand of its body, if all can run as
+/// matrix products with these rows into one tile of sums of this type. Otherwise none.
+std::vector<std::vector<Contraction>> contractions(const Loop& loop, const Expr& rows, DType type);
 
 /// What a cast converts, or else the term itself.
 inline const Term& uncast(const Term& term) {

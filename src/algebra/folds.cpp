@@ -12,12 +12,12 @@ std::optional<Plain> as_plain(const Term& term, int axis_id) {
   return Plain{loop.members[0]->op, loop.axis, loop.members[0]->operands[0]};
 }
 
-std::vector<Term> factors(const Term& term) {
+std::vector<Term> unbracketed(const Term& term, Op op) {
   constexpr size_t most = 16;  // Repeated squaring would otherwise unfold without bound.
   std::vector<Term> parts = {term};
   for (size_t i = 0; i < parts.size() && parts.size() < most;) {
     const Term part = parts[i];
-    if (!is_map(part, Op::Mul)) {
+    if (!is_map(part, op)) {
       i++;
       continue;
     }

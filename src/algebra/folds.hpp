@@ -13,8 +13,10 @@ struct Plain {
 };
 /// The parts of `term`, if it is such a reduction. Its axis becomes the free axis `axis_id`.
 std::optional<Plain> as_plain(const Term& term, int axis_id);
-/// The factors of a product, however it is bracketed: (a·b)·c gives a, b and c.
-std::vector<Term> factors(const Term& term);
+/// The operands of a chain of one op, however it is bracketed: (a·b)·c gives a, b and c.
+std::vector<Term> unbracketed(const Term& term, Op op);
+inline std::vector<Term> factors(const Term& term) { return unbracketed(term, Op::Mul); }
+inline std::vector<Term> summands(const Term& term) { return unbracketed(term, Op::Add); }
 Term product(DType type, std::span<const Term> factors);
 /// The least n for which an index in the term has axis / n or axis % n, and n divides the extent.
 std::optional<int64_t> block_size(const Term& term, const Expr& axis);

@@ -30,8 +30,7 @@ class Packer {
       Loop loop = open(t, next_id_++);
       const auto found = contractions(loop, rows_, sum_type());
       for (size_t k = 0; k < found.size(); k++) {
-        if (const auto& contraction = found[k])
-          loop.members[k] = pack(loop, loop.members[k], *contraction);
+        if (!found[k].empty()) loop.members[k] = pack(loop, loop.members[k], found[k]);
       }
       return self.descend(close(loop));
     });
@@ -43,12 +42,17 @@ class Packer {
  private:
   DType sum_type() const { return form_.instruction ? form_.instruction->sum : DType::F32; }
 
-  Term pack(const Loop& loop, const Term& old, const Contraction& contraction) {
-    const auto [left, right] = form_.instruction
-                                   ? for_matrices(contraction, old->operands[0], loop.axis)
-                                   : for_simd(contraction, loop.axis);
-    if (!possible_ || (same(left, contraction.left) && same(right, contraction.right))) return old;
-    const Term body = map(Op::Mul, {left, right});
+  Term pack(const Loop& loop, const Term& old, const std::vector<Contraction>& products) {
+    std::vector<Term> parts = summands(old->operands[0]);
+    Term body;
+    for (size_t i = 0; i < parts.size(); i++) {
+      const auto [left, right] = form_.instruction ? for_matrices(products[i], parts[i], loop.axis)
+                                                   : for_simd(products[i], loop.axis);
+      if (!same(left, products[i].left) || !same(right, products[i].right))
+        parts[i] = map(Op::Mul, {left, right});
+      body = body ? map(Op::Add, {body, parts[i]}) : parts[i];
+    }
+    if (!possible_ || same(body, old->operands[0])) return old;
     if (old->operands.size() == 1) return member(Op::Add, body);
     const auto previous = [&](const Term& of) { return state_of(Kind::Previous, of, loop.axis); };
     return member(Op::Add, body,
@@ -158,13 +162,21 @@ class Packer {
                    truncated_to_tf32(load(entry->second, DType::F32, access->index)));
   }
 
-  /// Adds a parameter, and the stage that fills it.
+  /// Adds a parameter, and the stage that fills it. What is made of the same loads, and laid out
+  /// alike, is filled by one stage.
   void add_stage(const Param& param, const Expr& offset, const Term& value) {
-    form_.stages.push_back(group(
-        {store(static_cast<int>(form_.params.size()), {offset}, value, number(DType::Bool, 1))}));
+    const Term fill = store(static_cast<int>(form_.params.size()), {offset}, value);
     form_.params.push_back(param);
-    form_.matrix_rows.push_back(-1);
     form_.rules.insert("pack");
+    const Hash kind = mix(group(parts_of(value, Kind::Load))->hash, hash(offset));
+    const auto [entry, is_new] = stages_.try_emplace(kind, form_.stages.size());
+    if (is_new) {
+      form_.stages.push_back(group({}));
+      form_.matrix_rows.push_back(-1);
+    }
+    std::vector<Term> stores = form_.stages[entry->second]->operands;
+    stores.push_back(fill);
+    form_.stages[entry->second] = group(std::move(stores));
   }
 
   Form& form_;
@@ -175,6 +187,7 @@ class Packer {
   bool possible_ = true;
   int next_id_ = 500;  ///< Above the axis ids that a Rewriter uses.
   std::map<Hash, int> stored_;
+  std::map<Hash, size_t> stages_;
 };
 
 /// The candidates for a product's rows: the free axes, grouped by which loads in the folds depend
@@ -223,7 +236,7 @@ std::vector<Expr> column_axes(const Term& stage, const Expr& rows, DType sum) {
   if (folds.empty()) return {};
   const auto found = contractions(open(folds[0], fresh_id(stage)), rows, sum).back();
   for (const std::vector<Expr>& axes : row_candidates(stage)) {
-    if (found && std::ranges::count(axes, found->columns) > 0) return axes;
+    if (!found.empty() && std::ranges::count(axes, found[0].columns) > 0) return axes;
   }
   return {};
 }

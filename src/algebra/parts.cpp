@@ -1,7 +1,8 @@
-// split-f32: a sum of products of f32 runs on TF32 instructions, and stays as accurate as f32
-// (Ootomo and Yokota, 2022). Each operand is the sum of its high bits and of the rest, and
-// a · b ≈ high(a) · high(b) + high(a) · rest(b) + rest(a) · high(b).
+// split-f32: a sum of products of f32 runs on bf16 instructions, and stays as accurate as f32
+// (Henry, Tang and Heinecke, 2019). Each operand is exactly the sum of three parts of 8 bits. Of
+// the nine products of parts, the three least are below f32's rounding, and are left out.
 #include <algorithm>
+#include <array>
 
 #include "algebra/contraction.hpp"
 #include "algebra/rewrites.hpp"
@@ -13,31 +14,40 @@ namespace {
 /// The instructions truncate their sums, which biases a long chain. So each adds only this many
 /// products, and these sums are added with the usual rounding.
 constexpr int64_t block_length = 128;
-/// The rest is scaled by this, so that the rest of a tiny number does not underflow.
-constexpr double rest_scale = 0x1p13;
+/// Each part is scaled by this much more than the last, so that no bit of a tiny number underflows.
+constexpr double part_scale = 0x1p8;
 
 Term scaled(const Term& x, double factor) { return map(Op::Mul, {x, number(DType::F32, factor)}); }
 
-struct Parts {
-  Term high, rest;
-
-  explicit Parts(const Term& operand) {
-    const auto [condition, x] = as_masked(operand);
-    const Term kept = truncated_to_tf32(x);
-    high = with_mask(condition, kept);
-    rest = with_mask(condition, scaled(map(Op::Add, {x, scaled(kept, -1)}), rest_scale));
+/// The greatest first.
+std::array<Term, 3> three_parts(const Term& operand) {
+  auto [condition, rest] = as_masked(operand);
+  std::array<Term, 3> parts;
+  for (Term& part : parts) {
+    const Term bits = cast(DType::I32, rest, Op::Bitcast);
+    const Term high =
+        cast(DType::F32, map(Op::And, {bits, number(DType::I32, -0x10000)}), Op::Bitcast);
+    part = with_mask(condition, &part == &parts.back() ? rest : high);
+    rest = scaled(map(Op::Add, {rest, scaled(high, -1)}), part_scale);
   }
-};
+  return parts;
+}
 
 Term sum_of_parts(const Expr& axis, const Term& left, const Term& right) {
-  const Parts a(left), b(right);
-  const auto sum = [&](const Term& x, const Term& y) {
-    return fold(Op::Add, axis, map(Op::Mul, {x, y}));
+  const std::array a = three_parts(left), b = three_parts(right);
+  // The products of one scale share a sum.
+  const auto sum = [&](size_t scale) {
+    Term body = map(Op::Mul, {a[0], b[scale]});
+    for (size_t i = 1; i <= scale; i++)
+      body = map(Op::Add, {body, map(Op::Mul, {a[i], b[scale - i]})});
+    return fold(Op::Add, axis, body);
   };
-  const Term small = map(Op::Add, {sum(a.high, b.rest), sum(a.rest, b.high)});
-  // The rest of an infinity is NaN. The high bits alone then give the right result.
-  const Term is_finite = map(Op::Equal, {scaled(small, 0), number(DType::F32, 0)});
-  return map(Op::Add, {sum(a.high, b.high), with_mask(is_finite, scaled(small, 1 / rest_scale))});
+  // The lesser parts of an infinity are NaN. The first alone then gives the right result.
+  const auto plus_lesser = [](const Term& x, const Term& lesser) {
+    const Term is_finite = map(Op::Equal, {scaled(lesser, 0), number(DType::F32, 0)});
+    return map(Op::Add, {x, with_mask(is_finite, scaled(lesser, 1 / part_scale))});
+  };
+  return plus_lesser(sum(0), plus_lesser(sum(1), sum(2)));
 }
 
 Term sum_in_blocks(const Expr& axis, const Contraction& product) {
@@ -54,14 +64,13 @@ Term sum_in_blocks(const Expr& axis, const Contraction& product) {
               sum_of_parts(within, in_block(product.left), in_block(product.right)));
 }
 
-/// The member as a matrix product, with any of its free axes as the rows.
-std::optional<Contraction> as_product(const Loop& loop, size_t member) {
+/// The member as matrix products, with any of its free axes as the rows.
+std::vector<Contraction> as_products(const Loop& loop, size_t member) {
   for (const Expr& rows : loop.members[member]->axes) {
-    const auto found =
-        rows == loop.axis ? std::nullopt : contractions(loop, rows, DType::F32)[member];
-    if (found) return found;
+    if (rows == loop.axis) continue;
+    if (auto found = contractions(loop, rows, DType::F32)[member]; !found.empty()) return found;
   }
-  return std::nullopt;
+  return {};
 }
 
 }  // namespace
@@ -74,22 +83,25 @@ std::vector<Form> split_f32_operands(const Form& form, const Derivation& derivat
     if (t->kind != Kind::Pick) return t->height > 0 ? self.descend(t) : t;
     Loop loop = open(t->operands[0], first_id);
     for (size_t k = 0; k < loop.members.size(); k++) {
-      // Any product that is left as it is would be rounded to TF32.
+      // Any product that is left as it is would be rounded to bf16.
       const bool is_simple = t->height == 1 && !group(loop.members)->stateful;
-      splits_all &= is_simple || !as_product(loop, k);
+      splits_all &= is_simple || as_products(loop, k).empty();
     }
     if (t->height > 1 || group(loop.members)->stateful) return self.descend(t);
     const Term own = loop.members[t->id];
-    const auto product = as_product(loop, t->id);
-    splits_some |= product.has_value();
-    return product ? sum_in_blocks(loop.axis, *product)
-                   : fold(own->op, loop.axis, own->operands[0]);
+    Term total;
+    for (const Contraction& product : as_products(loop, t->id)) {
+      const Term sum = sum_in_blocks(loop.axis, product);
+      total = total ? map(Op::Add, {total, sum}) : sum;
+    }
+    splits_some |= total != nullptr;
+    return total ? total : fold(own->op, loop.axis, own->operands[0]);
   });
   if (!splits_some || !splits_all) return {};
   split.stages = {stage};
   split = apply_replacing_rules(std::move(split), derivation);
   split.stages.insert(split.stages.end(), form.stages.begin() + 1, form.stages.end());
-  return packed_forms(split, derivation.target.instruction_for(DType::F32), derivation.target);
+  return packed_forms(split, derivation.target.instruction_for(DType::BF16), derivation.target);
 }
 
 }  // namespace snell

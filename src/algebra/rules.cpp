@@ -35,10 +35,10 @@ bool still_suits_matrix_unit(const Form& form, const Derivation& d) {
   return !form.instruction && suits_matrix_unit(form, d);
 }
 
-/// The target has TF32 instructions, but the kernel's f32 operands may not be rounded for them.
+/// The target has bf16 instructions, but the kernel's f32 operands may not be rounded for them.
 bool must_keep_f32(const Form& form, const Derivation& d) {
   return d.kernel.operands && d.kernel.operands->type == DType::F32 &&
-         d.target.instruction_for(DType::F32) && !permitted_instruction(d.kernel, d.target) &&
+         d.target.instruction_for(DType::BF16) && !permitted_instruction(d.kernel, d.target) &&
          !form.instruction && !has_property(form, FormProperty::SumInBlocks);
 }
 

@@ -47,7 +47,6 @@ class Emitter {
   // loops.cpp: the walk over the program, and the loops over the free axes.
   void emit(const TileOps& ops, Scope* scope);
   void emit(const TileOp& op, Scope* scope);
-  bool threads_read(const Buffer& ring) const;
   void emit_loop(const TileOp& loop, Scope* parent, const Expr& count, const Expr& most,
                  const std::function<void(const Expr& counter)>& enter);
   void emit_tiles(const TileOp& loop, Scope* scope);

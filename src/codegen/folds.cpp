@@ -30,7 +30,7 @@ Emitter::Carried Emitter::start(const Nest::Fold& fold, Scope* scope, bool loops
     const Nest::Member& member = fold.members[k];
     Value empty = code_.literal(term->type, identity(term->op, term->type));
     if (is_simd(member.span.spread)) empty = code_.broadcast(empty);
-    if (member.product) {
+    if (member.multiplies()) {
       sums_[&member] = code_.fresh_name();
       code_.statement(scope, fmt::format("{} {}[{}];", name_of(term->type), sums_[&member],
                                          tiling_.points(member.span.tile)));
@@ -38,7 +38,7 @@ Emitter::Carried Emitter::start(const Nest::Fold& fold, Scope* scope, bool loops
     for_each_state(fold, k, [&](Value& state, const Point& point) {
       state = empty;
       // Without a loop or a repair, a product's first instruction overwrites its sums.
-      if (member.product && (loops || term->operands.size() > 1)) {
+      if (member.multiplies() && (loops || term->operands.size() > 1)) {
         code_.statement(scope, fmt::format("{} = {};", sum_at(member, point), empty.text));
       } else if (loops) {
         carried.emplace_back(&state,

@@ -75,7 +75,7 @@ void Emitter::emit(const TileOp& op, Scope* scope) {
       return contract(op, scope);
     case Merge:
       return for_members([&](size_t k) {
-        op.fold->members[k].product ? read_sums(*op.fold, k, scope) : merge_lanes(*op.fold, k);
+        op.fold->members[k].multiplies() ? read_sums(*op.fold, k, scope) : merge_lanes(*op.fold, k);
       });
     case Share:
       return share(op, scope);
@@ -96,7 +96,8 @@ void Emitter::emit(const TileOp& op, Scope* scope) {
     case Release:
       // The threads' own reads must be over before a copy engine writes there, which takes a fence.
       // One lane then speaks for its warp.
-      if (threads_read(layout_.buffers[op.buffer])) say("fence_for_copies(); gather_lanes();");
+      if (!layout_.buffers[op.buffer].is_matrix() || !nest_.instruction->is_asynchronous)
+        say("fence_for_copies(); gather_lanes();");
       return say(fmt::format("c{}.release({});", op.buffer, op.count));
     case Leave: {
       const Value stays = uniform(nest_.condition, {});
@@ -111,14 +112,6 @@ void Emitter::emit(const TileOp& op, Scope* scope) {
     case Store:
       return store_all(op.store, scope);
   }
-}
-
-bool Emitter::threads_read(const Buffer& ring) const {
-  if (!ring.is_matrix() || !nest_.instruction->is_asynchronous) return true;
-  for (int operand = 0; operand < std::ssize(nest_.operands); operand++) {
-    if (layout_.source_of(nest_, operand) == &ring) return true;
-  }
-  return false;
 }
 
 /// The loop runs `count` times, which is at `most` that many.

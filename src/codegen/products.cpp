@@ -7,7 +7,7 @@ namespace snell {
 /// The array holds one instruction's rows after another. Within those, it holds each run of
 /// adjacent columns for all the rows, and then the next run.
 std::string Emitter::sum_at(const Nest::Member& member, const Point& point) const {
-  const int axis = member.product.value().columns;
+  const int axis = member.products[0].columns;
   const int rows = nest_.instruction->rows.registers * nest_.instruction->rows.vector;
   const int row = point[nest_.rows], column = point[axis], run = nest_.side(axis).vector;
   const int block = (row / rows * tiling_[axis].points() + column) / run;
@@ -70,14 +70,6 @@ std::string Emitter::tile(const Buffer& buffer, int depth) {
 std::string Emitter::fragment(const Nest::Product& product, int depth, Scope* scope) {
   const Nest::Operand& left = nest_.operands[product.left];
   const int lanes = tiling_[left.depth].lanes;
-  if (const Buffer* source = layout_.source_of(nest_, product.left)) {
-    const Term& access = source->operand->window.value().access;
-    for_each_point(left.axes, origin(), [&](const Point& point) {
-      if (in_tile(left.depth, point).min() / nest_.instruction->depth * nest_.instruction->depth ==
-          depth)
-        values_[key(access->hash, nest_.span(access).tile, point)] = read_buffer(*source, point);
-    });
-  }
   Values words;
   for (const Value& pair :
        pairs(left.term, left.depth, depth / lanes, nest_.instruction->depth / lanes)) {
@@ -114,7 +106,6 @@ void Emitter::contract(const TileOp& op, Scope* scope) {
   stateful_.clear();
   for (const size_t k : op.members) {
     const Nest::Member& member = fold.members[k];
-    const Nest::Product& product = member.product.value();
     const bool repairs = fold.loop.members[k]->operands.size() > 1;
     if (repairs) {
       read_sums(fold, k, scope);
@@ -123,22 +114,26 @@ void Emitter::contract(const TileOp& op, Scope* scope) {
         code_.statement(scope, fmt::format("{} = {};", sum_at(member, at), state.text));
       });
     }
-    const Buffer *left = layout_.buffer_for(product.left),
-                 *right = layout_.buffer_for(product.right);
-    const Instruction::Call call{in_warp(nest_.rows), in_warp(product.columns), !left,
-                                 is_transposed(left), is_transposed(right),     is_truncated(left),
-                                 is_truncated(right)};
-    const std::string name =
-        fmt::format("{}_{}x{}_{:d}{:d}{:d}{:d}{:d}", instruction.name, call.rows, call.columns,
-                    call.left_in_registers, call.left_transposed, call.right_transposed,
-                    call.left_truncated, call.right_truncated);
-    functions_[name] = instruction.define(instruction, name, call);
     pins.push_back(fmt::format("pin({}); ", sums_.at(&member)));
-    for (int depth = 0; depth < tiling_[fold.axis].tile(); depth += instruction.depth) {
-      const bool accumulates = depth > 0 || repairs || has(layout_.looping_folds, fold.axis);
-      calls.push_back(fmt::format("{}({}, {}, {}, {});", name, sums_.at(&member), accumulates,
-                                  tile(*right, depth),
-                                  left ? tile(*left, depth) : fragment(product, depth, scope)));
+    bool accumulates = repairs || has(layout_.looping_folds, fold.axis);
+    for (const Nest::Product& product : member.products) {
+      const Buffer *left = layout_.buffer_for(product.left),
+                   *right = layout_.buffer_for(product.right);
+      const Instruction::Call call{
+          in_warp(nest_.rows), in_warp(product.columns), !left,
+          is_transposed(left), is_transposed(right),     is_truncated(left),
+          is_truncated(right)};
+      const std::string name =
+          fmt::format("{}_{}x{}_{:d}{:d}{:d}{:d}{:d}", instruction.name, call.rows, call.columns,
+                      call.left_in_registers, call.left_transposed, call.right_transposed,
+                      call.left_truncated, call.right_truncated);
+      functions_[name] = instruction.define(instruction, name, call);
+      for (int depth = 0; depth < tiling_[fold.axis].tile(); depth += instruction.depth) {
+        calls.push_back(fmt::format("{}({}, {}, {}, {});", name, sums_.at(&member), accumulates,
+                                    tile(*right, depth),
+                                    left ? tile(*left, depth) : fragment(product, depth, scope)));
+        accumulates = true;
+      }
     }
   }
   if (instruction.is_asynchronous) {

@@ -167,12 +167,13 @@ class Analysis {
     }
     const auto found = nest_.instruction
                            ? contractions(fold.loop, variable(nest_.rows), nest_.instruction->sum)
-                           : std::vector<std::optional<Contraction>>(fold.loop.members.size());
+                           : std::vector<std::vector<Contraction>>(fold.loop.members.size());
     const std::vector<Term> factors = defer_factors(fold.loop, found);
     for (const Term& member : fold.loop.members) {
       const size_t k = fold.members.size();
-      if (const auto& contraction = found[k]) {
-        add_product(fold, *contraction);
+      if (!found[k].empty()) {
+        fold.members.emplace_back();
+        for (const Contraction& contraction : found[k]) add_product(fold, contraction);
       } else {
         add_operands(nest_, member->operands[0], axes_of(member->operands[0]) | only(axis));
         const Span body = visit(member->operands[0]) | Span{only(axis), only(axis)};
@@ -189,7 +190,7 @@ class Analysis {
       Span& state = states_[mix(member_key(member), hash(fold.loop.axis))] = fold.members[k].span;
       // Beside a product, the lanes agree on a maximum at every step.
       if (member->op == Op::Max &&
-          std::ranges::any_of(found, [](const auto& x) { return x.has_value(); }))
+          std::ranges::any_of(found, [](const auto& x) { return !x.empty(); }))
         state.spread &= ~only(axis);
       if (member->operands.size() > 1)
         ensure((visit(member->operands[1]).tile & ~state.tile) == 0,
@@ -215,7 +216,9 @@ class Analysis {
     for_each_axis(axes, [&](int axis) { demand(axis, Role::Single); });
     demand(product.columns, Role::Columns);
     demand(id_of(depth), Role::Depth);
-    fold.members.push_back({.span = {axes, axes}, .product = product});
+    fold.members.back().span = {axes, axes};
+    fold.members.back().products.push_back(product);
+    nest_.products.push_back(product);
     fold.has_products = true;
   }
 
@@ -264,7 +267,7 @@ class Analysis {
 
   /// For each member, the inner sum that can be left in parts, if there is one.
   std::vector<Term> defer_factors(const Loop& loop,
-                                  const std::vector<std::optional<Contraction>>& products) {
+                                  const std::vector<std::vector<Contraction>>& products) {
     std::unordered_map<Hash, int> uses;
     walk(group(loop.members), [&](const Term& t) {
       for (const Term& child : t->operands) uses[child->hash]++;
@@ -296,7 +299,8 @@ class Analysis {
     std::vector<Term> factors;
     for (const Term& member : loop.members) {
       const Term& factor = factors.emplace_back(
-          is_plain_sum(member) && !products[factors.size()] ? find(member->operands[0]) : nullptr);
+          is_plain_sum(member) && products[factors.size()].empty() ? find(member->operands[0])
+                                                                   : nullptr);
       if (factor) deferred_.insert(mix(factor->operands[0]->hash, factor->id));
     }
     return factors;

@@ -80,9 +80,6 @@ struct Nest {
     std::optional<Window> window;  ///< If a ring can take its tiles.
     /// Whether neighbouring rows of a panel are partly the same memory, as narrow windows are.
     bool rows_overlap = false;
-    /// The operand that is the load which this one is computed from, or -1. If that has a ring and
-    /// this is in registers, the threads read it there.
-    int source = -1;
     std::optional<Rows> rows;  ///< If a stream can take it.
   };
 
@@ -92,7 +89,7 @@ struct Nest {
     std::vector<int> operands;
   };
 
-  /// A member that runs on matrix instructions.
+  /// A summand of a member that runs on matrix instructions. A member's have the same columns.
   struct Product {
     int columns = 0;          ///< The axis.
     int left = 0, right = 0;  ///< The operands.
@@ -103,9 +100,11 @@ struct Nest {
     Axes over = 0;  ///< The axes along which threads hold parts of the result.
     /// The result is only a factor in an enclosing sum, which adds the threads' parts up for it.
     bool deferred = false;
-    std::optional<Product> product;
+    std::vector<Product> products;
     Needs needs;
     std::vector<size_t> reads;  ///< The earlier members whose states it uses.
+
+    bool multiplies() const { return !products.empty(); }
   };
 
   /// What a fold's sums of floats add up, which decides how long one chain of additions may be.
@@ -206,7 +205,8 @@ struct Nest {
   bool has_dots = false;
 
   const Instruction* instruction = nullptr;  ///< That its products run on.
-  int rows = -1;                             ///< Their axis.
+  std::vector<Product> products;             ///< Of all its members.
+  int rows = -1;                             ///< Their rows' axis.
   int columns = -1;                          ///< The free axis of that role, if there is one.
 
   std::vector<std::pair<Work, double>> work;  ///< Instructions for each point.

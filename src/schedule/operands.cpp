@@ -1,4 +1,6 @@
 // Which values of a nest could go through shared memory, and how each could be copied there.
+#include <ranges>
+
 #include "schedule/nest.hpp"
 
 namespace snell {
@@ -108,24 +110,6 @@ void add_result(Nest& nest) {
     result.window = window;
 }
 
-/// Both operands have the load among their accesses.
-void find_source(Nest& nest, int number) {
-  Nest::Operand& operand = nest.operands[number];
-  const auto is_source = [&](const Nest::Operand& x) {
-    return x.window && x.window->is_truncated && !x.window->gathered && x.own == operand.own &&
-           contains(operand.term, x.window->access);
-  };
-  const auto source = std::ranges::find_if(nest.operands, is_source);
-  if (operand.window || !operand.copied || source == nest.operands.end()) return;
-  operand.source = static_cast<int>(source - nest.operands.begin());
-  const auto shared = std::ranges::find_if(nest.accesses, [&](const Nest::Access& x) {
-    return same(x.term, source->window.value().access);
-  });
-  Nest::Access own = *shared;
-  std::tie(shared->operand, own.operand) = std::pair(operand.source, number);
-  nest.accesses.push_back(std::move(own));
-}
-
 void mark_gathered_axes(Nest& nest) {
   for (const int id : nest.job_order) {
     Nest::Axis& axis = nest.axes[id];
@@ -156,6 +140,31 @@ void add_operand(Nest& nest, const Term& term, Axes users) {
   nest.operands[entry->second].users |= users;
 }
 
+/// Threads that compute a left operand in their registers may find its loads in shared memory.
+void add_loads_of_left_operands(Nest& nest) {
+  for (const Nest::Operand& left : std::vector(nest.operands)) {
+    if (left.use != Use::Left || left.window || !left.copied || !nest.instruction->takes_registers)
+      continue;
+    for (const Term& load : parts_of(left.term, Kind::Load)) {
+      if (axes_of(load) == left.axes && load->type != DType::Bool)
+        add_operand(nest, load, left.axes);
+    }
+  }
+}
+
+void describe_copies(const Nest& nest, Nest::Operand& operand) {
+  find_order(nest, operand);
+  // A tile has only one element of such an axis.
+  if (operand.use == Use::Scalar)
+    std::ranges::stable_partition(
+        operand.order, [&](int axis) { return nest.axes[axis].role != Nest::Role::Single; });
+  if (operand.use == Use::Scalar && operand.order.size() > 1) {
+    operand.window = operand_window(operand.term, nest.variable(operand.order[1]),
+                                    nest.variable(operand.order[0]), false);
+  }
+  operand.rows_overlap = operand.window && rows_overlap(nest, *operand.window);
+}
+
 }  // namespace
 
 void add_operands(Nest& nest, const Term& term, Axes users) {
@@ -181,26 +190,23 @@ void describe_operands(Nest& nest) {
     add_operand(nest, access.term, 0);
     nest.operands[nest.scalar_operands.at(access.term->hash)].rows = rows;
   }
-  for (Nest::Operand& operand : nest.operands) {
-    find_order(nest, operand);
-    if (operand.use == Use::Scalar && operand.order.size() > 1) {
-      operand.window = operand_window(operand.term, nest.variable(operand.order[1]),
-                                      nest.variable(operand.order[0]), false);
-    }
-    operand.rows_overlap = operand.window && rows_overlap(nest, *operand.window);
-  }
   if (nest.instruction) {
-    for (int i = 0; i < std::ssize(nest.operands); i++) find_source(nest, i);
-    mark_gathered_axes(nest);
     add_result(nest);
+    add_loads_of_left_operands(nest);
   }
+  for (Nest::Operand& operand : nest.operands) {
+    if (operand.use != Use::Result) describe_copies(nest, operand);
+  }
+  if (nest.instruction) mark_gathered_axes(nest);
   for (const Term& store : nest.root->operands) nest.needs.push_back(needs_of(nest, store));
   for (Nest::Scan& scan : nest.scans) scan.needs = needs_of(nest, scan.term);
   for (auto& [hash, fold] : nest.folds) {
     for (size_t k = 0; k < fold.members.size(); k++) {
       Nest::Member& member = fold.members[k];
       std::vector<Term> terms = fold.loop.members[k]->operands;
-      if (member.product) terms[0] = nest.operands[member.product->left].term;
+      if (member.multiplies()) terms.erase(terms.begin());
+      for (const Nest::Product& product : member.products | std::views::reverse)
+        terms.insert(terms.begin(), nest.operands[product.left].term);
       member.needs = needs_of(nest, group(terms));
       for (size_t earlier = 0; earlier < k && fold.loop.members[k]->stateful; earlier++) {
         const Term state = state_of(Kind::Running, fold.loop.members[earlier], fold.loop.axis);

@@ -180,6 +180,19 @@ Schedule start_with_products(const Nest& nest, const Target& target, ProductShap
     if (stays && schedule.operands[i].way == Staging::Way::Shared)
       attempt(nest, target, schedule, [&](Schedule& next) { next.operands[i] = {}; });
   }
+  // What a left operand in registers is computed from comes through a ring as well.
+  for (size_t number = 0; number < nest.operands.size(); number++) {
+    const Nest::Operand& load = nest.operands[number];
+    const auto needs_it = [&](const Nest::Product& product) {
+      const Nest::Operand& left = nest.operands[product.left];
+      return schedule.operands[product.left].way == Staging::Way::Direct && left.copied &&
+             contains(left.term, load.term);
+    };
+    if (schedule.persistent && load.use == Nest::Operand::Use::Scalar && load.window &&
+        !load.window->gathered && std::ranges::any_of(nest.products, needs_it))
+      attempt(nest, target, schedule,
+              [&](Schedule& next) { next.operands[number].way = Staging::Way::Ring; });
+  }
   if (!schedule.persistent) set(nest.rows, &Digits::warps, shape.row_warps);
   if (nest.columns >= 0) set(nest.columns, &Digits::warps, shape.column_warps);
   for (size_t i = 0; i < nest.operands.size(); i++) {

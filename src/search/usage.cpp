@@ -177,7 +177,9 @@ class Counter {
       if (op.kind == Barrier && !layout_.streams())
         usage.stalls += times * barrier_latency / target_.memory_latency;
       for (const size_t k : op.members) {
-        if (op.kind == Contract) add_product(*op.fold, k, times);
+        for (const Nest::Product& product : op.fold->members[k].products) {
+          if (op.kind == Contract) add_product(*op.fold, k, product, times);
+        }
         if (op.kind == Merge || op.kind == Share) add_merge(*op.fold, k, times);
         if (op.kind == Fold && is_ragged(op.fold->axis) && !op.fold->has_products &&
             !has(peeled_, op.fold->axis))
@@ -367,8 +369,7 @@ class Counter {
     usage.again_bytes += bytes - fresh;
   }
 
-  void add_product(const Nest::Fold& fold, size_t k, double times) {
-    const Nest::Product& product = fold.members[k].product.value();
+  void add_product(const Nest::Fold& fold, size_t k, const Nest::Product& product, double times) {
     const Instruction& instruction = *nest_.instruction;
     const auto in_warp = [&](int axis) {
       return static_cast<double>(schedule_[axis].tile()) / schedule_[axis].warps;
@@ -385,7 +386,7 @@ class Counter {
     usage.instructions += times * (20 + bytes / 8);
     if (fold.loop.members[k]->stateful)
       usage.instructions += times * schedule_.points(fold.members[k].span.tile);
-    if (in_registers) usage.registers += bytes * rows / 128;
+    if (in_registers) usage.registers += bytes * rows / 128 / nest_.operands[product.left].products;
     if (!instruction.is_asynchronous) {
       usage.instructions += times * bytes / 32 * (rows * columns / 128 + (rows + columns) / 16);
       usage.registers += layout_.has_rings() ? (rows + columns) / 4 : 14;  // For fragments.
@@ -407,23 +408,21 @@ class Counter {
 
   void add_access(const Nest::Access& access) {
     const Param& param = nest_.params[access.term->id];
-    const Layout::Buffer* buffer = layout_.streams() ? nullptr : layout_.buffer_for(access.operand);
+    // The load may have a buffer of its own, inside an operand that has none.
+    const auto own = nest_.scalar_operands.find(access.term->hash);
+    const bool has_own = own != nest_.scalar_operands.end() && layout_.buffer_for(own->second);
+    const int operand =
+        has_own && !layout_.buffer_for(access.operand) ? own->second : access.operand;
+    const Layout::Buffer* buffer = layout_.streams() ? nullptr : layout_.buffer_for(operand);
     if (buffer && buffer->is_ring()) {
       if (access.total_bytes > target_.cache_bytes / 4 || param.constant)
         from_memory(access, touched_bytes(nest_, access, 32));
       return;
     }
     if (is_finishing(access.span)) return;
-    if (layout_.source_of(nest_, access.operand)) {
-      // Each element is read with a conflict between banks, and then shuffled to its lane.
-      const double count = trips(access.span.spread) * schedule_.points(access.span.tile);
-      usage.instructions += 5 * count;
-      usage.requests += 3 * count;
-      return;
-    }
     const Tiling& digits = buffer ? buffer->copy : schedule_;
     const bool is_staged = buffer != nullptr && buffer->is_ahead && !layout_.has_rings();
-    const double rounds = trips(access.span, access.operand);
+    const double rounds = trips(access.span, operand);
     double width = 1;
     for_each_axis(threaded_ ? access.contiguous : 0, [&](int axis) {
       const auto aligned = static_cast<double>(std::gcd(digits[axis].vector, access.aligned));
@@ -451,10 +450,7 @@ class Counter {
         rounds * count * (is_in_stream_ ? 0.8 : 1) *
         (threaded_ ? blocks(access, width * access.element_bytes, 128, of_warp) : 0.5);
 
-    const auto operand = nest_.scalar_operands.find(access.term->hash);
-    const bool is_streamed = layout_.streams() && operand != nest_.scalar_operands.end() &&
-                             layout_.buffer_for(operand->second) != nullptr;
-    if (is_streamed || layout_.temporaries.contains(access.term->id)) return;
+    if ((layout_.streams() && has_own) || layout_.temporaries.contains(access.term->id)) return;
 
     const double sector = threaded_ ? 32 : 64;
     const auto of_job = [&](int axis) {

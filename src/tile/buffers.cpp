@@ -218,17 +218,14 @@ const char* add_stream(const Nest& nest, const Schedule& schedule, const Nest::O
 }
 
 const char* check_products(const Nest& nest, const Layout& layout) {
-  for (const auto& [hash, fold] : nest.folds) {
-    for (const Nest::Member& member : fold.members) {
-      if (!member.product) continue;
-      const Layout::Buffer* right = layout.buffer_for(member.product->right);
-      const bool in_registers = !layout.buffer_for(member.product->left);
-      if (!right || (in_registers && !nest.instruction->takes_registers))
-        return "the instruction reads that operand from shared memory";
-      // See `Emitter::fragment`.
-      if (in_registers && nest.instruction->is_asynchronous && !right->is_ring())
-        return "beside an operand in registers, the other one needs a ring";
-    }
+  for (const Nest::Product& product : nest.products) {
+    const Layout::Buffer* right = layout.buffer_for(product.right);
+    const bool in_registers = !layout.buffer_for(product.left);
+    if (!right || (in_registers && !nest.instruction->takes_registers))
+      return "the instruction reads that operand from shared memory";
+    // See `Emitter::fragment`.
+    if (in_registers && nest.instruction->is_asynchronous && !right->is_ring())
+      return "beside an operand in registers, the other one needs a ring";
   }
   return nullptr;
 }

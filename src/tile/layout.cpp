@@ -126,9 +126,9 @@ const char* share_registers(const Nest& nest, const Schedule& schedule, const Ta
   }
   for (const auto& [hash, fold] : nest.folds) {
     for (const Nest::Member& member : fold.members) {
-      if (!member.product) continue;
+      if (!member.multiplies()) continue;
       const double sums = schedule.points(member.span.tile);
-      if (sums != schedule.points(only(nest.rows) | only(member.product->columns)))
+      if (sums != schedule.points(only(nest.rows) | only(member.products[0].columns)))
         return "a product has a third axis in its tile";
       // ptxas judges an instruction by the registers that a job starts with.
       if (sums * static_cast<double>(size_of(nest.instruction->sum)) / 4 + 32 >
@@ -244,18 +244,14 @@ Schedule least_schedule(const Nest& nest, const Target& target) {
   const auto has_ring = [&](const Nest::Operand& operand) {
     return operand.window && nest.instruction->swizzles && target.rings.shared_bytes > 0;
   };
-  for (const auto& [hash, fold] : nest.folds) {
-    for (const Nest::Member& member : fold.members) {
-      if (!member.product) continue;
-      const auto [columns, left, right] = *member.product;
-      const bool right_has_ring = has_ring(nest.operands[right]);
-      const bool in_registers =
-          nest.instruction->takes_registers && (right_has_ring || !nest.operands[left].copied);
-      schedule.operands[right].way = right_has_ring ? Ring : Shared;
-      schedule.operands[left].way = has_ring(nest.operands[left]) ? Ring
-                                    : in_registers                ? Direct
-                                                                  : Shared;
-    }
+  for (const auto& [columns, left, right] : nest.products) {
+    const bool right_has_ring = has_ring(nest.operands[right]);
+    const bool in_registers =
+        nest.instruction->takes_registers && (right_has_ring || !nest.operands[left].copied);
+    schedule.operands[right].way = right_has_ring ? Ring : Shared;
+    schedule.operands[left].way = has_ring(nest.operands[left]) ? Ring
+                                  : in_registers                ? Direct
+                                                                : Shared;
   }
   return schedule;
 }

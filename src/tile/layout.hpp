@@ -106,12 +106,6 @@ struct Layout {
   const Buffer* buffer_for(int operand) const {
     return operand < 0 || buffer_numbers[operand] < 0 ? nullptr : &buffers[buffer_numbers[operand]];
   }
-  /// The ring from which the threads compute this operand into their registers, or null.
-  const Buffer* source_of(const Nest& nest, int operand) const {
-    const bool is_direct = operand >= 0 && buffer_numbers[operand] < 0;
-    const Buffer* source = is_direct ? buffer_for(nest.operands[operand].source) : nullptr;
-    return source && source->is_ring() ? source : nullptr;
-  }
   /// How often a thread's code holds an operation.
   double operations(const Schedule& schedule, const Nest::Work& work) const;
 };

@@ -244,7 +244,7 @@ class Lowering {
       while (end < terms.size() && !terms[end]->stateful) end++;
       TileOp plain{Fold, &fold}, agree{Merge, &fold}, products{Contract, &fold};
       for (size_t k = first; k < end; k++) {
-        TileOp& op = fold.members[k].product ? products : plain;
+        TileOp& op = fold.members[k].multiplies() ? products : plain;
         op.members.push_back(k);
         if (&op == &products) continue;
         op.reads |= provide(fold.members[k].needs, block);
@@ -274,12 +274,13 @@ class Lowering {
     bool waits = false;
     std::vector<int> sides;
     for (const size_t k : op.members) {
-      const auto [columns, left, right] = fold.members[k].product.value_or(Nest::Product());
       op.reads |= provide(fold.members[k].needs, block);
-      sides.insert(sides.end(), {left, right});
-      // A running product owns its sums, and the registers of its left operand.
-      waits |= fold.loop.members[k]->operands.size() > 1 ||
-               (!layout_.buffer_for(left) && has(layout_.looping_folds, fold.axis));
+      for (const auto [columns, left, right] : fold.members[k].products) {
+        sides.insert(sides.end(), {left, right});
+        // A running product owns its sums, and the registers of its left operand.
+        waits |= fold.loop.members[k]->operands.size() > 1 ||
+                 (!layout_.buffer_for(left) && has(layout_.looping_folds, fold.axis));
+      }
     }
     if (waits) settle(block);
     for (const int operand : sides) op.reads |= stage(layout_.buffer_numbers[operand]);
@@ -294,14 +295,17 @@ class Lowering {
     Areas kept = 0;
     bool runs_on = true, is_staged = false, uses_threads = false;
     for (const Nest::Member& member : fold.members) {
-      uses_threads |= !member.product || !layout_.buffer_for(member.product->left);
-      for (const int operand : member.product
-                                   ? std::vector{member.product->left, member.product->right}
-                                   : member.needs.operands) {
+      std::vector<int> operands = member.multiplies() ? std::vector<int>() : member.needs.operands;
+      uses_threads |= !member.multiplies();
+      for (const auto [columns, left, right] : member.products) {
+        uses_threads |= !layout_.buffer_for(left);
+        operands.insert(operands.end(), {left, right});
+      }
+      for (const int operand : operands) {
         const Layout::Buffer* buffer = layout_.buffer_for(operand);
         if (!buffer || buffer->loop != fold.axis) continue;
         is_staged = true;
-        if (!member.product) continue;
+        if (!member.multiplies()) continue;
         kept |= area_of_buffer(layout_.buffer_numbers[operand]) & body.held;
         runs_on &= buffer->is_ring() && buffer->slots > 1;
       }
@@ -339,7 +343,7 @@ class Lowering {
     for (size_t k = 0; k < fold.members.size(); k++) {
       const Nest::Member& member = fold.members[k];
       if (member.deferred) continue;
-      if (!member.product && !member.reads.empty() && member.reads.back() >= merged) {
+      if (!member.multiplies() && !member.reads.empty() && member.reads.back() >= merged) {
         flush();
         merged = k;
       }

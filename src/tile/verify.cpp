@@ -57,7 +57,7 @@ class Verifier {
               "a slot is freed while a product reads it");
     if (op.kind == Copy && !program_.fills_other_slot(op))
       require((own & running_ & ~rings_) == 0, "a slot is filled while a product reads it");
-    if (op.kind == Merge && op.fold->members[op.members.back()].product)
+    if (op.kind == Merge && op.fold->members[op.members.back()].multiplies())
       require(running_ == 0, "a product's sums are read while it runs");
 
     filled_ |= op.writes;

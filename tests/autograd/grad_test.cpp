@@ -206,6 +206,11 @@ TEST(Grad, OfAScatteredProductHasTheRightSecondDerivativesAtZeros) {
               ElementsAre(3, 3, 0));
   EXPECT_THAT(slopes([&](const Tensor& x) { return grad(product(x), x); }, {2, 0, 5}),
               ElementsAre(5, 7, 2));
+  EXPECT_THAT(slopes([&](const Tensor& x) { return grad(product(x), x); }, {0, 0, 0, 5}),
+              ElementsAre(0, 0, 0, 0));
+  const auto second = [&](const Tensor& x) { return grad(sum(grad(product(x), x)), x); };
+  EXPECT_THAT(slopes(second, {2, 0, 5}), ElementsAre(2, 2, 2));
+  EXPECT_FALSE(std::isfinite(slopes(second, {0, 0, 0, 5})[0]));
 }
 #undef SLOPES
 

@@ -56,8 +56,8 @@ TEST_P(MatrixRun, AgreesWithTheInterpreter) {
   for (const Device& device : devices) {
     const Target target = with_few_units(device.backend()->target());
     if (target.instructions.empty()) GTEST_SKIP() << device.name() << " has no matrix instructions";
-    if (rule == "split-f32" && !target.instruction_for(DType::F32))
-      GTEST_SKIP() << device.name() << " has no TF32 instructions";
+    if (rule == "split-f32" && !target.instruction_for(DType::BF16))
+      GTEST_SKIP() << device.name() << " has no bf16 instructions";
     const RandomGraph random =
         matrix_graph(name, target.instruction_for(type) ? type : DType::F16, device);
     RandomSchedules schedules(random.graph, target, seed, rule,

@@ -64,8 +64,7 @@ const std::map<std::string, Tensor (*)(Hard&)> hard_programs = {
     {"mean_of_a_product_that_cancels",
      [](Hard& h) {
        const Tensor differences = eye(h.graph, 64, 32) - roll(eye(h.graph, 64, 32), {1}, {0});
-       // These have 22 bits, which is what split-f32 keeps of an operand.
-       const Tensor x = floor(h.input({300, 64}, 1e5, 100) * 32) / 32;
+       const Tensor x = h.input({300, 64}, 1e5, 100);
        return mean(matmul(x, differences), 0);
      }},
     {"norm_beside_an_outlier",
@@ -208,7 +207,7 @@ TEST(Permissions, AConvolutionsOwnOverrulesTheOptions) {
 /// Rows with an infinity and with the greatest f32, one of subnormal numbers, and ordinary ones.
 TEST_P(Rounding, SplitOperandsKeepTheRangeAndAccuracyOfF32) {
   const Target& target = GetParam().backend()->target();
-  if (!target.instruction_for(DType::F32)) GTEST_SKIP() << "it has no TF32 instructions";
+  if (!target.instruction_for(DType::BF16)) GTEST_SKIP() << "it has no bf16 instructions";
   constexpr int64_t depth = 256, columns = 8;
   const Tensor x = hard_.input({4, depth}, 0, 0);
   std::vector<double> rows(4 * depth, 1.2345678);
@@ -223,9 +222,29 @@ TEST_P(Rounding, SplitOperandsKeepTheRangeAndAccuracyOfF32) {
       schedules.runner(GetParam(), false)(hard_.inputs).at("y").to_doubles();
   const double sum = depth * 1.2345678 * 0.7654321;
   EXPECT_EQ(y[0], INFINITY);
-  EXPECT_NEAR(y[columns] / (FLT_MAX * 0.7654321), 1, 1e-3);
+  EXPECT_NEAR(y[columns] / (FLT_MAX * 0.7654321), 1, 0x1p-6);
   EXPECT_NEAR(y[2 * columns] / (sum * 1e-39), 1, 3e-5);
   EXPECT_NEAR(y.back() / sum, 1, 3e-6);
+}
+
+TEST_P(Rounding, SplitOperandsAreExactBesideAFactorOfOne) {
+  const Target& target = GetParam().backend()->target();
+  if (!target.instruction_for(DType::BF16)) GTEST_SKIP() << "it has no bf16 instructions";
+  constexpr int64_t size = 160;
+  const Tensor x = hard_.input({size, size}, 0, 0), ones = hard_.input({size, size}, 0, 0);
+  std::vector<double> values(size * size), identity(size * size);
+  for (int i = 0; i < size * size; i++) {
+    values[i] = static_cast<float>(std::ldexp(std::sin(i), i % 267 - 140));
+    identity[i] = i % (size + 1) == 0;
+  }
+  hard_.inputs["x0"] = Buffer::from_doubles(DType::F32, {size, size}, values);
+  hard_.inputs["x1"] = Buffer::from_doubles(DType::F32, {size, size}, identity);
+  hard_.graph.output("left", matmul(x, ones));
+  hard_.graph.output("right", matmul(ones, x));
+  RandomSchedules schedules(hard_.graph, target, 0, "split-f32");
+  ASSERT_TRUE(schedules.uses("split-f32"));
+  for (const auto& [name, y] : schedules.runner(GetParam(), false)(hard_.inputs))
+    EXPECT_EQ(y.to_doubles(), values) << name;
 }
 
 TEST_P(Rounding, AnInfinityInATransposedConvolutionMeetsNoZeros) {
