@@ -9,15 +9,12 @@
 
 namespace snell {
 
-/// The longest stage of one candidate. In a file it is a line: the kernel, the two times, and then
-/// every number of the Usage.
+/// One candidate. In a file it is a line, with tabs: the graph, the kernel, the candidate, the two
+/// times, and then every number of each stage's Usage.
 struct Timing {
-  std::string kernel;
   double seconds = 0;
-  double rest = 0;  ///< The estimate of the candidate's other stages, and of its launches.
-  Usage usage;
-
-  double whole() const { return seconds + rest; }
+  double launching = 0;  ///< The estimate of its launches.
+  std::vector<Usage> stages;
 };
 using UsageNumbers = std::array<double, sizeof(Usage) / sizeof(double)>;
 

@@ -19,14 +19,19 @@ std::map<std::string, Group> read_timings(const std::filesystem::path& file) {
   std::ifstream lines(file);
   for (std::string line; std::getline(lines, line);) {
     std::istringstream words(line);
+    std::array<std::string, 3> names;
+    for (std::string& name : names) std::getline(words, name, '\t');
     Timing timing;
+    words >> timing.seconds >> timing.launching;
     UsageNumbers numbers{};
-    words >> timing.kernel >> timing.seconds >> timing.rest;
-    for (double& number : numbers) words >> number;
-    if (!words || !words.eof())
-      fail("{} has a line that is not a timing with {} counts", file.string(), numbers.size());
-    timing.usage = std::bit_cast<Usage>(numbers);
-    groups[timing.kernel].push_back(timing);
+    while (words && !words.eof()) {
+      for (double& number : numbers) words >> number;
+      timing.stages.push_back(std::bit_cast<Usage>(numbers));
+    }
+    if (!words || timing.stages.empty())
+      fail("{} has a line that is not a timing with {} counts a stage", file.string(),
+           numbers.size());
+    groups[names[1]].push_back(timing);
   }
   if (groups.empty()) fail("{} has no timings", file.string());
   return groups;
@@ -37,7 +42,10 @@ struct Model {
   WeightNumbers weights;
 
   double estimated(const Timing& timing) const {
-    return estimate(timing.usage, std::bit_cast<Weights>(weights), target) + timing.rest;
+    double seconds = timing.launching;
+    for (const Usage& stage : timing.stages)
+      seconds += estimate(stage, std::bit_cast<Weights>(weights), target);
+    return seconds;
   }
 
   /// Within a kernel, errors count against each other: they decide which candidate is chosen. An
@@ -48,7 +56,7 @@ struct Model {
       std::vector<double> errors;
       double mean = 0;
       for (const Timing& timing : group)
-        mean += errors.emplace_back(std::log(estimated(timing) / timing.whole())) /
+        mean += errors.emplace_back(std::log(estimated(timing) / timing.seconds)) /
                 static_cast<double>(group.size());
       for (const double error : errors)
         total += std::log1p(std::pow(5 * (error - mean), 2)) / static_cast<double>(group.size());
@@ -63,7 +71,7 @@ struct Model {
     for (const Group& group : groups) {
       const Timing chosen =
           std::ranges::min(group, {}, [&](const Timing& x) { return estimated(x); });
-      sum += std::log(chosen.whole() / std::ranges::min(group, {}, &Timing::whole).whole());
+      sum += std::log(chosen.seconds / std::ranges::min(group, {}, &Timing::seconds).seconds);
     }
     return std::exp(sum / static_cast<double>(groups.size()));
   }

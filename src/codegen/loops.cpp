@@ -53,10 +53,12 @@ void Emitter::emit(const TileOp& op, Scope* scope) {
   switch (op.kind) {
     case Tiles:
       return emit_tiles(op, scope);
-    case Persistent:
-      return emit_loop(op, scope, ceil_div(numel(counts_) - job_, target_.units),
-                       ceil_div(numel(counts_), target_.units),
-                       [&](const Expr& trip) { locate_tile(job_ + trip * target_.units); });
+    case Persistent: {
+      const int jobs = target_.units * program_.schedule.jobs_on_unit();
+      return emit_loop(op, scope, ceil_div(numel(counts_) - job_, jobs),
+                       ceil_div(numel(counts_), jobs),
+                       [&](const Expr& trip) { locate_tile(job_ + trip * jobs); });
+    }
     case Rounds:
       return emit_rounds(op, scope);
     case Round:

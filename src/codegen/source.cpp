@@ -46,7 +46,8 @@ double typical_jobs(const TileProgram& program) {
 
 /// Streams divide the units by the bytes that they read. Any other part has them all.
 std::vector<int> share_units(const std::vector<Part>& parts, const Target& target) {
-  if (!parts[0].program.layout.streams()) return std::vector(parts.size(), target.units);
+  if (!parts[0].program.layout.streams())
+    return std::vector(parts.size(), target.units * parts[0].program.schedule.jobs_on_unit());
   const auto bytes = [&](size_t i) {
     const Layout& layout = parts[i].program.layout;
     return static_cast<double>(layout.tiles * layout.buffers[0].slot_bytes);
@@ -263,8 +264,9 @@ Source generate(const std::vector<Part>& parts, int addresses, const Target& tar
                            ? 1
                            : jobs_to_fit(parts, source.threads, target);
   source.text +=
-      producers > 0
-          ? fmt::format("ENTRY_WITH_{}({})\n", first.streams() ? "STREAM" : "RINGS", source.threads)
+      first.streams()     ? fmt::format("ENTRY_WITH_STREAM({})\n", source.threads)
+      : first.has_rings() ? fmt::format("ENTRY_WITH_RINGS({}, {})\n",
+                                        parts[0].program.schedule.jobs_on_unit(), source.threads)
       : together > 0
           ? fmt::format("ENTRY_FOR({}, {}, {})\n", together, source.threads, shared_bytes)
           : fmt::format("ENTRY({}, {})\n", source.threads, shared_bytes);

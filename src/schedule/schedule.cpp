@@ -21,6 +21,7 @@ std::string to_string(const Nest& nest, const Schedule& schedule) {
     if (way != Staging::Way::Packed) words.back() += std::to_string(slots);
   }
   if (schedule.persistent) words.emplace_back("p");
+  if (schedule.doubled) words.emplace_back("d");
   if (schedule.hosted) words.emplace_back("h");
   return words.empty() ? "-" : join(words, " ");
 }
@@ -51,6 +52,7 @@ std::optional<Schedule> parse_schedule(const Nest& nest, std::string_view text) 
     }
   }
   schedule.persistent = take("p");
+  schedule.doubled = take("d");
   schedule.hosted = take("h");
   return to_string(nest, schedule) == text ? std::optional(schedule) : std::nullopt;
 }

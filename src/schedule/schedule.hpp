@@ -69,12 +69,15 @@ struct Staging {
 struct Schedule : Tiling {
   std::vector<Staging> operands;
   bool persistent = false;  ///< One job on each unit takes tile after tile.
+  /// Two jobs with rings share a unit, so that one's epilogue overlaps the other's products.
+  bool doubled = false;
   /// The form's stages are one launch, which is a stream. Each job of the last stage first runs
   /// the earlier ones for itself, and the temporaries lie in its shared memory.
   bool hosted = false;
 
   explicit Schedule(const Nest& nest)
       : Tiling{std::vector<Digits>(nest.axes.size())}, operands(nest.operands.size()) {}
+  int jobs_on_unit() const { return doubled ? 2 : 1; }
   bool operator==(const Schedule&) const = default;
 };
 

@@ -143,7 +143,8 @@ struct Clock {
              weight.requests_when_fed * usage.requests;
     if (!has_producers) alone = std::max(alone - latency, alone / 4);
     // Producers load ahead, so all but the slowest part are mostly hidden.
-    std::array parts = {memory, issuing, reading, fetching, turns * alone, turns * refilling()};
+    const double rounds = std::ceil(turns / usage.jobs_on_unit);
+    std::array parts = {memory, issuing, reading, fetching, rounds * alone, rounds * refilling()};
     std::ranges::sort(parts, std::greater());
     // The matrix instructions stand idle during an epilogue. A persistent job's next tile is on its
     // way meanwhile, if its rings have room for that.
@@ -152,8 +153,12 @@ struct Clock {
         weight.epilogue * (usage.epilogue + slow) * std::max(warps / 4, 2.0) +
         weight.passing_result * usage.passes_result * latency +
         (usage.runs_ahead > 0 ? weight.between_tiles : weight.between_jobs) * latency;
-    return parts[0] + weight.unhidden * smooth_max(parts[1], parts[2], parts[3]) +
-           (has_rings ? turns * between : 0) + wasted;
+    const double busy = parts[0] + weight.unhidden * smooth_max(parts[1], parts[2], parts[3]) +
+                        weight.draining * rounds * usage.product_waits;
+    const double idle = has_rings ? turns * between : 0;
+    if (rounds == turns) return busy + idle + wasted;
+    // Another job on the unit fills most of those gaps.
+    return std::max(busy, (busy + idle) * rounds / turns) + weight.doubled_gaps * idle + wasted;
   }
 };
 

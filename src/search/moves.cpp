@@ -123,8 +123,11 @@ void add_ring_moves(const Nest& nest, const Schedule& schedule, std::vector<Move
     moves.push_back({[=](Schedule& next, bool) { next.persistent = persistent; }, persistent});
 }
 
-/// The moves that send an operand another way.
+/// The moves that send an operand another way, or change the room that its buffers have.
 void add_staging_moves(const Nest& nest, const Schedule& schedule, std::vector<Move>& moves) {
+  const bool doubled = !schedule.doubled;
+  if (nest.instruction)
+    moves.push_back({[=](Schedule& next, bool) { next.doubled = doubled; }, doubled});
   for (int i = 0; i < std::ssize(nest.operands); i++) {
     for (const Staging staging :
          {Staging(), {Way::Shared}, {Way::Shared, 2}, {Way::Packed}, {Way::Ring, 3}}) {
@@ -190,6 +193,12 @@ std::optional<Schedule> best_schedule(const Nest& nest, const Target& target, bo
     best = std::move(schedule);
   }
   return best;
+}
+
+Schedule descend(const Nest& nest, const Target& target, Schedule schedule) {
+  std::vector<Schedule> visited;
+  descend(nest, target, schedule, true, visited);
+  return schedule;
 }
 
 Schedule wander(const Nest& nest, const Target& target, Schedule schedule, int moves,

@@ -30,6 +30,8 @@ std::vector<Schedule> starting_schedules(const Nest& nest, const Target& target,
 /// pairs of moves. There is always a plain one.
 std::optional<Schedule> best_schedule(const Nest& nest, const Target& target, bool thorough,
                                       Launching launching = Launching::Plain);
+/// Makes the moves that lower the estimate, until none does.
+Schedule descend(const Nest& nest, const Target& target, Schedule schedule);
 /// A legal schedule that is a few random moves away.
 Schedule wander(const Nest& nest, const Target& target, Schedule schedule, int moves,
                 Random& random);

@@ -156,6 +156,7 @@ std::optional<Schedule> start_with_buffers(const Nest& nest, const Target& targe
 /// A warp's tile, in elements, and how many warps there are along each side.
 struct ProductShape {
   int rows, row_warps, columns, column_warps, depth;
+  bool doubled = false;
 };
 
 /// Tiles of about that shape, as far as they fit, with two slots in each ring.
@@ -174,6 +175,7 @@ Schedule start_with_products(const Nest& nest, const Target& target, ProductShap
     set(axis, &Digits::registers, (whole <= 128 && axis != nest.rows ? whole : usual) / run);
   }
   schedule.persistent = lay_out(nest, schedule, target).has_rings();
+  attempt(nest, target, schedule, [&](Schedule& next) { next.doubled = shape.doubled; });
   // Without a ring, a left operand that never changes is better kept in registers.
   for (size_t i = 0; i < nest.operands.size(); i++) {
     const bool stays = (nest.operands[i].axes & looping_folds(nest, schedule)) == 0;
@@ -214,14 +216,19 @@ Schedule start_with_products(const Nest& nest, const Target& target, ProductShap
 }
 
 void add_product_starts(const Nest& nest, const Target& target, std::vector<Schedule>& starts,
-                        size_t count) {
+                        bool thorough) {
   const int deep = Rings::panel_bytes / static_cast<int>(size_of(nest.instruction->operand));
-  const std::array<ProductShape, 4> together = {
-      {{16, 8, 128, 1, 64}, {16, 4, 128, 1, 64}, {16, 8, 256, 1, 128}, {16, 12, 128, 1, 64}}};
+  const std::array<ProductShape, 5> together = {{{16, 8, 128, 1, 64},
+                                                 {16, 4, 128, 1, 64},
+                                                 {16, 8, 256, 1, 128},
+                                                 {16, 12, 128, 1, 64},
+                                                 {16, 8, 128, 1, deep, true}}};
   const std::array<ProductShape, 4> apart = {
       {{64, 2, 64, 2, deep}, {64, 2, 32, 2, deep}, {16, 4, 64, 1, deep}, {32, 4, 64, 2, deep}}};
-  for (const ProductShape& shape :
-       std::span(nest.instruction->warps > 1 ? together : apart).first(count))
+  using Shapes = std::span<const ProductShape>;
+  for (const ProductShape& shape : nest.instruction->warps == 1
+                                       ? Shapes(apart)
+                                       : Shapes(together).first(thorough ? together.size() : 2))
     starts.push_back(start_with_products(nest, target, shape));
 }
 
@@ -269,8 +276,7 @@ std::vector<Schedule> starting_schedules(const Nest& nest, const Target& target,
     if (!hosted || nest.first_temporary < nest.params.size())
       add_stream_starts(nest, target, hosted, thorough ? 6 : 2, starts);
   } else if (nest.instruction) {
-    if (!hosted)
-      add_product_starts(nest, target, starts, thorough || nest.instruction->warps == 1 ? 4 : 2);
+    if (!hosted) add_product_starts(nest, target, starts, thorough);
   } else {
     for (size_t first = 0; first < std::min<size_t>(nest.axes.size(), thorough ? 4 : 2); first++)
       starts.push_back(start_along(nest, target, first, hosted));

@@ -137,6 +137,7 @@ class Counter {
  private:
   void describe_layout() {
     const auto flag = [](bool holds) { return holds ? 1.0 : 0.0; };
+    usage.jobs_on_unit = schedule_.jobs_on_unit();
     usage.warps = layout_.warps;
     usage.register_limit = std::min(layout_.registers, target_.registers);
     usage.statements = layout_.statements;
@@ -402,8 +403,11 @@ class Counter {
       usage.stalls += 2 * times * bytes / 32 * barrier_latency / target_.memory_latency;
     }
     // Unless it can run on into the next step, a product is waited for.
-    if (in_registers || trips_[fold.axis] == 1)
-      usage.stalls += 2 * times * barrier_latency / target_.memory_latency;
+    if (in_registers || trips_[fold.axis] == 1) {
+      const double waits = times / static_cast<double>(fold.members[k].products.size());
+      usage.stalls += 2 * waits * barrier_latency / target_.memory_latency;
+      usage.product_waits += waits;
+    }
   }
 
   void add_access(const Nest::Access& access) {

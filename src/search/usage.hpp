@@ -20,6 +20,7 @@ struct Usage {
   double registers = 0;
   double product_cycles = 0;  ///< Of the unit's matrix instructions.
   double product_bytes = 0;   ///< That those read from shared memory.
+  double product_waits = 0;   ///< How often the matrix instructions are waited for.
   double storing = 0;         ///< Requests after the last product.
 
   // For one job.
@@ -35,7 +36,7 @@ struct Usage {
   double again_bytes = 0;   ///< That another access has read already.
 
   // From the layout.
-  double warps = 0, register_limit = 0, statements = 0;
+  double jobs_on_unit = 1, warps = 0, register_limit = 0, statements = 0;
   double stream_slot_bytes = 0, stream_slots = 0, stream_tiles = 0;
   double has_rings = 0, threads_copy = 0, is_hosted = 0, has_products = 0, has_dots = 0;
   double widens_bytes = 0;

@@ -16,13 +16,14 @@ namespace snell {
 struct Syntax;
 
 /// Rings in shared memory that producer warps fill with tiles of matrices, for a job that has a
-/// unit to itself. A tile lies in panels, whose rows are 128 bytes wide. A panel is swizzled: the
-/// number of each 16 bytes in a row is XORed with the low three bits of the row's.
+/// unit to itself, or half of one. A tile lies in panels, whose rows are 128 bytes wide. A panel is
+/// swizzled: the number of each 16 bytes in a row is XORed with the low three bits of the row's.
 struct Rings {
   static constexpr int producer_warps = 4, panel_bytes = 128;
   static constexpr int longest_side = 256;  ///< Of a tile.
 
   int shared_bytes = 0;           ///< For a job; 0 if there are no rings.
+  int half_shared_bytes = 0;      ///< For each of two.
   bool trades_registers = false;  ///< Whether the producers give their registers to the others.
 };
 

@@ -106,20 +106,27 @@ const char* fit_into_stream(const Nest& nest, const Schedule& schedule, const Ta
 /// A job starts with its registers shared out evenly, in eights. Producers may give theirs away.
 const char* share_registers(const Nest& nest, const Schedule& schedule, const Target& target,
                             Layout& layout) {
+  // One warp is enough for a copy engine. The other three are there to give their registers away,
+  // which does not help a doubled job to start with enough.
+  if (schedule.doubled && layout.has_rings() && !layout.gathers()) layout.producer_warps = 1;
   const int warps = layout.warps + layout.producer_warps;
   if (nest.condition && layout.producer_warps > 0)
     return "a job that may leave at once has no rings";
   if (warps > target.max_warps) return "it needs more warps than a job may have";
-  const int even =
-      target.lanes_are_threads ? target.unit_registers / (warps * target.lanes) : target.registers;
+  if (schedule.doubled && !(layout.has_rings() && nest.instruction))
+    return "only products with rings are doubled";
+  // A unit's registers are in four parts, each for whole warps.
+  const int threads = (schedule.doubled ? (2 * warps + 3) / 4 * 4 : warps) * target.lanes;
+  const int even = target.lanes_are_threads ? target.unit_registers / threads : target.registers;
   layout.registers = layout.streams() || schedule.hosted ? Streams::registers : even;
   if (layout.has_rings()) {
     const int groups = layout.warps / Rings::producer_warps, each = even / 8 * 8;
     if (layout.warps % Rings::producer_warps != 0) return "beside rings, warps come in fours";
-    const bool trades = target.rings.trades_registers && groups > 1;
+    const bool trades =
+        target.rings.trades_registers && each <= target.registers && layout.producer_warps > 1;
     layout.producer_registers = !trades ? each
                                         : std::min(layout.gathers() ? 80
-                                                   : groups == 2    ? 40
+                                                   : each >= 168    ? 40
                                                                     : 32,
                                                    each);
     layout.registers = (each * (groups + 1) - layout.producer_registers) / groups / 8 * 8;
@@ -186,6 +193,7 @@ const char* place_in_shared_memory(const Nest& nest, const Schedule& schedule, c
   }
   const int64_t most = layout.streams()     ? target.streams.shared_bytes
                        : schedule.hosted    ? hosted_end
+                       : schedule.doubled   ? target.rings.half_shared_bytes
                        : layout.has_rings() ? target.rings.shared_bytes
                                             : target.shared_bytes;
   return reserve(0) > most ? "it needs too much shared memory" : nullptr;

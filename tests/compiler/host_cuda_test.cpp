@@ -105,7 +105,7 @@ struct Pipeline {
         "  {3}\n"
         "  *own += d[0];\n"
         "}}\n"
-        "ENTRY_WITH_RINGS(160)\n",
+        "ENTRY_WITH_RINGS(1, 160)\n",
         steps, fill, step, end);
     const auto address = [](const Buffer& x) { return reinterpret_cast<uintptr_t>(x.data()); };
     const Grid grid{.jobs = 8, .threads = 160, .shared_bytes = 16384 + 32, .maps = {map}};

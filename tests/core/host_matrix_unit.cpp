@@ -116,8 +116,8 @@ FUNCTION void mma_words(f64* d, f64 a0, f64 a1, f64 a2, f64 a3, f64 b0, f64 b1) 
 }
 FUNCTION void let_next_launch_start() {}
 
-#define ENTRY_WITH_STREAM ENTRY_WITH_RINGS
-#define ENTRY_WITH_RINGS(threads) ENTRY_WITH(hardware->dynamic_shared_memory(threads))
+#define ENTRY_WITH_STREAM(threads) ENTRY_WITH_RINGS(2, threads)
+#define ENTRY_WITH_RINGS(jobs, threads) ENTRY_WITH(hardware->dynamic_shared_memory(threads))
 )";
 
 std::string define_host_wgmma(const snell::Instruction& row, const std::string& function,

@@ -93,6 +93,8 @@ std::vector<Instruction> matrix_instructions(bool hopper) {
 
 Target describe_cuda(const CudaHardware& hardware) {
   const bool hopper = hardware.has_copy_engine();
+  // A lone job's limit has left its reserve out once.
+  const int half_shared_bytes = (hardware.shared_bytes - reserved_shared_bytes) / 2;
   return {
       .kind = fmt::format("{}, {} multiprocessors", hardware.name, hardware.multiprocessors),
       .prelude = fmt::format("#define FUNCTION __device__ __forceinline__\n{}{}{}{}{}{}{}{}",
@@ -111,10 +113,10 @@ Target describe_cuda(const CudaHardware& hardware) {
       .atomic_bytes = 8,
       .instructions = matrix_instructions(hopper),
       .dots = {.exist = true, .takes_signed = true, .takes_shorts = true, .looks_up_halves = true},
-      .rings = {.shared_bytes = hardware.shared_bytes, .trades_registers = hopper},
-      // A lone job's limit has left its reserve out once.
-      .streams = {.shared_bytes = hopper ? (hardware.shared_bytes - reserved_shared_bytes) / 2 : 0,
-                  .flight_bytes = 52 << 10},
+      .rings = {.shared_bytes = hardware.shared_bytes,
+                .half_shared_bytes = half_shared_bytes,
+                .trades_registers = hopper},
+      .streams = {.shared_bytes = hopper ? half_shared_bytes : 0, .flight_bytes = 52 << 10},
       .cycle_seconds = 1 / hardware.clock_hertz,
       .issue_rate = 3.5,
       .cache_rate = 40,

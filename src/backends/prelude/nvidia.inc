@@ -111,8 +111,8 @@ FUNCTION f32 quick_tanh(f32 x) { f32 r; asm("tanh.approx.f32 %0, %1;" : "=f"(r) 
     run_job(blockIdx.x, threadIdx.x, shared, arguments);                                          \
   }
 
-#define ENTRY_WITH_RINGS(threads)                                                                 \
-  extern "C" __global__ __launch_bounds__(threads, 1) void snell_kernel(                          \
+#define ENTRY_WITH_RINGS(jobs, threads)                                                           \
+  extern "C" __global__ __launch_bounds__(threads, jobs) void snell_kernel(                       \
       const __grid_constant__ Arguments arguments) {                                              \
     extern __shared__ __align__(1024) char shared[];                                              \
     let_next_launch_start();                                                                      \
