@@ -195,4 +195,23 @@ double estimate(const Nest& nest, const Schedule& schedule, const Target& target
   return estimate(count_usage(program, target), weights_for(target), target);
 }
 
+double least_seconds(const Nest& nest, const Target& target) {
+  if (nest.condition) return 0;
+  const auto points = [&](Axes axes) {
+    double count = 1;
+    for_each_axis(axes, [&](int axis) { count *= static_cast<double>(nest.axes[axis].length); });
+    return count;
+  };
+  double instructions = 0, products = 0, bytes = 0;
+  for (const auto& [work, cost] : nest.work)
+    instructions += work.operand < 0 ? cost * points(work.span.tile) / target.lanes : 0;
+  for (const auto& [columns, left, right] : nest.products)
+    products +=
+        points(nest.operands[left].axes | nest.operands[right].axes) / nest.instruction->rate;
+  if (const double touched = touched_bytes(nest); touched > target.cache_bytes) bytes = touched;
+  const double cycles =
+      std::max(instructions / target.issue_rate / (nest.has_dots ? 2 : 1), products);
+  return 0.75 * std::max(cycles / target.units * target.cycle_seconds, bytes / target.bandwidth);
+}
+
 }  // namespace snell

@@ -17,5 +17,7 @@ const Weights& weights_for(const Target& target);
 double estimate(const Usage& usage, const Weights& weights, const Target& target);
 /// The same for a nest, with the target's weights. Infinite if the schedule is not legal.
 double estimate(const Nest& nest, const Schedule& schedule, const Target& target);
+/// Seconds that no schedule of the nest is expected to beat. It is much quicker than a descent.
+double least_seconds(const Nest& nest, const Target& target);
 
 }  // namespace snell

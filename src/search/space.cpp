@@ -108,11 +108,22 @@ Hash Space::key(const Step& step) {
   return key;
 }
 
+std::multimap<double, size_t> Space::forms_by_promise(const Kernel& kernel) {
+  std::multimap<double, size_t> forms;
+  for (const Variant& variant : variants(kernel)) {
+    double least = target_.launch_seconds;
+    for (const Nest& nest : variant.nests) least += least_seconds(nest, target_);
+    if (!variant.offer) forms.emplace(least, forms.size());
+  }
+  return forms;
+}
+
 double Space::cost(const Kernel& kernel) {
   const auto [entry, is_new] = costs_.try_emplace(kernel.hash, INFINITY);
   if (!is_new) return entry->second;
   try {
-    for (size_t form = 0; form < variants(kernel).size() && !variants(kernel)[form].offer; form++) {
+    for (const auto& [least, form] : forms_by_promise(kernel)) {
+      if (least > entry->second) break;
       for (const Choice& choice : best_of(kernel, form, false))
         entry->second = std::min(entry->second, seconds(kernel, choice));
     }
@@ -201,15 +212,18 @@ Choice Space::first(const std::shared_ptr<const Kernel>& kernel) {
   const auto worthwhile = [&](size_t form) {
     return best_of(*kernel, form, std::ranges::any_of(best_of(*kernel, form, false), is_close));
   };
-  Choice best = worthwhile(0)[0];
-  for (size_t form = 0; form < variants(*kernel).size() && !variants(*kernel)[form].offer; form++) {
+  Choice best;
+  std::pair<double, size_t> least(INFINITY, SIZE_MAX);  // The earlier form wins a tie.
+  for (const auto& [bound, form] : forms_by_promise(*kernel)) {
+    if (bound > least.first) break;
     for (Choice& other : worthwhile(form)) {
       if (debug_level() >= 3) {
         fmt::print(stderr, "{} could be {} by {}: {:.2f} us\n", hex(kernel->hash),
                    print(alone, {other}), join(variants(*kernel)[form].form.rules, ", "),
                    1e6 * seconds(*kernel, other));
       }
-      if (seconds(*kernel, other) < seconds(*kernel, best)) best = std::move(other);
+      if (const std::pair rank(seconds(*kernel, other), form); rank < least)
+        std::tie(least, best) = std::pair(rank, std::move(other));
     }
   }
   firsts_[kernel->hash] = print(alone, {best});

@@ -74,6 +74,8 @@ class Space {
   };
 
   std::vector<Variant>& variants(const Kernel& kernel);
+  /// The generated forms, with seconds that each cannot beat, the least first.
+  std::multimap<double, size_t> forms_by_promise(const Kernel& kernel);
   /// The cost model's choice for a form, and then its choice as a stream, if it can be one.
   std::vector<Choice> best_of(const Kernel& kernel, size_t form, bool thorough = true);
   Choice first(const std::shared_ptr<const Kernel>& kernel);

@@ -64,11 +64,15 @@ double cost_of_sectors(const Nest::Access& store, const Tiling& digits, int widt
     for_each_axis(store.span.tile, [&](int axis) {
       const std::vector<int64_t>& offsets = store.offsets[axis];
       const Digits& own = digits[axis];
-      const int stride = lane_stride(axis);
-      for (int lane = 0; lane < lanes; lane++) {
-        const int64_t place = (sample * own.lanes + lane / stride % own.lanes) * own.vector +
-                              (width > 1 && has(store.contiguous, axis) ? 0 : sample % own.vector);
-        starts[lane] += offsets[place % std::ssize(offsets)] - offsets[0];
+      const int stride = own.lanes > 1 ? lane_stride(axis) : lanes;
+      const int64_t within = width > 1 && has(store.contiguous, axis) ? 0 : sample % own.vector;
+      for (int digit = 0; digit < own.lanes; digit++) {
+        const int64_t place = (sample * own.lanes + digit) * own.vector + within;
+        const int64_t offset = offsets[place % std::ssize(offsets)] - offsets[0];
+        for (int first = digit * stride; first < lanes; first += own.lanes * stride) {
+          for (int lane = first; lane < std::min(first + stride, lanes); lane++)
+            starts[lane] += offset;
+        }
       }
     });
     std::ranges::sort(starts);
