@@ -4,6 +4,7 @@
 #include <cmath>
 #include <ranges>
 #include <set>
+#include <utility>
 
 #include "algebra/scans.hpp"
 #include "plan/region.hpp"
@@ -75,6 +76,13 @@ std::vector<Term> loads_of(const Region& region, int t) {
   return loads;
 }
 
+/// How often the load reads each element, if it slides a window over the tensor. Otherwise 1.
+double overlap_of(const Term& load, const Param& tensor) {
+  const bool slides = std::ranges::any_of(
+      load->index, [](const Expr& place) { return index_term(place)->axes.size() > 1; });
+  return slides ? std::max(volume(load) / (typical_elements(tensor) + 1), 1.0) : 1;
+}
+
 class Fuser {
  public:
   Fuser(Regions& regions, const CostModel& cost, int first, int end)
@@ -87,38 +95,60 @@ class Fuser {
     for (int t = 0; t < count; t++) {
       if (movable(t) && is_cheap_to_recompute(t)) inline_everywhere(t);
     }
-    for (int t = count; t-- > 0;) {
-      drop_if_unused(t);
-      if (movable(t) && is_used_once(t)) inline_everywhere(t);
-    }
-    set_penalties();
-    // Fuse a reduction with its epilogue before the epilogue is copied into consumers. This adds no
-    // work, so it is refused only if the estimate is clearly worse.
-    for (int t = 0; t < count; t++) {
-      if (movable(t) && !regions_.tensors[t].constant && has_only_an_epilogue(t))
-        inline_if_faster(t, 1, 1.25);
-    }
-    // Next, inline the elementwise tensors for which that is a clear gain. If a reduction were
-    // first inlined into one of them for a small gain, it would become too expensive to recompute.
-    for (int t = count; t-- > 0;) {
-      if (movable(t) && !regions_.tensors[t].constant &&
-          summary(regions_.list.at(2 * t)).folds == 0)
-        inline_if_faster(t, 1, 0.9);
-    }
-    // The second pass retries what the first refused: once a reduction and its consumer have both
-    // inlined their operands, they may have work in common. A near tie also waits until then.
-    for (const int most : {lookahead, 1}) {
+    // A tensor that narrows its operand waits for the second round, when that may be gone.
+    for (int round = 0; round < 2; round++) {
       for (int t = count; t-- > 0;) {
         drop_if_unused(t);
-        if (movable(t) && !regions_.tensors[t].constant)
-          inline_if_faster(t, most, most > 1 ? 0.99 : 1);
+        if (movable(t) && is_used_once(t) && !narrows_its_operand(t)) inline_everywhere(t);
       }
-      for (const int t : regions_.inlined | std::views::reverse) inline_if_possible(t);
     }
+    const std::vector<int> too_large = oversized();
+    for (const int t : too_large | std::views::reverse) {
+      if (movable(t) && !is_repeated_too_often(t) && !feeds_an_update(t)) inline_if_possible(t);
+    }
+    descend();
+    for (const int t : regions_.inlined | std::views::reverse) inline_if_possible(t);
   }
 
  private:
   using Undo = std::vector<std::pair<int, Region>>;
+
+  /// The kinds of move, in the order in which they are tried. A tensor that has taken in a
+  /// reduction is costly to recompute, so moves that repeat no reduction come first.
+  enum Turn : uint8_t { IntoEpilogue, Elementwise, Reduction, Chain };
+  Turn turn_of(int t) {
+    return has_only_an_epilogue(t)                       ? IntoEpilogue
+           : summary(regions_.list.at(2 * t)).folds == 0 ? Elementwise
+                                                         : Reduction;
+  }
+
+  /// Makes moves that lower the estimate, until there is none. A move inlines one tensor, or a
+  /// chain of them that gains only as a whole. The tensors around it then get another turn.
+  void descend() {
+    std::set<std::pair<Turn, int>> turns;  // Later tensors come first, so they are negated.
+    const auto consider = [&](int t) {
+      if (t >= first_ && t < end_ && movable(t) && !regions_.tensors[t].constant)
+        turns.emplace(turn_of(t), -t);
+    };
+    for (const auto& [id, region] : regions_.list) consider(id / 2);
+    while (!turns.empty()) {
+      const auto [turn, negated] = turns.extract(turns.begin()).value();
+      const int t = -negated;
+      drop_if_unused(t);
+      if (!movable(t)) continue;
+      if (turn < turn_of(t)) {
+        consider(t);
+        continue;
+      }
+      const std::vector<int> move = turn == Chain      ? gaining_chain(t)
+                                    : gain_of({t}) > 0 ? std::vector{t}
+                                                       : std::vector<int>();
+      if (move.empty() && turn != Chain) turns.emplace(Chain, negated);
+      Undo changed;
+      for (const int each : move) inline_everywhere(each, &changed);
+      for (const auto& [id, old] : changed) std::ranges::for_each(old.tensors, consider);
+    }
+  }
 
   bool movable(int t) const {
     return !regions_.pinned[t] && !regions_.kept.contains(t) && regions_.list.contains(2 * t);
@@ -130,12 +160,12 @@ class Fuser {
     return entry->second;
   }
 
-  /// Sets the factor by which each tensor's time is multiplied if it is stored. The factor rises as
-  /// the tensor outgrows the inputs that it comes from, so that a program's memory does not grow
-  /// with the square of its inputs. A product with weights that are state is exempt: it grows only
-  /// linearly with them.
-  void set_penalties() {
-    constexpr double most_penalty = 8;
+  /// The tensors that are many times larger than all the inputs that they come from. Storing them
+  /// would make a program's memory grow with the square of its inputs. A product with weights that
+  /// are state is exempt: it grows only linearly with them.
+  std::vector<int> oversized() {
+    constexpr double most_growth = 4;
+    std::vector<int> found;
     std::vector<double> origins;
     std::vector<bool> is_weight = regions_.is_state;
     for (int t = 0; t < std::ssize(regions_.tensors); t++) {
@@ -156,15 +186,17 @@ class Fuser {
       }
       origins.push_back(std::min(origin, elements));
       // The result of a reduction over this tensor is stored in any case, so only growth beyond
-      // that size is penalised.
+      // that size counts.
       double result = 0;
       for (const int id : users_[t]) {
         const Region& user = regions_.list.at(id);
         const double size = typical_elements(regions_.tensors[user.tensors[0]]);
         if (summary(user).folds > 0 && size < elements) result = std::max(result, size);
       }
-      penalties_.push_back(std::clamp(elements / (origin + result + 1) - 1, 1.0, most_penalty));
+      if (elements > most_growth * (origin + result + 1) && !regions_.tensors[t].constant)
+        found.push_back(t);
     }
+    return found;
   }
 
   /// Whether the tensor is cheap enough to recompute in every consumer: a view, padding, a mask, or
@@ -195,6 +227,15 @@ class Fuser {
            summary(user).volume <= summary(region).volume;
   }
 
+  /// If so, it may be better to store this tensor than the one that it is made from.
+  bool narrows_its_operand(int t) {
+    return std::ranges::any_of(regions_.list.at(2 * t).reads(), [&](int x) {
+      return movable(x) &&
+             typical_elements(regions_.tensors[x]) == typical_elements(regions_.tensors[t]) &&
+             size_of(regions_.tensors[x].type) > size_of(regions_.tensors[t].type);
+    });
+  }
+
   /// Whether the tensor's only consumer is an epilogue: it turns each element into one element.
   bool has_only_an_epilogue(int t) {
     if (users_[t].size() != 1) return false;
@@ -220,7 +261,8 @@ class Fuser {
                for (const Expr& axis : user.store()->axes)
                  unused *=
                      depends_on(load, axis) ? 1 : static_cast<double>(typical(extent_of(axis)));
-               repeats = std::max(repeats, unused / widest_tile);
+               const double overlap = overlap_of(load, regions_.tensors[t]);
+               repeats = std::max({repeats, overlap, overlap * unused / widest_tile});
              }
              return repeats * own.volume > 3 * (own.volume + summary(user).volume);
            });
@@ -271,13 +313,13 @@ class Fuser {
   std::optional<Costs> try_inlining(int t, Undo& undo,
                                     const std::function<double(double)>& enough) {
     const size_t mark = undo.size();
-    if (users_[t].size() > max_users || (penalties_[t] == 1 && is_repeated_too_often(t)) ||
-        may_exceed_its_maximum(t) || feeds_an_update(t) || !inline_everywhere(t, &undo))
+    if (users_[t].size() > max_users || is_repeated_too_often(t) || may_exceed_its_maximum(t) ||
+        feeds_an_update(t) || !inline_everywhere(t, &undo))
       return std::nullopt;
     Costs costs;
     std::vector<const Region*> grown;
     for (const auto& [id, old] : std::span(undo).subspan(mark)) {
-      costs.before += cost_(*old.kernel) * (id == 2 * t ? penalties_[t] : 1);
+      costs.before += cost_(*old.kernel);
       if (id != 2 * t) grown.push_back(&regions_.list.at(id));
     }
     std::ranges::stable_sort(grown, {}, [&](const Region* user) { return summary(*user).terms; });
@@ -292,44 +334,57 @@ class Fuser {
     return costs;
   }
 
-  /// Inlines `first` if the estimate falls below `slack` times the old one. That may happen only
-  /// once its operands are inlined too, so up to `most` tensors are tried together.
-  void inline_if_faster(int first, int most, double slack) {
-    if (first < first_ || first >= end_) return;
+  /// The estimated seconds that inlining these tensors in turn would save.
+  double gain_of(const std::vector<int>& move) {
+    Undo undo;
+    double gain = 0;
+    for (const int t : move) {
+      const std::optional<Costs> costs = try_inlining(
+          t, undo, [&](double before) { return t == move.back() ? before + gain : INFINITY; });
+      gain += costs ? costs->before - costs->after : -INFINITY;
+    }
+    restore(undo, 0);
+    return gain;
+  }
+
+  /// `first` and some of the tensors that it is computed from, if inlining them all would gain.
+  std::vector<int> gaining_chain(int first) {
     Undo undo;
     std::set<int> frontier = {first};
     std::vector<int> chosen;
-    double change = 0;
-    double at_stake = 0;
-    for (int tries = 0; tries < most && !frontier.empty(); tries++) {
+    double loss = 0, at_stake = 0;
+    for (int tries = 0; tries < lookahead && !frontier.empty() && loss >= 0; tries++) {
       const int t = frontier.extract(std::prev(frontier.end())).value();
+      if (!movable(t) || regions_.tensors[t].constant) continue;
       const size_t mark = undo.size();
       const Region producer = regions_.list.at(2 * t);
-      const std::optional<Costs> costs = try_inlining(t, undo, [&](double before) {
-        const double hopeless = before - change + 4 * std::max(at_stake, before - change);
-        return tries + 1 < most ? hopeless : slack * before - change;
-      });
+      const auto hopeless = [&](double before) {
+        return before - loss + 4 * std::max(at_stake, before - loss);
+      };
+      const std::optional<Costs> costs = try_inlining(t, undo, hopeless);
       if (!costs) continue;
-      const auto [before, after] = *costs;
-      at_stake = std::max(at_stake, before - change);
-      if (!(change + after - before < 4 * at_stake)) {
+      const bool goes_on = costs->after < hopeless(costs->before);
+      at_stake = std::max(at_stake, costs->before - loss);
+      if (!goes_on) {
         restore(undo, mark);
         continue;
       }
       chosen.push_back(t);
-      if (change + after < slack * before) {
-        if (chosen.size() == 1) return;
-        restore(undo, 0);
-        inline_best_subset(chosen, change + after - before);
-        if (movable(first)) inline_if_faster(first, most, slack);
-        return;
-      }
-      change += after - before;
+      loss += costs->after - costs->before;
       for (const int needed : producer.tensors) {
         if (movable(needed) && !regions_.tensors[needed].constant) frontier.insert(needed);
       }
     }
     restore(undo, 0);
+    if (loss >= 0) return {};
+    // One tensor's gain may hide another's loss.
+    for (const int t : std::vector(chosen.begin(), chosen.end() - 1)) {
+      std::vector<int> others = chosen;
+      std::erase(others, t);
+      if (const double gain = gain_of(others); gain > -loss)
+        std::tie(loss, chosen) = std::pair(-gain, others);
+    }
+    return chosen;
   }
 
   void inline_if_possible(int t) {
@@ -339,25 +394,6 @@ class Fuser {
       return change.first != 2 * t && std::isinf(cost_(*regions_.list.at(change.first).kernel));
     };
     if (std::ranges::any_of(undo, cannot_run)) restore(undo, 0);
-  }
-
-  /// Inlining all of `chosen` changes the estimate by `change`. One tensor's gain may hide
-  /// another's loss, so this leaves out each tensor without which the estimate is better.
-  void inline_best_subset(std::vector<int> chosen, double change) {
-    Undo undo;
-    for (const int left_out : std::vector(chosen.begin(), chosen.end() - 1)) {
-      double without = 0;
-      for (const int t : chosen) {
-        const std::optional<Costs> costs =
-            t == left_out ? Costs() : try_inlining(t, undo, [](double) { return INFINITY; });
-        without += costs ? costs->after - costs->before : INFINITY;
-      }
-      restore(undo, 0);
-      if (!(without < change)) continue;
-      change = without;
-      std::erase(chosen, left_out);
-    }
-    for (const int t : chosen) inline_everywhere(t);
   }
 
   /// Changes nothing, and returns false, if a region would grow past the limits.
@@ -438,7 +474,6 @@ class Fuser {
   const CostModel& cost_;
   int first_, end_;                   ///< The tensors at which a trial may start.
   std::vector<std::set<int>> users_;  ///< By tensor: the regions that read it.
-  std::vector<double> penalties_;     ///< By tensor: see `set_penalties`.
   std::unordered_map<Hash, Summary> summaries_;
   std::unordered_map<Hash, Region> composed_;
 };

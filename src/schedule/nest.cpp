@@ -311,6 +311,14 @@ class Analysis {
     const Param& param = nest_.params[term->id];
     Nest::Access access{term, span, operand_, static_cast<double>(size_of(nest_.element_of(term))),
                         typical_bytes(param)};
+    for_each_atom(term->index[0], [&](const AtomPtr& atom) {
+      using enum Atom::Kind;
+      const bool divides = (atom->kind == Div || atom->kind == Mod) &&
+                           !std::has_single_bit(static_cast<uint64_t>(atom->b.max()));
+      if (divides) nest_.divisions[atom->hash] = axes_in(atom->a);
+      if (divides || atom->kind == Min || atom->kind == Max)
+        access.uneven |= axes_in(atom->a) | axes_in(atom->b);
+    });
     struct {
       int axis = 0;
       double width = 0, apart = 0;

@@ -160,6 +160,7 @@ struct Nest {
     /// In elements, least first. An index that is divided has a stride under 1.
     std::vector<std::pair<double, int>> strides;
     Axes contiguous = 0;
+    Axes uneven = 0;  ///< Those that its index divides, other than by a power of two, or clamps.
     int aligned = 1;  ///< How many elements along one of those axes can move as one word.
     int run = 1;      ///< How many along one of them follow each other in memory, up to 64.
     /// For a store, by axis: the offsets of some consecutive elements from the middle of the
@@ -211,6 +212,7 @@ struct Nest {
 
   std::vector<std::pair<Work, double>> work;  ///< Instructions for each point.
   std::vector<Span> slow_functions;  ///< Beside products, where `work` counts them as quick ones.
+  std::map<Hash, Axes> divisions;    ///< In its indices, other than by powers of two.
   std::vector<Access> accesses;
   std::vector<Reuse> reused;  ///< The values whose users have more axes.
 };

@@ -32,7 +32,9 @@ struct Clock {
     // it.
     const bool is_close = has_rings ? !threads_copy : has_products;
     const double onset = is_close ? 0.95 : is_fed && !has_rings ? 0.9 : 0.8;
-    return std::max(1.0, 1 + weight.spills * (used - onset) / (1 - onset));
+    // Few such candidates are ever timed, so no fit would say how bad it is to be far over.
+    const double excess = std::max(used - 1, 0.0);
+    return std::max(1.0, 1 + weight.spills * (used - onset) / (1 - onset)) + 12 * excess * excess;
   }
 
   /// The cycles that a unit takes for each instruction of a warp.
@@ -42,7 +44,8 @@ struct Clock {
     // A GPU widens bytes one at a time, on a slower unit.
     constexpr double widening = 1 / 0.72;
     return (usage.widens_bytes > 0 ? widening
-            : is_fed               ? weight.issuing_when_fed
+            : has_rings            ? weight.issuing_beside_rings
+            : is_fed               ? weight.issuing_in_streams
                                    : weight.issuing) /
            target.issue_rate;
   }
@@ -63,9 +66,10 @@ struct Clock {
     const double gathering =
         weight.gathered_rows * usage.gathered_rows + weight.gathered_runs * usage.gathered_runs;
     if (usage.ring_fills <= 1) return gathering;
-    const double arriving = usage.copied_bytes / (1.5 * target.cache_rate) + gathering / 2;
+    const double arriving =
+        usage.copied_bytes / (weight.arriving * target.cache_rate) + gathering / 2;
     const double away = usage.ring_fills * weight.refilling * target.memory_latency + arriving;
-    return std::max(gathering, away / (usage.ring_slots - 0.7));
+    return std::max(gathering, away / std::max(usage.ring_slots - weight.held_slots, 0.3));
   }
 
   double cycles_for(double bytes) const { return bytes / target.bandwidth / target.cycle_seconds; }
@@ -75,6 +79,8 @@ struct Clock {
     const double evicted =
         std::min(1.0, usage.again_bytes / std::max(waves, 1.0) / (target.cache_bytes / 2));
     double bytes = usage.memory_bytes + evicted * usage.again_bytes;
+    if (threaded && !streams)
+      bytes += weight.read_runs * usage.read_runs + weight.written_runs * usage.written_runs;
     if (streams) {
       // Its ring fills before it starts. Large slots cannot keep just the right amount on its way,
       // and small ones take many copies.
@@ -85,14 +91,19 @@ struct Clock {
     }
     // It takes all of a CPU's cores to keep memory busy, and most of a GPU's producers.
     const double needed = !threaded ? 1 : streams ? 0.9 : has_rings ? 0.75 : 0;
-    return weight.memory * cycles_for(bytes) * std::max(1.0, needed * target.units / usage.jobs);
+    return (streams ? weight.memory_in_streams : weight.memory) * cycles_for(bytes) *
+           std::max(1.0, needed * target.units / usage.jobs);
   }
 
   double cycles() const {
     const double warps = usage.warps, latency = target.memory_latency;
     const double slow = weight.slow_functions * usage.slow_functions;
-    const double instructions = (usage.instructions + slow) * spills();
-    const double products = usage.product_cycles * spills();
+    const double indexing =
+        !threaded || streams || usage.is_hosted > 0
+            ? 0
+            : weight.divisions * usage.divisions + weight.addresses * usage.addresses;
+    const double instructions = (usage.instructions + slow + indexing) * spills();
+    const double products = weight.products * usage.product_cycles * spills();
     const double turns = std::ceil(usage.jobs / target.units);
     const double waves = usage.jobs / (target.units * resident_jobs());
     const bool has_barriers = threaded && threads_copy;
@@ -101,7 +112,8 @@ struct Clock {
     // has the most of them. Threads' own loads take the same path as the products' operands.
     const double issuers = has_barriers && warps > 4 ? std::ceil(warps / 4) * 4 : warps;
     const double issuing = turns * issuers * instructions * issue_cycles();
-    const double operands = (warps * usage.product_bytes + usage.copied_bytes) / 128;
+    const double operands =
+        weight.operands * (warps * usage.product_bytes + usage.copied_bytes) / 128;
     const double reading =
         turns * (std::max(warps * products, operands) + (has_barriers ? operands / 8 : 0) +
                  weight.requests * warps * usage.requests +
@@ -119,7 +131,10 @@ struct Clock {
         (has_rings ? weight.partial_sectors_beside_rings : weight.partial_sectors);
     // How long one warp takes from start to end. It has a quarter of the matrix instructions' rate.
     double alone = usage.chain;
-    if (threaded) alone += weight.stalls * usage.stalls * latency + 4 * products + instructions;
+    const double stalls = has_rings ? weight.stalls_beside_rings
+                          : is_fed  ? weight.stalls_in_streams
+                                    : weight.stalls;
+    if (threaded) alone += stalls * usage.stalls * latency + 4 * products + instructions;
 
     if (!is_fed) {
       // Loads that are a step ahead overlap scalar arithmetic. Matrix instructions stand idle at
@@ -130,7 +145,7 @@ struct Clock {
                                                    : 1;
       const double busy = std::max(
           overlap * smooth_max(issuing, reading, fetching) + usage.unit_bytes / target.cache_rate,
-          usage.jobs * target.job_seconds / target.cycle_seconds);
+          weight.starting_jobs * usage.jobs * target.job_seconds / target.cycle_seconds);
       const double waiting =
           weight.waiting * (waves + std::ceil(waves) + std::max(0.0, 1 - waves)) / 2 * alone;
       // While the last jobs run, nothing hides their waits. Long code is slow to compile and fetch.
@@ -139,8 +154,11 @@ struct Clock {
              wasted;
     }
     // Its few warps get in each other's way. A hosted stage's first loads overlap the launch.
-    alone += instructions * (weight.crowding * issue_cycles() - 1) +
-             weight.requests_when_fed * usage.requests;
+    const double crowding = has_rings ? weight.crowding_beside_rings : weight.crowding_in_streams;
+    const double request = has_rings ? weight.requests_beside_rings : weight.requests_in_streams;
+    alone += instructions * (crowding * issue_cycles() - 1) + request * usage.requests +
+             weight.slow_functions_alone * usage.slow_functions +
+             weight.direct_loads * usage.direct_loads;
     if (!has_producers) alone = std::max(alone - latency, alone / 4);
     // Producers load ahead, so all but the slowest part are mostly hidden.
     const double rounds = std::ceil(turns / usage.jobs_on_unit);
@@ -150,10 +168,13 @@ struct Clock {
     // way meanwhile, if its rings have room for that.
     const double between =
         weight.storing * warps * usage.storing +
-        weight.epilogue * (usage.epilogue + slow) * std::max(warps / 4, 2.0) +
+        (weight.epilogue * usage.epilogue + weight.slow_epilogue * usage.slow_functions) *
+            std::max(warps / 4, 2.0) +
         weight.passing_result * usage.passes_result * latency +
         (usage.runs_ahead > 0 ? weight.between_tiles : weight.between_jobs) * latency;
-    const double busy = parts[0] + weight.unhidden * smooth_max(parts[1], parts[2], parts[3]) +
+    const double busy = parts[0] +
+                        (has_rings ? weight.unhidden_beside_rings : weight.unhidden_in_streams) *
+                            smooth_max(parts[1], parts[2], parts[3]) +
                         weight.draining * rounds * usage.product_waits;
     const double idle = has_rings ? turns * between : 0;
     if (rounds == turns) return busy + idle + wasted;

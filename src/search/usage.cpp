@@ -372,6 +372,14 @@ class Counter {
     counted += fresh;
     usage.memory_bytes += fresh;
     usage.again_bytes += bytes - fresh;
+    double run = access.element_bytes;
+    for (const auto& [stride, axis] : access.strides) {
+      const double step = stride * access.element_bytes;
+      const int64_t count = std::min(schedule_[axis].tile(), nest_.axes[axis].length);
+      if (step <= run) run += static_cast<double>(count - 1) * step;
+    }
+    (access.term->kind == Kind::Store ? usage.written_runs : usage.read_runs) +=
+        fresh / std::max(run, 32.0);
   }
 
   void add_product(const Nest::Fold& fold, size_t k, const Nest::Product& product, double times) {
@@ -437,6 +445,13 @@ class Counter {
       width = std::max(width, std::min(aligned, target_.access_bytes / access.element_bytes));
     });
     const double count = digits.points(access.span.tile) / width;
+    Axes uneven = access.uneven;
+    for_each_axis(access.span.tile, [&](int axis) { uneven |= is_ragged(axis) ? only(axis) : 0; });
+    usage.addresses += rounds * std::min(digits.points(uneven), count);
+    for (const auto& [hash, axes] : nest_.divisions) {
+      if ((axes & ~access.uneven) == 0 && divided_.insert(hash).second)
+        usage.divisions += trips(axes) * digits.points(axes);
+    }
     const bool gathers = !threaded_ && schedule_.lanes(access.span.tile & ~access.contiguous) > 1;
     // A scatter that combines also loads, and tests each lane's guard.
     if (gathers && access.term->write != Write::Set)
@@ -454,6 +469,8 @@ class Counter {
       lanes_left /= lanes;
       return std::pair<double, double>(lanes, digits[axis].vector);
     };
+    if (layout_.has_rings() && (loops_of(access.span.spread) & ~nest_.free_axes()) != 0)
+      usage.direct_loads += rounds * count;
     (access.term->kind == Kind::Store && layout_.has_rings() ? usage.storing : usage.requests) +=
         rounds * count * (is_in_stream_ ? 0.8 : 1) *
         (threaded_ ? blocks(access, width * access.element_bytes, 128, of_warp) : 0.5);
@@ -538,6 +555,7 @@ class Counter {
   std::array<Axes, max_axes> loops_{};  ///< Its loop and those around it.
   std::vector<double> fills_;           ///< By buffer.
   Axes peeled_ = 0;
+  std::set<Hash> divided_;
   std::map<Axes, double> in_flight_;  ///< By loop: the registers that its loads fill.
   double most_in_flight_ = 0;
   std::vector<double> read_ = std::vector<double>(nest_.params.size());  ///< From memory.

@@ -13,11 +13,14 @@ struct Usage {
   // For one warp of one job.
   double instructions = 15;
   double slow_functions = 0;  ///< Beside products: those that have no quick instruction.
+  double divisions = 0;       ///< In indices.
+  double addresses = 0;       ///< That are not a constant away from another.
   double epilogue = 0;        ///< The instructions after the last product.
   double requests = 0;        ///< Cycles of the nearest cache, or of shared memory.
   double stalls = 0;          ///< Waits for memory, one after another.
   double chain = 0;           ///< Cycles of operations that each need the one before.
   double registers = 0;
+  double direct_loads = 0;    ///< Requests to memory, in a fold's loop beside rings.
   double product_cycles = 0;  ///< Of the unit's matrix instructions.
   double product_bytes = 0;   ///< That those read from shared memory.
   double product_waits = 0;   ///< How often the matrix instructions are waited for.
@@ -32,6 +35,7 @@ struct Usage {
 
   double unit_bytes = 0;  ///< The same, once for each unit.
   double memory_bytes = 0;
+  double read_runs = 0, written_runs = 0;  ///< How many separate stretches those lie in.
   double wasted_bytes = 0;  ///< As many take as long as stores lose by writing parts of sectors.
   double again_bytes = 0;   ///< That another access has read already.
 
