@@ -1,8 +1,9 @@
-// The fit is a descent on one weight at a time. A quarter of the kernels are left out of it, and
-// the model's quality is judged on those.
+// The fit is a descent by random steps of a few weights at a time. A quarter of the kernels are
+// left out of it, and the model's quality is judged on those.
 #include <cmath>
 #include <fstream>
 #include <map>
+#include <random>
 #include <regex>
 #include <sstream>
 
@@ -37,6 +38,21 @@ std::map<std::string, Group> read_timings(const std::filesystem::path& file) {
   return groups;
 }
 
+/// The logarithm of the chosen candidate's time over the best, if the choice were drawn from those
+/// whose estimates are within a few percent of the least. It changes smoothly with the estimates.
+double soft_regret(const Group& group, const std::vector<double>& errors) {
+  constexpr double temperature = 0.025;
+  const double best = std::ranges::min(group, {}, &Timing::seconds).seconds;
+  double chances = 0, sum = 0;
+  for (size_t i = 0; i < group.size(); i++) {
+    const double regret = std::log(group[i].seconds / best);
+    const double chance = std::exp(std::clamp(-(regret + errors[i]) / temperature, -300.0, 300.0));
+    chances += chance;
+    sum += chance * regret;
+  }
+  return sum / chances;
+}
+
 struct Model {
   const Target& target;
   WeightNumbers weights;
@@ -60,7 +76,7 @@ struct Model {
                 static_cast<double>(group.size());
       for (const double error : errors)
         total += std::log1p(std::pow(5 * (error - mean), 2)) / static_cast<double>(group.size());
-      total += 0.3 * std::log1p(std::pow(5 * mean, 2));
+      total += 0.5 * std::log1p(std::pow(5 * mean, 2)) + 6 * soft_regret(group, errors);
     }
     return total;
   }
@@ -83,18 +99,20 @@ Model fitted(const Model& start, const std::vector<Group>& groups) {
     double drift = 0;
     for (size_t i = 0; i < model.weights.size(); i++)
       drift += std::pow(std::log(model.weights[i] / start.weights[i]), 2);
-    return model.loss(groups) + 0.15 * drift;
+    return model.loss(groups) + 6 * drift;
   };
   Model model = start;
   double least = cost(model);
-  for (const double step : {2.0, 1.4, 1.4, 1.15, 1.15, 1.05, 1.05}) {
-    for (double& weight : model.weights) {
-      for (const double factor : {step, 1 / step}) {
-        weight *= factor;
-        for (; cost(model) < least; weight *= factor) least = cost(model);
-        weight /= factor;
-      }
-    }
+  constexpr int tries = 8000;
+  std::mt19937_64 random(1);
+  std::normal_distribution<> normal;
+  for (int i = 0; i < tries; i++) {
+    Model other = model;
+    const double step = 0.4 * std::pow(0.1, static_cast<double>(i) / tries);
+    for (size_t count = 1 + random() % 4; count > 0; count--)
+      other.weights[random() % other.weights.size()] *= std::exp(step * normal(random));
+    if (const double own = cost(other); own < least)
+      std::tie(least, model.weights) = std::pair(own, other.weights);
   }
   return model;
 }

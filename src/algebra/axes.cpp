@@ -1,4 +1,4 @@
-// The rules for free axes: one becomes two, and several become one.
+// The rules for axes: one becomes two, and several become one.
 #include <algorithm>
 
 #include "algebra/rewrites.hpp"
@@ -56,6 +56,24 @@ Term merge_free_axes(const Term& root) {
     }
   }
   return root;
+}
+
+/// merge-axes: so do the axes of a reduction and of another one that is all of its body.
+Term merge_folded_axes(const Term& root) {
+  return rewrite(root, [](const Term& t, Rewriter& self) {
+    if (t->height < 2) return t;
+    Term done = self.descend(t);
+    const int id = fresh_id(done);
+    const auto outer = as_plain(done, id);
+    const auto inner = outer ? as_plain(outer->body, id + 1) : std::nullopt;
+    if (!inner || inner->op != outer->op) return done;
+    const Expr &high = outer->axis, &low = inner->axis;
+    const Expr both = make_axis(id_of(low), extent_of(high) * extent_of(low));
+    const Term merged = substitute(inner->body, {{id_of(high), 0}, {id_of(low), both}});
+    return same(substitute(merged, {{id_of(low), high * extent_of(low) + low}}), inner->body)
+               ? fold(outer->op, both, merged)
+               : done;
+  });
 }
 
 /// Of these free axes, the one that the first store has the shortest stride along, and those that

@@ -8,6 +8,7 @@ namespace snell {
 // axes.cpp
 Term split_free_axes(const Term& root);
 Term merge_free_axes(const Term& root);
+Term merge_folded_axes(const Term& root);
 std::vector<Expr> adjacent_in_store(const Term& root, std::vector<Expr> axes);
 Term join_free_axes(const Term& root, std::vector<Expr> axes);
 

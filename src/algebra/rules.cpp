@@ -43,6 +43,7 @@ bool must_keep_f32(const Form& form, const Derivation& d) {
 }
 
 bool has_products(const Form&, const Derivation& d) { return d.kernel.operands.has_value(); }
+bool has_no_products(const Form&, const Derivation& d) { return !d.kernel.operands; }
 
 bool on_simd_cores(const Form&, const Derivation& d) {
   return !d.target.lanes_are_threads && d.target.lanes > 1;
@@ -86,6 +87,7 @@ std::span<const Rule> rule_table() {
       {"residue", Initial, always, split_into_residues, Replace},
       {"split-axes", Initial, always, split_free_axes, Replace},
       {"merge-axes", Initial, always, merge_free_axes, Replace},
+      {"merge-axes", Initial, has_no_products, merge_folded_axes, Replace},
 
       // The algebra of one fold. The e-graph applies these rows together, until nothing is new.
       {"factor", Folds, always, factor_scales, Beside, MovedScale},

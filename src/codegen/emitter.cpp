@@ -177,7 +177,7 @@ std::optional<Value> Emitter::compute_quickly(const Term& term, const Point& poi
   const bool inexact = (nest_.instruction || nest_.has_dots) && term->height > 0;
   const bool rounded = varies_with([](const auto& axis) { return axis.role == Nest::Role::Depth; });
   const bool is_early_stage = program_.schedule.hosted && !nest_.is_last_stage;
-  const bool is_quick = (inexact && nest_.instruction) || is_early_stage;
+  const bool is_quick = (nest_.instruction && (inexact || nest_.hides_last_bits)) || is_early_stage;
   switch (term->op) {
     case Op::Add:
       for (const int side : {0, 1}) {

@@ -104,7 +104,8 @@ class Fuser {
     }
     const std::vector<int> too_large = oversized();
     for (const int t : too_large | std::views::reverse) {
-      if (movable(t) && !is_repeated_too_often(t) && !feeds_an_update(t)) inline_if_possible(t);
+      if (movable(t) && !is_repeated_too_often(t) && !ends_running_in_place(t))
+        inline_if_possible(t);
     }
     descend();
     for (const int t : regions_.inlined | std::views::reverse) inline_if_possible(t);
@@ -293,13 +294,21 @@ class Fuser {
     return exponential && loads > 1;
   }
 
-  /// Don't inline a reduction into a state update: the update could no longer run in place.
-  bool feeds_an_update(int t) {
-    return summary(regions_.list.at(2 * t)).folds > 0 &&
-           std::ranges::any_of(users_[t], [&](int id) {
+  /// A kernel with a reduction cannot run in place. So none is inlined into a state's update, or
+  /// into a kernel that broadcasts it over a large intermediate which the reduction does not read.
+  bool ends_running_in_place(int t) {
+    const Region& own = regions_.list.at(2 * t);
+    return summary(own).folds > 0 && std::ranges::any_of(users_[t], [&](int id) {
              const Region& user = regions_.list.at(id);
-             const int state = user.param_of(regions_.replaced[user.tensors[0]]);
-             return state != 0 && reads_own_element(user, user.store(), state);
+             const Param& result = regions_.tensors[user.tensors[0]];
+             return std::ranges::any_of(user.reads(), [&](int x) {
+               const bool is_large_intermediate =
+                   movable(x) && own.param_of(x) == 0 && regions_.tensors[x].type == result.type &&
+                   typical_bytes(result) >= least_bytes_in_place &&
+                   typical_elements(regions_.tensors[t]) < typical_elements(result);
+               return (x == regions_.replaced[user.tensors[0]] || is_large_intermediate) &&
+                      reads_own_element(user, user.store(), user.param_of(x));
+             });
            });
   }
 
@@ -314,7 +323,7 @@ class Fuser {
                                     const std::function<double(double)>& enough) {
     const size_t mark = undo.size();
     if (users_[t].size() > max_users || is_repeated_too_often(t) || may_exceed_its_maximum(t) ||
-        feeds_an_update(t) || !inline_everywhere(t, &undo))
+        ends_running_in_place(t) || !inline_everywhere(t, &undo))
       return std::nullopt;
     Costs costs;
     std::vector<const Region*> grown;

@@ -140,7 +140,6 @@ class Placement {
   /// For a large intermediate: an operand of the same type and size that it can overwrite, because
   /// this kernel is the operand's last reader.
   std::optional<int> operand_to_overwrite(int at, const Term& store) const {
-    constexpr double large = 1 << 20;
     const auto is_scratch = [&](int t) {
       const Node& node = graph_.nodes[home_[t]];
       return !is_result(t) && !regions_.tensors[t].constant && !node.as<Input>() &&
@@ -149,7 +148,7 @@ class Placement {
     const int t = order[at].tensors[store->id];
     const Param& own = regions_.tensors[t];
     if (!is_scratch(t) || order[at].external || regions_.scattered[t] || copied_.contains(t) ||
-        typical_bytes(own) < large)
+        typical_bytes(own) < least_bytes_in_place)
       return std::nullopt;
     for (const int read : order[at].reads()) {
       if (is_scratch(read) && regions_.tensors[read].type == own.type &&

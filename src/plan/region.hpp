@@ -35,6 +35,8 @@ using Renaming = std::map<int, Expr>;
 Renaming renaming(const Term& store, const std::vector<Expr>& index);
 /// Whether the store may overwrite `param`: the kernel reads only the element that it replaces.
 bool reads_own_element(const Region& region, const Term& store, int param);
+/// A smaller intermediate is not written over its operand.
+inline constexpr double least_bytes_in_place = 1 << 20;
 bool is_copy(const Region& region);
 
 /// `Kernel::operands` for the fusion of two kernels: f32 if they permit different types.

@@ -414,6 +414,11 @@ Nest::Nest(const Form& form, size_t stage)
       root(renumber(form.stages[stage])),
       rows(stage < form.matrix_rows.size() ? form.matrix_rows[stage] : -1) {
   if (rows >= 0) instruction = form.instruction;
+  hides_last_bits = instruction && !any_part(root, [&](const Term& t) {
+                      const DType stored = t->kind == Kind::Store ? params[t->id].type : DType::F16;
+                      return !is_float(stored) || size_of(stored) != 2 ||
+                             (is_map(t, Op::Equal) && is_float(t->operands[0]->type));
+                    });
   condition = common_flag(root, first_temporary);
   const Analysis analysis(*this, form.bounded_length);
   describe_operands(*this);

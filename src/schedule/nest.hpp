@@ -204,6 +204,9 @@ struct Nest {
   std::unordered_map<Hash, int> scalar_operands;  ///< By term.
   std::map<Hash, Mask> masks;
   bool has_dots = false;
+  /// Whether it stores only halves and tests no floats for equality, so that an f32's last bits
+  /// hardly show. Known only beside matrix instructions.
+  bool hides_last_bits = false;
 
   const Instruction* instruction = nullptr;  ///< That its products run on.
   std::vector<Product> products;             ///< Of all its members.

@@ -20,6 +20,8 @@ struct Clock {
   bool streams = usage.stream_slots > 0, has_rings = usage.has_rings > 0;
   bool threads_copy = usage.threads_copy > 0, has_products = usage.has_products > 0;
   bool has_producers = streams || has_rings;
+  /// Whether its warps wait for their products at every step, to work on what is in registers.
+  bool is_chained = has_rings && usage.product_waits > 1 && usage.direct_loads == 0;
   /// Whether its threads have a fixed share of a unit, and most of their operands brought to them.
   bool is_fed = has_producers || usage.is_hosted > 0;
 
@@ -44,6 +46,7 @@ struct Clock {
     // A GPU widens bytes one at a time, on a slower unit.
     constexpr double widening = 1 / 0.72;
     return (usage.widens_bytes > 0 ? widening
+            : is_chained           ? weight.issuing_in_chains
             : has_rings            ? weight.issuing_beside_rings
             : is_fed               ? weight.issuing_in_streams
                                    : weight.issuing) /
@@ -89,6 +92,8 @@ struct Clock {
       bytes -= std::min(bytes, slot * usage.stream_slots * usage.jobs) / 3;
       bytes *= 1 + 0.06 * std::abs(std::log2(3 * slot / target.streams.flight_bytes));
     }
+    // The slot that is being read is not on its way.
+    if (has_rings && usage.ring_slots > 0) bytes *= 1 + weight.few_slots / usage.ring_slots;
     // It takes all of a CPU's cores to keep memory busy, and most of a GPU's producers.
     const double needed = !threaded ? 1 : streams ? 0.9 : has_rings ? 0.75 : 0;
     return (streams ? weight.memory_in_streams : weight.memory) * cycles_for(bytes) *
@@ -103,7 +108,7 @@ struct Clock {
             ? 0
             : weight.divisions * usage.divisions + weight.addresses * usage.addresses;
     const double instructions = (usage.instructions + slow + indexing) * spills();
-    const double products = weight.products * usage.product_cycles * spills();
+    const double products = usage.product_cycles * spills();
     const double turns = std::ceil(usage.jobs / target.units);
     const double waves = usage.jobs / (target.units * resident_jobs());
     const bool has_barriers = threaded && threads_copy;
@@ -112,8 +117,7 @@ struct Clock {
     // has the most of them. Threads' own loads take the same path as the products' operands.
     const double issuers = has_barriers && warps > 4 ? std::ceil(warps / 4) * 4 : warps;
     const double issuing = turns * issuers * instructions * issue_cycles();
-    const double operands =
-        weight.operands * (warps * usage.product_bytes + usage.copied_bytes) / 128;
+    const double operands = (warps * usage.product_bytes + usage.copied_bytes) / 128;
     const double reading =
         turns * (std::max(warps * products, operands) + (has_barriers ? operands / 8 : 0) +
                  weight.requests * warps * usage.requests +
@@ -154,7 +158,9 @@ struct Clock {
              wasted;
     }
     // Its few warps get in each other's way. A hosted stage's first loads overlap the launch.
-    const double crowding = has_rings ? weight.crowding_beside_rings : weight.crowding_in_streams;
+    const double crowding = is_chained  ? weight.crowding_in_chains
+                            : has_rings ? weight.crowding_beside_rings
+                                        : weight.crowding_in_streams;
     const double request = has_rings ? weight.requests_beside_rings : weight.requests_in_streams;
     alone += instructions * (crowding * issue_cycles() - 1) + request * usage.requests +
              weight.slow_functions_alone * usage.slow_functions +
@@ -172,10 +178,11 @@ struct Clock {
             std::max(warps / 4, 2.0) +
         weight.passing_result * usage.passes_result * latency +
         (usage.runs_ahead > 0 ? weight.between_tiles : weight.between_jobs) * latency;
-    const double busy = parts[0] +
-                        (has_rings ? weight.unhidden_beside_rings : weight.unhidden_in_streams) *
-                            smooth_max(parts[1], parts[2], parts[3]) +
-                        weight.draining * rounds * usage.product_waits;
+    const double unhidden = !has_rings   ? weight.unhidden_in_streams
+                            : is_chained ? weight.unhidden_in_chains
+                                         : weight.unhidden_beside_rings;
+    const double busy = parts[0] + unhidden * smooth_max(parts[1], parts[2], parts[3]) +
+                        weight.draining * turns * usage.product_waits * warps / 8;
     const double idle = has_rings ? turns * between : 0;
     if (rounds == turns) return busy + idle + wasted;
     // Another job on the unit fills most of those gaps.

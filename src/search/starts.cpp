@@ -280,7 +280,8 @@ std::vector<Schedule> starting_schedules(const Nest& nest, const Target& target,
   } else {
     for (size_t first = 0; first < std::min<size_t>(nest.axes.size(), thorough ? 4 : 2); first++)
       starts.push_back(start_along(nest, target, first, hosted));
-    if (target.lanes_are_threads && (thorough || hosted) && !nest.axes.empty())
+    if (target.lanes_are_threads && (thorough || hosted || nest.folds.size() > 1) &&
+        !nest.axes.empty())
       starts.push_back(start_with_rows(nest, target, hosted));
     // Smaller tiles make more jobs, which then split the fold among their warps.
     constexpr Warps shapes[] = {{4, 2, 1, 16}, {2, 2, 1}, {4, 1, 1}, {2, 1, 1}, {2, 1, 2}};

@@ -436,6 +436,7 @@ class Counter {
       return;
     }
     if (is_finishing(access.span)) return;
+    if (!buffer && is_loaded_already(access)) return;
     const Tiling& digits = buffer ? buffer->copy : schedule_;
     const bool is_staged = buffer != nullptr && buffer->is_ahead && !layout_.has_rings();
     const double rounds = trips(access.span, operand);
@@ -515,6 +516,21 @@ class Counter {
     most_in_flight_ = std::max(most_in_flight_, words);
   }
 
+  /// Whether another pass over the same row has put each element in the same thread's registers.
+  bool is_loaded_already(const Nest::Access& access) {
+    if (!threaded_ || access.term->kind != Kind::Load || !access.term->loaded.empty() ||
+        (access.span.spread & layout_.looping_folds) != 0 || access.uneven != 0)
+      return false;
+    Hash name = hash_of(access.term->id, offset_of(access.term->index[0]));
+    for (const auto& [stride, axis] : access.strides) {
+      const Digits& digits = schedule_[axis];
+      const bool is_whole = digits.tile() >= nest_.axes[axis].length;
+      name = hash_of(name, static_cast<int64_t>(stride), is_whole ? -nest_.axes[axis].length : axis,
+                     digits.warps, digits.registers, digits.lanes, digits.vector);
+    }
+    return !loaded_.insert(name).second;
+  }
+
   double trips_of_own(Axes axes) const {
     double count = 1;
     for_each_axis(axes, [&](int axis) { count *= trips_[axis]; });
@@ -555,7 +571,7 @@ class Counter {
   std::array<Axes, max_axes> loops_{};  ///< Its loop and those around it.
   std::vector<double> fills_;           ///< By buffer.
   Axes peeled_ = 0;
-  std::set<Hash> divided_;
+  std::set<Hash> divided_, loaded_;
   std::map<Axes, double> in_flight_;  ///< By loop: the registers that its loads fill.
   double most_in_flight_ = 0;
   std::vector<double> read_ = std::vector<double>(nest_.params.size());  ///< From memory.

@@ -1,5 +1,7 @@
 // Barriers from dependencies. Rings have barriers of their own, so this is for the other buffers
 // and the tables.
+#include <utility>
+
 #include "tile/program.hpp"
 
 namespace snell {
@@ -8,8 +10,9 @@ namespace {
 /// What some thread may have touched since the last barrier.
 struct Touched {
   Areas read = 0, written = 0;
+  Areas running = 0;  ///< What products read until they are waited for, whatever barriers pass.
   Touched operator|(const Touched& other) const {
-    return {read | other.read, written | other.written};
+    return {read | other.read, written | other.written, running | other.running};
   }
 };
 
@@ -21,10 +24,13 @@ Touched place(TileOps& ops, Touched touched, const TileProgram& program) {
     const Areas overwritten = program.fills_other_slot(ops[i]) ? 0 : ops[i].writes & touched.read;
     if ((((ops[i].reads & touched.written) | overwritten) & guarded) != 0) {
       ops.insert(ops.begin() + static_cast<ptrdiff_t>(i++), {TileOp::Kind::Barrier});
-      touched = {};
+      touched = {.running = touched.running};
     }
     TileOp& op = ops[i];
-    if (op.kind == TileOp::Kind::Barrier) touched = {};
+    if (op.kind == TileOp::Kind::Barrier) touched = {.running = touched.running};
+    if (op.kind == TileOp::Kind::Contract && program.nest.instruction->is_asynchronous)
+      touched.running |= op.reads;
+    if (op.kind == TileOp::Kind::Wait) touched.read |= std::exchange(touched.running, 0);
     if (!op.is_loop()) touched = touched | Touched{op.reads, op.writes};
     if (!op.is_loop() || ((op.reads | op.writes) & guarded) == 0) continue;
     // A loop may run no times, or again after itself, and so may a whole part of Steps.

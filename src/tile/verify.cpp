@@ -71,6 +71,7 @@ class Verifier {
       last_running_ = op.reads & program_.buffers_where(&Layout::Buffer::is_matrix);
       running_ |= last_running_;
     }
+    if (op.kind == Wait) read_ |= running_;
     if (op.kind == Wait) running_ &= op.count == 0 ? 0 : last_running_;
     if (op.kind == Wait) running_earlier_ = 0;
   }
