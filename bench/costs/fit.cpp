@@ -60,7 +60,9 @@ struct Model {
   double estimated(const Timing& timing) const {
     double seconds = timing.launching;
     for (const Usage& stage : timing.stages)
-      seconds += estimate(stage, std::bit_cast<Weights>(weights), target);
+      seconds += estimate(
+          stage, stage.is_in_stream() ? weights_for(target, true) : std::bit_cast<Weights>(weights),
+          target);
     return seconds;
   }
 
@@ -118,7 +120,7 @@ Model fitted(const Model& start, const std::vector<Group>& groups) {
 }
 
 void write_weights(const Model& model, const std::filesystem::path& file) {
-  const std::regex row(R"(WEIGHT\((\w+), (\S+), (\S+)\))");
+  const std::regex row(R"(WEIGHT\((\w+), (\S+), (\S+), (\S+)\))");
   const bool is_gpu = model.target.lanes_are_threads;
   std::ifstream lines(file);
   std::string text;
@@ -127,8 +129,8 @@ void write_weights(const Model& model, const std::filesystem::path& file) {
     std::smatch old;
     if (!std::regex_match(line, old, row) || rows++ >= model.weights.size()) continue;
     const std::string value = fmt::format("{:.3g}", model.weights[rows - 1]);
-    line = fmt::format("WEIGHT({}, {}, {})", old.str(1), is_gpu ? value : old.str(2),
-                       is_gpu ? old.str(3) : value);
+    line = fmt::format("WEIGHT({}, {}, {}, {})", old.str(1), is_gpu ? value : old.str(2),
+                       old.str(3), is_gpu ? old.str(4) : value);
   }
   if (rows != model.weights.size())
     fail("{} has {} weights, and this build has {}", file.string(), rows, model.weights.size());

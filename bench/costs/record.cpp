@@ -122,7 +122,7 @@ class Recorder {
         const Nest nest(form, stage);
         const Usage usage = count_usage(lower(nest, candidate[0].stages[stage], target), target);
         counts += fmt::format("\t{:.5g}", fmt::join(std::bit_cast<UsageNumbers>(usage), "\t"));
-        launching -= estimate(usage, weights_for(target), target);
+        launching -= estimate(usage, weights_for(target, usage.is_in_stream()), target);
       }
       Step alone = step;
       alone.slots.resize(kernel.params.size());

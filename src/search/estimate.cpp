@@ -36,7 +36,8 @@ struct Clock {
     const double onset = is_close ? 0.95 : is_fed && !has_rings ? 0.9 : 0.8;
     // Few such candidates are ever timed, so no fit would say how bad it is to be far over.
     const double excess = std::max(used - 1, 0.0);
-    return std::max(1.0, 1 + weight.spills * (used - onset) / (1 - onset)) + 12 * excess * excess;
+    return std::max(1.0, 1 + weight.spills * (used - onset) / (1 - onset)) +
+           (usage.is_in_stream() ? 0 : 12 * excess * excess);
   }
 
   /// The cycles that a unit takes for each instruction of a warp.
@@ -47,8 +48,7 @@ struct Clock {
     constexpr double widening = 1 / 0.72;
     return (usage.widens_bytes > 0 ? widening
             : is_chained           ? weight.issuing_in_chains
-            : has_rings            ? weight.issuing_beside_rings
-            : is_fed               ? weight.issuing_in_streams
+            : is_fed               ? weight.issuing_when_fed
                                    : weight.issuing) /
            target.issue_rate;
   }
@@ -82,7 +82,7 @@ struct Clock {
     const double evicted =
         std::min(1.0, usage.again_bytes / std::max(waves, 1.0) / (target.cache_bytes / 2));
     double bytes = usage.memory_bytes + evicted * usage.again_bytes;
-    if (threaded && !streams)
+    if (threaded)
       bytes += weight.read_runs * usage.read_runs + weight.written_runs * usage.written_runs;
     if (streams) {
       // Its ring fills before it starts. Large slots cannot keep just the right amount on its way,
@@ -96,17 +96,14 @@ struct Clock {
     if (has_rings && usage.ring_slots > 0) bytes *= 1 + weight.few_slots / usage.ring_slots;
     // It takes all of a CPU's cores to keep memory busy, and most of a GPU's producers.
     const double needed = !threaded ? 1 : streams ? 0.9 : has_rings ? 0.75 : 0;
-    return (streams ? weight.memory_in_streams : weight.memory) * cycles_for(bytes) *
-           std::max(1.0, needed * target.units / usage.jobs);
+    return weight.memory * cycles_for(bytes) * std::max(1.0, needed * target.units / usage.jobs);
   }
 
   double cycles() const {
     const double warps = usage.warps, latency = target.memory_latency;
     const double slow = weight.slow_functions * usage.slow_functions;
     const double indexing =
-        !threaded || streams || usage.is_hosted > 0
-            ? 0
-            : weight.divisions * usage.divisions + weight.addresses * usage.addresses;
+        threaded ? weight.divisions * usage.divisions + weight.addresses * usage.addresses : 0;
     const double instructions = (usage.instructions + slow + indexing) * spills();
     const double products = usage.product_cycles * spills();
     const double turns = std::ceil(usage.jobs / target.units);
@@ -119,8 +116,8 @@ struct Clock {
     const double issuing = turns * issuers * instructions * issue_cycles();
     const double operands = (warps * usage.product_bytes + usage.copied_bytes) / 128;
     const double reading =
-        turns * (std::max(warps * products, operands) + (has_barriers ? operands / 8 : 0) +
-                 weight.requests * warps * usage.requests +
+        turns * (std::max(weight.products * warps * products, operands) +
+                 (has_barriers ? operands / 8 : 0) + weight.requests * warps * usage.requests +
                  (has_rings ? weight.changing_slots * usage.ring_fills : 0));
     const double fetching =
         turns * (weight.fetching * usage.job_bytes + weight.fetching_rings * usage.copied_bytes) /
@@ -135,9 +132,7 @@ struct Clock {
         (has_rings ? weight.partial_sectors_beside_rings : weight.partial_sectors);
     // How long one warp takes from start to end. It has a quarter of the matrix instructions' rate.
     double alone = usage.chain;
-    const double stalls = has_rings ? weight.stalls_beside_rings
-                          : is_fed  ? weight.stalls_in_streams
-                                    : weight.stalls;
+    const double stalls = is_fed ? weight.stalls_when_fed : weight.stalls;
     if (threaded) alone += stalls * usage.stalls * latency + 4 * products + instructions;
 
     if (!is_fed) {
@@ -158,11 +153,9 @@ struct Clock {
              wasted;
     }
     // Its few warps get in each other's way. A hosted stage's first loads overlap the launch.
-    const double crowding = is_chained  ? weight.crowding_in_chains
-                            : has_rings ? weight.crowding_beside_rings
-                                        : weight.crowding_in_streams;
-    const double request = has_rings ? weight.requests_beside_rings : weight.requests_in_streams;
-    alone += instructions * (crowding * issue_cycles() - 1) + request * usage.requests +
+    const double crowding = is_chained ? weight.crowding_in_chains : weight.crowding;
+    alone += instructions * (crowding * issue_cycles() - 1) +
+             weight.requests_when_fed * usage.requests +
              weight.slow_functions_alone * usage.slow_functions +
              weight.direct_loads * usage.direct_loads;
     if (!has_producers) alone = std::max(alone - latency, alone / 4);
@@ -176,12 +169,13 @@ struct Clock {
         weight.storing * warps * usage.storing +
         (weight.epilogue * usage.epilogue + weight.slow_epilogue * usage.slow_functions) *
             std::max(warps / 4, 2.0) +
-        weight.passing_result * usage.passes_result * latency +
+        (is_chained ? weight.passing_in_chains : weight.passing_result) * usage.passes_result *
+            latency +
         (usage.runs_ahead > 0 ? weight.between_tiles : weight.between_jobs) * latency;
-    const double unhidden = !has_rings   ? weight.unhidden_in_streams
-                            : is_chained ? weight.unhidden_in_chains
-                                         : weight.unhidden_beside_rings;
-    const double busy = parts[0] + unhidden * smooth_max(parts[1], parts[2], parts[3]) +
+    const double unhidden = is_chained ? weight.unhidden_in_chains : weight.unhidden;
+    // Moving data takes power, which products at full speed do not leave.
+    const double power = has_rings ? weight.power * std::min(memory, parts[0] - memory) : 0;
+    const double busy = parts[0] + power + unhidden * smooth_max(parts[1], parts[2], parts[3]) +
                         weight.draining * turns * usage.product_waits * warps / 8;
     const double idle = has_rings ? turns * between : 0;
     if (rounds == turns) return busy + idle + wasted;
@@ -192,18 +186,23 @@ struct Clock {
 
 }  // namespace
 
-const Weights& weights_for(const Target& target) {
-#define WEIGHT(name, gpu, cpu) gpu,
+const Weights& weights_for(const Target& target, bool is_in_stream) {
+#define WEIGHT(name, gpu, stream, cpu) stream,
+  static constexpr Weights for_streams = {
+#include "search/weights.def"
+  };
+#undef WEIGHT
+#define WEIGHT(name, gpu, stream, cpu) gpu,
   static constexpr Weights for_gpus = {
 #include "search/weights.def"
   };
 #undef WEIGHT
-#define WEIGHT(name, gpu, cpu) cpu,
+#define WEIGHT(name, gpu, stream, cpu) cpu,
   static constexpr Weights for_cpus = {
 #include "search/weights.def"
   };
 #undef WEIGHT
-  return target.lanes_are_threads ? for_gpus : for_cpus;
+  return is_in_stream ? for_streams : target.lanes_are_threads ? for_gpus : for_cpus;
 }
 
 double estimate(const Usage& usage, const Weights& weights, const Target& target) {
@@ -214,13 +213,18 @@ double estimate(const Usage& usage, const Weights& weights, const Target& target
   const double unevenness = 1 + 0.1 * usage.is_uneven;
   // A stream starts during the launch before it, which hides a part of its own.
   const double hidden = usage.stream_slots > 0 ? target.launch_seconds / 4 : 0;
-  return std::max(seconds * unevenness - hidden, 0.0);
+  // A few jobs that each take most of a unit's registers keep the next launch from starting early.
+  const bool hogs = target.streams.shared_bytes > 0 && usage.has_rings == 0 &&
+                    !usage.is_in_stream() && usage.jobs <= target.units &&
+                    2 * usage.warps * target.lanes * usage.registers > target.unit_registers;
+  return std::max(seconds * unevenness - hidden, 0.0) + (hogs ? target.launch_seconds : 0);
 }
 
 double estimate(const Nest& nest, const Schedule& schedule, const Target& target) {
   const TileProgram program = lower(nest, schedule, target);
   if (program.layout.problem) return INFINITY;
-  return estimate(count_usage(program, target), weights_for(target), target);
+  const Usage usage = count_usage(program, target);
+  return estimate(usage, weights_for(target, usage.is_in_stream()), target);
 }
 
 double least_seconds(const Nest& nest, const Target& target) {

@@ -7,11 +7,11 @@ namespace snell {
 
 /// What the counts of a Usage are multiplied by.
 struct Weights {
-#define WEIGHT(name, gpu, cpu) double name;
+#define WEIGHT(name, gpu, stream, cpu) double name;
 #include "search/weights.def"
 #undef WEIGHT
 };
-const Weights& weights_for(const Target& target);
+const Weights& weights_for(const Target& target, bool is_in_stream = false);
 
 /// The seconds that a program takes, without its launch.
 double estimate(const Usage& usage, const Weights& weights, const Target& target);

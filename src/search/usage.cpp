@@ -470,9 +470,11 @@ class Counter {
       lanes_left /= lanes;
       return std::pair<double, double>(lanes, digits[axis].vector);
     };
-    if (layout_.has_rings() && (loops_of(access.span.spread) & ~nest_.free_axes()) != 0)
-      usage.direct_loads += rounds * count;
-    (access.term->kind == Kind::Store && layout_.has_rings() ? usage.storing : usage.requests) +=
+    const bool is_in_fold = (loops_of(access.span.spread) & ~nest_.free_axes()) != 0;
+    if (layout_.has_rings() && is_in_fold) usage.direct_loads += rounds * count;
+    const bool is_in_epilogue = access.term->kind == Kind::Store ||
+                                (nest_.columns >= 0 && access.span.tile == nest_.free_axes());
+    (is_in_epilogue && layout_.has_rings() ? usage.storing : usage.requests) +=
         rounds * count * (is_in_stream_ ? 0.8 : 1) *
         (threaded_ ? blocks(access, width * access.element_bytes, 128, of_warp) : 0.5);
 
@@ -518,8 +520,9 @@ class Counter {
 
   /// Whether another pass over the same row has put each element in the same thread's registers.
   bool is_loaded_already(const Nest::Access& access) {
-    if (!threaded_ || access.term->kind != Kind::Load || !access.term->loaded.empty() ||
-        (access.span.spread & layout_.looping_folds) != 0 || access.uneven != 0)
+    if (!threaded_ || is_in_stream_ || access.term->kind != Kind::Load ||
+        !access.term->loaded.empty() || (access.span.spread & layout_.looping_folds) != 0 ||
+        access.uneven != 0)
       return false;
     Hash name = hash_of(access.term->id, offset_of(access.term->index[0]));
     for (const auto& [stride, axis] : access.strides) {

@@ -48,6 +48,8 @@ struct Usage {
   double runs_ahead = 0;     ///< A persistent job's rings have room for its next tile.
   double is_uneven = 0;      ///< Persistent jobs take tiles of different lengths.
   double runs_seldom = 0;    ///< Its jobs mostly leave at once.
+
+  bool is_in_stream() const { return stream_slots > 0 || is_hosted > 0; }
 };
 Usage count_usage(const TileProgram& program, const Target& target);
 
