@@ -356,7 +356,8 @@ class Fuser {
     return gain;
   }
 
-  /// `first` and some of the tensors that it is computed from, if inlining them all would gain.
+  /// `first` and some of the tensors that it is computed from or with, if inlining them all would
+  /// gain.
   std::vector<int> gaining_chain(int first) {
     Undo undo;
     std::set<int> frontier = {first};
@@ -366,7 +367,12 @@ class Fuser {
       const int t = frontier.extract(std::prev(frontier.end())).value();
       if (!movable(t) || regions_.tensors[t].constant) continue;
       const size_t mark = undo.size();
-      const Region producer = regions_.list.at(2 * t);
+      std::vector<int> others = regions_.list.at(2 * t).tensors;
+      // Reductions that meet in one epilogue may share their loads.
+      for (const int id : has_only_an_epilogue(t) ? users_[t] : std::set<int>()) {
+        std::ranges::copy_if(regions_.list.at(id).reads(), std::back_inserter(others),
+                             [&](int x) { return movable(x) && has_only_an_epilogue(x); });
+      }
       const auto hopeless = [&](double before) {
         return before - loss + 4 * std::max(at_stake, before - loss);
       };
@@ -380,8 +386,8 @@ class Fuser {
       }
       chosen.push_back(t);
       loss += costs->after - costs->before;
-      for (const int needed : producer.tensors) {
-        if (movable(needed) && !regions_.tensors[needed].constant) frontier.insert(needed);
+      for (const int x : others) {
+        if (movable(x) && !regions_.tensors[x].constant) frontier.insert(x);
       }
     }
     restore(undo, 0);

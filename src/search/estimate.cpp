@@ -102,8 +102,7 @@ struct Clock {
   double cycles() const {
     const double warps = usage.warps, latency = target.memory_latency;
     const double slow = weight.slow_functions * usage.slow_functions;
-    const double indexing =
-        threaded ? weight.divisions * usage.divisions + weight.addresses * usage.addresses : 0;
+    const double indexing = weight.divisions * usage.divisions + weight.addresses * usage.addresses;
     const double instructions = (usage.instructions + slow + indexing) * spills();
     const double products = usage.product_cycles * spills();
     const double turns = std::ceil(usage.jobs / target.units);

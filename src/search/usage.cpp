@@ -446,13 +446,8 @@ class Counter {
       width = std::max(width, std::min(aligned, target_.access_bytes / access.element_bytes));
     });
     const double count = digits.points(access.span.tile) / width;
-    Axes uneven = access.uneven;
-    for_each_axis(access.span.tile, [&](int axis) { uneven |= is_ragged(axis) ? only(axis) : 0; });
-    usage.addresses += rounds * std::min(digits.points(uneven), count);
-    for (const auto& [hash, axes] : nest_.divisions) {
-      if ((axes & ~access.uneven) == 0 && divided_.insert(hash).second)
-        usage.divisions += trips(axes) * digits.points(axes);
-    }
+    add_indexing(access, digits, rounds, count);
+    if (!threaded_) usage.requests += rounds * count * conflict_cycles(access);
     const bool gathers = !threaded_ && schedule_.lanes(access.span.tile & ~access.contiguous) > 1;
     // A scatter that combines also loads, and tests each lane's guard.
     if (gathers && access.term->write != Write::Set)
@@ -516,6 +511,36 @@ class Counter {
     double& words = in_flight_[loops];
     words += count * std::ceil(width * access.element_bytes / 4);
     most_in_flight_ = std::max(most_in_flight_, words);
+  }
+
+  /// Lines that are a multiple of a page apart share a set of a core's caches, and evict each
+  /// other.
+  double conflict_cycles(const Nest::Access& access) const {
+    constexpr double page = 4096, in_nearest_set = 8, in_next_sets = 64;
+    double lines = 1;
+    for (const auto& [stride, axis] : access.strides) {
+      if (stride > 0 && std::fmod(stride * access.element_bytes, page) == 0)
+        lines *= schedule_[axis].points() * (nest_.axes[axis].folded ? trips_[axis] : 1);
+    }
+    return lines > in_next_sets ? 8 : lines > in_nearest_set ? 2 : 0;
+  }
+
+  /// The arithmetic on indices for `count` loads or stores in each of so many rounds.
+  void add_indexing(const Nest::Access& access, const Tiling& digits, double rounds, double count) {
+    for (const auto& [hash, axes] : nest_.divisions) {
+      if ((axes & ~access.uneven) == 0 && divided_.insert(hash).second)
+        usage.divisions += trips(axes) * digits.points(axes);
+    }
+    Axes uneven = access.uneven;
+    if (threaded_) {
+      for_each_axis(access.span.tile,
+                    [&](int axis) { uneven |= is_ragged(axis) ? only(axis) : 0; });
+      usage.addresses += rounds * std::min(digits.points(uneven), count);
+    } else if (uneven != 0) {
+      // A SIMD load first tests whether its lanes are adjacent.
+      usage.addresses += trips(uneven) * digits.points(uneven) +
+                         (digits.lanes(uneven) > 1 ? 2 * rounds * count : 0);
+    }
   }
 
   /// Whether another pass over the same row has put each element in the same thread's registers.
