@@ -70,6 +70,7 @@ void add_steering(CLI::App& command, Steering& steering) {
       ->type_name("RULE")
       ->trigger_on_parse();
   command.add_flag("--store-all", steering.stores_all, "Start from the plan that fuses nothing");
+  command.add_flag("--keep-plan", steering.keeps_plan, "Search only the kernels of the first plan");
   const auto pin = [&](const std::string& text) {
     steering.pins[text.substr(0, text.find('='))] = text.substr(text.find('=') + 1);
   };

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from program_case import Settings, run_case
 from program_results import MODES, Case, Outcome, append, distribution, load
-from results import BenchError
+from results import BenchError, exit_code
 
 ROOT = Path(__file__).resolve().parent.parent
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -229,14 +229,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     options = parse_arguments()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # No case may be left paused.
-    try:
-        return run_programs(options)
-    except (BenchError, OSError) as error:
-        print(f"bench: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+    return run_programs(options)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(exit_code(main))

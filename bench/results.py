@@ -4,6 +4,8 @@ import json
 import math
 import os
 import statistics
+import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -15,6 +17,17 @@ LEAST_CHANGE = 0.02
 
 class BenchError(Exception):
     """Its message is for the user."""
+
+
+def exit_code(run: Callable[[], int]) -> int:
+    """Runs a command, and tells the user of a failure that is theirs to mend."""
+    try:
+        return run()
+    except (BenchError, OSError) as error:
+        print(f"bench: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
 
 
 @dataclass

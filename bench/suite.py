@@ -20,7 +20,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from charts import page
-from results import BenchError, Measurement, Run, compare, load, save, write_atomically
+from results import BenchError, Measurement, Run, compare, exit_code, load, save, write_atomically
 
 ROOT = Path(__file__).resolve().parent.parent
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -238,18 +238,12 @@ def main() -> int:
     if "--programs" in sys.argv:
         return run_programs([word for word in sys.argv[1:] if word != "--programs"])
     options = parse_arguments()
-    try:
-        if not options.compare:
-            return run_suite(options)
-        lines, regressions = compare(*map(load, options.compare))
-        print(*lines, f"regressions: {regressions}", sep="\n")
-        return 1 if regressions else 0
-    except (BenchError, OSError) as error:
-        print(f"bench: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+    if not options.compare:
+        return run_suite(options)
+    lines, regressions = compare(*map(load, options.compare))
+    print(*lines, f"regressions: {regressions}", sep="\n")
+    return 1 if regressions else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(exit_code(main))

@@ -30,6 +30,8 @@ struct Steering {
   std::map<std::string, std::string> pins;
   /// Whether to start from the plan that fuses nothing. Only a search then leaves that plan.
   bool stores_all = false;
+  /// Whether a search keeps the plan that it starts from, and tries only its kernels' schedules.
+  bool keeps_plan = false;
 };
 
 struct CompileOptions {

@@ -129,7 +129,8 @@ Tensor through_scattered_product(const Use& u) {
   // With more, this gradient and its own are 0. The next would need each pair of those zeros, so
   // it is made NaN: this power is 0 and has a slope of 0, but no second derivative.
   const Tensor more_zeros = pow(where(other_zeros > 1, other_zero, 1), 1.5);
-  return rest * where(other_zeros == 1, other_zero, more_zeros);
+  return same_as(rest * where(other_zeros == 1, other_zero, more_zeros),
+                 where(other_zeros == 0, rest, 0));
 }
 
 Tensor through_power(const Use& u) {

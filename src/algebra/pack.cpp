@@ -44,6 +44,9 @@ class Packer {
 
   Term pack(const Loop& loop, const Term& old, const std::vector<Contraction>& products) {
     std::vector<Term> parts = summands(old->operands[0]);
+    // A kernel's permission to round does not speak for a sum of several products.
+    possible_ &=
+        !form_.instruction || parts.size() == 1 || has_property(form_, FormProperty::SplitOperands);
     Term body;
     for (size_t i = 0; i < parts.size(); i++) {
       const auto [left, right] = form_.instruction ? for_matrices(products[i], parts[i], loop.axis)

@@ -1,6 +1,6 @@
 // split-f32: a sum of products of f32 runs on bf16 instructions, and stays as accurate as f32
 // (Henry, Tang and Heinecke, 2019). Each operand is exactly the sum of three parts of 8 bits. Of
-// the nine products of parts, the three least are below f32's rounding, and are left out.
+// the nine products of parts, the three least come to about one rounding of f32, and are left out.
 #include <algorithm>
 #include <array>
 
@@ -42,7 +42,7 @@ Term sum_of_parts(const Expr& axis, const Term& left, const Term& right) {
       body = map(Op::Add, {body, map(Op::Mul, {a[i], b[scale - i]})});
     return fold(Op::Add, axis, body);
   };
-  // The lesser parts of an infinity are NaN. The first alone then gives the right result.
+  // The lesser parts of an infinity are NaN. The first alone then gives the result.
   const auto plus_lesser = [](const Term& x, const Term& lesser) {
     const Term is_finite = map(Op::Equal, {scaled(lesser, 0), number(DType::F32, 0)});
     return map(Op::Add, {x, with_mask(is_finite, scaled(lesser, 1 / part_scale))});
@@ -99,6 +99,7 @@ std::vector<Form> split_f32_operands(const Form& form, const Derivation& derivat
   });
   if (!splits_some || !splits_all) return {};
   split.stages = {stage};
+  split.rules.insert("split-f32");
   split = apply_replacing_rules(std::move(split), derivation);
   split.stages.insert(split.stages.end(), form.stages.begin() + 1, form.stages.end());
   return packed_forms(split, derivation.target.instruction_for(DType::BF16), derivation.target);

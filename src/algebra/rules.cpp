@@ -117,7 +117,7 @@ std::span<const Rule> rule_table() {
       {"matrix-8", Cheapest, has_instructions, pack_byte_operands, Last},
       {"narrow", Prepared, may_narrow, narrow_operands, Last},
       {"window", EachForm, still_suits_matrix_unit, pack_overlapping_operands, Last},
-      {"split-f32", EachForm, must_keep_f32, split_f32_operands, Last},
+      {"split-f32", EachForm, must_keep_f32, split_f32_operands, Last, SplitOperands},
       {"pad", Prepared, on_simd_cores, store_with_borders, Last},
 
       // Spread a serial axis over jobs.

@@ -180,7 +180,7 @@ Hash decisions_key(const Graph& graph, const Target& target, const CompileOption
 
 /// Pins name the kernels of one plan, and every rank must make the same external calls.
 bool may_change_plan(const Graph& graph, const CompileOptions& options) {
-  return options.steering.pins.empty() &&
+  return !options.steering.keeps_plan && options.steering.pins.empty() &&
          std::ranges::none_of(GraphAccess::data(graph).nodes,
                               [](const Node& node) { return node.as<primitive::External>(); });
 }

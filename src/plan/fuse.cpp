@@ -102,11 +102,8 @@ class Fuser {
         if (movable(t) && is_used_once(t) && !narrows_its_operand(t)) inline_everywhere(t);
       }
     }
-    const std::vector<int> too_large = oversized();
-    for (const int t : too_large | std::views::reverse) {
-      if (movable(t) && !is_repeated_too_often(t) && !ends_running_in_place(t))
-        inline_if_possible(t);
-    }
+    const std::set<int> too_large = oversized();
+    for (const int t : too_large | std::views::reverse) inline_unless_ruinous(t);
     descend();
     for (const int t : regions_.inlined | std::views::reverse) inline_if_possible(t);
   }
@@ -161,19 +158,22 @@ class Fuser {
     return entry->second;
   }
 
-  /// The tensors that are many times larger than all the inputs that they come from. Storing them
-  /// would make a program's memory grow with the square of its inputs. A product with weights that
-  /// are state is exempt: it grows only linearly with them.
-  std::vector<int> oversized() {
+  /// The results of reductions, and what is made of them, that are many times larger than all the
+  /// inputs that they come from. Storing them would make a program's memory grow with the square of
+  /// its inputs. A product with weights that are state is exempt: it grows only linearly with them.
+  std::set<int> oversized() {
     constexpr double most_growth = 4;
-    std::vector<int> found;
+    std::set<int> found;
     std::vector<double> origins;
     std::vector<bool> is_weight = regions_.is_state;
     for (int t = 0; t < std::ssize(regions_.tensors); t++) {
       const double elements = typical_elements(regions_.tensors[t]);
       double origin = elements;
+      bool is_reduced = false;
       if (const auto region = regions_.list.find(2 * t); region != regions_.list.end()) {
         const std::vector<int> reads = region->second.reads();
+        is_reduced = summary(region->second).folds > 0 ||
+                     std::ranges::any_of(reads, [&](int x) { return found.contains(x); });
         const auto weights = std::ranges::count_if(reads, [&](int x) { return is_weight[x]; });
         is_weight[t] = weights > 0 && weights == std::ssize(reads) && !regions_.pinned[t];
         if (weights == 0 || !region->second.kernel->operands) origin = 1;
@@ -194,8 +194,9 @@ class Fuser {
         const double size = typical_elements(regions_.tensors[user.tensors[0]]);
         if (summary(user).folds > 0 && size < elements) result = std::max(result, size);
       }
-      if (elements > most_growth * (origin + result + 1) && !regions_.tensors[t].constant)
-        found.push_back(t);
+      if (is_reduced && elements > most_growth * (origin + result + 1) &&
+          !regions_.tensors[t].constant)
+        found.insert(t);
     }
     return found;
   }
@@ -400,6 +401,15 @@ class Fuser {
         std::tie(loss, chosen) = std::pair(-gain, others);
     }
     return chosen;
+  }
+
+  /// Memory comes before speed, short of a cliff.
+  void inline_unless_ruinous(int t) {
+    constexpr double most_slowdown = 8;
+    if (!movable(t)) return;
+    Undo undo;
+    const auto costs = try_inlining(t, undo, [](double before) { return most_slowdown * before; });
+    if (costs && costs->after >= most_slowdown * costs->before) restore(undo, 0);
   }
 
   void inline_if_possible(int t) {

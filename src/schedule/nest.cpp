@@ -315,9 +315,9 @@ class Analysis {
       using enum Atom::Kind;
       const bool divides = (atom->kind == Div || atom->kind == Mod) &&
                            !std::has_single_bit(static_cast<uint64_t>(atom->b.max()));
-      if (divides) nest_.divisions[atom->hash] = axes_in(atom->a);
-      if (divides || atom->kind == Min || atom->kind == Max)
-        access.uneven |= axes_in(atom->a) | axes_in(atom->b);
+      if (divides) access.divided |= nest_.divisions[atom->hash] = axes_in(atom->a);
+      if (atom->kind == Min || atom->kind == Max)
+        access.clamped |= axes_in(atom->a) | axes_in(atom->b);
     });
     struct {
       int axis = 0;

@@ -160,7 +160,8 @@ struct Nest {
     /// In elements, least first. An index that is divided has a stride under 1.
     std::vector<std::pair<double, int>> strides;
     Axes contiguous = 0;
-    Axes uneven = 0;  ///< Those that its index divides, other than by a power of two, or clamps.
+    Axes divided = 0;  ///< By its index, other than by a power of two.
+    Axes clamped = 0;
     int aligned = 1;  ///< How many elements along one of those axes can move as one word.
     int run = 1;      ///< How many along one of them follow each other in memory, up to 64.
     /// For a store, by axis: the offsets of some consecutive elements from the middle of the

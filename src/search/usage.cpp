@@ -177,6 +177,10 @@ class Counter {
     for (const TileOp& op : ops) {
       if (op.is_loop()) add_loop(op, times, loops);
       if (!threaded_ && (op.kind == Start || op.kind == Steps)) add_states_of_core(*op.fold, times);
+      // A core looks too little ahead to overlap a long unrolled fold with the next one.
+      if (!threaded_ && op.kind == Start && (loops & ~nest_.free_axes()) == 0 && !nest_.has_dots)
+        usage.chain +=
+            times * operation_latency * std::max(schedule_[op.fold->axis].points() - 12, 0);
       if (op.kind == Copy) add_copy(op.buffer, times);
       if (op.kind == Carry) add_scan(*op.scan, times);
       if (op.kind == Barrier && !layout_.streams())
@@ -517,6 +521,9 @@ class Counter {
   /// other.
   double conflict_cycles(const Nest::Access& access) const {
     constexpr double page = 4096, in_nearest_set = 8, in_next_sets = 64;
+    // That matters only if a later tile needs the rest of the line.
+    if ((access.span.tile & layout_.looping_folds) == 0 || schedule_.lanes(access.span.tile) > 1)
+      return 0;
     double lines = 1;
     for (const auto& [stride, axis] : access.strides) {
       if (stride > 0 && std::fmod(stride * access.element_bytes, page) == 0)
@@ -528,10 +535,10 @@ class Counter {
   /// The arithmetic on indices for `count` loads or stores in each of so many rounds.
   void add_indexing(const Nest::Access& access, const Tiling& digits, double rounds, double count) {
     for (const auto& [hash, axes] : nest_.divisions) {
-      if ((axes & ~access.uneven) == 0 && divided_.insert(hash).second)
+      if ((axes & ~access.divided) == 0 && divided_.insert(hash).second)
         usage.divisions += trips(axes) * digits.points(axes);
     }
-    Axes uneven = access.uneven;
+    Axes uneven = access.clamped | (threaded_ ? access.divided : 0);
     if (threaded_) {
       for_each_axis(access.span.tile,
                     [&](int axis) { uneven |= is_ragged(axis) ? only(axis) : 0; });
@@ -547,7 +554,7 @@ class Counter {
   bool is_loaded_already(const Nest::Access& access) {
     if (!threaded_ || is_in_stream_ || access.term->kind != Kind::Load ||
         !access.term->loaded.empty() || (access.span.spread & layout_.looping_folds) != 0 ||
-        access.uneven != 0)
+        (access.divided | access.clamped) != 0)
       return false;
     Hash name = hash_of(access.term->id, offset_of(access.term->index[0]));
     for (const auto& [stride, axis] : access.strides) {

@@ -208,6 +208,7 @@ TEST(Grad, OfAScatteredProductHasTheRightSecondDerivativesAtZeros) {
               ElementsAre(5, 7, 2));
   EXPECT_THAT(slopes([&](const Tensor& x) { return grad(product(x), x); }, {0, 0, 0, 5}),
               ElementsAre(0, 0, 0, 0));
+  EXPECT_THAT(slopes(product, {0, 0, 1e20, 1e20, 2}), ElementsAre(0, 0, 0, 0, 0));
   const auto second = [&](const Tensor& x) { return grad(sum(grad(product(x), x)), x); };
   EXPECT_THAT(slopes(second, {2, 0, 5}), ElementsAre(2, 2, 2));
   EXPECT_FALSE(std::isfinite(slopes(second, {0, 0, 0, 5})[0]));

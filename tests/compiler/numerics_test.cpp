@@ -227,6 +227,19 @@ TEST_P(Rounding, SplitOperandsKeepTheRangeAndAccuracyOfF32) {
   EXPECT_NEAR(y.back() / sum, 1, 3e-6);
 }
 
+TEST_P(Rounding, ASumOfTwoProductsOfF32IsNotRoundedBesideOneOfHalves) {
+  const auto products = [&] {
+    const Tensor left = hard_.input({256, 1, 128}, 1e5, 1);
+    return left * hard_.input({1, 256, 128}, 1, 0);
+  };
+  const Tensor first = products(), second = products();
+  const Tensor x = to(hard_.input({256, 128}, 0, 0), DType::F16);
+  const Tensor w = to(hard_.input({128, 256}, 0, 0), DType::F16);
+  hard_.graph.output("y", sum(first + second, 2) + to(matmul(x, w), DType::F32));
+  const Buffers results = compile(hard_.graph, {.device = GetParam()}).run(hard_.inputs);
+  EXPECT_THAT(results.at("y").to_doubles(), testing::Each(testing::DoubleNear(2.56e7, 1e3)));
+}
+
 TEST_P(Rounding, SplitOperandsAreExactBesideAFactorOfOne) {
   const Target& target = GetParam().backend()->target();
   if (!target.instruction_for(DType::BF16)) GTEST_SKIP() << "it has no bf16 instructions";

@@ -36,13 +36,13 @@ struct Squares {
   Buffers inputs = {{"x", waves({96, 256})}};
 };
 
-/// A search of kernels that goes on until `done`, or for a minute. Any pin keeps the first plan,
+/// A search of kernels that goes on until `done`, or for a minute. It keeps the first plan,
 /// which the noise of timing might otherwise change.
 inline CompileOptions search_until(const std::function<bool(const SearchProgress&)>& done,
                                    const Device& device = "cpu") {
   CompileOptions options{.search = std::chrono::seconds(60), .device = device};
   options.on_progress = [done](const SearchProgress& progress) { return !done(progress); };
-  options.steering.pins["no kernel"] = "";
+  options.steering.keeps_plan = true;
   return options;
 }
 
