@@ -140,6 +140,10 @@ TEST(Stream, LeavesRoomForOneJobOfEachShortLaunch) {
   EXPECT_FALSE(placer.place(stream, 0).waits);
   EXPECT_EQ(placer.place({target.units + 1, 128}, 16).shared_bytes, 0);
   EXPECT_TRUE(placer.place(stream, 0).waits);
+  Grid with_idle_jobs = stream;
+  with_idle_jobs.jobs = target.units - 4;
+  EXPECT_FALSE(placer.place(with_idle_jobs, 0).waits);
+  EXPECT_TRUE(placer.place(stream, 0).waits);
 }
 
 TEST(Stream, AProductBesideItToleratesIdleJobs) {

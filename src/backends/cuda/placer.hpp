@@ -27,6 +27,7 @@ class Placer {
   /// A launch with no more blocks than there are SMs is padded with idle blocks, and each block
   /// asks for over half of the shared memory that is left beside the last streamed kernel, so an SM
   /// takes only one. After a larger launch, the next streamed kernel waits until the GPU is empty.
+  /// So it does after a streamed kernel with idle blocks, whose SMs come free before the others.
   Launch place(const Grid& grid, int declared_bytes) {
     constexpr int granule = 128;
     Launch launch{std::clamp<int64_t>(grid.jobs, least_jobs_, UINT32_MAX), grid.shared_bytes,
@@ -35,6 +36,7 @@ class Placer {
     const int own = reserved_shared_bytes + declared_bytes + grid.shared_bytes;
     if (grid.has_stream()) {
       room_ = own;
+      is_even_ = grid.jobs >= units_;
     } else if (is_even_) {
       const int share = std::max((room_ / 2 + reserved_shared_bytes) / granule * granule, own);
       launch.shared_bytes += share - own;
