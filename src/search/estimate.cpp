@@ -178,7 +178,7 @@ struct Clock {
                         weight.draining * turns * usage.product_waits * warps / 8;
     const double idle = has_rings ? turns * between : 0;
     if (rounds == turns) return busy + idle + wasted;
-    // Another job on the unit fills most of those gaps.
+    // Another job on the unit can fill those gaps, as far as the timings show that it does.
     return std::max(busy, (busy + idle) * rounds / turns) + weight.doubled_gaps * idle + wasted;
   }
 };

@@ -14,7 +14,7 @@ from torch import nn
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = nn.Sequential(nn.Linear(256, 256), nn.Tanh())
+        self.layers = nn.Sequential(nn.Linear(256, 256), nn.ReLU())
         self.register_buffer("calls", torch.zeros(3))
 
     def forward(self, x):
@@ -32,7 +32,7 @@ def origins(kernel):
     return {(label.op, label.module, label.line) for label in kernel.labels}
 
 
-PRODUCT = {("linear", "layers.0", line_of("y =")), ("tanh", "layers.1", line_of("y ="))}
+PRODUCT = {("linear", "layers.0", line_of("y =")), ("relu", "layers.1", line_of("y ="))}
 
 
 def test_kernels_are_measured_with_no_search_sorted_and_named():
@@ -47,7 +47,7 @@ def test_kernels_are_measured_with_no_search_sorted_and_named():
     assert origins(product) == PRODUCT
     assert {label.line for label in count.labels} == {line_of("+=")}
     first_row = report.summary().splitlines()[1]
-    assert "measured" in first_row and "linear, tanh; in layers.0, layers.1; at test_" in first_row
+    assert "measured" in first_row and "linear, relu; in layers.0, layers.1; at test_" in first_row
     assert count.name in report.summary() and count.name not in report.summary(1)
     assert model.calls.tolist() == [1, 1, 1] and "no time" not in str(report)
 
