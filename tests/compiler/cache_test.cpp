@@ -140,15 +140,14 @@ TEST_F(Cache, ResultsThatAnotherHoldsLockedAreAWarningAndDoNotSlowTheSearch) {
 }
 
 TEST_F(Cache, AWinnerOfAnotherReleaseIsUsedIfItIsStillLegal) {
+  // A winner is kept only if it is about as fast as the first plan, so that is made slow.
+  const TamperingCompiler slow(cache_, replace_kernel("for (int i = 0; i < 1000; i++) work();"));
+  slow.arm();
   const std::string first = compile_and_check().program.report().kernels.at(0).schedule;
-  compile_and_check(search_for(8));
-  Database database(results_file(), true);
-  // It is kept only if it is about as fast as the first.
   const std::string other =
-      database.query("SELECT candidate FROM trials WHERE candidate != ? ORDER BY seconds", {first})
-          .at(0)
-          .at(0)
-          .text;
+      compile_and_check(search_for(2)).program.report().kernels.at(0).schedule;
+  ASSERT_NE(other, first);
+  Database database(results_file(), true);
   const std::pair<std::string, std::string> cases[] = {{other, other}, {"f99 z:z", first}};
   for (const auto& [stored, used] : cases) {
     database.query("UPDATE winners SET source = '1', seconds = 1, candidate = ?", {stored});
