@@ -1,6 +1,7 @@
 // finite: a sum of masked products becomes a sum of products of masked operands, which is a matrix
 // product. That multiplies zeros, and 0 · ∞ is NaN. So a stage tests whether the operands are all
 // finite, and if they are not, a last stage computes the kernel again from its own terms.
+// So it does if a sum of split-f32 is not finite.
 #include <algorithm>
 #include <ranges>
 
@@ -88,21 +89,30 @@ class OperandMasker {
   const std::vector<Param>& params_;
 };
 
-/// Whether any element of the value along its last axis is infinite or NaN.
-Term is_ever_infinite(const Term& value) {
-  const Term zero = number(value->type, 0);
-  Term sum = map(Op::Mul, {value, zero});
-  if (!value->axes.empty()) sum = fold(Op::Add, value->axes.back(), sum);
-  return map(Op::Xor, {map(Op::Equal, {sum, zero}), number(DType::Bool, 1)});
+/// Zero if every element of the value along its last axis is finite, and otherwise NaN.
+Term zero_if_finite(const Term& value) {
+  const Term each = map(Op::Mul, {value, number(value->type, 0)});
+  return value->axes.empty() ? each : fold(Op::Add, value->axes.back(), each);
 }
 
 }  // namespace
 
-std::vector<Form> mask_operands(const Form& form, const Derivation& derivation) {
-  const auto overwrites = [](const Term& store) {
+bool can_run_again(const Kernel& kernel) {
+  return std::ranges::all_of(kernel.root->operands, [](const Term& store) {
     return store->write == Write::Set && store->index.back().constant();
-  };
-  if (!std::ranges::all_of(derivation.kernel.root->operands, overwrites)) return {};
+  });
+}
+
+Term flag_unless_zero(Form& form, const Term& value) {
+  form.flags.push_back(static_cast<int>(form.params.size()));
+  form.params.push_back({DType::I32, {1}});
+  const Term is_zero = map(Op::Equal, {value, number(value->type, 0)});
+  return store(form.flags.back(), {0}, number(DType::I32, 1),
+               map(Op::Xor, {is_zero, number(DType::Bool, 1)}));
+}
+
+std::vector<Form> mask_operands(const Form& form, const Derivation& derivation) {
+  if (!can_run_again(derivation.kernel)) return {};
   const OperandMasker masker(derivation.kernel);
   if (masker.assumed.empty()) return {};
   return {{form.params, {masker.root}, form.rules}};
@@ -110,17 +120,17 @@ std::vector<Form> mask_operands(const Form& form, const Derivation& derivation) 
 
 std::vector<Form> add_finite_tests(const Form& fast, const Derivation& derivation) {
   const Kernel& kernel = derivation.kernel;
-  const OperandMasker masker(kernel);
   Form form = fast;
+  if (has_property(derivation.prepared, FormProperty::AssumesFinite)) {
+    const OperandMasker masker(kernel);
+    for (const Term& value : masker.assumed)
+      form.stages.push_back(group({flag_unless_zero(form, zero_if_finite(value))}));
+  }
   std::vector<Term> resets;
   Term failed;
-  for (const Term& value : masker.assumed) {
-    const auto flag = static_cast<int>(form.params.size());
-    form.params.push_back({DType::I32, {1}});
-    const Term one = number(DType::I32, 1);
+  for (const int flag : form.flags) {
     resets.push_back(store(flag, {0}, number(DType::I32, 0)));
-    form.stages.push_back(group({store(flag, {0}, one, is_ever_infinite(value))}));
-    const Term is_set = map(Op::Equal, {load(flag, DType::I32, {0}), one});
+    const Term is_set = map(Op::Equal, {load(flag, DType::I32, {0}), number(DType::I32, 1)});
     failed = failed ? map(Op::Or, {failed, is_set}) : is_set;
   }
   std::vector<Term> stores = flatten_indices(kernel.params, kernel.root)->operands;

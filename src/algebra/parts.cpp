@@ -1,8 +1,11 @@
 // split-f32: a sum of products of f32 runs on bf16 instructions, and stays as accurate as f32
 // (Henry, Tang and Heinecke, 2019). Each operand is exactly the sum of three parts of 8 bits. Of
 // the nine products of parts, the three least come to about one rounding of f32, and are left out.
+// The parts of an infinity are NaN, and the scaled parts of huge numbers overflow sooner than the
+// sum would. So a sum that is not finite sets a flag, and `finite` computes the kernel again.
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "algebra/contraction.hpp"
 #include "algebra/rewrites.hpp"
@@ -42,10 +45,8 @@ Term sum_of_parts(const Expr& axis, const Term& left, const Term& right) {
       body = map(Op::Add, {body, map(Op::Mul, {a[i], b[scale - i]})});
     return fold(Op::Add, axis, body);
   };
-  // The lesser parts of an infinity are NaN. The first alone then gives the result.
   const auto plus_lesser = [](const Term& x, const Term& lesser) {
-    const Term is_finite = map(Op::Equal, {scaled(lesser, 0), number(DType::F32, 0)});
-    return map(Op::Add, {x, with_mask(is_finite, scaled(lesser, 1 / part_scale))});
+    return map(Op::Add, {x, scaled(lesser, 1 / part_scale)});
   };
   return plus_lesser(sum(0), plus_lesser(sum(1), sum(2)));
 }
@@ -73,13 +74,32 @@ std::vector<Contraction> as_products(const Loop& loop, size_t member) {
   return {};
 }
 
+/// Zero if every sum of products in the term is finite, and otherwise NaN. Null if it has none.
+Term zero_if_sums_are_finite(const Term& term, int axis_id) {
+  Term total;
+  const auto add = [&](const Term& x) { total = total ? map(Op::Add, {total, x}) : x; };
+  for (const Term& outer : outer_folds(term)) {
+    const Loop loop = open(outer, axis_id);
+    for (size_t k = 0; k < loop.members.size(); k++) {
+      if (!as_products(loop, k).empty()) add(scaled(pick(outer, static_cast<int>(k)), 0));
+    }
+    if (const Term inner = zero_if_sums_are_finite(group(loop.members), axis_id + 1))
+      add(fold(Op::Add, loop.axis, inner));
+  }
+  return total;
+}
+
 }  // namespace
 
 std::vector<Form> split_f32_operands(const Form& form, const Derivation& derivation) {
   constexpr int first_id = 500;  // Above the axis ids that a Rewriter uses.
-  bool splits_some = false, splits_all = true;
+  const Term test = zero_if_sums_are_finite(form.stages[0], first_id);
+  if (!test || test->stateful || !can_run_again(derivation.kernel)) return {};
   Form split = form;
-  const Term stage = rewrite(form.stages[0], [&](const Term& t, Rewriter& self) {
+  std::vector<Term> stores = form.stages[0]->operands;
+  stores.push_back(flag_unless_zero(split, test));
+  bool splits_all = true;
+  const Term stage = rewrite(group(stores), [&](const Term& t, Rewriter& self) {
     if (t->kind != Kind::Pick) return t->height > 0 ? self.descend(t) : t;
     Loop loop = open(t->operands[0], first_id);
     for (size_t k = 0; k < loop.members.size(); k++) {
@@ -94,15 +114,18 @@ std::vector<Form> split_f32_operands(const Form& form, const Derivation& derivat
       const Term sum = sum_in_blocks(loop.axis, product);
       total = total ? map(Op::Add, {total, sum}) : sum;
     }
-    splits_some |= total != nullptr;
     return total ? total : fold(own->op, loop.axis, own->operands[0]);
   });
-  if (!splits_some || !splits_all) return {};
+  if (!splits_all) return {};
   split.stages = {stage};
-  split.rules.insert("split-f32");
+  split.rules.insert({"split-f32", "finite"});
+  const std::vector<int> flags = std::exchange(split.flags, {});
   split = apply_replacing_rules(std::move(split), derivation);
   split.stages.insert(split.stages.end(), form.stages.begin() + 1, form.stages.end());
-  return packed_forms(split, derivation.target.instruction_for(DType::BF16), derivation.target);
+  std::vector<Form> forms =
+      packed_forms(split, derivation.target.instruction_for(DType::BF16), derivation.target);
+  for (Form& each : forms) each.flags = flags;
+  return forms;
 }
 
 }  // namespace snell

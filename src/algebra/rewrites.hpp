@@ -13,6 +13,10 @@ std::vector<Expr> adjacent_in_store(const Term& root, std::vector<Expr> axes);
 Term join_free_axes(const Term& root, std::vector<Expr> axes);
 
 // finite.cpp
+/// Whether a second run of the kernel's own terms replaces all that a first one wrote.
+bool can_run_again(const Kernel& kernel);
+/// Adds a flag to the form, and returns the store that sets it where the value is not zero.
+Term flag_unless_zero(Form& form, const Term& value);
 std::vector<Form> mask_operands(const Form& form, const Derivation& derivation);
 std::vector<Form> add_finite_tests(const Form& fast, const Derivation& derivation);
 

@@ -54,8 +54,8 @@ bool suits_simd(const Form& form, const Derivation& d) {
 }
 
 /// It holds only in the driver's last pass: `apply_replacing_rules` has no prepared form.
-bool assumes_finite(const Form&, const Derivation& d) {
-  return has_property(d.prepared, FormProperty::AssumesFinite);
+bool assumes_finite(const Form& form, const Derivation& d) {
+  return has_property(d.prepared, FormProperty::AssumesFinite) || !form.flags.empty();
 }
 
 bool has_instructions(const Form&, const Derivation& d) { return !d.target.instructions.empty(); }

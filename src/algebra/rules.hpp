@@ -24,6 +24,9 @@ struct Form {
   const Instruction* instruction = nullptr;  ///< The target's row that those stages use.
   int64_t bounded_length = 0;  ///< How many steps a fold with bounds usually takes; 0 if unknown.
   size_t first_temporary = SIZE_MAX;  ///< Among the parameters.
+  /// Temporaries that a stage sets if its result cannot be trusted. `finite` then computes it
+  /// again.
+  std::vector<int> flags;
 };
 
 /// The driver's state for one kernel. Conditions and rewrites may read it.

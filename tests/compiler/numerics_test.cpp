@@ -208,23 +208,50 @@ TEST(Permissions, AConvolutionsOwnOverrulesTheOptions) {
 TEST_P(Rounding, SplitOperandsKeepTheRangeAndAccuracyOfF32) {
   const Target& target = GetParam().backend()->target();
   if (!target.instruction_for(DType::BF16)) GTEST_SKIP() << "it has no bf16 instructions";
-  constexpr int64_t depth = 256, columns = 8;
-  const Tensor x = hard_.input({4, depth}, 0, 0);
-  std::vector<double> rows(4 * depth, 1.2345678);
-  rows[3] = INFINITY;
-  rows[depth + 3] = FLT_MAX;
-  std::fill_n(rows.begin() + 2 * depth, depth, 1.2345678e-39);
-  hard_.inputs["x0"] = Buffer::from_doubles(DType::F32, {4, depth}, rows);
-  hard_.graph.output("y", linear(x, hard_.input({columns, depth}, 0.7654321, 0)));
+  constexpr int64_t rows = 4, depth = 256, columns = 8;
+  const Tensor x = hard_.input({rows, depth}, 0, 0);
+  hard_.graph.output("y", linear(x, hard_.input({columns, depth}, 0, 0)));
   RandomSchedules schedules(hard_.graph, target, 0, "split-f32");
   ASSERT_TRUE(schedules.uses("split-f32"));
-  const std::vector<double> y =
-      schedules.runner(GetParam(), false)(hard_.inputs).at("y").to_doubles();
-  const double sum = depth * 1.2345678 * 0.7654321;
-  EXPECT_EQ(y[0], INFINITY);
-  EXPECT_NEAR(y[columns] / (FLT_MAX * 0.7654321), 1, 0x1p-6);
-  EXPECT_NEAR(y[2 * columns] / (sum * 1e-39), 1, 3e-5);
-  EXPECT_NEAR(y.back() / sum, 1, 3e-6);
+  const auto run = schedules.runner(GetParam(), false);
+  // Each operand holds one number, in its first `length` places along the summed axis.
+  const auto product = [&](float left, float right, int64_t length) {
+    const auto filled = [&](int64_t count, double value) {
+      std::vector<double> values(count * depth);
+      for (int64_t i = 0; i < count; i++) std::fill_n(values.begin() + i * depth, length, value);
+      return Buffer::from_doubles(DType::F32, {count, depth}, values);
+    };
+    return run({{"x0", filled(rows, left)}, {"x1", filled(columns, right)}})
+        .at("y")
+        .to_doubles()[0];
+  };
+  for (const auto& [left, right, length] : {std::tuple{1.2345678F, 0.7654321F, depth},
+                                            {FLT_MAX, 0.7654321F, 1},
+                                            {0.7654321F, -FLT_MAX, 1},
+                                            {1.8e19F, 1.8e19F, 1}}) {
+    const double sum = static_cast<double>(length) * left * right;
+    EXPECT_NEAR(product(left, right, length) / sum, 1, 3e-6) << left << " * " << right;
+  }
+  EXPECT_NEAR(product(1.2345678e-39F, 0.7654321F, depth) / (depth * 1.2345678e-39 * 0.7654321), 1,
+              3e-5);
+  EXPECT_EQ(product(INFINITY, 0.7654321F, 1), INFINITY);
+  EXPECT_EQ(product(-0x1p-149F, INFINITY, 1), -INFINITY);
+}
+
+TEST_P(Rounding, AnOverflowOfSplitOperandsIsSeenThoughASelectAndAReductionHideIt) {
+  const Target& target = GetParam().backend()->target();
+  if (!target.instruction_for(DType::BF16)) GTEST_SKIP() << "it has no bf16 instructions";
+  constexpr int64_t size = 64;
+  const Tensor x = hard_.input({size, size}, 0, 0);
+  std::vector<double> values(size * size);
+  values[5] = FLT_MAX;
+  hard_.inputs["x0"] = Buffer::from_doubles(DType::F32, {size, size}, values);
+  const Tensor y = linear(x, hard_.input({size, size}, 0.7654321, 0));
+  hard_.graph.output("y", amax(where(y > 1, y, 0), 1));
+  RandomSchedules schedules(hard_.graph, target, 0, "split-f32");
+  ASSERT_TRUE(schedules.uses("split-f32"));
+  const double first = schedules.runner(GetParam(), false)(hard_.inputs).at("y").to_doubles()[0];
+  EXPECT_NEAR(first / (FLT_MAX * 0.7654321), 1, 3e-6);
 }
 
 TEST_P(Rounding, ASumOfTwoProductsOfF32IsNotRoundedBesideOneOfHalves) {
