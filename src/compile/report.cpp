@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "search/usage.hpp"
+#include "search/accesses.hpp"
 
 namespace snell {
 namespace {

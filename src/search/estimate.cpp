@@ -2,6 +2,8 @@
 // memory, by a part of its units, or by how long one warp takes when too few run at once.
 #include "search/estimate.hpp"
 
+#include "search/accesses.hpp"
+
 #include <algorithm>
 #include <cmath>
 
@@ -212,11 +214,14 @@ double estimate(const Usage& usage, const Weights& weights, const Target& target
   const double unevenness = 1 + 0.1 * usage.is_uneven;
   // A stream starts during the launch before it, which hides a part of its own.
   const double hidden = usage.stream_slots > 0 ? target.launch_seconds / 4 : 0;
-  // A few jobs that each take most of a unit's registers keep the next launch from starting early.
-  const bool hogs = target.streams.shared_bytes > 0 && usage.has_rings == 0 &&
-                    !usage.is_in_stream() && usage.jobs <= target.units &&
-                    2 * usage.warps * target.lanes * usage.registers > target.unit_registers;
-  return std::max(seconds * unevenness - hidden, 0.0) + (hogs ? target.launch_seconds : 0);
+  // A stream that follows starts early only if it finds registers free on every unit. A launch of
+  // at most one job for each unit, which takes over half of that unit's registers, leaves it too
+  // few.
+  const bool delays_stream =
+      target.streams.shared_bytes > 0 && usage.has_rings == 0 && !usage.is_in_stream() &&
+      usage.jobs <= target.units &&
+      2 * usage.warps * target.lanes * usage.registers > target.unit_registers;
+  return std::max(seconds * unevenness - hidden, 0.0) + (delays_stream ? target.launch_seconds : 0);
 }
 
 double estimate(const Nest& nest, const Schedule& schedule, const Target& target) {

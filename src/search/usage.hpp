@@ -53,7 +53,4 @@ struct Usage {
 };
 Usage count_usage(const TileProgram& program, const Target& target);
 
-/// The bytes that the nest reads and writes, each counted once.
-double touched_bytes(const Nest& nest);
-
 }  // namespace snell

@@ -106,8 +106,9 @@ const char* fit_into_stream(const Nest& nest, const Schedule& schedule, const Ta
 /// A job starts with its registers shared out evenly, in eights. Producers may give theirs away.
 const char* share_registers(const Nest& nest, const Schedule& schedule, const Target& target,
                             Layout& layout) {
-  // One warp is enough for a copy engine. The other three are there to give their registers away,
-  // which does not help a doubled job to start with enough.
+  // One producer warp can drive the copy engine. There are usually four, so that they can give
+  // their registers to the warps that multiply. But two jobs on one unit need those registers at
+  // launch, before any can be given, so a doubled job has only the one.
   if (schedule.doubled && layout.has_rings() && !layout.gathers()) layout.producer_warps = 1;
   const int warps = layout.warps + layout.producer_warps;
   if (nest.condition && layout.producer_warps > 0)
