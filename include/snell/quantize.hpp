@@ -14,7 +14,7 @@
 
 namespace snell {
 
-/// What `--quantize` takes: each format by its name, and "fp8" for FP8_E4M3.
+/// What `--quantize` takes: each format that Snell rounds to, by its name, and "fp8" for FP8_E4M3.
 const std::map<std::string, Quantization>& quantization_names();
 
 /// A matrix as a few arrays: "codes", "scales", and what else its format needs. Each has a row for
@@ -23,7 +23,8 @@ const std::map<std::string, Quantization>& quantization_names();
 struct QuantizedMatrix {
   Quantization format = Quantization::None;
   std::map<std::string, Tensor> parts;
-  /// For fp8: how many neighbours in a row share a scale, if not all. The last may be fewer.
+  /// For fp8 and INT2 to INT8: how many neighbours in a row share a scale, if not all. The last may
+  /// be fewer. The scales of these formats may be f16, bf16 or f32.
   std::optional<int64_t> block;
 };
 
@@ -50,14 +51,19 @@ QuantizedMatrix from_mxfp4(const Tensor& pairs, const Tensor& block_scales);
 /// `block_scales` are e4m3 [rows, columns / 16], and `scale` multiplies them: one, or [rows, 1].
 QuantizedMatrix from_nvfp4(const Tensor& pairs, const Tensor& block_scales, const Tensor& scale);
 
+/// The parts that hold `codes`, u8 [rows, columns], in one of INT2 to INT8. A matrix also needs
+/// "scales" and u8 "zeros", both [rows, blocks].
+std::map<std::string, Tensor> pack_codes(const Tensor& codes, Quantization format);
+
 int64_t width_multiple(Quantization format);
 
 struct PartType {
   DType dtype = DType::U8;
   Dim width;
 };
-/// The parts of a matrix with so many columns.
+/// The parts of a matrix with so many columns. `scale_type` is for the formats that take a `block`.
 std::map<std::string, PartType> part_types(Quantization format, const Dim& columns,
-                                           std::optional<int64_t> block = {});
+                                           std::optional<int64_t> block = {},
+                                           DType scale_type = DType::F32);
 
 }  // namespace snell

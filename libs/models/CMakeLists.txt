@@ -9,6 +9,7 @@ snell_library(models
   device_weight.cpp
   engine.cpp
   families.cpp
+  find_weight.cpp
   format_choice.cpp
   generation_config.cpp
   gguf_config.cpp
@@ -24,6 +25,7 @@ snell_library(models
   sampling.cpp
   scheduler.cpp
   settings.cpp
+  stored_integers.cpp
   stored_weight.cpp
   weights.cpp)
 target_link_libraries(snell_models

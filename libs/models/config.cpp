@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "formats/json.hpp"
-#include "quantization_config.hpp"
 #include "settings.hpp"
 
 namespace snell::models {
@@ -236,13 +234,9 @@ Config read_config(const fs::path& folder) {
   Settings file = Settings::from_json(folder / "config.json");
   const Family& family = find_family(file);
   file.lift("text_config");
-  if (file.has("quantization_config")) {
-    const nlohmann::json json = read_json_file(folder / "config.json");
-    const bool is_outer = json.contains("quantization_config");
-    check_quantization_config((is_outer ? json : json.at("text_config")).at("quantization_config"),
-                              folder / "config.json");
-  }
+  QuantizationConfig quantization = read_quantization_config(folder);
   Config config = read_config(file, family);
+  config.storage.quantization = std::move(quantization);
   if (const fs::path path = folder / "generation_config.json"; fs::exists(path)) {
     const std::vector<int32_t> ids = file.integers("eos_token_id");
     config.generation = read_generation_config(Settings::from_json(path), config.vocabulary);

@@ -13,6 +13,7 @@
 
 #include "families.hpp"
 #include "generation_config.hpp"
+#include "quantization_config.hpp"
 #include "rotary.hpp"
 #include "snell/dtype.hpp"
 
@@ -48,6 +49,7 @@ struct Storage {
   bool layers_transposed = false;
   bool rotates_neighbours = false;  ///< Rather than feature i with i + head_dim / 2.
   bool f32_vectors = false;         ///< Norms and biases stay so, whatever the model's type.
+  QuantizationConfig quantization;
 };
 
 struct Config {

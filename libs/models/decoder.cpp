@@ -21,6 +21,8 @@ Tensor product(const Tensor& x, const Tensor& y) {
   return matmul(widen(to(x, y.dtype())), transpose(widen(y), -2, -1));
 }
 
+Tensor product(const Weight::Factors& factors) { return product(factors.input, factors.matrix); }
+
 Tensor soft_cap(const Tensor& x, std::optional<double> cap) {
   return cap ? tanh(x * (1 / *cap)) * *cap : x;
 }
@@ -99,8 +101,7 @@ class Decoder {
     layer_ = 0;
     x = norm(x, FinalNorm);
     const Labelling head = labelling("linear", Head);
-    return soft_cap(has(Head) ? project(x, Head) : product(x, matrix(Embedding)),
-                    config_.logit_cap);
+    return soft_cap(has(Head) ? project(x, Head) : times(x, Embedding), config_.logit_cap);
   }
 
   /// For each token that `logits` has put into pages, whether any of its keys or values was
@@ -134,11 +135,13 @@ class Decoder {
     return bias ? x + to(graph_.constant(*bias), F32) : x;
   }
 
-  Tensor matrix(Part part) { return parameters(part).matrix->matrix(graph_, model_type()); }
+  Tensor times(const Tensor& x, Part part) const {
+    return product(parameters(part).matrix->factors(x, model_type()));
+  }
 
   Tensor project(const Tensor& x, Part part) {
     const Labelling own = labelling("linear", part);
-    const Tensor y = with_bias(product(x, matrix(part)), part);
+    const Tensor y = with_bias(times(x, part), part);
     const std::optional<Lora>& lora = parameters(part).lora;
     return lora ? y + product(product(x, graph_.constant(lora->a)), graph_.constant(lora->b)) : y;
   }
@@ -207,8 +210,7 @@ class Decoder {
       return nn::Linear::custom([&, part](const Tensor& blocks) {
         const Labelling own = labelling("linear", part);
         const Weight& all = *parameters(part).matrix;
-        return product(blocks,
-                       all.matrices(routing.experts(), config_.experts.count, model_type()));
+        return product(all.factors(blocks, routing.experts(), config_.experts.count, model_type()));
       });
     };
     const nn::GatedMLP each{chosen(ExpertGate), chosen(ExpertUp), chosen(ExpertDown), activation()};

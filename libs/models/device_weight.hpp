@@ -14,9 +14,18 @@ class Weight {
   Tensor matrix(Graph& graph, DType compute) const;
   /// f32 [ids..., columns]. It reads only those rows.
   Tensor rows(const Tensor& ids) const;
-  /// [ids, rows / count, columns]: treats the rows as `count` stacked matrices, and reads only the
-  /// matrices that `ids` names.
-  Tensor matrices(const Tensor& ids, int64_t count, DType compute) const;
+
+  /// The two sides of a product with the transposed matrix. A matrix may be held with its columns
+  /// in another order. Then `input` is put in that order too, which is far less work than putting
+  /// the matrix back, as matrix() does.
+  struct Factors {
+    Tensor input, matrix;
+  };
+  Factors factors(const Tensor& x, DType compute) const;
+  /// The same for `x` [ids, n, columns] and the matrices [ids, rows / count, columns]: treats the
+  /// rows as `count` stacked matrices, and reads only those that `ids` names.
+  Factors factors(const Tensor& x, const Tensor& ids, int64_t count, DType compute) const;
+
   double bytes() const;
   Quantization format() const { return format_; }
 
@@ -31,6 +40,8 @@ class Weight {
   Quantization format_ = Quantization::None;
   std::optional<int64_t> block_;
   Buffers parts_;
+  /// i32 [matrices, columns]: which column each of those held is. None if each is in its place.
+  std::optional<Buffer> orders_;
   bool in_panels_ = false;
 };
 

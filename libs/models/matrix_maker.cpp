@@ -37,6 +37,18 @@ StoredWeight transposed(StoredWeight weight) {
   return weight;
 }
 
+/// i32 [matrices, columns]. None if every matrix keeps its columns in their own order.
+std::optional<Buffer> column_orders(std::span<const StoredWeight> stacked) {
+  if (std::ranges::all_of(stacked, [](const StoredWeight& stored) { return stored.order.empty(); }))
+    return std::nullopt;
+  std::vector<int32_t> orders;
+  for (const StoredWeight& stored : stacked) {
+    for (int32_t column = 0; column < stored.columns; column++)
+      orders.push_back(stored.order.empty() ? column : stored.order[column]);
+  }
+  return Buffer(orders, {std::ssize(stacked), stacked.front().columns});
+}
+
 }  // namespace
 
 std::optional<std::string> MatrixMaker::verbatim_part(const StoredWeight& stored,
@@ -74,6 +86,7 @@ struct MatrixMaker::Outline {
   int64_t columns = 0;
   Quantization format = None;
   std::optional<int64_t> block;
+  DType scale_type = DType::F32;
   /// The name of the part that is used straight from the mapped file, if any, and its tensor there.
   std::optional<std::string> shared;
   StoredTensor file;
@@ -81,7 +94,7 @@ struct MatrixMaker::Outline {
   /// The parts that need memory of their own.
   std::map<std::string, PartType> own_parts(DType dtype) const {
     std::map<std::string, PartType> parts = {{"values", {dtype, columns}}};
-    if (format != None) parts = part_types(format, columns, block);
+    if (format != None) parts = part_types(format, columns, block, scale_type);
     if (shared) parts.erase(*shared);
     return parts;
   }
@@ -101,16 +114,13 @@ MatrixMaker::Outline MatrixMaker::outline(const std::vector<int64_t>& shape,
 
 MatrixMaker::Outline MatrixMaker::outline(std::span<const StoredWeight> stacked,
                                           Quantization wanted) const {
-  const auto block_of = [](const StoredWeight& stored) {
-    return stored.scales ? stored.scales->tile_columns : std::nullopt;
-  };
   const StoredWeight& first = stacked.front();
-  Outline result{0, first.columns, first.format, block_of(first)};
+  Outline result{0, first.columns, first.format, first.block(), first.scale_type()};
   if (first.format == None) result.format = fitting_format(wanted, first.columns);
   for (const StoredWeight& stored : stacked) {
     result.rows += stored.rows;
     if (stored.format != first.format || stored.columns != first.columns ||
-        block_of(stored) != result.block) {
+        stored.block() != result.block || stored.scale_type() != result.scale_type) {
       throw Error(fmt::format("{}: tensor '{}' is not stored in the same way as '{}'",
                               stored.values.file.string(), stored.name, first.name));
     }
@@ -133,11 +143,16 @@ double MatrixMaker::bytes_needed(const std::vector<int64_t>& shape, Quantization
   return outline(shape, wanted).bytes(dtype_);
 }
 
-Weight MatrixMaker::allocate(const Outline& outline) const {
+Weight MatrixMaker::described(const Outline& outline) const {
   Weight weight;
   weight.format_ = outline.format;
   weight.block_ = outline.block;
   weight.in_panels_ = takes_panels(outline);
+  return weight;
+}
+
+Weight MatrixMaker::allocate(const Outline& outline) const {
+  Weight weight = described(outline);
   for (const auto& [name, part] : outline.own_parts(dtype_)) {
     weight.parts_[name] = Buffer(part.dtype, {outline.rows, part.width.max()}, device_);
   }
@@ -149,10 +164,7 @@ Weight MatrixMaker::allocate(const Outline& outline) const {
 
 Weight MatrixMaker::make(const Outline& outline, const Recipe& recipe) const {
   if (!shards_ || outline.shared) return recipe(*this, {0, outline.rows});
-  Weight weight;
-  weight.format_ = outline.format;
-  weight.block_ = outline.block;
-  weight.in_panels_ = takes_panels(outline);
+  Weight weight = described(outline);
   // A recipe makes all parts at once, but a rank asks for one at a time. The rest are kept here.
   const auto waiting = std::make_shared<std::pair<Rows, Buffers>>();
   for (const auto& [name, part] : outline.own_parts(dtype_)) {
@@ -168,9 +180,12 @@ Weight MatrixMaker::make(const Outline& outline, const Recipe& recipe) const {
 }
 
 Weight MatrixMaker::load(std::span<const StoredWeight> stacked, Quantization wanted) {
-  return make(outline(stacked, wanted),
-              [kept = std::vector(stacked.begin(), stacked.end()), wanted](
-                  MatrixMaker maker, Rows rows) { return maker.load_rows(kept, wanted, rows); });
+  Weight weight =
+      make(outline(stacked, wanted),
+           [kept = std::vector(stacked.begin(), stacked.end()), wanted](
+               MatrixMaker maker, Rows rows) { return maker.load_rows(kept, wanted, rows); });
+  if (const auto orders = column_orders(stacked)) weight.orders_ = orders->to(device_);
+  return weight;
 }
 
 Weight MatrixMaker::load_transposed(const StoredWeight& stored, Quantization wanted) {

@@ -61,11 +61,13 @@ class MatrixMaker {
   using Recipe = std::function<Weight(MatrixMaker, Rows)>;
   /// Identifies a conversion program.
   struct Job {
-    enum class Source : uint8_t { Random, Floats, Blocks, Pairs } source;
+    enum class Source : uint8_t { Random, Floats, Blocks, Pairs, Integers } source;
     Quantization format;
     DType dtype = DType::U8;  ///< Of the stored values.
-    int64_t unit_width = 0;   ///< Stored values for each `width_multiple(format)` weights.
+    int64_t unit_width = 0;   ///< Stored values for each `unit()` weights.
 
+    /// A row is a whole number of these weights.
+    int64_t unit() const;
     auto operator<=>(const Job&) const = default;
   };
 
@@ -81,6 +83,8 @@ class MatrixMaker {
 
   Outline outline(const std::vector<int64_t>& shape, Quantization wanted) const;
   Outline outline(std::span<const StoredWeight> stacked, Quantization wanted) const;
+  /// A Weight with no parts yet.
+  Weight described(const Outline& outline) const;
   /// Allocates each part as zeros, except for one that is used straight from its file.
   Weight allocate(const Outline& outline) const;
   /// Runs the recipe now or, with `shards`, when a rank asks for its rows.

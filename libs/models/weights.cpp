@@ -190,7 +190,7 @@ void WeightSource::find(const Checkpoint& checkpoint, Entry& entry, bool is_tied
     for (int64_t expert = 0; expert < shape[0]; expert++) {
       name = present_form(checkpoint, storage, entry.module.name(storage, expert));
       const StoredWeight& matrix = entry.matrices.emplace_back(
-          find_weight(checkpoint, name + ".weight", {shape[1], shape[2]}));
+          find_weight(checkpoint, name + ".weight", {shape[1], shape[2]}, storage.quantization));
       used.insert(matrix.tensor_names.begin(), matrix.tensor_names.end());
     }
   }
@@ -204,8 +204,12 @@ void WeightSource::find_weight_of(const Checkpoint& checkpoint, const std::strin
     used.insert(name);
     return;
   }
+  // AWQ and GPTQ lay out every layer alike.
+  if (checkpoint.contains(name.substr(0, name.rfind('.')) + ".qweight"))
+    entry.is_transposed = false;
   const StoredWeight& matrix = entry.matrices.emplace_back(
-      find_weight(checkpoint, name, entry.is_transposed ? Sizes{shape[1], shape[0]} : shape));
+      find_weight(checkpoint, name, entry.is_transposed ? Sizes{shape[1], shape[0]} : shape,
+                  config_.storage.quantization));
   if (entry.is_transposed) require_floats(matrix.values, name);
   used.insert(matrix.tensor_names.begin(), matrix.tensor_names.end());
 }

@@ -1,2 +1,2 @@
-snell_library(quant formats.cpp matrix.cpp quantize.cpp readers.cpp)
+snell_library(quant codebooks.cpp formats.cpp matrix.cpp quantize.cpp readers.cpp)
 target_link_libraries(snell_quant PUBLIC snell::core PRIVATE fmt::fmt)

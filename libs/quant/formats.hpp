@@ -1,13 +1,14 @@
 // The one representation that every format has, and the table row that describes a format.
 //
-//   weight = scale * sub_scale * value(code) - minimum * sub_minimum
+//   weight = scale * sub_scale * (value(code) - zero) - minimum * sub_minimum
 //
-// A format may lack the sub-scale, the minimum or both.
+// A format may lack the sub-scale, the zero point and the minimum.
 #pragma once
 
 #include <array>
 #include <optional>
 
+#include "codebooks.hpp"
 #include "snell/quantize.hpp"
 
 namespace snell::quant {
@@ -24,6 +25,8 @@ struct Coding {
   int lowest = 0;
   int highest = 0;
   const Table* table = nullptr;
+  /// If it is not 0, the number n stands for (n + 1/2) * step.
+  float step = 0;
 
   bool is_packed() const { return type == DType::U8; }
 };
@@ -38,6 +41,12 @@ struct Format {
   std::optional<Coding> sub_scales;
   int64_t sub_span = 0;
   bool has_minimum = false;
+  bool has_zero = false;
+  /// With one, a code chooses one of its entries, and may have up to 12 bits.
+  const Codebook* codebook = nullptr;
+
+  /// Whether each matrix has its own size of block and type of scales.
+  bool takes_block() const { return has_zero || is_float(codes.type); }
 
   /// A row is a whole number of these.
   int64_t unit() const;
@@ -49,12 +58,17 @@ struct Format {
   }
 };
 
-/// `op` is the name to give in an error. `block` is as in QuantizedMatrix.
-Format find_format(std::string_view op, Quantization name, std::optional<int64_t> block = {});
+/// `op` is the name to give in an error. The last two are as for part_types().
+Format find_format(std::string_view op, Quantization name, std::optional<int64_t> block = {},
+                   DType scale_type = DType::F32);
+/// Whether quantize() can make it.
+constexpr bool can_round_to(Quantization name) { return name < Quantization::Q4_K_M; }
 
 /// A matrix's numbers, one to an element. Those that its format lacks are undefined.
 struct Fields {
   Tensor codes, scales, minimums, sub_scales, sub_minimums;
+  /// Beside a codebook: the bits of a code above its low byte, and a byte for each eight signs.
+  Tensor high_codes, signs;
 };
 
 QuantizedMatrix assemble(const Format& format, const Fields& fields);

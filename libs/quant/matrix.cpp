@@ -70,14 +70,18 @@ class Place {
     }
   }
 
-  Tensor values(const QuantizedMatrix& matrix) const {
+  Tensor numbers(const QuantizedMatrix& matrix) const {
     Tensor numbers = matrix.parts.at(name_);
     int low_bits = 0;
     for (size_t i = 0; i < planes_.size(); low_bits += planes_[i++].bits) {
       const Tensor plane = unpack(matrix.parts.at(part(i)), planes_[i]);
       numbers = i == 0 ? plane : numbers | (plane << low_bits);
     }
-    return code_values(numbers, coding_);
+    return numbers;
+  }
+
+  Tensor values(const QuantizedMatrix& matrix) const {
+    return code_values(numbers(matrix), coding_);
   }
 
  private:
@@ -90,9 +94,31 @@ class Place {
   std::vector<Plane> planes_;
 };
 
-/// Both halves of a byte are looked up at once if they are in one block.
 Place codes_of(const Format& format) {
+  if (format.codebook) return {"codes", {.bits = 8}, format.unit()};
+  // Both halves of a byte are looked up at once if they are in one block.
   return {"codes", format.codes, format.codes.table ? format.block().value_or(1) : format.unit()};
+}
+
+/// The bits above the low byte of a codebook's codes.
+std::optional<Place> high_codes_of(const Format& format) {
+  if (format.codes.bits <= 8) return std::nullopt;
+  return Place("codes_high", {.bits = format.codes.bits - 8},
+               format.unit() / format.codebook->width);
+}
+
+/// f32 [..., columns]
+Tensor codebook_values(const Format& format, const QuantizedMatrix& matrix) {
+  Tensor codes = to(matrix.parts.at("codes"), I32);
+  if (const auto high = high_codes_of(format))
+    codes = codes | (to(high->numbers(matrix), I32) << 8);
+  // A lookup gives four weights at once, since lookups are what costs.
+  Graph graph = codes.graph();
+  const Tensor words = embedding(codes, graph.constant(format.codebook->words()));
+  const Tensor bytes = to(unsqueeze(words, -1) >> arange(graph, 0, 32, 8, U32), U8);
+  const Tensor values = to(bitcast(flatten(bytes, -3), I8), F32);
+  if (!format.codebook->has_signs) return values;
+  return where(unpack(matrix.parts.at("signs"), {1, 1}) == 0, values, -values);
 }
 
 /// `name` is "scales" or "minimums".
@@ -108,13 +134,17 @@ std::map<std::string, PartType> types_of(std::string_view op, const Format& form
                             name_of(format.name), format.unit(), columns.str()));
   }
   std::map<std::string, PartType> types;
-  codes_of(format).describe(columns, types);
+  const Dim codes = format.codebook ? columns / format.codebook->width : columns;
+  codes_of(format).describe(codes, types);
+  if (const auto high = high_codes_of(format)) high->describe(codes, types);
+  if (format.codebook && format.codebook->has_signs) types["signs"] = {U8, columns / 8};
   const auto add = [&](const std::string& name) {
     types[name] = {format.scale, format.span ? (columns + *format.span - 1) / *format.span : 1};
     if (const auto sub = sub_place(format, name)) sub->describe(columns / format.sub_span, types);
   };
   add("scales");
   if (format.has_minimum) add("minimums");
+  if (format.has_zero) types["zeros"] = {U8, types.at("scales").width};
   return types;
 }
 
@@ -155,6 +185,7 @@ Tensor code_values(const Tensor& codes, const Coding& coding) {
     const Tensor found = squeeze(embedding(codes, table), -1);
     return to(is_short ? to(to(found, U8) & INT8_MAX, I8) + coding.lowest : found, F32);
   }
+  if (coding.step != 0) return (to(codes, F32) + 0.5) * coding.step;
   const bool has_offset = coding.is_packed() && coding.lowest != 0;
   return to(has_offset ? to(codes, I8) + coding.lowest : codes, F32);
 }
@@ -173,6 +204,8 @@ Tensor block_values(const Format& format, const Tensor& scales, const Tensor& su
 QuantizedMatrix assemble(const Format& format, const Fields& fields) {
   QuantizedMatrix matrix{format.name};
   codes_of(format).store(fields.codes, matrix);
+  if (const auto high = high_codes_of(format)) high->store(fields.high_codes, matrix);
+  if (fields.signs.defined()) matrix.parts["signs"] = fields.signs;
   const auto add = [&](const std::string& name, const Tensor& whole, const Tensor& sub_codes) {
     matrix.parts[name] = whole;
     if (const auto sub = sub_place(format, name)) sub->store(sub_codes, matrix);
@@ -185,13 +218,30 @@ QuantizedMatrix assemble(const Format& format, const Fields& fields) {
 }  // namespace quant
 
 std::map<std::string, PartType> part_types(Quantization format, const Dim& columns,
-                                           std::optional<int64_t> block) {
-  return quant::types_of("part_types", quant::find_format("part_types", format, block), columns);
+                                           std::optional<int64_t> block, DType scale_type) {
+  return quant::types_of("part_types", quant::find_format("part_types", format, block, scale_type),
+                         columns);
+}
+
+std::map<std::string, Tensor> pack_codes(const Tensor& codes, Quantization format) {
+  const quant::Format row = quant::find_format("pack_codes", format);
+  if (!row.has_zero || codes.dtype() != DType::U8 || codes.dim() != 2 ||
+      codes.size(1) % row.unit() != 0) {
+    throw Error(fmt::format(
+        "pack_codes: needs one of int2 to int8, and u8[rows, a multiple of 32], not {} and {}{}",
+        name_of(format), name_of(codes.dtype()), to_string(codes.shape())));
+  }
+  QuantizedMatrix matrix;
+  quant::codes_of(row).store(codes, matrix);
+  return matrix.parts;
 }
 
 Tensor dequantize(const QuantizedMatrix& matrix) {
   using namespace quant;
-  const Format format = find_format("dequantize", matrix.format, matrix.block);
+  const auto scales = matrix.parts.find("scales");
+  const bool has_scales = scales != matrix.parts.end() && scales->second.defined();
+  const Format format = find_format("dequantize", matrix.format, matrix.block,
+                                    has_scales ? scales->second.dtype() : F32);
   const Shape shape = checked_shape(format, matrix);
   const auto of_blocks = [&](const std::string& name) {
     const Tensor& whole = matrix.parts.at(name);
@@ -199,7 +249,10 @@ Tensor dequantize(const QuantizedMatrix& matrix) {
     return unsqueeze(sub ? block_values(format, whole, sub->values(matrix)) : scale_values(whole),
                      -1);
   };
-  Tensor blocks = to_blocks(codes_of(format).values(matrix), format.block());
+  const Tensor values =
+      format.codebook ? codebook_values(format, matrix) : codes_of(format).values(matrix);
+  Tensor blocks = to_blocks(values, format.block());
+  if (format.has_zero) blocks = blocks - unsqueeze(to(matrix.parts.at("zeros"), F32), -1);
   blocks = blocks * of_blocks("scales");
   if (format.has_minimum) blocks = blocks - of_blocks("minimums");
   return from_blocks(blocks, shape.back());

@@ -124,6 +124,9 @@ QuantizedMatrix quantize(const Tensor& matrix, Quantization format,
                          const std::optional<ScaleTile>& tile) {
   const std::optional<int64_t> block = tile ? tile->columns : std::nullopt;
   const Format row = find_format("quantize", format, block);
+  if (!can_round_to(format)) {
+    throw Error(fmt::format("quantize: Snell reads {}, but cannot round to it", name_of(format)));
+  }
   if (matrix.dim() != 2 || matrix.size(1) % row.unit() != 0) {
     throw Error(fmt::format("quantize: {} needs a matrix whose width is a multiple of {}, not {}",
                             name_of(format), row.unit(), to_string(matrix.shape())));

@@ -44,15 +44,97 @@ class Blocks {
     return to(cat({own & 63, shared | ((own >> 6) << 4)}, 2), I8);
   }
 
+  /// `count` little-endian numbers of `size` bytes each, as u32.
+  Tensor words(int at, int64_t count, int size) const {
+    const Tensor all = to(unflatten(bytes(at, count * size), 2, {count, size}), U32);
+    Tensor words = select(all, 3, 0);
+    for (int i = 1; i < size; i++) words = words | (select(all, 3, i) << (8 * i));
+    return words;
+  }
+
+  /// TQ1_0's codes. Each of `count` bytes is a fraction of 256 with so many digits in base 3.
+  Tensor ternary(int at, int64_t count, int digits) const {
+    std::vector<Tensor> all;
+    Tensor fraction = to(bytes(at, count), I32);
+    for (int i = 0; i < digits; i++) {
+      all.push_back(to((fraction * 3) >> 8, U8));
+      fraction = (fraction * 3) & 255;
+    }
+    return cat(all, 2);
+  }
+
  private:
   int64_t weights_;
   Tensor blocks_;
 };
 
+/// The first four fields of `bits` bits in each word, from the low bits up, as u8.
+Tensor four_fields(const Tensor& words, int bits) {
+  const Tensor shifts = arange(words.graph(), 0, 4 * bits, bits, U32);
+  return flatten(to((unsqueeze(words, -1) >> shifts) & ((1 << bits) - 1), U8), -2);
+}
+
+/// Seven signs are stored, and the eighth makes the number of negative weights even.
+Tensor eight_signs(const Tensor& seven) {
+  Tensor parity = seven;
+  for (const int shift : {4, 2, 1}) parity = parity ^ (parity >> shift);
+  return seven | ((parity & 1) << 7);
+}
+
+/// IQ2_XXS and IQ3_XXS have a word for each 32 weights: four times seven signs, then a sub-scale.
+Fields with_signs_and_scale(const Tensor& codes, const Tensor& scale, const Tensor& words) {
+  return {.codes = codes,
+          .scales = scale,
+          .sub_scales = to(words >> 28, U8),
+          .signs = eight_signs(four_fields(words, 7))};
+}
+
+Fields read_iq2_xxs(const Blocks& b) {
+  const Tensor pairs = unflatten(b.words(2, 16, 4), 2, {8, 2});
+  return with_signs_and_scale(four_fields(select(pairs, 3, 0), 8), b.half(0), select(pairs, 3, 1));
+}
+
+Fields read_iq2_xs(const Blocks& b) {
+  const Tensor words = b.words(2, 32, 2);
+  return {.codes = to(words & 255, U8),
+          .scales = b.half(0),
+          .sub_scales = b.numbers(66, 16, {4, 1}),
+          .high_codes = to((words >> 8) & 1, U8),
+          .signs = eight_signs(to(words >> 9, U8))};
+}
+
+/// A word has three bits of each of four codes, a sub-scale, and a top bit for all four.
+Fields read_iq1_s(const Blocks& b) {
+  const Tensor words = b.words(34, 8, 2);
+  const Tensor top = repeat_interleave(to(words >> 15, U8), 4, 2);
+  return {.codes = b.bytes(2, 32),
+          .scales = b.half(0),
+          .sub_scales = to((words >> 12) & 7, U8),
+          .high_codes = four_fields(words, 3) | (top << 3)};
+}
+
+/// Each of the last four words has four sub-scales, and above them a quarter of the scale's bits.
+Fields read_iq1_m(const Blocks& b) {
+  const Tensor words = b.words(48, 4, 2);
+  Tensor scale = narrow(words, 2, 0, 1) >> 12;
+  for (int i = 1; i < 4; i++) scale = scale | ((narrow(words, 2, i, 1) >> 12) << (4 * i));
+  return {.codes = b.bytes(0, 32),
+          .scales = bitcast(to(scale, U16), F16),
+          .sub_scales = four_fields(words, 3),
+          .high_codes = b.numbers(32, 32, {4, 1})};
+}
+
+/// Its sub-scales have no sign, and what is NaN in e4m3 means 0.
+Fields read_nvfp4(const Blocks& b) {
+  const Tensor bytes = b.bytes(0, 4);
+  return {.codes = b.numbers(4, 64, {4, 8}),
+          .scales = full(bytes.graph(), {bytes.size(0), 1, 1}, 0.5, F32),
+          .sub_scales = bitcast(where(bytes == 127, 0, bytes & 127), E4M3)};
+}
+
 struct Layout {
   Quantization format;
   int64_t bytes;
-  /// The codes, scales, minimums, sub-scales and sub-minimums.
   Fields (*read)(const Blocks&);
 };
 
@@ -85,6 +167,25 @@ constexpr Layout layouts[] = {
        return {b.codes(8, {4, 16}), b.half(0), {},
                to(b.numbers(4, 8, {4, 1}) | b.numbers(2, 8, {2, 1}) << 4, I8) - 32}; }},
     {MXFP4, 17, [](const Blocks& b) -> Fields { return {b.codes(1, {4, 16}), b.bytes(0, 1)}; }},
+    {NVFP4, 36, read_nvfp4},
+    {TQ1_0, 54, [](const Blocks& b) -> Fields {
+       return {cat({b.ternary(0, 32, 5), b.ternary(32, 16, 5), b.ternary(48, 4, 4)}, 2),
+               b.half(52)}; }},
+    {TQ2_0, 66, [](const Blocks& b) -> Fields { return {b.codes(0, {2, 32}), b.half(64)}; }},
+    {IQ1_S, 50, read_iq1_s},
+    {IQ1_M, 56, read_iq1_m},
+    {IQ2_XXS, 66, read_iq2_xxs},
+    {IQ2_XS, 74, read_iq2_xs},
+    {IQ2_S, 82, [](const Blocks& b) -> Fields {
+       return {.codes = b.bytes(2, 32), .scales = b.half(0),
+               .sub_scales = b.numbers(74, 16, {4, 1}), .high_codes = b.numbers(66, 32, {2, 1}),
+               .signs = b.bytes(34, 32)}; }},
+    {IQ3_XXS, 98, [](const Blocks& b) {
+       return with_signs_and_scale(b.bytes(2, 64), b.half(0), b.words(66, 8, 4)); }},
+    {IQ3_S, 110, [](const Blocks& b) -> Fields {
+       return {.codes = b.bytes(2, 64), .scales = b.half(0),
+               .sub_scales = b.numbers(106, 8, {4, 1}), .high_codes = b.numbers(66, 64, {1, 1}),
+               .signs = b.bytes(74, 32)}; }},
 };
 // clang-format on
 
@@ -110,8 +211,9 @@ QuantizedMatrix from_ggml_blocks(const Tensor& bytes, Quantization format) {
   for (const Layout& layout : layouts) {
     if (layout.format != format) continue;
     Fields fields = layout.read(Blocks(bytes, format, layout.bytes));
-    auto& [codes, scales, minimums, sub_scales, sub_minimums] = fields;
-    for (Tensor* field : {&codes, &scales, &minimums, &sub_scales, &sub_minimums}) {
+    auto& [codes, scales, minimums, sub_scales, sub_minimums, high_codes, signs] = fields;
+    for (Tensor* field :
+         {&codes, &scales, &minimums, &sub_scales, &sub_minimums, &high_codes, &signs}) {
       if (field->defined()) *field = flatten(*field, 1);
     }
     return assemble(find_format("from_ggml_blocks", format), fields);

@@ -84,11 +84,11 @@ TEST_F(GgufFile, TensorsHaveTheOutermostAxisFirstAndOutliveTheFile) {
 }
 
 TEST_F(GgufFile, OtherTypeIsRefusedByNameOnlyWhenAskedFor) {
-  const Gguf file = open(W().tensor("a", {256}, 16, std::string(66, 'x'))
+  const Gguf file = open(W().tensor("a", {256}, 15, std::string(292, 'x'))
                              .tensor("b", {1}, 999, "x")
                              .tensor("c", {2}, 30, "wxyz"));
   EXPECT_EQ(file.tensors().get("c").dtype, DType::BF16);
-  expect_error([&] { file.tensors().get("a"); }, {file.path(), "'a'", "IQ2_XXS"});
+  expect_error([&] { file.tensors().get("a"); }, {file.path(), "'a'", "Q8_K"});
   expect_error([&] { file.tensors().get("b"); }, {"'b'", "999"});
 }
 

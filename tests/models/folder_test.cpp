@@ -142,7 +142,7 @@ TEST_F(ModelFolder, ASettingThatIsNotHonouredIsRefusedByName) {
       {"hidden_act", R"("mish")", "mish"},
       {"model_type", R"("mamba")", "mamba"},
       {"architectures", R"(["LlamaForSequenceClassification"])", "Classification"},
-      {"quantization_config", R"({"quant_method": "gptq"})", "gptq"},
+      {"quantization_config", R"({"quant_method": "bitsandbytes"})", "bitsandbytes"},
       {"transformers_weights", R"("../other.safetensors")", "folder"},
       {"num_key_value_heads", "3", "divide"},
       {"head_dim", "31", "even"},

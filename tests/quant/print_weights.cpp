@@ -4,8 +4,8 @@
 //   print_weights FILE DEVICE round FORMAT [ROWS COLUMNS] its floats, with that tile; 0 is all
 //   print_weights FILE DEVICE load FORMAT SIZE...         every "N.weight" of that shape, stacked
 //
-// FILE is safetensors or GGUF. With "interpret" for DEVICE, only what MatrixMaker needs is
-// compiled.
+// FILE is safetensors or GGUF, and may have a config.json beside it. With "interpret" for DEVICE,
+// only what MatrixMaker needs is compiled.
 #include <iostream>
 
 #include "models/matrix_maker.hpp"
@@ -16,11 +16,18 @@ namespace {
 
 using namespace snell;
 
-models::Weight load(const Checkpoint& file, Quantization format, const std::vector<int64_t>& shape,
-                    const Device& device) {
+Quantization format_named(const std::string& name) {
+  for (int code = 0; code <= static_cast<int>(Quantization::INT8); code++) {
+    if (name_of(static_cast<Quantization>(code)) == name) return static_cast<Quantization>(code);
+  }
+  throw Error("there is no format " + name);
+}
+
+models::Weight load(const Checkpoint& file, const models::QuantizationConfig& config,
+                    Quantization format, const std::vector<int64_t>& shape, const Device& device) {
   std::vector<models::StoredWeight> stacked;
   for (std::string name = "0.weight"; models::contains_weight(file, name); name[0]++) {
-    stacked.push_back(models::find_weight(file, name, shape));
+    stacked.push_back(models::find_weight(file, name, shape, config));
   }
   if (stacked.empty()) throw Error("there is no 0.weight");
   // Beside halves, a CPU holds whole panels of rows in an order of their own.
@@ -36,15 +43,15 @@ int main(int argc, char** argv) try {
   const bool interprets = arguments.at(1) == "interpret";
   const Device device(interprets ? "cpu" : arguments.at(1), 1);
   const std::string& job = arguments.at(2);
-  const Quantization format =
-      arguments.at(3) == "none" ? Quantization::None : quantization_names().at(arguments.at(3));
+  const Quantization format = format_named(arguments.at(3));
   std::vector<int64_t> sizes;
   for (size_t i = 4; i < arguments.size(); i++) sizes.push_back(std::stol(arguments[i]));
 
   Graph graph;
   Buffers inputs;
   if (job == "load") {
-    graph.output("values", load(file, format, sizes, device).matrix(graph, DType::F32));
+    const auto config = models::read_quantization_config(std::filesystem::path(path).parent_path());
+    graph.output("values", load(file, config, format, sizes, device).matrix(graph, DType::F32));
   } else {
     const StoredTensor stored = file.get("weight");
     inputs["weight"] = Buffer::wrap(stored.dtype, stored.shape, stored.bytes.data(), stored.owner);

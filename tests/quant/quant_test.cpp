@@ -65,7 +65,9 @@ TEST(Quantize, MistakesAreRefusedWithTheFormatAndTheShapes) {
   expect_error([&] { quantize(matrix, FP8_E4M3, ScaleTile{1, 0}); }, {"blocks of 0"});
   expect_error([&] { quantize(matrix, FP8_E4M3, ScaleTile{-1, 8}); }, {"-1 rows"});
   expect_error([&] { from_ggml_blocks(bytes, Q4_0); }, {"q4_0", "18", "u8[4, 48]"});
-  expect_error([&] { from_ggml_blocks(bytes, NVFP4); }, {"nvfp4"});
+  expect_error([&] { from_ggml_blocks(bytes, INT4); }, {"int4"});
+  expect_error([&] { quantize(matrix, INT4); }, {"int4", "cannot round"});
+  expect_error([&] { pack_codes(bytes, INT4); }, {"int4", "u8[4, 48]"});
   expect_error([&] { from_mxfp4(bytes, bytes); }, {"columns / 32", "u8[4, 48]"});
 
   QuantizedMatrix broken = quantize(matrix, Q5_0);
@@ -112,7 +114,7 @@ TEST(Mix, RowsThatAreNotWholeBlocksTakeSmallerBlocksOrStayFloats) {
 
 TEST(QuantizationConfig, WhatCannotBeReadIsRefusedByName) {
   const auto check = [](const std::string& text) {
-    check_quantization_config(nlohmann::json::parse(text), "config.json");
+    read_quantization_config(nlohmann::json::parse(text), "quantization_config", "config.json");
   };
   const auto compressed = [](const std::string& weights, const std::string& more = "") {
     return R"({"quant_method": "compressed-tensors", )" + more +
@@ -123,19 +125,33 @@ TEST(QuantizationConfig, WhatCannotBeReadIsRefusedByName) {
            R"({"quant_method": "fp8", "weight_block_size": [128, 128]})",
            R"({"quant_method": "fbgemm_fp8"})", R"({"quant_method": "mxfp4"})",
            R"({"quant_method": "modelopt", "quant_algo": "NVFP4"})",
+           R"({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "FP8"}}})",
+           R"({"quant_method": "awq", "version": "GEMM", "modules_to_not_convert": null})",
+           R"({"quant_method": "gptq", "bits": 3, "group_size": -1, "dynamic": {"-:a": {}}})",
+           compressed(fp8 + R"(, "strategy": "block", "block_structure": "128x128")"),
            compressed(fp8, R"("format": "float-quantized", "transform_config": {}, )"),
            compressed(R"("type": "float", "num_bits": 4, "group_size": 16)")}) {
     EXPECT_NO_THROW(check(text)) << text;
   }
   const std::pair<std::string, std::string> refused[] = {
-      {R"({"quant_method": "gptq"})", "gptq"},
+      {R"({"quant_method": "bitsandbytes"})", "bitsandbytes"},
+      {R"({"quant_method": "awq", "version": "gemv"})", "version is \"gemv\""},
+      {R"({"quant_method": "awq", "zero_point": false})", "zero_point is false"},
+      {R"({"quant_method": "awq", "group_size": 0})", "group_size is 0"},
+      {R"({"quant_method": "gptq"})", "bits is missing"},
+      {R"({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"})", "marlin"},
+      {R"({"quant_method": "gptq", "bits": 4, "is_marlin_format": true})", "is_marlin_format"},
+      {R"({"quant_method": "gptq", "bits": 4, "checkpoint_format": "gptq", "format": "gptq_v2"})", "format is \"gptq_v2\""},
+      {R"({"quant_method": "gptq", "bits": 4, "dynamic": {"a": {"bits": 5}}})", "dynamic.a.bits is 5"},
+      {R"({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "MXFP8"}}})", "a.quant_algo is \"MXFP8\""},
       {R"({"bits": 4})", "quant_method is missing"},
       {"[]", "not an object"},
-      {R"({"quant_method": "fp8", "weight_block_size": [96, 96]})", "[96,96]"},
+      {R"({"quant_method": "fp8", "weight_block_size": [96, 0]})", "[96,0]"},
       {R"({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"})", "W4A8_AWQ"},
-      {compressed(R"("type": "int", "num_bits": 8)"), "group_0.weights.type is \"int\""},
+      {compressed(R"("type": "int", "num_bits": 5)"), "group_0.weights.num_bits is 5"},
+      {compressed(fp8, R"("sparsity_config": {"format": "sparse-24-bitmask"}, )"), "sparse-24"},
       {compressed(fp8 + R"(, "symmetric": false)"), "symmetric"},
-      {compressed(fp8, R"("format": "pack-quantized", )"), "format is \"pack-quantized\""},
+      {compressed(fp8, R"("format": "marlin-24", )"), "format is \"marlin-24\""},
       {compressed(fp8, R"("transform_config": {"config_groups": 1}, )"), "transform_config"}};
   for (const auto& item : refused) {
     expect_error([&] { check(item.first); }, {"config.json", item.second});

@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 
 PLAIN = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "mxfp4"]
 GGML = [*PLAIN, "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
+CODEBOOKS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
+GGML += [*CODEBOOKS, "tq1_0", "tq2_0", "nvfp4"]
 DEVICES = ["interpret", pytest.param(DEVICE, marks=whole)]
 FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
@@ -69,6 +71,17 @@ def write_gguf(file, tensors, name):
     writer.close()
 
 
+def without_sign_bits(blocks, name):
+    """The scales of ggml's NVFP4 have seven bits."""
+    if name == "nvfp4":
+        blocks.reshape(-1, 36)[:, :4] &= 127
+    return blocks
+
+
+def test_every_type_that_gguf_dequantises_is_tested():
+    assert {kind.name.lower() for kind in gguf.quants._type_traits} == {*GGML, "bf16"}
+
+
 @pytest.mark.parametrize("name", GGML)
 def test_random_blocks_have_the_values_that_gguf_gives(snell, name):
     count, size = gguf.GGML_QUANT_SIZES[ggml_type(name)]
@@ -78,8 +91,35 @@ def test_random_blocks_have_the_values_that_gguf_gives(snell, name):
             *range(64),
             *range(192, 256),
         ]  # Subnormal scales, and products that overflow.
-    blocks = blocks.reshape(4, -1)
+    blocks = without_sign_bits(blocks, name).reshape(4, -1)
     assert_same_bits(snell({"weight": blocks}, "read", name), ggml_values(blocks, name))
+
+
+@pytest.mark.parametrize("name", ["iq1_m", *CODEBOOKS[2:]])
+def test_every_entry_of_a_codebook_is_ggmls(snell, name):
+    kind = gguf.quants._type_traits[ggml_type(name)]
+    entries, width = kind.grid_shape
+    codes = np.arange(entries).reshape(-1, 256 // width)
+    low, high = codes.astype(np.uint8), codes >> 8
+
+    def packed(bits):
+        stream = (high[..., None] >> np.arange(bits) & 1).reshape(len(high), -1)
+        return np.packbits(stream, axis=1, bitorder="little")
+
+    fields = {
+        "iq1_m": {0: low, 32: packed(4)},
+        "iq2_xxs": {2 + 8 * i: low[:, 4 * i : 4 * i + 4] for i in range(8)},
+        "iq2_xs": {2: codes.astype(np.uint16).view(np.uint8)},
+        "iq2_s": {2: low, 66: packed(2)},
+        "iq3_xxs": {2: low},
+        "iq3_s": {2: low, 66: packed(1)},
+    }[name]
+    blocks = np.full((len(codes), kind.type_size), 0x33, np.uint8)
+    for at, field in fields.items():
+        blocks[:, at : at + field.shape[1]] = field
+    expected = ggml_values(blocks, name)
+    assert len(np.unique(np.abs(expected).reshape(-1, width), axis=0)) >= entries // 2
+    assert_same_bits(snell({"weight": blocks}, "read", name), expected)
 
 
 @whole
@@ -90,7 +130,7 @@ def test_every_scale_loads_from_a_gguf_file(tmp_path, name):
     pairs = np.stack([random.permutation(1 << 16) for _ in range(0, size, 2)], 1).astype(np.uint16)
     blocks = pairs.view(np.uint8)[:, :size].reshape(-1, 4 * size)
     blocks = np.concatenate([blocks, blocks[:16]])  # More rows than are converted at once.
-    write_gguf(tmp_path / "model.gguf", {"0.weight": blocks}, name)
+    write_gguf(tmp_path / "model.gguf", {"0.weight": without_sign_bits(blocks, name)}, name)
     expected = ggml_values(blocks, name)
     values = values_of(tmp_path / "model.gguf", DEVICE, "load", "none", *expected.shape)
     assert_same_bits(values, expected)
