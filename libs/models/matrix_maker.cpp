@@ -208,10 +208,11 @@ Weight MatrixMaker::load_rows(std::span<const StoredWeight> stacked, Quantizatio
 }
 
 /// Panels suit a CPU's dot-product instructions, which are used for integer codes in a model that
-/// computes in a 16-bit type.
+/// computes in a 16-bit type. Codebooks' entries are read along a row instead.
 bool MatrixMaker::takes_panels(const Outline& outline) const {
+  const bool has_codebook = outline.format >= IQ1_S && outline.format <= IQ3_S;
   return for_cpu_ && size_of(dtype_) == 2 && outline.format != None && !is_fp8(outline.format) &&
-         outline.rows % panel_rows == 0;
+         !has_codebook && outline.rows % panel_rows == 0;
 }
 
 Weight MatrixMaker::arranged(Weight weight, Rows rows) const {

@@ -7,22 +7,18 @@
 
 namespace snell::quant {
 
-Buffer Codebook::words() const {
+Buffer Codebook::table(int first) const {
   constexpr size_t digits = 4;
   const int bits = 16 / width;
-  std::vector<uint32_t> all;
-  for (const int added : has_signs ? std::vector{0} : std::vector{1, -1}) {
-    for (size_t at = 0; at < entries.size(); at += digits) {
-      unsigned choices = 0;
-      std::from_chars(entries.data() + at, entries.data() + at + digits, choices, 16);
-      for (int i = 0; i < width; i++, choices >>= bits) {
-        if (i % 4 == 0) all.push_back(0);
-        const auto weight = static_cast<uint8_t>(levels[choices % (1U << bits)] + added);
-        all.back() |= uint32_t{weight} << (i % 4 * 8);
-      }
-    }
+  std::vector<int8_t> all;
+  for (size_t at = 0; at < entries.size(); at += digits) {
+    unsigned choices = 0;
+    std::from_chars(entries.data() + at, entries.data() + at + digits, choices, 16);
+    std::array<int8_t, 8> row{};
+    for (int i = 0; i < width; i++, choices >>= bits) row[first + i] = levels[choices % (1U << bits)];
+    all.insert(all.end(), row.begin(), row.end());
   }
-  return Buffer(all, {std::ssize(all) * 4 / width, width / 4});
+  return Buffer(all, {std::ssize(all) / 8, 8});
 }
 
 // clang-format off

@@ -21,8 +21,8 @@ struct Codebook {
   /// bits up, and each weight's bits choose one of `levels`.
   std::string_view entries;
 
-  /// u32 [codes, width / 4]. Each byte is a weight, as an i8, from the low byte up.
-  Buffer words() const;
+  /// i8 [entries, 8]: each entry's weights, from column `first` on, and zeros in the other columns.
+  Buffer table(int first) const;
 };
 
 extern const Codebook iq1_book, iq2_xxs_book, iq2_xs_book, iq2_s_book, iq3_xxs_book, iq3_s_book;

@@ -103,22 +103,40 @@ Place codes_of(const Format& format) {
 /// The bits above the low byte of a codebook's codes.
 std::optional<Place> high_codes_of(const Format& format) {
   if (format.codes.bits <= 8) return std::nullopt;
-  return Place("codes_high", {.bits = format.codes.bits - 8},
-               format.unit() / format.codebook->width);
+  const int bits = format.codes.bits - 8;
+  return Place("codes_high", {.bits = bits}, 8 / bits);
 }
 
-/// f32 [..., columns]
+/// i8 [256, 8]: -1 for each bit of a byte that is set, and 1 for the others.
+Buffer sign_table() {
+  std::vector<int8_t> signs;
+  for (int byte = 0; byte < 256; byte++) {
+    for (int bit = 0; bit < 8; bit++) signs.push_back(((byte >> bit) & 1) != 0 ? -1 : 1);
+  }
+  return Buffer(signs, {256, 8});
+}
+
+/// f32 [..., columns]. Each lookup gives a row of eight, which a CPU reads with one vector load.
+/// So two entries of four weights are the sum of two such rows.
 Tensor codebook_values(const Format& format, const QuantizedMatrix& matrix) {
-  Tensor codes = to(matrix.parts.at("codes"), I32);
+  const Codebook& book = *format.codebook;
+  Tensor codes = to(matrix.parts.at("codes"), U32);
   if (const auto high = high_codes_of(format))
-    codes = codes | (to(high->numbers(matrix), I32) << 8);
-  // A lookup gives four weights at once, since lookups are what costs.
-  Graph graph = codes.graph();
-  const Tensor words = embedding(codes, graph.constant(format.codebook->words()));
-  const Tensor bytes = to(unsqueeze(words, -1) >> arange(graph, 0, 32, 8, U32), U8);
-  const Tensor values = to(bitcast(flatten(bytes, -3), I8), F32);
-  if (!format.codebook->has_signs) return values;
-  return where(unpack(matrix.parts.at("signs"), {1, 1}) == 0, values, -values);
+    codes = codes | (to(high->numbers(matrix), U32) << 8);
+  const auto look_up = [](const Tensor& ids, const Buffer& table) {
+    // An index that is clamped is not checked on every run.
+    return embedding(minimum(ids, table.shape()[0] - 1), ids.graph().constant(table));
+  };
+  codes = unflatten(codes, -1, {codes.size(-1) * book.width / 8, 8 / book.width});
+  if (!book.has_signs) {
+    const int top = format.codes.bits - 1;
+    const Tensor entries = look_up(squeeze(codes, -1) & ((1 << top) - 1), book.table(0));
+    return flatten(to(entries, F32) + (1 - 2 * to(codes >> top, F32)), -2);
+  }
+  Tensor entries = look_up(select(codes, -1, 0), book.table(0));
+  if (book.width == 4) entries = entries + look_up(select(codes, -1, 1), book.table(4));
+  const Tensor signs = look_up(to(matrix.parts.at("signs"), U32), sign_table());
+  return flatten(to(entries, F32) * to(signs, F32), -2);
 }
 
 /// `name` is "scales" or "minimums".
