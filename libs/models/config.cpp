@@ -19,13 +19,18 @@ constexpr int64_t most_experts = 1024;
 constexpr int64_t widest_layer = 1 << 20;
 
 const Family& find_family(const Settings& file) {
-  std::vector<std::string> types;
+  const std::string inner = "text_config.model_type";
+  std::vector<std::string> types, text_types;
   for (const Family& family : families()) {
-    if (family.model_type == file.text("model_type")) return family;
-    types.push_back(family.model_type);
+    if (std::ranges::count(types, family.model_type) == 0) types.push_back(family.model_type);
+    if (family.model_type != file.text("model_type")) continue;
+    const std::string& text_type = family.text_model_type;
+    if (text_type.empty() || text_type == file.text(inner, text_type)) return family;
+    text_types.push_back(text_type);
   }
-  throw file.refusal("model_type",
-                     fmt::format("and only {} are supported", fmt::join(types, ", ")));
+  throw file.refusal(text_types.empty() ? "model_type" : inner,
+                     fmt::format("and only {} are supported",
+                                 fmt::join(text_types.empty() ? types : text_types, ", ")));
 }
 
 void refuse_other_tasks(const Settings& file) {
@@ -102,9 +107,41 @@ Activation read_activation(const Settings& file) {
                      "and only silu, gelu, gelu_new, gelu_pytorch_tanh and relu are supported");
 }
 
+void choose_rotated_layers(const Settings& file, const Options& options, Config& config) {
+  for (const char* name : {"no_rope_layers", "no_rope_layer_interval"}) {
+    if (file.has(name)) options.require(name);
+  }
+  // Despite its name, the list has a 1 for each layer that is rotated.
+  const std::vector<int32_t> flags = file.integers("no_rope_layers");
+  if (file.has("no_rope_layers") && flags.size() < config.layers.size())
+    throw file.refusal("no_rope_layers",
+                       fmt::format("but there are {} layers", config.layers.size()));
+  const int64_t interval = file.size("no_rope_layer_interval", INT32_MAX);
+  for (int64_t index = 0; LayerConfig & layer : config.layers) {
+    const bool rotates = flags.empty() ? (index + 1) % interval != 0 : flags[index] != 0;
+    if (rotates && !config.rotaries.empty()) layer.rotary = 0;
+    index++;
+  }
+}
+
+std::optional<ScoreGrowth> read_score_growth(const Settings& file) {
+  const auto key = [&](const std::string& name) {
+    return file.first_of({"rope_parameters." + name, "rope_scaling." + name, name});
+  };
+  const std::string rate = "llama_4_scaling_beta";
+  if (!file.has_default(rate)) {
+    if (file.number(key(rate), 0) == 0) return std::nullopt;
+    throw file.refusal(key(rate), "but this family has no such setting");
+  }
+  if (file.number(key(rate)) == 0) return std::nullopt;
+  return ScoreGrowth{file.number(key(rate)), file.size(key("original_max_position_embeddings"))};
+}
+
 /// Whether the layer is of the kind that has a window, if the model has one.
-bool slides(const Settings& file, const std::vector<std::string>& types, int64_t layer) {
+bool slides(const Settings& file, const std::vector<std::string>& types, int64_t layer,
+            bool is_rotated) {
   if (!types.empty()) return types[layer] == "sliding_attention";
+  if (file.has_default("no_rope_layers")) return !is_rotated;
   if (file.has_default("max_window_layers")) {
     return static_cast<double>(layer) >= file.number("max_window_layers");
   }
@@ -136,17 +173,20 @@ void read_attention(const Settings& file, const Options& options, Config& config
   }
 
   const double divisor = options.positive("query_pre_attn_scalar").value_or(config.head_dim);
-  const double scale = options.flag("scale_attn_weights", true) ? 1 / std::sqrt(divisor) : 1;
+  const double scale =
+      options.positive("attention_multiplier")
+          .value_or(options.flag("scale_attn_weights", true) ? 1 / std::sqrt(divisor) : 1);
   const bool falls_with_depth = options.flag("scale_attn_by_inverse_layer_idx");
   for (int64_t index = 0; LayerConfig & layer : config.layers) {
-    if (has_window && slides(file, types, index)) {
+    if (has_window && slides(file, types, index, layer.rotary.has_value())) {
       layer.window = file.size("sliding_window");
-      layer.rotary = config.rotaries.size() > 1 ? 1 : 0;
+      if (config.rotaries.size() > 1) layer.rotary = 1;
     }
     index++;
     layer.score_scale = falls_with_depth ? scale / static_cast<double>(index) : scale;
   }
   config.score_cap = options.positive("attn_logit_softcapping");
+  config.score_growth = read_score_growth(file);
 }
 
 void read_experts(const Settings& file, const Options& options, Config& config) {
@@ -211,11 +251,16 @@ Config read_config(Settings& file, const Family& family) {
   Config config;
   read_sizes(file, config);
   read_positions(file, family, config);
+  choose_rotated_layers(file, options, config);
   read_attention(file, options, config);
   if (family.parts.contains(Router)) read_experts(file, options, config);
   config.activation = read_activation(file);
   config.norm_epsilon = file.positive("rms_norm_eps");
   config.centres_norms = family.centres_norms;
+  config.norms_all_heads = family.norms_all_heads;
+  config.residual_scale = options.positive("residual_multiplier");
+  config.logit_divisor = options.positive("logits_scaling");
+  config.embedding_scale = options.positive("embedding_multiplier");
   if (family.scales_embedding) config.embedding_scale = std::sqrt(config.width);
   config.logit_cap = options.positive("final_logit_softcapping");
   config.tied_embeddings = file.flag("tie_word_embeddings");
@@ -225,6 +270,7 @@ Config read_config(Settings& file, const Family& family) {
     if (options.flag("mlp_bias")) config.biased.insert({Gate, Up, Down});
   }
   config.storage = {family.parts, family.prefixes, family.norms_lack_one, family.layers_transposed};
+  config.storage.stacked_experts = family.stacked_experts;
   config.weights_file = read_weights_file(file);
   config.dtype = read_dtype(file);
   return config;

@@ -29,7 +29,7 @@ enum class Activation : uint8_t { Silu, Gelu, TanhGelu, Relu };
 
 struct LayerConfig {
   std::optional<int64_t> window;  ///< The most tokens that one sees, itself included.
-  size_t rotary = 0;              ///< Which of the model's.
+  std::optional<size_t> rotary;   ///< Which of the model's, if its queries and keys are rotated.
   double score_scale = 1;
   bool has_experts = false;
 };
@@ -41,6 +41,12 @@ struct ExpertConfig {
   bool renormalised = false;  ///< Whether the shares of the chosen ones add up to 1.
 };
 
+/// Scores are multiplied by 1 + rate * log(1 + position / period), with the quotient rounded down.
+struct ScoreGrowth {
+  double rate = 0;
+  int64_t period = 1;
+};
+
 /// How the file holds the weights.
 struct Storage {
   PartNames names;
@@ -49,6 +55,7 @@ struct Storage {
   bool layers_transposed = false;
   bool rotates_neighbours = false;  ///< Rather than feature i with i + head_dim / 2.
   bool f32_vectors = false;         ///< Norms and biases stay so, whatever the model's type.
+  PartNames stacked_experts;        ///< As in Family.
   QuantizationConfig quantization;
 };
 
@@ -69,7 +76,11 @@ struct Config {
   Activation activation = Activation::Silu;
   double norm_epsilon = 0;
   bool centres_norms = false;
+  bool norms_all_heads = false;  ///< As in Family.
   std::optional<double> embedding_scale;
+  std::optional<double> residual_scale;  ///< Of what attention and the MLP add.
+  std::optional<double> logit_divisor;
+  std::optional<ScoreGrowth> score_growth;
   std::optional<double> score_cap;
   std::optional<double> logit_cap;
   bool tied_embeddings = false;

@@ -49,6 +49,7 @@ constexpr std::array part_labels = {"embedding",
                                     "up",
                                     "down",
                                     "router",
+                                    "expert_gate_up",
                                     "expert_gate",
                                     "expert_up",
                                     "expert_down",
@@ -101,7 +102,9 @@ class Decoder {
     layer_ = 0;
     x = norm(x, FinalNorm);
     const Labelling head = labelling("linear", Head);
-    return soft_cap(has(Head) ? project(x, Head) : times(x, Embedding), config_.logit_cap);
+    const Tensor scores = has(Head) ? project(x, Head) : times(x, Embedding);
+    return soft_cap(config_.logit_divisor ? scores * (1 / *config_.logit_divisor) : scores,
+                    config_.logit_cap);
   }
 
   /// For each token that `logits` has put into pages, whether any of its keys or values was
@@ -171,6 +174,14 @@ class Decoder {
     return [this, part](const Tensor& x) { return norm(x, part); };
   }
 
+  /// What becomes of the result of attention, or of the MLP, before it is added.
+  nn::Module ending(Part last_norm) {
+    return [this, last_norm](const Tensor& x) {
+      const Tensor y = norm(x, last_norm);
+      return config_.residual_scale ? y * *config_.residual_scale : y;
+    };
+  }
+
   nn::Linear projection(Part part) {
     return nn::Linear::custom([this, part](const Tensor& x) { return project(x, part); });
   }
@@ -213,6 +224,10 @@ class Decoder {
         return product(all.factors(blocks, routing.experts(), config_.experts.count, model_type()));
       });
     };
+    if (has(ExpertGateUp)) {
+      const auto halves = chunk(chosen(ExpertGateUp)(routing.dispatch(x)), 2, -1);
+      return routing.combine(chosen(ExpertDown)(activation()(halves[0]) * halves[1]));
+    }
     const nn::GatedMLP each{chosen(ExpertGate), chosen(ExpertUp), chosen(ExpertDown), activation()};
     return routing.combine(each(routing.dispatch(x)));
   }
@@ -223,30 +238,34 @@ class Decoder {
         has(QueryKeyValue)
             ? projections(QueryKeyValue, {config_.heads * config_.head_dim, shared, shared})
             : std::vector{projection(Query), projection(Key), projection(Value)};
+    const bool norms_heads = !config_.norms_all_heads;
+    const auto normed = [this](const nn::Linear& input, Part part) {
+      return nn::Linear::custom([=, this](const Tensor& x) { return norm(input(x), part); });
+    };
     return {.attention_norm = norm(AttentionNorm),
-            .attention = {.query = inputs[0],
-                          .key = inputs[1],
+            .attention = {.query = norms_heads ? inputs[0] : normed(inputs[0], QueryNorm),
+                          .key = norms_heads ? inputs[1] : normed(inputs[1], KeyNorm),
                           .value = inputs[2],
                           .output = projection(AttentionOutput),
                           .heads = config_.heads,
-                          .query_norm = norm(QueryNorm),
-                          .key_norm = norm(KeyNorm),
+                          .query_norm = norms_heads ? norm(QueryNorm) : nullptr,
+                          .key_norm = norms_heads ? norm(KeyNorm) : nullptr,
                           .head_size = config_.head_dim},
             .mlp_norm = norm(MlpNorm),
             .mlp = mlp(),
-            .after_attention_norm = norm(AfterAttentionNorm),
-            .after_mlp_norm = norm(AfterMlpNorm)};
+            .after_attention_norm = ending(AfterAttentionNorm),
+            .after_mlp_norm = ending(AfterMlpNorm)};
   }
 
   nn::Context context() {
     const ContextMemory::Layer& cache = memory_.cache[layer_];
-    return {
-        .positions = positions_,
-        .rotation = rotations_.empty() ? std::nullopt : std::optional(rotations_[layer().rotary]),
-        .custom_cache =
-            nn::CustomCache{std::bind_front(&Decoder::append, this, "keys", cache.keys),
-                            std::bind_front(&Decoder::append, this, "values", cache.values),
-                            std::bind_front(&Decoder::attend, this)}};
+    const std::optional<size_t> rotary = layer().rotary;
+    return {.positions = positions_,
+            .rotation = rotary ? std::optional(rotations_[*rotary]) : std::nullopt,
+            .custom_cache =
+                nn::CustomCache{std::bind_front(&Decoder::append, this, "keys", cache.keys),
+                                std::bind_front(&Decoder::append, this, "values", cache.values),
+                                std::bind_front(&Decoder::attend, this)}};
   }
 
   /// Writes `rows` at the tokens' positions, and returns the cache within reach.
@@ -291,12 +310,19 @@ class Decoder {
                            slides ? layer().window : std::nullopt);
   }
 
+  /// `queries` is [heads, tokens, head_dim].
+  Tensor grown(const Tensor& queries) const {
+    if (!config_.score_growth) return queries;
+    const auto [rate, period] = *config_.score_growth;
+    return queries * unsqueeze(1 + rate * log(1 + to(floor_divide(positions_, period), F32)), 1);
+  }
+
   /// Unlike scaled_dot_product_attention, it multiplies in the cache's type and may cap the scores.
   Tensor attend(const Tensor& heads, const nn::KeysValues& cached) const {
     const Labelling own(graph_, {"attention", fmt::format("layers.{}", layer_)});
     const auto& [keys, values] = cached;
     const Tensor queries =
-        unflatten(heads, 0, {config_.kv_heads, config_.heads / config_.kv_heads});
+        unflatten(grown(heads), 0, {config_.kv_heads, config_.heads / config_.kv_heads});
 
     // In a batch, the rows that share their keys are a sequence's heads, and not a head's tokens.
     const auto rows = [&](const Tensor& y) { return is_batch() ? transpose(y, 1, 2) : y; };

@@ -1,5 +1,7 @@
 #include "families.hpp"
 
+#include <utility>
+
 namespace snell::models {
 namespace {
 
@@ -32,26 +34,85 @@ Family with_head_norms(Family family) {
   return family;
 }
 
+Family permuted_in_gguf(Family family) {
+  family.gguf_permutes = true;
+  return family;
+}
+
+Family within_multimodal(Family family) {
+  family.prefixes = {
+      {"", "language_model."}, {"model.", "language_model."}, {"model.", "model.language_model."}};
+  return family;
+}
+
+PartNames stacked_experts() {
+  return {{Router, "model.layers.{0}.mlp.gate"},
+          {ExpertGateUp, "model.layers.{0}.mlp.experts.gate_up_proj"},
+          {ExpertDown, "model.layers.{0}.mlp.experts.down_proj"}};
+}
+
 Family llama() {
-  return like_llama("llama", "llama", R"(
-      "max_position_embeddings": 2048, "attention_bias": false, "mlp_bias": false)");
+  return permuted_in_gguf(like_llama("llama", "llama", R"(
+      "max_position_embeddings": 2048, "attention_bias": false, "mlp_bias": false)"));
 }
 
 Family mistral() {
-  return like_llama("mistral", "llama", R"(
+  return permuted_in_gguf(like_llama("mistral", "llama", R"(
       "max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096,
-      "layer_types": null)");
+      "layer_types": null)"));
+}
+
+Family ministral3() {
+  Family family = permuted_in_gguf(like_llama("ministral3", "mistral3", R"(
+      "max_position_embeddings": 262144, "num_key_value_heads": 8, "head_dim": 128,
+      "rms_norm_eps": 1e-5, "sliding_window": null, "llama_4_scaling_beta": null)"));
+  family.gguf_defaults = R"("llama_4_scaling_beta": 0)";
+  return family;
+}
+
+/// The language model inside the multimodal one.
+Family mistral3(Family text) {
+  text.text_model_type = std::exchange(text.model_type, "mistral3");
+  text.defaults += R"(, "tie_word_embeddings": true)";
+  return within_multimodal(std::move(text));
+}
+
+Family smollm3() {
+  return permuted_in_gguf(like_llama("smollm3", "smollm3", R"(
+      "max_position_embeddings": 32768, "num_key_value_heads": 4, "rope_theta": 2e6,
+      "tie_word_embeddings": true, "attention_bias": false, "mlp_bias": false,
+      "use_sliding_window": false, "sliding_window": null, "layer_types": null,
+      "no_rope_layers": null, "no_rope_layer_interval": 4)"));
+}
+
+Family granite() {
+  Family family = permuted_in_gguf(like_llama("granite", "granite", llama().defaults + R"(,
+      "embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1,
+      "logits_scaling": 1)"));
+  family.gguf_defaults = R"("attention_multiplier": null)";
+  return family;
+}
+
+Family olmo2() {
+  Family family = with_head_norms(like_llama("olmo2", "olmo2", R"(
+      "max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "attention_bias": false)"));
+  for (const Part part : {AttentionNorm, MlpNorm}) family.parts.erase(part);
+  family.parts[AfterAttentionNorm] = "model.layers.{0}.post_attention_layernorm";
+  family.parts[AfterMlpNorm] = "model.layers.{0}.post_feedforward_layernorm";
+  family.norms_all_heads = true;
+  return family;
 }
 
 Family mixtral() {
-  Family family = like_llama("mixtral", "llama", R"(
+  Family family = permuted_in_gguf(like_llama("mixtral", "llama", R"(
       "max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": null,
-      "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2)");
+      "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8, "num_experts_per_tok": 2)"));
   for (const Part part : {Gate, Up, Down}) family.parts.erase(part);
   family.parts[Router] = "model.layers.{0}.block_sparse_moe.gate";
   family.parts[ExpertGate] = "model.layers.{0}.block_sparse_moe.experts.{1}.w1";
   family.parts[ExpertUp] = "model.layers.{0}.block_sparse_moe.experts.{1}.w3";
   family.parts[ExpertDown] = "model.layers.{0}.block_sparse_moe.experts.{1}.w2";
+  family.stacked_experts = stacked_experts();
   family.spellings = {{"num_local_experts", "num_experts"}};
   return family;
 }
@@ -79,6 +140,7 @@ Family qwen3_moe() {
   family.parts[ExpertGate] = "model.layers.{0}.mlp.experts.{1}.gate_proj";
   family.parts[ExpertUp] = "model.layers.{0}.mlp.experts.{1}.up_proj";
   family.parts[ExpertDown] = "model.layers.{0}.mlp.experts.{1}.down_proj";
+  family.stacked_experts = stacked_experts();
   family.gguf_defaults = R"("norm_topk_prob": true)";
   family.spellings = {{"num_local_experts", "num_experts"}};
   return family;
@@ -113,12 +175,9 @@ Family gemma2() {
 
 /// The language model inside the multimodal one.
 Family gemma3() {
-  Family family = with_head_norms(like_gemma("gemma3", "gemma3", R"(
+  return within_multimodal(with_head_norms(like_gemma("gemma3", "gemma3", R"(
       "vocab_size": 262208, "max_position_embeddings": 131072, "sliding_window_pattern": 6,
-      "rope_theta": 1e6, "rope_local_base_freq": 1e4)"));
-  family.prefixes = {
-      {"", "language_model."}, {"model.", "language_model."}, {"model.", "model.language_model."}};
-  return family;
+      "rope_theta": 1e6, "rope_local_base_freq": 1e4)")));
 }
 
 Family gemma3_text() {
@@ -173,9 +232,23 @@ Family gpt2() {
 }  // namespace
 
 const std::vector<Family>& families() {
-  static const std::vector<Family> all = {llama(),  mistral(),   mixtral(), qwen2(),
-                                          qwen3(),  qwen3_moe(), gemma2(),  gemma3_text(),
-                                          gemma3(), phi3(),      gpt2()};
+  static const std::vector<Family> all = {llama(),
+                                          mistral(),
+                                          mixtral(),
+                                          qwen2(),
+                                          qwen3(),
+                                          qwen3_moe(),
+                                          gemma2(),
+                                          gemma3_text(),
+                                          gemma3(),
+                                          phi3(),
+                                          gpt2(),
+                                          smollm3(),
+                                          olmo2(),
+                                          granite(),
+                                          ministral3(),
+                                          mistral3(mistral()),
+                                          mistral3(ministral3())};
   return all;
 }
 

@@ -28,6 +28,7 @@ enum class Part : uint8_t {
   Up,
   Down,
   Router,
+  ExpertGateUp,  ///< The next two in one matrix.
   ExpertGate,
   ExpertUp,
   ExpertDown,
@@ -41,10 +42,15 @@ using PartNames = std::map<Part, std::string>;
 
 struct Family {
   std::string model_type;
+  /// Of text_config, for a multimodal model that may hold one of several language models. The first
+  /// is its default.
+  std::string text_model_type;
   /// The first family that has a GGUF file's architecture, and experts if the file has, is its own.
   std::string gguf_architecture;
   /// The parts that it has, by transformers' names.
   PartNames parts;
+  /// The router and the experts, in a folder that holds all of a layer's experts in one tensor.
+  PartNames stacked_experts;
   /// The optional settings that it has, with transformers' defaults, as the members of a JSON
   /// object. The last value of a name counts.
   std::string defaults;
@@ -54,8 +60,11 @@ struct Family {
   std::map<std::string, std::string> spellings;
   /// Other forms of the parts' names: a prefix, and what replaces it.
   std::vector<std::pair<std::string, std::string>> prefixes;
-  std::set<Part> biased;           ///< Whatever the settings say.
-  bool centres_norms = false;      ///< LayerNorm in place of RMSNorm.
+  std::set<Part> biased;         ///< Whatever the settings say.
+  bool centres_norms = false;    ///< LayerNorm in place of RMSNorm.
+  bool norms_all_heads = false;  ///< QueryNorm and KeyNorm cover all heads together, not each.
+  bool gguf_permutes =
+      false;  ///< llama.cpp reorders Q and K, so that neighbouring features turn together.
   bool scales_embedding = false;   ///< By the root of the width.
   bool norms_lack_one = false;     ///< A folder holds each norm's weight less 1.
   bool layers_transposed = false;  ///< A folder holds the layers' matrices as [in, out].

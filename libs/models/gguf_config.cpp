@@ -32,6 +32,7 @@ const PartNames part_names = {{Embedding, "token_embd"},
                               {Up, "blk.{0}.ffn_up"},
                               {Down, "blk.{0}.ffn_down"},
                               {Router, "blk.{0}.ffn_gate_inp"},
+                              {ExpertGateUp, "blk.{0}.ffn_gate_up_exps"},
                               {ExpertGate, "blk.{0}.ffn_gate_exps"},
                               {ExpertUp, "blk.{0}.ffn_up_exps"},
                               {ExpertDown, "blk.{0}.ffn_down_exps"},
@@ -56,6 +57,10 @@ constexpr Names optional_numbers[] = {
     {"sliding_window", "attention.sliding_window"},
     {"attn_logit_softcapping", "attn_logit_softcapping"},
     {"final_logit_softcapping", "final_logit_softcapping"},
+    {"embedding_multiplier", "embedding_scale"},
+    {"residual_multiplier", "residual_scale"},
+    {"logits_scaling", "logit_scale"},
+    {"llama_4_scaling_beta", "attention.temperature_scale"},
     {"num_local_experts", "expert_count"},
     {"num_experts_per_tok", "expert_used_count"},
     {"moe_intermediate_size", "expert_feed_forward_length"},
@@ -96,10 +101,16 @@ class GgufReader {
     read_numbers(family);
     read_windows();
     read_rope_scaling();
+    read_yarn_rate();
     read_yarn_amplitude();
     read_generation();
     const std::optional<double> scale = take("attention.scale");
     if (take("attention.causal") == 0) settings_.set("is_causal", key("attention.causal"), false);
+    if (architecture_ == "granite" && take("rope.scaling.finetuned") == 0) {
+      throw settings_.error(
+          fmt::format("{} is false, which switches the rotation off and is not supported",
+                      key("rope.scaling.finetuned")));
+    }
     refuse_other_keys();
 
     settings_.add_defaults(family.gguf_defaults);
@@ -192,6 +203,14 @@ class GgufReader {
       throw settings_.error(fmt::format("tensor '{}' is longer than any head", name));
     }
     return read_vector(tensor, name);
+  }
+
+  /// A Mistral 3 file records one of YaRN's two rates, and llama.cpp takes the other to be 1.
+  void read_yarn_rate() {
+    const std::string suffix = "rope.scaling.yarn_log_multiplier";
+    if (architecture_ != "mistral3" || !has(suffix)) return;
+    set("rope_scaling.mscale", suffix, 1);
+    set("rope_scaling.mscale_all_dim", suffix, take(suffix));
   }
 
   /// llama.cpp's converter writes either of two settings of config.json under this one key, and
@@ -307,8 +326,10 @@ class GgufReader {
   /// What a file has no key for, its tensors show.
   void read_tensors(const Family& family, Config& config) {
     // The converter has added 1 to Gemma's norms, and transposed GPT-2's matrices.
-    config.storage = {.rotates_neighbours = architecture_ == "llama", .f32_vectors = true};
+    config.storage = {.rotates_neighbours = family.gguf_permutes, .f32_vectors = true};
     for (const auto& [part, name] : family.parts) config.storage.names[part] = part_names.at(part);
+    config.storage.stacked_experts = {{ExpertGateUp, part_names.at(ExpertGateUp)}};
+    fit_expert_names(file_.tensors(), config);
     config.tied_embeddings = !file_.tensors().contains("output.weight");
     for (const Module& module : modules_of(config)) {
       const std::string name = module.name(config.storage);

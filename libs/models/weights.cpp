@@ -24,12 +24,14 @@ Sizes shape_of(Part part, const Config& config) {
     case QueryKeyValue:              return {queries + 2 * keys, width};
     case Query:                      return {queries, width};
     case Key: case Value:            return {keys, width};
-    case QueryNorm: case KeyNorm:    return {config.head_dim};
+    case QueryNorm:                  return {config.norms_all_heads ? queries : config.head_dim};
+    case KeyNorm:                    return {config.norms_all_heads ? keys : config.head_dim};
     case AttentionOutput:            return {width, queries};
     case GateUp:                     return {2 * config.mlp_width, width};
     case Gate: case Up:              return {config.mlp_width, width};
     case Down:                       return {width, config.mlp_width};
     case Router:                     return {experts.count, width};
+    case ExpertGateUp:               return {experts.count, 2 * experts.width, width};
     case ExpertGate: case ExpertUp:  return {experts.count, experts.width, width};
     case ExpertDown:                 return {experts.count, width, experts.width};
     default:                         return {width};
@@ -94,6 +96,17 @@ std::string Module::name(const Storage& storage, int64_t expert) const {
   return fmt::format(fmt::runtime(storage.names.at(part)), layer, expert);
 }
 
+void fit_expert_names(const Checkpoint& checkpoint, Config& config) {
+  Storage& storage = config.storage;
+  const auto layer = std::ranges::find(config.layers, true, &LayerConfig::has_experts);
+  if (layer == config.layers.end()) return;
+  const std::string name = fmt::format(fmt::runtime(storage.stacked_experts.at(ExpertGateUp)),
+                                       layer - config.layers.begin());
+  if (!checkpoint.contains(name) && !checkpoint.contains(name + ".weight")) return;
+  for (const Part part : {ExpertGate, ExpertUp}) storage.names.erase(part);
+  for (const auto& [part, stacked] : storage.stacked_experts) storage.names[part] = stacked;
+}
+
 std::vector<Module> modules_of(const Config& config) {
   std::vector<Module> modules;
   for (int64_t layer = 0; layer < std::ssize(config.layers); layer++) {
@@ -112,7 +125,8 @@ std::vector<Module> modules_of(const Config& config) {
 WeightSource::WeightSource(const Config& config, const std::optional<Checkpoint>& checkpoint,
                            const std::optional<Adapter>& adapter)
     : config_(config) {
-  const Storage& storage = config.storage;
+  if (checkpoint) fit_expert_names(*checkpoint, config_);
+  const Storage& storage = config_.storage;
   if (checkpoint && holds(*checkpoint, storage, Embedding) && holds(*checkpoint, storage, Head))
     config_.tied_embeddings = false;
   const bool is_tied = config_.tied_embeddings;
@@ -185,7 +199,9 @@ void WeightSource::find(const Checkpoint& checkpoint, Entry& entry, bool is_tied
   if (entry.gain || !entry.matrices.empty()) {
     used.insert(name + ".weight");
   } else if (entry.module.name(storage, 0) == entry.module.name(storage, 1)) {
-    find_weight_of(checkpoint, name + ".weight", entry, used);
+    // transformers gives a tensor of experts no suffix.
+    const bool is_bare = shape.size() == 3 && checkpoint.contains(name);
+    find_weight_of(checkpoint, is_bare ? name : name + ".weight", entry, used);
   } else {
     for (int64_t expert = 0; expert < shape[0]; expert++) {
       name = present_form(checkpoint, storage, entry.module.name(storage, expert));

@@ -24,6 +24,9 @@ struct Module {
   std::string name(const Storage& storage, int64_t expert = 0) const;
 };
 
+/// Takes the names in `stacked_experts`, if the checkpoint has such tensors.
+void fit_expert_names(const Checkpoint& checkpoint, Config& config);
+
 /// All that a model is made of. The decoder learns from this list alone which parts there are.
 std::vector<Module> modules_of(const Config& config);
 

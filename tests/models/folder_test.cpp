@@ -1,5 +1,6 @@
 // What a model's folder may hold. tests/reference checks the logits themselves.
 #include <cmath>
+#include <fstream>
 
 #include "interpreted_model.hpp"
 #include "support.hpp"
@@ -137,6 +138,9 @@ TEST_F(ModelFolder, ASettingThatIsNotHonouredIsRefusedByName) {
       {"layer_types", R"(["full_attention", "linear_attention"])", "linear_attention"},
       {"layer_types", R"(["full_attention"])", "2 layers"},
       {"final_logit_softcapping", "30", "no such setting"},
+      {"residual_multiplier", "0.5", "no such setting"},
+      {"no_rope_layer_interval", "2", "no such setting"},
+      {"rope_parameters", R"({"llama_4_scaling_beta": 0.1})", "no such setting"},
       {"use_bidirectional_attention", "true", "not supported"},
       {"partial_rotary_factor", "0.5", "0.5"},
       {"hidden_act", R"("mish")", "mish"},
@@ -164,6 +168,11 @@ TEST_F(ModelFolder, ASlidingWindowThatIsSwitchedOffIsAcceptedUnlessTransformersW
   EXPECT_NO_THROW(load());
   tiny_.configure("model_type", R"("mistral")");
   expect_refusal({"use_sliding_window", "mistral has no such setting"});
+}
+
+TEST_F(ModelFolder, ModelOptsOwnFileOfSettingsIsHeeded) {
+  std::ofstream(tiny_.folder / "hf_quant_config.json") << R"({"quantization": {"quant_algo": "W4A8_AWQ"}})";
+  expect_refusal({"hf_quant_config.json", "W4A8_AWQ"});
 }
 
 TEST_F(ModelFolder, AMissingTensorIsNamedWithItsFile) {

@@ -12,16 +12,18 @@ GGUF_ARCHITECTURES = {
     "mixtral": "llama",
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
+    "ministral3": "mistral3",
 }
+PERMUTED = ["llama", "mistral3", "smollm3", "granite"]
 
 
 @torch.no_grad()
-def random_model(model_type, **settings):
+def random_model(model_type, kind=AutoModelForCausalLM, **settings):
     """The default initialisation is so small that attention would be uniform, and hide mistakes."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **copy.deepcopy(settings))
     # The other implementations leave out soft-capping.
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = kind.from_config(config, attn_implementation="eager")
     for name, parameter in model.named_parameters():
         is_gain = parameter.dim() == 1 and name.endswith(".weight")
         parameter.normal_(
@@ -35,8 +37,10 @@ def random_prompts(vocabulary, *lengths):
     return [torch.randint(vocabulary, [n], generator=generator).tolist() for n in lengths]
 
 
-def write_gguf(model, path, change=lambda writer: None):
-    """In f32, by the conventions of llama.cpp's converter, with no tokenizer."""
+def write_gguf(model, path, change=lambda writer: None, *, fuses_experts=False, encode=None):
+    """In f32, by the conventions of llama.cpp's converter, with no tokenizer.
+
+    With `encode`, a matrix is written as the blocks and the type that it gives."""
     config = model.config
     architecture = GGUF_ARCHITECTURES.get(config.model_type, config.model_type)
     writer = gguf.GGUFWriter(path, architecture)
@@ -47,9 +51,16 @@ def write_gguf(model, path, change=lambda writer: None):
 
     (code,) = (code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(code, config.num_hidden_layers)
-    for name, tensor in converted_tensors(model, architecture):
-        name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        writer.add_tensor(name, tensor.detach().contiguous().numpy())
+    for name, tensor in converted_tensors(model, architecture, fuses_experts):
+        if name.endswith("experts.gate_up_proj.weight"):
+            name = f"blk.{name.split('.')[2]}.ffn_gate_up_exps.weight"
+        else:
+            name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        if encode and tensor.dim() > 1:
+            blocks, kind = encode(tensor)
+            writer.add_tensor(name, blocks, raw_dtype=kind)
+        else:
+            writer.add_tensor(name, tensor.detach().contiguous().numpy())
     change(writer)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -74,6 +85,10 @@ def add_sizes(writer, config):
         ("sliding_window", writer.add_sliding_window),
         ("attn_logit_softcapping", writer.add_attn_logit_softcapping),
         ("final_logit_softcapping", writer.add_final_logit_softcapping),
+        ("embedding_multiplier", writer.add_embedding_scale),
+        ("attention_multiplier", writer.add_attention_scale),
+        ("residual_multiplier", writer.add_residual_scale),
+        ("logits_scaling", writer.add_logit_scale),
         ("num_experts", writer.add_expert_count),
         ("num_experts_per_tok", writer.add_expert_used_count),
         ("moe_intermediate_size", writer.add_expert_feed_forward_length),
@@ -92,6 +107,10 @@ def add_rotary(writer, config, rotary):
     if original := rope.get("original_max_position_embeddings"):
         writer.add_rope_scaling_orig_ctx_len(original)
 
+    if config.model_type == "ministral3":
+        writer.add_rope_scaling_yarn_log_mul(rope["mscale_all_dim"])
+        writer.add_attn_temperature_scale(rope["llama_4_scaling_beta"])
+
     kind = rope["rope_type"]
     if kind in ("linear", "yarn"):
         writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
@@ -109,19 +128,19 @@ def add_rotary(writer, config, rotary):
             writer.add_tensor(f"rope_factors_{length}.weight", factors.numpy())
 
 
-def converted_tensors(model, architecture):
+def converted_tensors(model, architecture, fuses_experts):
     for name, tensor in model.named_parameters():
-        if architecture == "llama" and (".q_proj." in name or ".k_proj." in name):
-            halves = tensor.unflatten(0, (-1, 2, model.config.head_dim // 2))
+        if architecture in PERMUTED and (".q_proj." in name or ".k_proj." in name):
+            halves = tensor.unflatten(0, (-1, 2, len(model.model.rotary_emb.inv_freq)))
             yield name, halves.transpose(1, 2).flatten(0, 2)
         elif architecture.startswith("gemma") and name.endswith("norm.weight"):
             yield name, tensor + 1
         elif architecture == "gpt2" and ".h." in name:
             yield name, tensor.t()
-        elif name.endswith("experts.gate_up_proj"):
+        elif name.endswith("experts.gate_up_proj") and not fuses_experts:
             for part, half in zip(("gate", "up"), tensor.chunk(2, 1), strict=True):
                 yield name.replace("gate_up", part) + ".weight", half
-        elif name.endswith("experts.down_proj"):
+        elif ".experts." in name:
             yield name + ".weight", tensor
         else:
             yield name, tensor

@@ -12,6 +12,8 @@ import pytest
 import torch
 from checkpoints import random_model, random_prompts, write_gguf
 from harness import DEVICE, deviation, reference_logits, refusal, snell_logits, whole
+from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText
 
 CONTEXT = 64
 WINDOW = 5
@@ -42,6 +44,8 @@ LLAMA3 = {
 }
 YARN = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [1.5, 3.0, 8.0]}
+MINISTRAL = YARN | {"rope_theta": 500.0, "factor": 16.0, "original_max_position_embeddings": 4}
+MINISTRAL |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}
 GEMMA = WIDE_HEADS | {"sliding_window": WINDOW, "query_pre_attn_scalar": 8}
 GEMMA3 = GEMMA | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 
@@ -62,6 +66,12 @@ FAMILIES = {
     | {"sliding_window": WINDOW, "partial_rotary_factor": 0.75, "rope_scaling": LONGROPE}
     | {"original_max_position_embeddings": WINDOW},
     "gpt2": {"vocab_size": 64, "n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": CONTEXT},
+    "smollm3": SHAPE | {"num_hidden_layers": 4},
+    "olmo2": SHAPE,
+    "granite": SHAPE
+    | {"embedding_multiplier": 3.0, "attention_multiplier": 0.3}
+    | {"residual_multiplier": 0.4, "logits_scaling": 2.0},
+    "ministral3": WIDE_HEADS | {"rope_parameters": MINISTRAL},
 }
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW}
 VARIATIONS = {
@@ -82,6 +92,7 @@ VARIATIONS = {
     "gemma2-scale": {"query_pre_attn_scalar": 5, "tie_word_embeddings": False},
     "gemma3_text-bases": {"num_hidden_layers": 2, "sliding_window_pattern": 2}
     | {"rope_theta": 900.0, "rope_local_base_freq": 30.0, "final_logit_softcapping": 4.0},
+    "smollm3-window": QWEN_WINDOW | {"num_hidden_layers": 2, "no_rope_layers": [0, 1]},
     "phi3-plain": {"rope_scaling": None, "partial_rotary_factor": 1.0, "sliding_window": None},
     "gpt2-scale": {"n_inner": 24, "scale_attn_weights": False}
     | {"scale_attn_by_inverse_layer_idx": True},
@@ -163,6 +174,40 @@ def test_the_language_model_in_a_multimodal_gemma_3_agrees(tmp_path, check):
     model.save_pretrained(tmp_path / "older")
     model.save_pretrained(tmp_path / "newer", save_original_format=False)
     check(model, tmp_path / "older", tmp_path / "newer")
+
+
+@pytest.mark.parametrize("case", ["mistral", "ministral3"])
+def test_the_language_model_in_a_multimodal_mistral_3_agrees(tmp_path, check, case):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+    model = random_model(
+        "mistral3",
+        AutoModelForImageTextToText,
+        text_config=settings_of(case),
+        vision_config=vision,
+        tie_word_embeddings=case == "ministral3",
+    )
+    model.save_pretrained(tmp_path / "older")
+    model.save_pretrained(tmp_path / "newer", save_original_format=False)
+    check(model, tmp_path / "older", tmp_path / "newer")
+
+
+@pytest.mark.parametrize(
+    ("case", "device"),
+    [
+        ("mixtral", "interpreter"),
+        ("qwen3_moe-step", "paged"),
+        pytest.param("qwen3_moe", DEVICE, marks=whole),
+    ],
+)
+def test_experts_in_one_tensor_agree(tmp_path, check, case, device):
+    model = random_model(**settings_of(case))
+    model.save_pretrained(tmp_path, save_original_format=False)
+    assert "model.layers.1.mlp.experts.gate_up_proj" in load_file(tmp_path / "model.safetensors")
+    check(model, tmp_path, device=device)
+    if case in FAMILIES:
+        write_gguf(model, tmp_path / "model.gguf", fuses_experts=True)
+        check(model, tmp_path / "model.gguf", device=device)
 
 
 @pytest.mark.parametrize("context", [WINDOW, CONTEXT])

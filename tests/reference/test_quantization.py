@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 PLAIN = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "mxfp4"]
 GGML = [*PLAIN, "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
 CODEBOOKS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
-GGML += [*CODEBOOKS, "tq1_0", "tq2_0", "nvfp4"]
+RARER = [*CODEBOOKS, "tq1_0", "tq2_0", "nvfp4"]
+GGML += RARER
 DEVICES = ["interpret", pytest.param(DEVICE, marks=whole)]
 FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
@@ -323,6 +324,31 @@ def test_a_quantised_models_logits_agree(tmp_path, check_deviation, preset, quan
     prompts = checkpoints.random_prompts(64, 3)
     logits = snell_logits(tmp_path, prompts, context=8, quantize=quantize, device=device)
     check_deviation(deviation(logits, reference_logits(model, prompts)), 2e-5)
+
+
+@whole
+@pytest.mark.parametrize("name", RARER)
+def test_a_model_of_random_blocks_agrees(tmp_path, check_deviation, name):
+    count, size = gguf.GGML_QUANT_SIZES[ggml_type(name)]
+    random = np.random.default_rng(0)
+    pool = without_sign_bits(random.integers(256, size=(1 << 14, size), dtype=np.uint8), name)
+    if name == "nvfp4":
+        pool[:, :4] &= 15
+    pool = pool[np.abs(ggml_values(pool, name)).max(1) < 0.25]
+
+    def encode(tensor):
+        blocks = random.choice(pool, tensor.numel() // count).reshape(*tensor.shape[:-1], -1)
+        tensor.data.copy_(torch.from_numpy(ggml_values(blocks, name)))
+        return blocks, ggml_type(name)
+
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
+    experts = {"num_experts": 2, "num_experts_per_tok": 2, "norm_topk_prob": True}
+    model = checkpoints.random_model("qwen3_moe", vocab_size=64, **sizes, **heads, **experts)
+    checkpoints.write_gguf(model, tmp_path / "model.gguf", encode=encode)
+    prompts = checkpoints.random_prompts(64, 1, 40)
+    logits = snell_logits(tmp_path / "model.gguf", prompts, context=64, dtype="f16")
+    check_deviation(deviation(logits, reference_logits(model, prompts)), 1e-2)
 
 
 CODES = torch.zeros(4, 64).to(torch.float8_e4m3fn)
