@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 PLAIN = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "mxfp4"]
 GGML = [*PLAIN, "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"]
 CODEBOOKS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
-RARER = [*CODEBOOKS, "tq1_0", "tq2_0", "nvfp4"]
-GGML += RARER
+RARER_TYPES = [*CODEBOOKS, "tq1_0", "tq2_0", "nvfp4"]
+GGML += RARER_TYPES
 DEVICES = ["interpret", pytest.param(DEVICE, marks=whole)]
 FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 
@@ -327,7 +327,7 @@ def test_a_quantised_models_logits_agree(tmp_path, check_deviation, preset, quan
 
 
 @whole
-@pytest.mark.parametrize("name", RARER)
+@pytest.mark.parametrize("name", RARER_TYPES)
 def test_a_model_of_random_blocks_agrees(tmp_path, check_deviation, name):
     count, size = gguf.GGML_QUANT_SIZES[ggml_type(name)]
     random = np.random.default_rng(0)
