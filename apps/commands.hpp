@@ -34,6 +34,13 @@ struct RunArguments {
   std::optional<std::string> system;
   bool raw = false;
   GenerateOptions generation;
+  /// At most one of these is given.
+  struct Format {
+    bool json_object = false;
+    std::optional<std::string> json_schema;  ///< A file, or the text.
+    std::optional<std::string> regex;
+    std::optional<std::string> grammar_file;
+  } format;
 };
 
 struct BenchArguments {

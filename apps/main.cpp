@@ -150,7 +150,7 @@ CLI::App& add_generating_command(CLI::App& app, const std::string& name, const s
 
 void add_run(CLI::App& app, Arguments& arguments) {
   CLI::App& command = add_generating_command(app, "run", "Answer a prompt, or chat", arguments);
-  auto& [prompt, system, raw, generation] = arguments.run;
+  auto& [prompt, system, raw, generation, format] = arguments.run;
   // Bound directly, an empty text would count as no text.
   const auto text_for = [](std::optional<std::string>& target) {
     return [&target](const std::string& text) { target = text; };
@@ -171,6 +171,16 @@ void add_run(CLI::App& app, Arguments& arguments) {
           "End the answer before this text; may be repeated")
       ->trigger_on_parse()
       ->check([](const std::string& text) { return text.empty() ? "the text is empty" : ""; });
+  CLI::App& formats = *command.add_option_group("What the answer must be")->require_option(0, 1);
+  formats.add_flag("--json-object", format.json_object, "Any JSON object");
+  formats
+      .add_option_function<std::string>("--json-schema", text_for(format.json_schema),
+                                        "JSON of this schema")
+      ->type_name("FILE|TEXT");
+  formats.add_option_function<std::string>("--regex", text_for(format.regex),
+                                           "A whole match of this regular expression");
+  formats.add_option("--grammar", format.grammar_file, "A text of this GBNF grammar")
+      ->type_name("FILE");
   command.callback([&] { run(arguments.model, arguments.run, arguments.json); });
 }
 

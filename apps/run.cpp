@@ -16,10 +16,22 @@ namespace {
 
 namespace fs = std::filesystem;
 
+std::optional<Constraint> constraint_for(const RunArguments::Format& format) {
+  if (format.json_object) return Constraint::json_object();
+  if (format.regex) return Constraint::regex(*format.regex);
+  if (format.grammar_file) return Constraint::grammar(read_text_file(*format.grammar_file));
+  if (!format.json_schema) return std::nullopt;
+  const std::string& schema = *format.json_schema;
+  const size_t start = schema.find_first_not_of(" \t\r\n");
+  const bool is_text = start == std::string::npos || schema[start] == '{';
+  return Constraint::json_schema(is_text ? schema : read_text_file(schema));
+}
+
 class Conversation {
  public:
   Conversation(const ModelArguments& model, const RunArguments& arguments, bool json)
-      : model_(load_model(model)),
+      : constraint_(constraint_for(arguments.format)),
+        model_(load_model(model)),
         options_(arguments.generation),
         raw_(arguments.raw || !model_.has_chat_template()),
         json_(json) {
@@ -44,6 +56,7 @@ class Conversation {
 
   /// Prints the answer to `prompt`, and returns its text. `guard`, if given, can cut it short.
   std::string answer(const std::vector<int32_t>& prompt, const InterruptGuard* guard = nullptr) {
+    if (constraint_) options_.constraint = constraint_after(prompt);
     const Generation result = model_.generate(prompt, options_, [&](std::string_view text) {
       if (!json_ && !text.empty()) print_result(text);
       return !guard || !guard->interrupted();
@@ -86,6 +99,15 @@ class Conversation {
   }
 
  private:
+  /// A model with a token for `</think>` may think first, as its chat template decides.
+  Constraint constraint_after(const std::vector<int32_t>& prompt) const {
+    const Tokenizer& tokenizer = model_.tokenizer().value();
+    if (raw_ || !tokenizer.id_of("</think>")) return *constraint_;
+    return Constraint::after_thinking(*constraint_,
+                                      tokenizer.decode(prompt, /*skip_special_tokens=*/false));
+  }
+
+  std::optional<Constraint> constraint_;  ///< Before the model, so that a refusal costs no loading.
   LanguageModel model_;
   GenerateOptions options_;
   bool raw_;

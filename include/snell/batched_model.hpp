@@ -27,7 +27,8 @@ struct BatchOptions {
 struct SequenceOptions {
   static constexpr int max_alternatives = 20;
 
-  /// At least 1. By default the model's own limit, or else until the context is full.
+  /// By default the model's own limit, or else until the context is full. With 0 the prompt is only
+  /// read, and the sequence's one NextToken has no token.
   std::optional<int64_t> max_tokens;
   SamplingOptions sampling;
   std::optional<uint64_t> seed;
@@ -41,12 +42,28 @@ struct SequenceOptions {
   std::optional<int> logprobs;
   /// A sequence reuses only what those of its own tenant have left in the KV cache.
   uint32_t tenant = 0;
+  /// The answer is one of its texts, unless a limit, a stop string or a stop token cuts it short.
+  std::optional<Constraint> constraint;
+  /// Asks for the log-probability of each token of the prompt, and for this many of the likeliest
+  /// tokens in its place. Such a prompt is computed in full, even if it is in the KV cache.
+  std::optional<int> prompt_logprobs;
+  /// No EOS or stop token is among this many first tokens, unless a constraint leaves no other.
+  int64_t min_tokens = 0;
+  /// Each ends the sequence as an EOS does, even with `ignore_eos`.
+  std::vector<int32_t> stop_token_ids;
+};
+
+struct TokenLogprob {
+  float logprob = 0;
+  int64_t rank = 0;  ///< One more than the number of likelier tokens.
+  std::vector<std::pair<int32_t, float>> alternatives;  ///< The likeliest first.
 };
 
 struct NextToken {
   uint64_t sequence = 0;
   int32_t id = 0;
-  /// Set on a sequence's last token. Stop means an EOS, or one of the model's stop strings.
+  /// Set on a sequence's last token. Stop means an EOS, a stop token, or one of the model's stop
+  /// strings.
   std::optional<FinishReason> finish_reason;
   int64_t reused_tokens = 0;  ///< Prompt tokens that were already in the KV cache.
   /// Set if `logprobs` was given. These are the model's own values, before penalties and sampling.
@@ -54,8 +71,11 @@ struct NextToken {
   std::vector<std::pair<int32_t, float>> alternatives;
   /// If it is set there is no token, and the sequence has ended for this reason.
   std::optional<std::string> failure;
-  bool is_eos =
-      false;  ///< Whether it is an EOS that ends the sequence, and so no part of the text.
+  /// Whether it is an EOS or a stop token that ends the sequence, and so no part of the text.
+  bool is_eos = false;
+  bool has_token = true;  ///< False if `max_tokens` is 0. Then `id` and `logprob` mean nothing.
+  /// On a sequence's first NextToken, if asked for: one for each prompt token after the first.
+  std::vector<TokenLogprob> prompt_logprobs;
 };
 
 struct BatchStatus {
@@ -81,7 +101,8 @@ class BatchedModel {
   /// sequence may have been added. It reports on the largest batch.
   ModelReport compile(const ModelSearch& search = {});
 
-  /// Throws the Error that `add` would.
+  /// Throws the Error that `add` would. The first call with a constraint, and the first with
+  /// `prompt_logprobs`, compile programs, so a server calls it off the thread that steps.
   void check(std::span<const int32_t> prompt, const SequenceOptions& options) const;
   /// Queues a sequence, and returns its number.
   uint64_t add(std::vector<int32_t> prompt, const SequenceOptions& options = {});

@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "snell/chat_template.hpp"
+#include "snell/constraint.hpp"
 #include "snell/formats.hpp"
 #include "snell/program.hpp"
 #include "snell/quantize.hpp"
@@ -83,6 +84,8 @@ struct GenerateOptions {
   std::optional<uint64_t> seed;   ///< By default, a new seed on every call.
   std::vector<std::string> stop;  ///< The text ends just before the first of these.
   bool ignore_eos = false;        ///< Also ignores the model's own stop strings.
+  /// The answer is one of its texts, unless a limit or a stop string cuts it short.
+  std::optional<Constraint> constraint;
 };
 
 enum class FinishReason : uint8_t {
@@ -137,6 +140,7 @@ class LanguageModel {
   /// A conversation in the model's chat template, up to where the assistant answers.
   std::vector<int32_t> encode_chat(const std::vector<Message>& messages) const;
   bool has_chat_template() const;
+  const std::optional<Tokenizer>& tokenizer() const;
   /// Throws the Error that `generate` would for a prompt that is empty, too long or not of this
   /// vocabulary, without compiling anything.
   void check_prompt(std::span<const int32_t> prompt) const;

@@ -17,6 +17,7 @@ snell_library(models
   loaded_model.cpp
   matrix_maker.cpp
   matrix_values.cpp
+  orders.cpp
   page_pool.cpp
   panels.cpp
   quantization_config.cpp
@@ -29,5 +30,5 @@ snell_library(models
   stored_weight.cpp
   weights.cpp)
 target_link_libraries(snell_models
-  PUBLIC snell::core snell::distributed snell::formats snell::quant snell::text
+  PUBLIC snell::constraint snell::core snell::distributed snell::formats snell::quant snell::text
   PRIVATE snell::nn fmt::fmt Threads::Threads $<BUILD_INTERFACE:snell_json>)

@@ -27,14 +27,18 @@ bool text_ends_with(std::span<const int32_t> tokens, std::span<const int32_t> en
 }  // namespace
 
 AnswerRules::AnswerRules(const Config& config, int64_t prompt_tokens,
-                         std::optional<int64_t> max_tokens,
-                         const std::map<int32_t, double>& logit_bias)
+                         const SequenceOptions& options)
     : settings_(&config.generation),
       vocabulary_(config.vocabulary),
       prompt_tokens_(prompt_tokens),
-      max_tokens_(max_tokens ? max_tokens : limit_of_model(*settings_, prompt_tokens)),
+      max_tokens_(options.max_tokens ? options.max_tokens
+                                     : limit_of_model(*settings_, prompt_tokens)),
       min_length_(least_length(*settings_, prompt_tokens)),
-      fixed_biases_(logit_bias) {
+      ending_ids_(options.stop_token_ids),
+      fixed_biases_(options.logit_bias) {
+  if (options.min_tokens > 0)
+    min_length_ = std::max(min_length_, prompt_tokens + options.min_tokens);
+  ending_ids_.insert(ending_ids_.end(), settings_->eos_ids.begin(), settings_->eos_ids.end());
   const auto add = [&](const std::vector<int32_t>& sequence, double bias) {
     (sequence.size() == 1 ? fixed_biases_[sequence[0]] : sequence_biases_[sequence]) += bias;
   };
@@ -64,7 +68,7 @@ AnswerRules::Step AnswerRules::step_at(int64_t length) const {
   };
   const int64_t answered = length - prompt_tokens_;
   const bool starts_with_bos = prompt_tokens_ == 1 && settings_->forced_bos_token_id;
-  if (length < min_length_) ban(settings_->eos_ids);
+  if (length < min_length_) ban(ending_ids_);
   if (answered == (starts_with_bos ? 1 : 0)) ban(settings_->begin_suppress_tokens);
   if (length == 1) step.forced = settings_->forced_bos_token_id;
   if (settings_->forced_eos_token_id && answered + 1 == max_tokens_) {

@@ -8,14 +8,14 @@
 #include <span>
 
 #include "config.hpp"
+#include "snell/batched_model.hpp"
 
 namespace snell::models {
 
 class AnswerRules {
  public:
-  /// `config` must outlive it. `max_tokens` and `logit_bias` are the caller's.
-  AnswerRules(const Config& config, int64_t prompt_tokens, std::optional<int64_t> max_tokens,
-              const std::map<int32_t, double>& logit_bias = {});
+  /// `config` must outlive it. Of `options` it reads the lengths, the biases and the stop tokens.
+  AnswerRules(const Config& config, int64_t prompt_tokens, const SequenceOptions& options);
 
   /// The caller's limit, or else the model's, if there is one.
   std::optional<int64_t> max_tokens() const { return max_tokens_; }
@@ -50,7 +50,8 @@ class AnswerRules {
   int64_t vocabulary_;
   int64_t prompt_tokens_;
   std::optional<int64_t> max_tokens_;
-  int64_t min_length_;  ///< Of the prompt and the answer, before an EOS may come.
+  int64_t min_length_;               ///< Of the prompt and the answer, before an EOS may come.
+  std::vector<int32_t> ending_ids_;  ///< Each EOS and stop token.
   std::map<int32_t, double> fixed_biases_;
   /// As `GenerationConfig::sequence_bias`, for sequences of several tokens.
   std::map<std::vector<int32_t>, double> sequence_biases_;

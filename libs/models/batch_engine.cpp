@@ -35,7 +35,7 @@ BatchEngine::BatchEngine(const LoadedModel& model, int64_t max_batch, int64_t pa
   if (on_gpu_) decodes_[{1, std::min<int64_t>(1024, context)}];
 }
 
-Graph BatchEngine::prefill_graph(int64_t chunk) const {
+Graph BatchEngine::prefill_graph(int64_t chunk, bool with_logits) const {
   Graph graph;
   const Dim pages = graph.symbol("pages", 1, chunk / page_size_, chunk / page_size_);
   const Tensor targets = graph.input("targets", {pages}, DType::I32);
@@ -46,7 +46,9 @@ Graph BatchEngine::prefill_graph(int64_t chunk) const {
   const Tensor table = graph.input("table", {1, reach}, DType::I32);
   const Tensor positions =
       graph.input("position", {}, DType::I32) + arange(graph, tokens.size(0), DType::I32);
-  decoder(model_.config, model_.weights, memory_, tokens, positions, {page_size_, table, targets});
+  const Tensor logits = decoder(model_.config, model_.weights, memory_, tokens, positions,
+                                {page_size_, table, targets});
+  if (with_logits) graph.output("logits", logits);
   return graph;
 }
 
@@ -107,6 +109,11 @@ ModelReport BatchEngine::compile(const ModelSearch& wanted) {
   return {decodes_.rbegin()->second.report(), prefills_.rbegin()->second.report()};
 }
 
+void BatchEngine::compile_scoring() {
+  prompt_logits_ = Buffer(DType::F32, {scoring_chunk(), model_.config.vocabulary}, device_);
+  scoring_ = snell::compile(prefill_graph(scoring_chunk(), /*with_logits=*/true), model_.options);
+}
+
 ModelReport BatchEngine::search(const ModelSearch& search) {
   bool wanted = true;
   const auto improve = [&](std::string_view name, Program& program, const Graph& graph,
@@ -147,22 +154,25 @@ ModelReport BatchEngine::search(const ModelSearch& search) {
   return {decodes_.rbegin()->second.report(), prefills_.rbegin()->second.report()};
 }
 
-bool BatchEngine::prefill(const Cursor& cursor) {
-  const Program& program = prefills_.lower_bound(std::ssize(cursor.tokens))->second;
-  std::vector<int32_t> clamped =
-      program.run(prefill_inputs(cursor)).at("clamped").values<int32_t>();
-  clamped.resize(cursor.tokens.size());  // The rest is of the last page's padding.
-  return std::ranges::count(clamped, 1) == 0;
+ModelOutput BatchEngine::run(const Program& program, const Buffers& inputs, const Buffer* logits,
+                             int64_t padded_rows, int64_t rows) const {
+  Buffers outputs;
+  if (logits) outputs["logits"] = first_rows(*logits, padded_rows, device_);
+  std::vector<int32_t> clamped = program.run(inputs, outputs).at("clamped").values<int32_t>();
+  clamped.resize(rows);
+  return {logits ? first_rows(*logits, rows, device_) : Buffer(), std::move(clamped)};
 }
 
-DecodeResult BatchEngine::decode(std::span<const Cursor> cursors) {
+ModelOutput BatchEngine::prefill(const Cursor& cursor, bool with_logits) {
+  const int64_t count = std::ssize(cursor.tokens);
+  return run(with_logits ? scoring_ : prefills_.lower_bound(count)->second, prefill_inputs(cursor),
+             with_logits ? &prompt_logits_ : nullptr, pages_for(count) * page_size_, count);
+}
+
+ModelOutput BatchEngine::decode(std::span<const Cursor> cursors) {
   const int64_t count = std::ssize(cursors);
   const auto& [size, program] = *decodes_.lower_bound({count, cursors[0].position + 1});
-  const Buffers results = program.run(decode_inputs(cursors, size),
-                                      {{"logits", first_rows(logits_, size.first, device_)}});
-  std::vector<int32_t> clamped = results.at("clamped").values<int32_t>();
-  clamped.resize(count);
-  return {first_rows(logits_, count, device_), clamped};
+  return run(program, decode_inputs(cursors, size), &logits_, size.first, count);
 }
 
 }  // namespace snell::models

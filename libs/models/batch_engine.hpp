@@ -21,7 +21,7 @@ struct Cursor {
   bool is_long = false;             ///< As in ContextMemory.
 };
 
-struct DecodeResult {
+struct ModelOutput {
   Buffer logits;  ///< On the device, until the next step.
   /// For each row, 1 if a key or a value of its token was not finite, which spoils its sequence.
   std::vector<int32_t> clamped;
@@ -38,15 +38,19 @@ class BatchEngine {
   bool is_long(int64_t tokens) const { return memory_.is_long(tokens); }
   /// The most tokens in a prefill, in whole pages.
   int64_t chunk() const { return prefills_.rbegin()->first; }
+  /// Shorter on a GPU, since the logits of each token are kept.
+  int64_t scoring_chunk() const { return prefills_.begin()->first; }
   /// A search spoils nothing in the KV cache.
   ModelReport compile(const ModelSearch& search);
+  /// For a prefill with logits. It may run while another thread uses the other programs.
+  void compile_scoring();
 
   /// The position is at the start of a page. The rest of the last page is overwritten too.
-  /// Returns whether all the tokens' keys and values were finite.
-  [[nodiscard]] bool prefill(const Cursor& cursor);
+  /// `with_logits` takes at most `scoring_chunk` tokens.
+  ModelOutput prefill(const Cursor& cursor, bool with_logits);
   /// Takes one token of each, and returns a row for each. Several may be of one sequence, and each
   /// then sees the earlier ones.
-  DecodeResult decode(std::span<const Cursor> cursors);
+  ModelOutput decode(std::span<const Cursor> cursors);
 
  private:
   /// The batch, and the most tokens in any of its sequences.
@@ -55,11 +59,14 @@ class BatchEngine {
   int64_t pages_for(int64_t tokens) const { return (tokens + page_size_ - 1) / page_size_; }
   /// Prefill's table grows by this many pages. Each new length makes a GPU record again.
   int64_t table_step() const { return on_gpu_ ? 32 : 16; }
-  Graph prefill_graph(int64_t chunk) const;
+  Graph prefill_graph(int64_t chunk, bool with_logits = false) const;
   Graph decode_graph(DecodeSize size) const;
   Buffers prefill_inputs(const Cursor& cursor) const;
   Buffers decode_inputs(std::span<const Cursor> cursors, DecodeSize size) const;
   ModelReport search(const ModelSearch& search);
+  /// The program writes `padded_rows` of `logits`, if it has any. The result has only `rows`.
+  ModelOutput run(const Program& program, const Buffers& inputs, const Buffer* logits,
+                  int64_t padded_rows, int64_t rows) const;
 
   const LoadedModel& model_;
   Device device_ = model_.options.device.value();
@@ -69,6 +76,8 @@ class BatchEngine {
   Buffer logits_;
   std::map<int64_t, Program> prefills_;
   std::map<DecodeSize, Program> decodes_;
+  Buffer prompt_logits_;
+  Program scoring_;
 };
 
 /// The first `count` rows of a matrix on `device`, in the same memory.

@@ -51,6 +51,20 @@ Tensor row_noise(const Tensor& settings, int64_t width) {
   return (to(to(x >> 9, DType::I32), DType::F32) + 0.5) * 0x1p-23;
 }
 
+/// For each row of the outputs "best" and "which", the first `count(row)` tokens.
+auto alternatives_in(const Buffers& scores, const auto& count) {
+  const std::vector<float> best = scores.at("best").values<float>();
+  const std::vector<int32_t> which = scores.at("which").values<int32_t>();
+  const int64_t width = scores.at("best").shape()[1];
+  std::vector<std::vector<std::pair<int32_t, float>>> rows(best.size() / width);
+  for (size_t row = 0; row < rows.size(); row++) {
+    for (int64_t i = 0; i < std::min<int64_t>(count(row), width); i++) {
+      rows[row].emplace_back(which[row * width + i], best[row * width + i]);
+    }
+  }
+  return rows;
+}
+
 }  // namespace
 
 BatchSampler::BatchSampler(int64_t max_batch, const Config& config, CompileOptions options)
@@ -125,6 +139,29 @@ void BatchSampler::compile() {
   for (std::future<void>& thread : threads) thread.get();
 }
 
+void BatchSampler::compile_masking() {
+  Graph graph;
+  const Tensor logits = logits_input(graph);
+  const Tensor masks = graph.input("masks", {logits.size(0), mask_words(vocabulary_)}, DType::I32);
+  graph.output("logits", masked(logits, masks));
+  masked_ = Buffer(DType::F32, {max_batch_, vocabulary_}, device_);
+  masking_ = snell::compile(graph, options_);
+}
+
+void BatchSampler::compile_ranking() {
+  Graph graph;
+  const Tensor logits = logits_input(graph);
+  const Tensor own =
+      gather(logits, 1, unsqueeze(graph.input("ids", {logits.size(0)}, DType::I32), 1));
+  const Tensor total = logsumexp(logits, 1, true);
+  const auto [best, which] = topk(logits, 1);
+  graph.output("chosen", own - total);
+  graph.output("rank", to(sum(to(logits > own, DType::I32), 1), DType::I32) + 1);
+  graph.output("best", best - total);
+  graph.output("which", to(which, DType::I32));
+  ranking_ = snell::compile(graph, options_);
+}
+
 void BatchSampler::write_row(const Buffer& table, int32_t row,
                              const std::vector<float>& values) const {
   const float* start = static_cast<const float*>(table.data()) + row * vocabulary_;
@@ -147,12 +184,28 @@ Buffer BatchSampler::settings_of(std::span<const Draw> draws) const {
   return settings;
 }
 
+Buffer BatchSampler::masks_of(std::span<const Draw> draws) const {
+  const int64_t words = mask_words(vocabulary_);
+  const Buffer masks(DType::I32, {std::ssize(draws), words});
+  auto* row = static_cast<uint32_t*>(masks.data());
+  for (const Draw& draw : draws) {
+    row = draw.mask.empty() ? std::fill_n(row, words, UINT32_MAX)
+                            : std::ranges::copy(draw.mask, row).out;
+  }
+  return masks;
+}
+
 std::vector<NextToken> BatchSampler::sample(const Buffer& logits, std::span<const Draw> draws) {
   const auto any = [&](const auto& wants) { return std::ranges::any_of(draws, wants); };
   Buffers inputs = {{"logits", logits}, {"settings", settings_of(draws)}};
   if (any([](const Draw& draw) { return draw.table_row != 0; })) {
     const Buffer scores = first_rows(penalised_, std::ssize(draws), device_);
     penalising_.run(inputs, {{"logits", scores}});
+    inputs["logits"] = scores;
+  }
+  if (any([](const Draw& draw) { return !draw.mask.empty(); })) {
+    const Buffer scores = first_rows(masked_, std::ssize(draws), device_);
+    masking_.run({{"logits", inputs["logits"]}, {"masks", masks_of(draws)}}, {{"logits", scores}});
     inputs["logits"] = scores;
   }
   const bool filters = any([](const Draw& draw) { return draw.sampling.filters.drop_tokens(); });
@@ -163,17 +216,28 @@ std::vector<NextToken> BatchSampler::sample(const Buffer& logits, std::span<cons
 
   const Buffers scores = scoring_.run({{"logits", logits}, {"ids", ids}});
   const std::vector<float> chosen = scores.at("chosen").values<float>();
-  const std::vector<float> best = scores.at("best").values<float>();
-  const std::vector<int32_t> which = scores.at("which").values<int32_t>();
-  const size_t width = best.size() / draws.size();
+  auto alternatives =
+      alternatives_in(scores, [&](size_t row) { return draws[row].logprobs.value_or(0); });
   for (size_t row = 0; row < draws.size(); row++) {
-    if (!draws[row].logprobs) continue;
-    tokens[row].logprob = chosen[row];
-    for (size_t i = 0; i < std::min<size_t>(*draws[row].logprobs, width); i++) {
-      tokens[row].alternatives.emplace_back(which[row * width + i], best[row * width + i]);
-    }
+    if (draws[row].logprobs) tokens[row].logprob = chosen[row];
+    tokens[row].alternatives = std::move(alternatives[row]);
   }
   return tokens;
+}
+
+std::vector<TokenLogprob> BatchSampler::score(const Buffer& logits, std::span<const int32_t> ids,
+                                              int alternatives) const {
+  const Buffers inputs = {{"logits", logits},
+                          {"ids", Buffer::wrap(DType::I32, {std::ssize(ids)}, ids.data())}};
+  const Buffers ranked = ranking_.run(inputs);
+  const std::vector<float> chosen = ranked.at("chosen").values<float>();
+  const std::vector<int32_t> ranks = ranked.at("rank").values<int32_t>();
+  auto others = alternatives_in(alternatives > 1 ? scoring_.run(inputs) : ranked,
+                                [&](size_t) { return alternatives; });
+  std::vector<TokenLogprob> scores;
+  for (size_t row = 0; row < ids.size(); row++)
+    scores.push_back({chosen[row], ranks[row], std::move(others[row])});
+  return scores;
 }
 
 }  // namespace snell::models

@@ -1,7 +1,7 @@
 // Choosing a token for each row of a batch's logits, each by its own settings, on the device.
 //
-// Penalties, filters and log-probabilities are programs of their own, so a step pays only for what
-// one of its rows asks for.
+// Penalties, masks, filters and log-probabilities are programs of their own, so a step pays only
+// for what one of its rows asks for.
 #pragma once
 
 #include <span>
@@ -24,6 +24,7 @@ struct Draw {
   /// A token of the answer that the counts do not have yet. The draw adds it, for good.
   std::optional<int32_t> uncounted;
   std::optional<int> logprobs;
+  std::span<const uint32_t> mask;  ///< The tokens that a constraint allows. Empty allows all.
 };
 
 class BatchSampler {
@@ -32,6 +33,9 @@ class BatchSampler {
   BatchSampler(int64_t max_batch, const Config& config, CompileOptions options);
 
   void compile();
+  /// These two are for masks, and for `score`. They may run while another thread samples.
+  void compile_masking();
+  void compile_ranking();
   /// These two write a row, from 1 to `max_batch`, of a table of `TokenHistory`.
   void set_biases(int32_t row, const std::vector<float>& values) {
     write_row(biases_, row, values);
@@ -41,12 +45,16 @@ class BatchSampler {
   }
   /// Fills in the ids and log-probabilities. `logits` is on the device, with a row for each draw.
   std::vector<NextToken> sample(const Buffer& logits, std::span<const Draw> draws);
+  /// Of each of `ids`, under its row of `logits`.
+  std::vector<TokenLogprob> score(const Buffer& logits, std::span<const int32_t> ids,
+                                  int alternatives) const;
 
  private:
   Tensor logits_input(Graph& graph) const;
   Graph penalising_graph() const;
   Graph choosing_graph(const Filters& filters) const;
   Graph scoring_graph() const;
+  Buffer masks_of(std::span<const Draw> draws) const;
   Buffer settings_of(std::span<const Draw> draws) const;
   void write_row(const Buffer& table, int32_t row, const std::vector<float>& values) const;
 
@@ -58,10 +66,13 @@ class BatchSampler {
   Buffer biases_{DType::F32, {(max_batch_ + 1) * vocabulary_}, device_};
   Buffer counts_{DType::F32, {(max_batch_ + 1) * vocabulary_}, device_};
   Buffer penalised_{DType::F32, {max_batch_, vocabulary_}, device_};
+  Buffer masked_;
   Program penalising_;
+  Program masking_;
   Program choosing_;
   Program filtering_;  ///< Chooses too.
   Program scoring_;
+  Program ranking_;  ///< Finds only the likeliest alternative, which is far cheaper.
 };
 
 }  // namespace snell::models

@@ -86,26 +86,35 @@ void BatchedModel::check(std::span<const int32_t> prompt, const SequenceOptions&
   if (!stop_strings().empty() && !options.ignore_eos && !tokenizer()) {
     throw parts_->model.origin.error("has stop_strings, but no tokenizer to find them with");
   }
-  if (options.max_tokens.value_or(1) < 1) {
-    throw Error(fmt::format("max_tokens is {}, but must be at least 1", *options.max_tokens));
+  if (options.max_tokens.value_or(0) < 0) {
+    throw Error(fmt::format("max_tokens is {}, which is negative", *options.max_tokens));
   }
-  if (const int count = options.logprobs.value_or(0);
-      count < 0 || count > SequenceOptions::max_alternatives) {
-    throw Error(fmt::format("logprobs is {}, but must be from 0 to {}", count,
-                            SequenceOptions::max_alternatives));
-  }
+  const auto check_count = [](const char* name, int64_t count, int64_t most) {
+    if (count >= 0 && count <= most) return;
+    throw Error(fmt::format("{} is {}, but must be from 0 to {}", name, count, most));
+  };
+  check_count("min_tokens", options.min_tokens,
+              std::min(options.max_tokens.value_or(context()), context()));
+  check_count("logprobs", options.logprobs.value_or(0), SequenceOptions::max_alternatives);
+  check_count("prompt_logprobs", options.prompt_logprobs.value_or(0),
+              SequenceOptions::max_alternatives);
   const auto check_shift = [](const char* name, double value) {
     if (std::abs(value) <= 1e6) return;
     throw Error(fmt::format("{} is {}, but must be from -1e6 to 1e6", name, value));
   };
   check_shift("presence_penalty", options.presence_penalty.value_or(0));
   check_shift("frequency_penalty", options.frequency_penalty.value_or(0));
+  const auto check_token = [&](const char* name, int32_t id) {
+    if (id >= 0 && id < vocabulary_size()) return;
+    throw Error(fmt::format("{} has the token {}, but the model's vocabulary has only {}", name, id,
+                            vocabulary_size()));
+  };
   for (const auto& [id, bias] : options.logit_bias) {
     check_shift("a logit_bias", bias);
-    if (id >= 0 && id < vocabulary_size()) continue;
-    throw Error(fmt::format("logit_bias has the token {}, but the model's vocabulary has only {}",
-                            id, vocabulary_size()));
+    check_token("logit_bias", id);
   }
+  for (const int32_t id : options.stop_token_ids) check_token("stop_token_ids", id);
+  parts_->scheduler.prepare(options);
 }
 
 uint64_t BatchedModel::add(std::vector<int32_t> prompt, const SequenceOptions& options) {

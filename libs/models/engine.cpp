@@ -93,9 +93,11 @@ Graph Engine::scoring_graph(int64_t chunk) const {
 }
 
 Buffers Engine::decode_inputs() const {
+  Buffers inputs;
   // State may be cut into shards, which a write from the host would not reach.
-  if (shards_ && variant_.has_tables) return {{"biases", biases_}, {"counts", counts_}};
-  return {};
+  if (shards_ && variant_.has_tables) inputs = {{"biases", biases_}, {"counts", counts_}};
+  if (variant_.has_mask) inputs["mask"] = mask_;
+  return inputs;
 }
 
 Tensor Engine::apply_tables(const Tensor& logits, const Tensor& token) const {
@@ -121,6 +123,9 @@ Graph Engine::decode_graph(int64_t reach) const {
   const Tensor position = graph.state("position", position_);
   Tensor logits = select(decoder(config_, weights_, memory_, token, position, reach), 0, 0);
   if (variant_.has_tables) logits = apply_tables(logits, token);
+  if (variant_.has_mask) {
+    logits = masked(logits, graph.input("mask", {mask_words(config_.vocabulary)}, DType::I32));
+  }
   // The position differs at every step, so it serves as the generator's counter.
   const SamplingTensors values{graph.state("temperature", temperature_),
                                graph.state("top_k", top_k_), graph.state("top_p", top_p_),
@@ -278,9 +283,12 @@ int64_t Engine::prefill(std::span<const int32_t> prompt) {
   return missing;
 }
 
-void Engine::set_sampling(const Sampling& sampling, const AnswerRules& rules, uint64_t seed) {
-  variant_ = {sampling.filters, rules.has_biases() || sampling.repetition_penalty != 1 ||
-                                    penalises_answer(config_.generation)};
+void Engine::set_sampling(const Sampling& sampling, const AnswerRules& rules, uint64_t seed,
+                          bool has_mask) {
+  variant_ = {sampling.filters,
+              rules.has_biases() || sampling.repetition_penalty != 1 ||
+                  penalises_answer(config_.generation),
+              has_mask};
   store(seed_, seed);
   store(temperature_, sampling.temperature);
   store(top_k_, sampling.top_k);
@@ -308,7 +316,7 @@ void Engine::start_answer(AnswerRules& rules, std::span<const int32_t> prompt) {
 }
 
 int32_t Engine::decode(AnswerRules& rules, bool may_go_on) {
-  may_go_on = recompute_if_long() && may_go_on;
+  may_go_on = recompute_if_long() && may_go_on && !variant_.has_mask;
   const auto start = [&](int64_t reach) -> std::function<Buffers()> {
     const Program& program = fitting(decodes(), reach).second;
     if (decode_inputs().empty()) return program.start();

@@ -34,7 +34,10 @@ class Engine {
   bool is_full() const { return std::ssize(cached_) == context_; }
 
   /// Chooses the variant of decode, and sets the values that it reads.
-  void set_sampling(const Sampling& sampling, const AnswerRules& rules, uint64_t seed);
+  void set_sampling(const Sampling& sampling, const AnswerRules& rules, uint64_t seed,
+                    bool has_mask = false);
+  /// The tokens that the next decode may choose, if it has a mask. It then never runs ahead.
+  void set_mask(std::span<const uint32_t> mask) { mask_.write(mask.data(), mask_.bytes()); }
   /// Compiles what is missing of prefill and, if it is wanted, of decode.
   void compile(bool decoding = true);
   /// On the longest prefill, and on the decode for `position`. They must have been compiled.
@@ -68,12 +71,14 @@ class Engine {
   struct Variant {
     Filters filters;
     bool has_tables = false;  ///< Whether it applies biases and the repetition penalty.
+    bool has_mask = false;
 
     auto operator<=>(const Variant&) const = default;
   };
 
   Programs& decodes();
-  /// The inputs of decode. It has some only for the tables of a model that is split.
+  /// The inputs of decode. It has some only for a mask, and for the tables of a model that is
+  /// split.
   Buffers decode_inputs() const;
   /// Counts `token`, and applies the tables to the logits that follow it.
   Tensor apply_tables(const Tensor& logits, const Tensor& token) const;
@@ -109,6 +114,7 @@ class Engine {
   Buffer repetition_penalty_{DType::F32, {}, device_};
   Buffer biases_{DType::F32, {config_.vocabulary}, device_};
   Buffer counts_{DType::F32, {config_.vocabulary}, device_};
+  Buffer mask_{DType::I32, {mask_words(config_.vocabulary)}};
 
   std::vector<int32_t> cached_;  // the tokens whose keys and values are in the cache
   bool cached_as_long_ = false;  // whether they were computed for a sequence that is_long

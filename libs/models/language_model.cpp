@@ -8,6 +8,7 @@
 #include "engine.hpp"
 #include "loaded_model.hpp"
 #include "snell/distributed.hpp"
+#include "token_index.hpp"
 
 namespace snell {
 namespace {
@@ -26,6 +27,7 @@ struct LanguageModel::Parts {
   std::optional<Tokenizer> tokenizer;
   DType dtype;
   Engine engine;
+  TokenIndex token_index;
 
   const Tokenizer& required_tokenizer() const {
     if (!tokenizer)
@@ -40,7 +42,8 @@ LanguageModel::LanguageModel(std::string_view model, const ModelOptions& options
   auto [origin, tokenizer, config, weights, dtype, context, compiling] = load(model, options);
   Engine engine(std::move(config), std::move(weights), dtype, context, std::move(compiling),
                 options.shards);
-  parts_ = std::make_unique<Parts>(Parts{origin, std::move(tokenizer), dtype, std::move(engine)});
+  parts_ =
+      std::unique_ptr<Parts>(new Parts{origin, std::move(tokenizer), dtype, std::move(engine)});
 }
 
 LanguageModel::LanguageModel(LanguageModel&&) noexcept = default;
@@ -58,6 +61,8 @@ std::vector<int32_t> LanguageModel::encode_chat(const std::vector<Message>& mess
   return tokenizer.encode(layout->render(messages), /*add_special_tokens=*/false);
 }
 
+const std::optional<Tokenizer>& LanguageModel::tokenizer() const { return parts_->tokenizer; }
+
 bool LanguageModel::has_chat_template() const { return parts_->origin.chat_template().has_value(); }
 
 void LanguageModel::check_prompt(std::span<const int32_t> prompt) const {
@@ -68,7 +73,7 @@ Generation LanguageModel::generate(std::span<const int32_t> prompt, const Genera
                                    const std::function<bool(std::string_view)>& on_text) {
   Engine& engine = parts_->engine;
   check_prompt(prompt);
-  AnswerRules rules(engine.config(), std::ssize(prompt), options.max_tokens);
+  AnswerRules rules(engine.config(), std::ssize(prompt), {.max_tokens = options.max_tokens});
   const int64_t max_tokens = rules.max_tokens().value_or(engine.context());
   if (max_tokens < 0) throw Error(fmt::format("max_tokens is {}, which is negative", max_tokens));
   const Sampling sampling = resolve_sampling(options.sampling, engine.config());
@@ -79,9 +84,15 @@ Generation LanguageModel::generate(std::span<const int32_t> prompt, const Genera
   if (parts_->tokenizer || !stops.empty()) {
     stream.emplace(parts_->required_tokenizer(), stops, prompt);
   }
+  std::optional<constraint::Matcher> matcher;
+  if (options.constraint) {
+    matcher.emplace(*options.constraint,
+                    parts_->token_index.get(parts_->tokenizer, engine.config(), options.ignore_eos),
+                    prompt.back());
+  }
   uint64_t seed = options.seed ? *options.seed : fresh_seed();
   if (engine.shards()) seed = std::stoull(distributed::World().gather(std::to_string(seed))[0]);
-  engine.set_sampling(sampling, rules, seed);
+  engine.set_sampling(sampling, rules, seed, matcher.has_value());
   // Compiled now, to keep that out of the timings.
   engine.compile();
 
@@ -104,6 +115,7 @@ Generation LanguageModel::generate(std::span<const int32_t> prompt, const Genera
   bool stopped = false;
   bool wanted = true;
   while (wanted && !stopped && std::ssize(result.ids) < max_tokens && !engine.is_full()) {
+    if (matcher) engine.set_mask(matcher->mask_after(result.ids));
     const int32_t id = engine.decode(rules, std::ssize(result.ids) + 1 < max_tokens);
     result.ids.push_back(id);
     wanted = deliver(stream && !is_eos(id) ? stream->push(id) : "");
@@ -132,7 +144,7 @@ std::vector<float> LanguageModel::log_likelihoods(std::span<const int32_t> ids) 
 
 ModelReport LanguageModel::compile(const SamplingOptions& sampling, const ModelSearch& search) {
   Engine& engine = parts_->engine;
-  const AnswerRules rules(engine.config(), /*prompt_tokens=*/1, std::nullopt);
+  const AnswerRules rules(engine.config(), /*prompt_tokens=*/1, {});
   engine.set_sampling(resolve_sampling(sampling, engine.config()), rules, /*seed=*/0);
   if (search.budget.count() > 0) {
     ModelReport searched = engine.search(search);

@@ -34,6 +34,16 @@ void PagePool::reuse(PageTable& table, std::span<const int32_t> tokens) {
   }
 }
 
+int64_t PagePool::reusable(const PageTable& table, std::span<const int32_t> tokens) const {
+  PageTable unheld = table;
+  for (; unheld.known < tokens.size() / page_size_; unheld.known++) {
+    const auto found = known_.find(next_content(unheld, tokens));
+    if (found == known_.end()) break;
+    unheld.pages.push_back(found->second);
+  }
+  return static_cast<int64_t>(unheld.known * page_size_);
+}
+
 bool PagePool::grow(PageTable& table, int64_t tokens, int64_t spare) {
   const size_t wanted = (tokens + page_size_ - 1) / page_size_;
   if (static_cast<int64_t>(wanted) - std::ssize(table.pages) + spare > available()) return false;

@@ -30,6 +30,8 @@ class PagePool {
   int64_t available() const { return std::ssize(blank_) + std::ssize(idle_); }
   /// Gives an empty table the known pages that `tokens` start with.
   void reuse(PageTable& table, std::span<const int32_t> tokens);
+  /// How many tokens `reuse` would cover.
+  int64_t reusable(const PageTable& table, std::span<const int32_t> tokens) const;
   /// Makes room for `tokens` in all, if that leaves `spare` pages available.
   bool grow(PageTable& table, int64_t tokens, int64_t spare = 0);
   /// Makes the full pages of `tokens`, which have been computed, known. One that is known already

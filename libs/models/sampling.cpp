@@ -163,6 +163,13 @@ Tensor penalised(const Tensor& logits, const TokenHistory& history, const Penalt
                         per_row(penalties.presence) + per_row(penalties.frequency) * in_answer, 0);
 }
 
+Tensor masked(const Tensor& logits, const Tensor& masks) {
+  constexpr double least_logit = -1e30;
+  const Tensor bits = (unsqueeze(masks, -1) >> arange(logits.graph(), 32, DType::I32)) & 1;
+  const Tensor is_allowed = narrow(flatten(bits, -2), -1, 0, logits.size(-1)) != 0;
+  return where(is_allowed, where(logits == -INFINITY, least_logit, logits), -INFINITY);
+}
+
 Tensor kept_tokens(const Tensor& logits, const Filters& filters, const SamplingTensors& values) {
   const auto scalar = [&](double value) { return full(logits.graph(), {}, value, DType::F32); };
   Candidates candidates(logits, values.temperature);

@@ -62,6 +62,12 @@ struct Penalties {
 /// The logits after the biases, and then the penalties.
 Tensor penalised(const Tensor& logits, const TokenHistory& history, const Penalties& penalties);
 
+/// The logits with minus infinity for each token whose bit in `masks` is clear. A row's mask is
+/// i32 [mask_words]. A constraint wins over a ban: a banned token that it allows becomes the least
+/// likely, so that it is chosen only if there is no other.
+Tensor masked(const Tensor& logits, const Tensor& masks);
+inline int64_t mask_words(int64_t vocabulary) { return (vocabulary + 31) / 32; }
+
 /// The values of a Sampling in f32, one for each row of logits, and what makes it random.
 struct SamplingTensors {
   Tensor temperature;

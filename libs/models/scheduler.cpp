@@ -1,7 +1,9 @@
 #include "scheduler.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <future>
+#include <utility>
 
 namespace snell::models {
 namespace {
@@ -9,6 +11,24 @@ namespace {
 constexpr const char* cache_not_finite =
     "the model's keys or values are not finite: its weights are damaged, or it overflows in this "
     "dtype";
+
+/// A long prompt gives way for this many steps in a row. A short one is what they can read.
+constexpr int most_steps_overtaken = 2;
+
+/// Gives each draw its sequence's mask. Returns the failure, if any, of each sequence.
+std::vector<std::optional<std::string>> fill_masks(std::span<Sequence* const> sequences,
+                                                   std::span<Draw> draws) {
+  std::vector<std::optional<std::string>> failures(sequences.size());
+  for (size_t row = 0; row < sequences.size(); row++) {
+    if (!sequences[row]->matcher) continue;
+    try {
+      draws[row].mask = sequences[row]->matcher->mask_after(sequences[row]->answer());
+    } catch (const Error& error) {
+      failures[row] = error.what();
+    }
+  }
+  return failures;
+}
 
 }  // namespace
 
@@ -25,6 +45,19 @@ ModelReport Scheduler::compile(const ModelSearch& search) {
   return engine_.compile(search);
 }
 
+void Scheduler::prepare(const SequenceOptions& options) {
+  if (options.constraint) {
+    token_index_.get(model_.tokenizer, model_.config, options.ignore_eos);
+    std::call_once(has_masking_, [this] { sampler_.compile_masking(); });
+  }
+  if (options.prompt_logprobs) {
+    std::call_once(has_scoring_, [this] {
+      engine_.compile_scoring();
+      sampler_.compile_ranking();
+    });
+  }
+}
+
 uint64_t Scheduler::add(std::vector<int32_t> prompt, const SequenceOptions& options) {
   const int64_t length = std::ssize(prompt);
   const GenerationConfig& own = model_.config.generation;
@@ -32,7 +65,7 @@ uint64_t Scheduler::add(std::vector<int32_t> prompt, const SequenceOptions& opti
   const double frequency = options.frequency_penalty.value_or(own.frequency_penalty);
   waiting_.push_back({.number = ++last_number_,
                       .options = options,
-                      .rules = {model_.config, length, options.max_tokens, options.logit_bias},
+                      .rules = {model_.config, length, options},
                       .draw = {.sampling = resolve_sampling(options.sampling, model_.config),
                                .seed = options.seed ? *options.seed : fresh_seed(),
                                .presence_penalty = static_cast<float>(presence),
@@ -41,10 +74,20 @@ uint64_t Scheduler::add(std::vector<int32_t> prompt, const SequenceOptions& opti
                       .tokens = std::move(prompt),
                       .prompt_tokens = length,
                       .table = {options.tenant}});
+  Sequence& sequence = waiting_.back();
   const std::vector<std::string>& stops = own.stop_strings;
   if (!stops.empty() && !options.ignore_eos) {
-    waiting_.back().text.emplace(model_.tokenizer.value(), stops, waiting_.back().tokens);
+    sequence.text.emplace(model_.tokenizer.value(), stops, sequence.tokens);
   }
+  if (options.constraint) {
+    sequence.matcher = std::make_unique<constraint::Matcher>(
+        *options.constraint, token_index_.get(model_.tokenizer, model_.config, options.ignore_eos),
+        sequence.tokens.back());
+  }
+  std::ranges::sort(sequence.options.stop_token_ids);
+  sequence.table.is_long = engine_.is_long(length);
+  const int64_t to_read = sequence.unread() - pool_.reusable(sequence.table, sequence.reusable());
+  sequence.is_short = to_read <= most_steps_overtaken * engine_.chunk();
   return last_number_;
 }
 
@@ -63,20 +106,21 @@ void Scheduler::vacate(Sequence& sequence) {
   sequence.draw.uncounted.reset();
 }
 
-bool Scheduler::admit() {
-  if (waiting_.empty() || std::ssize(running_) == max_batch_) return false;
-  Sequence& sequence = waiting_.front();
+bool Scheduler::admit(Sequences::iterator place) {
+  if (place == waiting_.end() || std::ssize(running_) == max_batch_) return false;
+  Sequence& sequence = *place;
   sequence.table.is_long = engine_.is_long(std::ssize(sequence.tokens));
-  pool_.reuse(sequence.table, std::span(sequence.tokens).first(sequence.tokens.size() - 1));
+  pool_.reuse(sequence.table, sequence.reusable());
   // With a spare page for each that runs, it is not put out again at once.
   if (!pool_.grow(sequence.table, std::ssize(sequence.tokens), std::ssize(running_))) {
     vacate(sequence);
     return false;
   }
   sequence.computed = static_cast<int64_t>(sequence.table.known) * engine_.page_size();
+  if (sequence.is_being_scored()) sequence.prompt_logprobs.resize(sequence.computed);
   if (!sequence.reused) sequence.reused = sequence.computed;
   if (sequence.needs_tables()) give_tables(sequence);
-  running_.splice(running_.end(), waiting_, waiting_.begin());
+  running_.splice(running_.end(), waiting_, place);
   return true;
 }
 
@@ -112,31 +156,88 @@ void Scheduler::make_room() {
   }
 }
 
-bool Scheduler::fits_in_decode(const Sequence& sequence) const {
-  return std::ssize(running_) + sequence.unread() <= max_batch_;
+std::vector<Sequence*> Scheduler::readers() {
+  std::vector<Sequence*> found;
+  for (Sequence& sequence : running_) {
+    if (sequence.unread() > 0) found.push_back(&sequence);
+  }
+  return found;
+}
+
+Sequence* Scheduler::rider() {
+  for (Sequence* reader : readers()) {
+    const bool fits = std::ssize(running_) + reader->unread() <= max_batch_;
+    if (fits && reader->wants_answer() && !reader->is_being_scored()) return reader;
+  }
+  return nullptr;
+}
+
+Sequence* Scheduler::next_reader(bool may_overtake) {
+  while (true) {
+    std::vector<Sequence*> reading = readers();
+    // One more sequence could take the rows that a rider needs.
+    const bool may_admit = std::erase(reading, rider()) == 0;
+    if (reading.empty()) {
+      if (!may_admit || !admit(waiting_.begin())) return nullptr;
+      continue;
+    }
+    const bool is_in_the_way =
+        reading.size() == 1 && !reading[0]->is_short && reading[0]->unread() > engine_.chunk();
+    if (may_overtake && may_admit && is_in_the_way &&
+        admit(std::ranges::find_if(waiting_, &Sequence::is_short))) {
+      continue;
+    }
+    return may_overtake ? reading.back() : reading.front();
+  }
+}
+
+int64_t Scheduler::read_prompt(Sequence& sequence, int64_t budget, std::vector<NextToken>& tokens) {
+  const bool scores = sequence.is_being_scored();
+  const int64_t count =
+      std::min({sequence.unread(), budget, scores ? engine_.scoring_chunk() : budget});
+  const std::span<const int32_t> rest = std::span(sequence.tokens).subspan(sequence.computed);
+  const auto [logits, clamped] = engine_.prefill(
+      {rest.first(count), sequence.computed, sequence.table.pages, sequence.table.is_long}, scores);
+  const char* failure = std::ranges::count(clamped, 1) > 0 ? cache_not_finite : nullptr;
+  if (scores && !failure) {
+    for (TokenLogprob& score :
+         sampler_.score(logits, rest.subspan(1, count), *sequence.options.prompt_logprobs)) {
+      if (!std::isfinite(score.logprob)) failure = not_finite;
+      sequence.prompt_logprobs.push_back(std::move(score));
+    }
+  }
+  if (failure) {
+    deliver(sequence, {.failure = failure}, tokens);
+  } else {
+    advance(sequence, count);
+  }
+  const int64_t page = engine_.page_size();
+  return (count + page - 1) / page * page;
 }
 
 void Scheduler::prefill(std::vector<NextToken>& tokens) {
-  const int64_t page = engine_.page_size();
+  const bool may_overtake = steps_overtaken_ < most_steps_overtaken;
+  bool has_overtaken = false;
   for (int64_t budget = engine_.chunk(); budget > 0;) {
-    if (running_.empty() || running_.back().unread() == 0) {
-      if (!admit()) return;
-      continue;
-    }
-    Sequence& sequence = running_.back();
-    if (fits_in_decode(sequence)) return;
-    const int64_t count = std::min(sequence.unread(), budget);
-    const bool is_finite =
-        engine_.prefill({std::span(sequence.tokens).subspan(sequence.computed, count),
-                         sequence.computed, sequence.table.pages, sequence.table.is_long});
-    if (is_finite) {
-      advance(sequence, count);
-    } else {
-      tokens.push_back({.sequence = sequence.number, .failure = cache_not_finite});
-      cancel(sequence.number);
-    }
-    budget -= (count + page - 1) / page * page;
+    Sequence* reader = next_reader(may_overtake);
+    if (!reader) break;
+    has_overtaken = has_overtaken || reader != readers().front();
+    budget -= read_prompt(*reader, budget, tokens);
   }
+  steps_overtaken_ = has_overtaken ? steps_overtaken_ + 1 : 0;
+  for (auto next = running_.begin(); next != running_.end();) {
+    Sequence& sequence = *next++;
+    if (sequence.wants_answer() || sequence.unread() > 0) continue;
+    deliver(sequence, {.finish_reason = FinishReason::Length, .has_token = false}, tokens);
+  }
+}
+
+void Scheduler::deliver(Sequence& sequence, NextToken token, std::vector<NextToken>& tokens) {
+  token.sequence = sequence.number;
+  token.reused_tokens = *sequence.reused;
+  if (!token.failure) token.prompt_logprobs = std::exchange(sequence.prompt_logprobs, {});
+  if (token.finish_reason || token.failure) cancel(sequence.number);
+  tokens.push_back(std::move(token));
 }
 
 void Scheduler::append(Sequence& sequence, NextToken& token) {
@@ -148,49 +249,55 @@ void Scheduler::append(Sequence& sequence, NextToken& token) {
     const auto biases = sequence.rules.changed_biases(sequence.tokens);
     if (biases) sampler_.set_biases(row, *biases);
   }
-  token.reused_tokens = *sequence.reused;
   if (sequence.computed == model_.context ||
       std::ssize(sequence.tokens) - sequence.prompt_tokens == sequence.rules.max_tokens()) {
     token.finish_reason = FinishReason::Length;
   }
   token.is_eos =
-      !options.ignore_eos && std::ranges::count(model_.config.generation.eos_ids, token.id) > 0;
+      std::ranges::binary_search(options.stop_token_ids, token.id) ||
+      (!options.ignore_eos && std::ranges::count(model_.config.generation.eos_ids, token.id) > 0);
   if (sequence.text) sequence.text->push(token.id);
   if (token.is_eos || (sequence.text && sequence.text->stopped())) {
     token.finish_reason = FinishReason::Stop;
   }
 }
 
-std::vector<NextToken> Scheduler::decode() {
+void Scheduler::decode(std::vector<NextToken>& tokens) {
+  std::vector<Sequence*> batch;
+  for (Sequence& sequence : running_) {
+    if (sequence.unread() == 0) batch.push_back(&sequence);
+  }
+  if (Sequence* last = rider()) batch.push_back(last);
+  if (batch.empty()) return;
   std::vector<Cursor> cursors;
   std::vector<Draw> draws;
-  for (const Sequence& sequence : running_) {
-    if (!fits_in_decode(sequence)) break;
-    const int64_t last = sequence.computed + sequence.unread();
-    draws.emplace_back(sequence.draw).position = last;
+  bool has_constraints = false;
+  for (const Sequence* sequence : batch) {
+    const int64_t last = sequence->computed + sequence->unread();
+    draws.emplace_back(sequence->draw).position = last;
+    has_constraints = has_constraints || sequence->matcher;
     // Only the last sequence has more than one row, so those that are sampled come first.
-    for (int64_t at = last; at >= sequence.computed; at--) {
-      cursors.push_back({std::span(sequence.tokens).subspan(at, 1), at, sequence.table.pages,
-                         sequence.table.is_long});
+    for (int64_t at = last; at >= sequence->computed; at--) {
+      cursors.push_back({std::span(sequence->tokens).subspan(at, 1), at, sequence->table.pages,
+                         sequence->table.is_long});
     }
   }
-  if (cursors.empty()) return {};
+  // The masks are made while the device works.
+  auto masking = std::async(has_constraints ? std::launch::async : std::launch::deferred,
+                            [&] { return fill_masks(batch, draws); });
   const auto [logits, clamped] = engine_.decode(cursors);
-  std::vector<NextToken> tokens =
+  std::vector<std::optional<std::string>> failures = masking.get();
+  std::vector<NextToken> drawn =
       sampler_.sample(first_rows(logits, std::ssize(draws), *model_.options.device), draws);
   for (size_t row = 0; row < clamped.size(); row++) {
-    if (clamped[row]) tokens[std::min(row, tokens.size() - 1)].failure = cache_not_finite;
+    if (clamped[row]) failures[std::min(row, batch.size() - 1)] = cache_not_finite;
   }
-  auto sequence = running_.begin();
-  for (NextToken& token : tokens) {
-    token.sequence = sequence->number;
-    if (token.id < 0) token.failure = not_finite;
-    if (!token.failure) append(*sequence, token);
-    const bool ends = token.finish_reason || token.failure;
-    if (ends) vacate(*sequence);
-    sequence = ends ? running_.erase(sequence) : std::next(sequence);
+  for (size_t row = 0; row < batch.size(); row++) {
+    NextToken& token = drawn[row];
+    token.failure = token.id < 0 ? not_finite : failures[row];
+    if (!token.failure) append(*batch[row], token);
+    deliver(*batch[row], std::move(token), tokens);
   }
-  return tokens;
 }
 
 std::vector<NextToken> Scheduler::step() try {
@@ -198,7 +305,7 @@ std::vector<NextToken> Scheduler::step() try {
   make_room();
   std::vector<NextToken> tokens;
   prefill(tokens);
-  std::ranges::move(decode(), std::back_inserter(tokens));
+  decode(tokens);
   return tokens;
 } catch (...) {
   running_.splice(running_.end(), waiting_);

@@ -3,14 +3,16 @@
 // They start in the order of their arrival, when the KV cache has room for their prompts, and take
 // pages as they grow. When there is none left, the youngest gives up its own and waits to be
 // computed again. The cache holds a whole context, so the oldest always goes on.
+//
+// One prompt is read at a time, so that the next can reuse its pages. The exception is a short
+// prompt, which overtakes a long one for up to two steps in three.
 #pragma once
 
 #include <list>
 
-#include "answer_rules.hpp"
 #include "batch_engine.hpp"
-#include "batch_sampler.hpp"
-#include "page_pool.hpp"
+#include "sequence.hpp"
+#include "token_index.hpp"
 
 namespace snell::models {
 
@@ -18,6 +20,9 @@ class Scheduler {
  public:
   /// `model` must outlive it.
   Scheduler(const LoadedModel& model, int64_t max_batch, int64_t pages);
+
+  /// Makes what only some sequences need, if this one does. It may run beside any other method.
+  void prepare(const SequenceOptions& options);
 
   // As in BatchedModel, which checks the arguments.
   ModelReport compile(const ModelSearch& search);
@@ -27,37 +32,29 @@ class Scheduler {
   BatchStatus status() const;
 
  private:
-  struct Sequence {
-    uint64_t number = 0;
-    SequenceOptions options;
-    AnswerRules rules;
-    Draw draw;
-    std::vector<int32_t> tokens;  ///< The prompt, then the answer. Decode takes the last.
-    int64_t prompt_tokens = 0;
-    int64_t computed = 0;  ///< Tokens whose keys and values are in its pages.
-    std::optional<int64_t> reused;
-    PageTable table;
-    std::optional<TextStream> text;  ///< Watches for the model's stop strings, if it has any.
-
-    int64_t unread() const { return std::ssize(tokens) - 1 - computed; }
-    bool needs_tables() const {
-      return rules.has_biases() || draw.sampling.repetition_penalty != 1 ||
-             draw.presence_penalty != 0 || draw.frequency_penalty != 0;
-    }
-  };
   using Sequences = std::list<Sequence>;
 
-  bool admit();
+  /// Starts a waiting sequence, if there is room.
+  bool admit(Sequences::iterator place);
   void give_tables(Sequence& sequence);
   void vacate(Sequence& sequence);
   void advance(Sequence& sequence, int64_t tokens);
   void make_room();
-  /// Whether decode has spare rows for the rest of its prompt, which saves a pass over the weights.
-  bool fits_in_decode(const Sequence& sequence) const;
-  /// Adds a failure to `tokens` for each sequence that ends here.
+  /// The running sequences with some of their prompt unread, the oldest first. There are at most
+  /// two.
+  std::vector<Sequence*> readers();
+  /// The reader, if any, whose prompt ends in decode's spare rows, which saves a pass over the
+  /// weights.
+  Sequence* rider();
+  /// The sequence whose prompt is read next in this step, which it may admit.
+  Sequence* next_reader(bool may_overtake);
+  /// Reads up to `budget` tokens, and returns how many it has paid for.
+  int64_t read_prompt(Sequence& sequence, int64_t budget, std::vector<NextToken>& tokens);
+  /// These two add to `tokens`, and end each sequence that has had its last.
   void prefill(std::vector<NextToken>& tokens);
-  std::vector<NextToken> decode();
+  void decode(std::vector<NextToken>& tokens);
   void append(Sequence& sequence, NextToken& token);
+  void deliver(Sequence& sequence, NextToken token, std::vector<NextToken>& tokens);
 
   const LoadedModel& model_;
   int64_t max_batch_;
@@ -66,11 +63,14 @@ class Scheduler {
   BatchSampler sampler_{max_batch_, model_.config, model_.options};
   PagePool pool_{pages_, engine_.page_size()};
   bool is_compiled_ = false;
-  /// The oldest first. Only the last that runs can have some of its prompt unread.
-  Sequences running_;
+  TokenIndex token_index_;
+  std::once_flag has_masking_;
+  std::once_flag has_scoring_;
+  Sequences running_;  ///< The oldest first.
   Sequences waiting_;
   uint64_t last_number_ = 0;
   int64_t preemptions_ = 0;
+  int steps_overtaken_ = 0;  ///< In a row.
 };
 
 }  // namespace snell::models

@@ -5,7 +5,7 @@ target_compile_options(tiny_model PRIVATE -O0)
 target_compile_definitions(tiny_model PRIVATE SNELL_TEST_CACHE="${PROJECT_BINARY_DIR}/test-cache")
 snell_settings(tiny_model)
 
-snell_test(models adapter_test.cpp folder_test.cpp generate_test.cpp graph_test.cpp long_rope_test.cpp
+snell_test(models adapter_test.cpp batch_test.cpp folder_test.cpp generate_test.cpp graph_test.cpp long_rope_test.cpp
   page_pool_test.cpp)
 target_include_directories(models_test PRIVATE ${PROJECT_SOURCE_DIR}/libs)
 target_link_libraries(models_test PRIVATE snell::models mock_hub tiny_model)
