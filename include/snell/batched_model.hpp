@@ -101,6 +101,12 @@ class BatchedModel {
   /// sequence may have been added. It reports on the largest batch.
   ModelReport compile(const ModelSearch& search = {});
 
+  /// With `ModelOptions::shards`, every rank constructs the model with the same options. Rank 0
+  /// then uses it, and each other rank calls only this, which returns when rank 0's model is
+  /// destroyed. After an error in a program the ranks are out of step: every step throws, and a
+  /// rank must exit with a status other than 0, so that mpirun ends the others.
+  void follow();
+
   /// Throws the Error that `add` would. The first call with a constraint, and the first with
   /// `prompt_logprobs`, compile programs, so a server calls it off the thread that steps.
   void check(std::span<const int32_t> prompt, const SequenceOptions& options) const;

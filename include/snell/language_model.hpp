@@ -47,8 +47,8 @@ struct ModelOptions {
   /// llama.cpp.
   bool int8_activations = false;
   Steering steering;
-  /// Splits a LanguageModel among ranks, on the shards' device. Each rank must then make the same
-  /// calls on it. See snell/distributed.hpp.
+  /// Splits a model among ranks, on the shards' device. Each rank must then make the same calls on
+  /// a LanguageModel; for a BatchedModel see `follow`. See snell/distributed.hpp.
   std::shared_ptr<distributed::Shards> shards;
   /// What `graphs()` will be compiled for, if not `device`. The weights are laid out to suit it.
   std::optional<Device> target;

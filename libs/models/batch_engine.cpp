@@ -5,6 +5,7 @@
 #include <numeric>
 #include <ranges>
 
+#include "snell/distributed.hpp"
 #include "snell/ops.hpp"
 
 namespace snell::models {
@@ -22,23 +23,41 @@ Buffer first_rows(const Buffer& matrix, int64_t count, const Device& device) {
 /// A prompt's last page is computed in full, which costs a CPU more than a longer table does.
 int64_t BatchEngine::page_size_on(const Device& device) { return device.is_cpu() ? 16 : 64; }
 
-BatchEngine::BatchEngine(const LoadedModel& model, int64_t max_batch, int64_t pages)
+BatchEngine::BatchEngine(const LoadedModel& model, int64_t max_batch, int64_t pages,
+                         std::shared_ptr<distributed::Shards> shards)
     : model_(model),
-      memory_(model.config, model.dtype, model.context, device_, (pages + 1) * page_size_),
-      logits_(DType::F32, {max_batch, model.config.vocabulary}, device_) {
+      shards_(std::move(shards)),
+      // A whole cache that is only cut from is never touched, and on the host takes no memory.
+      memory_(model.config, model.dtype, model.context, shards_ ? Device("cpu", 1) : device_,
+              (pages + 1) * page_size_),
+      logits_(DType::F32, {max_batch, model.config.vocabulary}, device_),
+      followers_(shards_ && distributed::World().rank() == 0) {
+  using enum ProgramKey::Kind;
   const int64_t context = pages_for(model.context) * page_size_;
+  fullest_decode_ = {Decode, max_batch, context};
   // Every running sequence waits for a chunk, so it is no longer than it takes to be efficient.
-  prefills_[std::min<int64_t>(on_gpu_ ? 2048 : 128, context)];
-  if (on_gpu_) prefills_[std::min<int64_t>(256, context)];
-  for (int64_t batch = 1; batch < max_batch; batch *= 4) decodes_[{batch, context}];
-  decodes_[{max_batch, context}];
-  if (on_gpu_) decodes_[{1, std::min<int64_t>(1024, context)}];
+  longest_prefill_ = {Prefill, std::min<int64_t>(on_gpu_ ? 2048 : 128, context)};
+  scoring_ = {Scoring, std::min<int64_t>(256, chunk())};
+  for (const ProgramKey& key : {fullest_decode_, longest_prefill_, scoring_}) programs_[key];
+  for (int64_t batch = 1; batch < max_batch; batch *= 4) programs_[{Decode, batch, context}];
+  if (!on_gpu_) return;
+  programs_[{Prefill, scoring_chunk()}];
+  programs_[{Decode, 1, std::min<int64_t>(1024, context)}];
 }
 
-Graph BatchEngine::prefill_graph(int64_t chunk, bool with_logits) const {
+Graph BatchEngine::graph_of(const ProgramKey& key) const {
+  return key.kind == ProgramKey::Decode ? decode_graph(key) : prefill_graph(key);
+}
+
+Graph BatchEngine::prefill_graph(const ProgramKey& key) const {
   Graph graph;
-  const Dim pages = graph.symbol("pages", 1, chunk / page_size_, chunk / page_size_);
-  const Tensor targets = graph.input("targets", {pages}, DType::I32);
+  const Dim pages = graph.symbol("pages", 1, key.tokens / page_size_, key.tokens / page_size_);
+  Tensor targets = graph.input("targets", {pages}, DType::I32);
+  if (shards_) {
+    // A cache that is split must have one shape in all graphs, so it is written by tokens, as in
+    // decode.
+    targets = flatten(unsqueeze(targets, 1) * page_size_ + arange(graph, page_size_, DType::I32));
+  }
   const Tensor tokens = graph.input("tokens", {pages * page_size_}, DType::I32);
   // An operand may be packed in full, so the table is not much longer than the sequence.
   const int64_t longest = pages_for(model_.context);
@@ -48,7 +67,7 @@ Graph BatchEngine::prefill_graph(int64_t chunk, bool with_logits) const {
       graph.input("position", {}, DType::I32) + arange(graph, tokens.size(0), DType::I32);
   const Tensor logits = decoder(model_.config, model_.weights, memory_, tokens, positions,
                                 {page_size_, table, targets});
-  if (with_logits) graph.output("logits", logits);
+  if (key.kind == ProgramKey::Scoring) graph.output("logits", logits);
   return graph;
 }
 
@@ -68,10 +87,10 @@ Buffers BatchEngine::prefill_inputs(const Cursor& cursor) const {
           {"position", Buffer(std::vector{static_cast<int32_t>(cursor.position)}, {})}};
 }
 
-Graph BatchEngine::decode_graph(DecodeSize size) const {
+Graph BatchEngine::decode_graph(const ProgramKey& key) const {
   Graph graph;
-  const int64_t pages = size.second / page_size_;
-  const Tensor step = graph.input("step", {size.first, TableColumn + pages}, DType::I32);
+  const int64_t pages = key.reach / page_size_;
+  const Tensor step = graph.input("step", {key.tokens, TableColumn + pages}, DType::I32);
   const auto column = [&](int64_t which) { return select(step, 1, which); };
   const Paging paging{page_size_, narrow(step, 1, int{TableColumn}, pages), column(PlaceColumn)};
   graph.output("logits", decoder(model_.config, model_.weights, memory_, column(TokenColumn),
@@ -79,9 +98,9 @@ Graph BatchEngine::decode_graph(DecodeSize size) const {
   return graph;
 }
 
-Buffers BatchEngine::decode_inputs(std::span<const Cursor> cursors, DecodeSize size) const {
-  const int64_t width = TableColumn + size.second / page_size_;
-  const Buffer step(DType::I32, {size.first, width});
+Buffers BatchEngine::decode_inputs(std::span<const Cursor> cursors, const ProgramKey& key) const {
+  const int64_t width = TableColumn + key.reach / page_size_;
+  const Buffer step(DType::I32, {key.tokens, width});
   auto* row = static_cast<int32_t*>(step.data());
   for (const auto& [tokens, position, pages, is_long] : cursors) {
     const int64_t last = position / page_size_;
@@ -94,37 +113,60 @@ Buffers BatchEngine::decode_inputs(std::span<const Cursor> cursors, DecodeSize s
   return {{"step", step}};
 }
 
+void BatchEngine::build(const Order& order, const OnProgress& on_progress) {
+  CompileOptions options = model_.options;
+  if (shards_ && shards_->plans().empty()) {
+    constexpr double prompt_per_answer = 2;
+    const double prefills_per_decode = prompt_per_answer * fullest_decode_.tokens / chunk();
+    shards_->choose({{graph_of(fullest_decode_), 1, "decode"},
+                     {graph_of(longest_prefill_), prefills_per_decode, "prefill"}},
+                    options);
+  }
+  if (order.search_seconds > 0) {
+    options.search = std::chrono::duration<double>(order.search_seconds);
+    options.examples = order.inputs;
+    options.on_progress = on_progress;
+  }
+  if (order.program == scoring_) {
+    prompt_logits_ = Buffer(DType::F32, {scoring_chunk(), model_.config.vocabulary}, device_);
+  }
+  const Graph graph = graph_of(order.program);
+  programs_.at(order.program) =
+      shards_ ? shards_->compile(graph, options) : snell::compile(graph, options);
+}
+
+void BatchEngine::build_on_all_ranks(const Order& order, const OnProgress& on_progress) {
+  followers_.lead(order, [&] { build(order, on_progress); });
+}
+
 ModelReport BatchEngine::compile(const ModelSearch& wanted) {
+  // Ranks must take the graphs in one order, and on one thread. So they cannot put scoring off.
+  const std::launch policy = shards_ ? std::launch::deferred : std::launch::async;
   std::vector<std::future<void>> threads;
-  const auto start = [&](Program& program, const auto& graph) {
-    if (program) return;
-    threads.push_back(std::async(std::launch::async, [this, &program, graph] {
-      program = snell::compile(graph(), model_.options);
+  for (const auto& entry : programs_) {
+    if ((entry.first == scoring_ && !shards_) || entry.second) continue;
+    threads.push_back(std::async(policy, [&] {
+      build_on_all_ranks({Order::Compile, entry.first});
     }));
-  };
-  for (auto& entry : decodes_) start(entry.second, [&] { return decode_graph(entry.first); });
-  for (auto& entry : prefills_) start(entry.second, [&] { return prefill_graph(entry.first); });
+  }
   for (std::future<void>& thread : threads) thread.get();
-  if (wanted.budget.count() > 0) return search(wanted);
-  return {decodes_.rbegin()->second.report(), prefills_.rbegin()->second.report()};
+  if (wanted.budget.count() > 0) search(wanted);
+  return {programs_.at(fullest_decode_).report(), programs_.at(longest_prefill_).report()};
 }
 
 void BatchEngine::compile_scoring() {
-  prompt_logits_ = Buffer(DType::F32, {scoring_chunk(), model_.config.vocabulary}, device_);
-  scoring_ = snell::compile(prefill_graph(scoring_chunk(), /*with_logits=*/true), model_.options);
+  if (!shards_) build({Order::Compile, scoring_});
 }
 
-ModelReport BatchEngine::search(const ModelSearch& search) {
+void BatchEngine::search(const ModelSearch& search) {
   bool wanted = true;
-  const auto improve = [&](std::string_view name, Program& program, const Graph& graph,
-                           Buffers examples) {
-    CompileOptions options = model_.options;
-    options.search = search.budget / (decodes_.size() + prefills_.size());
-    options.examples = std::move(examples);
-    options.on_progress = [&](const SearchProgress& progress) {
-      return wanted = wanted && (!search.on_progress || search.on_progress(name, progress));
-    };
-    if (wanted) program = snell::compile(graph, options);
+  const double seconds = search.budget.count() / (programs_.size() - 1);  // Scoring has no share.
+  const auto improve = [&](std::string_view name, const ProgramKey& key, Buffers examples) {
+    if (!wanted) return;
+    build_on_all_ranks(
+        {Order::Compile, key, std::move(examples), seconds}, [&](const SearchProgress& progress) {
+          return wanted = wanted && (!search.on_progress || search.on_progress(name, progress));
+        });
   };
 
   // Each sequence has pages of its own, as far as the cache goes.
@@ -136,43 +178,65 @@ ModelReport BatchEngine::search(const ModelSearch& search) {
   for (size_t i = 0; i < tokens.size(); i++) tokens[i] = i % model_.config.vocabulary;
 
   // The fullest batch first: most tokens come from it, and a search may be interrupted.
-  for (auto& [size, program] : decodes_ | std::views::reverse) {
-    const bool is_for_long = size.first == 1 && size != decodes_.begin()->first;
-    const int64_t position = std::clamp<int64_t>(is_for_long ? size.second / 2 : search.position, 0,
-                                                 std::min(size.second, model_.context) - 1);
+  for (const ProgramKey& key : programs_ | std::views::keys | std::views::reverse) {
+    if (key.kind != ProgramKey::Decode) continue;
+    const bool is_for_long = key.tokens == 1 && key != programs_.begin()->first;
+    const int64_t position = std::clamp<int64_t>(is_for_long ? key.reach / 2 : search.position, 0,
+                                                 std::min(key.reach, model_.context) - 1);
     std::vector<Cursor> cursors;
-    for (int64_t row = 0; row < size.first; row++) {
+    for (int64_t row = 0; row < key.tokens; row++) {
       cursors.push_back({std::span(tokens).subspan(row), position,
                          std::span(pages).subspan(row * pages_for(position + 1))});
     }
-    improve("decode", program, decode_graph(size), decode_inputs(cursors, size));
+    improve("decode", key, decode_inputs(cursors, key));
   }
-  for (auto& [size, program] : prefills_) {
-    improve("prefill", program, prefill_graph(size),
-            prefill_inputs({std::span(tokens).first(size), 0, std::span(pages).first(longest)}));
+  for (const ProgramKey& key : programs_ | std::views::keys) {
+    if (key.kind != ProgramKey::Prefill) continue;
+    improve(
+        "prefill", key,
+        prefill_inputs({std::span(tokens).first(key.tokens), 0, std::span(pages).first(longest)}));
   }
-  return {decodes_.rbegin()->second.report(), prefills_.rbegin()->second.report()};
 }
 
-ModelOutput BatchEngine::run(const Program& program, const Buffers& inputs, const Buffer* logits,
-                             int64_t padded_rows, int64_t rows) const {
+ModelOutput BatchEngine::run(const Order& order) const {
+  const ProgramKey& key = order.program;
   Buffers outputs;
-  if (logits) outputs["logits"] = first_rows(*logits, padded_rows, device_);
-  std::vector<int32_t> clamped = program.run(inputs, outputs).at("clamped").values<int32_t>();
-  clamped.resize(rows);
-  return {logits ? first_rows(*logits, rows, device_) : Buffer(), std::move(clamped)};
+  if (key.kind == ProgramKey::Decode) outputs["logits"] = first_rows(logits_, key.tokens, device_);
+  if (key.kind == ProgramKey::Scoring) {
+    outputs["logits"] = first_rows(prompt_logits_, order.inputs.at("tokens").numel(), device_);
+  }
+  const Buffers results = programs_.at(key).run(order.inputs, outputs);
+  return {outputs["logits"], results.at("clamped").values<int32_t>()};
+}
+
+ModelOutput BatchEngine::run_on_all_ranks(const Order& order, int64_t rows) {
+  ModelOutput output;
+  followers_.lead(order, [&] { output = run(order); });
+  output.clamped.resize(rows);
+  if (order.program.kind != ProgramKey::Prefill)
+    output.logits = first_rows(output.logits, rows, device_);
+  return output;
 }
 
 ModelOutput BatchEngine::prefill(const Cursor& cursor, bool with_logits) {
   const int64_t count = std::ssize(cursor.tokens);
-  return run(with_logits ? scoring_ : prefills_.lower_bound(count)->second, prefill_inputs(cursor),
-             with_logits ? &prompt_logits_ : nullptr, pages_for(count) * page_size_, count);
+  const ProgramKey& key =
+      with_logits ? scoring_ : programs_.lower_bound({ProgramKey::Prefill, count})->first;
+  return run_on_all_ranks({Order::Run, key, prefill_inputs(cursor)}, count);
 }
 
 ModelOutput BatchEngine::decode(std::span<const Cursor> cursors) {
   const int64_t count = std::ssize(cursors);
-  const auto& [size, program] = *decodes_.lower_bound({count, cursors[0].position + 1});
-  return run(program, decode_inputs(cursors, size), &logits_, size.first, count);
+  const ProgramKey& key =
+      programs_.lower_bound({ProgramKey::Decode, count, cursors[0].position + 1})->first;
+  return run_on_all_ranks({Order::Run, key, decode_inputs(cursors, key)}, count);
+}
+
+void BatchEngine::follow() {
+  follow_orders([this](const Order& order) {
+    if (order.action == Order::Compile) return build(order);
+    run(order);
+  });
 }
 
 }  // namespace snell::models

@@ -10,6 +10,7 @@
 
 #include "decoder.hpp"
 #include "loaded_model.hpp"
+#include "orders.hpp"
 
 namespace snell::models {
 
@@ -32,14 +33,15 @@ class BatchEngine {
   static int64_t page_size_on(const Device& device);
 
   /// `model` must outlive it. Page 0 comes on top of `pages`.
-  BatchEngine(const LoadedModel& model, int64_t max_batch, int64_t pages);
+  BatchEngine(const LoadedModel& model, int64_t max_batch, int64_t pages,
+              std::shared_ptr<distributed::Shards> shards);
 
   int64_t page_size() const { return page_size_; }
   bool is_long(int64_t tokens) const { return memory_.is_long(tokens); }
   /// The most tokens in a prefill, in whole pages.
-  int64_t chunk() const { return prefills_.rbegin()->first; }
+  int64_t chunk() const { return longest_prefill_.tokens; }
   /// Shorter on a GPU, since the logits of each token are kept.
-  int64_t scoring_chunk() const { return prefills_.begin()->first; }
+  int64_t scoring_chunk() const { return scoring_.tokens; }
   /// A search spoils nothing in the KV cache.
   ModelReport compile(const ModelSearch& search);
   /// For a prefill with logits. It may run while another thread uses the other programs.
@@ -52,32 +54,43 @@ class BatchEngine {
   /// then sees the earlier ones.
   ModelOutput decode(std::span<const Cursor> cursors);
 
- private:
-  /// The batch, and the most tokens in any of its sequences.
-  using DecodeSize = std::pair<int64_t, int64_t>;
+  /// On rank 0, when no step is about to come.
+  void rest() { followers_.rest(); }
+  /// On the other ranks: does as rank 0's engine does, until that is destroyed.
+  void follow();
 
+ private:
   int64_t pages_for(int64_t tokens) const { return (tokens + page_size_ - 1) / page_size_; }
   /// Prefill's table grows by this many pages. Each new length makes a GPU record again.
   int64_t table_step() const { return on_gpu_ ? 32 : 16; }
-  Graph prefill_graph(int64_t chunk, bool with_logits = false) const;
-  Graph decode_graph(DecodeSize size) const;
+  Graph prefill_graph(const ProgramKey& key) const;
+  Graph decode_graph(const ProgramKey& key) const;
+  Graph graph_of(const ProgramKey& key) const;
   Buffers prefill_inputs(const Cursor& cursor) const;
-  Buffers decode_inputs(std::span<const Cursor> cursors, DecodeSize size) const;
-  ModelReport search(const ModelSearch& search);
-  /// The program writes `padded_rows` of `logits`, if it has any. The result has only `rows`.
-  ModelOutput run(const Program& program, const Buffers& inputs, const Buffer* logits,
-                  int64_t padded_rows, int64_t rows) const;
+  Buffers decode_inputs(std::span<const Cursor> cursors, const ProgramKey& key) const;
+  void search(const ModelSearch& search);
+
+  using OnProgress = std::function<bool(const SearchProgress&)>;
+  /// These two are what every rank does for an order.
+  void build(const Order& order, const OnProgress& on_progress = {});
+  ModelOutput run(const Order& order) const;
+  void build_on_all_ranks(const Order& order, const OnProgress& on_progress = {});
+  /// Of the padded rows, the result has the first `rows`.
+  ModelOutput run_on_all_ranks(const Order& order, int64_t rows);
 
   const LoadedModel& model_;
+  std::shared_ptr<distributed::Shards> shards_;
   Device device_ = model_.options.device.value();
   bool on_gpu_ = !device_.is_cpu();
   int64_t page_size_ = page_size_on(device_);
   ContextMemory memory_;
   Buffer logits_;
-  std::map<int64_t, Program> prefills_;
-  std::map<DecodeSize, Program> decodes_;
   Buffer prompt_logits_;
-  Program scoring_;
+  std::map<ProgramKey, Program> programs_;  ///< Its keys never change.
+  ProgramKey fullest_decode_;
+  ProgramKey longest_prefill_;
+  ProgramKey scoring_;
+  Followers followers_;
 };
 
 /// The first `count` rows of a matrix on `device`, in the same memory.

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "scheduler.hpp"
+#include "snell/distributed.hpp"
 
 namespace snell {
 namespace {
@@ -22,7 +23,6 @@ int64_t choose_batch(std::optional<int64_t> wanted, const Device& device) {
 
 LoadedModel load_for_cache(std::string_view name, const ModelOptions& options,
                            std::optional<int64_t> cache_tokens) {
-  if (options.shards) throw Error("a BatchedModel cannot be split among ranks");
   const int64_t least = options.context.value_or(1);
   if (cache_tokens && *cache_tokens < least) {
     throw Error(
@@ -33,13 +33,22 @@ LoadedModel load_for_cache(std::string_view name, const ModelOptions& options,
   return model;
 }
 
-int64_t choose_pages(std::optional<int64_t> wanted, int64_t batch, const LoadedModel& model) {
+/// What the ranks have left together beside the weights, which they have not loaded yet.
+double free_bytes_of(const distributed::Shards& shards, const Weights& weights) {
+  double free = shards.devices() * shards.memory();
+  for (const auto& [part, own] : weights) free -= own.matrix ? own.matrix->bytes() : 0;
+  return std::max(free, 0.0);
+}
+
+int64_t choose_pages(std::optional<int64_t> wanted, int64_t batch, const LoadedModel& model,
+                     const distributed::Shards* shards) {
   constexpr int64_t most_tokens = 1 << 30;
   const Device& device = *model.options.device;
   const int64_t page = BatchEngine::page_size_on(device);
   const int64_t context = (model.context + page - 1) / page * page;
   const double token_bytes = cache_bytes_per_token(model.config, model.dtype);
-  const auto free = static_cast<double>(device.free_bytes());
+  const double free =
+      shards ? free_bytes_of(*shards, model.weights) : static_cast<double>(device.free_bytes());
   // What prompts leave behind fills the cache in the end, and a host's memory has other uses.
   const double usable = (device.is_cpu() ? 0.25 : 0.85) * free;
   int64_t tokens = wanted.value_or(std::min(batch * context, most_tokens));
@@ -58,26 +67,43 @@ int64_t choose_pages(std::optional<int64_t> wanted, int64_t batch, const LoadedM
 }  // namespace
 
 struct BatchedModel::Parts {
-  Parts(LoadedModel loaded, const BatchOptions& batch)
+  Parts(LoadedModel loaded, const BatchOptions& batch,
+        const std::shared_ptr<distributed::Shards>& shards)
       : model(std::move(loaded)),
         max_batch(choose_batch(batch.max_batch, *model.options.device)),
-        scheduler(model, max_batch, choose_pages(batch.cache_tokens, max_batch, model)) {}
+        scheduler(model, max_batch,
+                  choose_pages(batch.cache_tokens, max_batch, model, shards.get()), shards),
+        is_follower(shards && distributed::World().rank() != 0) {}
+
+  Scheduler& leading() {
+    if (is_follower)
+      throw Error("only rank 0 leads a BatchedModel that is split: the others call follow()");
+    return scheduler;
+  }
 
   LoadedModel model;
   int64_t max_batch;
   Scheduler scheduler;
+  bool is_follower;
 };
 
 BatchedModel::BatchedModel(std::string_view model, const ModelOptions& options,
                            const BatchOptions& batch)
-    : parts_(std::make_unique<Parts>(load_for_cache(model, options, batch.cache_tokens), batch)) {}
+    : parts_(std::make_unique<Parts>(load_for_cache(model, options, batch.cache_tokens), batch,
+                                     options.shards)) {}
 
 BatchedModel::BatchedModel(BatchedModel&&) noexcept = default;
 BatchedModel& BatchedModel::operator=(BatchedModel&&) noexcept = default;
 BatchedModel::~BatchedModel() = default;
 
 ModelReport BatchedModel::compile(const ModelSearch& search) {
-  return parts_->scheduler.compile(search);
+  return parts_->leading().compile(search);
+}
+
+void BatchedModel::follow() {
+  if (!parts_->is_follower)
+    throw Error("follow() is for the ranks after 0 of a BatchedModel that is split");
+  parts_->scheduler.follow();
 }
 
 void BatchedModel::check(std::span<const int32_t> prompt, const SequenceOptions& options) const {
@@ -119,11 +145,11 @@ void BatchedModel::check(std::span<const int32_t> prompt, const SequenceOptions&
 
 uint64_t BatchedModel::add(std::vector<int32_t> prompt, const SequenceOptions& options) {
   check(prompt, options);
-  return parts_->scheduler.add(std::move(prompt), options);
+  return parts_->leading().add(std::move(prompt), options);
 }
 
 void BatchedModel::cancel(uint64_t sequence) { parts_->scheduler.cancel(sequence); }
-std::vector<NextToken> BatchedModel::step() { return parts_->scheduler.step(); }
+std::vector<NextToken> BatchedModel::step() { return parts_->leading().step(); }
 bool BatchedModel::is_idle() const { return status().running + status().waiting == 0; }
 BatchStatus BatchedModel::status() const { return parts_->scheduler.status(); }
 

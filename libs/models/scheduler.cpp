@@ -32,8 +32,12 @@ std::vector<std::optional<std::string>> fill_masks(std::span<Sequence* const> se
 
 }  // namespace
 
-Scheduler::Scheduler(const LoadedModel& model, int64_t max_batch, int64_t pages)
-    : model_(model), max_batch_(max_batch), pages_(pages) {}
+Scheduler::Scheduler(const LoadedModel& model, int64_t max_batch, int64_t pages,
+                     std::shared_ptr<distributed::Shards> shards)
+    : model_(model),
+      max_batch_(max_batch),
+      pages_(pages),
+      engine_(model, max_batch, pages, std::move(shards)) {}
 
 ModelReport Scheduler::compile(const ModelSearch& search) {
   if (!is_compiled_) {
@@ -42,7 +46,9 @@ ModelReport Scheduler::compile(const ModelSearch& search) {
     sampler.get();
     is_compiled_ = true;
   }
-  return engine_.compile(search);
+  ModelReport report = engine_.compile(search);
+  rest_if_idle();
+  return report;
 }
 
 void Scheduler::prepare(const SequenceOptions& options) {
@@ -98,6 +104,11 @@ void Scheduler::cancel(uint64_t number) {
     vacate(*found);
     list->erase(found);
   }
+  rest_if_idle();
+}
+
+void Scheduler::rest_if_idle() {
+  if (running_.empty() && waiting_.empty()) engine_.rest();
 }
 
 void Scheduler::vacate(Sequence& sequence) {

@@ -19,7 +19,8 @@ namespace snell::models {
 class Scheduler {
  public:
   /// `model` must outlive it.
-  Scheduler(const LoadedModel& model, int64_t max_batch, int64_t pages);
+  Scheduler(const LoadedModel& model, int64_t max_batch, int64_t pages,
+            std::shared_ptr<distributed::Shards> shards);
 
   /// Makes what only some sequences need, if this one does. It may run beside any other method.
   void prepare(const SequenceOptions& options);
@@ -29,6 +30,7 @@ class Scheduler {
   uint64_t add(std::vector<int32_t> prompt, const SequenceOptions& options);
   void cancel(uint64_t number);
   std::vector<NextToken> step();
+  void follow() { engine_.follow(); }
   BatchStatus status() const;
 
  private:
@@ -38,6 +40,7 @@ class Scheduler {
   bool admit(Sequences::iterator place);
   void give_tables(Sequence& sequence);
   void vacate(Sequence& sequence);
+  void rest_if_idle();
   void advance(Sequence& sequence, int64_t tokens);
   void make_room();
   /// The running sequences with some of their prompt unread, the oldest first. There are at most
@@ -59,7 +62,7 @@ class Scheduler {
   const LoadedModel& model_;
   int64_t max_batch_;
   int64_t pages_;
-  BatchEngine engine_{model_, max_batch_, pages_};
+  BatchEngine engine_;
   BatchSampler sampler_{max_batch_, model_.config, model_.options};
   PagePool pool_{pages_, engine_.page_size()};
   bool is_compiled_ = false;

@@ -168,6 +168,22 @@ TEST_F(MpiJob, AModelThatIsTooLargeForOneRankAnswersOnTwo) {
   EXPECT_THAT(refused.err, testing::ContainsRegex("over 2 device.* needs [34][0-9]{5} bytes"));
 }
 
+TEST_F(MpiJob, ABatchOnTwoRanksAnswersAsOnOneAndEndsIfOneDies) {
+  const char* models = std::getenv("SNELL_TEST_MODELS");
+  if (!models || std::string_view(models) != "whole")
+    GTEST_SKIP() << "slow: set SNELL_TEST_MODELS=whole";
+  const std::string test =
+      mpirun(2) + ranks_test + " --gtest_color=no --gtest_also_run_disabled_tests --gtest_filter=";
+  for (const char* memory : {"", "SNELL_TEST_MEMORY=1e9 "}) {
+    const Outcome outcome = shell(memory + test + "'*ABatchAnswersAsOnOneRank'");
+    EXPECT_EQ(outcome.status, 0) << outcome.out << outcome.err;
+    EXPECT_THAT(outcome.out, HasSubstr("[  PASSED  ] 1 test"));
+  }
+  const Outcome outcome = shell(test + "'*UntilAFollowerDies'");
+  EXPECT_NE(outcome.status, 0);
+  EXPECT_THAT(outcome.out + outcome.err, HasSubstr("process rank 1 "));
+}
+
 TEST_F(MpiJob, APipeIsWaitedForAndATerminalIsNot) {
   // A prompt that is too long is refused with its length, before anything is compiled.
   const std::string run = mpirun(2) + snell + " run . --device cpu --context 1 --raw --prompt ab";
