@@ -12,6 +12,7 @@ snell_library(constraint
   recognizer.cpp
   regex.cpp
   schema_document.cpp
+  schema_objects.cpp
   schema_scalars.cpp
   speller.cpp
   vocabulary.cpp)

@@ -61,8 +61,13 @@ const CharSet& valid_characters() {
 }
 
 const CharSet& plain_characters() {
-  static const CharSet set = complement({{0, 0x1F}, {'"', '"'}, {'\\', '\\'}, {0xD800, 0xDFFF}});
+  static const CharSet set = complement(
+      {{0, 0x1F}, {'"', '"'}, {'\\', '\\'}, {0x7F, 0x7F}, {0x2028, 0x2029}, {0xD800, 0xDFFF}});
   return set;
+}
+
+bool has_all_plain(const CharSet& set) {
+  return intersection(set, plain_characters()) == plain_characters();
 }
 
 }  // namespace snell::constraint

@@ -31,7 +31,9 @@ CharSet category(std::string_view name);
 
 /// All but the surrogates, which no text holds.
 const CharSet& valid_characters();
-/// Those that a JSON string holds without an escape. Most tokens have no others.
+/// Those that free text takes in nearly any constraint: all but quotes, backslashes, control
+/// characters and line breaks. Most tokens have no others.
 const CharSet& plain_characters();
+bool has_all_plain(const CharSet& set);
 
 }  // namespace snell::constraint

@@ -46,7 +46,7 @@ std::vector<const Node*> borrow_all(Grammar& grammar, const std::vector<Constrai
 
 void set_automaton(Grammar& grammar, const constraint::Dfa& dfa) {
   grammar.root = constraint::Speller(grammar, constraint::Spelling::Utf8).automaton(dfa);
-  grammar.find_dead_ends();
+  grammar.analyse();
 }
 
 }  // namespace
@@ -74,7 +74,7 @@ Constraint Constraint::grammar(std::string_view gbnf) {
   return Constraint(built("the grammar", [&](Grammar& grammar) {
     check_source(gbnf);
     constraint::read_gbnf(gbnf, grammar);
-    grammar.find_dead_ends();
+    grammar.analyse();
   }));
 }
 

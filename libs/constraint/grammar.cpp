@@ -37,6 +37,11 @@ size_t parts_for_empty_text(const Node& node) {
   }
 }
 
+size_t parts_for_any_plain(const Node& node) {
+  if (node.takes_any_plain) return 0;
+  return node.kind == Node::Choice || node.kind == Node::Rule ? 1 : never;
+}
+
 }  // namespace
 
 Node* Grammar::add(Node node) {
@@ -87,9 +92,13 @@ std::vector<bool> Grammar::least_set(size_t (*needed)(const Node&)) const {
   return members;
 }
 
-void Grammar::find_dead_ends() {
+void Grammar::analyse() {
   const std::vector<bool> has_texts = least_set(parts_for_any_text);
-  for (Node& node : nodes_) node.has_texts = has_texts[node.index];
+  const std::vector<bool> takes_any_plain = least_set(parts_for_any_plain);
+  for (Node& node : nodes_) {
+    node.has_texts = has_texts[node.index];
+    node.takes_any_plain = takes_any_plain[node.index];
+  }
 }
 
 const Node* Grammar::left_recursive_rule() const {

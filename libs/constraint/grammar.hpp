@@ -54,6 +54,7 @@ struct Node {
   int32_t greatest_distance = 0;  ///< Of the states that can reach one that accepts.
   int32_t index = 0;              ///< In its grammar.
   bool has_texts = true;          ///< False if it can never be read to its end.
+  bool takes_any_plain = false;   ///< Whether each of `plain_characters` is one of its texts.
 };
 
 class Grammar {
@@ -77,8 +78,8 @@ class Grammar {
   const Node* borrow(std::shared_ptr<const Grammar> other);
 
   // These two are for a grammar that borrows nothing.
-  /// Sets each node's `has_texts`, which keeps a model out of dead ends.
-  void find_dead_ends();
+  /// Sets each node's `has_texts`, which keeps a model out of dead ends, and `takes_any_plain`.
+  void analyse();
   /// A rule that can begin with itself, if there is one.
   const Node* left_recursive_rule() const;
 

@@ -6,7 +6,7 @@
 
 namespace snell::constraint {
 
-/// Fills an empty grammar, sets its root, and finds its dead ends.
+/// Fills an empty grammar, sets its root, and analyses it.
 void read_json_schema(std::string_view schema, Grammar& grammar);
 
 }  // namespace snell::constraint

@@ -103,6 +103,8 @@ class Recognizer::Expansion {
       resume(place.then);
     }
     if (place.count == node.most) return;
+    if (node.parts[0]->takes_any_plain)
+      data_.plain_run = std::max(data_.plain_run, node.most - place.count);
     if (node.most < unbounded || place.count < node.least) place.count++;
     enter(node.parts[0], owner_.number_of(place));
   }

@@ -5,8 +5,6 @@
 #include <charconv>
 #include <cmath>
 #include <map>
-#include <set>
-
 #include "grammar.hpp"
 
 namespace snell::constraint {
@@ -183,6 +181,48 @@ int64_t SchemaDocument::most(const Demands& schemas, std::string_view keyword) c
   int64_t bound = unbounded;
   for (const Demand& value : find(schemas, keyword)) bound = std::min(bound, count(*value));
   return bound;
+}
+
+int SchemaDocument::type_named(const Json& name) const {
+  static const std::map<std::string, int> types = {{"null", Nulls},
+                                                   {"boolean", Booleans},
+                                                   {"object", Objects},
+                                                   {"array", Arrays},
+                                                   {"string", Strings},
+                                                   {"integer", Integers},
+                                                   {"number", Integers | Fractions}};
+  const auto found = types.find(string(name));
+  if (found == types.end()) refuse(name, fmt::format("{} is not a type", name.dump()));
+  return found->second;
+}
+
+int SchemaDocument::types(const Demands& schemas) const {
+  int common = ~0;
+  for (const Demand& schema : schemas) {
+    if (*schema == false) return 0;
+    if (const Json* excluded = find(*schema, "not"); excluded && *excluded != false) {
+      if (*excluded == true || (excluded->is_object() && excluded->empty())) return 0;
+      forbid({schema}, {"not"});
+    }
+    const Json* type = find(*schema, "type");
+    if (!type) continue;
+    const Json* nullable = find(*schema, "nullable");
+    int own = nullable && *nullable == true ? Nulls : 0;
+    if (type->is_array()) {
+      budget_.spend(type->size());
+      for (const Json& name : *type) own |= type_named(name);
+    } else {
+      own |= type_named(*type);
+    }
+    common &= own;
+  }
+  return common;
+}
+
+const Json* SchemaDocument::member(const Json& object, const std::string& name) const {
+  budget_.spend(1 + object.size() / 16);
+  const auto found = object.find(name);
+  return found == object.end() ? nullptr : &*found;
 }
 
 const std::string& SchemaDocument::string(const Json& part) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <nlohmann/json.hpp>
+#include <set>
 #include <unordered_map>
 
 #include "budget.hpp"
@@ -24,6 +25,30 @@ struct Demand {
 };
 using Demands = std::vector<Demand>;
 
+inline bool has_rival(const Demands& schemas) {
+  return std::ranges::any_of(schemas, &Demand::is_rival);
+}
+
+/// What one value must satisfy.
+struct Goal {
+  Demands schemas;
+  /// The `anyOf`, `oneOf`, `enum` and `const` from which an option has been taken already.
+  std::set<Demand> decided;
+  const Json* value = nullptr;  ///< The only candidate, if `enum` or `const` has given one.
+
+  auto operator<=>(const Goal&) const = default;
+};
+
+enum TypeBit : uint8_t {
+  Nulls = 1,
+  Booleans = 2,
+  Objects = 4,
+  Arrays = 8,
+  Strings = 16,
+  Integers = 32,
+  Fractions = 64
+};
+
 class SchemaDocument {
  public:
   SchemaDocument(std::string_view text, Budget& budget);
@@ -43,6 +68,10 @@ class SchemaDocument {
   int64_t least(const Demands& schemas, std::string_view keyword) const;
   /// The least value of a keyword such as maxLength, or `unbounded`.
   int64_t most(const Demands& schemas, std::string_view keyword) const;
+  /// The TypeBits that all the schemas allow.
+  int types(const Demands& schemas) const;
+  /// Any object's member, if it has it.
+  const Json* member(const Json& object, const std::string& name) const;
   const std::string& string(const Json& part) const;
   /// Refuses the first of the keywords that any of the schemas has.
   void forbid(const Demands& schemas, std::initializer_list<std::string_view> keywords) const;
@@ -52,6 +81,7 @@ class SchemaDocument {
   std::string path_of(const Json& part) const;
   const Json& target_of(const Json& reference) const;
   int64_t count(const Json& part) const;
+  int type_named(const Json& name) const;
 
   Budget& budget_;
   Json root_;

@@ -159,6 +159,7 @@ bool SchemaScalars::allows(const Demands& schemas, const Json& value) {
     });
   }
   const std::string& content = document_.string(value);
+  budget_.spend(content.size() / 8);
   const auto length = static_cast<int64_t>(text::count_characters(content));
   const auto matches = [&](const Demand& each) {
     budget_.spend(content.size() / 4);

@@ -129,11 +129,15 @@ const Node* Speller::character(const CharSet& set) {
   const Node*& known = characters_[set];
   if (known) return known;
   const CharSet valid = intersection(set, valid_characters());
-  if (spelling_ == Spelling::Utf8) return known = utf8(valid);
-  const CharSet plain = intersection(valid, plain_characters());
+  if (spelling_ == Spelling::Utf8) {
+    return known = grammar_.add({.kind = Node::Choice,
+                                 .parts = {utf8(valid)},
+                                 .takes_any_plain = has_all_plain(valid)});
+  }
+  const CharSet bare = intersection(valid, complement({{0, 0x1F}, {'"', '"'}, {'\\', '\\'}}));
   // A date or a name from a list needs no escapes, and is easier to read without them.
-  if (plain == valid && (valid.empty() || valid.back().last < 0x7F)) return known = utf8(plain);
-  return known = grammar_.choice({utf8(plain), escapes(valid)});
+  if (bare == valid && (valid.empty() || valid.back().last < 0x7F)) return known = utf8(bare);
+  return known = grammar_.choice({utf8(bare), escapes(valid)});
 }
 
 const Node* Speller::automaton(const Dfa& dfa, int64_t longest) {
@@ -158,8 +162,7 @@ const Node* Speller::automaton(const Dfa& dfa, int64_t longest) {
       state.steps.push_back({character(set), target});
       if (!intersection(set, plain_characters()).empty()) plain_sources[target].push_back(number);
     }
-    if (intersection(all, plain_characters()) != plain_characters())
-      lacking_plain.push_back(number);
+    if (!has_all_plain(all)) lacking_plain.push_back(number);
   }
   const std::vector<int32_t> runs = distances_to(std::move(lacking_plain), plain_sources);
   for (size_t number = 0; number < runs.size(); number++)

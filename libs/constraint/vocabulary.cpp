@@ -1,5 +1,6 @@
 #include "vocabulary.hpp"
 
+#include "characters.hpp"
 #include "text/unicode.hpp"
 
 namespace snell::constraint {
@@ -13,9 +14,15 @@ bool is_whole_characters(const std::string& bytes) {
 }
 
 uint8_t plain_length_of(const std::string& bytes) {
-  const auto needs_escape = [](uint8_t byte) { return byte < 0x20 || byte == '"' || byte == '\\'; };
-  if (std::ranges::any_of(bytes, needs_escape) || !is_whole_characters(bytes)) return not_plain;
-  return std::min<size_t>(text::count_characters(bytes), not_plain);
+  if (!is_whole_characters(bytes)) return not_plain;
+  const std::u32string characters = text::to_utf32(bytes);
+  for (const char32_t character : characters) {
+    const auto holds = [&](Range range) {
+      return range.first <= character && character <= range.last;
+    };
+    if (std::ranges::none_of(plain_characters(), holds)) return not_plain;
+  }
+  return std::min<size_t>(characters.size(), not_plain);
 }
 
 /// Tokenizers such as Qwen's do not call `<think>` or `<tool_call>` special, since those are shown.

@@ -3,7 +3,7 @@ target_include_directories(fuzz_readers PRIVATE
   ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/libs/text ${PROJECT_SOURCE_DIR}/tests)
 target_compile_definitions(fuzz_readers PRIVATE SNELL_TESTS="${PROJECT_SOURCE_DIR}/tests")
 target_compile_options(fuzz_readers PRIVATE -O0)
-target_link_libraries(fuzz_readers PUBLIC snell::text snell::formats fmt::fmt PRIVATE snell_json)
+target_link_libraries(fuzz_readers PUBLIC snell::constraint snell::text snell::formats fmt::fmt PRIVATE snell_json)
 snell_settings(fuzz_readers)
 
 if(NOT SNELL_FUZZ)
@@ -29,7 +29,7 @@ set_source_files_properties(${PROJECT_SOURCE_DIR}/libs/models/weights.cpp PROPER
 
 add_library(fuzz_entry OBJECT fuzzer.cpp)
 add_custom_target(fuzzers)
-foreach(reader safetensors gguf tokenizer jinja graph)
+foreach(reader safetensors gguf tokenizer jinja graph constraint)
   add_executable(fuzz_${reader})
   target_link_libraries(fuzz_${reader} PRIVATE fuzz_entry fuzz_readers fuzz_core)
   target_link_options(fuzz_${reader} PRIVATE -fsanitize=fuzzer LINKER:--gc-sections)

@@ -9,6 +9,7 @@
 #include "graph/base.hpp"
 #include "models/config.hpp"
 #include "snell/chat_template.hpp"
+#include "snell/constraint.hpp"
 #include "snell/gguf.hpp"
 #include "snell/graph.hpp"
 #include "snell/tokenizer.hpp"
@@ -189,12 +190,26 @@ bool read_graph(std::string_view bytes) {
   return accepts(path, [&] { Graph::load(path).str(); });
 }
 
+/// A schema if it starts with a brace, a grammar if it starts with "root", or else a regular
+/// expression.
+bool read_constraint(std::string_view bytes) {
+  return accepts("the ", [&] {
+    const Constraint constraint = bytes.starts_with('{')      ? Constraint::json_schema(bytes)
+                                  : bytes.starts_with("root") ? Constraint::grammar(bytes)
+                                                              : Constraint::regex(bytes);
+    for (const char* text : {"", "ab1é", R"({"a": [1.5, "é\n"], "b": {}})"})
+      constraint.matches(text);
+    require(!constraint.matches("\xFF"), "a constraint allows only UTF-8");
+  });
+}
+
 constexpr Reader all_readers[] = {
     {"safetensors", read_safetensors, safetensors_seeds},
     {"gguf", read_gguf, gguf_seeds},
     {"tokenizer", read_tokenizer, tokenizer_seeds},
     {"jinja", read_jinja, jinja_seeds},
     {"graph", read_graph, graph_seeds},
+    {"constraint", read_constraint, constraint_seeds},
 };
 
 }  // namespace

@@ -23,6 +23,7 @@ std::vector<std::string> gguf_seeds();
 std::vector<std::string> tokenizer_seeds();
 std::vector<std::string> jinja_seeds();
 std::vector<std::string> graph_seeds();
+std::vector<std::string> constraint_seeds();
 
 /// A file under tests/.
 std::string read_test_file(const std::string& name);

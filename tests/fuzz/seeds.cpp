@@ -157,4 +157,16 @@ std::vector<std::string> graph_seeds() {
   return seeds;
 }
 
+std::vector<std::string> constraint_seeds() {
+  return {
+      R"({"properties": {"a": {"prefixItems": [{"minimum": -1, "multipleOf": 0.5}], "maxItems": 2},
+        "b": {"$ref": "#"}}, "required": ["a"], "type": ["object", "null"]})",
+      R"({"oneOf": [{"enum": [1, {"a": []}]}, {"type": "string", "pattern": "^a|b$", "maxLength": 3}]})",
+      R"({"type": "object", "patternProperties": {"^a": false}, "propertyNames": {"minLength": 1},
+        "allOf": [{"additionalProperties": {"const": 2}, "maxProperties": 2}]})",
+      R"x(^(?!b)(?:a|[b-d\d]){1,3}?(?=.$)\u00e9*)x",
+      R"x(root ::= root "b" | ("a" x?){1,2} # a comment
+        x ::= [^"\x00-\x1F]* . | "(" root ")")x"};
+}
+
 }  // namespace snell::fuzz
