@@ -47,7 +47,7 @@ std::map<std::string, std::string> format_patterns() {
           {"hostname", "(?=.{1,63}$)" + label + R"((\.)" + label + ")*"},
           {"ipv4", octet + R"((\.)" + octet + "){3}"},
           {"ipv6", ipv6},
-          {"uri", "[a-z][a-z0-9+.-]*://(" + domain + R"(|localhost)(:[1-9]\d{0,3})?([/?])" +
+          {"uri", "[a-z][a-z0-9+.-]{0,15}://(" + domain + R"(|localhost)(:[1-9]\d{0,3})?([/?])" +
                       url_part + ")?(#" + url_part + ")?"},
           {"uuid", uuid(hex, hex)},
           {"uuid4", uuid("4", "[89ABab]")}};
