@@ -87,6 +87,23 @@ TEST_F(Cli, EveryStopStringCountsAndIsTakenLiterally) {
   EXPECT_EQ(snell_command(tiny_, before_the_model, "a").out, "H\n");
 }
 
+TEST_F(Cli, AConstraintShapesTheAnswerOnceTheThinkingHasEnded) {
+  tiny_.write("schema.json", R"({"const": ["é"]})");
+  tiny_.write("answer.gbnf", R"(root ::= "Hi" "!")");
+  EXPECT_EQ(run({"--json-schema", R"( {"const": 12})"}, "a").out, "12\n");
+  EXPECT_EQ(json::parse(run({"--json-schema", tiny_.folder / "schema.json"}, "a").out), json{"é"});
+  EXPECT_EQ(run({"--grammar", tiny_.folder / "answer.gbnf"}, "a").out, "Hi!\n");
+  EXPECT_EQ(run({"--json-object", "--max-tokens", "1"}, "a").out, "{\n");
+  EXPECT_THAT(run({"--regex", "("}, "a").err, HasSubstr("')' is missing"));
+
+  json tokenizer = json::parse(read_text_file(tiny_.folder / "tokenizer.json"));
+  tokenizer["added_tokens"].push_back({{"id", 259}, {"content", "</think>"}, {"special", false}});
+  tiny_.write("tokenizer.json", tokenizer.dump());
+  tiny_.write("tokenizer_config.json", R"({"chat_template": "<think>"})");
+  tiny_.script(ids_of(">Hi", {259, '7', 'x'}));
+  EXPECT_EQ(run({"--regex", "[0-9]"}, "a").out, "Hi</think>7\n");
+}
+
 TEST_F(Cli, ASeedRepeatsASampledAnswer) {
   const auto sampled = [&](const std::string& seed) {
     return run_json({"--temperature", "50", "--top-k", "0", "--max-tokens", "6", "--seed", seed});
