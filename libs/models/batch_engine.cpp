@@ -131,8 +131,18 @@ void BatchEngine::build(const Order& order, const OnProgress& on_progress) {
     prompt_logits_ = Buffer(DType::F32, {scoring_chunk(), model_.config.vocabulary}, device_);
   }
   const Graph graph = graph_of(order.program);
-  programs_.at(order.program) =
-      shards_ ? shards_->compile(graph, options) : snell::compile(graph, options);
+  Program& program = programs_.at(order.program);
+  if (!shards_ || order.program != scoring_) {
+    program = shards_ ? shards_->compile(graph, options) : snell::compile(graph, options);
+    return;
+  }
+  // The split left no room for scoring in particular, and a model can serve without it.
+  try {
+    program = shards_->compile(graph, options);
+  } catch (const OutOfMemory& error) {
+    why_no_scoring_ = error.what();
+  }
+  why_no_scoring_ = std::ranges::max(distributed::World().gather(why_no_scoring_));
 }
 
 void BatchEngine::build_on_all_ranks(const Order& order, const OnProgress& on_progress) {
@@ -144,7 +154,8 @@ ModelReport BatchEngine::compile(const ModelSearch& wanted) {
   const std::launch policy = shards_ ? std::launch::deferred : std::launch::async;
   std::vector<std::future<void>> threads;
   for (const auto& entry : programs_) {
-    if ((entry.first == scoring_ && !shards_) || entry.second) continue;
+    if (entry.second || (entry.first == scoring_ && (!shards_ || !why_no_scoring_.empty())))
+      continue;
     threads.push_back(std::async(policy, [&] {
       build_on_all_ranks({Order::Compile, entry.first});
     }));
@@ -156,6 +167,12 @@ ModelReport BatchEngine::compile(const ModelSearch& wanted) {
 
 void BatchEngine::compile_scoring() {
   if (!shards_) build({Order::Compile, scoring_});
+  require_scoring();
+}
+
+void BatchEngine::require_scoring() const {
+  if (why_no_scoring_.empty()) return;
+  throw OutOfMemory("the ranks have too little memory for prompt_logprobs: " + why_no_scoring_);
 }
 
 void BatchEngine::search(const ModelSearch& search) {
@@ -219,6 +236,7 @@ ModelOutput BatchEngine::run_on_all_ranks(const Order& order, int64_t rows) {
 }
 
 ModelOutput BatchEngine::prefill(const Cursor& cursor, bool with_logits) {
+  if (with_logits) require_scoring();
   const int64_t count = std::ssize(cursor.tokens);
   const ProgramKey& key =
       with_logits ? scoring_ : programs_.lower_bound({ProgramKey::Prefill, count})->first;

@@ -69,6 +69,7 @@ class BatchEngine {
   Buffers prefill_inputs(const Cursor& cursor) const;
   Buffers decode_inputs(std::span<const Cursor> cursors, const ProgramKey& key) const;
   void search(const ModelSearch& search);
+  void require_scoring() const;
 
   using OnProgress = std::function<bool(const SearchProgress&)>;
   /// These two are what every rank does for an order.
@@ -90,6 +91,7 @@ class BatchEngine {
   ProgramKey fullest_decode_;
   ProgramKey longest_prefill_;
   ProgramKey scoring_;
+  std::string why_no_scoring_;  ///< Set if some rank had no memory for it.
   Followers followers_;
 };
 
