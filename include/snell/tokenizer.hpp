@@ -18,12 +18,23 @@ namespace snell {
 
 class Gguf;
 
+/// What a model is given for a text, or for a pair of texts.
+struct Encoding {
+  std::vector<int32_t> ids;
+  std::vector<int32_t> types;  ///< For each id, transformers' `token_type_ids`.
+  size_t truncated = 0;        ///< How many of the texts' tokens were left out.
+};
+
+struct TokenizerOptions {
+  bool lowercase = false;  ///< Before the file's own normalizer.
+};
+
 /// Immutable, cheap to copy, and safe to use from several threads.
 class Tokenizer {
  public:
   /// A tokenizer.json, or a folder with one, whose tokenizer_config.json then counts too.
   /// Throws Error if a file is damaged or asks for something that is not supported.
-  explicit Tokenizer(const std::filesystem::path& file_or_folder);
+  explicit Tokenizer(const std::filesystem::path& file_or_folder, TokenizerOptions options = {});
   explicit Tokenizer(const Gguf& gguf);
 
   /// `add_special_tokens` adds what the file puts around a text, such as BOS. A prompt from a chat
@@ -33,6 +44,13 @@ class Tokenizer {
   /// `encode`, then cut and padded if the file's `truncation` and `padding` say so.
   std::vector<int32_t> encode_fitted(std::string_view text) const;
 
+  /// Adds the special tokens to a text that was encoded without them, and cuts the text so that all
+  /// fit in `max_tokens`. Throws Error if the special tokens leave no room.
+  Encoding prepare(std::span<const int32_t> text, size_t max_tokens) const;
+  /// The same for two texts. The longer is cut first, as by transformers' `longest_first`.
+  Encoding prepare(std::span<const int32_t> first, std::span<const int32_t> second,
+                   size_t max_tokens) const;
+
   /// Always valid UTF-8: stray bytes become U+FFFD. Ids outside the vocabulary give nothing.
   std::string decode(std::span<const int32_t> ids, bool skip_special_tokens = true) const;
 
@@ -41,6 +59,9 @@ class Tokenizer {
 
   /// The id of a token, spelled as in the file.
   std::optional<int32_t> id_of(std::string_view token) const;
+
+  /// Whether it is one of the tokens that `decode` may skip.
+  bool is_special(int32_t id) const;
 
   /// One more than the largest id, added tokens included.
   size_t size() const;

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import gguf
 import pytest
-from harness import execute
-from huggingface_hub import hf_hub_download
+from harness import execute, whole
+from huggingface_hub import hf_hub_download, snapshot_download
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
@@ -29,7 +29,15 @@ PARTS = [
 ]
 DICE = random.Random(1)
 MIXED = ["".join(DICE.choices(PARTS, k=DICE.randrange(1, 14))) for _ in range(300)]
-TEXTS = [*FIXED, *MIXED, "a" * 101, PROSE]
+# Texts on which SentencePiece's table of replacements has work to do.
+HARD = [
+    "Ｆｕｌｌ　ｗｉｄｔｈ ﾊﾝｶｸｶﾞﾅ ﬁ ™ ½ ㍿ ﷺ Ⅻ ²",  # noqa: RUF001
+    "e\u0301 e\u0323\u0302 ª\u0301 ﬁ\u0301 \u0301a A\u030a\u0301 \u00a0\u0308",
+    "\u1112\u1161\u11ab 한국어 ㅎㅏ か\u3099 नमस्ते क\u093c ক্ষ สวัสดีน้ำ",
+    "مرحباً بالعالم \u0600\u0661 שָׁלוֹם Привет Ελληνικά ΟΔΟΣ",
+    "👩\u200d👩\u200d👧 🇩🇪🇫 ❤\ufe0f 1\ufe0f\u20e3 \u00ad\u200b\u200e\ufeff\x00\x7f\x85\r\n",
+]
+TEXTS = [*FIXED, *MIXED, *HARD, "a" * 101, PROSE]
 
 
 def snell(file, cases):
@@ -237,6 +245,18 @@ def truncation(direction):
     return {"max_length": 12, "strategy": "LongestFirst", "stride": 0, "direction": direction}
 
 
+@pytest.fixture(scope="module")
+def word_piece():
+    trainer = trainers.WordPieceTrainer(
+        vocab_size=700,
+        show_progress=False,
+        initial_alphabet=[*"é中'!?"],
+        special_tokens=["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"],
+    )
+    file = trained(models.WordPiece(), trainer, pre_tokenizers.BertPreTokenizer())
+    return file | {"decoder": stage("WordPiece", prefix="##", cleanup=True)}
+
+
 @pytest.mark.parametrize(
     ("lowercase", "strip_accents", "fitting"),
     [
@@ -250,19 +270,98 @@ def truncation(direction):
         ),
     ],
 )
-def test_word_piece(lowercase, strip_accents, fitting, tmp_path):
-    trainer = trainers.WordPieceTrainer(
-        vocab_size=700,
-        show_progress=False,
-        initial_alphabet=[*"é中'!?"],
-        special_tokens=["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"],
-    )
-    file = trained(models.WordPiece(), trainer, pre_tokenizers.BertPreTokenizer())
+def test_word_piece(lowercase, strip_accents, fitting, word_piece, tmp_path):
+    file = dict(word_piece)
     case = {"lowercase": lowercase, "strip_accents": strip_accents}
     file["normalizer"] = stage("BertNormalizer", clean_text=True, handle_chinese_chars=True, **case)
     file["post_processor"] = around([("[CLS]", 2)], [("[SEP]", 3)])
-    file["decoder"] = stage("WordPiece", prefix="##", cleanup=True)
     check_file(file | fitting, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def unigram():
+    special = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    trainer = trainers.UnigramTrainer(
+        vocab_size=400, show_progress=False, special_tokens=special, unk_token="<unk>"
+    )
+    file = trained(models.Unigram(), trainer, pre_tokenizers.Metaspace())
+    # Scores that add up exactly make many ties, which must be broken as the reference breaks them.
+    file["model"]["vocab"] = [[token, round(score)] for token, score in file["model"]["vocab"]]
+    return file | {"decoder": file["pre_tokenizer"]}
+
+
+@pytest.fixture(scope="module")
+def precompiled():
+    """SentencePiece's usual table, which only its trainer can make."""
+    file = Path(hf_hub_download("google-t5/t5-small", "tokenizer.json"))
+    return json.loads(file.read_text())["normalizer"]
+
+
+@pytest.mark.parametrize("byte_fallback", [False, True])
+def test_unigram(byte_fallback, unigram, tmp_path):
+    spelled = [[f"<0x{byte:02X}>", -30] for byte in range(256) if byte != 0xF0]
+    model = {"vocab": unigram["model"]["vocab"] + spelled, "byte_fallback": byte_fallback}
+    check_file(unigram | {"model": unigram["model"] | model}, tmp_path)
+
+
+def test_precompiled_normalizer(precompiled, gpt2, tmp_path):
+    # A byte-level model shows every difference in the normalized text.
+    check_file(gpt2 | {"normalizer": precompiled}, tmp_path)
+
+
+def check_prepared(folder):
+    """Single texts and pairs, at limits that cut neither text, one, or both."""
+    reference = AutoTokenizer.from_pretrained(folder)
+    dice = random.Random(2)
+    cases = [
+        {
+            "texts": dice.choices(MIXED, k=dice.choice([1, 2, 2])),
+            "max_tokens": dice.randrange(6, 40),
+        }
+        for _ in range(300)
+    ]
+    for case, (ids, types, truncated) in zip(cases, snell(folder, cases), strict=True):
+        texts = [[text] for text in case["texts"]]
+        wanted = reference(*texts, truncation=True, max_length=case["max_tokens"])
+        assert [ids] == wanted.input_ids, case
+        assert [types] == wanted.get("token_type_ids", [[0] * len(ids)]), case
+        assert len(ids) + truncated == len(reference(*texts).input_ids[0]), case
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "BertTokenizer"},
+        {"do_lower_case": False, "strip_accents": True, "tokenize_chinese_chars": False},
+        {"tokenizer_class": "PreTrainedTokenizerFast", "truncation_side": "left"},
+        {
+            "tokenizer_class": "TokenizersBackend",
+            "model_input_names": ["input_ids", "token_type_ids"],
+        },
+    ],
+)
+def test_a_bert_folder_gives_the_pairs_of_auto_tokenizer(settings, word_piece, tmp_path):
+    file = word_piece | {
+        "post_processor": stage("BertProcessing", cls=["[CLS]", 2], sep=["[SEP]", 3])
+    }
+    files = {"tokenizer": file, "tokenizer_config": settings, "config": {"model_type": "bert"}}
+    check_folder(tmp_path, files)
+    check_prepared(tmp_path)
+
+
+def test_an_xlm_roberta_folder_gives_the_pairs_of_auto_tokenizer(unigram, precompiled, tmp_path):
+    file = unigram | {
+        "normalizer": stage("Sequence", normalizers=[stage("Lowercase"), precompiled]),
+        "post_processor": stage(
+            "RobertaProcessing",
+            cls=["<s>", 0],
+            sep=["</s>", 2],
+            trim_offsets=True,
+            add_prefix_space=False,
+        ),
+    }
+    check_folder(tmp_path, {"tokenizer": file, "config": {"model_type": "xlm-roberta"}})
+    check_prepared(tmp_path)
 
 
 def write_gguf(path, file, model, architecture="llama", **keys):
@@ -327,6 +426,7 @@ def test_gguf_with_merges_is_like_its_tokenizer_json(variant, name, tmp_path):
     [
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "google-bert/bert-base-cased",
+        "google-t5/t5-small",
         "openai-community/gpt2",
         "openai/whisper-tiny",
         "sentence-transformers/all-MiniLM-L6-v2",
@@ -335,6 +435,27 @@ def test_gguf_with_merges_is_like_its_tokenizer_json(variant, name, tmp_path):
 def test_published_tokenizer(model):
     path = hf_hub_download(model, "tokenizer.json")
     check_against(Tokenizer.from_file(path), path)
+
+
+@whole
+@pytest.mark.parametrize(
+    "model",
+    [
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
+        "google-bert/bert-base-multilingual-cased",
+        "sentence-transformers/all-mpnet-base-v2",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+    ],
+)
+def test_published_encoder_gives_the_ids_of_auto_tokenizer(model):
+    folder = Path(snapshot_download(model, allow_patterns="*.json"))
+    cases = [{"texts": [text], "max_tokens": 10**6} for text in TEXTS]
+    expected = AutoTokenizer.from_pretrained(folder)(TEXTS).input_ids
+    for text, (ids, _, _), wanted in zip(TEXTS, snell(folder, cases), expected, strict=True):
+        assert ids == wanted, text
+    check_prepared(folder)
 
 
 @pytest.mark.skipif(

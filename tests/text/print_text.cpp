@@ -1,6 +1,7 @@
 // For tests/reference: answers a JSON list of cases on stdin with a JSON list on stdout.
 //
-//   print_text TOKENIZER   a case is a text to encode, or a list of ids to decode
+//   print_text TOKENIZER   a case is a text to encode, a list of ids to decode, or
+//                          {"texts": [one or two], "max_tokens": N} to prepare
 //   print_text             a case is a chat template and its variables
 #include <iostream>
 #include <nlohmann/json.hpp>
@@ -13,8 +14,18 @@ using Json = nlohmann::json;
 
 namespace {
 
+Json prepare(const snell::Tokenizer& tokenizer, const std::vector<std::string>& texts,
+             size_t most) {
+  const auto ids_of = [&](size_t text) { return tokenizer.encode(texts.at(text), false); };
+  const auto [ids, types, truncated] = texts.size() == 1
+                                           ? tokenizer.prepare(ids_of(0), most)
+                                           : tokenizer.prepare(ids_of(0), ids_of(1), most);
+  return {ids, types, truncated};
+}
+
 Json tokenize(const snell::Tokenizer& tokenizer, const Json& input) {
   if (input.is_string()) return tokenizer.encode_fitted(input.get<std::string>());
+  if (input.is_object()) return prepare(tokenizer, input.at("texts"), input.at("max_tokens"));
   const std::vector<int32_t> ids = input;
   snell::TextStream stream(tokenizer);
   std::string streamed;

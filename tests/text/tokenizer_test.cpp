@@ -104,10 +104,11 @@ TEST_F(Tokenizing, WhatIsNotSupportedIsRefusedByName) {
     file.merge_patch(json::parse(patch));
     expect_error([&] { load(file.dump()).encode("three or more"); }, {"tokenizer.json", name});
   };
-  refuses(R"({"model": {"type": "Unigram", "vocab": [["a", -1.5]]}})", "'Unigram'");
+  refuses(R"({"model": {"type": "Unigram"}})", "tokens with their scores");
+  refuses(R"({"model": {"type": "Unigram", "vocab": [["a", -1.5]]}})", "no 'unk_id'");
   refuses(R"({"model": {"type": "WordLevel"}})", "'WordLevel'");
   refuses(R"({"model": {"dropout": 0.1}})", "'dropout'");
-  refuses(R"({"normalizer": {"type": "Precompiled"}})", "'Precompiled'");
+  refuses(R"({"normalizer": {"type": "Nmt"}})", "'Nmt'");
   refuses(R"({"pre_tokenizer": {"type": "UnicodeScripts"}})", "'UnicodeScripts'");
   refuses(R"({"post_processor": {"type": "Novel"}})", "'Novel'");
   refuses(R"({"decoder": {"type": "CTC"}})", "'CTC'");
@@ -123,6 +124,31 @@ TEST_F(Tokenizing, OnlyEncodeFittedCutsAndPads) {
       R"({"truncation": {"max_length": 2}, "padding": {"strategy": {"Fixed": 3}, "pad_id": 1}})"));
   EXPECT_EQ(tokenizer.encode("x y z"), plain_.encode("x y z"));
   EXPECT_THAT(tokenizer.encode_fitted("x y z"), ElementsAre(0, *plain_.id_of("x"), 1));
+}
+
+TEST_F(Tokenizing, PrepareRefusesWhatCannotHoldItsTexts) {
+  const json bert = {{"type", "BertProcessing"}, {"cls", {"<s>", 0}}, {"sep", {"</s>", 1}}};
+  const Ids text = {7, 8};
+  const Tokenizer once = changed({{"post_processor", bert}});
+  EXPECT_THAT(once.prepare(text, 3).ids, ElementsAre(0, 7, 1));
+  expect_error([&] { once.prepare(text, text, 3); }, {"no room beside the 3 special"});
+
+  const Tokenizer twice =
+      changed({{"post_processor", {{"type", "Sequence"}, {"processors", {bert, bert}}}}});
+  EXPECT_THAT(twice.prepare(text, 9).ids, ElementsAre(0, 0, 7, 8, 1, 1));
+  expect_error([&] { twice.prepare(text, text, 99); }, {"tokenizer.json", "a pair of texts"});
+}
+
+TEST_F(Tokenizing, DamagedCharacterMapIsAnError) {
+  // Empty, not base64, a trie longer than the table, and a key "\x01" whose value lies outside it.
+  for (const char* table : {"", "*", "CAAAAAAAAAA=", "CAAAAAAAAAABAQAA"}) {
+    const json normalizer = {{"type", "Precompiled"}, {"precompiled_charsmap", table}};
+    expect_error(
+        [&] {
+          changed({{"normalizer", normalizer}}).encode("\x01");
+        },
+        {"tokenizer.json", "'precompiled_charsmap' is damaged"});
+  }
 }
 
 TEST_F(Tokenizing, FileCannotAskForUnboundedTimeOrMemory) {

@@ -67,10 +67,31 @@ class FolderSettings {
     }
     const std::string name = class_name();
     if (mentions(pre_tokenizer, "\"ByteLevel\"") || mentions(stages["decoder"], "\"ByteLevel\"")) {
-      if (name == "GPT2Tokenizer" || name == "Qwen2Tokenizer") set_prefix_space(pre_tokenizer);
+      if (name == "GPT2Tokenizer" || name == "Qwen2Tokenizer" || name == "RobertaTokenizer")
+        set_prefix_space(pre_tokenizer);
     } else if (name == "LlamaTokenizer" || name == "CodeLlamaTokenizer") {
       use_llama_stages(stages, name == "LlamaTokenizer" && flag("legacy"));
+    } else if (name == "BertTokenizer" || name == "MPNetTokenizer") {
+      if (stages["model"].contains("max_input_chars_per_word")) use_bert_stages(stages);
+    } else if (name == "XLMRobertaTokenizer") {
+      use_xlm_roberta_stages(stages);
     }
+  }
+
+  FolderChoices choices() const {
+    FolderChoices result{.splits_special_tokens = flag("split_special_tokens")};
+    const ordered_json inputs = config_.value("model_input_names", ordered_json());
+    const std::set<std::string> untyped = {"PreTrainedTokenizer", "TokenizersBackend",
+                                           "MPNetTokenizer", "RobertaTokenizer",
+                                           "XLMRobertaTokenizer"};
+    result.gives_types = inputs.is_array() ? std::ranges::count(inputs, "token_type_ids") > 0
+                                           : !untyped.contains(class_name());
+    if (const ordered_json side = config_.value("truncation_side", ordered_json());
+        !side.is_null()) {
+      if (side != "left" && side != "right") throw error("truncation_side must be left or right");
+      result.cuts_on_left = side == "left";
+    }
+    return result;
   }
 
   void add_tokens(std::vector<AddedEntry>& added) const {
@@ -106,6 +127,10 @@ class FolderSettings {
       return name.substr(0, name.rfind("Fast"));
     }
     if (type == "qwen3" || type == "qwen3_moe") return "Qwen2Tokenizer";
+    if (type == "bert") return "BertTokenizer";
+    if (type == "mpnet") return "MPNetTokenizer";
+    if (type == "roberta") return "RobertaTokenizer";
+    if (type == "xlm-roberta") return "XLMRobertaTokenizer";
     return type == "gpt2" ? "GPT2Tokenizer" : "";
   }
 
@@ -131,6 +156,32 @@ class FolderSettings {
         {"type": "ByteFallback"}, {"type": "Fuse"},
         {"type": "Strip", "content": " ", "start": 1, "stop": 0}]})");
     if (!adds_space) stages["decoder"]["decoders"].erase(3);
+  }
+
+  void use_bert_stages(json& stages) const {
+    const bool lowercase = flag("do_lower_case", true);
+    stages["normalizer"] = {{"type", "BertNormalizer"},
+                            {"clean_text", true},
+                            {"handle_chinese_chars", flag("tokenize_chinese_chars", true)},
+                            {"strip_accents", flag("strip_accents", lowercase)},
+                            {"lowercase", lowercase}};
+    stages["pre_tokenizer"] = {{"type", "BertPreTokenizer"}};
+  }
+
+  /// Of the file's normalizers, only the table of replacements stays.
+  void use_xlm_roberta_stages(json& stages) const {
+    json& normalizer = stages["normalizer"];
+    const json all =
+        normalizer.contains("normalizers") ? normalizer["normalizers"] : json::array({normalizer});
+    const auto table = std::ranges::find_if(
+        all, [](const json& stage) { return stage.contains("precompiled_charsmap"); });
+    normalizer = table == all.end() ? json() : *table;
+    stages["decoder"] = {{"type", "Metaspace"},
+                         {"replacement", "▁"},
+                         {"prepend_scheme", flag("add_prefix_space", true) ? "always" : "never"}};
+    const json at_spaces = {{"type", "WhitespaceSplit"}};
+    stages["pre_tokenizer"] = {{"type", "Sequence"},
+                               {"pretokenizers", json::array({at_spaces, stages["decoder"]})}};
   }
 
   std::map<int64_t, AddedEntry> listed_tokens() const {
@@ -181,8 +232,8 @@ class FolderSettings {
 
 }  // namespace
 
-bool apply_folder_settings(const std::filesystem::path& folder, json& stages,
-                           std::vector<AddedEntry>& added) {
+FolderChoices apply_folder_settings(const std::filesystem::path& folder, json& stages,
+                                    std::vector<AddedEntry>& added) {
   const FolderSettings settings(folder);
   settings.change_stages(stages);
   try {
@@ -193,7 +244,7 @@ bool apply_folder_settings(const std::filesystem::path& folder, json& stages,
                     "valid: {}",
                     cause.what()));
   }
-  return settings.flag("split_special_tokens");
+  return settings.choices();
 }
 
 }  // namespace snell::text

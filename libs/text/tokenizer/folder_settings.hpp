@@ -7,6 +7,7 @@
 
 #include <filesystem>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,9 +22,15 @@ struct AddedEntry {
   bool is_normalized;
 };
 
+/// The settings that tokenizer.json has no place for.
+struct FolderChoices {
+  bool splits_special_tokens = false;  // in a text, like any other text
+  bool gives_types = true;             // or else every token's type is 0
+  std::optional<bool> cuts_on_left;
+};
+
 /// Changes the `stages` and the `added` tokens that were read from the folder's tokenizer.json.
-/// Returns whether special tokens in a text are to be split like any other text.
-bool apply_folder_settings(const std::filesystem::path& folder, nlohmann::json& stages,
-                           std::vector<AddedEntry>& added);
+FolderChoices apply_folder_settings(const std::filesystem::path& folder, nlohmann::json& stages,
+                                    std::vector<AddedEntry>& added);
 
 }  // namespace snell::text

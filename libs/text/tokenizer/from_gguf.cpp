@@ -201,12 +201,16 @@ void read_pipeline(const Gguf& gguf, Pipeline& pipeline) {
                        gguf.text("general.architecture") == "phi3";
   read_token_types(gguf, !is_sentence_piece, is_phi3, pipeline);
 
-  const auto added = [&](const std::string& role, int64_t usual_id, bool usually) {
-    if (!flag(gguf, "add_" + role + "_token", usually)) return std::vector<int32_t>();
-    if (const auto id = id_for(role, usual_id)) return std::vector{*id};
-    throw Error(fmt::format("'{}' is missing", key(role + "_token_id")));
+  const auto add = [&](const std::string& role, int64_t usual_id, bool usually) {
+    if (!flag(gguf, "add_" + role + "_token", usually)) return;
+    const auto id = id_for(role, usual_id);
+    if (!id) throw Error(fmt::format("'{}' is missing", key(role + "_token_id")));
+    pipeline.layouts.single.push_back(Slot::token(*id));
   };
-  pipeline.special = {added("bos", 1, usually_adds_bos), added("eos", 2, false)};
+  pipeline.layouts = {.single = {}, .pair = {}};
+  add("bos", 1, usually_adds_bos);
+  pipeline.layouts.single.push_back({Slot::Holds::FirstText});
+  add("eos", 2, false);
 }
 
 }  // namespace snell::text

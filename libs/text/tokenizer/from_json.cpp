@@ -8,6 +8,7 @@
 #include "tokenizer/bpe.hpp"
 #include "tokenizer/folder_settings.hpp"
 #include "tokenizer/json_stages.hpp"
+#include "tokenizer/unigram.hpp"
 #include "tokenizer/word_piece.hpp"
 #include "unicode.hpp"
 
@@ -38,8 +39,9 @@ class TokenizerFile {
   json settings;
   Vocabulary vocabulary;
   std::vector<std::string> merges;  // left and right in turn
+  std::vector<double> scores;       // of a vocabulary that is a list
   std::vector<AddedEntry> added;
-  bool splits_special_tokens = false;
+  FolderChoices choices;
 
  private:
   using Event = json::parse_event_t;
@@ -49,13 +51,23 @@ class TokenizerFile {
     if (event == Event::key && depth <= 3) keys_[depth - 1] = value.get_ref<std::string&>();
     if (depth == 2 && keys_[0] == "added_tokens") return keep_added(event, value);
     if (depth < 3 || keys_[0] != "model") return true;
-    if (keys_[1] == "vocab") {
-      if (event == Event::value && depth == 3) {
-        vocabulary.add(keys_[2], read_count(value, limits::tokens - 1, "a token's id"));
-      }
-      return false;
-    }
+    if (keys_[1] == "vocab") return keep_token(depth, event, value);
     return keys_[1] != "merges" || keep_merge(depth, event, value);
+  }
+
+  /// A vocabulary maps tokens to ids, or is a list of [token, score].
+  bool keep_token(int depth, Event event, const json& value) {
+    if (event == Event::value && depth == 3) {
+      vocabulary.add(keys_[2], read_count(value, limits::tokens - 1, "a token's id"));
+    } else if (event == Event::array_start && depth == 3) {
+      kept_before_ = kept_;
+      return true;
+    } else if (event == Event::array_end && depth == 3) {
+      vocabulary.add(value.at(0), scores.size());
+      scores.push_back(value.at(1));
+      kept_ = kept_before_;
+    }
+    return event == Event::value && depth == 4;
   }
 
   bool keep_added(Event event, const json& entry) {
@@ -117,17 +129,30 @@ Model make_word_piece(const json& model, const Vocabulary& vocabulary) {
       read_count(model.at("max_input_chars_per_word"), SIZE_MAX, "'max_input_chars_per_word'")};
 }
 
+Model make_unigram(const json& model, const Vocabulary& vocabulary, const TokenizerFile& file) {
+  if (file.scores.size() != vocabulary.id_limit()) {
+    throw Error("the vocabulary of a 'Unigram' model must be a list of tokens with their scores");
+  }
+  std::optional<int32_t> unknown;
+  if (const json id = model.value("unk_id", json()); !id.is_null())
+    unknown = read_count(id, file.scores.size() - 1, "'unk_id'");
+  return Unigram(vocabulary, file.scores, unknown, is_set(model, "byte_fallback"));
+}
+
 Model make_model(const TokenizerFile& file, const Vocabulary& vocabulary) {
   const json& model = file.settings.at("model");
   // Old files do not name the type.
   const char* likely = model.contains("merges")                     ? "BPE"
                        : model.contains("max_input_chars_per_word") ? "WordPiece"
+                       : !file.scores.empty()                       ? "Unigram"
                                                                     : "without merges";
   const std::string type = model.value("type", likely);
-  if (type != "BPE" && type != "WordPiece") {
-    throw Error(fmt::format("the model '{}' is not supported, only BPE and WordPiece", type));
+  if (type != "BPE" && type != "WordPiece" && type != "Unigram") {
+    throw Error(
+        fmt::format("the model '{}' is not supported, only BPE, WordPiece and Unigram", type));
   }
   if (vocabulary.count() == 0) throw Error("the model has no vocabulary");
+  if (type == "Unigram") return make_unigram(model, vocabulary, file);
   return type == "BPE" ? make_bpe(model, vocabulary, file) : make_word_piece(model, vocabulary);
 }
 
@@ -147,20 +172,27 @@ void add_tokens(const TokenizerFile& file, Pipeline& pipeline) {
       std::string bytes = decoded;
       if (take_text(bytes, /*at_end=*/true) != decoded) pipeline.literal.insert(token.id);
     }
-    if (is_special && file.splits_special_tokens) continue;
+    if (is_special && file.choices.splits_special_tokens) continue;
     (is_normalized ? pipeline.added_normalized : pipeline.added_verbatim).add(content, token);
   }
 }
 
-void fill(TokenizerFile file, Pipeline& pipeline) {
+void fill(TokenizerFile file, TokenizerOptions options, Pipeline& pipeline) {
   pipeline.vocabulary = std::move(file.vocabulary);
   pipeline.model = make_model(file, pipeline.vocabulary);
 
   json& settings = file.settings;  // not const, so that a missing entry reads as null
   pipeline.normalize = make_normalizer(settings["normalizer"]);
+  if (options.lowercase) pipeline.normalize = in_turn({to_lower, pipeline.normalize});
   pipeline.cut_words = make_pre_tokenizer(settings["pre_tokenizer"]);
-  pipeline.special = make_post_processor(settings["post_processor"]);
+  pipeline.layouts = make_post_processor(settings["post_processor"]);
+  if (!file.choices.gives_types) {
+    for (Layout* layout : {&pipeline.layouts.single, &pipeline.layouts.pair}) {
+      for (Slot& slot : *layout) slot.type = 0;
+    }
+  }
   pipeline.truncation = make_truncation(settings["truncation"]);
+  if (file.choices.cuts_on_left) pipeline.truncation.on_left = *file.choices.cuts_on_left;
   pipeline.padding = make_padding(settings["padding"]);
   if (!settings["decoder"].is_null()) pipeline.set_decoder(make_decoder(settings["decoder"]));
   add_tokens(file, pipeline);
@@ -173,7 +205,8 @@ std::filesystem::path tokenizer_file(const std::filesystem::path& file_or_folder
   return is_directory(file_or_folder, ignored) ? file_or_folder / "tokenizer.json" : file_or_folder;
 }
 
-void read_pipeline(const std::filesystem::path& file_or_folder, Pipeline& pipeline) {
+void read_pipeline(const std::filesystem::path& file_or_folder, TokenizerOptions options,
+                   Pipeline& pipeline) {
   const std::filesystem::path tokenizer_json = tokenizer_file(file_or_folder);
   std::error_code unknown;
   const uintmax_t size = std::filesystem::file_size(tokenizer_json, unknown);
@@ -181,8 +214,8 @@ void read_pipeline(const std::filesystem::path& file_or_folder, Pipeline& pipeli
   try {
     TokenizerFile file(read_text_file(tokenizer_json));
     if (tokenizer_json != file_or_folder)
-      file.splits_special_tokens = apply_folder_settings(file_or_folder, file.settings, file.added);
-    fill(std::move(file), pipeline);
+      file.choices = apply_folder_settings(file_or_folder, file.settings, file.added);
+    fill(std::move(file), options, pipeline);
   } catch (const json::exception& error) {
     std::string_view cause = error.what();
     cause.remove_prefix(cause.find("] ") + 2);  // the library's code for the error

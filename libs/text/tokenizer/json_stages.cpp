@@ -6,6 +6,7 @@
 #include <set>
 #include <snell/error.hpp>
 
+#include "tokenizer/character_map.hpp"
 #include "unicode.hpp"
 
 namespace snell::text {
@@ -109,6 +110,8 @@ Rewrite normalizer_stage(const json& entry) {
   if (type == "Lowercase") return to_lower;
   if (type == "ByteLevel") return spell_bytes;
   if (type == "BertNormalizer") return bert_normalizer(entry);
+  if (type == "Precompiled")
+    return CharacterMap(entry.at("precompiled_charsmap").get<std::string>());
   if (type == "StripAccents") return replace(Pattern::regex(R"(\p{M})"), "");
   if (type == "Replace") return replace(make_pattern(entry.at("pattern")), entry.at("content"));
   if (type == "Prepend") return prepend(entry.at("prepend"));
@@ -162,33 +165,44 @@ PreTokenizer pre_tokenizer_stage(const json& entry) {
   refuse("pre-tokenizer", type);
 }
 
-SpecialIds from_template(const json& entry) {
-  SpecialIds special;
-  int texts = 0;
-  for (const json& piece : entry.at("single")) {
-    if (piece.contains("Sequence")) {
-      ++texts;
+/// Empty unless the template under `key` holds each of its `texts` exactly once.
+Layout layout_of_template(const json& entry, const char* key, int texts) {
+  using enum Slot::Holds;
+  Layout layout;
+  for (const json& piece : entry.value(key, json::array())) {
+    const bool is_text = piece.contains("Sequence");
+    const json& named = piece.at(is_text ? "Sequence" : "SpecialToken");
+    const std::string name = named.at("id");
+    const int32_t type = read_count(named.value("type_id", json(0U)), INT32_MAX, "a 'type_id'");
+    if (is_text) {
+      layout.push_back({name == "A" ? FirstText : SecondText, type});
       continue;
     }
-    const std::string name = piece.at("SpecialToken").at("id");
     for (const json& id : entry.at("special_tokens").at(name).at("ids")) {
-      (texts == 0 ? special.before : special.after).push_back(read_id(id));
-      require_at_most(special.before.size() + special.after.size(), limits::special_ids,
-                      "special tokens in a TemplateProcessing");
+      layout.push_back(Slot::token(read_id(id), type));
+      require_at_most(layout.size(), limits::special_ids, "special tokens in a TemplateProcessing");
     }
   }
-  if (texts != 1) throw Error("a TemplateProcessing must hold the text exactly once");
-  return special;
+  const bool is_whole = std::ranges::count(layout, FirstText, &Slot::holds) == 1 &&
+                        std::ranges::count(layout, SecondText, &Slot::holds) == texts - 1;
+  return is_whole ? layout : Layout();
 }
 
-SpecialIds post_processor_stage(const json& entry) {
+Layouts post_processor_stage(const json& entry) {
+  using enum Slot::Holds;
   const std::string type = entry.at("type");
-  if (type == "ByteLevel") return {};  // it changes only offsets
-  if (type == "TemplateProcessing") return from_template(entry);
-  if (type == "RobertaProcessing" || type == "BertProcessing") {
-    return {.before = {read_id(entry.at("cls").at(1))}, .after = {read_id(entry.at("sep").at(1))}};
+  if (type == "TemplateProcessing") {
+    Layouts layouts{layout_of_template(entry, "single", 1), layout_of_template(entry, "pair", 2)};
+    if (layouts.single.empty()) throw Error("a TemplateProcessing must hold the text exactly once");
+    return layouts;
   }
-  refuse("post-processor", type);
+  if (type != "RobertaProcessing" && type != "BertProcessing") refuse("post-processor", type);
+  const Slot cls = Slot::token(read_id(entry.at("cls").at(1)));
+  const Slot sep = Slot::token(read_id(entry.at("sep").at(1)));
+  return {{cls, {FirstText}, sep},
+          type == "BertProcessing"
+              ? Layout{cls, {FirstText}, sep, {SecondText, 1}, Slot::token(sep.id, 1)}
+              : Layout{cls, {FirstText}, sep, sep, {SecondText}, sep}};
 }
 
 void add_word_piece_decoder(const json& entry, Decoder& decoder) {
@@ -249,14 +263,19 @@ PreTokenizer make_pre_tokenizer(const json& entry) {
   return cut_in_turn(std::move(stages));
 }
 
-SpecialIds make_post_processor(const json& entry) {
-  SpecialIds all;
+Layouts make_post_processor(const json& entry) {
+  std::optional<Layouts> all;
   for (const json* stage : stages_of(entry, "processors")) {
-    const SpecialIds outer = post_processor_stage(*stage);
-    all.before.insert(all.before.begin(), outer.before.begin(), outer.before.end());
-    all.after.insert(all.after.end(), outer.after.begin(), outer.after.end());
+    if (stage->at("type") == "ByteLevel") continue;  // it changes only offsets
+    Layouts outer = post_processor_stage(*stage);
+    if (all) {
+      const auto text = std::ranges::find(outer.single, Slot::Holds::FirstText, &Slot::holds);
+      outer.single.insert(outer.single.erase(text), all->single.begin(), all->single.end());
+      outer.pair.clear();
+    }
+    all = std::move(outer);
   }
-  return all;
+  return all.value_or(Layouts());
 }
 
 /// Tokens are decoded one at a time, so that they can be streamed. Once a stage has joined some, a

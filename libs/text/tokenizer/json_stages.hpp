@@ -11,7 +11,7 @@ namespace snell::text {
 
 Rewrite make_normalizer(const nlohmann::json& entry);
 PreTokenizer make_pre_tokenizer(const nlohmann::json& entry);
-SpecialIds make_post_processor(const nlohmann::json& entry);
+Layouts make_post_processor(const nlohmann::json& entry);
 Decoder make_decoder(const nlohmann::json& entry);
 Truncation make_truncation(const nlohmann::json& entry);
 Padding make_padding(const nlohmann::json& entry);

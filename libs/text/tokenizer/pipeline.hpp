@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "tokenizer/added_tokens.hpp"
+#include "tokenizer/layout.hpp"
 #include "tokenizer/stages.hpp"
 #include "tokenizer/vocabulary.hpp"
 
@@ -16,11 +17,6 @@ namespace snell::text {
 
 /// Appends the ids of one word.
 using Model = std::function<void(std::string_view word, std::vector<int32_t>& ids)>;
-
-struct SpecialIds {
-  std::vector<int32_t> before;
-  std::vector<int32_t> after;
-};
 
 struct Truncation {
   size_t length = SIZE_MAX;
@@ -64,7 +60,7 @@ struct Pipeline {
   PreTokenizer cut_words = cut_in_turn({});
   Model model;
   Truncation truncation;
-  SpecialIds special;
+  Layouts layouts;
   Padding padding;
 
   // Empty if the file has no decoder.
@@ -75,7 +71,8 @@ struct Pipeline {
 /// The tokenizer.json in a folder, or the file itself.
 std::filesystem::path tokenizer_file(const std::filesystem::path& file_or_folder);
 
-void read_pipeline(const std::filesystem::path& file_or_folder, Pipeline& pipeline);
+void read_pipeline(const std::filesystem::path& file_or_folder, TokenizerOptions options,
+                   Pipeline& pipeline);
 void read_pipeline(const Gguf& gguf, Pipeline& pipeline);
 
 }  // namespace snell::text

@@ -37,42 +37,56 @@ std::vector<int32_t> ids_of(const text::Pipeline& pipeline, std::string_view tex
   return ids;
 }
 
-void surround(std::vector<int32_t>& ids, const text::SpecialIds& special) {
-  ids.insert(ids.begin(), special.before.begin(), special.before.end());
-  ids.insert(ids.end(), special.after.begin(), special.after.end());
+Encoding prepared(const text::Pipeline& pipeline, const text::Layout& layout,
+                  std::span<const int32_t> first, std::span<const int32_t> second,
+                  size_t max_tokens) {
+  if (const size_t special = text::count_tokens(layout); max_tokens <= special) {
+    throw Error(fmt::format("a limit of {} tokens leaves no room beside the {} special ones",
+                            max_tokens, special));
+  }
+  return text::fill_layout(layout, first, second, max_tokens, pipeline.truncation.on_left);
 }
 
 }  // namespace
 
 struct Tokenizer::Pipeline : text::Pipeline {
-  Pipeline(const std::filesystem::path& path, const auto& source) {
+  Pipeline(const std::filesystem::path& path, const auto&... source) {
     file_name = path.string();
-    naming(file_name, [&] { text::read_pipeline(source, *this); });
+    naming(file_name, [&] { text::read_pipeline(source..., *this); });
   }
 };
 
-Tokenizer::Tokenizer(const std::filesystem::path& file_or_folder)
-    : pipeline_(std::make_shared<Pipeline>(text::tokenizer_file(file_or_folder), file_or_folder)) {}
+Tokenizer::Tokenizer(const std::filesystem::path& file_or_folder, TokenizerOptions options)
+    : pipeline_(std::make_shared<Pipeline>(text::tokenizer_file(file_or_folder), file_or_folder,
+                                           options)) {}
 
 Tokenizer::Tokenizer(const Gguf& gguf) : pipeline_(std::make_shared<Pipeline>(gguf.path(), gguf)) {}
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text, bool add_special_tokens) const {
   std::vector<int32_t> ids = ids_of(*pipeline_, text);
-  if (add_special_tokens) surround(ids, pipeline_->special);
-  return ids;
+  if (!add_special_tokens) return ids;
+  return prepare(ids, SIZE_MAX).ids;
+}
+
+Encoding Tokenizer::prepare(std::span<const int32_t> text, size_t max_tokens) const {
+  return prepared(*pipeline_, pipeline_->layouts.single, text, {}, max_tokens);
+}
+
+Encoding Tokenizer::prepare(std::span<const int32_t> first, std::span<const int32_t> second,
+                            size_t max_tokens) const {
+  if (pipeline_->layouts.pair.empty()) {
+    throw Error(pipeline_->file_name +
+                ": a pair of texts needs one 'post_processor' that holds each of them once");
+  }
+  return prepared(*pipeline_, pipeline_->layouts.pair, first, second, max_tokens);
 }
 
 std::vector<int32_t> Tokenizer::encode_fitted(std::string_view text) const {
-  const text::SpecialIds& special = pipeline_->special;
-  const text::Truncation& truncation = pipeline_->truncation;
+  const auto [max_tokens, cuts_on_left] = pipeline_->truncation;
   const text::Padding& padding = pipeline_->padding;
-
-  std::vector<int32_t> ids = ids_of(*pipeline_, text);
-  const size_t taken = std::min(truncation.length, special.before.size() + special.after.size());
-  const size_t kept = std::min(ids.size(), truncation.length - taken);
-  if (truncation.on_left) ids.erase(ids.begin(), ids.end() - kept);
-  ids.resize(kept);
-  surround(ids, special);
+  std::vector<int32_t> ids = text::fill_layout(pipeline_->layouts.single, ids_of(*pipeline_, text),
+                                               {}, max_tokens, cuts_on_left)
+                                 .ids;
 
   size_t length = padding.length > 0 ? padding.length : ids.size();
   length = (length + padding.multiple - 1) / padding.multiple * padding.multiple;
@@ -110,6 +124,8 @@ std::string Tokenizer::token_bytes(int32_t id) const {
 std::optional<int32_t> Tokenizer::id_of(std::string_view token) const {
   return pipeline_->id_of(token);
 }
+
+bool Tokenizer::is_special(int32_t id) const { return pipeline_->skipped.contains(id); }
 
 size_t Tokenizer::size() const {
   return std::max(pipeline_->vocabulary.id_limit(), pipeline_->added.id_limit());
