@@ -31,13 +31,14 @@ include(cmake/Dependencies.cmake)
 if(SNELL_BUILD_TESTS)
   enable_testing()
 endif()
-foreach(part src libs/formats libs/text libs/constraint libs/nn libs/autograd libs/distributed libs/quant libs/models libs/serve
-    libs/serve/store apps python examples)
+foreach(part src libs/formats libs/text libs/constraint libs/nn libs/autograd libs/distributed
+    libs/quant libs/models libs/embed libs/serve libs/serve/store apps python examples)
   add_subdirectory(${part})
 endforeach()
 if(SNELL_BUILD_TESTS)
   add_subdirectory(bench)
-  foreach(part core compiler graph_file formats text constraint autograd quant models distributed serve cli install)
+  foreach(part core compiler graph_file formats text constraint autograd quant models embed
+      distributed serve cli install)
     add_subdirectory(tests/${part})
   endforeach()
 endif()

@@ -3,6 +3,7 @@ add_executable(snell
   cluster.cpp
   compile.cpp
   deploy.cpp
+  embed.cpp
   inspect.cpp
   json.cpp
   main.cpp

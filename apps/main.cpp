@@ -5,6 +5,7 @@
 #include <regex>
 
 #include "cluster.hpp"
+#include "embed.hpp"
 
 namespace snell::cli {
 namespace {
@@ -16,6 +17,7 @@ struct Arguments {
   ModelArguments model;
   RunArguments run;
   BenchArguments bench;
+  EmbedArguments embed;
   CompileArguments compile;
   PerplexityArguments perplexity;
   ExplainArguments explain;
@@ -182,6 +184,39 @@ void add_run(CLI::App& app, Arguments& arguments) {
   formats.add_option("--grammar", format.grammar_file, "A text of this GBNF grammar")
       ->type_name("FILE");
   command.callback([&] { run(arguments.model, arguments.run, arguments.json); });
+}
+
+void add_embed(CLI::App& app, Arguments& arguments) {
+  CLI::App& command =
+      add_model_command(app, "embed", "Print the vectors of texts, or rank them", arguments);
+  command.get_option("MODEL")->description(
+      "An embedder or a reranker: a Hugging Face id or a folder");
+  command.get_option("--dtype")->description("Of the weights (default: the checkpoint's)");
+  command.get_option("--context")
+      ->description("Tokens that a text is cut to (default: the model's)");
+  command.remove_option(command.get_option("--memory"));
+  auto& [texts, file, query, prompt, prompt_name, dimensions, truncates] = arguments.embed;
+  // Bound directly, an empty text would count as no text.
+  const auto add_text = [&](const char* name, std::optional<std::string>& target,
+                            const char* help) {
+    return command.add_option_function<std::string>(
+        name, [&target](const std::string& text) { target = text; }, help);
+  };
+  // CLI11 would cut a text in brackets at its commas, unless it is one of a fixed number of values.
+  command.add_option("TEXT", texts, "Default: each line of stdin")
+      ->expected(CLI::detail::expected_max_vector_size, CLI::detail::expected_max_vector_size)
+      ->take_all()
+      ->allow_extra_args(false);
+  command.add_option("--file", file, "A file with a text on each line")->excludes("TEXT");
+  add_text("--query", query, "With a reranker: rank the texts as answers to this");
+  add_text("--prompt", prompt, "Goes before each text, or the query (default: the model's)");
+  add_text("--prompt-name", prompt_name, "One of the model's prompts, such as query")
+      ->excludes("--prompt");
+  command.add_option("--dimensions", dimensions, "Keep only so many elements of each vector")
+      ->check(count_from(1))
+      ->excludes("--query");
+  command.add_flag("!--no-truncate", truncates, "Refuse a text that is too long for the model");
+  command.callback([&] { embed_texts(arguments.model, arguments.embed); });
 }
 
 /// For the commands that show no tokens.
@@ -399,8 +434,9 @@ int main(int argc, char** argv) {
   app.set_version_flag("--version", "snell " SNELL_VERSION);
   app.require_subcommand(0, 1);
   Arguments arguments;
-  for (const auto add : {add_run, add_tune, add_bench, add_perplexity, add_compile, add_explain,
-                         add_serve, add_deploy, add_tokenize, add_devices, add_cache}) {
+  for (const auto add :
+       {add_run, add_embed, add_tune, add_bench, add_perplexity, add_compile, add_explain,
+        add_serve, add_deploy, add_tokenize, add_devices, add_cache}) {
     add(app, arguments);
   }
   try {

@@ -83,7 +83,13 @@ class Decoder {
         reach_(reach),
         paging_(std::move(paging)) {}
 
-  Tensor logits(Tensor tokens) {
+  /// The tokens are those of whole texts, `reach` of each, and nothing is cached.
+  Decoder& without_cache() {
+    has_cache_ = false;
+    return *this;
+  }
+
+  Tensor last_states(Tensor tokens) {
     Tensor angle_rows = in_context();
     if (const std::optional<int64_t> limit = memory_.longest_short) {
       const Tensor is_short = (tokens >= 0) & (angle_rows < *limit);
@@ -100,7 +106,11 @@ class Decoder {
     if (has(Positions)) x = x + look_up(in_context(), Positions);
     for (; layer_ < std::ssize(config_.layers); layer_++) x = block()(x, context());
     layer_ = 0;
-    x = norm(x, FinalNorm);
+    return norm(x, FinalNorm);
+  }
+
+  Tensor logits(const Tensor& tokens) {
+    const Tensor x = last_states(tokens);
     const Labelling head = labelling("linear", Head);
     const Tensor scores = has(Head) ? project(x, Head) : times(x, Embedding);
     return soft_cap(config_.logit_divisor ? scores * (1 / *config_.logit_divisor) : scores,
@@ -270,6 +280,7 @@ class Decoder {
 
   /// Writes `rows` at the tokens' positions, and returns the cache within reach.
   Tensor append(const char* name, const Buffer& cache, const Tensor& rows) {
+    if (!has_cache_) return to(rows, model_type());
     const std::string state = fmt::format("layer.{}.{}", layer_, name);
     if (paging_) return append_to_pages(state, cache, rows);
     return narrow(nn::write_to_cache(graph_.state(state, cache), positions_, rows), 1, 0, reach_);
@@ -304,7 +315,7 @@ class Decoder {
 
   /// [tokens, reach]
   Tensor seen() const {
-    const Tensor queries = unsqueeze(positions_, 1);
+    const Tensor queries = unsqueeze(has_cache_ ? positions_ : arange(graph_, reach_, I32), 1);
     const bool slides = layer().window.value_or(reach_.max()) < reach_.max();
     return nn::causal_mask(queries, arange(graph_, reach_, I32),
                            slides ? layer().window : std::nullopt);
@@ -326,15 +337,18 @@ class Decoder {
 
     // In a batch, the rows that share their keys are a sequence's heads, and not a head's tokens.
     const auto rows = [&](const Tensor& y) { return is_batch() ? transpose(y, 1, 2) : y; };
-    const auto shared = [&](const Tensor& y) {
-      return is_batch() ? unflatten(y, 1, {positions_.size(0), reach_}) : unsqueeze(y, 1);
+    const auto by_text = [&](const Tensor& y) {
+      return has_cache_ ? y : unflatten(y, 2, {-1, reach_});
     };
-    const Tensor scores =
-        soft_cap(product(rows(queries), shared(keys)) * layer().score_scale, config_.score_cap);
+    const auto shared = [&](const Tensor& y) {
+      return is_batch() ? unflatten(y, 1, {positions_.size(0), reach_}) : by_text(unsqueeze(y, 1));
+    };
+    const Tensor scores = soft_cap(
+        product(by_text(rows(queries)), shared(keys)) * layer().score_scale, config_.score_cap);
     const Tensor shares =
         softmax(where(is_batch() ? unsqueeze(seen(), 1) : seen(), scores, -INFINITY), -1);
     const Tensor mixed = rows(product(shares, transpose(shared(values), -2, -1)));
-    return flatten(permute(mixed, {2, 0, 1, 3}), 1);
+    return flatten(permute(flatten(mixed, 2, -2), {2, 0, 1, 3}), 1);
   }
 
   const Config& config_;
@@ -344,6 +358,7 @@ class Decoder {
   Tensor positions_;
   Dim reach_;
   std::optional<Paging> paging_;
+  bool has_cache_ = true;
   std::vector<nn::Rotation> rotations_;
   /// The greatest magnitude in any layer's keys and values: [kv_heads, targets, run, head_dim].
   Tensor largest_stored_;
@@ -413,6 +428,14 @@ Tensor decoder(const Config& config, const Weights& weights, const ContextMemory
                const Tensor& tokens, const Tensor& position, int64_t reach) {
   const Tensor positions = position + arange(tokens.graph(), tokens.size(0), I32);
   return Decoder(config, weights, memory, positions, reach).logits(tokens);
+}
+
+Tensor last_states(const Config& config, const Weights& weights, const ContextMemory& memory,
+                   const Tensor& texts) {
+  const Dim length = texts.size(1);
+  const Tensor positions = flatten(expand(arange(texts.graph(), length, I32), texts.shape()));
+  Decoder model(config, weights, memory, positions, length);
+  return unflatten(model.without_cache().last_states(flatten(texts)), 0, texts.shape());
 }
 
 Tensor decoder(const Config& config, const Weights& weights, const ContextMemory& memory,

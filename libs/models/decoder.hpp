@@ -60,6 +60,11 @@ double cache_bytes_read(const Config& config, DType dtype, double cached);
 Tensor decoder(const Config& config, const Weights& weights, const ContextMemory& memory,
                const Tensor& tokens, const Tensor& position, int64_t reach);
 
+/// What the head would be given for whole texts, i32 [texts, tokens]: f32 [texts, tokens, width].
+/// Of `memory` it uses the angles, and not the cache.
+Tensor last_states(const Config& config, const Weights& weights, const ContextMemory& memory,
+                   const Tensor& texts);
+
 /// Where sequences lie in a cache that is cut into pages.
 struct Paging {
   int64_t page_size = 0;

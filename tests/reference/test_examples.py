@@ -21,7 +21,6 @@ from example_support import (
     slow,
     write_json,
 )
-from harness import deviation
 
 
 @pytest.fixture
@@ -102,51 +101,6 @@ def test_resnet_50(picture, tmp_path):
     image.convert("L").rotate(90, expand=True).save(tmp_path / "grey.jpg")
     grey = pytest.importorskip("PIL.Image").open(tmp_path / "grey.jpg").convert("RGB")
     check_resnet("microsoft/resnet-50", grey, tmp_path / "grey.jpg", limit=2e-2)
-
-
-# Sentences
-
-SENTENCES = ["A dog barks.", "", "Zoë's café opens at 9", "one two three " * 100]
-
-
-@torch.no_grad()
-def check_embedder(name, limit):
-    batch = transformers.AutoTokenizer.from_pretrained(name)(
-        SENTENCES, padding=True, truncation=True, max_length=limit, return_tensors="pt"
-    )
-    tokens = transformers.BertModel.from_pretrained(name)(**batch).last_hidden_state
-    expected = torch.nn.functional.normalize((tokens * batch.attention_mask[..., None]).sum(1))
-    vectors = np.loadtxt(run("embed", name, *SENTENCES)[0].splitlines())
-    assert deviation(torch.tensor(vectors), expected) < 3e-5
-
-
-def test_embedder(tmp_path):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "a", "dog", "bark", "##s", "zoe", "one", "two"]
-    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(
-        tmp_path
-    )
-    config = transformers.BertConfig(
-        vocab_size=len(words),
-        hidden_size=16,
-        intermediate_size=16,
-        num_attention_heads=2,
-        num_hidden_layers=2,
-    )
-    randomized(transformers.BertModel(config)).save_pretrained(tmp_path)
-    kinds = ["Transformer", "Pooling", "Normalize"]
-    modules = [{"path": kind, "type": f"sentence_transformers.models.{kind}"} for kind in kinds]
-    write_json(tmp_path / "modules.json", modules)
-    write_json(tmp_path / "sentence_bert_config.json", {"max_seq_length": 20})
-    write_json(tmp_path / "Pooling/config.json", {"pooling_mode_mean_tokens": True})
-    check_embedder(tmp_path, 20)
-
-    write_json(tmp_path / "Pooling/config.json", {"pooling_mode_cls_token": True})
-    assert "'pooling_mode_cls_token' is true" in run("embed", tmp_path, "a", status=1)[1]
-
-
-@published
-def test_minilm():
-    check_embedder("sentence-transformers/all-MiniLM-L6-v2", 256)
 
 
 # LSTM
