@@ -5,6 +5,7 @@
 #include <numeric>
 #include <random>
 
+#include "cluster.hpp"
 #include "json.hpp"
 #include "model.hpp"
 #include "snell/distributed.hpp"
@@ -116,6 +117,7 @@ void print_json(Json::Members figures, const ModelArguments& arguments, const Be
 }
 
 void bench_batch(const ModelArguments& arguments, const BenchArguments& wanted, bool json) {
+  require_one_rank(arguments, "a timing of a batch");
   BatchedModel model = load_batched_model(arguments, {.max_batch = wanted.batch});
   const BenchArguments sizes = fit_to_context(wanted, model.context());
   const Clock::time_point start = Clock::now();

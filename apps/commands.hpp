@@ -68,7 +68,9 @@ struct ServeArguments {
   serve::StoreOptions store;
   serve::HttpOptions http;
   BatchOptions batch;
-  std::string name;  ///< What clients call the model, if not MODEL.
+  std::vector<std::string> models;
+  std::vector<std::string> names;  ///< What clients call the first of them.
+  std::string log;                 ///< A file, or "-" for stderr.
 };
 
 struct DeployArguments {

@@ -40,22 +40,28 @@ std::vector<EmbeddingInput> encode_texts(const EmbeddingModel& model,
       arguments.prompt_name ? model.prompt_named(*arguments.prompt_name) : arguments.prompt;
   std::vector<EmbeddingInput> inputs;
   if (arguments.query) inputs = model.encode(*arguments.query, texts, prompt);
-  for (size_t place = 0; place < texts.size(); place++) try {
+  for (size_t place = 0; place < texts.size(); place++) {
+    try {
       if (!arguments.query) inputs.push_back(model.encode(texts[place], prompt));
       const EmbeddingInput& input = inputs[place];
       model.check(input);
-      if (input.truncated == 0 || arguments.truncates) continue;
-      throw Error(fmt::format("it comes to {} tokens, but the model takes at most {}",
-                              input.ids.size() + input.truncated, model.max_tokens()));
+      if (input.truncated > 0 && !arguments.truncates) {
+        throw Error(fmt::format("it comes to {} tokens, but the model takes at most {}",
+                                input.ids.size() + input.truncated, model.max_tokens()));
+      }
     } catch (const Error& cause) {
       throw Error(fmt::format("text {} of {}: {}", place + 1, texts.size(), cause.what()));
     }
+  }
   return inputs;
 }
 
-/// A vector is written at once, since as JSON values all of them would take far more memory.
-OrderedJson vector_json(const std::vector<float>& vector) {
-  return verbatim_json(fmt::format("[{}]", fmt::join(vector, ", ")));
+/// Each vector is kept as text, since a JSON value for every element would take far more memory.
+OrderedJson vectors_json(const std::vector<std::vector<float>>& vectors) {
+  OrderedJson::array_t all;
+  for (const std::vector<float>& vector : vectors)
+    all.push_back(verbatim_json(fmt::format("[{}]", fmt::join(vector, ", "))));
+  return all;
 }
 
 OrderedJson ranking_json(const std::vector<float>& scores, const std::vector<std::string>& texts) {
@@ -112,16 +118,18 @@ void embed_texts(const ModelArguments& model_arguments, const EmbedArguments& ar
       status.bar("embedding", 1.0 * done / texts.size(),
                  fmt::format("{} of {}", done, texts.size()));
   };
-  OrderedJson result;
-  if (arguments.query) {
-    result["ranking"] = ranking_json(model.score(inputs, show), texts);
-  } else {
-    OrderedJson& vectors = result["embeddings"] = OrderedJson::array();
-    for (const auto& vector : model.embed(inputs, arguments.dimensions, show))
-      vectors.push_back(vector_json(vector));
-  }
+  const auto scores = arguments.query ? model.score(inputs, show) : std::vector<float>();
+  const auto vectors = arguments.query ? std::vector<std::vector<float>>()
+                                       : model.embed(inputs, arguments.dimensions, show);
+  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
   status.clear();
 
+  OrderedJson result;
+  if (arguments.query) {
+    result["ranking"] = ranking_json(scores, texts);
+  } else {
+    result["embeddings"] = vectors_json(vectors);
+  }
   size_t tokens = 0;
   std::vector<size_t> truncated;
   for (size_t place = 0; place < inputs.size(); place++) {
@@ -134,8 +142,7 @@ void embed_texts(const ModelArguments& model_arguments, const EmbedArguments& ar
   }
   result["truncated"] = truncated;
   result["tokens"] = tokens;
-  result["seconds"] =
-      std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  result["seconds"] = seconds.count();
   result["device"] = model.device().name();
   print_result(json_text(result, {.item_separator = ", ", .key_separator = ": "}) + "\n");
 }

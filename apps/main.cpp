@@ -150,8 +150,18 @@ CLI::App& add_generating_command(CLI::App& app, const std::string& name, const s
   return command;
 }
 
+void add_chat_template(CLI::App& command, Arguments& arguments) {
+  command
+      .add_option_function<std::string>(
+          "--chat-template",
+          [&](const std::string& file) { arguments.model.options.chat_template = file; },
+          "A Jinja template to use in place of the model's")
+      ->type_name("FILE");
+}
+
 void add_run(CLI::App& app, Arguments& arguments) {
   CLI::App& command = add_generating_command(app, "run", "Answer a prompt, or chat", arguments);
+  add_chat_template(command, arguments);
   auto& [prompt, system, raw, generation, format] = arguments.run;
   // Bound directly, an empty text would count as no text.
   const auto text_for = [](std::optional<std::string>& target) {
@@ -341,7 +351,11 @@ void add_deploy(CLI::App& app, Arguments& arguments) {
 
 void add_serve(CLI::App& app, Arguments& arguments) {
   CLI::App& command = add_generating_command(app, "serve", "Answer requests over HTTP", arguments);
-  command.get_option("MODEL")->required(false);
+  command.remove_option(command.get_option("MODEL"));
+  command.add_option(
+      "MODEL", arguments.serve.models,
+      "Language models, embedders and rerankers: Hugging Face ids, folders or GGUF files");
+  add_chat_template(command, arguments);
   serve::HttpOptions& http = arguments.serve.http;
   command.add_option("--host", http.host, "Default: 127.0.0.1; any but loopback needs a key");
   command.add_option("--port", http.port, "Default: 8000; 0 takes a free one")
@@ -354,7 +368,27 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       .add_option("--max-requests", http.max_requests,
                   "Running or waiting; one more is answered 429 (default: 256)")
       ->check(count_from(1, 16384));
-  command.add_option("--name", arguments.serve.name, "What clients call MODEL (default: MODEL)");
+  command
+      .add_option("--allow-origin", http.allowed_origins,
+                  "A web page that may call, such as https://example.com, or *; may be repeated")
+      ->type_name("ORIGIN")
+      ->allow_extra_args(false)
+      ->check([](const std::string& text) {
+        const bool is_origin =
+            std::regex_match(text, std::regex(R"(\*|[a-z][a-z+.-]*://[^/A-Z*\s]+)"));
+        return is_origin
+                   ? ""
+                   : "'" + text +
+                         "' is not an origin: a scheme and a host in lower case, with no path";
+      });
+  command
+      .add_option("--log", arguments.serve.log,
+                  "Append a line for each request to this file; - is stderr")
+      ->type_name("FILE");
+  command
+      .add_option("--name", arguments.serve.names,
+                  "What clients call a MODEL (default: MODEL); one for each, in their order")
+      ->allow_extra_args(false);
   command
       .add_option("--max-batch", arguments.serve.batch.max_batch,
                   "Sequences in a step (default: 64 on a GPU, 16 on a CPU)")
@@ -365,9 +399,10 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       ->check(count_from(1));
   command.get_option("--context")
       ->description("Tokens in a sequence (default: the model's, at most 8192)");
-  for (const char* name : {"--dtype", "--quantize", "--activations", "--random-weights",
-                           "--context", "--rule-off", "--pin", "--store-all", "--temperature",
-                           "--top-k", "--top-p", "--name", "--max-batch", "--cache-tokens"})
+  for (const char* name :
+       {"--dtype", "--quantize", "--activations", "--random-weights", "--context", "--rule-off",
+        "--pin", "--store-all", "--temperature", "--top-k", "--top-p", "--name", "--chat-template",
+        "--max-batch", "--cache-tokens"})
     command.get_option(name)->needs("MODEL");
   add_store_options(command, arguments.serve.store);
   command.callback([&] {

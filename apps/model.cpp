@@ -91,7 +91,6 @@ LanguageModel load_model(const ModelArguments& arguments) {
 }
 
 BatchedModel load_batched_model(const ModelArguments& arguments, const BatchOptions& batch) {
-  require_one_rank(arguments, "a batch of sequences");
   return load_with_progress<BatchedModel>(arguments, batch);
 }
 

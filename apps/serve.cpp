@@ -2,16 +2,20 @@
 #include <fmt/core.h>
 #include <malloc.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <condition_variable>
 #include <csignal>
+#include <cstring>
+#include <set>
 #include <thread>
 
 #include "cluster.hpp"
+#include "embed.hpp"
 #include "json.hpp"
 #include "model.hpp"
-#include "serve/openai/openai.hpp"
+#include "serve/api/routes.hpp"
 
 namespace snell::cli {
 namespace {
@@ -55,17 +59,83 @@ void keep_giving_memory_back([[maybe_unused]] const std::stop_token& stop) {
 #endif
 }
 
-void add_language_model(serve::HttpServer& server, const ModelArguments& arguments,
-                        const ServeArguments& serving) {
-  BatchedModel model = load_batched_model(arguments, serving.batch);
+std::function<void(const std::string&)> open_log(const std::string& path) {
+  if (path.empty()) return {};
+  const std::shared_ptr<FILE> file(
+      path == "-" ? fdopen(dup(STDERR_FILENO), "a") : fopen(path.c_str(), "ae"),
+      [](FILE* own) { return own ? fclose(own) : 0; });
+  if (!file) throw Error(fmt::format("cannot write the log {}: {}", path, std::strerror(errno)));
+  // One call writes the whole line, so those of several threads do not mix.
+  return [file](const std::string& line) {
+    fputs((line + '\n').c_str(), file.get());
+    fflush(file.get());
+  };
+}
+
+/// What clients call each model.
+std::vector<std::string> names_of(const ServeArguments& serving) {
+  std::vector<std::string> names = serving.names;
+  if (names.size() > serving.models.size())
+    throw UsageError("there is a --name for which there is no MODEL");
+  names.insert(names.end(), serving.models.begin() + std::ssize(names), serving.models.end());
+  std::set<std::string> seen;
+  for (const std::string& name : names) {
+    if (!seen.insert(name).second)
+      throw UsageError(fmt::format("two models are called '{}': give each a --name", name));
+  }
+  return names;
+}
+
+bool is_language_model(const std::string& name) {
+  if (is_snell_file(name, "graph") || is_snell_file(name, "compiled")) {
+    throw UsageError(fmt::format(
+        "{} is no language model: start `snell serve --store DIR`, and `snell deploy` a graph file",
+        name));
+  }
+  return model_kind(name) == ModelKind::LanguageModel;
+}
+
+BatchedModel load_language_model(const ModelArguments& arguments, const BatchOptions& batch) {
+  BatchedModel model = load_batched_model(arguments, batch);
   // Settings that would fail every request are refused now.
   model.check(std::vector<int32_t>{0}, {.sampling = arguments.sampling});
   compile_model(model, arguments);
-  note(fmt::format("snell: on {}, with a context of {} tokens and a KV cache of {}",
-                   model.device().name(), model.context(), model.status().cache_tokens));
-  serve::add_openai_routes(server, std::move(model),
-                           serving.name.empty() ? arguments.name : serving.name,
-                           arguments.sampling);
+  note(fmt::format("snell: {} is on {}, with a context of {} tokens and a KV cache of {}",
+                   arguments.name, model.device().name(), model.context(),
+                   model.status().cache_tokens));
+  return model;
+}
+
+serve::Models load_models(ModelArguments arguments, const ServeArguments& serving,
+                          serve::Metrics& metrics) {
+  const std::vector<std::string> names = names_of(serving);
+  std::vector<size_t> language, embedding;
+  for (size_t i = 0; i < names.size(); i++)
+    (is_language_model(serving.models[i]) ? language : embedding).push_back(i);
+  serve::Models models;
+  // These come first, since a KV cache takes what memory is left.
+  for (const size_t i : embedding) {
+    // Beside a language model, the options that shape a model are meant for that one.
+    ModelArguments own =
+        language.empty() ? arguments
+                         : ModelArguments{.device = arguments.device, .threads = arguments.threads};
+    own.name = serving.models[i];
+    models.embedding.emplace_back(load_embedding_model(own), names[i]);
+  }
+  for (const size_t i : language) {
+    arguments.name = serving.models[i];
+    BatchOptions batch = serving.batch;
+    batch.memory_share = 1 / static_cast<double>(language.size() - models.language.size());
+    models.language.push_back(std::make_unique<serve::ServedModel>(
+        names[i], load_language_model(arguments, batch), arguments.sampling, metrics));
+  }
+  return models;
+}
+
+/// Only the first rank listens. The others run their parts of its model's steps.
+void follow_first_rank(ModelArguments arguments, const ServeArguments& serving) {
+  arguments.name = serving.models[0];
+  load_batched_model(arguments, serving.batch).follow();
 }
 
 std::shared_ptr<void> open_store(serve::HttpServer& server, const ModelArguments& model,
@@ -79,17 +149,17 @@ std::shared_ptr<void> open_store(serve::HttpServer& server, const ModelArguments
 }  // namespace
 
 void run_server(const ModelArguments& model, const ServeArguments& arguments, bool json) {
-  require_one_rank(model, "a server");
-  if (model.name.empty() && arguments.store.folder.empty())
+  if (arguments.models.empty() && arguments.store.folder.empty())
     throw UsageError("there is nothing to serve: give a MODEL, or --store");
-  if (is_snell_file(model.name, "graph") || is_snell_file(model.name, "compiled")) {
-    throw UsageError(fmt::format(
-        "{} is no language model: start `snell serve --store DIR`, and `snell deploy` a graph file",
-        model.name));
-  }
+  if (arguments.models.size() != 1 || !arguments.store.folder.empty())
+    require_one_rank(model, "a server of several models, or with a store,");
+  if (distributed::World().rank() > 0) return follow_first_rank(model, arguments);
   allow_many_files();
-  serve::HttpServer server(arguments.http);
-  if (!model.name.empty()) add_language_model(server, model, arguments);
+  serve::HttpOptions http = arguments.http;
+  http.log = open_log(arguments.log);
+  serve::HttpServer server(std::move(http));
+  if (!arguments.models.empty())
+    serve::add_model_routes(server, load_models(model, arguments, server.metrics()));
   const std::shared_ptr<void> store = open_store(server, model, arguments.store);
   const std::jthread trimmer(keep_giving_memory_back);
 

@@ -101,8 +101,11 @@ class Client:
 class Server(Client):
     """A process of our own. It may be killed and started again, on another port."""
 
-    def __init__(self, arguments: Sequence[str | Path], snell: Path = SNELL) -> None:
-        self.command = [str(word) for word in (snell, "serve", *arguments, "--port", "0", "--json")]
+    def __init__(
+        self, arguments: Sequence[str | Path], snell: Path = SNELL, launcher: Sequence[str] = ()
+    ) -> None:
+        words = (*launcher, snell, "serve", *arguments, "--port", "0", "--json")
+        self.command = [str(word) for word in words]
         super().__init__("")
         self.start()
 

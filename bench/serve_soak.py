@@ -30,7 +30,7 @@ from typing import Any
 
 from serve_client import SNELL, Refused, Server
 
-LIMITS = ["--dtype", "f32", "--context", "128", "--cache-tokens", "256", "--max-requests", "10"]
+LIMITS = ["--dtype", "f32", "--context", "256", "--cache-tokens", "256", "--max-requests", "10"]
 CLIENTS = 12
 TOKENS = 40
 NEAR_TIE = 1e-3  # Between the log-probabilities of two tokens.
@@ -52,6 +52,8 @@ class Case:
 class Soak:
     def __init__(self, server: Server) -> None:
         self.server = server
+        self.embeds = any(each["task"] == "embed" for each in server.json("/v1/models")["data"])
+        self.vector = self.embed([])
         dice = random.Random(0)
         starts = [[dice.randrange(256) for _ in range(length)] for length in (0, 20, 40)]
         self.cases = [
@@ -60,6 +62,13 @@ class Soak:
         ]
         self.acknowledged: list[tuple[str, int]] = []  # Names and versions.
         self.upload("first")
+
+    def embed(self, others: list[str]) -> list[float]:
+        """The vector of one text, in a batch with the others. Empty if there is no embedder."""
+        body = {"input": ["A dog barks.", *others]}
+        return (
+            self.server.json("/v1/embeddings", body)["data"][0]["embedding"] if self.embeds else []
+        )
 
     def upload(self, name: str) -> None:
         reply = self.server.json(f"/v2/repository/models/{name}?batch=batch", GRAPH, "PUT")
@@ -118,6 +127,54 @@ def sample(soak: Soak, dice: random.Random) -> None:
     soak.server.complete(prompt, dice.randrange(1, TOKENS), None, **options)
 
 
+def constrained(soak: Soak, dice: random.Random) -> None:
+    """Each schema is new, so whatever the server kept of them would show as growth."""
+    least = dice.randrange(10**6)
+    schema = {"type": "integer", "minimum": least, "maximum": least + 50}
+    form = {"type": "json_schema", "schema": schema}
+    body = {"input": "Name a number.", "text": {"format": form}}
+    text = soak.server.json("/v1/responses", body)["output"][0]["content"][0]["text"]
+    if not 0 <= int(text) - least <= 50:
+        raise RuntimeError(f"{text} does not follow {schema}")
+
+
+def call_a_tool(soak: Soak, dice: random.Random) -> None:
+    body = {
+        "messages": [{"role": "user", "content": "Go."}],
+        "tools": [{"name": "go", "input_schema": {"properties": {}}}],
+        "tool_choice": {"type": "tool", "name": "go"},
+    }
+    if dice.random() < 0.5:
+        with soak.server.ask("/v1/messages", body | {"stream": True}) as events:
+            events.read(dice.randrange(1000))
+    elif (message := soak.server.json("/v1/messages", body))["stop_reason"] != "tool_use":
+        raise RuntimeError(f"{message} has no call")
+
+
+def score(soak: Soak, dice: random.Random) -> None:
+    case = dice.choice(soak.cases)
+    body = {"prompt": case.prompt + case.ids, "max_tokens": 0, "prompt_logprobs": 0}
+    places = soak.server.json("/v1/completions", body)["choices"][0]["prompt_logprobs"]
+    if any(
+        place[str(i)]["rank"] != 1
+        for i, place in zip(case.ids, places[len(case.prompt) :], strict=True)
+    ):
+        raise RuntimeError(f"the greedy answer to {case.prompt} is not scored as the likeliest")
+
+
+def tokenize(soak: Soak, dice: random.Random) -> None:
+    text = f"{dice.random()} é"
+    ids = soak.server.json("/tokenize", {"content": text})["tokens"]
+    if soak.server.json("/detokenize", {"tokens": ids})["content"].strip() != text:
+        raise RuntimeError(f"{ids} do not spell {text}")
+
+
+def embed(soak: Soak, dice: random.Random) -> None:
+    vector = soak.embed(["word " * dice.randrange(1, 60) for _ in range(dice.randrange(4))])
+    if any(abs(a - b) > 1e-4 for a, b in zip(vector, soak.vector, strict=True)):
+        raise RuntimeError("a text's vector depends on its batch")
+
+
 def leave_a_stream(soak: Soak, dice: random.Random) -> None:
     soak.check(dice, leave_after=dice.randrange(1, 10))
 
@@ -135,7 +192,7 @@ def malformed(soak: Soak, dice: random.Random) -> None:
 
 
 def oversized(soak: Soak, dice: random.Random) -> None:
-    soak.expect_refusal(400, "/v1/completions", {"prompt": [1] * dice.randrange(129, 10**5)})
+    soak.expect_refusal(400, "/v1/completions", {"prompt": [1] * dice.randrange(257, 10**5)})
     soak.expect_refusal(413, "/v1/completions", bytes(dice.randrange(2 << 20, 8 << 20)))
 
 
@@ -153,6 +210,11 @@ def look_up(soak: Soak, dice: random.Random) -> None:
 ACTIONS: dict[Callable[[Soak, random.Random], None], int] = {
     answer: 4,
     sample: 2,
+    constrained: 2,
+    call_a_tool: 1,
+    score: 1,
+    tokenize: 1,
+    embed: 1,
     leave_a_stream: 2,
     leave_a_request: 2,
     malformed: 2,

@@ -22,6 +22,8 @@ struct BatchOptions {
   /// What the KV cache holds for all sequences together, and so no less than the context. By
   /// default a whole context for each, halved until it fits.
   std::optional<int64_t> cache_tokens;
+  /// How much of the device's free memory that default may count on, if other models will follow.
+  double memory_share = 1;
 };
 
 struct SequenceOptions {

@@ -30,6 +30,10 @@ class ChatTemplate {
   static std::optional<ChatTemplate> load(const std::filesystem::path& folder,
                                           const std::filesystem::path& tokenizer_folder);
   static std::optional<ChatTemplate> load(const Gguf& gguf);
+  /// The template in a Jinja file, with a model's special tokens.
+  static ChatTemplate from_file(const std::filesystem::path& file,
+                                const std::filesystem::path& tokenizer_folder);
+  static ChatTemplate from_file(const std::filesystem::path& file, const Gguf& gguf);
 
   /// `special_tokens` become variables, such as `bos_token`. Throws Error on a syntax error.
   explicit ChatTemplate(std::string_view source,

@@ -58,6 +58,8 @@ struct ModelOptions {
   /// Ignores generation settings that are not supported, such as `num_beams`, instead of refusing
   /// them. It is for timing a model, when nobody reads its tokens.
   bool ignore_unsupported_settings = false;
+  /// A Jinja file to use in place of the model's own chat template.
+  std::optional<std::filesystem::path> chat_template;
 };
 
 /// The tokenizer that a LanguageModel would use. Only the tokenizer's files are downloaded.

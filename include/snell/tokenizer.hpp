@@ -90,7 +90,9 @@ class TextStream {
   std::string push(int32_t id);
 
   /// Whether a stop string has appeared. Neither it nor anything after it is ever returned.
-  bool stopped() const { return stopped_; }
+  bool stopped() const { return !stop_.empty(); }
+  /// The stop string that has appeared, or else empty.
+  const std::string& stop() const { return stop_; }
 
   /// What was still held back when generation ended.
   std::string finish();
@@ -103,7 +105,7 @@ class TextStream {
   std::string unfinished_;  // the first bytes of a character
   std::string held_;        // whole characters that a stop string starts with
   bool is_first_ = true;
-  bool stopped_ = false;
+  std::string stop_;
 };
 
 }  // namespace snell

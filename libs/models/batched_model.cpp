@@ -40,9 +40,10 @@ double free_bytes_of(const distributed::Shards& shards, const Weights& weights) 
   return std::max(free, 0.0);
 }
 
-int64_t choose_pages(std::optional<int64_t> wanted, int64_t batch, const LoadedModel& model,
+int64_t choose_pages(const BatchOptions& options, int64_t batch, const LoadedModel& model,
                      const distributed::Shards* shards) {
   constexpr int64_t most_tokens = 1 << 30;
+  const std::optional<int64_t> wanted = options.cache_tokens;
   const Device& device = *model.options.device;
   const int64_t page = BatchEngine::page_size_on(device);
   const int64_t context = (model.context + page - 1) / page * page;
@@ -50,7 +51,7 @@ int64_t choose_pages(std::optional<int64_t> wanted, int64_t batch, const LoadedM
   const double free =
       shards ? free_bytes_of(*shards, model.weights) : static_cast<double>(device.free_bytes());
   // What prompts leave behind fills the cache in the end, and a host's memory has other uses.
-  const double usable = (device.is_cpu() ? 0.25 : 0.85) * free;
+  const double usable = (device.is_cpu() ? 0.25 : 0.85) * options.memory_share * free;
   int64_t tokens = wanted.value_or(std::min(batch * context, most_tokens));
   while (!wanted && tokens > context && tokens * token_bytes > usable) {
     tokens = std::max(tokens / 2, context);
@@ -71,8 +72,7 @@ struct BatchedModel::Parts {
         const std::shared_ptr<distributed::Shards>& shards)
       : model(std::move(loaded)),
         max_batch(choose_batch(batch.max_batch, *model.options.device)),
-        scheduler(model, max_batch,
-                  choose_pages(batch.cache_tokens, max_batch, model, shards.get()), shards),
+        scheduler(model, max_batch, choose_pages(batch, max_batch, model, shards.get()), shards),
         is_follower(shards && distributed::World().rank() != 0) {}
 
   Scheduler& leading() {

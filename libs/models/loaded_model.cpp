@@ -147,7 +147,14 @@ fs::path Origin::tokenizer_folder() const {
   return adapter_ && fs::exists(*adapter_ / "tokenizer.json") ? *adapter_ : path_;
 }
 
+void Origin::replace_chat_template(const std::optional<fs::path>& file) {
+  if (!file) return;
+  replacement_ = gguf_ ? ChatTemplate::from_file(*file, *gguf_)
+                       : ChatTemplate::from_file(*file, tokenizer_folder());
+}
+
 std::optional<ChatTemplate> Origin::chat_template() const {
+  if (replacement_) return replacement_;
   if (gguf_) return ChatTemplate::load(*gguf_);
   const auto own = adapter_ ? ChatTemplate::load(*adapter_, tokenizer_folder()) : std::nullopt;
   return own ? own : ChatTemplate::load(path_, tokenizer_folder());
@@ -160,7 +167,8 @@ Error Origin::error(std::string_view cause) const {
 LoadedModel load(std::string_view model, const ModelOptions& options) {
   distributed::Shards* const shards = options.shards.get();
   const Device device = shards ? shards->device() : options.device ? *options.device : Device();
-  const Origin origin(model, options);
+  Origin origin(model, options);
+  origin.replace_chat_template(options.chat_template);
   std::optional<Tokenizer> tokenizer = origin.tokenizer();
   const WeightSource source = origin.weights(options);
   Config config = source.config();

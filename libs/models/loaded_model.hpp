@@ -21,12 +21,15 @@ class Origin {
   /// An adapter's own tokenizer and template come before those of its base model.
   std::optional<Tokenizer> tokenizer() const;
   std::optional<ChatTemplate> chat_template() const;
+  /// From now on, the chat template is this file's, if there is one.
+  void replace_chat_template(const std::optional<std::filesystem::path>& file);
   Error error(std::string_view cause) const;
 
  private:
   void find_base_model(const ModelOptions& options);
   std::filesystem::path tokenizer_folder() const;
 
+  std::optional<ChatTemplate> replacement_;
   std::filesystem::path path_;
   std::optional<std::filesystem::path> adapter_;
   std::optional<Gguf> gguf_;

@@ -15,7 +15,8 @@ Buffer Codebook::table(int first) const {
     unsigned choices = 0;
     std::from_chars(entries.data() + at, entries.data() + at + digits, choices, 16);
     std::array<int8_t, 8> row{};
-    for (int i = 0; i < width; i++, choices >>= bits) row[first + i] = levels[choices % (1U << bits)];
+    for (int i = 0; i < width; i++, choices >>= bits)
+      row[first + i] = levels[choices % (1U << bits)];
     all.insert(all.end(), row.begin(), row.end());
   }
   return Buffer(all, {std::ssize(all) / 8, 8});

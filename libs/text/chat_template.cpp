@@ -212,6 +212,16 @@ std::optional<ChatTemplate> ChatTemplate::load(const Gguf& gguf) {
                                               special_tokens_of(gguf)));
 }
 
+ChatTemplate ChatTemplate::from_file(const fs::path& file, const fs::path& tokenizer_folder) {
+  return ChatTemplate(std::make_shared<State>(Source{file.string(), read_text_file(file)},
+                                              std::nullopt, special_tokens_in(tokenizer_folder)));
+}
+
+ChatTemplate ChatTemplate::from_file(const fs::path& file, const Gguf& gguf) {
+  return ChatTemplate(std::make_shared<State>(Source{file.string(), read_text_file(file)},
+                                              std::nullopt, special_tokens_of(gguf)));
+}
+
 ChatTemplate::ChatTemplate(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 ChatTemplate::ChatTemplate(std::string_view source, const SpecialTokens& special_tokens)

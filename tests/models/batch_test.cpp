@@ -16,7 +16,7 @@ class BatchTest : public ModelTest {
 
   BatchTest() { tiny_.configure("max_position_embeddings", std::to_string(context)); }
 
-/// Its cache holds one context, and all tests share its kernels.
+  /// Its cache holds one context, and all tests share its kernels.
   BatchedModel load_batched() const {
     return BatchedModel(tiny_.folder.string(),
                         {.device = Device(test_device()), .context = context},
@@ -73,7 +73,8 @@ TEST_F(BatchTest, EachSequenceFollowsItsOwnConstraintOrFailsAlone) {
     EXPECT_TRUE(digits.matches(model.tokenizer()->decode(ids_in(answers[number]))));
     EXPECT_TRUE(answers[number].back().is_eos);
   }
-  EXPECT_EQ(load({.context = TinyModel::context}).generate(prompt, {.constraint = digits}).ids, ids_in(answers[greedy]));
+  EXPECT_EQ(load({.context = TinyModel::context}).generate(prompt, {.constraint = digits}).ids,
+            ids_in(answers[greedy]));
 }
 
 TEST_F(BatchTest, WhatCannotWorkIsRefused) {
@@ -134,9 +135,8 @@ TEST_F(BatchTest, APromptScoresAsItsTokensDidWhenTheyWereGenerated) {
       const NextToken& expected = generated[i];
       EXPECT_NEAR(logprob, expected.logprob, 1e-3);
       const auto is_own = [&](const auto& other) { return other.first == expected.id; };
- const auto place = std::ranges::find_if(expected.alternatives, is_own);
-      EXPECT_EQ(std::min<int64_t>(rank - 1, 20),
-                place - expected.alternatives.begin());
+      const auto place = std::ranges::find_if(expected.alternatives, is_own);
+      EXPECT_EQ(std::min<int64_t>(rank - 1, 20), place - expected.alternatives.begin());
       ASSERT_EQ(others.size(), alternatives);
       for (int k = 0; k < alternatives; k++)
         EXPECT_NEAR(others[k].second, expected.alternatives[k].second, 1e-3);

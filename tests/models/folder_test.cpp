@@ -171,7 +171,8 @@ TEST_F(ModelFolder, ASlidingWindowThatIsSwitchedOffIsAcceptedUnlessTransformersW
 }
 
 TEST_F(ModelFolder, ModelOptsOwnFileOfSettingsIsHeeded) {
-  std::ofstream(tiny_.folder / "hf_quant_config.json") << R"({"quantization": {"quant_algo": "W4A8_AWQ"}})";
+  std::ofstream(tiny_.folder / "hf_quant_config.json")
+      << R"({"quantization": {"quant_algo": "W4A8_AWQ"}})";
   expect_refusal({"hf_quant_config.json", "W4A8_AWQ"});
 }
 

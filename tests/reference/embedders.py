@@ -12,6 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 SPECIAL = ["<s>", "<pad>", "</s>", "<unk>"]
 WORDS = [*SPECIAL, "a", "the", "dog", "cat", "barks", "sleeps", "loud", "where", "is", "query", ":"]
 WIDTH, LIMIT = 16, 20
+# A reranker's last layer has kernels of its own, so one that has no other compiles much sooner.
+ONE_LAYER = {"num_hidden_layers": 1}
 TEXTS = [
     "the dog barks",
     "",

@@ -8,6 +8,7 @@ import torch
 import transformers
 from embedders import (
     LIMIT,
+    ONE_LAYER,
     TEXTS,
     WIDTH,
     mean_vectors,
@@ -167,10 +168,11 @@ def test_the_command_takes_a_prompt_and_shortens_vectors(tmp_path):
 
 
 def test_the_command_ranks_texts_for_a_query(tmp_path):
-    expected = pair_logits(*save_reranker(tmp_path, "bert"), QUERY, TEXTS)
+    expected = pair_logits(*save_reranker(tmp_path, "bert", **ONE_LAYER), QUERY, TEXTS)
     assert deviation(scores(tmp_path, QUERY, TEXTS), expected.sigmoid()) < 1e-5
 
 
+@whole
 def test_the_example_prints_the_vectors(tmp_path):
     expected = save_embedder(tmp_path)(TEXTS)
     lines = execute("example_embed", tmp_path, *TEXTS).splitlines()
@@ -188,7 +190,7 @@ def test_a_text_that_is_cut_is_reported_or_refused(tmp_path):
 
 def test_the_wrong_kind_of_model_is_told_apart(tmp_path):
     save_embedder(tmp_path / "embedder")
-    save_reranker(tmp_path / "reranker", "bert")
+    save_reranker(tmp_path / "reranker", "bert", **ONE_LAYER)
     save_model(tmp_path / "language", "qwen3", transformers.AutoModelForCausalLM, **DECODER)
     assert "needs a reranker" in complaint(tmp_path / "embedder", "--query", "a", "b", status=2)
     assert "needs a --query" in complaint(tmp_path / "reranker", "a", status=2)

@@ -88,6 +88,7 @@ class Http : public testing::Test {
                       left_.release();
                     }};
                   }});
+    server_->add_health_check([this] { return is_healthy_.load(); });
     std::latch ready(1);
     thread_ = std::thread([&] { server_->run([&] { ready.count_down(); }); });
     ready.wait();
@@ -103,6 +104,7 @@ class Http : public testing::Test {
 
   std::optional<HttpServer> server_;
   std::thread thread_;
+  std::atomic<bool> is_healthy_ = true;
   std::counting_semaphore<> entered_{0}, proceed_{0}, left_{0};
 };
 
@@ -122,7 +124,9 @@ TEST_F(Http, AKeyIsNeededForAllButHealth) {
     EXPECT_THAT(ask(get("/metrics", "Authorization: " + wrong + "\r\n")), HasSubstr(" 401 "));
   }
   EXPECT_THAT(ask(get("/health")), HasSubstr(" 200 "));
-  server_->set_healthy(false);
+  EXPECT_THAT(ask(get("/key/a/", "X-Api-Key: one\r\n")), HasSubstr("<a/one>"));
+  EXPECT_THAT(ask(get("/key/a/", "X-Api-Key: on\r\n")), HasSubstr(" 401 "));
+  is_healthy_ = false;
   EXPECT_THAT(ask(get("/health")), HasSubstr(" 503 "));
 }
 
@@ -137,6 +141,27 @@ TEST_F(Http, WithoutAKeyOnlyThisMachinesProgramsAreServed) {
   expect_error([] { HttpServer({.host = "0.0.0.0", .port = 0}); }, {"0.0.0.0", "API key"});
   start();
   EXPECT_THAT(ask(get("/key/a", "Origin: http://localhost\r\n")), HasSubstr(" 403 "));
+  const auto from_page_of = [&](const std::string& host) {
+    return ask(get("/key/a", "Host: " + host + "\r\nOrigin: http://" + host + "\r\n"));
+  };
+  for (const char* host : {"localhost:80", "127.0.0.1", "[::1]:80"})
+    EXPECT_THAT(from_page_of(host), HasSubstr(" 200 "));
+  for (const char* host : {"example.com", "127.0.0.1.example.com", "localhost.example.com:80"})
+    EXPECT_THAT(from_page_of(host), HasSubstr(" 403 "));
+}
+
+TEST_F(Http, OnlyAnAllowedOriginMayCallAndRead) {
+  start({.allowed_origins = {"https://a.example"}});
+  const std::string allowed = "Origin: https://a.example\r\n",
+                    other = "Origin: https://b.example\r\n";
+  const auto permits = HasSubstr("Access-Control-Allow-Origin: https://a.example\r\n");
+  const auto refuses = AllOf(HasSubstr(" 403 "), Not(HasSubstr("Access-Control")));
+  const std::string preflight =
+      "OPTIONS /echo/a HTTP/1.1\r\nConnection: close\r\nAccess-Control-Request-Headers: x-b\r\n";
+  EXPECT_THAT(ask(preflight + allowed + "\r\n"), AllOf(permits, HasSubstr("Allow-Headers: x-b")));
+  EXPECT_THAT(ask(get("/key/a", allowed)), AllOf(permits, HasSubstr(" 200 ")));
+  EXPECT_THAT(ask(preflight + other + "\r\n"), refuses);
+  EXPECT_THAT(ask(get("/key/a", other)), refuses);
 }
 
 TEST_F(Http, WhatIsTooLargeOrTooSlowIsRefusedAndNothingInItRuns) {

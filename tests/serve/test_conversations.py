@@ -6,7 +6,8 @@ import pytest
 from tiny_llama import CALL, CALLING, HELLO, TOOLS, Refused, serving
 
 # Like Llama 3's, it takes one call a turn. With `show`, it hands back what it was given.
-ONE_CALL_TEMPLATE = """{% for m in messages %}{% if m.tool_calls %}\
+ONE_CALL_TEMPLATE = """{{ tools[0].function.name if tools }}\
+{% for m in messages %}{{ m.content }}{% if m.tool_calls %}\
 {% if m.tool_calls | length > 1 %}{{ raise_exception('one call at a time') }}{% endif %}\
 <tool_call>{{ m.tool_calls[0].function | tojson }}{% endif %}{% endfor %}\
 {% if show %}{{ raise_exception('SHOWN' ~ [messages, tools, show] | tojson) }}{% endif %}>"""
@@ -94,4 +95,5 @@ def test_reasoning_is_accepted_under_each_of_its_names(server, name):
 def test_thinking_that_a_special_token_opens_hides_a_call_too(server):
     # The penalty lets the second token win once the first has been chosen.
     options = {"logit_bias": {THINK: 100, CALLING: 70}, "repetition_penalty": 9, "ignore_eos": True}
-    assert answer(server, HELLO, **options) == {"role": "assistant", "content": CALL}
+    thinking = {"reasoning_content": CALL, "reasoning": CALL}
+    assert answer(server, HELLO, **options) == {"role": "assistant", "content": ""} | thinking

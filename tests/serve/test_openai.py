@@ -217,18 +217,19 @@ def test_calls_of_tools_come_whole_or_streamed(client):
     chat(client, [*HELLO, one.message])
 
     deltas = [chunk.choices[0].delta for chunk in chat(client, stream=True, **options)]
-    calls = [call for delta in deltas for call in delta.tool_calls]
+    calls = [call for delta in deltas for call in delta.tool_calls or []]
     assert [(call.index, call.function.name) for call in calls] == [(0, "add"), (1, "add")]
     assert calls[0].id != calls[1].id
     assert chat(client, tool_choice="none", **options).choices[0].message.content == 2 * CALL
 
 
 @pytest.mark.parametrize("mark", ["<think>\n", "<think>\nOkay,"])
-def test_a_call_in_thinking_that_the_prompt_has_opened_stays_text(client, mark):
+def test_a_call_in_thinking_that_the_prompt_has_opened_is_not_made(client, mark):
     options = {"tools": TOOLS, "logit_bias": {CALLING: 100}, "max_completion_tokens": 1}
     extra = {"chat_template_kwargs": {"mark": mark}}
     (choice,) = chat(client, extra_body=extra, **options).choices
-    assert (choice.message.content, choice.message.tool_calls) == (CALL, None)
+    assert (choice.message.content, choice.message.tool_calls) == ("", None)
+    assert choice.message.reasoning_content == choice.message.reasoning == CALL
 
 
 def test_a_users_text_opens_no_thinking(client):
@@ -261,9 +262,18 @@ def test_errors_have_the_codes_that_clients_look_for(client):
 @pytest.mark.parametrize(
     ("name", "body"),
     [
-        ("response_format", {"response_format": {"type": "json_object"}}),
-        ("tool_choice", {"tools": TOOLS, "tool_choice": "required"}),
-        ("reasoning_effort", {"reasoning_effort": "low"}),
+        ("response_format.type", {"response_format": {"type": "yaml"}}),
+        ("json_schema", {"json_schema": {"not": {"type": "string"}, "uniqueItems": True}}),
+        ("grammar", {"json_schema": {}, "grammar": 'root ::= "a"'}),
+        ("structured_outputs.regex", {"structured_outputs": {"regex": "("}}),
+        ("tool_choice", {"tool_choice": "required"}),
+        ("tool_choice", {"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}),
+        ("tools", {"tools": 2 * TOOLS}),
+        ("reasoning_effort", {"reasoning_effort": "some"}),
+        ("continue_final_message", {"continue_final_message": True}),
+        ("min_tokens", {"min_tokens": 2, "stop": "a"}),
+        ("cache_salt", {"cache_salt": "a"}),
+        ("stop_token_ids", {"stop_token_ids": [258]}),
         ("temperature", {"temperature": "hot"}),
         ("min_p", {"min_p": 2}),
         ("repetition_penalty", {"repetition_penalty": 0}),

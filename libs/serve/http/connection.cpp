@@ -67,10 +67,10 @@ class Exchange final : public Request {
     const bool is_last =
         body_is_pending_ || head_.is_http_1_0 || !head_.keeps_alive || server_.stops > 0;
     const bool is_chunked = response.stream && !head_.is_http_1_0;
-    if (!socket_.write(head_text(response, is_chunked, is_last))) return false;
-    if (head_.method == "HEAD") return !is_last;
-    const bool is_sent =
-        response.stream ? send_stream(response, is_chunked) : socket_.write(response.body);
+    bool is_sent = socket_.write(head_text(response, is_chunked, is_last));
+    if (is_sent && head_.method != "HEAD")
+      is_sent = response.stream ? send_stream(response, is_chunked) : socket_.write(response.body);
+    dispatch_.log(head_.method, *this, response.status, is_sent);
     return is_sent && !is_last && server_.stops == 0;
   }
 

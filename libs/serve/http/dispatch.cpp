@@ -1,10 +1,12 @@
-#include <fmt/core.h>
+#include <fmt/chrono.h>
 #include <strings.h>
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 
 #include "formats/json.hpp"
+#include "serve/http/origins.hpp"
 #include "serve/http/state.hpp"
 
 namespace snell::serve {
@@ -66,7 +68,7 @@ void Dispatch::find_route(const std::string& method, const std::string& path, Re
   for (const Route& route : server_.routes) {
     auto captures = match_path(route.path, path);
     has_path |= captures.has_value();
-    if (route.describe && first_segment(route.path) == first_segment(path)) kin_ = &route;
+    if (captures || (!kin_ && first_segment(route.path) == first_segment(path))) kin_ = &route;
     if (!captures || route.method != (method == "HEAD" ? "GET" : method)) continue;
     request.captures = std::move(*captures);
     route_ = &route;
@@ -81,17 +83,24 @@ void Dispatch::admit(Request& request) {
   if (route_->access == Access::Open) return;
   if (options.api_keys.empty()) {
     // Any page that is open in a browser on this machine can post to loopback.
-    if (!request.header("Origin").empty()) {
-      throw HttpError(403, "a server with no API key takes no requests from web pages");
+    if (!request.header("Origin").empty() && !is_from_own_page(request) &&
+        !is_from_allowed_origin(request, options)) {
+      throw HttpError(403,
+                      "a server with no API key takes requests only from the web pages that "
+                      "--allow-origin names");
     }
   } else {
     constexpr std::string_view scheme = "Bearer ";
-    const std::string given = request.header("Authorization");
-    if (strncasecmp(given.c_str(), scheme.data(), scheme.size()) != 0) {
+    const std::string authorization = request.header("Authorization");
+    const bool has_bearer = strncasecmp(authorization.c_str(), scheme.data(), scheme.size()) == 0;
+    // Anthropic's clients send the second.
+    const std::string given[] = {has_bearer ? authorization.substr(scheme.size()) : "",
+                                 request.header("X-Api-Key")};
+    if (!has_bearer && given[1].empty()) {
       throw HttpError(401, "an API key is needed, in the header 'Authorization: Bearer KEY'");
     }
     for (const std::string& key : options.api_keys) {
-      if (is_key(std::string_view(given).substr(scheme.size()), key)) request.key = key;
+      if (is_key(given[0], key) || is_key(given[1], key)) request.key = key;
     }
     if (request.key.empty()) throw HttpError(401, "the API key is wrong", "", "invalid_api_key");
   }
@@ -117,9 +126,13 @@ Response Dispatch::refusal(const HttpError& error) const {
 Response Dispatch::answer(const std::string& method, const std::string& path, Request& request) {
   Response response;
   try {
-    find_route(method, path, request);
-    admit(request);
-    response = route_->handler(request);
+    if (method == "OPTIONS" && !request.header("Origin").empty()) {
+      response = answer_preflight(request, server_.options);
+    } else {
+      find_route(method, path, request);
+      admit(request);
+      response = route_->handler(request);
+    }
   } catch (const HttpError& error) {
     response = refusal(error);
   } catch (const OutOfMemory& error) {
@@ -131,10 +144,31 @@ Response Dispatch::answer(const std::string& method, const std::string& path, Re
   } catch (const std::exception& error) {
     response = refusal({500, error.what()});
   }
+  allow_reading(response, request, server_.options);
   server_.metrics.add(
       "snell_http_responses_total", 1,
       {{"route", route_ ? route_->path : "none"}, {"status", std::to_string(response.status)}});
   return response;
+}
+
+void Dispatch::log(const std::string& method, const Request& request, int status,
+                   bool is_sent) const {
+  if (!server_.options.log) return;
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - arrival_;
+  // The route's pattern stands for the path, which is the client's own text.
+  OrderedJson line = {{"time", fmt::format("{:%FT%TZ}", fmt::gmtime(std::time(nullptr)))},
+                      {"method", method.substr(0, std::size("OPTIONS"))},
+                      {"route", route_ ? OrderedJson(route_->path) : OrderedJson()},
+                      {"status", request.logged.has_failed ? 500
+                                 : is_sent                 ? status
+                                                           : 499},
+                      {"seconds", std::round(taken.count() * 1e4) / 1e4}};
+  if (!request.logged.model.empty()) {
+    line["model"] = request.logged.model;
+    line["prompt_tokens"] = request.logged.prompt_tokens;
+    line["completion_tokens"] = request.logged.completion_tokens;
+  }
+  server_.options.log(json_text(line));
 }
 
 }  // namespace snell::serve

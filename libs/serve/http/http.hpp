@@ -34,6 +34,13 @@ class Request {
   std::vector<std::string> captures;
   /// The API key that called. Empty if the server has none, or the route needs none.
   std::string key;
+  /// What a handler adds to the request's line in the log. None of it is the client's own text.
+  struct {
+    std::string model;
+    int64_t prompt_tokens = 0;
+    int64_t completion_tokens = 0;
+    bool has_failed = false;  ///< After the head of a stream has gone out.
+  } logged;
 
   /// These two are empty if there is no such thing.
   virtual std::string header(const std::string& name) const = 0;
@@ -76,8 +83,8 @@ struct Route {
   std::function<Response(Request&)> handler;
   size_t max_body = 0;  ///< In bytes, after decompression.
   Access access = Access::Queued;
-  /// The JSON body of an error. By default, OpenAI's. It serves for unknown paths that have the
-  /// same first segment too.
+  /// The JSON body of an error. By default, OpenAI's. An unknown path gets that of the first route
+  /// with the same first segment.
   std::function<std::string(const HttpError&)> describe;
 };
 
@@ -85,6 +92,10 @@ struct HttpOptions {
   std::string host = "127.0.0.1";  ///< Any address but loopback needs a key.
   int port = 8000;                 ///< 0 takes a free one.
   std::vector<std::string> api_keys;
+  /// The web pages that may call, as "https://example.com", or "*" for all.
+  std::vector<std::string> allowed_origins;
+  /// Gets a line of JSON for each request, on that request's thread.
+  std::function<void(const std::string&)> log;
   int max_requests = 256;  ///< Running or waiting. One more is answered 429.
   /// For a request's head to arrive, for each read or write, and between two requests.
   std::chrono::milliseconds timeout = std::chrono::seconds(30);
@@ -103,8 +114,8 @@ class HttpServer {
   /// Before `run`. The first route that matches is taken.
   void add(Route route);
   Metrics& metrics();
-  /// While it is not healthy, /health answers 503.
-  void set_healthy(bool is_healthy);
+  /// Before `run`. While any such check is false, /health answers 503.
+  void add_health_check(std::function<bool()> is_healthy);
   std::string url() const;
   /// Those of Access::Queued that are running or waiting.
   int requests() const;

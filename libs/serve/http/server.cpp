@@ -88,7 +88,9 @@ HttpServer::HttpServer(HttpOptions options)
   metrics().declare("snell_http_requests", Gauge, "Requests that are running or waiting.",
                     [this] { return state_->requests.load(); });
   const auto health = [this](Request&) {
-    if (!state_->is_healthy) throw HttpError(503, "the model has failed, and has not run since");
+    for (const std::function<bool()>& is_healthy : state_->health_checks) {
+      if (!is_healthy()) throw HttpError(503, "a model has failed, and has not run since");
+    }
     return Response{.body = R"({"status":"ok"})"};
   };
   const auto scrape = [this](Request&) {
@@ -102,7 +104,9 @@ HttpServer::~HttpServer() = default;
 
 void HttpServer::add(Route route) { state_->routes.push_back(std::move(route)); }
 Metrics& HttpServer::metrics() { return state_->metrics; }
-void HttpServer::set_healthy(bool is_healthy) { state_->is_healthy = is_healthy; }
+void HttpServer::add_health_check(std::function<bool()> is_healthy) {
+  state_->health_checks.push_back(std::move(is_healthy));
+}
 int HttpServer::requests() const { return state_->requests; }
 
 std::string HttpServer::url() const {

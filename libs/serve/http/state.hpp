@@ -28,7 +28,7 @@ struct HttpServer::State {
   Descriptor stopping;  ///< An event that is readable from the first `stop` on.
   std::atomic<int> stops = 0;
   std::atomic<int> requests = 0;  ///< Those that count towards the limit.
-  std::atomic<bool> is_healthy = true;
+  std::vector<std::function<bool()>> health_checks;
   std::vector<Route> routes;
   Metrics metrics;
 };
@@ -43,6 +43,8 @@ class Dispatch {
 
   /// Errors become responses too.
   Response answer(const std::string& method, const std::string& path, Request& request);
+  /// Writes the request's line to the log, once its response has been sent or has been given up.
+  void log(const std::string& method, const Request& request, int status, bool is_sent) const;
   /// Known once a handler runs.
   size_t max_body() const { return route_->max_body; }
 
@@ -55,6 +57,7 @@ class Dispatch {
   const Route* route_ = nullptr;
   const Route* kin_ = nullptr;  ///< Of the same protocol, for a path that has no route.
   bool queued_ = false;
+  std::chrono::steady_clock::time_point arrival_ = std::chrono::steady_clock::now();
 };
 
 /// Answers the requests that arrive on the socket `number`, until either side has had enough.

@@ -24,26 +24,29 @@ TextStream::TextStream(const Tokenizer& tokenizer, std::vector<std::string> stop
 }
 
 std::string TextStream::push(int32_t id) {
-  if (stopped_) return "";
+  if (stopped()) return "";
   const std::string bytes = tokenizer_.bytes_of(id, /*skip_special_tokens=*/true, is_first_);
   if (bytes.empty() && std::ranges::count(stops_, tokenizer_.decode({&id, 1}, false)) > 0) {
     std::string rest = finish();
-    stopped_ = true;
+    if (!stopped()) stop_ = tokenizer_.decode({&id, 1}, false);
     return rest;
   }
   unfinished_ += bytes;
   return release(/*at_end=*/false);
 }
 
-std::string TextStream::finish() { return stopped_ ? "" : release(/*at_end=*/true); }
+std::string TextStream::finish() { return stopped() ? "" : release(/*at_end=*/true); }
 
 std::string TextStream::release(bool at_end) {
   held_ += text::take_text(unfinished_, at_end);
 
   size_t safe = held_.size();
-  for (const std::string& stop : stops_) safe = std::min(safe, text::find_text(held_, stop));
-  stopped_ = safe < held_.size();
-  if (!stopped_ && !at_end) {
+  for (const std::string& stop : stops_) {
+    const size_t start = text::find_text(held_, stop);
+    if (start < safe) stop_ = stop;
+    safe = std::min(safe, start);
+  }
+  if (!stopped() && !at_end) {
     for (const std::string& stop : stops_) safe = std::min(safe, possible_start(held_, stop));
   }
   std::string shown = held_.substr(0, safe);
