@@ -25,6 +25,7 @@ sys.path.remove(str(ROOT / "bench"))
 from sentence_transformers import CrossEncoder, SentenceTransformer  # noqa: E402
 from transformers import AutoConfig  # noqa: E402
 
+SNELL = str(ROOT / "build/snell")
 MODELS = [
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/all-mpnet-base-v2",
@@ -47,7 +48,7 @@ def mixed_texts(count: int) -> list[str]:
 
 
 def run_snell(model: str, texts: list[str], reranks: bool, options: argparse.Namespace) -> Any:
-    command = [ROOT / "build/snell", "embed", model, "--dtype", "f32", "--device", options.device]
+    command = [SNELL, "embed", model, "--dtype", "f32", "--device", options.device]
     command += ["--threads", str(options.threads), *(["--query", QUERY] if reranks else [])]
     done = subprocess.run(command, input="\n".join(texts), capture_output=True, text=True)
     if done.returncode != 0:

@@ -86,11 +86,11 @@ std::vector<std::string> optional_files(ModelFiles files, const std::vector<std:
   std::vector<std::string> names = {"config.json", "tokenizer_config.json",
                                     "special_tokens_map.json", "added_tokens.json"};
   if (files == ModelFiles::Tokenizer) return names;
-  names.insert(names.end(),
-               {"tokenizer.json", "generation_config.json", "chat_template.jinja",
-                "chat_template.json", "additional_chat_templates/default.jinja",
-                "additional_chat_templates/tool_use.jinja", hub_adapter_settings, "modules.json",
-                "sentence_bert_config.json", "config_sentence_transformers.json"});
+  names.insert(names.end(), {"tokenizer.json", "generation_config.json", "chat_template.jinja",
+                             "chat_template.json", "additional_chat_templates/default.jinja",
+                             "additional_chat_templates/tool_use.jinja", hub_adapter_settings,
+                             "modules.json", "sentence_bert_config.json",
+                             "config_sentence_transformers.json", "hf_quant_config.json"});
   for (const std::string& file : listed) {
     if (fs::path(file).parent_path() == "additional_chat_templates" && file.ends_with(".jinja") &&
         std::ranges::count(names, file) == 0)
