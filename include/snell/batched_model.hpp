@@ -73,6 +73,7 @@ struct NextToken {
   std::vector<std::pair<int32_t, float>> alternatives;
   /// If it is set there is no token, and the sequence has ended for this reason.
   std::optional<std::string> failure;
+  bool is_constraint_at_fault = false;  ///< For the failure, and not the model.
   /// Whether it is an EOS or a stop token that ends the sequence, and so no part of the text.
   bool is_eos = false;
   bool has_token = true;  ///< False if `max_tokens` is 0. Then `id` and `logprob` mean nothing.

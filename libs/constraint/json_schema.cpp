@@ -124,6 +124,9 @@ class SchemaCompiler {
     }
     const int types = document_.types(schemas) & (value ? type_bit_of(*value) : ~0);
     if (value && value->is_primitive()) {
+      // The parser has rounded it, if it was an integer.
+      if (value->is_number_float() && std::abs(value->get<double>()) >= 0x1p63)
+        document_.refuse(*value, "a fixed number must fit in 64 bits");
       const bool fits =
           types != 0 && ((types & (Nulls | Booleans)) || scalars_.allows(schemas, *value));
       return fits ? grammar_.text(value->dump()) : nothing_;

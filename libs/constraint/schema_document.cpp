@@ -73,6 +73,10 @@ SchemaDocument::SchemaDocument(std::string_view text, Budget& budget) : budget_(
     throw Error("not valid JSON:" + message.substr(message.find(']') + 1, 300));
   }
   note_parents(root_);
+  // Unknown keywords are passed over, so this slip would allow any value.
+  if (root_.contains("schema") && (root_.contains("name") || root_.contains("strict")))
+    refuse(root_["schema"],
+           "give this schema alone, without OpenAI's 'name' and 'strict' around it");
 }
 
 void SchemaDocument::note_parents(const Json& parent) {

@@ -11,6 +11,7 @@ ModelFolder::ModelFolder(std::string_view model, OnDownload on_download)
   // A snapshot in the cache is named after its commit.
   if (path_ != model)
     source_ = source_.substr(0, source_.find('@')) + "@" + path_.filename().string();
+  path_ = absolute(path_);
 }
 
 std::optional<nn::Config> ModelFolder::settings(const std::filesystem::path& name) const {
@@ -20,7 +21,7 @@ std::optional<nn::Config> ModelFolder::settings(const std::filesystem::path& nam
 }
 
 std::filesystem::path ModelFolder::file(const std::filesystem::path& name) const {
-  return fetch_file(source_, name.lexically_normal(), on_download_);
+  return absolute(fetch_file(source_, name.lexically_normal(), on_download_));
 }
 
 void ModelFolder::fetch_weights() const { fetch_model(source_, ModelFiles::All, on_download_); }

@@ -6,6 +6,7 @@
 
 namespace snell::embed {
 
+/// The paths that it gives are absolute, so they may be given back to it as names.
 class ModelFolder {
  public:
   using OnDownload = std::function<void(const DownloadProgress&)>;

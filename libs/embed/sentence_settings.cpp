@@ -80,7 +80,13 @@ void SentenceSettings::read_modules(const ModelFolder& folder, bool random_weigh
 }
 
 void SentenceSettings::read_text_settings(const ModelFolder& folder) {
-  const auto config = folder.settings(transformer / "sentence_bert_config.json");
+  std::optional<nn::Config> config;
+  // Older versions named the file after the model's family.
+  for (const char* family :
+       {"bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"}) {
+    if (!config)
+      config = folder.settings(transformer / fmt::format("sentence_{}_config.json", family));
+  }
   if (!config) return;
   check_modalities(*config, kind);
   for (const char* name :

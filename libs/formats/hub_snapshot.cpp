@@ -92,8 +92,10 @@ std::vector<std::string> optional_files(ModelFiles files, const std::vector<std:
                              "modules.json", "sentence_bert_config.json",
                              "config_sentence_transformers.json", "hf_quant_config.json"});
   for (const std::string& file : listed) {
-    if (fs::path(file).parent_path() == "additional_chat_templates" && file.ends_with(".jinja") &&
-        std::ranges::count(names, file) == 0)
+    const bool is_template =
+        fs::path(file).parent_path() == "additional_chat_templates" && file.ends_with(".jinja");
+    const bool is_for_sentences = file.starts_with("sentence_") && file.ends_with("_config.json");
+    if ((is_template || is_for_sentences) && std::ranges::count(names, file) == 0)
       names.push_back(file);
   }
   return names;

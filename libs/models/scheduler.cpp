@@ -300,6 +300,8 @@ void Scheduler::decode(std::vector<NextToken>& tokens) {
   std::vector<std::optional<std::string>> failures = masking.get();
   std::vector<NextToken> drawn =
       sampler_.sample(first_rows(logits, std::ssize(draws), *model_.options.device), draws);
+  for (size_t row = 0; row < batch.size(); row++)
+    drawn[row].is_constraint_at_fault = failures[row].has_value();
   for (size_t row = 0; row < clamped.size(); row++) {
     if (clamped[row]) failures[std::min(row, batch.size() - 1)] = cache_not_finite;
   }

@@ -122,7 +122,7 @@ def test_every_pooling_mode_leaves_out_the_prompt_if_told_to(tmp_path):
         assert deviation(interpreted(tmp_path, **request), expected) < 1e-5
 
 
-def test_dense_and_normalize_follow_the_first_token_of_a_lowercased_text(tmp_path):
+def test_dense_and_normalize_follow_the_first_token_of_a_lowercased_text(tmp_path, monkeypatch):
     lowercased = [text.lower() for text in TEXTS]
     states = token_states(*save_model(tmp_path, "bert"), lowercased)
     dense = ("Dense", {"in_features": WIDTH, "out_features": 5, "use_residual": True})
@@ -137,6 +137,10 @@ def test_dense_and_normalize_follow_the_first_token_of_a_lowercased_text(tmp_pat
     assert deviation(interpreted(tmp_path), expected) < 1e-5
     write_json(tmp_path / "config_sentence_transformers.json", {"truncate_dim": 3})
     assert deviation(interpreted(tmp_path), expected[:, :3]) < 1e-5
+    # The same by a relative path, and with an older name of the settings.
+    (tmp_path / "sentence_bert_config.json").rename(tmp_path / "sentence_roberta_config.json")
+    monkeypatch.chdir(tmp_path.parent)
+    assert deviation(interpreted(tmp_path.name), expected[:, :3]) < 1e-5
 
 
 def test_old_names_of_tensors_are_found(tmp_path):
@@ -156,6 +160,7 @@ def test_texts_come_from_arguments_or_from_lines(tmp_path):
     (tmp_path / "texts.txt").write_bytes(lines.encode("utf-16-le"))
     assert deviation(vectors(tmp_path, *texts), expected) < 1e-5
     assert deviation(vectors(tmp_path, stdin=lines), expected) < 1e-5
+    assert deviation(vectors(tmp_path, stdin="\r".join(texts)), expected) < 1e-5
     assert deviation(vectors(tmp_path, "--file", tmp_path / "texts.txt"), expected) < 1e-5
 
 

@@ -149,7 +149,7 @@ TEST(Answers, ACallThatIsOnlyThoughtOfIsNotMade) {
 
 TEST(Answers, AContinuedThoughtKeepsItsFirstSpace) {
   AnswerSyntax syntax = after_prompt(hermes, Thinking::Open);
-  syntax.continues = true;
+  syntax.may_open_thinking = false;
   expect_reading(syntax, " two", {thought(" two")});
 }
 

@@ -264,6 +264,8 @@ def test_errors_have_the_codes_that_clients_look_for(client):
     [
         ("response_format.type", {"response_format": {"type": "yaml"}}),
         ("json_schema", {"json_schema": {"not": {"type": "string"}, "uniqueItems": True}}),
+        ("json_schema", {"json_schema": {"name": "a", "schema": {"type": "string"}}}),
+        ("json_schema", {"json_schema": {"const": 10**30 + 1}}),
         ("grammar", {"json_schema": {}, "grammar": 'root ::= "a"'}),
         ("structured_outputs.regex", {"structured_outputs": {"regex": "("}}),
         ("tool_choice", {"tool_choice": "required"}),

@@ -10,7 +10,7 @@ import anthropic
 import openai
 import pydantic
 import pytest
-from tiny_llama import EOS, HELLO, Refused, attempt, logits_along, serving
+from tiny_llama import CALL, CALLING, EOS, HELLO, Refused, attempt, logits_along, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
@@ -19,7 +19,13 @@ TEMPLATE = """{% for t in tools or [] %}{{ t.function.name }};{% endfor %}{% for
 {{ m.role[0] }}:{{ m.reasoning_content }}{{ m.content }}{% for c in m.tool_calls or [] %}\
 <tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<end>{% endfor %}\
 {% if add_generation_prompt %}{{ reasoning_effort }}>{% endif %}"""
-THINKS = {"structured_outputs": {"choice": ["<think>\nWhy.\n</think>\n\nSo."]}}
+# The prompt opens the thinking, and the token that the bias favours is all the rest of it.
+THOUGHT = "\nWhy.\n</think>\n"
+THINKS = {
+    "chat_template_kwargs": {"reasoning_effort": "<think"},
+    "logit_bias": {CALLING: 100},
+    "structured_outputs": {"choice": ["So."]},
+}
 SCHEMA = {
     "type": "object",
     "properties": {"a": {"const": "é"}},
@@ -47,6 +53,8 @@ def server(arguments, log):
     template = log.with_name("template.jinja")
     template.write_text(TEMPLATE)
     folder, *options = arguments
+    tokenizer = folder / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace(json.dumps(CALL), json.dumps(THOUGHT)))
     names = ["--name", "tiny", "--name", "twin", "--api-key", "key"]
     with serving(
         [folder, folder, *options, *names, "--chat-template", template, "--log", log]
@@ -101,14 +109,24 @@ def test_vllms_and_llama_cpps_constraints_hold(server, constraint):
     assert (choice["text"], choice["finish_reason"]) == ("77", "stop")
 
 
+def test_a_constrained_text_is_not_taken_for_thinking(server):
+    text = "<think>a</think>b"
+    body = {"messages": HELLO, "structured_outputs": {"choice": [text]}}
+    assert server.json("/v1/chat/completions", body)["choices"][0]["message"]["content"] == text
+
+
+def test_a_constraint_that_cannot_be_followed_is_the_clients_fault(server):
+    body = {"prompt": "a", "grammar": 'root ::= ("a"?){100000000,}'}
+    with pytest.raises(Refused, match="400.*ambiguous"):
+        server.json("/v1/completions", body)
+
+
 def test_a_chat_streams_its_thinking_apart_from_its_text(client):
     chunks = client.chat.completions.create(
         model="tiny", messages=HELLO, stream=True, extra_body=THINKS
     )
     deltas = [chunk.choices[0].delta for chunk in chunks]
-    assert [d.reasoning_content for d in deltas if "reasoning_content" in d.model_extra] == list(
-        "Why."
-    )
+    assert (deltas[0].reasoning_content, deltas[0].content) == ("Why.", "")
     assert "".join(d.content for d in deltas) == "So."
 
 
@@ -185,7 +203,7 @@ def test_a_response_has_an_item_for_each_part_whole_or_streamed(client):
             0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens
         )
     cut = client.responses.create(
-        model="tiny", input="Hello", max_output_tokens=9, extra_body=THINKS
+        model="tiny", input="Hello", max_output_tokens=2, extra_body=THINKS
     )
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
@@ -225,7 +243,7 @@ def test_a_message_has_a_block_for_each_part_whole_or_streamed(messages):
         assert (thinking.thinking, text.text, message.stop_reason) == ("Why.", "So.", "end_turn")
         assert (
             message.usage.input_tokens
-            == messages.count_tokens(model="tiny", messages=HELLO).input_tokens
+            == messages.count_tokens(model="tiny", messages=HELLO, extra_body=THINKS).input_tokens
         )
     stopped = messages.create(stop_sequences=["x", "o."], **options)
     assert (stopped.content[1].text, stopped.stop_reason, stopped.stop_sequence) == (

@@ -67,7 +67,8 @@ class Generation {
         const size_t index = token.sequence;
         Answer& answer = answers_[index];
         if (answer.is_finished()) continue;
-        if (token.failure) throw HttpError(500, *token.failure);
+        if (token.failure)
+          throw HttpError(token.is_constraint_at_fault ? 400 : 500, *token.failure);
         count(token);
         const bool was_thinking = answer.is_thinking();
         const bool has_token = token.has_token;

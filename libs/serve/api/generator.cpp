@@ -78,7 +78,8 @@ void Generator::deliver(std::vector<NextToken> tokens) {
   for (NextToken& token : tokens) {
     const auto [mailbox, order] = addresses_.at(token.sequence);
     if (token.finish_reason || token.failure) addresses_.erase(token.sequence);
-    if (token.failure) fmt::print(stderr, "snell: warning: a request failed: {}\n", *token.failure);
+    if (token.failure && !token.is_constraint_at_fault)
+      fmt::print(stderr, "snell: warning: a request failed: {}\n", *token.failure);
     token.sequence = order;
     if (mailbox->tokens.empty()) filled.push_back(mailbox);
     mailbox->tokens.push_back(std::move(token));

@@ -192,7 +192,7 @@ ChatPrompt ChatLayout::lay_out(Chat chat) const {
                                .may_think = may_think_,
                                .calls = chat.use.tools.empty() ? nullptr : calls_,
                                .use = chat.use,
-                               .continues = chat.continues}};
+                               .may_open_thinking = !chat.continues}};
   adapt(chat);
   prompt.text = chat.continues ? render_open(chat) : render(chat);
   Thinking& state = prompt.syntax.state;

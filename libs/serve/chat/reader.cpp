@@ -32,7 +32,7 @@ AnswerReader::AnswerReader(const AnswerSyntax& syntax, bool is_stream)
     : syntax_(syntax),
       is_stream_(is_stream),
       state_(syntax.state),
-      is_at_start_(!syntax.continues),
+      is_at_start_(syntax.may_open_thinking),
       skips_blanks_(is_at_start_ && is_thinking()) {
   if (syntax.thinking && !syntax.thinking->text_start.empty()) {
     silent_.assign(syntax.thinking->silent.begin(), syntax.thinking->silent.end());

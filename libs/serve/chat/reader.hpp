@@ -18,7 +18,8 @@ struct AnswerSyntax {
   bool may_think = false;                    ///< Whether the chat template knows of thinking.
   const CallSyntax* calls = nullptr;         ///< Set if there are tools.
   ToolUse use;
-  bool continues = false;  ///< Whether it goes on with a text that the prompt has begun.
+  /// False if the answer goes on with a text, or a constraint decides how it starts.
+  bool may_open_thinking = true;
 };
 
 struct Piece {

@@ -141,7 +141,7 @@ Constraint text_with_no_call(const CallSyntax& syntax) {
 
 }  // namespace
 
-std::optional<Constraint> constraint_on_answer(const AnswerSyntax& syntax,
+std::optional<Constraint> constraint_on_answer(AnswerSyntax& syntax,
                                                const std::optional<Constraint>& text) {
   const ToolUse& use = syntax.use;
   if (!text && !use.is_required && std::ranges::none_of(use.tools, &Tool::is_strict)) return {};
@@ -156,7 +156,8 @@ std::optional<Constraint> constraint_on_answer(const AnswerSyntax& syntax,
   }
   const Constraint answer = Constraint::choice(std::move(answers));
   const bool is_open = syntax.state == Thinking::Open;
-  if (!is_open && (syntax.state == Thinking::Closed || !syntax.may_think)) return answer;
+  syntax.may_open_thinking = is_open || (syntax.state == Thinking::Unknown && syntax.may_think);
+  if (!syntax.may_open_thinking) return answer;
   const std::string_view start = syntax.thinking->start;
   return Constraint::after_thinking(answer, is_open ? start : "", start, syntax.thinking->end);
 }
