@@ -92,7 +92,8 @@ bool is_language_model(const std::string& name) {
         "{} is no language model: start `snell serve --store DIR`, and `snell deploy` a graph file",
         name));
   }
-  return model_kind(name) == ModelKind::LanguageModel;
+  StatusLine status;
+  return model_kind(name, show_downloads(status)) == ModelKind::LanguageModel;
 }
 
 BatchedModel load_language_model(const ModelArguments& arguments, const BatchOptions& batch) {
