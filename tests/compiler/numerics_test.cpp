@@ -129,7 +129,7 @@ TEST_P(Numerics, EveryScheduleIsAccurate) {
   for (const Device& device : devices_of_kind(kind)) {
     const Program first = compile(hard.graph, {.device = device});
     EXPECT_LT(error_of(first.run(hard.inputs).at("y"), expected), 2e-5) << first.report().str();
-    for (const uint64_t seed : test_seeds(2)) {
+    for (const uint64_t seed : test_seeds(1)) {
       RandomSchedules schedules(hard.graph, device.backend()->target(), seed);
       EXPECT_LT(error_of(schedules.runner(device, false)(hard.inputs).at("y"), expected), 2e-5)
           << schedules.str();

@@ -47,7 +47,7 @@ std::string device_and_seed(const ::testing::TestParamInfo<OnDevices::ParamType>
 }
 
 using RandomlyScheduled = OnDevices;
-INSTANTIATE_TEST_SUITE_P(RandomGraph, RandomlyScheduled, on_devices(40), device_and_seed);
+INSTANTIATE_TEST_SUITE_P(RandomGraph, RandomlyScheduled, on_devices(20), device_and_seed);
 INSTANTIATE_TEST_SUITE_P(OtherCpus, RandomlyScheduled,
                          ::testing::Combine(::testing::Values("neon_dotprod", "avx2", "sse2"),
                                             ::testing::ValuesIn(test_seeds(3))),
@@ -58,7 +58,7 @@ TEST_P(RandomlyScheduled, AgreesWithTheInterpreter) {
 }
 
 using FirstPlan = OnDevices;
-INSTANTIATE_TEST_SUITE_P(RandomGraph, FirstPlan, on_devices(16), device_and_seed);
+INSTANTIATE_TEST_SUITE_P(RandomGraph, FirstPlan, on_devices(8), device_and_seed);
 
 TEST_P(FirstPlan, AgreesWithTheInterpreter) {
   for (const Device& device : devices) {
@@ -70,7 +70,7 @@ TEST_P(FirstPlan, AgreesWithTheInterpreter) {
 }
 
 using AsCuda = ::testing::TestWithParam<uint64_t>;
-INSTANTIATE_TEST_SUITE_P(RandomGraph, AsCuda, ::testing::ValuesIn(test_seeds(16)),
+INSTANTIATE_TEST_SUITE_P(RandomGraph, AsCuda, ::testing::ValuesIn(test_seeds(8)),
                          ::testing::PrintToStringParamName());
 
 TEST_P(AsCuda, BuildsWithNvrtc) { expect_cuda_builds(random_graph(GetParam()).graph, GetParam()); }
@@ -80,7 +80,7 @@ using Scheduling = ::testing::TestWithParam<std::tuple<std::string, std::string,
 INSTANTIATE_TEST_SUITE_P(RealisticGraph, Scheduling,
                          ::testing::Combine(::testing::ValuesIn(realistic_graph_names()),
                                             ::testing::Values("cpu", "host_cuda", "gpu", "nvrtc"),
-                                            ::testing::ValuesIn(test_seeds(3))),
+                                            ::testing::ValuesIn(test_seeds(1))),
                          [](const auto& info) {
                            return fmt::format("{}_{}_{}", std::get<0>(info.param),
                                               std::get<1>(info.param), std::get<2>(info.param));

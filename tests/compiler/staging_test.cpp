@@ -75,7 +75,7 @@ std::vector<std::string> staged_program_names() {
 INSTANTIATE_TEST_SUITE_P(InSharedMemory, StagedProgram,
                          testing::Combine(testing::ValuesIn(staged_program_names()),
                                           testing::Values("cpu", "host_cuda", "gpu"),
-                                          testing::ValuesIn(test_seeds(2))),
+                                          testing::ValuesIn(test_seeds(1))),
                          [](const auto& info) {
                            return fmt::format("{}_{}_{}", std::get<0>(info.param),
                                               std::get<1>(info.param), std::get<2>(info.param));

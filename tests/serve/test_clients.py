@@ -5,16 +5,13 @@ They are heavy, so each test needs SNELL_TEST_MODELS=whole and its own package.
 
 import asyncio
 import json
-import os
 
 import openai
 import pydantic
 import pytest
-from tiny_llama import DEVICE, serving
+from tiny_llama import DEVICE, serving, whole
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("SNELL_TEST_MODELS") != "whole", reason="slow: set SNELL_TEST_MODELS=whole"
-)
+pytestmark = whole
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

@@ -7,11 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from tiny_llama import BUILD, CONTEXT, LIMITS, Server, assert_greedy, logits_along, random_prompts
-
-pytestmark = pytest.mark.skipif(
-    os.environ.get("SNELL_TEST_MODELS") != "whole", reason="slow: set SNELL_TEST_MODELS=whole"
+from tiny_llama import (
+    BUILD,
+    CONTEXT,
+    LIMITS,
+    Server,
+    assert_greedy,
+    logits_along,
+    random_prompts,
+    whole,
 )
+
+pytestmark = whole
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
 
 

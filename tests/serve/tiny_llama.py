@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 sys.path += [str(ROOT / "bench"), str(ROOT / "tests/reference")]
 
 from checkpoints import random_model, random_prompts, write_gguf  # noqa: E402, F401
-from harness import BUILD, DEVICE, attempt, snell_json  # noqa: E402, F401
+from harness import BUILD, DEVICE, attempt, snell_json, whole  # noqa: E402, F401
 from serve_client import Refused, Server  # noqa: E402, F401
 
 CONTEXT = 200
