@@ -126,7 +126,9 @@ def test_a_chat_streams_its_thinking_apart_from_its_text(client):
         model="tiny", messages=HELLO, stream=True, extra_body=THINKS
     )
     deltas = [chunk.choices[0].delta for chunk in chunks]
-    assert (deltas[0].reasoning_content, deltas[0].content) == ("Why.", "")
+    assert [getattr(d, "reasoning_content", None) for d in deltas] == ["Why."] + [None] * (
+        len(deltas) - 1
+    )
     assert "".join(d.content for d in deltas) == "So."
 
 
@@ -143,7 +145,14 @@ def test_a_chat_streams_the_named_call_as_it_is_written(client):
         (answer,) = stream.get_final_completion().choices
     (call,) = answer.message.tool_calls
     assert (call.function.name, call.function.parsed_arguments) == ("g", {"a": "é"})
-    assert answer.finish_reason == "tool_calls" and len(deltas) > 5
+    assert answer.finish_reason == "tool_calls"
+    assert "".join(delta.arguments_delta for delta in deltas) == call.function.arguments
+    # How tokens fall into events depends on timing. A call that is stopped midway does not.
+    options = {"tools": tools, "tool_choice": choice, "stop": "é", "stream": True}
+    chunks = client.chat.completions.create(model="tiny", messages=HELLO, **options)
+    begun = [each.function for chunk in chunks for each in chunk.choices[0].delta.tool_calls or []]
+    assert begun[0].name == "g"
+    assert "".join(each.arguments for each in begun) == call.function.arguments.split("é")[0]
     client.chat.completions.create(model="tiny", messages=[*HELLO, answer.message], max_tokens=1)
 
 
