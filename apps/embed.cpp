@@ -81,13 +81,8 @@ OrderedJson ranking_json(const std::vector<float>& scores, const std::vector<std
 EmbeddingModel load_embedding_model(const ModelArguments& arguments) {
   require_one_rank(arguments, "an embedder or a reranker");
   StatusLine status;
-  ModelOptions options = arguments.options;
+  ModelOptions options = showing_progress(arguments.options, status);
   options.device = Device(arguments.device, arguments.threads);
-  options.on_download = show_downloads(status);
-  options.on_warning = [&status](std::string_view warning) {
-    status.clear();
-    note(fmt::format("snell: {}", warning));
-  };
   status.label("loading");
   EmbeddingModel model(arguments.name, options);
   if (arguments.search_seconds > 0) {

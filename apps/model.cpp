@@ -23,19 +23,23 @@ std::function<void(const DownloadProgress&)> show_downloads(StatusLine& status) 
   };
 }
 
-namespace {
-
-template <class Model>
-Model load_with_progress(const ModelArguments& arguments, const auto&... more) {
-  StatusLine status;
-  ModelOptions options = arguments.options;
-  if (!options.shards) options.shards = shards_for(arguments);
-  if (!options.shards) options.device = Device(arguments.device, arguments.threads);
+ModelOptions showing_progress(ModelOptions options, StatusLine& status) {
   options.on_download = show_downloads(status);
   options.on_warning = [&status](std::string_view warning) {
     status.clear();
     note(fmt::format("snell: {}", warning));
   };
+  return options;
+}
+
+namespace {
+
+template <class Model>
+Model load_with_progress(const ModelArguments& arguments, const auto&... more) {
+  StatusLine status;
+  ModelOptions options = showing_progress(arguments.options, status);
+  if (!options.shards) options.shards = shards_for(arguments);
+  if (!options.shards) options.device = Device(arguments.device, arguments.threads);
   status.label("loading");
   return Model(arguments.name, options, more...);
 }

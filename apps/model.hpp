@@ -9,6 +9,9 @@ namespace snell::cli {
 /// A callback for downloads. `status` must outlive it.
 std::function<void(const DownloadProgress&)> show_downloads(StatusLine& status);
 
+/// The options, with downloads and warnings shown on `status`, which must outlive them.
+ModelOptions showing_progress(ModelOptions options, StatusLine& status);
+
 LanguageModel load_model(const ModelArguments& arguments);
 BatchedModel load_batched_model(const ModelArguments& arguments, const BatchOptions& batch);
 

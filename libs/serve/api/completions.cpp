@@ -12,11 +12,7 @@ std::vector<Prompt> read_prompts(Parameters& body, const ServedModel& served) {
   const auto read_one = [&](const OrderedJson& prompt) {
     if (prompt.is_string())
       return served.tokenizer_for(body, "prompt").encode(prompt.get<std::string>());
-    const auto is_id = [](const OrderedJson& id) {
-      return id.is_number_unsigned() && id.get<uint64_t>() <= INT32_MAX;
-    };
-    if (prompt.is_array() && std::all_of(prompt.begin(), prompt.end(), is_id))
-      return prompt.get<Prompt>();
+    if (is_id_list(prompt)) return prompt.get<Prompt>();
     throw body.error("prompt", "must be a string, a list of token ids, or a list of those");
   };
   const OrderedJson& given = body.required("prompt");

@@ -118,11 +118,7 @@ void read_structured_outputs(Parameters from, Task& task) {
 
 std::vector<int32_t> read_ids(Parameters& from, const std::string& parameter, int64_t vocabulary) {
   const OrderedJson& ids = from.required(parameter);
-  const auto is_id = [&](const OrderedJson& id) {
-    return id.is_number_unsigned() && std::cmp_less(id.get<uint64_t>(), vocabulary);
-  };
-  if (ids.is_array() && std::all_of(ids.begin(), ids.end(), is_id))
-    return ids.get<std::vector<int32_t>>();
+  if (is_id_list(ids, vocabulary)) return ids.get<std::vector<int32_t>>();
   throw from.error(parameter,
                    fmt::format("must be a list of token ids from 0 to {}", vocabulary - 1));
 }

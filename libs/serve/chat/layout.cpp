@@ -100,8 +100,7 @@ void ChatLayout::find_how_calls_are_shown() {
   }
   // Some templates only tell the model how to call, and take past calls as text.
   for (const CallSyntax& each : call_syntaxes()) {
-    const std::string opening = each.openings()[0];
-    const std::string mark = opening.substr(0, opening.find_first_of(" \n"));
+    const std::string mark = each.first_tag();
     if (each.style != ArgumentStyle::BesideName || mark.empty() || !has_text(tools, mark)) continue;
     calls_ = &each;
     return;

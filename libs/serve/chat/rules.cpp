@@ -135,8 +135,7 @@ Constraint call_list(const CallSyntax& syntax, const ToolUse& use) {
 /// Text that the reader cannot take for a call.
 Constraint text_with_no_call(const CallSyntax& syntax) {
   if (syntax.is_whole_answer()) return Constraint::regex(R"(\s*[^{\s][\s\S]*)");
-  const std::string opening = syntax.openings()[0];
-  return Constraint::text_without({opening.substr(0, opening.find_first_of(" \n"))});
+  return Constraint::text_without({syntax.first_tag()});
 }
 
 }  // namespace

@@ -80,6 +80,11 @@ std::vector<std::string> CallSyntax::openings() const {
   return all;
 }
 
+std::string CallSyntax::first_tag() const {
+  const std::string opening = openings()[0];
+  return opening.substr(0, opening.find_first_of(" \n"));
+}
+
 Fit take_mark(std::string_view& text, std::string_view pattern) {
   constexpr size_t longest_gap = 64;
   std::string_view rest = text;

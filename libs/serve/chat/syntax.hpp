@@ -40,6 +40,8 @@ struct CallSyntax {
   bool is_whole_answer() const { return list_start.empty() && starts[0].empty(); }
   /// The patterns that the first call can begin with.
   std::vector<std::string> openings() const;
+  /// The usual opening up to its first blank, such as "<tool_call>".
+  std::string first_tag() const;
 };
 
 /// The first row of each table serves a model whose template shows none.

@@ -53,13 +53,10 @@ void check_input(const Parameters& body, const std::string& name, const Embeddin
 /// Token ids are taken as they are: they get no prompt and no special tokens, and are never cut.
 EmbeddingInput read_input(const Parameters& body, const std::string& name, const OrderedJson& item,
                           const EmbeddingModel& model, const TextOptions& options) {
-  const auto is_id = [](const OrderedJson& id) {
-    return id.is_number_unsigned() && id.get<uint64_t>() <= INT32_MAX;
-  };
   EmbeddingInput input;
   if (item.is_string()) {
     input = model.encode(item.get_ref<const std::string&>(), options.prompt);
-  } else if (!item.is_array() || !std::ranges::all_of(item, is_id)) {
+  } else if (!is_id_list(item)) {
     throw body.error(name, "must be a string or a list of token ids");
   } else if (options.prompt) {
     throw body.error("prompt_name", "cannot be applied to token ids");

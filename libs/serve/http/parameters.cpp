@@ -8,6 +8,12 @@
 
 namespace snell::serve {
 
+bool is_id_list(const OrderedJson& value, uint64_t vocabulary) {
+  return value.is_array() && std::ranges::all_of(value, [&](const OrderedJson& id) {
+           return id.is_number_unsigned() && id.get<uint64_t>() < vocabulary;
+         });
+}
+
 Body::Body(Request& request) : text_(request.body()), json_(parse_bounded(text_)) {}
 
 Parameters::Parameters(const OrderedJson& object, std::string_view text, std::string path)

@@ -9,6 +9,9 @@
 
 namespace snell::serve {
 
+/// Whether it is a list of token ids, each of them under `vocabulary`.
+bool is_id_list(const OrderedJson& value, uint64_t vocabulary = uint64_t{INT32_MAX} + 1);
+
 /// The members of an object. One that is null counts as absent.
 class Parameters {
  public:
