@@ -9,6 +9,8 @@
 
 #include "json.hpp"
 #include "model.hpp"
+#include "serve/chat/layout.hpp"
+#include "serve/chat/rules.hpp"
 #include "snell/distributed.hpp"
 
 namespace snell::cli {
@@ -45,18 +47,19 @@ class Conversation {
 
   LanguageModel& model() { return model_; }
 
-  /// The conversation so far, followed by the user's `text`. Throws if the model cannot take it.
-  std::vector<int32_t> prompt_for(const std::string& text) const {
+  /// Returns the prompt: the conversation so far, followed by the user's `text`. Throws if the
+  /// model cannot take it.
+  std::vector<int32_t> begin_turn(const std::string& text) {
     std::vector<Message> messages = messages_;
     messages.push_back({"user", text});
     std::vector<int32_t> ids = raw_ ? model_.encode(text) : model_.encode_chat(messages);
     model_.check_prompt(ids);
+    options_.constraint = constraint_ && !raw_ ? constraint_after(messages) : constraint_;
     return ids;
   }
 
   /// Prints the answer to `prompt`, and returns its text. `guard`, if given, can cut it short.
   std::string answer(const std::vector<int32_t>& prompt, const InterruptGuard* guard = nullptr) {
-    if (constraint_) options_.constraint = constraint_after(prompt);
     const Generation result = model_.generate(prompt, options_, [&](std::string_view text) {
       if (!json_ && !text.empty()) print_result(text);
       return !guard || !guard->interrupted();
@@ -86,7 +89,7 @@ class Conversation {
       if (line.empty()) continue;
       std::vector<int32_t> prompt;
       try {
-        prompt = prompt_for(line);
+        prompt = begin_turn(line);
       } catch (const Error& error) {
         note(fmt::format("snell: {}", error.what()));  // A shorter message may still fit.
         continue;
@@ -99,12 +102,13 @@ class Conversation {
   }
 
  private:
-  /// A model with a token for `</think>` may think first, as its chat template decides.
-  Constraint constraint_after(const std::vector<int32_t>& prompt) const {
-    const Tokenizer& tokenizer = model_.tokenizer().value();
-    if (raw_ || !tokenizer.id_of("</think>")) return *constraint_;
-    return Constraint::after_thinking(*constraint_,
-                                      tokenizer.decode(prompt, /*skip_special_tokens=*/false));
+  /// The model may think first, if its chat template lets it.
+  std::optional<Constraint> constraint_after(const std::vector<Message>& messages) const {
+    serve::Chat chat;
+    for (const Message& message : messages)
+      chat.messages.push_back({message.role, message.content});
+    serve::AnswerSyntax syntax = serve::ChatLayout(*model_.chat_template()).lay_out(chat).syntax;
+    return serve::constraint_on_answer(syntax, constraint_);
   }
 
   std::optional<Constraint> constraint_;  ///< Before the model, so that a refusal costs no loading.
@@ -181,7 +185,7 @@ void run(const ModelArguments& model, const RunArguments& arguments, bool json) 
   // The prompt comes first, so that one that is refused costs no compiling.
   std::optional<std::vector<int32_t>> prompt;
   if (arguments.prompt || json || !stdin_is_terminal()) {
-    prompt = conversation.prompt_for(read_prompt(arguments.prompt));
+    prompt = conversation.begin_turn(read_prompt(arguments.prompt));
   }
   hint_if_untuned(compile_model(conversation.model(), model), model);
   if (prompt) {

@@ -141,7 +141,8 @@ class LanguageModel {
   std::vector<int32_t> encode(std::string_view text) const;
   /// A conversation in the model's chat template, up to where the assistant answers.
   std::vector<int32_t> encode_chat(const std::vector<Message>& messages) const;
-  bool has_chat_template() const;
+  std::optional<ChatTemplate> chat_template() const;
+  bool has_chat_template() const { return chat_template().has_value(); }
   const std::optional<Tokenizer>& tokenizer() const;
   /// Throws the Error that `generate` would for a prompt that is empty, too long or not of this
   /// vocabulary, without compiling anything.

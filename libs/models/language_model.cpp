@@ -63,7 +63,9 @@ std::vector<int32_t> LanguageModel::encode_chat(const std::vector<Message>& mess
 
 const std::optional<Tokenizer>& LanguageModel::tokenizer() const { return parts_->tokenizer; }
 
-bool LanguageModel::has_chat_template() const { return parts_->origin.chat_template().has_value(); }
+std::optional<ChatTemplate> LanguageModel::chat_template() const {
+  return parts_->origin.chat_template();
+}
 
 void LanguageModel::check_prompt(std::span<const int32_t> prompt) const {
   models::check_prompt(prompt, context(), vocabulary_size());

@@ -99,9 +99,15 @@ TEST_F(Cli, AConstraintShapesTheAnswerOnceTheThinkingHasEnded) {
   json tokenizer = json::parse(read_text_file(tiny_.folder / "tokenizer.json"));
   tokenizer["added_tokens"].push_back({{"id", 259}, {"content", "</think>"}, {"special", false}});
   tiny_.write("tokenizer.json", tokenizer.dump());
-  tiny_.write("tokenizer_config.json", R"({"chat_template": "<think>"})");
+  const auto open_thinking = [&](const std::string& mark) {
+    const std::string source = "{{ messages[0].content }}{% if add_generation_prompt %}" + mark;
+    tiny_.write("tokenizer_config.json", json{{"chat_template", source + "{% endif %}"}}.dump());
+  };
+  open_thinking("<think>");
   tiny_.script(ids_of(">Hi", {259, '7', 'x'}));
   EXPECT_EQ(run({"--regex", "[0-9]"}, "a").out, "Hi</think>7\n");
+  open_thinking("[THINK]>");
+  EXPECT_EQ(run({"--regex", "[0-9]", "--max-tokens", "2"}, "a").out, "Hi\n");
 }
 
 TEST_F(Cli, ASeedRepeatsASampledAnswer) {
