@@ -18,4 +18,4 @@ snell_library(constraint
   vocabulary.cpp)
 target_link_libraries(snell_constraint
   PUBLIC snell::text
-  PRIVATE $<BUILD_INTERFACE:snell_json> fmt::fmt PkgConfig::utf8proc)
+  PRIVATE snell::formats $<BUILD_INTERFACE:snell_json> fmt::fmt PkgConfig::utf8proc)

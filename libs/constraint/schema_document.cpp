@@ -5,28 +5,12 @@
 #include <charconv>
 #include <cmath>
 #include <map>
+
+#include "formats/json.hpp"
 #include "grammar.hpp"
 
 namespace snell::constraint {
 namespace {
-
-/// The parser compares each name with all before it, and other code recurses through the levels.
-void check_shape(std::string_view text) {
-  std::vector<int> members = {0};
-  bool in_string = false;
-  for (size_t at = 0; at < text.size(); at++) {
-    const char c = text[at];
-    if (c == '"') in_string = !in_string;
-    if (in_string && c == '\\') at++;
-    if (in_string) continue;
-    if (c == '[' || c == '{') members.push_back(0);
-    if ((c == ']' || c == '}') && members.size() > 1) members.pop_back();
-    if (members.size() > 129) throw Error("it nests deeper than the limit of 128");
-    if (c == ':' && ++members.back() > 1024) {
-      throw Error("an object in it has more members than the limit of 1,024");
-    }
-  }
-}
 
 std::string percent_decoded(std::string_view text) {
   std::string decoded;
@@ -65,13 +49,7 @@ const std::map<std::string_view, std::string_view>& keyword_types() {
 }  // namespace
 
 SchemaDocument::SchemaDocument(std::string_view text, Budget& budget) : budget_(budget) {
-  check_shape(text);
-  try {
-    root_ = Json::parse(text);
-  } catch (const Json::exception& error) {
-    const std::string message = error.what();  // "[json.exception.NAME] CAUSE"
-    throw Error("not valid JSON:" + message.substr(message.find(']') + 1, 300));
-  }
+  root_ = parse_json("it", text, {.depth = 128, .members = 1024});
   note_parents(root_);
   // Unknown keywords are passed over, so this slip would allow any value.
   if (root_.contains("schema") && (root_.contains("name") || root_.contains("strict")))

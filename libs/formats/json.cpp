@@ -1,5 +1,7 @@
 #include "json.hpp"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <charconv>
 #include <cmath>
@@ -84,6 +86,48 @@ std::string json_text(const OrderedJson& value, const JsonStyle& style) {
   JsonWriter writer(style);
   writer.write(value);
   return std::move(writer.text);
+}
+
+std::string detail::why_invalid(const nlohmann::json::exception& error) {
+  const std::string_view message = error.what();  // "[json.exception.NAME] CAUSE"
+  return fmt::format("not valid JSON:{:.300}", message.substr(message.find(']') + 1));
+}
+
+void check_json_limits(std::string_view subject, std::string_view text, const JsonLimits& limits) {
+  const auto check = [&](size_t count, size_t limit, std::string_view fault) {
+    if (count > limit)
+      throw Error(fmt::format("{} {} than the limit of {}", subject, fault, limit));
+  };
+  std::vector<size_t> members;  // Of each array or object that is open.
+  size_t values = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (c == '"') in_string = !in_string;
+    if (in_string && c == '\\') ++at;
+    if (in_string) continue;
+    const bool opens = c == '[' || c == '{';
+    if (opens) members.push_back(0);
+    check(members.size(), limits.depth, "is nested deeper");
+    if (opens || c == ',') check(++values, limits.values, "has more values");
+    if (members.empty()) continue;
+    if (c == ':') check(++members.back(), limits.members, "has an object with more members");
+    if (c == ']' || c == '}') members.pop_back();
+  }
+}
+
+void check_json_limits(const std::filesystem::path& path, std::string_view text) {
+  // The largest tokenizer.json files have about two million values.
+  check_json_limits(path.string() + ": its JSON", text, {.values = 1 << 23});
+}
+
+OrderedJson parse_json(std::string_view subject, std::string_view text, const JsonLimits& limits) {
+  check_json_limits(subject, text, limits);
+  try {
+    return OrderedJson::parse(text);
+  } catch (const OrderedJson::exception& error) {
+    throw Error(detail::why_invalid(error));
+  }
 }
 
 }  // namespace snell

@@ -52,6 +52,8 @@ void restore_non_finite(Json& value) {
   }
 }
 
+std::string why_invalid(const nlohmann::json::exception& error);
+
 }  // namespace detail
 
 /// Its objects keep the order of their members.
@@ -80,31 +82,19 @@ struct JsonStyle {
 /// that are not UTF-8 become U+FFFD.
 std::string json_text(const OrderedJson& value, const JsonStyle& style = {});
 
-/// Refuses JSON that would take too much stack or memory once it is parsed. The largest
-/// tokenizer.json files have about two million values.
-inline void check_json_limits(const std::filesystem::path& path, std::string_view text) {
-  constexpr int max_depth = 64;
-  constexpr int max_values = 1 << 23;
-  int depth = 0;
-  int values = 0;
-  bool in_string = false;
-  for (size_t at = 0; at < text.size(); ++at) {
-    const char c = text[at];
-    if (c == '"') in_string = !in_string;
-    if (in_string && c == '\\') ++at;
-    if (in_string) continue;
-    const bool opens = c == '[' || c == '{';
-    if (depth > 0 && (c == ']' || c == '}')) --depth;
-    if (opens && ++depth > max_depth) {
-      throw Error(path.string() + ": its JSON is nested deeper than the limit of " +
-                  std::to_string(max_depth));
-    }
-    if ((opens || c == ',') && ++values > max_values) {
-      throw Error(path.string() + ": its JSON has more values than the limit of " +
-                  std::to_string(max_values));
-    }
-  }
-}
+/// Beyond these, JSON takes too much stack, time or memory once it is parsed.
+struct JsonLimits {
+  size_t depth = 64;
+  size_t members = SIZE_MAX;  ///< Of one object. OrderedJson looks for each among all before it.
+  size_t values = SIZE_MAX;
+};
+
+/// Throws an Error that starts with `subject`, if `text` is beyond the limits.
+void check_json_limits(std::string_view subject, std::string_view text, const JsonLimits& limits);
+/// The same for a file's text.
+void check_json_limits(const std::filesystem::path& path, std::string_view text);
+/// Checks the limits and parses. Throws Error.
+OrderedJson parse_json(std::string_view subject, std::string_view text, const JsonLimits& limits);
 
 /// Parses a JSON file, NaN and Infinity included. Ask for nlohmann::ordered_json to keep the order
 /// of keys.
@@ -117,8 +107,7 @@ Json read_json_file(const std::filesystem::path& path) {
   } catch (const nlohmann::json::exception& error) {
     Json value = Json::parse(detail::quote_non_finite(text), nullptr, /*allow_exceptions=*/false);
     if (value.is_discarded()) {
-      const std::string message = error.what();  // "[json.exception.NAME] CAUSE"
-      throw Error(path.string() + ": not valid JSON:" + message.substr(message.find(']') + 1));
+      throw Error(path.string() + ": " + detail::why_invalid(error));
     }
     detail::restore_non_finite(value);
     return value;

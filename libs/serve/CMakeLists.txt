@@ -39,7 +39,7 @@ target_include_directories(snell_serve PUBLIC ${PROJECT_SOURCE_DIR}/libs)
 target_include_directories(snell_serve SYSTEM PRIVATE ${SNELL_BOOST_HEADERS})
 target_link_libraries(snell_serve
   PUBLIC snell::embed snell::models
-  PRIVATE CURL::libcurl fmt::fmt snell_json Threads::Threads ZLIB::ZLIB)
+  PRIVATE CURL::libcurl fmt::fmt OpenSSL::Crypto snell_json Threads::Threads ZLIB::ZLIB)
 snell_settings(snell_serve)
 # Beast is slow to compile, so a change to the rest of the folder should not compile it again.
 set_source_files_properties(http/parser.cpp ${CMAKE_CURRENT_BINARY_DIR}/page.cpp PROPERTIES

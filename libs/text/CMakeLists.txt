@@ -30,4 +30,5 @@ snell_library(text
   tokenizer/word_piece.cpp)
 target_include_directories(snell_text PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(snell_text PRIVATE
-  snell::formats $<BUILD_INTERFACE:snell_json> fmt::fmt PkgConfig::pcre2 PkgConfig::utf8proc)
+  snell::formats $<BUILD_INTERFACE:snell_json> fmt::fmt OpenSSL::Crypto
+  PkgConfig::pcre2 PkgConfig::utf8proc)

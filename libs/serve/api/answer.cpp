@@ -11,9 +11,8 @@ std::string Answer::text_of(const NextToken& token) {
   if (!stream_) return "";
   const bool has_text = token.has_token && !token.is_eos;
   std::string text = has_text ? stream_->push(token.id) : "";
-  const std::span id(&token.id, 1);
-  if (has_text && !stream_->stopped() && tokenizer_->decode(id).empty()) {
-    const std::string special = tokenizer_->decode(id, /*skip_special_tokens=*/false);
+  if (has_text && !stream_->stopped() && tokenizer_->is_special(token.id)) {
+    const std::string special = tokenizer_->decode({&token.id, 1}, /*skip_special_tokens=*/false);
     if (reader_.wants(special)) text += stream_->finish() + special;
   }
   return token.finish_reason ? text + stream_->finish() : text;

@@ -1,6 +1,7 @@
 #include "serve/embed/embedding_service.hpp"
 
 #include <fmt/core.h>
+#include <openssl/evp.h>
 
 #include <algorithm>
 #include <numeric>
@@ -89,17 +90,9 @@ std::vector<std::string> read_documents(Parameters& body) {
 
 /// The floats' bytes, which are little-endian on every machine that Snell runs on.
 std::string base64_of(std::span<const float> vector) {
-  constexpr std::string_view digits =
-      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string text;
-  uint32_t bits = 0;
-  int count = 0;
-  for (const std::byte byte : std::as_bytes(vector)) {
-    bits = bits << 8 | std::to_integer<uint32_t>(byte);
-    for (count += 8; count >= 6; count -= 6) text += digits[bits >> (count - 6) & 63];
-  }
-  if (count > 0) text += digits[bits << (6 - count) & 63];
-  text.resize((text.size() + 3) / 4 * 4, '=');
+  std::string text((vector.size_bytes() + 2) / 3 * 4, 0);
+  EVP_EncodeBlock(reinterpret_cast<uint8_t*>(text.data()),
+                  reinterpret_cast<const uint8_t*>(vector.data()), vector.size_bytes());
   return text;
 }
 

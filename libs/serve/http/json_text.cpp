@@ -23,27 +23,10 @@ size_t skip_string(std::string_view text, size_t at) {
 
 }  // namespace
 
-OrderedJson parse_bounded(std::string_view text) {
-  constexpr size_t max_depth = 48;
-  constexpr int max_members = 1024;  // Each is looked for among all before it.
-  std::vector<int> members;
-  for (size_t at = skip_string(text, 0); at < text.size(); at = skip_string(text, at + 1)) {
-    const char c = text[at];
-    if (c == '[' || c == '{') members.push_back(0);
-    if ((c == ']' || c == '}') && !members.empty()) members.pop_back();
-    if (members.size() > max_depth) {
-      throw HttpError(400, fmt::format("the JSON is nested deeper than {}", max_depth));
-    }
-    if (c == ':' && !members.empty() && ++members.back() > max_members) {
-      throw HttpError(400, fmt::format("a JSON object has more than {} members", max_members));
-    }
-  }
-  try {
-    return OrderedJson::parse(text);
-  } catch (const OrderedJson::exception& error) {
-    const std::string_view message = error.what();  // "[json.exception.NAME] CAUSE"
-    throw HttpError(400, fmt::format("not valid JSON:{:.300}", message.substr(message.find(' '))));
-  }
+OrderedJson parse_bounded(std::string_view text) try {
+  return parse_json("the JSON", text, {.depth = 48, .members = 1024});
+} catch (const Error& error) {
+  throw HttpError(400, error.what());
 }
 
 std::optional<OrderedJson> parse_if_valid(std::string_view text) try {

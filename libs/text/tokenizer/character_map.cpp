@@ -1,5 +1,6 @@
 #include "tokenizer/character_map.hpp"
 
+#include <openssl/evp.h>
 #include <utf8proc.h>
 
 #include <cstring>
@@ -13,20 +14,11 @@ namespace {
 Error damaged_map() { return Error("the 'precompiled_charsmap' is damaged"); }
 
 std::string from_base64(std::string_view text) {
-  constexpr std::string_view digits =
-      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string bytes;
-  uint32_t bits = 0;
-  int count = 0;
-  for (const char digit : text.substr(0, text.find_last_not_of('=') + 1)) {
-    const size_t value = digits.find(digit);
-    if (value == digits.npos) throw damaged_map();
-    bits = bits << 6 | value;
-    count += 6;
-    if (count < 8) continue;
-    count -= 8;
-    bytes += static_cast<char>(bits >> count);
-  }
+  std::string bytes(text.size() / 4 * 3, 0);
+  const int length = EVP_DecodeBlock(reinterpret_cast<uint8_t*>(bytes.data()),
+                                     reinterpret_cast<const uint8_t*>(text.data()), text.size());
+  if (length < 0) throw damaged_map();
+  bytes.resize(length - text.ends_with('=') - text.ends_with("=="));
   return bytes;
 }
 
