@@ -46,7 +46,7 @@ void Matcher::limit_memory() {
 }
 
 Mask Matcher::find_mask() {
-  Mask mask = vocabulary_.trie(is_first_).readable(recognizer_, *state_);
+  Mask mask = vocabulary_.ordinary(is_first_).readable(recognizer_, *state_);
   const std::vector<int32_t>& eos_ids = vocabulary_.eos_ids();
   for (const std::string_view literal : recognizer_.literals(*state_)) {
     budget_.spend(2);

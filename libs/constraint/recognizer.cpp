@@ -1,6 +1,7 @@
 #include "recognizer.hpp"
 
 #include <array>
+#include <bit>
 #include <utility>
 
 namespace snell::constraint {
@@ -179,7 +180,7 @@ Recognizer::State Recognizer::state_of(std::vector<PlaceId> places) {
   const StateData& data = states_.emplace_back(Expansion(*this, entry->second).run(entry->first));
   ByteSet readable;
   for (const Option& option : data.options) readable |= *option.bytes;
-  for (size_t byte = 0; byte < 256; byte++) transitions_.push_back(readable[byte] ? -1 : dead);
+  for (size_t byte = 0; byte < 256; byte++) transitions_.push_back(readable[byte] ? unknown : dead);
   bytes_ += 1280 + sizeof(PlaceId) * entry->first.size() + sizeof(Option) * data.options.size() +
             sizeof(Place) * data.literals.size();
   return entry->second;
@@ -203,6 +204,31 @@ Recognizer::State Recognizer::find_next(State state, uint8_t byte) {
 Recognizer::State Recognizer::next(State state, std::string_view bytes) {
   for (const char byte : bytes) state = next(state, static_cast<uint8_t>(byte));
   return state;
+}
+
+Recognizer::State Recognizer::after_plain(State state) {
+  if (states_[state].after_plain != unknown) return states_[state].after_plain;
+  std::array<std::vector<State>, 4> reached;  // By the bytes that the character still lacks.
+  const auto add = [&](int lacking, State target) {
+    if (target != dead && std::ranges::count(reached[lacking], target) == 0)
+      reached[lacking].push_back(target);
+  };
+  for (uint8_t byte = ' '; byte < 0x7F; byte++) {
+    if (byte != '"' && byte != '\\') add(0, next(state, byte));
+  }
+  for (uint8_t byte = 0xC2; byte <= 0xF4; byte++) add(std::countl_one(byte) - 1, next(state, byte));
+  for (int lacking = 3; lacking > 0; lacking--) {
+    for (const State inside : reached[lacking]) {
+      for (uint8_t byte = 0x80; byte < 0xC0; byte++) add(lacking - 1, next(inside, byte));
+    }
+  }
+  const std::vector<State>& ends = reached[0];
+  return states_[state].after_plain = ends.empty() ? dead : ends.size() == 1 ? ends[0] : several;
+}
+
+bool Recognizer::ends_plain_run(State state, int length) {
+  for (; length >= 0 && state != several; length--) state = after_plain(state);
+  return state == dead;
 }
 
 std::vector<std::string_view> Recognizer::literals(State state) const {

@@ -26,12 +26,14 @@ class Recognizer {
   /// Unless it is `dead`, some text leads from the result to a complete state.
   State next(State state, uint8_t byte) {
     const State known = transitions_[256 * size_t{static_cast<uint32_t>(state)} + byte];
-    return known >= 0 ? known : find_next(state, byte);
+    return known != unknown ? known : find_next(state, byte);
   }
   State next(State state, std::string_view bytes);
   bool is_complete(State state) const { return states_[state].is_complete; }
   /// Any run of this many `plain_characters` can be read. A longer one may be too.
   int32_t plain_run(State state) const { return states_[state].plain_run; }
+  /// True only if no run of more than `length` `plain_characters` can be read.
+  bool ends_plain_run(State state, int length);
 
   /// What is left of each Literal that is being read.
   std::vector<std::string_view> literals(State state) const;
@@ -46,6 +48,7 @@ class Recognizer {
  private:
   using PlaceId = int32_t;
   static constexpr PlaceId finished = 0;
+  static constexpr State unknown = -1, several = -2;
 
   struct Place {
     const Node* node = nullptr;  ///< None for a fork.
@@ -67,6 +70,7 @@ class Recognizer {
     std::vector<Option> options;  ///< For the next byte.
     std::vector<Place> literals;
     int32_t plain_run = 0;
+    State after_plain = unknown;
     bool is_complete = false;
   };
   class Expansion;
@@ -77,6 +81,8 @@ class Recognizer {
   PlaceId skip(Place place, size_t bytes);
   State state_of(std::vector<PlaceId> places);
   State find_next(State state, uint8_t byte);
+  /// Where the plain characters that can be read lead, or `several`.
+  State after_plain(State state);
 
   const Grammar* grammar_;
   Budget* budget_;
@@ -87,7 +93,7 @@ class Recognizer {
   std::map<std::vector<PlaceId>, int32_t> fork_numbers_;
   std::vector<StateData> states_;
   std::map<std::vector<PlaceId>, State> state_numbers_;
-  std::vector<State> transitions_;  ///< 256 for each state; -1 if not known yet.
+  std::vector<State> transitions_;  ///< 256 for each state, each `unknown` until it is needed.
   size_t bytes_ = 0;
 };
 

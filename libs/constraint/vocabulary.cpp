@@ -7,6 +7,7 @@ namespace snell::constraint {
 namespace {
 
 constexpr uint8_t not_plain = 255;
+constexpr int longest_short_run = 24;
 
 bool is_whole_characters(const std::string& bytes) {
   std::string copy = bytes;
@@ -25,6 +26,12 @@ uint8_t plain_length_of(const std::string& bytes) {
   return std::min<size_t>(characters.size(), not_plain);
 }
 
+std::vector<int32_t> without_short_runs(const std::vector<std::string>& texts,
+                                        std::vector<int32_t> ids) {
+  std::erase_if(ids, [&](int32_t id) { return plain_length_of(texts[id]) <= longest_short_run; });
+  return ids;
+}
+
 /// Tokenizers such as Qwen's do not call `<think>` or `<tool_call>` special, since those are shown.
 bool is_tag(const std::string& bytes) {
   return bytes.starts_with('<') && bytes.ends_with('>') &&
@@ -34,9 +41,7 @@ bool is_tag(const std::string& bytes) {
 }  // namespace
 
 TokenTrie::TokenTrie(const std::vector<std::string>& texts, std::vector<int32_t> ids)
-    : branches_(1),
-      ids_(std::move(ids)),
-      plain_(longest_plain + 1, Mask((texts.size() + 31) / 32)) {
+    : branches_(1), ids_(std::move(ids)) {
   std::ranges::sort(ids_, [&](int32_t a, int32_t b) { return texts[a] < texts[b]; });
   std::vector<uint32_t> path = {0};
   const auto close_down_to = [&](size_t nodes) {
@@ -56,7 +61,6 @@ TokenTrie::TokenTrie(const std::vector<std::string>& texts, std::vector<int32_t>
     for (const uint32_t node : path) {
       branches_[node].plain_length = std::max(branches_[node].plain_length, length);
     }
-    for (int most = length; most <= longest_plain; most++) allow(plain_[most], ids_[i]);
     deepest_ = std::max<uint32_t>(deepest_, bytes.size());
     previous = bytes;
   }
@@ -64,9 +68,8 @@ TokenTrie::TokenTrie(const std::vector<std::string>& texts, std::vector<int32_t>
   branches_.push_back({.first_token = static_cast<uint32_t>(ids_.size())});
 }
 
-Mask TokenTrie::readable(Recognizer& recognizer, Recognizer::State state) const {
-  const int run = std::min(recognizer.plain_run(state), longest_plain);
-  Mask mask = plain_[run];  // With any token that has no bytes, which the root holds.
+void TokenTrie::allow_readable(Recognizer& recognizer, Recognizer::State state, int run,
+                               Mask& mask) const {
   std::vector<Recognizer::State> states(deepest_ + 1, state);  // By depth.
   for (uint32_t at = 1; at < branches_[0].end;) {
     const Branch& branch = branches_[at];
@@ -80,6 +83,24 @@ Mask TokenTrie::readable(Recognizer& recognizer, Recognizer::State state) const 
     at++;
     for (uint32_t i = branch.first_token; i < branches_[at].first_token; i++) allow(mask, ids_[i]);
   }
+}
+
+TokenSet::TokenSet(const std::vector<std::string>& texts, const std::vector<int32_t>& ids)
+    : plain_(longest_short_run + 1, Mask((texts.size() + 31) / 32)),
+      all_(texts, ids),
+      others_(texts, without_short_runs(texts, ids)) {
+  for (const int32_t id : ids) {
+    for (int most = plain_length_of(texts[id]); most <= longest_short_run; most++)
+      allow(plain_[most], id);
+  }
+}
+
+Mask TokenSet::readable(Recognizer& recognizer, Recognizer::State state) const {
+  const int run = std::min(recognizer.plain_run(state), longest_short_run);
+  const bool length_decides =
+      run == longest_short_run || (run > 0 && recognizer.ends_plain_run(state, run));
+  Mask mask = plain_[run];
+  (length_decides ? others_ : all_).allow_readable(recognizer, state, run, mask);
   return mask;
 }
 
@@ -105,8 +126,8 @@ Vocabulary::Vocabulary(const Tokenizer& tokenizer, int64_t size, std::span<const
     }
   }
   read_first_texts(tokenizer, ordinary);
-  if (!first_texts_.empty()) first_trie_.emplace(first_texts_, ordinary);
-  trie_.emplace(texts_, std::move(ordinary));
+  if (!first_texts_.empty()) first_ordinary_.emplace(first_texts_, ordinary);
+  ordinary_.emplace(texts_, ordinary);
 }
 
 void Vocabulary::read_first_texts(const Tokenizer& tokenizer, const std::vector<int32_t>& ids) {

@@ -20,12 +20,11 @@ class TokenTrie {
   /// The tokens `ids`, whose bytes `texts` has for the whole vocabulary.
   TokenTrie(const std::vector<std::string>& texts, std::vector<int32_t> ids);
 
-  /// The tokens that can be read from `state`.
-  Mask readable(Recognizer& recognizer, Recognizer::State state) const;
+  /// Adds the tokens that can be read from `state` to `mask`. It has those of at most `run`
+  /// `plain_characters` already, and any that have no bytes.
+  void allow_readable(Recognizer& recognizer, Recognizer::State state, int run, Mask& mask) const;
 
  private:
-  static constexpr int longest_plain = 24;
-
   /// The nodes are in depth-first order.
   struct Branch {
     uint32_t depth = 0;
@@ -39,9 +38,21 @@ class TokenTrie {
   std::vector<Branch> branches_;
   std::vector<int32_t> ids_;
   uint32_t deepest_ = 0;
-  /// For each length, the tokens of at most so many `plain_characters`. Inside a JSON string they
-  /// are all allowed, and only the few others need to be tried.
-  std::vector<Mask> plain_;
+};
+
+/// Most tokens are short runs of `plain_characters`. Inside a JSON string their length alone
+/// decides, and only the few others need to be tried.
+class TokenSet {
+ public:
+  TokenSet(const std::vector<std::string>& texts, const std::vector<int32_t>& ids);
+
+  /// The tokens that can be read from `state`.
+  Mask readable(Recognizer& recognizer, Recognizer::State state) const;
+
+ private:
+  std::vector<Mask> plain_;  ///< For each length, the short runs that are no longer.
+  TokenTrie all_;
+  TokenTrie others_;  ///< Without the short runs.
 };
 
 /// Immutable, and shared by all of a model's sequences.
@@ -53,11 +64,11 @@ class Vocabulary {
 
   /// Some tokenizers drop the spaces of a text's first token, hence `is_first`.
   const std::string& text(int32_t id, bool is_first) const {
-    return (is_first && first_trie_ ? first_texts_ : texts_)[id];
+    return (is_first && first_ordinary_ ? first_texts_ : texts_)[id];
   }
   /// All tokens but the special ones.
-  const TokenTrie& trie(bool is_first) const {
-    return is_first && first_trie_ ? *first_trie_ : *trie_;
+  const TokenSet& ordinary(bool is_first) const {
+    return is_first && first_ordinary_ ? *first_ordinary_ : *ordinary_;
   }
   const std::vector<int32_t>& eos_ids() const { return eos_ids_; }
   bool is_special(int32_t id) const { return is_special_[id]; }
@@ -71,8 +82,8 @@ class Vocabulary {
 
   std::vector<std::string> texts_;
   std::vector<std::string> first_texts_;
-  std::optional<TokenTrie> trie_;
-  std::optional<TokenTrie> first_trie_;
+  std::optional<TokenSet> ordinary_;
+  std::optional<TokenSet> first_ordinary_;
   std::vector<int32_t> eos_ids_;
   std::vector<bool> is_special_;
   std::vector<bool> is_hidden_;

@@ -15,6 +15,7 @@ snell_library(models
   gguf_config.cpp
   language_model.cpp
   loaded_model.cpp
+  mask_maker.cpp
   matrix_maker.cpp
   matrix_values.cpp
   orders.cpp
@@ -32,3 +33,4 @@ snell_library(models
 target_link_libraries(snell_models
   PUBLIC snell::constraint snell::core snell::distributed snell::formats snell::quant snell::text
   PRIVATE snell::nn fmt::fmt Threads::Threads $<BUILD_INTERFACE:snell_json>)
+target_include_directories(snell_models SYSTEM PRIVATE ${SNELL_BOOST_HEADERS})

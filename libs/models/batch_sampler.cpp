@@ -184,18 +184,8 @@ Buffer BatchSampler::settings_of(std::span<const Draw> draws) const {
   return settings;
 }
 
-Buffer BatchSampler::masks_of(std::span<const Draw> draws) const {
-  const int64_t words = mask_words(vocabulary_);
-  const Buffer masks(DType::I32, {std::ssize(draws), words});
-  auto* row = static_cast<uint32_t*>(masks.data());
-  for (const Draw& draw : draws) {
-    row = draw.mask.empty() ? std::fill_n(row, words, UINT32_MAX)
-                            : std::ranges::copy(draw.mask, row).out;
-  }
-  return masks;
-}
-
-std::vector<NextToken> BatchSampler::sample(const Buffer& logits, std::span<const Draw> draws) {
+std::vector<NextToken> BatchSampler::sample(const Buffer& logits, std::span<const Draw> draws,
+                                            const std::optional<Buffer>& masks) {
   const auto any = [&](const auto& wants) { return std::ranges::any_of(draws, wants); };
   Buffers inputs = {{"logits", logits}, {"settings", settings_of(draws)}};
   if (any([](const Draw& draw) { return draw.table_row != 0; })) {
@@ -203,9 +193,9 @@ std::vector<NextToken> BatchSampler::sample(const Buffer& logits, std::span<cons
     penalising_.run(inputs, {{"logits", scores}});
     inputs["logits"] = scores;
   }
-  if (any([](const Draw& draw) { return !draw.mask.empty(); })) {
+  if (masks) {
     const Buffer scores = first_rows(masked_, std::ssize(draws), device_);
-    masking_.run({{"logits", inputs["logits"]}, {"masks", masks_of(draws)}}, {{"logits", scores}});
+    masking_.run({{"logits", inputs["logits"]}, {"masks", *masks}}, {{"logits", scores}});
     inputs["logits"] = scores;
   }
   const bool filters = any([](const Draw& draw) { return draw.sampling.filters.drop_tokens(); });

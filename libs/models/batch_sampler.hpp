@@ -24,7 +24,6 @@ struct Draw {
   /// A token of the answer that the counts do not have yet. The draw adds it, for good.
   std::optional<int32_t> uncounted;
   std::optional<int> logprobs;
-  std::span<const uint32_t> mask;  ///< The tokens that a constraint allows. Empty allows all.
 };
 
 class BatchSampler {
@@ -44,7 +43,9 @@ class BatchSampler {
     write_row(counts_, row, values);
   }
   /// Fills in the ids and log-probabilities. `logits` is on the device, with a row for each draw.
-  std::vector<NextToken> sample(const Buffer& logits, std::span<const Draw> draws);
+  /// So has `masks`, which are the tokens that constraints allow.
+  std::vector<NextToken> sample(const Buffer& logits, std::span<const Draw> draws,
+                                const std::optional<Buffer>& masks);
   /// Of each of `ids`, under its row of `logits`.
   std::vector<TokenLogprob> score(const Buffer& logits, std::span<const int32_t> ids,
                                   int alternatives) const;
@@ -54,7 +55,6 @@ class BatchSampler {
   Graph penalising_graph() const;
   Graph choosing_graph(const Filters& filters) const;
   Graph scoring_graph() const;
-  Buffer masks_of(std::span<const Draw> draws) const;
   Buffer settings_of(std::span<const Draw> draws) const;
   void write_row(const Buffer& table, int32_t row, const std::vector<float>& values) const;
 

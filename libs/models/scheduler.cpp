@@ -15,21 +15,6 @@ constexpr const char* cache_not_finite =
 /// A long prompt gives way for this many steps in a row. A short one is what they can read.
 constexpr int most_steps_overtaken = 2;
 
-/// Gives each draw its sequence's mask. Returns the failure, if any, of each sequence.
-std::vector<std::optional<std::string>> fill_masks(std::span<Sequence* const> sequences,
-                                                   std::span<Draw> draws) {
-  std::vector<std::optional<std::string>> failures(sequences.size());
-  for (size_t row = 0; row < sequences.size(); row++) {
-    if (!sequences[row]->matcher) continue;
-    try {
-      draws[row].mask = sequences[row]->matcher->mask_after(sequences[row]->answer());
-    } catch (const Error& error) {
-      failures[row] = error.what();
-    }
-  }
-  return failures;
-}
-
 }  // namespace
 
 Scheduler::Scheduler(const LoadedModel& model, int64_t max_batch, int64_t pages,
@@ -54,7 +39,10 @@ ModelReport Scheduler::compile(const ModelSearch& search) {
 void Scheduler::prepare(const SequenceOptions& options) {
   if (options.constraint) {
     token_index_.get(model_.tokenizer, model_.config, options.ignore_eos);
-    std::call_once(has_masking_, [this] { sampler_.compile_masking(); });
+    std::call_once(has_masking_, [this] {
+      sampler_.compile_masking();
+      mask_maker_.emplace(max_batch_, model_.config.vocabulary, *model_.options.device);
+    });
   }
   if (options.prompt_logprobs) {
     std::call_once(has_scoring_, [this] {
@@ -282,24 +270,27 @@ void Scheduler::decode(std::vector<NextToken>& tokens) {
   if (batch.empty()) return;
   std::vector<Cursor> cursors;
   std::vector<Draw> draws;
-  bool has_constraints = false;
   for (const Sequence* sequence : batch) {
     const int64_t last = sequence->computed + sequence->unread();
     draws.emplace_back(sequence->draw).position = last;
-    has_constraints = has_constraints || sequence->matcher;
     // Only the last sequence has more than one row, so those that are sampled come first.
     for (int64_t at = last; at >= sequence->computed; at--) {
       cursors.push_back({std::span(sequence->tokens).subspan(at, 1), at, sequence->table.pages,
                          sequence->table.is_long});
     }
   }
-  // The masks are made while the device works.
-  auto masking = std::async(has_constraints ? std::launch::async : std::launch::deferred,
-                            [&] { return fill_masks(batch, draws); });
-  const auto [logits, clamped] = engine_.decode(cursors);
-  std::vector<std::optional<std::string>> failures = masking.get();
+  ModelOutput output;
+  const auto run_model = [&] { output = engine_.decode(cursors); };
+  std::vector<std::optional<std::string>> failures(batch.size());
+  std::optional<Buffer> masks;
+  if (std::ranges::any_of(batch, [](const Sequence* each) { return each->matcher != nullptr; })) {
+    masks = mask_maker_->make_during(run_model, batch, failures);
+  } else {
+    run_model();
+  }
+  const auto& [logits, clamped] = output;
   std::vector<NextToken> drawn =
-      sampler_.sample(first_rows(logits, std::ssize(draws), *model_.options.device), draws);
+      sampler_.sample(first_rows(logits, std::ssize(draws), *model_.options.device), draws, masks);
   for (size_t row = 0; row < batch.size(); row++)
     drawn[row].is_constraint_at_fault = failures[row].has_value();
   for (size_t row = 0; row < clamped.size(); row++) {

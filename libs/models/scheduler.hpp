@@ -11,6 +11,7 @@
 #include <list>
 
 #include "batch_engine.hpp"
+#include "mask_maker.hpp"
 #include "sequence.hpp"
 #include "token_index.hpp"
 
@@ -67,6 +68,7 @@ class Scheduler {
   PagePool pool_{pages_, engine_.page_size()};
   bool is_compiled_ = false;
   TokenIndex token_index_;
+  std::optional<MaskMaker> mask_maker_;
   std::once_flag has_masking_;
   std::once_flag has_scoring_;
   Sequences running_;  ///< The oldest first.

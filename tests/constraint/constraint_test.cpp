@@ -170,6 +170,14 @@ TEST_F(Masks, ALengthCountsCharactersAndATokenMayBePartOfOne) {
   EXPECT_THAT(allowed(short_string, {"\"", "aa", "<0xC3>", "<0xA9>"}), ElementsAre("\""));
 }
 
+TEST_F(Masks, ATokenMayRunPastTheEndOfACountedRepetition) {
+  EXPECT_THAT(allowed(Constraint::grammar(R"(root ::= [^"]{0,2} "\"")"), {}), Not(Contains("aaa")));
+  for (const char* grammar : {R"(root ::= [^"]{0,2} "a")", R"(root ::= [^"]{0,2} | "aaa")"})
+    EXPECT_THAT(allowed(Constraint::grammar(grammar), {}), Contains("aaa")) << grammar;
+  EXPECT_THAT(allowed(Constraint::grammar(R"(root ::= [^"]{0,1} | "éa")"), {}),
+              Not(Contains("aa")));
+}
+
 TEST_F(Masks, AFirstSpaceCountsOnlyIfItIsShown) {
   const Constraint a = Constraint::regex("a");
   EXPECT_THAT(allowed(a, {}, "a"), ElementsAre("a"));

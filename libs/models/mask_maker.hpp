@@ -1,0 +1,31 @@
+// Makes a batch's masks on other threads, while the device runs the model.
+#pragma once
+
+#include <functional>
+
+#include "sequence.hpp"
+
+namespace boost::asio {
+class thread_pool;
+}
+
+namespace snell::models {
+
+class MaskMaker {
+ public:
+  MaskMaker(int64_t max_batch, int64_t vocabulary, const Device& device);
+  ~MaskMaker();
+
+  /// Calls `step`, and returns a row of bits for each sequence, which last until the next call. A
+  /// row allows every token if its sequence has no constraint, or gets one of `failures`.
+  Buffer make_during(const std::function<void()>& step, std::span<Sequence* const> sequences,
+                     std::span<std::optional<std::string>> failures);
+
+ private:
+  void fill(size_t row, Sequence& sequence, std::optional<std::string>& failure) const;
+
+  Buffer bits_;
+  std::unique_ptr<boost::asio::thread_pool> threads_;
+};
+
+}  // namespace snell::models
