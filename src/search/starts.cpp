@@ -17,6 +17,15 @@ bool attempt(const Nest& nest, const Target& target, Schedule& schedule,
   return fits;
 }
 
+/// How many adjacent elements along the axis make the widest access of the narrowest type.
+int widest_run(const Nest& nest, const Target& target, int axis) {
+  double narrowest = target.access_bytes;
+  for (const Nest::Access& access : nest.accesses) {
+    if (has(access.contiguous, axis)) narrowest = std::min(narrowest, access.element_bytes);
+  }
+  return target.access_bytes / static_cast<int>(narrowest);
+}
+
 /// Spreads the lanes along the axes in the order of their contiguity, beginning with the `first`.
 Schedule start_along(const Nest& nest, const Target& target, size_t first, bool hosted = false) {
   Schedule schedule(nest);
@@ -28,13 +37,8 @@ Schedule start_along(const Nest& nest, const Target& target, size_t first, bool 
       };
       while (schedule[axis].*place < most && attempt(nest, target, schedule, once)) continue;
     };
-    double narrowest = target.access_bytes;
-    for (const Nest::Access& access : nest.accesses) {
-      if ((access.contiguous & only(axis)) != 0)
-        narrowest = std::min(narrowest, access.element_bytes);
-    }
     if (target.lanes_are_threads && axis == nest.lane_order[first])
-      grow(&Digits::vector, target.access_bytes / static_cast<int>(narrowest));
+      grow(&Digits::vector, widest_run(nest, target, axis));
     grow(&Digits::lanes, target.lanes);
   }
   return schedule;
@@ -167,6 +171,11 @@ Schedule start_with_products(const Nest& nest, const Target& target, ProductShap
             [&](Schedule& next) { next[axis].*place = static_cast<int>(size); });
   };
   for (int axis = 0; axis < std::ssize(nest.axes); axis++) {
+    // A plain fold beside the products takes the lanes that the rows leave.
+    if (nest.axes[axis].role == Nest::Role::Free && nest.axes[axis].folded) {
+      set(axis, &Digits::vector, widest_run(nest, target, axis));
+      set(axis, &Digits::lanes, nest.instruction->columns.lanes);
+    }
     const int run = schedule[axis].lanes * schedule[axis].vector;
     const int64_t whole = (nest.axes[axis].length + 15) / 16 * 16;
     const int usual = axis == nest.rows        ? shape.rows
