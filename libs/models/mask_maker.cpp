@@ -32,6 +32,10 @@ void MaskMaker::fill(size_t row, Sequence& sequence, std::optional<std::string>&
   }
 }
 
+void MaskMaker::discard(std::unique_ptr<constraint::Matcher> matcher) {
+  boost::asio::post(*threads_, [last_owner = std::move(matcher)] {});
+}
+
 Buffer MaskMaker::make_during(const std::function<void()>& step,
                               std::span<Sequence* const> sequences,
                               std::span<std::optional<std::string>> failures) {

@@ -20,6 +20,8 @@ class MaskMaker {
   /// row allows every token if its sequence has no constraint, or gets one of `failures`.
   Buffer make_during(const std::function<void()>& step, std::span<Sequence* const> sequences,
                      std::span<std::optional<std::string>> failures);
+  /// Freeing what a matcher has learned can take as long as a step, so another thread does it.
+  void discard(std::unique_ptr<constraint::Matcher> matcher);
 
  private:
   void fill(size_t row, Sequence& sequence, std::optional<std::string>& failure) const;

@@ -90,6 +90,7 @@ void Scheduler::cancel(uint64_t number) {
     const auto found = std::ranges::find(*list, number, &Sequence::number);
     if (found == list->end()) continue;
     vacate(*found);
+    if (found->matcher) mask_maker_->discard(std::move(found->matcher));
     list->erase(found);
   }
   rest_if_idle();
