@@ -18,7 +18,7 @@ A schedule gives the kernel's form (f), and splits each free axis (i) and folded
 An operand (x) that is listed goes through shared memory:
   m  slots that the threads fill      q  slots of a ring      a  all its tiles at once
 p: each unit keeps one job, which takes tile after tile.      h: the stages are one launch.
-d: two jobs with rings share each unit.
+d: two jobs with rings share each unit.      o: groups of warps lag, so their epilogues overlap.
 )";
 
 Json search_json(const SearchProgress& search) {

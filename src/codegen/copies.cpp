@@ -223,7 +223,8 @@ void Emitter::send(const Buffer& buffer, Scope* scope) {
   const Digits &rows = tiling_[nest_.rows], &columns = tiling_[nest_.columns];
   const int per_panel = Rings::panel_bytes / static_cast<int>(size_of(buffer.type)) / columns.lanes;
   for (int first = 0; first < columns.points(); first += per_panel) {
-    const Values words = pairs(buffer.operand->term->operands[0], nest_.columns, first, per_panel);
+    const Values words = pairs(buffer.operand->term->operands[0], nest_.columns, first,
+                               std::min(per_panel, columns.points() - first));
     const Values at =
         corner(buffer, first * columns.lanes, axes_[nest_.rows].warp * (rows.tile() / rows.warps));
     code_.statement(scope, fmt::format("c{0}.send(maps + {0}, {1}, {{{2}}});", number_of(buffer),

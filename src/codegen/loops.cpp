@@ -101,6 +101,14 @@ void Emitter::emit(const TileOp& op, Scope* scope) {
       if (!layout_.buffers[op.buffer].is_matrix() || !nest_.instruction->is_asynchronous)
         say("fence_for_copies(); gather_lanes();");
       return say(fmt::format("c{}.release({});", op.buffer, op.count));
+    case Follow: {
+      const int axis = op.fold->axis;
+      const Expr steps = ceil_div(nest_.axes[axis].extent, tiling_[axis].tile());
+      const Value left = code_.index(steps - axes_[axis].tile_start / tiling_[axis].tile());
+      return say(fmt::format("if ({} == {}) turns.follow();", left.text, layout_.lag));
+    }
+    case Lead:
+      return say("turns.lead();");
     case Leave: {
       const Value stays = uniform(nest_.condition, {});
       return say(fmt::format("if (!{}) return;", stays.text));

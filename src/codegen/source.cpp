@@ -96,6 +96,9 @@ std::string body_of(const Part& part, const Emitter& consumers, const Target& ta
   }
   for_each_buffer(program.rings(),
                   [&](int number) { text += declare_ring(layout, number, target); });
+  if (program.schedule.lags)
+    text +=
+        fmt::format("  Turns<{}> turns(base + {}, thread, warp);\n", layout.warps, layout.turns);
   const std::string producers =
       Emitter(program, target, units, Emitter::Role::Producer).code().text();
   if (layout.streams()) {

@@ -250,8 +250,8 @@ class Analysis {
     std::ranges::stable_sort(nest_.lane_order, {}, [&](int axis) {
       return axis == nest_.rows ? 2 : nest_.axes[axis].role < Role::Rows;
     });
-    std::ranges::sort(nest_.job_order, {}, [&](int axis) {
-      return axis == nest_.rows ? max_axes + 1 : axis == nest_.columns ? max_axes : axis;
+    std::ranges::stable_sort(nest_.job_order, {}, [&](int axis) {
+      return axis == nest_.rows ? 2 : axis == nest_.columns;
     });
   }
 

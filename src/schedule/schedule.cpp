@@ -22,6 +22,7 @@ std::string to_string(const Nest& nest, const Schedule& schedule) {
   }
   if (schedule.persistent) words.emplace_back("p");
   if (schedule.doubled) words.emplace_back("d");
+  if (schedule.lags) words.emplace_back("o");
   if (schedule.hosted) words.emplace_back("h");
   return words.empty() ? "-" : join(words, " ");
 }
@@ -53,6 +54,7 @@ std::optional<Schedule> parse_schedule(const Nest& nest, std::string_view text) 
   }
   schedule.persistent = take("p");
   schedule.doubled = take("d");
+  schedule.lags = take("o");
   schedule.hosted = take("h");
   return to_string(nest, schedule) == text ? std::optional(schedule) : std::nullopt;
 }

@@ -71,6 +71,9 @@ struct Schedule : Tiling {
   bool persistent = false;  ///< One job on each unit takes tile after tile.
   /// Two jobs with rings share a unit, so that one's epilogue overlaps the other's products.
   bool doubled = false;
+  /// Each group of warps keeps a few steps behind the one before it, so that one group's epilogue
+  /// overlaps another's products.
+  bool lags = false;
   /// The form's stages are one launch, which is a stream. Each job of the last stage first runs
   /// the earlier ones for itself, and the temporaries lie in its shared memory.
   bool hosted = false;

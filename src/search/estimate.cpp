@@ -94,8 +94,12 @@ struct Clock {
       bytes -= std::min(bytes, slot * usage.stream_slots * usage.jobs) / 3;
       bytes *= 1 + 0.06 * std::abs(std::log2(3 * slot / target.streams.flight_bytes));
     }
-    // The slot that is being read is not on its way.
-    if (has_rings && usage.ring_slots > 0) bytes *= 1 + weight.few_slots / usage.ring_slots;
+    if (has_rings && usage.ring_slots > 0) {
+      // The slot that is being read is not on its way. With too much on its way, memory slows down.
+      const double flying = bytes / (usage.jobs * usage.ring_fills) * (usage.ring_slots - 1);
+      bytes *= 1 + weight.few_slots / usage.ring_slots +
+               weight.many_slots * std::log2(std::max(flying / target.streams.flight_bytes, 1.0));
+    }
     // It takes all of a CPU's cores to keep memory busy, and most of a GPU's producers.
     const double needed = !threaded ? 1 : streams ? 0.9 : has_rings ? 0.75 : 0;
     return weight.memory * cycles_for(bytes) * std::max(1.0, needed * target.units / usage.jobs);
@@ -166,10 +170,13 @@ struct Clock {
     std::ranges::sort(parts, std::greater());
     // The matrix instructions stand idle during an epilogue. A persistent job's next tile is on its
     // way meanwhile, if its rings have room for that.
-    const double between =
-        weight.storing * warps * usage.storing +
+    const double epilogue =
         (weight.epilogue * usage.epilogue + weight.slow_epilogue * usage.slow_functions) *
-            std::max(warps / 4, 2.0) +
+        std::max(warps / 4, 2.0);
+    // A group of warps that lags has products to do during another's epilogue.
+    const double overlapped = weight.lagging * std::min(epilogue, usage.lagging_cycles);
+    const double between =
+        weight.storing * warps * usage.storing + epilogue - overlapped +
         (is_chained ? weight.passing_in_chains : weight.passing_result) * usage.passes_result *
             latency +
         (usage.runs_ahead > 0 ? weight.between_tiles : weight.between_jobs) * latency;

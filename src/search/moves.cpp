@@ -119,8 +119,10 @@ void add_ring_moves(const Nest& nest, const Schedule& schedule, std::vector<Move
     }
   }
   const bool persistent = !schedule.persistent;
-  if (has_rings)
-    moves.push_back({[=](Schedule& next, bool) { next.persistent = persistent; }, persistent});
+  if (!has_rings) return;
+  moves.push_back({[=](Schedule& next, bool) { next.persistent = persistent; }, persistent});
+  const bool lags = !schedule.lags;
+  if (nest.instruction) moves.push_back({[=](Schedule& next, bool) { next.lags = lags; }, false});
 }
 
 /// The moves that send an operand another way, or change the room that its buffers have.

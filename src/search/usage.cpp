@@ -77,6 +77,10 @@ class Counter {
     const auto is_passed = [](const Layout::Buffer& x) { return x.is_result() && !x.is_ring(); };
     usage.passes_result = flag(std::ranges::any_of(layout_.buffers, is_passed));
     usage.is_uneven = flag(schedule_.persistent && !nest_.masks.empty());
+    if (schedule_.lags) {
+      usage.lagging_cycles = nest_.instruction->warps * usage.product_cycles * layout_.lag /
+                             tiles(layout_.lagging_fold);
+    }
     usage.runs_seldom = flag(nest_.condition != nullptr);
   }
 

@@ -24,6 +24,7 @@ struct Usage {
   double product_cycles = 0;  ///< Of the unit's matrix instructions.
   double product_bytes = 0;   ///< That those read from shared memory.
   double product_waits = 0;   ///< How often the matrix instructions are waited for.
+  double lagging_cycles = 0;  ///< Of the products by which its group lags behind the one before.
   double storing = 0;         ///< Requests after the last product.
 
   // For one job.

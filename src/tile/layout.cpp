@@ -147,7 +147,32 @@ const char* share_registers(const Nest& nest, const Schedule& schedule, const Ta
   return nullptr;
 }
 
-/// In order: the hosted stages' temporaries, the tables, the buffers, and the rings' barriers.
+/// The lag is as long as the rings allow. The last group holds a slot, and the first needs one for
+/// each step that it is ahead.
+const char* find_lag(const Nest& nest, const Schedule& schedule, const Target&, Layout& layout) {
+  const auto multiplies = [](const auto& entry) { return entry.second.has_products; };
+  if (std::ranges::count_if(nest.folds, multiplies) != 1 || !nest.instruction->is_asynchronous ||
+      !schedule.persistent || schedule.doubled || layout.warps == nest.instruction->warps ||
+      layout.threads_copy())
+    return "only persistent groups of warps lag, in the one product that rings feed";
+  const Nest::Fold& fold = std::ranges::find_if(nest.folds, multiplies)->second;
+  const Nest::Axis& axis = nest.axes[fold.axis];
+  const int64_t steps = axis.extent.min() / schedule[fold.axis].tile();
+  int fewest = INT_MAX, most = 0;
+  for (const Layout::Buffer& buffer : layout.buffers) {
+    if (buffer.loop != fold.axis) continue;
+    fewest = std::min(fewest, buffer.slots);
+    most = std::max(most, buffer.slots);
+  }
+  if (fold.loop.bounded() || (axis.around & ~nest.free_axes()) != 0 || most == 0 || fewest < 2 ||
+      most > steps)
+    return "a lag needs rings of several slots, and a fold that always has as many steps";
+  layout.lag = std::max((fewest - 1) / (layout.warps / nest.instruction->warps - 1), 1);
+  layout.lagging_fold = fold.axis;
+  return nullptr;
+}
+
+/// In order: the hosted stages' temporaries, the tables, the buffers, and the barriers.
 const char* place_in_shared_memory(const Nest& nest, const Schedule& schedule, const Target& target,
                                    Layout& layout) {
   const auto reserve = [&](double bytes, int64_t alignment = 16) {
@@ -192,6 +217,7 @@ const char* place_in_shared_memory(const Nest& nest, const Schedule& schedule, c
   for (Layout::Buffer& buffer : layout.buffers) {
     if (buffer.is_ring()) buffer.barriers = reserve(16 * buffer.slots);
   }
+  if (schedule.lags) layout.turns = reserve(8 * layout.warps / nest.instruction->warps);
   const int64_t most = layout.streams()     ? target.streams.shared_bytes
                        : schedule.hosted    ? hosted_end
                        : schedule.doubled   ? target.rings.half_shared_bytes
@@ -273,6 +299,7 @@ Layout lay_out(const Nest& nest, const Schedule& schedule, const Target& target)
   run(place_threads);
   run(add_buffers);
   if (layout.streams() || schedule.hosted) run(fit_into_stream);
+  if (schedule.lags) run(find_lag);
   run(share_registers);
   run(count_statements);
   run(place_in_shared_memory);

@@ -85,6 +85,10 @@ struct Layout {
   std::map<const Nest::Member*, int64_t> tables;
   std::map<const Nest::Scan*, int64_t> scan_tables;  ///< The same for the warps' totals.
   std::map<int, int64_t> temporaries;  ///< By parameter: its place, if the schedule is hosted.
+  /// If groups of warps lag: each waits `lag` steps before the end of `lagging_fold`, until the
+  /// group before it has started its last product.
+  int lag = 0, lagging_fold = -1;
+  int64_t turns = 0;  ///< Where the barriers lie at which they wait.
   int64_t shared_bytes = 0;
 
   /// For a stream. Its folds are merged across warps only once in each `round` of tiles.

@@ -218,6 +218,7 @@ class Lowering {
     if (has(layout_.looping_folds, fold.axis)) {
       in_loop(outer, {.kind = Steps, .fold = &fold, .axis = fold.axis}, only(fold.axis),
               [&](Block& body) {
+                if (fold.axis == layout_.lagging_fold) body.add({Follow, &fold});
                 add_step(fold, body);
                 kept = end_step(fold, body);
               });
@@ -232,6 +233,7 @@ class Lowering {
       state_registers +=
           schedule_.points(fold.members[k].span.tile) * static_cast<double>((1 + levels) * words);
     }
+    if (fold.axis == layout_.lagging_fold) outer.add({Lead});
     if (fold.has_products) settle(outer);
     release(outer, kept, 0);
     add_merges(fold, outer);

@@ -35,6 +35,8 @@ std::string line_of(const TileProgram& program, const TileOp& op) {
                                         "copy",
                                         "take",
                                         "release",
+                                        "follow the group before, near the end of",
+                                        "lead the next group",
                                         "leave unless a flag is set",
                                         "barrier",
                                         "wait",

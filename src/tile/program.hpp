@@ -43,6 +43,8 @@ struct TileOp {
     Take,     ///< waits until a ring's next slot is full
     Release,  ///< frees a ring's oldest slot, unless only `count` are held
 
+    Follow,   ///< at the layout's lag before `fold`'s end, waits for the group before to Lead
+    Lead,     ///< lets the next group of warps go on
     Leave,    ///< ends the job, unless the nest's condition holds
     Barrier,  ///< waits for all the threads that compute
     Wait,     ///< waits until only `count` Contracts are still running

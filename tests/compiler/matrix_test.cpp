@@ -1,4 +1,5 @@
 // Kernels on matrix instructions compute what their graphs mean, under any form and schedule.
+#include "graph_builder.hpp"
 #include "host_cuda.hpp"
 #include "matrix_graphs.hpp"
 #include "random_schedules.hpp"
@@ -96,6 +97,42 @@ TEST_P(OnWarps, AgreesWithTheInterpreter) {
   SCOPED_TRACE(schedules.str());
   ASSERT_TRUE(schedules.uses(rule));
   EXPECT_TRUE(agrees(random, schedules.runner(host_cuda(), true), 3));
+}
+
+/// Each job has several tiles. The last has no rows for its later groups, and the last panel of
+/// the columns is not whole.
+TEST(LaggingGroups, AgreeWithTheInterpreterInRaggedTiles) {
+  std::vector<Device> devices = devices_of_kind("gpu");
+  devices.push_back(host_cuda());
+  for (const Device& device : devices) {
+    Target target = device.backend()->target();
+    const Instruction* instruction = target.instruction_for(DType::BF16);
+    if (!instruction || !instruction->is_asynchronous) continue;
+    target.units = 2;
+    GraphBuilder b(device);
+    const Tensor x = b.input({600, 192}, DType::BF16);
+    b.output(tanh(linear(x, b.input({72, 192}, DType::BF16))));
+    RandomSchedules schedules(b.result.graph, target, 0, "matrix");
+    schedules.pin("f1 i0:w12r2l8 i1:r10l4v2 k2:r8l4v2 x0:q3 x1:q3 x2:q2 p o");
+    EXPECT_TRUE(agrees(b.result, schedules.runner(device, true), 0));
+  }
+}
+
+TEST(JobOrder, ProductsThatShareTheLargestOperandAreNeighbours) {
+  Graph graph;
+  const auto input = [&](const char* name) {
+    return graph.input(name, {2, 4, 1024, 64}, DType::F16);
+  };
+  const Tensor scores = matmul(input("q"), transpose(input("k"), 2, 3));
+  graph.output("y", matmul(scores * graph.input("b", {4, 1024, 1024}, DType::F16), input("v")));
+  const Target target = describe_cuda(h200());
+  Space space(target);
+  const Plan plan = make_plan(graph, [&](const Kernel& kernel) { return space.cost(kernel); });
+  const Step& step = plan.steps.back();
+  const Nest nest(space.form(*step.kernels[0], space.first(step)[0]), 0);
+  ASSERT_EQ(nest.job_order.size(), 4);
+  EXPECT_EQ(nest.axes[nest.job_order[0]].length, 4);
+  EXPECT_EQ(nest.axes[nest.job_order[1]].length, 2);
 }
 
 using MatrixSource = Matrix;

@@ -292,6 +292,13 @@ RandomSchedules::RandomSchedules(const Graph& graph, const Target& target, uint6
   if (debug_level() >= 4) fmt::print(stderr, "{}", join(sources(), "\n"));
 }
 
+void RandomSchedules::pin(const std::string& text) {
+  const Step& step = plan_.steps.at(0);
+  const std::optional<Candidate> candidate = space_.parse(step, text);
+  if (!candidate) fail("'{}' is not a legal candidate", text);
+  drafts_[step.hash] = space_.draft(step, candidates_[step.hash] = *candidate);
+}
+
 bool RandomSchedules::uses(std::string_view rule) {
   for (const Step& step : plan_.steps) {
     if (rule == "stream" && drafts_.at(step.hash).has_stream) return true;

@@ -36,6 +36,9 @@ class RandomSchedules {
   RandomSchedules(const snell::Graph& graph, const snell::Target& target, uint64_t seed,
                   std::string_view preferred = {}, Staged staged = Staged::ByChance);
 
+  /// For a plan of one step: takes this candidate in place of the random one.
+  void pin(const std::string& text);
+
   /// Whether some kernel's form was derived by the rule.
   bool uses(std::string_view rule);
 

@@ -15,7 +15,8 @@ using Body = std::function<Tensor(const Tensor& x)>;
 size_t kernels_on_a_gpu(const Body& body) {
   Graph graph;
   graph.output("y", body(graph.input("x", {4096, 4096}, DType::BF16)));
-  Space space(describe_cuda(h200()));
+  const Target target = describe_cuda(h200());
+  Space space(target);
   size_t count = 0;
   for (const Step& step : make_plan(graph, [&](const Kernel& k) { return space.cost(k); }).steps)
     count += step.kernels.size();

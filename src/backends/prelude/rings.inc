@@ -54,6 +54,23 @@ template <int Slots, int Panels, int Rows, int Bytes, bool Gathered> struct Ring
   }
 };
 
+// Each group of four warps has a barrier, at which the warps of the group before it arrive.
+template <int Warps> struct Turns {
+  u32 barriers, warp, lap = 0;
+  bool leads;
+
+  FUNCTION Turns(u32 barriers, i32 thread, i32 warp) : barriers(barriers), warp(warp), leads(thread % 32 == 0) {
+    for (int group = 1; thread == 0 && group < Warps / 4; group++) init_barrier(barriers + 8 * group, 4);
+  }
+  FUNCTION void follow() {
+    if (warp >= 4) wait_for_barrier(barriers + warp / 4 * 8, lap);
+    lap ^= 1;
+  }
+  FUNCTION void lead() {
+    if (leads && warp + 4 < Warps) arrive_at_barrier(barriers + warp / 4 * 8 + 8);
+  }
+};
+
 // What thread `owner` of the eight that gather a row has. This one is thread `unit`.
 FUNCTION i32 from_unit(i32 x, i32 unit, i32 owner) { return shuffle_xor(x, unit ^ owner); }
 FUNCTION i64 from_unit(i64 x, i32 unit, i32 owner) {
