@@ -35,10 +35,11 @@ Term substitute_in_scan(const Term& old, const std::map<int, Expr>& axes) {
       return atom.kind == Atom::Kind::Axis ? std::optional(place) : std::nullopt;
     });
   };
-  const int direction = direction_of(index, axis);
+  const int64_t direction = step_of(index, axis);
   const bool reversed = is_reversed(old) != (direction < 0);
   const Expr first = first_position(axis, reversed);
-  if (direction == 0 || index_at(first) != first_position(old->index[0], is_reversed(old)))
+  if (std::abs(direction) != 1 ||
+      index_at(first) != first_position(old->index[0], is_reversed(old)))
     return nullptr;
 
   // Where a clamp holds the index still, its element must be taken only once.

@@ -79,25 +79,29 @@ Value Emitter::load(const Term& access, const Point& point, Scope* now) {
     pointer = code_.syntax().retyped(name_of(type), "shared");
     run.offset = run.offset + into_stream(access, point);
   }
+  const Expr end = numel(param.shape) / static_cast<int64_t>(size_of(type) / size_of(param.type));
   if (code_.is_simd(run.offset)) {
-    const Value offsets = code_.index(run.offset);
     const auto in_lane = [&](int lane) {
       return substitute(run.offset, [&](const Atom& atom) {
         return atom.hash == as_atom(simd_lane_)->hash ? std::optional<Expr>(lane) : std::nullopt;
       });
     };
-    if (direction_of(run.offset, simd_lane_) != 1 || code_.is_simd(in_lane(0)))
+    const int64_t step = step_of(run.offset, simd_lane_);
+    const Expr first = in_lane(0);
+    if (step < 1 || step > Nest::Access::most_shuffled_step || code_.is_simd(first)) {
+      const Value offsets = code_.index(run.offset);
       return read(true, fmt::format("gather({}, {})", pointer, offsets.text), {offsets});
-    const Values places = {code_.index(in_lane(0)), code_.index(in_lane(target_.lanes - 1)),
-                           offsets};
-    return read(true, fmt::format("load_clamped({}, {})", pointer, list(places)), places);
+    }
+    const Values places = {code_.address(type, pointer, first), code_.index(end - first),
+                           code_.index(in_lane(target_.lanes - 1) - first),
+                           code_.index(run.offset - first)};
+    return read(true, fmt::format("load_stepped<{}>({})", step, list(places)), places);
   }
   const int element = target_.lanes_are_threads && run.width > 1 ? point[run.axis] % run.width : 0;
   const Value address = code_.address(type, pointer, run.offset + (now ? element : 0));
   if (run.width > 1 && !target_.lanes_are_threads) {
     if (once) fetch_ahead(access, address, offset_of(run.offset));
     // Lanes past the extent may hold anything that is in the tensor.
-    const Expr end = numel(param.shape) / static_cast<int64_t>(size_of(type) / size_of(param.type));
     const bool is_short = provably_less(
         nest_.axes[run.axis].extent - (position(run.axis, point) - simd_lane_), target_.lanes);
     const Value count = provably_less(run.offset + target_.lanes - 1, end)

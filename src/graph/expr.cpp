@@ -249,17 +249,16 @@ bool mentions(const Expr& e, const Expr& variable) {
   return found;
 }
 
-int direction_of(const Expr& index, const Expr& axis) {
+int64_t step_of(const Expr& index, const Expr& axis) {
   const auto moves = [&](const Monomial& monomial) { return mentions(to_expr(monomial), axis); };
   if (std::ranges::count_if(monomials(index), moves) != 1) return 0;
   const Monomial& moving = *std::ranges::find_if(monomials(index), moves);
-  if (moving.atoms.size() != 1 || std::abs(moving.coefficient) != 1) return 0;
+  if (moving.atoms.size() != 1) return 0;
   const Atom& atom = *moving.atoms[0];
-  const auto sign = static_cast<int>(moving.coefficient);
-  if (atom.kind == Atom::Kind::Axis) return sign;
+  if (atom.kind == Atom::Kind::Axis) return moving.coefficient;
   const bool clamps = atom.kind == Atom::Kind::Min || atom.kind == Atom::Kind::Max;
   if (!clamps || mentions(atom.a, axis) == mentions(atom.b, axis)) return 0;
-  return sign * direction_of(mentions(atom.a, axis) ? atom.a : atom.b, axis);
+  return moving.coefficient * step_of(mentions(atom.a, axis) ? atom.a : atom.b, axis);
 }
 
 Expr substitute(const Expr& e, const Replacement& replace) {

@@ -79,8 +79,8 @@ Hash hash(std::span<const Expr> list);
 /// Visits every atom, inner ones too, but not those in an axis's extent.
 void for_each_atom(const Expr& e, const std::function<void(const AtomPtr&)>& visit);
 bool mentions(const Expr& e, const Expr& variable);
-/// 1 or -1 if `index` is the axis or its negative, perhaps shifted and clamped; otherwise 0.
-int direction_of(const Expr& index, const Expr& axis);
+/// n if `index` is n times the axis, perhaps shifted and clamped; otherwise 0.
+int64_t step_of(const Expr& index, const Expr& axis);
 
 /// Replaces each variable for which `replace` gives a value.
 using Replacement = std::function<std::optional<Expr>(const Atom&)>;

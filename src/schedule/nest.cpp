@@ -335,7 +335,12 @@ class Analysis {
       const int64_t far = std::clamp<int64_t>(nest_.axes[axis].length - 1, 1, 63);
       const auto mean =
           static_cast<double>(std::abs(offset(far) - offset(0))) / static_cast<double>(far);
-      const int64_t near = offset(1) - offset(0);
+      // A clamp at the edge can make the first step shorter than the others.
+      const int64_t step = step_of(term->index[0], variable(axis));
+      const int64_t near = step > 1 ? step : offset(1) - offset(0);
+      if (term->kind == Kind::Load && access.element_bytes == 4 && step >= 1 &&
+          step <= Nest::Access::most_shuffled_step && (step > 1 || has(access.clamped, axis)))
+        access.shuffled |= only(axis);
       access.strides.emplace_back(near == 0 ? mean : static_cast<double>(std::abs(near)), axis);
       if (near == 1) access.contiguous |= only(axis);
       if (near == 1) access.aligned = std::max(access.aligned, aligned_run(term, variable(axis)));

@@ -162,6 +162,9 @@ struct Nest {
     Axes contiguous = 0;
     Axes divided = 0;  ///< By its index, other than by a power of two.
     Axes clamped = 0;
+    /// Along these, a core loads a step's worth of registers and shuffles their lanes into one.
+    Axes shuffled = 0;
+    static constexpr int most_shuffled_step = 2;
     int aligned = 1;  ///< How many elements along one of those axes can move as one word.
     int run = 1;      ///< How many along one of them follow each other in memory, up to 64.
     /// For a store, by axis: the offsets of some consecutive elements from the middle of the

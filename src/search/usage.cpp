@@ -370,7 +370,12 @@ class Counter {
     const double count = digits.points(access.span.tile) / width;
     add_indexing(access, digits, rounds, count);
     if (!threaded_) usage.requests += rounds * count * conflict_cycles(access);
-    const bool gathers = !threaded_ && schedule_.lanes(access.span.tile & ~access.contiguous) > 1;
+    const bool gathers = !threaded_ && !is_shuffled(access) &&
+                         schedule_.lanes(access.span.tile & ~access.contiguous) > 1;
+    if (is_shuffled(access)) usage.instructions += rounds * count * 4;
+    // A scalar that a mask may replace is broadcast by an instruction of its own.
+    if (!threaded_ && access.clamped != 0 && schedule_.lanes(access.span.tile) == 1)
+      usage.instructions += rounds * count * 1.5;
     // A scatter that combines also loads, and tests each lane's guard.
     if (gathers && access.term->write != Write::Set)
       usage.instructions += rounds * count * 6 * target_.lanes;
@@ -435,6 +440,10 @@ class Counter {
     most_in_flight_ = std::max(most_in_flight_, words);
   }
 
+  bool is_shuffled(const Nest::Access& access) const {
+    return !threaded_ && schedule_.lanes(access.shuffled) > 1;
+  }
+
   /// Lines that are a multiple of a page apart share a set of a core's caches, and evict each
   /// other.
   double conflict_cycles(const Nest::Access& access) const {
@@ -463,8 +472,9 @@ class Counter {
       usage.addresses += rounds * std::min(digits.points(uneven), count);
     } else if (uneven != 0) {
       // A SIMD load first tests whether its lanes are adjacent.
-      usage.addresses += trips(uneven) * digits.points(uneven) +
-                         (digits.lanes(uneven) > 1 ? 2 * rounds * count : 0);
+      usage.addresses +=
+          trips(uneven) * digits.points(uneven) +
+          (digits.lanes(uneven) > 1 && !is_shuffled(access) ? 2 * rounds * count : 0);
     }
   }
 

@@ -1,6 +1,9 @@
 // Convolutions mean what their definition says, and compile to the same.
 #include "snell/convolution.hpp"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "random_schedules.hpp"
 #include "runtime_support.hpp"
 
@@ -73,6 +76,40 @@ TEST(Convolution, WindowsReadACopyWithABorderOnACpu) {
     EXPECT_THAT(schedules.runner(cpu, false)(inputs).at("y").to_doubles(),
                 testing::Pointwise(testing::DoubleNear(1e-4),
                                    interpret(graph, inputs).at("y").to_doubles()));
+  }
+}
+
+/// A copy that ends where a page that cannot be read begins.
+Buffer before_a_gap(const Buffer& data) {
+  const auto page = static_cast<size_t>(getpagesize());
+  const size_t bytes = (data.bytes() / page + 2) * page;
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const std::shared_ptr<void> owner(pages, [bytes](void* start) { munmap(start, bytes); });
+  char* gap = static_cast<char*>(pages) + bytes - page;
+  EXPECT_EQ(mprotect(gap, page, PROT_NONE), 0);
+  const Buffer copy = Buffer::wrap(data.dtype(), data.shape(), gap - data.bytes(), owner);
+  copy.write(data.data(), data.bytes());
+  return copy;
+}
+
+TEST(Convolution, ShuffledLoadsOfACpuStayInsideTheirTensor) {
+  for (const char* kind : {"cpu", "avx2", "neon"}) {
+    for (const Device& device : devices_of_kind(kind)) {
+      Graph graph;
+      const Tensor x = graph.input("x", {1, 2, 8, 43});
+      for (const int64_t stride : {1, 2}) {
+        graph.output(std::to_string(stride),
+                     conv2d(x, graph.constant(waves({2, 1, 3, 3})), {},
+                            {.stride = {stride}, .padding = {1}, .groups = 2}));
+      }
+      const Program program =
+          compile(graph, {.device = device, .steering = {.rules_off = {"pad"}}});
+      EXPECT_THAT(program.report().str(true), testing::HasSubstr("load_stepped<2>")) << kind;
+      const Buffers inputs = {{"x", before_a_gap(waves({1, 2, 8, 43}, 1))}};
+      const Buffers results = program.run(inputs);
+      for (const auto& [name, expected] : interpret(graph, inputs))
+        EXPECT_LT(error_of(results.at(name), expected), 1e-5) << kind << name;
+    }
   }
 }
 

@@ -344,6 +344,8 @@ template <class T, Lanes I, Lanes V> FUNCTION void scatter(T* to, I offsets, V x
   EACH_LANE if (mask[l]) to[offsets[l]] = x[l];
 }
 
+// A mask for AVX-512. The count may be out of range on either side.
+FUNCTION u16 first_lanes(i64 count) { return count <= 0 ? 0 : count >= 16 ? 0xffff : (1 << count) - 1; }
 template <class T> __attribute__((noinline, cold)) static simd<T> load_some(const T* from, i64 count) {
   simd<T> result = {};
   for (int l = 0; l < count; l++) {
@@ -353,6 +355,12 @@ template <class T> __attribute__((noinline, cold)) static simd<T> load_some(cons
   return result;
 }
 template <class T> FUNCTION simd<T> load_lanes(const T* from, i64 count) {
+#if LANES == 16
+  if constexpr (sizeof(T) == 4) {
+    if (!__builtin_constant_p(count) || count < LANES)
+      return simd<T>(__builtin_ia32_loaddqusi512_mask(reinterpret_cast<const int*>(from), simd<i32>{}, first_lanes(count)));
+  }
+#endif
   if (count < LANES) return load_some(from, count);
   if constexpr (sizeof(T) == 8) {
     typedef Half<T> __attribute__((aligned(1), may_alias)) Unaligned;
@@ -364,12 +372,27 @@ template <class T> FUNCTION simd<T> load_lanes(const T* from, i64 count) {
 }
 FUNCTION simd<bool> load_lanes(const bool* from, i64 count) { return convert<i32>(load_lanes(reinterpret_cast<const u8*>(from), count)); }
 
-// The offsets rise by one from lane to lane, except where a clamp holds them, as at a padded edge.
-template <class T, Lanes V> FUNCTION simd<T> load_clamped(const T* from, i64 first, i64 last, V offsets) {
-  return last - first == LANES - 1 ? load_lanes(from + first, LANES) : gather(from, offsets);
+template <class T, Lanes V> __attribute__((noinline, cold)) static simd<T> gather_seldom(const T* from, V offsets) { return gather(from, offsets); }
+// The offsets rise from 0 to `last`, by Step from lane to lane except where a clamp holds them, as at a padded
+// edge. The tensor has `room` elements from there on.
+template <int Step, class T, Lanes V> FUNCTION simd<T> load_stepped(const T* from, i64 room, i64 last, V offsets) {
+#ifndef __clang__
+  if constexpr (sizeof(T) == 4) {
+    if (room < Step * LANES) return gather_seldom(from, offsets);
+    if constexpr (Step == 1) return __builtin_shuffle(load_lanes(from, LANES), convert<i32>(offsets));
+    return __builtin_shuffle(load_lanes(from, LANES), load_lanes(from + LANES, LANES), convert<i32>(offsets));
+  }
+#endif
+  return Step == 1 && last == LANES - 1 ? load_lanes(from, LANES) : gather(from, offsets);
 }
 
 template <class T, Lanes V> FUNCTION void store_lanes(T* to, V x, i64 count) {
+#if LANES == 16
+  if constexpr (sizeof(T) == 4) {
+    if (!__builtin_constant_p(count) || count < LANES)
+      return __builtin_ia32_storedqusi512_mask(reinterpret_cast<int*>(to), simd<i32>(x), first_lanes(count));
+  }
+#endif
   typedef V __attribute__((aligned(1), may_alias)) Unaligned;
   if (count >= lanes_in<V>) *reinterpret_cast<Unaligned*>(to) = x;
   if (count < lanes_in<V>) for (int l = 0; l < count; l++) to[l] = x[l];
