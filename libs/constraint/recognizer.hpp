@@ -81,7 +81,8 @@ class Recognizer {
   PlaceId skip(Place place, size_t bytes);
   State state_of(std::vector<PlaceId> places);
   State find_next(State state, uint8_t byte);
-  /// Where the plain characters that can be read lead, or `several`.
+  /// The state that every readable plain character leads to: `dead` if none can be read, and
+  /// `several` if they differ.
   State after_plain(State state);
 
   const Grammar* grammar_;

@@ -43,7 +43,7 @@ class BatchSampler {
     write_row(counts_, row, values);
   }
   /// Fills in the ids and log-probabilities. `logits` is on the device, with a row for each draw.
-  /// So has `masks`, which are the tokens that constraints allow.
+  /// `masks` is on the host, with a row of bits for each: the tokens that its constraint allows.
   std::vector<NextToken> sample(const Buffer& logits, std::span<const Draw> draws,
                                 const std::optional<Buffer>& masks);
   /// Of each of `ids`, under its row of `logits`.

@@ -189,7 +189,9 @@ void Emitter::accumulate(const TileOp& op) {
     if (tiling_[axis].points() > tiling_[longest].points()) longest = axis;
   });
   const int count = tiling_[longest].points();
-  const int each = static_cast<int>(std::ceil(target_.registers / 8.0 * count / states));
+  // The other registers hold the step's operands.
+  const double at_a_time = target_.registers / 8.0;
+  const int each = static_cast<int>(std::ceil(at_a_time * count / states));
   for (int first = 0; first < count; first += each)
     add_step(op.members, [&](const Point& at) { return at[longest] / each == first / each; });
 }

@@ -147,8 +147,8 @@ const char* share_registers(const Nest& nest, const Schedule& schedule, const Ta
   return nullptr;
 }
 
-/// The lag is as long as the rings allow. The last group holds a slot, and the first needs one for
-/// each step that it is ahead.
+/// The lag is as long as the rings allow. The last group holds a slot, and the other slots are
+/// shared out among the gaps between the groups.
 const char* find_lag(const Nest& nest, const Schedule& schedule, const Target&, Layout& layout) {
   const auto multiplies = [](const auto& entry) { return entry.second.has_products; };
   if (std::ranges::count_if(nest.folds, multiplies) != 1 || !nest.instruction->is_asynchronous ||
@@ -164,9 +164,13 @@ const char* find_lag(const Nest& nest, const Schedule& schedule, const Target&, 
     fewest = std::min(fewest, buffer.slots);
     most = std::max(most, buffer.slots);
   }
-  if (fold.loop.bounded() || (axis.around & ~nest.free_axes()) != 0 || most == 0 || fewest < 2 ||
-      most > steps)
-    return "a lag needs rings of several slots, and a fold that always has as many steps";
+  // A group that waits would hold up an inner fold's rings and barriers, and so the group ahead.
+  const auto is_inside = [&](const Nest::Axis& x) { return has(x.around, fold.axis); };
+  if (fold.loop.bounded() || (axis.around & ~nest.free_axes()) != 0 ||
+      std::ranges::any_of(nest.axes, is_inside))
+    return "a lag needs a fold of fixed length, with no fold around it or inside it";
+  if (most == 0 || fewest < 2 || most > steps)
+    return "a lag needs rings of several slots, and no more slots than steps";
   layout.lag = std::max((fewest - 1) / (layout.warps / nest.instruction->warps - 1), 1);
   layout.lagging_fold = fold.axis;
   return nullptr;

@@ -118,6 +118,16 @@ TEST(LaggingGroups, AgreeWithTheInterpreterInRaggedTiles) {
   }
 }
 
+TEST(LaggingGroups, AreRefusedAroundAnInnerFoldWhoseRingTheyWouldHoldUp) {
+  GraphBuilder b(host_cuda());
+  const Tensor x = b.input({128, 1, 64}, DType::BF16), centres = b.input({1, 48, 64}, DType::BF16);
+  b.output(linear(sum(abs(x - centres), {2}), b.input({64, 48}, DType::BF16)));
+  RandomSchedules schedules(b.result.graph, host_cuda().backend()->target(), 0, "matrix");
+  const std::string schedule = "f1 i0:w8r2l8 i1:r8l4v2 k2:r2l4v2 k3:r8 x1:q2 x3:q3 p";
+  EXPECT_NO_THROW(schedules.pin(schedule));
+  EXPECT_THROW(schedules.pin(schedule + " o"), Error);
+}
+
 TEST(JobOrder, ProductsThatShareTheLargestOperandAreNeighbours) {
   Graph graph;
   const auto input = [&](const char* name) {

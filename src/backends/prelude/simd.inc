@@ -374,7 +374,7 @@ FUNCTION simd<bool> load_lanes(const bool* from, i64 count) { return convert<i32
 
 template <class T, Lanes V> __attribute__((noinline, cold)) static simd<T> gather_seldom(const T* from, V offsets) { return gather(from, offsets); }
 // The offsets rise from 0 to `last`, by Step from lane to lane except where a clamp holds them, as at a padded
-// edge. The tensor has `room` elements from there on.
+// edge. The tensor ends `room` elements after `from`.
 template <int Step, class T, Lanes V> FUNCTION simd<T> load_stepped(const T* from, i64 room, i64 last, V offsets) {
 #ifndef __clang__
   if constexpr (sizeof(T) == 4) {
