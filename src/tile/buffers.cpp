@@ -84,9 +84,10 @@ const char* arrange_result(const Nest& nest, const Schedule& schedule, Layout& l
   buffer.swizzled = true;
   buffer.pitch = static_cast<int>(rows.tile()) / rows.warps * Rings::panel_bytes;
   buffer.slot_bytes = int64_t{buffer.pitch} * layout.warps;
-  // The copy engine drops the part of a panel that lies past the last column.
-  const bool fills_panels = columns.tile() * 2 % Rings::panel_bytes == 0 ||
-                            columns.tile() >= nest.axes[nest.columns].extent.max();
+  // The copy engine drops the part of a last panel that lies past the last column.
+  constexpr int64_t panel = Rings::panel_bytes / 2;
+  const bool fills_panels = columns.tile() % panel == 0 ||
+                            columns.tile() >= std::max(nest.axes[nest.columns].extent.max(), panel);
   const bool fits = buffer.slots == 2 && fills_panels &&
                     rows.registers == nest.instruction->rows.registers && columns.warps == 1;
   return fits ? nullptr : "results leave in whole panels, two at a time";
