@@ -43,7 +43,7 @@ std::map<std::string, std::string> format_patterns() {
           {"date-time", date + "T" + time},
           {"duration",
            R"(P(\d+W|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)()" + hours + ")?|" + hours + ")"},
-          {"email", R"([\w+'-]+(\.[\w+'-]+)*@)" + domain},
+          {"email", R"((?=[^@]{1,64}@.{1,63}$)[\w+'-]+(\.[\w+'-]+)*@)" + domain},
           {"hostname", "(?=.{1,63}$)" + label + R"((\.)" + label + ")*"},
           {"ipv4", octet + R"((\.)" + octet + "){3}"},
           {"ipv6", ipv6},

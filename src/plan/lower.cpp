@@ -23,16 +23,16 @@ class Lowering {
         axes_(make_axes(node_.shape)),
         tensors_{id} {}
 
-  Region main(std::optional<OperandType> operands) {
+  Region main(std::optional<OperandType> operands, bool is_centred) {
     // Number the axes in their order in memory.
     const Order& order = orders_[tensors_[0]];
     std::map<int, Expr> renamed;
     for (const int axis : order)
       renamed.emplace(axis, make_axis(static_cast<int>(renamed.size()), node_.shape[axis]));
-    // A half may stay in f32 until it is stored, but an 8-bit float is rounded after every
-    // operation.
+    // A half may stay in f32 until it is stored, unless it is centred. An 8-bit float is rounded
+    // after every operation.
     const Term result =
-        is_byte_float(node_.type) ? cast(type_, cast(node_.type, value())) : value();
+        is_centred || is_byte_float(node_.type) ? cast(type_, cast(node_.type, value())) : value();
     return finish(substitute(store(0, in_order(axes_, order), result), renamed), operands);
   }
 
@@ -158,6 +158,7 @@ Regions lower(const GraphData& graph, std::span<const int> innermost) {
   for (size_t id = 0; id < fixed.size(); id++)
     fixed[id] = fixed[id] || graph.nodes[id].as<Scatter>();
   const std::vector<std::optional<OperandType>> operands = operand_types(graph);
+  const std::vector<bool> centred = centred_halves(graph);
   const std::vector<Order> orders = choose_orders(graph, fixed, innermost);
   for (int id = 0; id < std::ssize(graph.nodes); id++) {
     const Node& node = graph.nodes[id];
@@ -168,7 +169,7 @@ Regions lower(const GraphData& graph, std::span<const int> innermost) {
     if (!live[id] || node.as<Input>() || node.as<State>() || node.as<Constant>() ||
         numel(node.shape) == 0)
       continue;
-    regions.list[2 * id] = Lowering(graph, regions, orders, id).main(operands[id]);
+    regions.list[2 * id] = Lowering(graph, regions, orders, id).main(operands[id], centred[id]);
     if (node.as<Scatter>() && numel(graph.nodes[node.operands[1]].shape) != 0) {
       regions.list[2 * id + 1] = Lowering(graph, regions, orders, id).scatter(*node.as<Scatter>());
     }

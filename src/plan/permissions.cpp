@@ -172,6 +172,35 @@ std::vector<std::optional<OperandType>> operand_types(const GraphData& graph) {
   return types;
 }
 
+std::vector<bool> centred_halves(const GraphData& graph) {
+  const auto varies = [&](int id) {
+    const Node& source = graph.nodes[source_of(graph, id)];
+    return !source.as<Literal>() && !source.as<Iota>();
+  };
+  const auto is_half = [&](int id) {
+    return is_float(graph.nodes[id].type) && size_of(graph.nodes[id].type) == 2;
+  };
+  const auto is_rounded_reduction = [&](int id, int elements) {
+    bool is_rounded = false, is_reduced = false;
+    while (id > elements && std::ranges::count_if(graph.nodes[id].operands, varies) == 1) {
+      is_rounded |= is_half(id);
+      is_reduced |= is_rounded && graph.nodes[id].as<Reduce>();
+      id = *std::ranges::find_if(graph.nodes[id].operands, varies);
+    }
+    return is_reduced && id == elements;
+  };
+  std::vector<bool> centred(graph.nodes.size());
+  for (const Node& node : graph.nodes) {
+    if (!is_op(node, Op::Add)) continue;
+    for (const int side : {0, 1}) {
+      const int elements = source_of(graph, node.operands[side]);
+      if (is_half(elements) && is_rounded_reduction(node.operands[1 - side], elements))
+        centred[elements] = true;
+    }
+  }
+  return centred;
+}
+
 void mark_maximised(const GraphData& graph, const std::vector<bool>& live, Regions& regions) {
   pin_compared_sums(graph, live, regions);
   pin_centred_sums(graph, live, regions);

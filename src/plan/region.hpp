@@ -75,6 +75,9 @@ inline std::vector<Expr> in_order(const std::vector<Expr>& by_axis, const Order&
 /// For each node that is a contraction (a sum of products of tensors whose elements are each used
 /// many times): the type that its operands came in. The kernel may round them to that type.
 std::vector<std::optional<OperandType>> operand_types(const GraphData& graph);
+/// By node: whether it is a half that has a reduction of itself added to it, as in x − mean(x). The
+/// mean is rounded if it is stored, so x must be too, or equal elements would not cancel.
+std::vector<bool> centred_halves(const GraphData& graph);
 /// Fills in `Regions::maximised`. Also pins a value that is compared with its own maximum: it must
 /// have the same bits on both sides, which a recomputed value may not.
 void mark_maximised(const GraphData& graph, const std::vector<bool>& live, Regions& regions);

@@ -90,6 +90,17 @@ def test_a_written_round_trip_rounds(function):
     check(function, torch.tensor([1.0001, 70000.0, 1e-9, 3.14159], device=DEVICE), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("centre", [torch.mean, torch.amax])
+def test_equal_halves_cancel_against_their_stored_centre(centre):
+    def function(x, scale):
+        scaled = x * scale
+        middle = centre(scaled, 1, keepdim=True)
+        return scaled - middle, middle
+
+    x = randn(30, 1).expand(30, 16).bfloat16().contiguous()
+    check(function, x, torch.tensor(1.37, device=DEVICE).bfloat16(), rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(("stride", "dilation"), [(1, 2), (2, 1), (3, 2)])
 def test_an_infinite_weight_meets_no_padding(stride, dilation):
     x, weight = torch.rand(1, 2, 5, 5) + 1, torch.randn(2, 3, 3, 3)
