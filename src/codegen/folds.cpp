@@ -169,9 +169,9 @@ void Emitter::accumulate(const TileOp& op) {
     total = exists ? code_.apply(Op::Select, body->type, {*exists, next, total}) : next;
   };
   stateful_.clear();
-  const auto add_step = [&](std::span<const size_t> members, const auto& is_due) {
+  const auto add_step = [&](const auto& is_due) {
     for_each_point(only(fold.axis), origin(), [&](const Point& element) {
-      for (const size_t k : members) {
+      for (const size_t k : op.members) {
         for_each_point(fold.members[k].span.tile, element, [&](const Point& at) {
           if (is_due(at)) add(k, at);
         });
@@ -183,7 +183,7 @@ void Emitter::accumulate(const TileOp& op) {
   const Axes axes = fold.members[op.members.back()].span.tile;
   const double states = tiling_.points(axes);
   if (target_.lanes_are_threads || op.members.size() > 1 || states <= target_.registers)
-    return add_step(op.members, [](const Point&) { return true; });
+    return add_step([](const Point&) { return true; });
   int longest = last_axis(axes);
   for_each_axis(axes, [&](int axis) {
     if (tiling_[axis].points() > tiling_[longest].points()) longest = axis;
@@ -193,7 +193,7 @@ void Emitter::accumulate(const TileOp& op) {
   const double at_a_time = target_.registers / 8.0;
   const int each = static_cast<int>(std::ceil(at_a_time * count / states));
   for (int first = 0; first < count; first += each)
-    add_step(op.members, [&](const Point& at) { return at[longest] / each == first / each; });
+    add_step([&](const Point& at) { return at[longest] / each == first / each; });
 }
 
 }  // namespace snell
