@@ -147,8 +147,27 @@ size_t arena_bytes(const Plan& plan, const Selections& selections) {
   return place(leases);
 }
 
+/// Gives each step that is not pinned its fastest candidate with no temporaries, if it has one.
+void drop_temporaries(const Plan& plan, Space& space, const Steering& steering,
+                      Selections& selections) {
+  for (const Step& step : plan.steps) {
+    Selection& selection = selections.at(step.hash);
+    if (selection.draft.temporaries.empty() || steering.pins.contains(hex(step.hash))) continue;
+    std::vector<Candidate> others = space.alternatives(step);
+    std::ranges::stable_sort(others, {},
+                             [&](const Candidate& x) { return space.estimate(step, x); });
+    for (const Candidate& other : others) {
+      Draft draft = space.draft(step, other);
+      if (!draft.temporaries.empty()) continue;
+      selection = {other, std::move(draft)};
+      break;
+    }
+  }
+}
+
 /// The planner counts neither the arena's fragmentation nor a kernel's own temporaries. So this
-/// plans again with a lower limit until the whole arena fits.
+/// plans again with a lower limit until the whole arena fits. The last resort is to do without
+/// those temporaries.
 Planned plan_within_limit(const Graph& graph, const CompileOptions& options, Decisions& decisions,
                           Space& space, Results& results, Backend& backend) {
   constexpr int most_tries = 8;
@@ -160,6 +179,8 @@ Planned plan_within_limit(const Graph& graph, const CompileOptions& options, Dec
     decisions.open.clear();
     Plan plan = make_plan(graph, cost, goal, decisions);
     Selections selections = select(plan, space, results, backend, options.steering);
+    if (limit && (goal == 0 || tries + 1 == most_tries) && arena_bytes(plan, selections) > *limit)
+      drop_temporaries(plan, space, options.steering, selections);
     const size_t bytes = limit || options.search.count() > 0 ? arena_bytes(plan, selections) : 0;
     if (!limit || bytes <= *limit) return {std::move(plan), std::move(selections), bytes};
     least = std::min(least, bytes);
