@@ -305,7 +305,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(client, name, body):
         ("400.*not valid JSON", b'{"prompt": "\xff"}'),
         ("400.*must be an object", []),
         ("400.*nested", b"[" * 10**6),
-        ("400.*1024 members", dict.fromkeys(range(50000))),
+        ("400.*more members than the limit of 1024", dict.fromkeys(range(50000))),
         ("400.*258", {"prompt": [258]}),
         ("400.*no tokens", {"prompt": []}),
         ("400.*201 tokens.*200", {"prompt": [1] * 201}),
