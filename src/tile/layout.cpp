@@ -221,7 +221,10 @@ const char* place_in_shared_memory(const Nest& nest, const Schedule& schedule, c
   for (Layout::Buffer& buffer : layout.buffers) {
     if (buffer.is_ring()) buffer.barriers = reserve(16 * buffer.slots);
   }
-  if (schedule.lags) layout.turns = reserve(8 * layout.warps / nest.instruction->warps);
+  if (schedule.lags) {
+    const int groups = layout.warps / nest.instruction->warps;
+    layout.turns = reserve(8 * groups);
+  }
   const int64_t most = layout.streams()     ? target.streams.shared_bytes
                        : schedule.hosted    ? hosted_end
                        : schedule.doubled   ? target.rings.half_shared_bytes
