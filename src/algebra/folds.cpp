@@ -62,9 +62,18 @@ Term masked(Op op, const Term& body, const Term& exists) {
   const auto guarded = [&](const Term& x) {
     return map(Op::Select, {exists, x, literal(body->type, identity(op, body->type))});
   };
-  return op == Op::Add && is_map(body, Op::Mul)
-             ? map(Op::Mul, {guarded(body->operands[0]), guarded(body->operands[1])})
-             : guarded(body);
+  const auto is_product = [](const Term& x) { return is_map(x, Op::Mul); };
+  if (op != Op::Add || !std::ranges::all_of(summands(body), is_product)) return guarded(body);
+  const auto [a, b] = std::pair(body->operands[0], body->operands[1]);
+  return is_product(body) ? map(Op::Mul, {guarded(a), guarded(b)})
+                          : map(Op::Add, {masked(op, a, exists), masked(op, b, exists)});
+}
+
+Term with_body(const Term& old, const Term& body, const Expr& axis) {
+  const Term plain = member(old->op, body);
+  if (old->operands.size() == 1) return plain;
+  const auto previous = [&](const Term& of) { return state_of(Kind::Previous, of, axis); };
+  return member(old->op, body, replace(old->operands[1], previous(old), previous(plain)));
 }
 
 std::vector<Expr> digits_of(const Term& term, const Expr& axis, int fresh) {

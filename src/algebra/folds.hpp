@@ -18,6 +18,8 @@ std::vector<Term> unbracketed(const Term& term, Op op);
 inline std::vector<Term> factors(const Term& term) { return unbracketed(term, Op::Mul); }
 inline std::vector<Term> summands(const Term& term) { return unbracketed(term, Op::Add); }
 Term product(DType type, std::span<const Term> factors);
+/// Null stands for zero.
+inline Term plus(const Term& a, const Term& b) { return !a ? b : !b ? a : map(Op::Add, {a, b}); }
 /// The least n for which an index in the term has axis / n or axis % n, and n divides the extent.
 std::optional<int64_t> block_size(const Term& term, const Expr& axis);
 /// The reduction as two nested folds: over blocks, and over the `size` elements of a block.
@@ -25,6 +27,8 @@ Term in_blocks(const Plain& plain, int64_t size);
 /// The body, and the identity of `op` where `exists` is false. A product is masked in each factor,
 /// so that it is still recognised as a matrix product.
 Term masked(Op op, const Term& body, const Term& exists);
+/// The member of a loop along `axis`, with another body and the same repair.
+Term with_body(const Term& old, const Term& body, const Expr& axis);
 
 /// The axis as a mixed-radix number, whose digits the term's indices take out of it by division.
 /// They are new axes, with ids from `fresh` up and the most significant first.

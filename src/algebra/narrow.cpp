@@ -19,7 +19,6 @@ constexpr int block_id = 600, within_id = 601, word_id = 602;
 constexpr int digit_bits = 7;
 
 Term times(const Term& a, const Term& b) { return map(Op::Mul, {a, b}); }
-Term plus(const Term& a, const Term& b) { return !a ? b : !b ? a : map(Op::Add, {a, b}); }
 
 /// scale·bytes + offset, where only the bytes vary within a block. `offset` may be null.
 struct Affine {

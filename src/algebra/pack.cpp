@@ -53,13 +53,9 @@ class Packer {
                                                    : for_simd(products[i], loop.axis);
       if (!same(left, products[i].left) || !same(right, products[i].right))
         parts[i] = map(Op::Mul, {left, right});
-      body = body ? map(Op::Add, {body, parts[i]}) : parts[i];
+      body = plus(body, parts[i]);
     }
-    if (!possible_ || same(body, old->operands[0])) return old;
-    if (old->operands.size() == 1) return member(Op::Add, body);
-    const auto previous = [&](const Term& of) { return state_of(Kind::Previous, of, loop.axis); };
-    return member(Op::Add, body,
-                  replace(old->operands[1], previous(old), previous(member(Op::Add, body))));
+    return possible_ && !same(body, old->operands[0]) ? with_body(old, body, loop.axis) : old;
   }
 
   /// An operand must be able to go through shared memory, unless it can be computed in registers.

@@ -5,6 +5,7 @@
 // sum would. So a sum that is not finite sets a flag, and `finite` computes the kernel again.
 #include <algorithm>
 #include <array>
+#include <ranges>
 #include <utility>
 
 #include "algebra/contraction.hpp"
@@ -15,8 +16,10 @@ namespace snell {
 namespace {
 
 /// The instructions truncate their sums, which biases a long chain. So each adds only this many
-/// products, and these sums are added with the usual rounding.
-constexpr int64_t block_length = 128;
+/// products, and these sums are added with the usual rounding. A fold that has another inside it
+/// takes longer blocks, since its steps are short and it loses more by starting again.
+int64_t block_length(const Term& fold) { return fold->height == 1 ? 128 : 512; }
+constexpr int first_id = 500;  // Above the axis ids that a Rewriter uses.
 /// Each part is scaled by this much more than the last, so that no bit of a tiny number underflows.
 constexpr double part_scale = 0x1p8;
 
@@ -36,35 +39,6 @@ std::array<Term, 3> three_parts(const Term& operand) {
   return parts;
 }
 
-Term sum_of_parts(const Expr& axis, const Term& left, const Term& right) {
-  const std::array a = three_parts(left), b = three_parts(right);
-  // The products of one scale share a sum.
-  const auto sum = [&](size_t scale) {
-    Term body = map(Op::Mul, {a[0], b[scale]});
-    for (size_t i = 1; i <= scale; i++)
-      body = map(Op::Add, {body, map(Op::Mul, {a[i], b[scale - i]})});
-    return fold(Op::Add, axis, body);
-  };
-  const auto plus_lesser = [](const Term& x, const Term& lesser) {
-    return map(Op::Add, {x, scaled(lesser, 1 / part_scale)});
-  };
-  return plus_lesser(sum(0), plus_lesser(sum(1), sum(2)));
-}
-
-Term sum_in_blocks(const Expr& axis, const Contraction& product) {
-  const Expr& extent = extent_of(axis);
-  if (extent.max() <= block_length) return sum_of_parts(axis, product.left, product.right);
-  const Expr block = make_axis(id_of(axis) + 1, ceil_div(extent, block_length));
-  const Expr within = make_axis(id_of(axis) + 2, block_length);
-  const Expr place = block * block_length + within;
-  const auto in_block = [&](const Term& operand) {
-    return with_mask(map(Op::LessThan, {index_term(place), index_term(extent)}),
-                     substitute(operand, {{id_of(axis), min(place, extent - 1)}}));
-  };
-  return fold(Op::Add, block,
-              sum_of_parts(within, in_block(product.left), in_block(product.right)));
-}
-
 /// The member as matrix products, with any of its free axes as the rows.
 std::vector<Contraction> as_products(const Loop& loop, size_t member) {
   for (const Expr& rows : loop.members[member]->axes) {
@@ -74,50 +48,98 @@ std::vector<Contraction> as_products(const Loop& loop, size_t member) {
   return {};
 }
 
+bool has_products(const Loop& loop) {
+  return std::ranges::any_of(std::views::iota(size_t{0}, loop.members.size()),
+                             [&](size_t k) { return !as_products(loop, k).empty(); });
+}
+
 /// Zero if every sum of products in the term is finite, and otherwise NaN. Null if it has none.
 Term zero_if_sums_are_finite(const Term& term, int axis_id) {
   Term total;
-  const auto add = [&](const Term& x) { total = total ? map(Op::Add, {total, x}) : x; };
   for (const Term& outer : outer_folds(term)) {
-    const Loop loop = open(outer, axis_id);
+    Loop loop = open(outer, axis_id);
     for (size_t k = 0; k < loop.members.size(); k++) {
-      if (!as_products(loop, k).empty()) add(scaled(pick(outer, static_cast<int>(k)), 0));
+      if (!as_products(loop, k).empty())
+        total = plus(total, scaled(pick(outer, static_cast<int>(k)), 0));
     }
-    if (const Term inner = zero_if_sums_are_finite(group(loop.members), axis_id + 1))
-      add(fold(Op::Add, loop.axis, inner));
+    Term inner = zero_if_sums_are_finite(group(loop.members), axis_id + 1);
+    if (!inner) continue;
+    // With the loop's own masks and bounds, the test can share that loop.
+    for (const Term& comparison : comparisons(loop)) {
+      const Term zero = number(inner->type, 0);
+      if (masks_every_body(loop, comparison, true))
+        inner = map(Op::Select, {comparison, zero, inner});
+      if (masks_every_body(loop, comparison, false))
+        inner = map(Op::Select, {comparison, inner, zero});
+    }
+    loop.members = {member(Op::Add, inner)};
+    total = plus(total, pick(close(loop), 0));
   }
   return total;
+}
+
+/// Makes each long fold of products a fold over blocks. They have no bounds: shrink finds those.
+Term with_blocks(const Term& stage) {
+  return rewrite(stage, [&](const Term& t, Rewriter& self) {
+    const Term whole = t->height > 0 ? self.descend(t) : t;
+    if (t->kind != Kind::Fold) return whole;
+    const Loop bounded = open(whole, first_id);
+    const Expr& extent = extent_of(bounded.axis);
+    if (extent.max() <= block_length(t) || !has_products(bounded)) return whole;
+    Loop loop(bounded.axis, bounded.members);
+    // The last block's mask must go on the two operands, and not on other groups of factors.
+    for (size_t k = 0; k < loop.members.size(); k++) {
+      Term body;
+      for (const Contraction& product : as_products(bounded, k))
+        body = plus(body, map(Op::Mul, {product.left, product.right}));
+      if (body) loop.members[k] = with_body(loop.members[k], body, loop.axis);
+    }
+    return split_fold(close(loop), ceil_div(extent, block_length(t)), block_length(t), first_id);
+  });
+}
+
+/// The result of one member of a fold. Each member that is a sum of products becomes three, since
+/// the products of parts that have one scale share a sum.
+Term sum_of_parts(const Term& fold, int wanted) {
+  const Loop whole = open(fold, first_id);
+  Loop loop = whole;
+  loop.members.clear();
+  std::vector<int> places;
+  for (const Term& old : whole.members) {
+    const std::vector<Contraction> products = as_products(whole, places.size());
+    places.push_back(static_cast<int>(loop.members.size()));
+    if (products.empty()) loop.members.push_back(old);
+    for (size_t scale = 0; scale < 3 && !products.empty(); scale++) {
+      Term body;
+      for (const Contraction& product : products) {
+        const std::array a = three_parts(product.left), b = three_parts(product.right);
+        for (size_t i = 0; i <= scale; i++) body = plus(body, map(Op::Mul, {a[i], b[scale - i]}));
+      }
+      loop.members.push_back(with_body(old, body, loop.axis));
+    }
+  }
+  const Term split = close(loop);
+  const auto sum = [&](int scale) { return pick(split, places[wanted] + scale); };
+  const auto plus_lesser = [](const Term& x, const Term& lesser) {
+    return map(Op::Add, {x, scaled(lesser, 1 / part_scale)});
+  };
+  return as_products(whole, wanted).empty() ? sum(0)
+                                            : plus_lesser(sum(0), plus_lesser(sum(1), sum(2)));
 }
 
 }  // namespace
 
 std::vector<Form> split_f32_operands(const Form& form, const Derivation& derivation) {
-  constexpr int first_id = 500;  // Above the axis ids that a Rewriter uses.
   const Term test = zero_if_sums_are_finite(form.stages[0], first_id);
   if (!test || test->stateful || !can_run_again(derivation.kernel)) return {};
   Form split = form;
   std::vector<Term> stores = form.stages[0]->operands;
   stores.push_back(flag_unless_zero(split, test));
-  bool splits_all = true;
-  const Term stage = rewrite(group(stores), [&](const Term& t, Rewriter& self) {
-    if (t->kind != Kind::Pick) return t->height > 0 ? self.descend(t) : t;
-    Loop loop = open(t->operands[0], first_id);
-    for (size_t k = 0; k < loop.members.size(); k++) {
-      // Any product that is left as it is would be rounded to bf16.
-      const bool is_simple = t->height == 1 && !group(loop.members)->stateful;
-      splits_all &= is_simple || as_products(loop, k).empty();
-    }
-    if (t->height > 1 || group(loop.members)->stateful) return self.descend(t);
-    const Term own = loop.members[t->id];
-    Term total;
-    for (const Contraction& product : as_products(loop, t->id)) {
-      const Term sum = sum_in_blocks(loop.axis, product);
-      total = total ? map(Op::Add, {total, sum}) : sum;
-    }
-    return total ? total : fold(own->op, loop.axis, own->operands[0]);
-  });
-  if (!splits_all) return {};
-  split.stages = {stage};
+  const Term blocked = with_blocks(merge_folds(group(stores)));
+  split.stages = {rewrite(blocked, [&](const Term& t, Rewriter& self) {
+    if (t->kind == Kind::Pick) return sum_of_parts(self(t->operands[0]), t->id);
+    return t->height > 0 ? self.descend(t) : t;
+  })};
   split.rules.insert({"split-f32", "finite"});
   const std::vector<int> flags = std::exchange(split.flags, {});
   split = apply_replacing_rules(std::move(split), derivation);

@@ -65,6 +65,7 @@ Term shrink_folds(const Term& root);
 
 // split.cpp
 std::vector<Term> split_blocks(const Term& member, const MembersOf& members_of);
+Term split_fold(const Term& fold, const Expr& parts, const Expr& length, int fresh);
 Term split_fold(const Term& fold, int64_t parts, int fresh);
 std::vector<Form> split_longest_fold(const Form& form, const Derivation& derivation);
 

@@ -8,11 +8,9 @@ namespace snell {
 namespace {
 
 /// The fold over one part of `whole`'s range. The free axis `part` says which.
-Term partial_fold(const Loop& whole, const Expr& part, int axis_id) {
+Term partial_fold(const Loop& whole, const Expr& part, const Expr& length, int axis_id) {
   const Expr& extent = extent_of(whole.axis);
   const Expr& parts = extent_of(part);
-  Expr length = ceil_div(extent, parts);
-  if (length == 1) length = 2;  // An axis of extent 1 would simplify to the constant 0.
   Loop loop(make_axis(axis_id, length));
   // With bounds, the parts take elements round-robin, so all have work whatever the bounds are.
   const Expr position = whole.bounded() ? loop.axis * parts + part : part * length + loop.axis;
@@ -39,11 +37,11 @@ Term partial_fold(const Loop& whole, const Expr& part, int axis_id) {
 
 }  // namespace
 
-/// A fold over `parts` partial folds. Axis ids from `fresh` up must be unused.
-Term split_fold(const Term& fold, int64_t parts, int fresh) {
+/// A fold over `parts` partial folds of that length. Axis ids from `fresh` up must be unused.
+Term split_fold(const Term& fold, const Expr& parts, const Expr& length, int fresh) {
   const Loop whole = open(fold, fresh);
   Loop outer(make_axis(fresh + 1, parts));
-  const Term partial = partial_fold(whole, outer.axis, fresh + 2);
+  const Term partial = partial_fold(whole, outer.axis, length, fresh + 2);
   std::map<Hash, int> places;
   for (const Term& old : whole.members) {
     const auto k = static_cast<int>(places.size());
@@ -67,6 +65,12 @@ Term split_fold(const Term& fold, int64_t parts, int fresh) {
   return close(outer);
 }
 
+Term split_fold(const Term& fold, int64_t parts, int fresh) {
+  const Expr length = ceil_div(extent_of(fold->index[0]), parts);
+  // An axis of extent 1 would simplify to the constant 0.
+  return split_fold(fold, parts, length == 1 ? 2 : length, fresh);
+}
+
 /// Fold_k f(k / n, k % n) → Fold_b Fold_i f(b, i)
 std::vector<Term> split_blocks(const Term& member, const MembersOf&) {
   const auto plain = as_plain(member, fresh_id(member));
@@ -88,12 +92,14 @@ std::vector<Form> split_longest_fold(const Form& whole, const Derivation& deriva
   const auto most =
       static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(length(longest) / 512, 4, 2048)));
   std::vector<Form> forms;
-  // A matrix product's tiles are large, so few parts give each unit one.
+  // A matrix product's tiles are large, so few parts give each unit one. The largest tiles take
+  // twice as many.
   constexpr double product_tile = 128 * 128;
   const auto filling = static_cast<int64_t>(std::bit_floor(
       static_cast<uint64_t>(derivation.target.units * product_tile / volume(longest))));
   const bool is_product = derivation.kernel.operands && longest->height == 1;
-  for (const int64_t parts : {most, most / 4, is_product && filling < most / 4 ? filling : 0}) {
+  const auto if_few = [&](int64_t parts) { return is_product && parts < most / 4 ? parts : 0; };
+  for (const int64_t parts : {most, most / 4, if_few(filling), if_few(2 * filling)}) {
     if (parts < 4) continue;
     Form form = whole;
     const Term outer = split_fold(longest, parts, fresh_id(root));

@@ -175,7 +175,8 @@ std::optional<Value> Emitter::compute_quickly(const Term& term, const Point& poi
   const std::vector<Term>& x = term->operands;
   // What follows from a product is not exact anyway, and what goes into the next one is rounded.
   const bool inexact = (nest_.instruction || nest_.has_dots) && term->height > 0;
-  const bool rounded = varies_with([](const auto& axis) { return axis.role == Nest::Role::Depth; });
+  const auto is_depth = [](const auto& axis) { return axis.role == Nest::Role::Depth; };
+  const bool rounded = nest_.rounds_operands && varies_with(is_depth);
   const bool is_early_stage = program_.schedule.hosted && !nest_.is_last_stage;
   const bool is_quick = (nest_.instruction && (inexact || nest_.hides_last_bits)) || is_early_stage;
   switch (term->op) {

@@ -424,6 +424,7 @@ Nest::Nest(const Form& form, size_t stage)
                       return !is_float(stored) || size_of(stored) != 2 ||
                              (is_map(t, Op::Equal) && is_float(t->operands[0]->type));
                     });
+  rounds_operands = !has_property(form, FormProperty::SplitOperands);
   condition = common_flag(root, first_temporary);
   const Analysis analysis(*this, form.bounded_length);
   describe_operands(*this);

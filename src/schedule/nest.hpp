@@ -211,6 +211,7 @@ struct Nest {
   /// Whether it stores only halves and tests no floats for equality, so that an f32's last bits
   /// hardly show. Known only beside matrix instructions.
   bool hides_last_bits = false;
+  bool rounds_operands = true;  ///< False if its products are of an f32's exact parts.
 
   const Instruction* instruction = nullptr;  ///< That its products run on.
   std::vector<Product> products;             ///< Of all its members.

@@ -38,7 +38,8 @@ class Counter {
     }
     for (const Nest::Span& span : nest_.slow_functions) {
       // Inside another product's fold they are approximated.
-      const bool is_quick = nest_.axes[std::max(last_axis(span.tile), 0)].role == Nest::Role::Depth;
+      const bool is_quick = nest_.rounds_operands &&
+                            nest_.axes[std::max(last_axis(span.tile), 0)].role == Nest::Role::Depth;
       usage.slow_functions += is_quick ? 0 : schedule_.points(span.tile) * trips(span.spread);
     }
     for (const Nest::Access& access : nest_.accesses) add_access(access);

@@ -90,7 +90,8 @@ const char* arrange_result(const Nest& nest, const Schedule& schedule, Layout& l
                             columns.tile() >= std::max(nest.axes[nest.columns].extent.max(), panel);
   const bool fits = buffer.slots == 2 && fills_panels &&
                     rows.registers == nest.instruction->rows.registers && columns.warps == 1;
-  return fits ? nullptr : "results leave in whole panels, two at a time";
+  return fits ? nullptr
+              : "results leave two panels at a time, and a tile ends with a panel or with the row";
 }
 
 /// The threads write a result's tile as they hold it, and read it back with their lanes along the
