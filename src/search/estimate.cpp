@@ -215,8 +215,10 @@ const Weights& weights_for(const Target& target, bool is_in_stream) {
 
 double estimate(const Usage& usage, const Weights& weights, const Target& target) {
   const double seconds = Clock{usage, weights, target}.cycles() * target.cycle_seconds;
-  // What it takes when it does run counts for little, so it gets few jobs.
-  if (usage.runs_seldom > 0) return usage.jobs * target.job_seconds + 1e-4 * seconds;
+  // What it takes when it does run counts for little, so it gets few jobs, and code that is quick
+  // to compile.
+  if (usage.runs_seldom > 0)
+    return usage.jobs * target.job_seconds + 1e-4 * seconds * (1 + usage.statements / 500);
   // Tiles of uneven length are better handed out as units come free.
   const double unevenness = 1 + 0.1 * usage.is_uneven;
   // A stream starts during the launch before it, which hides a part of its own.

@@ -46,6 +46,11 @@ Hash name_of_nest(const Nest& nest) {
   return name;
 }
 
+/// A stage with a condition almost always ends at once, so its schedule is not worth a search.
+double usual_seconds(const Nest& nest, const Schedule& schedule, const Target& target) {
+  return nest.condition ? target.launch_seconds / 4 : estimate(nest, schedule, target);
+}
+
 /// Adds the part to the first of these launches that it can share, or to a new one.
 void add_to_launch(Part part, std::vector<std::vector<Part>>& launches, const Target& target) {
   for (std::vector<Part>& launch : launches) {
@@ -147,7 +152,7 @@ double Space::seconds(const Kernel& kernel, const Choice& choice) {
   double total = launch_seconds(kernel, choice);
   const std::vector<Nest>& nests = variants(kernel)[choice.form].nests;
   for (size_t stage = 0; stage < nests.size(); stage++)
-    total += snell::estimate(nests[stage], choice.stages[stage], target_);
+    total += usual_seconds(nests[stage], choice.stages[stage], target_);
   return total;
 }
 
@@ -158,8 +163,9 @@ bool Space::streams(const Kernel& kernel, const Choice& choice) {
 }
 
 std::optional<Schedule> Space::plain_schedule(const Nest& nest, bool thorough) {
+  if (nest.condition && !thorough) return least_schedule(nest, target_);
   const auto [entry, is_new] = plain_schedules_.try_emplace(mix(name_of_nest(nest), thorough));
-  if (is_new) entry->second = best_schedule(nest, target_, thorough);
+  if (is_new) entry->second = best_schedule(nest, target_, thorough && !nest.condition);
   return entry->second;
 }
 
@@ -250,6 +256,7 @@ std::vector<Candidate> Space::alternatives(const Step& step) {
                                                                    : Launching::Streamed;
       const std::vector<Nest>& nests = variants(*step.kernels[k])[best.form].nests;
       for (size_t stage = 0; stage < nests.size(); stage++) {
+        if (nests[stage].condition) continue;
         for (Schedule& schedule : starting_schedules(nests[stage], target_, true, launching))
           (list.emplace_back(start)[k] = best).stages[stage] = std::move(schedule);
       }
@@ -284,6 +291,7 @@ Candidate Space::mutate(const Step& step, Candidate candidate, int moves, Random
     if (candidate[i].stages.empty()) candidate[i] = first(step.kernels[i]);
     const std::vector<Nest>& nests = variants(*step.kernels[i])[candidate[i].form].nests;
     for (size_t j = 0; j < nests.size(); j++) {
+      if (nests[j].condition) continue;
       const double share = snell::estimate(nests[j], candidate[i].stages[j], target_) + 1e-9;
       total += share;
       if (static_cast<double>(draw(random, 1000)) * total < 1000 * share)
