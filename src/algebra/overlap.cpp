@@ -19,14 +19,7 @@ struct Planes {
   Expr outer_extent, inner_extent;
 };
 
-Expr with_zero_for(const Expr& index, const Expr& axis) {
-  return substitute(index, [&](const Atom& atom) -> std::optional<Expr> {
-    if (atom.kind == Atom::Kind::Axis && atom.id == id_of(axis)) return 0;
-    return std::nullopt;
-  });
-}
-
-/// What the index gains with each step of the axis, if that is a size.
+/// What the index gains with each step of an axis or of its clamp, if that is a size.
 std::optional<Expr> step_along(const Expr& index, const Expr& axis) {
   Expr sum = 0;
   for (const Monomial& monomial : monomials(index)) {
@@ -35,15 +28,37 @@ std::optional<Expr> step_along(const Expr& index, const Expr& axis) {
       others = to_expr(atom) == axis ? others : others * to_expr(atom);
     if (others * axis == to_expr(monomial)) sum = sum + others;
   }
-  const bool is_linear = index == with_zero_for(index, axis) + sum * axis;
+  const bool is_linear = !has_all_axes_of(index_term(index - sum * axis), index_term(axis));
   return is_linear && sum.min() > 0 && index_term(sum)->axes.empty() ? std::optional(sum)
                                                                      : std::nullopt;
 }
 
+/// The part of the index that moves with the digit: the digit, or a clamp of it where the tensor is
+/// one piece of a concatenation.
+Expr moving_part(const Expr& index, const Expr& digit) {
+  for (const Monomial& monomial : monomials(index)) {
+    for (const AtomPtr& atom : monomial.atoms) {
+      if (step_of(to_expr(atom), digit) == 1 && index_term(to_expr(atom))->axes.size() == 1)
+        return to_expr(atom);
+    }
+  }
+  return digit;
+}
+
+/// How many times the index holds `part`, to judge by one of the part's addends.
+int64_t multiple_of(const Expr& part, const Expr& index) {
+  if (part.constant()) return 0;
+  const Monomial& first = monomials(part)[0];
+  const auto found = std::ranges::find(monomials(index), first.hash, &Monomial::hash);
+  return found == monomials(index).end() ? 0 : found->coefficient / first.coefficient;
+}
+
 std::optional<Planes> as_planes(const Term& load, const Expr& digit, const Param& param) {
-  const auto step = load->loaded.empty() ? step_along(load->index[0], digit) : std::nullopt;
+  const Expr moving = moving_part(load->index[0], digit);
+  const auto step = load->loaded.empty() ? step_along(load->index[0], moving) : std::nullopt;
   if (!step) return std::nullopt;
-  const Expr rest = with_zero_for(load->index[0], digit), plane = *step * extent_of(digit);
+  const Expr rest = load->index[0] - *step * moving;
+  const Expr plane = *step * (moving == digit ? extent_of(digit) : moving.max() + 1);
   // The addends that are whole planes make the outer position.
   Expr outer = offset_of(rest) / plane;
   for (const Monomial& monomial : monomials(rest)) {
@@ -113,7 +128,7 @@ class WindowPacker {
     });
   }
 
-  /// For the longest digit along which an overlapping factor's largest load has planes.
+  /// For the longest digit along which an overlapping factor's largest loads have planes.
   std::optional<Planes> find_planes(const Term& body, const Loop& loop,
                                     const std::vector<Expr>& digits) const {
     std::optional<Planes> best;
@@ -124,11 +139,17 @@ class WindowPacker {
       if (loads.empty() || whole->axes.size() < 2 || !overlaps(factor) ||
           operand_window(whole, whole->axes[0], loop.axis, instruction_))
         continue;
-      const Term largest = std::ranges::max(
-          loads, {}, [&](const Term& x) { return typical_elements(form_.params[x->id]); });
-      for (const Expr& digit : digits) {
-        const auto planes = as_planes(largest, digit, form_.params[largest->id]);
-        if (planes && (!best || length_of(digit) > length_of(best->digit))) best = planes;
+      // A mask or a scale has fewer axes than the image. The image may be in several pieces.
+      const double most = volume(std::ranges::max(loads, {}, volume));
+      std::erase_if(loads, [&](const Term& x) { return volume(x) < most; });
+      const auto rank = [](const Planes& x) {
+        return std::pair(length_of(x.digit), typical(x.inner_extent));
+      };
+      for (const Term& load : loads) {
+        for (const Expr& digit : digits) {
+          const auto planes = as_planes(load, digit, form_.params[load->id]);
+          if (planes && (!best || rank(*planes) > rank(*best))) best = planes;
+        }
       }
     }
     return best;
@@ -190,7 +211,11 @@ class WindowPacker {
     };
     const Term result = rewrite(value, [&](const Term& t, Rewriter& self) {
       if (t->kind != Kind::Load) return self.descend(t);
-      for (const Expr& shift : {moves_inside + moves_outside, moves_inside, Expr(0)}) {
+      // Another piece of the image may have other channels, or have them last.
+      const Expr in_own_order = multiple_of(planes.inner, t->index[0]) * moves_inside +
+                                multiple_of(planes.outer, t->index[0]) * (outer - planes.outer);
+      for (const Expr& shift :
+           {moves_inside + moves_outside, moves_inside, Expr(0), in_own_order}) {
         Term moved = substitute(load(t->id, t->type, {t->index[0] + shift}), known);
         const Expr& index = moved->index[0];
         if (is_placed(moved) && index.min() >= 0 &&

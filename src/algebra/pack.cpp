@@ -76,7 +76,11 @@ class Packer {
       const auto window = operand_window(operand, own, depth, instruction);
       const Packing enough = window || may_be_in_registers ? Packing::Some : Packing::None;
       const bool stays = packing_ >= enough || (window && !window->gathered);
-      const Term result = stays ? operand : stored(operand, type, depth);
+      // A copy is fastest if it keeps the order, which an instruction that transposes allows.
+      const Term& source = uncast(operand);
+      const bool keeps_order = instruction.transposes && source->kind == Kind::Load &&
+                               source->type == type && step_of(source->index[0], own) == 1;
+      const Term result = stays ? operand : stored(operand, type, keeps_order ? own : depth);
       possible_ &= may_be_in_registers || (!result->stateful && result->height == 0);
       const bool needs_rounding = type == DType::F32 && window && window->gathered &&
                                   !window->is_truncated && same(result, operand);
@@ -113,8 +117,8 @@ class Packer {
   }
 
   /// Packs the operand and returns a load of it, or returns the operand if it should not be stored.
-  /// The depth is the innermost axis in memory, unless a `panel` of rows comes inside it.
-  Term stored(const Term& operand, DType type, const Expr& depth, int panel = 1) {
+  /// `along` is the innermost axis in memory, unless a `panel` of rows comes inside it.
+  Term stored(const Term& operand, DType type, const Expr& along, int panel = 1) {
     // The planner decides whether a fold's result is stored, so leave such operands alone.
     if (operand->stateful || operand->height > 0) return operand;
     // Don't store an operand that is much larger than what it is computed from. A constant's bytes
@@ -135,10 +139,10 @@ class Packer {
     };
     for (const Expr& axis : operand->axes) {
       const int size = axis == rows_ ? panel : 1;
-      if (axis != depth) add(axis / size, ceil_div(extent_of(axis), size));
+      if (axis != along) add(axis / size, ceil_div(extent_of(axis), size));
     }
     const int unit = panel > 1 ? 1 : unit_of(type);
-    add(depth, ceil_div(extent_of(depth), unit) * unit);
+    add(along, ceil_div(extent_of(along), unit) * unit);
     if (panel > 1) add(rows_ % panel, panel);
     Expr offset = 0;
     for (size_t i = 0; i < index.size(); i++) offset = offset * shape[i] + index[i];

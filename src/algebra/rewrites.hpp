@@ -35,6 +35,10 @@ std::vector<Form> store_with_borders(const Form& form, const Derivation& derivat
 // parts.cpp
 std::vector<Form> split_f32_operands(const Form& form, const Derivation& derivation);
 
+// pieces.cpp
+std::vector<Form> cut_into_pieces(const Form& form, const Derivation& derivation);
+std::vector<Form> cut_into_aligned_pieces(const Form& form, const Derivation& derivation);
+
 // overlap.cpp
 std::vector<Form> pack_overlapping_operands(const Form& form, const Derivation& derivation);
 

@@ -9,6 +9,7 @@ namespace {
 bool always(const Form&, const Derivation&) { return true; }
 bool on_gpu(const Form&, const Derivation& d) { return d.target.lanes_are_threads; }
 bool has_one_stage(const Form& form, const Derivation&) { return form.stages.size() == 1; }
+bool has_several_stages(const Form& form, const Derivation&) { return form.stages.size() > 1; }
 
 bool target_has_f64(const Form&, const Derivation& d) {
   return std::ranges::count(d.target.missing_types, DType::F64) == 0;
@@ -126,6 +127,10 @@ std::span<const Rule> rule_table() {
 
       // Test at run time what was assumed.
       {"finite", EachForm, assumes_finite, add_finite_tests, Replace},
+
+      // Load only the tensor that a concatenation chooses.
+      {"pieces", EachForm, has_several_stages, cut_into_aligned_pieces, Replace},
+      {"pieces", FirstForm, has_one_stage, cut_into_pieces, Last},
   };
   return table;
 }

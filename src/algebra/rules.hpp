@@ -27,6 +27,8 @@ struct Form {
   /// Temporaries that a stage sets if its result cannot be trusted. `finite` then computes it
   /// again.
   std::vector<int> flags;
+  /// The stages that write another piece of what the stage before them writes.
+  std::set<size_t> later_pieces;
 };
 
 /// The driver's state for one kernel. Conditions and rewrites may read it.

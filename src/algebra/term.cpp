@@ -6,16 +6,6 @@
 namespace snell {
 namespace {
 
-/// The term as an index expression, if it is an Index or a small i64 literal.
-std::optional<Expr> as_index(const Term& term) {
-  if (term->kind == Kind::Index) return term->index[0];
-  constexpr int64_t small = int64_t{1} << 40;
-  const bool is_small =
-      term->kind == Kind::Literal && term->value.bits > -small && term->value.bits < small;
-  return is_small && term->type == DType::I64 ? std::optional<Expr>(term->value.bits)
-                                              : std::nullopt;
-}
-
 bool is_exact_index_cast(const Term& term) {
   if (!is_map(term, Op::Cast) || !is_integer(term->type) || term->operands[0]->kind != Kind::Index)
     return false;
@@ -44,6 +34,11 @@ Term simplify_map(const TermNode& node) {
     const double unit = node.op == Op::Mul ? 1 : 0;
     if (is_number(x[0], unit)) return x[1];
     if (is_number(x[1], unit)) return x[0];
+  }
+  if (node.op == Op::And && node.type == DType::Bool) {
+    for (const int side : {0, 1}) {
+      if (x[side]->kind == Kind::Literal) return x[side]->value.bits ? x[1 - side] : x[side];
+    }
   }
   if (node.op == Op::LessThan && as_index(x[0]) && as_index(x[1])) {
     if (provably_less(*as_index(x[0]), *as_index(x[1]))) return number(DType::Bool, 1);
@@ -87,6 +82,11 @@ void add_axis(std::vector<Expr>& axes, const Expr& axis) {
   if (place == axes.end() || id_of(*place) != id_of(axis)) axes.insert(place, axis);
 }
 
+/// Most indices mention an axis that is there already.
+void add_axis(std::vector<Expr>& axes, const AtomPtr& atom) {
+  if (std::ranges::count(axes, atom->id, id_of) == 0) add_axis(axes, to_expr(atom));
+}
+
 void derive(TermNode& node) {
   node.loaded.clear();
   node.axes.clear();
@@ -97,7 +97,7 @@ void derive(TermNode& node) {
                       hash(node.index));
   for (const Expr& e : node.index) {
     for_each_atom(e, [&](const AtomPtr& atom) {
-      if (atom->kind == Atom::Kind::Axis) add_axis(node.axes, to_expr(atom));
+      if (atom->kind == Atom::Kind::Axis) add_axis(node.axes, atom);
       if (atom->kind == Atom::Kind::Loaded) node.loaded.push_back(term_of(*atom));
     });
   }
@@ -117,6 +117,15 @@ void derive(TermNode& node) {
 }
 
 }  // namespace
+
+std::optional<Expr> as_index(const Term& term) {
+  if (term->kind == Kind::Index) return term->index[0];
+  if (is_exact_index_cast(term)) return term->operands[0]->index[0];
+  constexpr int64_t small = int64_t{1} << 40;
+  const bool is_small = term->kind == Kind::Literal && is_integer(term->type) &&
+                        term->value.bits > -small && term->value.bits < small;
+  return is_small ? std::optional<Expr>(term->value.bits) : std::nullopt;
+}
 
 Term make(TermNode node) {
   if (Term simpler = simplify(node)) return simpler;

@@ -113,6 +113,8 @@ inline const Expr& extent_of(const Expr& axis) { return as_atom(axis)->a; }
 inline bool same(const Term& a, const Term& b) { return a->hash == b->hash; }
 inline bool is_map(const Term& term, Op op) { return term->kind == Kind::Map && term->op == op; }
 bool is_number(const Term& term, double value);
+/// The term as an index expression, if it is an Index, an exact cast of one or a small integer.
+std::optional<Expr> as_index(const Term& term);
 bool depends_on(const Term& term, const Expr& axis);
 /// Whether `term` depends on every free axis of `other`.
 bool has_all_axes_of(const Term& term, const Term& other);

@@ -18,6 +18,7 @@ void walk_once(const Term& term, const std::function<bool(const Term&)>& visit,
 
 TermNode rebuilt(const Term& term, const Change& change, const std::map<int, Expr>& axes) {
   TermNode node{term->kind, term->type, term->op, term->write, term->id, term->value, term->index};
+  node.operands.reserve(term->operands.size());
   for (const Term& operand : term->operands) node.operands.push_back(change(operand));
   if (axes.empty() && term->loaded.empty()) return node;
   for (Expr& e : node.index) {
@@ -35,6 +36,20 @@ Term rebuilt(Loop loop, const Change& change) {
   loop.end = change(loop.end);
   for (Term& member : loop.members) member = change(member);
   return close(loop);
+}
+
+/// Whether the term's free axes stay distinct axes of the same extents.
+bool only_renames(const Term& term, const std::map<int, Expr>& axes) {
+  std::vector<int> ids;
+  for (const Expr& old : term->axes) {
+    const auto found = axes.find(id_of(old));
+    const Atom* axis = as_atom(found == axes.end() ? old : found->second);
+    if (!axis || axis->kind != Atom::Kind::Axis || axis->a != extent_of(old) ||
+        std::ranges::count(ids, axis->id) > 0)
+      return false;
+    ids.push_back(axis->id);
+  }
+  return true;
 }
 
 class Printer {
@@ -179,13 +194,17 @@ Term substitute(const Term& term, const std::map<int, Expr>& axes) {
       deepens |= atom->kind == Atom::Kind::Loaded && term_of(*atom)->height > 0;
     });
   }
+  std::optional<AxisRenamer> renamer;
+  if (only_renames(term, axes)) renamer.emplace(axes);
   const Change change = [&](const Term& t) -> Term {
     if (std::none_of(t->axes.begin(), t->axes.end(), changes)) return t;
     if (const auto found = done.find(t->hash); found != done.end()) return found->second;
-    Term result = t->kind == Kind::Fold
-                      ? rebuilt(open(t, deepens ? next_id++ : id_of(t->index[0])), change)
-                      : make(rebuilt(t, change, axes));
-    return done[t->hash] = std::move(result);
+    if (t->kind == Kind::Fold)
+      return done[t->hash] = rebuilt(open(t, deepens ? next_id++ : id_of(t->index[0])), change);
+    if (!renamer || !t->loaded.empty()) return done[t->hash] = make(rebuilt(t, change, axes));
+    TermNode node = rebuilt(t, change, {});
+    for (Expr& e : node.index) e = (*renamer)(e);
+    return done[t->hash] = make(std::move(node));
   };
   return change(term);
 }
@@ -212,7 +231,11 @@ Term Rewriter::operator()(const Term& term) {
 Term Rewriter::descend(const Term& term, const std::map<int, Expr>& axes) {
   if (term->operands.empty() && term->loaded.empty() && axes.empty()) return term;
   const Change change = [this](const Term& child) { return (*this)(child); };
-  if (term->kind != Kind::Fold) return make(rebuilt(term, change, axes));
+  if (term->kind != Kind::Fold) {
+    TermNode node = rebuilt(term, change, axes);
+    const bool is_same = node.index == term->index && node.operands == term->operands;
+    return is_same ? term : make(std::move(node));
+  }
   Term result = rebuilt(open(term, next_id_++), change);
   next_id_--;
   return result;

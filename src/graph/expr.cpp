@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <map>
 
 namespace snell {
 
@@ -283,6 +282,29 @@ Expr substitute(const Expr& e, const Replacement& replace) {
     offset = checked(static_cast<__int128>(offset) + offset_of(product));
   }
   return changed ? DimAccess::make(std::move(parts), offset) : e;
+}
+
+Expr AxisRenamer::operator()(const Expr& e) {
+  if (e.constant()) return e;
+  if (const auto found = sums_.find(hash(e)); found != sums_.end()) return found->second;
+  std::vector<Monomial> parts;
+  for (const Monomial& monomial : monomials(e)) {
+    std::vector<AtomPtr> atoms;
+    for (const AtomPtr& atom : monomial.atoms) atoms.push_back(renamed(atom));
+    parts.push_back(make_monomial(monomial.coefficient, std::move(atoms)));
+  }
+  return sums_[hash(e)] = DimAccess::make(std::move(parts), offset_of(e));
+}
+
+AtomPtr AxisRenamer::renamed(const AtomPtr& atom) {
+  if (atom->is_variable()) {
+    const auto found = atom->kind == Atom::Kind::Axis ? axes_.find(atom->id) : axes_.end();
+    return found == axes_.end() ? atom : monomials(found->second)[0].atoms[0];
+  }
+  if (const auto found = atoms_.find(atom->hash); found != atoms_.end()) return found->second;
+  const Expr same_bounds =
+      make_atom({atom->kind, atom->id, (*this)(atom->a), (*this)(atom->b), atom->min, atom->max});
+  return atoms_[atom->hash] = monomials(same_bounds)[0].atoms[0];
 }
 
 int64_t evaluate(const Expr& e, const std::function<int64_t(const Atom&)>& variable) {

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <span>
+#include <unordered_map>
 
 #include "graph/base.hpp"
 #include "snell/dim.hpp"
@@ -85,6 +87,21 @@ int64_t step_of(const Expr& index, const Expr& axis);
 /// Replaces each variable for which `replace` gives a value.
 using Replacement = std::function<std::optional<Expr>(const Atom&)>;
 Expr substitute(const Expr& e, const Replacement& replace);
+
+/// Replaces axes, by id, with other axes of the same extents that the expressions do not have yet.
+/// Nothing can be simplified by that, so it is much quicker than `substitute`.
+class AxisRenamer {
+ public:
+  explicit AxisRenamer(const std::map<int, Expr>& axes) : axes_(axes) {}
+  Expr operator()(const Expr& e);
+
+ private:
+  AtomPtr renamed(const AtomPtr& atom);
+
+  const std::map<int, Expr>& axes_;
+  std::unordered_map<Hash, Expr> sums_;
+  std::unordered_map<Hash, AtomPtr> atoms_;
+};
 
 int64_t evaluate(const Expr& e, const std::function<int64_t(const Atom&)>& variable);
 /// The value of a size, given the symbols' values by id.

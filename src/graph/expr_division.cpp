@@ -33,6 +33,15 @@ Expr upper_bound(const Expr& e) {
   return bound;
 }
 
+/// Without such an addend, `upper_bound` says no more than the interval does.
+bool has_symbolic_bound(const Monomial& monomial) {
+  const Atom& atom = *monomial.atoms[0];
+  const Expr& bound = atom.kind == Kind::Mod ? atom.b : atom.a;
+  const bool has_range =
+      atom.kind == Kind::Axis || atom.kind == Kind::Loaded || atom.kind == Kind::Mod;
+  return monomial.atoms.size() > 1 || (has_range && bound.constant().value_or(0) < 2);
+}
+
 std::optional<Expr> divide_exactly(const Monomial& a, const Monomial& b) {
   if (a.coefficient % b.coefficient != 0) return std::nullopt;
   std::vector<AtomPtr> rest = a.atoms;
@@ -100,7 +109,9 @@ size_t atom_count(const Expr& e) {
 
 bool provably_less(const Expr& a, const Expr& b) {
   const Expr excess = a - b;
-  return excess.max() < 0 || (excess.min() < 0 && upper_bound(excess).max() < 0);
+  if (excess.max() < 0 || excess.min() >= 0) return excess.max() < 0;
+  return std::ranges::any_of(monomials(excess), has_symbolic_bound) &&
+         upper_bound(excess).max() < 0;
 }
 
 Dim operator/(const Dim& a, const Dim& b) {

@@ -12,9 +12,10 @@
 namespace snell {
 namespace {
 
-/// By stage: the number of its launch. Neighbours share one if neither touches what the other
-/// writes, unless one of them is the last or has matrix instructions.
-std::vector<size_t> launch_numbers(const std::vector<Nest>& nests) {
+/// By stage: the number of its launch. The pieces of one stage share a launch. So do neighbours if
+/// neither touches what the other writes, unless one of them is the last or has matrix
+/// instructions.
+std::vector<size_t> launch_numbers(const Form& form, const Space::Nests& nests) {
   std::vector<size_t> numbers;
   std::set<int> read, written;
   for (size_t stage = 0; stage < nests.size(); stage++) {
@@ -23,9 +24,10 @@ std::vector<size_t> launch_numbers(const std::vector<Nest>& nests) {
       return written.contains(x.term->id) ||
              (x.term->kind == Kind::Store && read.contains(x.term->id));
     };
-    const bool shares = stage > 0 && !nest.is_last_stage && !nest.instruction &&
-                        !nests[stage - 1].instruction &&
-                        std::ranges::none_of(nest.accesses, conflicts);
+    const bool shares =
+        form.later_pieces.contains(stage) ||
+        (stage > 0 && !nest.is_last_stage && !nest.instruction &&
+         !nests[stage - 1].get().instruction && std::ranges::none_of(nest.accesses, conflicts));
     if (!shares) read = written = {};
     numbers.push_back(stage == 0 ? 0 : numbers.back() + (shares ? 0 : 1));
     for (const Nest::Access& x : nest.accesses)
@@ -70,6 +72,24 @@ Routine Draft::load(Backend& backend, std::span<const std::string> binaries) con
   return routine;
 }
 
+const Nest& Space::nest_of(const Form& form, size_t stage) {
+  const int rows = stage < form.matrix_rows.size() ? form.matrix_rows[stage] : -1;
+  Hash name = hash_of(form.stages[stage]->hash, rows, reinterpret_cast<uintptr_t>(form.instruction),
+                      stage + 1 == form.stages.size(), form.first_temporary, form.bounded_length,
+                      has_property(form, FormProperty::SplitOperands));
+  // Only a stream, which has no matrix instruction, needs to know of the other stages' tensors.
+  std::vector<bool> matters(form.params.size(), !form.instruction);
+  walk(form.stages[stage], [&](const Term& t) {
+    if (t->kind == Kind::Load || t->kind == Kind::Store) matters[t->id] = true;
+    return true;
+  });
+  for (size_t id = 0; id < matters.size(); id++) {
+    const Param& param = form.params[id];
+    if (matters[id]) name = hash_of(name, param.type, hash(param.shape), param.constant);
+  }
+  return nests_.try_emplace(name, form, stage).first->second;
+}
+
 std::vector<Space::Variant>& Space::variants(const Kernel& kernel) {
   if (const auto found = variants_.find(kernel.hash); found != variants_.end())
     return found->second;
@@ -77,8 +97,8 @@ std::vector<Space::Variant>& Space::variants(const Kernel& kernel) {
   for (Form& form : derive_forms(kernel, target_)) {
     Variant variant{std::move(form)};
     for (size_t stage = 0; stage < variant.form.stages.size(); stage++)
-      variant.nests.emplace_back(variant.form, stage);
-    variant.launches = launch_numbers(variant.nests);
+      variant.nests.emplace_back(nest_of(variant.form, stage));
+    variant.launches = launch_numbers(variant.form, variant.nests);
     const auto can_run = [&](const Nest& nest) {
       return !lay_out(nest, least_schedule(nest, target_), target_).problem;
     };
@@ -150,7 +170,7 @@ double Space::seconds(const Kernel& kernel, const Choice& choice) {
   // Nothing is known of a library's speed, except that it is worth measuring.
   if (variants(kernel)[choice.form].offer) return cost(kernel);
   double total = launch_seconds(kernel, choice);
-  const std::vector<Nest>& nests = variants(kernel)[choice.form].nests;
+  const Nests& nests = variants(kernel)[choice.form].nests;
   for (size_t stage = 0; stage < nests.size(); stage++)
     total += usual_seconds(nests[stage], choice.stages[stage], target_);
   return total;
@@ -254,9 +274,9 @@ std::vector<Candidate> Space::alternatives(const Step& step) {
       const Launching launching = !streams(*step.kernels[k], best) ? Launching::Plain
                                   : best.stages[0].hosted          ? Launching::Hosted
                                                                    : Launching::Streamed;
-      const std::vector<Nest>& nests = variants(*step.kernels[k])[best.form].nests;
+      const Nests& nests = variants(*step.kernels[k])[best.form].nests;
       for (size_t stage = 0; stage < nests.size(); stage++) {
-        if (nests[stage].condition) continue;
+        if (nests[stage].get().condition) continue;
         for (Schedule& schedule : starting_schedules(nests[stage], target_, true, launching))
           (list.emplace_back(start)[k] = best).stages[stage] = std::move(schedule);
       }
@@ -289,9 +309,9 @@ Candidate Space::mutate(const Step& step, Candidate candidate, int moves, Random
   double total = 0;
   for (size_t i = 0; i < candidate.size(); i++) {
     if (candidate[i].stages.empty()) candidate[i] = first(step.kernels[i]);
-    const std::vector<Nest>& nests = variants(*step.kernels[i])[candidate[i].form].nests;
+    const Nests& nests = variants(*step.kernels[i])[candidate[i].form].nests;
     for (size_t j = 0; j < nests.size(); j++) {
-      if (nests[j].condition) continue;
+      if (nests[j].get().condition) continue;
       const double share = snell::estimate(nests[j], candidate[i].stages[j], target_) + 1e-9;
       total += share;
       if (static_cast<double>(draw(random, 1000)) * total < 1000 * share)

@@ -30,6 +30,8 @@ struct Draft {
 /// Remembers what it has derived for each kernel.
 class Space {
  public:
+  using Nests = std::vector<std::reference_wrapper<const Nest>>;
+
   explicit Space(const Target& target, Libraries libraries = {})
       : target_(target), libraries_(std::move(libraries)) {}
   const Target& target() const { return target_; }
@@ -67,12 +69,14 @@ class Space {
  private:
   struct Variant {
     Form form;
-    std::vector<Nest> nests;
+    Nests nests;
     std::array<std::vector<Choice>, 2> best;  ///< Quick and thorough, once asked for.
     std::optional<Offer> offer;               ///< A library's, which has no nests.
     std::vector<size_t> launches;             ///< By stage: the number of its launch.
   };
 
+  /// Many forms have stages in common, and share their nests.
+  const Nest& nest_of(const Form& form, size_t stage);
   std::vector<Variant>& variants(const Kernel& kernel);
   /// The generated forms, with seconds that each cannot beat, the least first.
   std::multimap<double, size_t> forms_by_promise(const Kernel& kernel);
@@ -80,13 +84,14 @@ class Space {
   std::vector<Choice> best_of(const Kernel& kernel, size_t form, bool thorough = true);
   Choice first(const std::shared_ptr<const Kernel>& kernel);
   bool streams(const Kernel& kernel, const Choice& choice);
-  /// Many forms have stages in common, so this remembers its answers.
+  /// It remembers its answers.
   std::optional<Schedule> plain_schedule(const Nest& nest, bool thorough);
   double launch_seconds(const Kernel& kernel, const Choice& choice);
   double seconds(const Kernel& kernel, const Choice& choice);
 
   const Target& target_;
   Libraries libraries_;
+  std::unordered_map<Hash, Nest> nests_;
   std::unordered_map<Hash, std::vector<Variant>> variants_;
   std::unordered_map<Hash, std::optional<Schedule>> plain_schedules_;
   std::map<Hash, double> costs_;
