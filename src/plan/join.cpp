@@ -150,9 +150,6 @@ class Joiner {
   /// Joins region `late` with the neighbour that gains most. Returns the joined region's id, if
   /// any.
   std::optional<int> join_with_best(int late) {
-    // Joining short reductions saves little more than a launch, and independent kernels share a
-    // launch anyway.
-    constexpr double short_seconds = 8e-6, least_gain = 0.05;
     const Region second = regions_.list.at(late);
     if (!is_plain(second)) return std::nullopt;
     struct {
@@ -174,10 +171,10 @@ class Joiner {
       const Region both = hosts ? joined(late, early) : joined(early, late);
       if (!both.kernel) continue;
       const double apart = cost_(*first.kernel) + cost_(*second.kernel);
-      const bool is_short = has_folds && apart < (follows ? 1 : 2) * short_seconds;
-      const double gain = is_short ? 0 : apart - cost_(*both.kernel);
-      const bool gains = !decisions_.stores_all &&
-                         gain > std::max(least_gain * apart, has_folds ? short_seconds / 2 : 0);
+      // Independent kernels share a launch anyway, and so start and wait for memory together.
+      constexpr double starting_seconds = 4e-6;
+      const double gain = apart - cost_(*both.kernel) - (follows ? 0 : starting_seconds);
+      const bool gains = !decisions_.stores_all && gain > 0;
       const Hash name = hash_of(first.kernel->hash, second.kernel->hash);
       if (decisions_.decide(name, gains, apart) && (!best.region.kernel || gain > best.gain) &&
           std::isfinite(cost_(*both.kernel)))
