@@ -2,6 +2,7 @@
 // Earlier stages store the tensor with its border, so that the fold's loads need no masks and no
 // clamps, and neighbouring results share them.
 #include <algorithm>
+#include <numeric>
 
 #include "algebra/rewrites.hpp"
 
@@ -63,16 +64,20 @@ class Padder {
 
   std::vector<Term> stages;
 
-  Term run(const Term& stage) {
+  /// With `down_first`, a fold goes down a window's columns, and not along its rows.
+  Term run(const Term& stage, bool down_first) {
     return rewrite(stage, [&](const Term& t, Rewriter& self) {
       const auto plain = t->height == 1 ? as_plain(t, first_id) : std::nullopt;
       if (!plain) return t->height > 0 ? self.descend(t) : t;
-      const std::vector<Expr> digits = digits_of(plain->body, plain->axis, first_id + 1);
+      std::vector<Expr> digits = digits_of(plain->body, plain->axis, first_id + 1);
       const Term masked = with_digits(plain->body, plain->axis, digits);
       const Term body = rewrite(masked, [&](const Term& part, Rewriter& inner) {
         const Term copy = is_map(part, Op::Select) ? padded(part) : nullptr;
         return copy ? copy : inner.descend(part);
       });
+      const auto slides = [&](const Expr& digit) { return mentions(sliding_, digit); };
+      if (down_first && digits.size() > 1 && slides(digits.back()) && slides(digits.end()[-2]))
+        std::swap(digits.back(), digits.end()[-2]);
       return same(body, masked)
                  ? t
                  : fold(plain->op, plain->axis, without_digits(body, plain->axis, digits));
@@ -171,10 +176,12 @@ class Padder {
     }
     std::vector<Expr> places;
     for (const Coordinate& own : coordinates) places.push_back(own.sum - own.least);
+    sliding_ = std::accumulate(places.begin(), places.end(), Expr());
     return load(entry->second, select->type, {offset(places)});
   }
 
   Form& form_;
+  Expr sliding_;  ///< Has the axes that move the last window that was padded.
   std::map<Hash, int> stored_;
 };
 
@@ -183,12 +190,19 @@ class Padder {
 std::vector<Form> store_with_borders(const Form& form, const Derivation& derivation) {
   Form padded = form;
   Padder padder(padded);
-  padded.stages = {padder.run(form.stages[0])};
+  const auto in_order = [&](bool down_first) {
+    padded.stages = {padder.run(form.stages[0], down_first)};
+    return padded;
+  };
+  // Where SIMD lanes run along a row, only the results above each other can share loads.
+  const Form direct = in_order(true);
   if (padder.stages.empty()) return {};
-  padded = apply_replacing_rules(std::move(padded), derivation);
-  std::vector<Form> forms = {padded};
-  if (derivation.kernel.operands)
-    std::ranges::move(packed_forms(padded, nullptr, derivation.target), std::back_inserter(forms));
+  std::vector<Form> forms = {apply_replacing_rules(direct, derivation)};
+  if (derivation.kernel.operands) {
+    const Form along_rows = apply_replacing_rules(in_order(false), derivation);
+    std::ranges::move(packed_forms(along_rows, nullptr, derivation.target),
+                      std::back_inserter(forms));
+  }
   for (Form& each : forms) {
     each.stages.insert(each.stages.begin(), padder.stages.begin(), padder.stages.end());
     each.matrix_rows.clear();

@@ -346,6 +346,8 @@ class Analysis {
       if (near == 1) access.aligned = std::max(access.aligned, aligned_run(term, variable(axis)));
       int64_t run = 1;
       while (near == 1 && run < far && offset(run) == offset(0) + run) run++;
+      if (near == 1 && run < std::min<int64_t>(far, 8) && !has(access.clamped, axis))
+        access.broken |= only(axis);
       access.run = std::max(access.run, static_cast<int>(near == 1 && run == far ? 64 : run));
       if (run > 1 && run < far && offset(run) > offset(0) + run * run)
         panels = {axis, static_cast<double>(run), static_cast<double>(offset(run) - offset(0))};

@@ -12,14 +12,19 @@ namespace snell {
 /// spacing of.
 template <class Extent>
 double blocks(const Nest::Access& access, double run, double granule, const Extent& extent) {
-  double count = 1;
+  double count = 1, last_step = 0, last_elements = 1;
   for (const auto& [stride, axis] : access.strides) {
     const auto [elements, spacing] = extent(axis);
     const double step = stride * spacing * access.element_bytes;
     if (step <= std::max(run, granule)) {
       run += (elements - 1) * step;
+    } else if (step == last_step) {
+      // A window and its place move along the same rows.
+      count *= (last_elements + elements - 1) / last_elements;
+      last_elements += elements - 1;
     } else {
       count *= elements;
+      std::tie(last_step, last_elements) = std::pair(step, elements);
     }
   }
   return count * std::ceil(run / granule);

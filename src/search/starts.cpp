@@ -157,6 +157,33 @@ std::optional<Schedule> start_with_buffers(const Nest& nest, const Target& targe
   return std::nullopt;
 }
 
+/// For a core: a sum of products over windows fills the registers with its sums, two wide along the
+/// lanes. The other operand's elements are broadcast one at a time, along its most contiguous axis.
+/// A descent does not get there by itself, since most steps on the way add divisions.
+std::optional<Schedule> start_with_sums(const Nest& nest, const Target& target, size_t first) {
+  const int wide = nest.lane_order[first];
+  for (const auto& [hash, fold] : nest.folds) {
+    Axes tall = 0;
+    for (const Nest::Operand& x : nest.operands) {
+      if (last_axis(x.users) == fold.axis && has(x.users, wide) && has(x.axes, wide))
+        tall |= x.users & ~x.axes;
+    }
+    const auto other = std::ranges::find_if(nest.lane_order, [&](int x) { return has(tall, x); });
+    const std::vector<int64_t>& divisors = nest.axes[fold.axis].divisors;
+    if (fold.addends != Nest::Addends::Products || divisors.empty() || nest.has_dots ||
+        other == nest.lane_order.end())
+      continue;
+    const int64_t length = nest.axes[*other].length, most = target.registers / 2 - 2;
+    const int64_t tiles = (length - 1) / most + 1;
+    Schedule schedule(nest);
+    schedule[wide] = {.registers = 2, .lanes = target.lanes};
+    schedule[*other].registers = static_cast<int>((length - 1) / tiles + 1);
+    if (divisors.back() <= 8) schedule[fold.axis].registers = static_cast<int>(divisors.back());
+    if (attempt(nest, target, schedule, [](Schedule&) {})) return schedule;
+  }
+  return std::nullopt;
+}
+
 /// A warp's tile, in elements, and how many warps there are along each side.
 struct ProductShape {
   int rows, row_warps, columns, column_warps, depth;
@@ -287,8 +314,11 @@ std::vector<Schedule> starting_schedules(const Nest& nest, const Target& target,
   } else if (nest.instruction) {
     if (!hosted) add_product_starts(nest, target, starts, thorough);
   } else {
-    for (size_t first = 0; first < std::min<size_t>(nest.axes.size(), thorough ? 4 : 2); first++)
+    for (size_t first = 0; first < std::min<size_t>(nest.axes.size(), thorough ? 4 : 2); first++) {
       starts.push_back(start_along(nest, target, first, hosted));
+      if (target.lanes_are_threads || !thorough) continue;
+      if (auto start = start_with_sums(nest, target, first)) starts.push_back(std::move(*start));
+    }
     if (target.lanes_are_threads && (thorough || hosted || nest.folds.size() > 1) &&
         !nest.axes.empty())
       starts.push_back(start_with_rows(nest, target, hosted));

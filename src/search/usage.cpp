@@ -368,11 +368,14 @@ class Counter {
       const auto aligned = static_cast<double>(std::gcd(digits[axis].vector, access.aligned));
       width = std::max(width, std::min(aligned, target_.access_bytes / access.element_bytes));
     });
-    const double count = digits.points(access.span.tile) / width;
+    const double count = digits.points(access.span.tile) / width / sharing(access);
+    // Each waits in a register from its first tap to its last.
+    if (sharing(access) > 1) usage.registers += digits.points(access.span.tile & nest_.free_axes());
     add_indexing(access, digits, rounds, count);
     if (!threaded_) usage.requests += rounds * count * conflict_cycles(access);
     const bool gathers = !threaded_ && !is_shuffled(access) &&
-                         schedule_.lanes(access.span.tile & ~access.contiguous) > 1;
+                         schedule_.lanes((access.span.tile & ~access.contiguous) |
+                                         (nest_.has_dots ? 0 : access.broken)) > 1;
     if (is_shuffled(access)) usage.instructions += rounds * count * 4;
     // A scalar that a mask may replace is broadcast by an instruction of its own.
     if (!threaded_ && access.clamped != 0 && schedule_.lanes(access.span.tile) == 1)
@@ -399,7 +402,8 @@ class Counter {
                                 (nest_.columns >= 0 && access.span.tile == nest_.free_axes());
     (is_in_epilogue && layout_.has_rings() ? usage.storing : usage.requests) +=
         rounds * count * (is_in_stream_ ? 0.8 : 1) *
-        (threaded_ ? blocks(access, width * access.element_bytes, 128, of_warp) : 0.5);
+        (threaded_ ? blocks(access, width * access.element_bytes, 128, of_warp)
+                   : cycles_of_core(access));
 
     if ((layout_.streams() && has_own) || layout_.temporaries.contains(access.term->id)) return;
 
@@ -442,6 +446,30 @@ class Counter {
     double& words = in_flight_[loops];
     words += count * std::ceil(width * access.element_bytes / 4);
     most_in_flight_ = std::max(most_in_flight_, words);
+  }
+
+  /// On a core, how many of a tile's points have each element of a window in common.
+  double sharing(const Nest::Access& access) const {
+    double times = 1;
+    for (size_t i = 1; i < access.strides.size() && !threaded_; i++) {
+      const auto [stride, place] = access.strides[i - 1];
+      const auto [next, tap] = access.strides[i];
+      if (stride != next || !nest_.axes[tap].folded || schedule_.lanes(only(place) | only(tap)) > 1)
+        continue;
+      const std::vector<int64_t>& divisors = nest_.axes[tap].divisors;
+      const auto row =
+          static_cast<int>(divisors.empty() ? nest_.axes[tap].length : divisors.back());
+      const double places = schedule_[place].points(),
+                   taps = std::gcd(schedule_[tap].points(), row);
+      times *= places * taps / (places + taps - 1);
+    }
+    return times;
+  }
+
+  /// A core takes two loads in a cycle, unless they span two lines of its cache.
+  double cycles_of_core(const Nest::Access& access) const {
+    const bool is_vector = schedule_.lanes(access.span.tile) > 1;
+    return is_vector && access.aligned < target_.lanes && !nest_.has_dots ? 1 : 0.5;
   }
 
   bool is_shuffled(const Nest::Access& access) const {
@@ -526,7 +554,7 @@ class Counter {
       usage.registers += count;
       most = std::max(most, count);
     }
-    usage.registers += (threaded_ ? 20 : 3) - most;
+    usage.registers += (threaded_ ? 20 : nest_.has_dots ? 3 : 2) - most;
   }
 
   const Nest& nest_;
