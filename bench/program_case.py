@@ -47,13 +47,14 @@ def error_of(actual: list[Tensor], expected: list[Tensor]) -> float:
     for ours, theirs in zip(actual, expected, strict=True):
         if ours.numel() == 0:
             continue
-        norms = []
+        pieces = []
         # In pieces, since a whole result in f64 may not fit.
-        for a, b in zip(*(torch.split(x.flatten(), 1 << 22) for x in (ours, theirs)), strict=True):
+        for a, b in zip(*(torch.split(x.flatten(), 1 << 23) for x in (ours, theirs)), strict=True):
             a, b = a.double(), b.double()
             same = (a == b) | (a.isnan() & b.isnan())
             parts = (a - b).masked_fill(same, 0), b.nan_to_num(0, 0, 0)
-            norms.append([float(x.norm(order)) for order in (2, math.inf) for x in parts])
+            pieces.append(torch.stack([x.norm(order) for order in (2, math.inf) for x in parts]))
+        norms = torch.stack(pieces).tolist()
         if not all(math.isfinite(norm) for row in norms for norm in row):
             return math.inf
         errors, sizes, peak_errors, peaks = zip(*norms, strict=True)
@@ -73,32 +74,66 @@ class Program:
                 raise Refusal(f"it does not define {name}")
         self._mode, self._device = case.mode, settings.device
 
-    def make(self, wider: bool = False) -> tuple[nn.Module, list[Any]]:
+    def make(self, wider: bool = False, device: str = "") -> tuple[nn.Module, list[Any]]:
         """The same model and inputs on every call. They are new, since a run may change them."""
+        device = device or self._device
         torch.manual_seed(0)
-        with torch.device(self._device):
+        with torch.device(device):
             model = self._names["Model"](*self._names["get_init_inputs"]())
             inputs = list(self._names["get_inputs"]())
-        model = model.to(self._device).eval()
-        inputs = tree_map_only(Tensor, lambda x: x.to(self._device), inputs)
+        model = model.to(device).eval()
+        inputs = tree_map_only(Tensor, lambda x: x.to(device), inputs)
         is_half = self._mode == "bf16"
         types = [torch.bfloat16] * is_half + [torch.float32 if is_half else torch.float64] * wider
         for dtype in types:
             model, inputs = model.to(dtype), with_floats_as(dtype, inputs)
         return model, inputs
 
-    def check(self, actual: list[Tensor], eager: list[Tensor]) -> None:
+    def bytes_needed(self) -> int:
+        """A guess from the sizes of its tensors, or 0 if it cannot run without data."""
+        try:
+            model, inputs = self.make(device="meta")
+            tensors = [*model.parameters(), *inputs, *results_of(model, inputs)]
+        except (NotImplementedError, RuntimeError):
+            return 0
+        return 3 * sum(x.nbytes for x in tensors if isinstance(x, Tensor))
+
+    def may_round(self, model: nn.Module) -> bool:
+        """By default, PyTorch lets a GPU round a convolution's operands to TF32."""
+        return self._mode != "bf16" and self._device == "cuda" and bool(convolutions_in(model))
+
+    def check(self, actual: list[Tensor], eager: list[Tensor], may_round: bool) -> None:
+        tolerance = TOLERANCES["tf32" if may_round else self._mode]
         if [x.dtype for x in actual] != [x.dtype for x in eager]:
             raise Refusal("wrong: its results' types are not eager's")
         error = error_of(actual, eager)
-        if error <= TOLERANCES[self._mode]:
+        if error <= tolerance:
             return
         # Eager rounds too, so each is compared with the program in a wider type.
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             exact = results_of(*self.make(wider=True))
         ours, theirs = error_of(actual, exact), error_of(eager, exact)
-        if not ours <= 3 * theirs + TOLERANCES[self._mode] < math.inf:
+        if may_round:  # cuDNN does not always use that permission.
+            model, inputs = self.make()
+            round_convolutions(model)
+            theirs = max(theirs, error_of(results_of(model, inputs), exact))
+        if not ours <= 3 * theirs + tolerance < math.inf:
             raise Refusal(f"wrong: its error is {ours:.1e}, and eager's {theirs:.1e}")
+
+
+def convolutions_in(model: nn.Module) -> list[nn.modules.conv._ConvNd]:
+    return [each for each in model.modules() if isinstance(each, nn.modules.conv._ConvNd)]
+
+
+def round_convolutions(model: nn.Module) -> None:
+    """Makes each of them round its weight and its input to TF32."""
+
+    def rounded(x: Tensor) -> Tensor:
+        return ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+
+    for each in convolutions_in(model):
+        each.weight.copy_(rounded(each.weight))
+        each.register_forward_pre_hook(lambda _, inputs: tree_map_only(Tensor, rounded, inputs))
 
 
 def with_floats_as(dtype: torch.dtype, inputs: list[Any]) -> list[Any]:
@@ -167,10 +202,14 @@ def compare_runners(case: Case, settings: Settings, parent: Connection) -> None:
     if case.mode == "tf32":
         torch.set_float32_matmul_precision("high")
     program = Program(case, settings)
+    if settings.device == "cuda":
+        parent.send(("needs", program.bytes_needed()))
+        parent.recv()  # It answers once the other cases leave that much memory.
     model, inputs = program.make()
     if any(isinstance(module, nn.RNNBase) for module in model.modules()):
         raise Refusal("PyTorch gives its RNN modules to no compiler")
     expected = results_of(model, inputs)
+    torch.cuda.empty_cache()
     runners: dict[str, Callable[..., Any]] = {"eager": model}
     backends: dict[str, Any] = {
         "snell": {"libraries": False, "search_seconds": settings.search_seconds}
@@ -186,7 +225,7 @@ def compare_runners(case: Case, settings: Settings, parent: Connection) -> None:
         parent.send(("compiled", backend))
         if backend == "snell":
             require_all_compiled()
-        program.check(actual, expected)
+        program.check(actual, expected, program.may_round(model))
         del actual
         torch.cuda.empty_cache()
     del expected

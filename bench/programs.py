@@ -6,6 +6,7 @@ import argparse
 import math
 import multiprocessing
 import os
+import random
 import signal
 import sys
 import tempfile
@@ -44,6 +45,7 @@ class Worker:
         self.outcome = Outcome(attempt.case.file, attempt.case.mode, hardware)
         self.outcome.inductor_failure = attempt.inductor_failure
         self.stage, self.error = "start", ""
+        self.bytes_needed = 0
         self._timeout = options.timeout
         self._stage_began, self._paused_at = time.monotonic(), 0.0
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
@@ -68,8 +70,14 @@ class Worker:
             return
         if not is_alive:
             self.error = f"crashed with status {self._process.exitcode}{self._last_words()}"
-        elif time.monotonic() - self._stage_began > self._timeout:
+        elif self.stage != "waiting" and time.monotonic() - self._stage_began > self._timeout:
             self.error = f"timeout: {self.stage} took over {self._timeout:g} s"
+
+    def go_on(self, stage: str) -> None:
+        """Answers a process that waits."""
+        self._note("stage", stage)
+        with suppress(ConnectionError):
+            self.pipe.send("go")
 
     def pause(self) -> None:
         self._signal(signal.SIGSTOP)
@@ -79,9 +87,13 @@ class Worker:
         self._stage_began += time.monotonic() - self._paused_at
         self._signal(signal.SIGCONT)
 
+    @property
+    def is_exiting(self) -> bool:
+        """One that has been timed gets a moment to release its semaphores."""
+        is_recent = time.monotonic() - self._stage_began < 2
+        return bool(self.outcome.seconds) and is_recent and self._process.is_alive()
+
     def end(self) -> None:
-        if self.outcome.seconds:
-            self._process.join(2)  # It releases its semaphores as it exits.
         self._signal(signal.SIGKILL)
         self._process.join()
         self.pipe.close()
@@ -90,10 +102,12 @@ class Worker:
     def _note(self, kind: str, value: Any) -> None:
         if kind == "stage":
             self.stage, self._stage_began = value, time.monotonic()
+        elif kind == "needs":
+            self.stage, self.bytes_needed = "waiting", value
         elif kind == "compiled":
             self.outcome.first_call_seconds[value] = time.monotonic() - self._stage_began
         elif kind == "seconds":
-            self.outcome.seconds = value
+            self.outcome.seconds, self._stage_began = value, time.monotonic()
         else:
             self.error = value
 
@@ -112,13 +126,20 @@ class Worker:
 def time_alone(worker: Worker, others: list[Worker]) -> None:
     for other in others:
         other.pause()
-    with suppress(ConnectionError):
-        worker.pipe.send("go")
+    worker.go_on("timing")
     while not worker.is_done:
         wait([worker.pipe], 0.1)
         worker.listen()
     for other in others:
         other.resume()
+
+
+def share_memory(workers: list[Worker], capacity: float) -> None:
+    """Lets the cases that wait go on, as far as they fit beside those that run."""
+    for worker in workers:
+        taken = sum(each.bytes_needed for each in workers if each.stage != "waiting")
+        if worker.stage == "waiting" and (taken == 0 or taken + worker.bytes_needed <= capacity):
+            worker.go_on("eager")
 
 
 def second_attempt(worker: Worker, jobs: int) -> Attempt | None:
@@ -134,21 +155,27 @@ def run_all(
 ) -> Generator[Outcome, None, None]:
     waiting = deque(map(Attempt, cases))
     workers: list[Worker] = []
+    # The rest is for intermediates, and for each process's own share.
+    capacity = 0.65 * torch.cuda.mem_get_info()[1] if options.device == "cuda" else math.inf
 
     def has_room() -> bool:
         attempts = [waiting[0], *(worker.attempt for worker in workers)]
-        return len(attempts) <= (1 if any(each.alone for each in attempts) else options.jobs)
+        if any(each.alone for each in attempts):
+            return not workers
+        working = sum(worker.stage != "waiting" for worker in workers)
+        return working < options.jobs and len(workers) < 2 * options.jobs
 
     try:
         while waiting or workers:
             while waiting and has_room():
                 workers.append(Worker(waiting.popleft(), options, hardware))
-            wait([worker.pipe for worker in workers], 0.1)
+            share_memory(workers, capacity)
+            wait([worker.pipe for worker in workers if not worker.is_done], 0.1)
             for worker in list(workers):
                 worker.listen()
                 if worker.stage == "timing" and not worker.is_done:
                     time_alone(worker, [other for other in workers if other is not worker])
-                if not worker.is_done:
+                if not worker.is_done or worker.is_exiting:
                     continue
                 worker.end()
                 workers.remove(worker)
@@ -179,8 +206,9 @@ def run_programs(options: argparse.Namespace) -> int:
         raise BenchError("PyTorch finds no GPU")
     is_cpu = options.device == "cpu"
     hardware = f"{torch.get_num_threads()} CPU threads" if is_cpu else torch.cuda.get_device_name()
-    # What the cases are forked with. Importing Dynamo can start CUDA, which a fork cannot use.
-    PROCESSES.set_forkserver_preload(["torch._dynamo"] if is_cpu else ["torch", "sympy"])
+    # Otherwise importing Dynamo starts CUDA, which the cases' forked processes then cannot use.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    PROCESSES.set_forkserver_preload(["torch._dynamo"])
     outcomes = load(options.out) if options.resume and options.out.exists() else []
     options.out.parent.mkdir(parents=True, exist_ok=True)
     if not outcomes:
@@ -189,6 +217,8 @@ def run_programs(options: argparse.Namespace) -> int:
     cases = [Case(file, mode) for mode in dict.fromkeys(options.modes) for file in files]
     cases = [case for case in cases if case not in done]
     if options.jobs > 1:
+        # Neighbours in a folder tend to be alike, so the large ones would all wait for memory.
+        random.Random(0).shuffle(cases)
         # Or else each case would start a process of Inductor's for every core.
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     with closing(run_all(cases, options, hardware)) as results:

@@ -21,6 +21,20 @@ std::vector<double> convolved(const std::vector<float>& x, const std::vector<flo
   return interpret(graph, {}).at("y").to_doubles();
 }
 
+TEST(Convolution, DoesWithoutItsPaddedCopyUnderAMemoryLimit) {
+  Graph graph;
+  const Tensor image = graph.input("x", {2, 4, 28, 28});
+  graph.output("y",
+               conv2d(image, graph.input("w", {4, 1, 5, 5}), {}, {.padding = {2}, .groups = 4}));
+  const auto pads = [](const Program& x) {
+    return std::ranges::count(x.report().kernels[0].rules, "pad");
+  };
+  EXPECT_EQ(pads(compile(graph, {.device = "cpu"})), 1);
+  const Program lean = compile(graph, {.device = "cpu", .memory_limit = 1000});
+  EXPECT_EQ(pads(lean), 0);
+  EXPECT_TRUE(agrees(graph, lean, {{"x", waves({2, 4, 28, 28})}, {"w", waves({4, 1, 5, 5})}}));
+}
+
 TEST(Convolution, StridesPadsDilatesAndTransposes) {
   using testing::ElementsAre;
   EXPECT_THAT(convolved({1, 2, 3, 4}, {1, 10}, {}), ElementsAre(21, 32, 43));

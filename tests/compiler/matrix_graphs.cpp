@@ -279,6 +279,20 @@ void window_computed(MatrixBuilder& b) {
   b.output(conv2d(x, b.half({16, 12, 3, 3}), {}, {{1}, {1}}));
 }
 
+/// The image is joined from three, of which one has its channels last.
+void window_joined(MatrixBuilder& b) {
+  const Tensor first = b.half({2, 16, 6, 7}), second = permute(b.half({2, 6, 7, 32}), {0, 3, 1, 2});
+  const Tensor x = relu(cat({first, second, b.half({2, 8, 6, 7})}, 1) + b.half({56, 1, 1}));
+  b.output(conv2d(x, b.half({16, 56, 3, 3}), {}, {{1}, {1}}));
+}
+
+/// The keys fill more than one block of the sums, and the mask ends within the second.
+void attention_in_parts(MatrixBuilder& b) {
+  const Tensor query = unsqueeze(arange(b.result.graph, 20, I32), 1);
+  const Tensor mask = arange(b.result.graph, 550, I32) <= query + 505;
+  attend(b, {.size = 16, .queries = 20, .keys = 550, .mask = mask});
+}
+
 /// The rows of the left operand overlap in memory.
 void sliding_product(MatrixBuilder& b) {
   const Tensor frames = unfold(b.half({8 * 80}), 0, 48, 8);
@@ -441,6 +455,9 @@ const std::map<std::string, void (*)(MatrixBuilder&)>& matrix_builders() {
       {"window_grouped_volume", window_grouped_volume},
       {"window_transposed", window_transposed},
       {"window_computed", window_computed},
+      {"window_joined", window_joined},
+      {"parts_attention", attention_in_parts},
+      {"parts_capped_attention", capped_attention},
       {"parts_short", [](MatrixBuilder& b) { product(b, 70, 52, 40); }},
       {"parts_in_blocks", [](MatrixBuilder& b) { product(b, 70, 256, 24); }},
       {"parts_transposed", [](MatrixBuilder& b) { product(b, 24, 141, 40, true, false); }},

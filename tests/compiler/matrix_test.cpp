@@ -128,6 +128,24 @@ TEST(LaggingGroups, AreRefusedAroundAnInnerFoldWhoseRingTheyWouldHoldUp) {
   EXPECT_THROW(schedules.pin(schedule + " o"), Error);
 }
 
+TEST(RowsThatStartWithinSectors, AgreeWithTheInterpreter) {
+  std::vector<Device> devices = devices_of_kind("gpu");
+  devices.push_back(host_cuda());
+  for (const Device& device : devices) {
+    const Instruction* instruction = device.backend()->target().instruction_for(DType::BF16);
+    if (!instruction || !instruction->is_asynchronous) continue;
+    // A thread stores one element at a time, or two.
+    for (const int64_t columns : {131, 134}) {
+      GraphBuilder b(device);
+      const Tensor x = b.input({150, 64}, DType::BF16);
+      b.output(linear(x, b.input({columns, 64}, DType::BF16)));
+      RandomSchedules schedules(b.result.graph, device.backend()->target(), 0, "matrix");
+      schedules.pin("f1 i0:w4r2l8 i1:r16l4v2 k2:r8l4v2 x0:q2 x1:q2 x2:m1 p");
+      EXPECT_TRUE(agrees(b.result, schedules.runner(device, true), 0)) << columns;
+    }
+  }
+}
+
 TEST(JobOrder, ProductsThatShareTheLargestOperandAreNeighbours) {
   Graph graph;
   const auto input = [&](const char* name) {

@@ -254,6 +254,21 @@ TEST_P(Rounding, AnOverflowOfSplitOperandsIsSeenThoughASelectAndAReductionHideIt
   EXPECT_NEAR(first / (FLT_MAX * 0.7654321), 1, 3e-6);
 }
 
+TEST_P(Rounding, AProductOfSplitOperandsInsideAnotherSeesAnInfinityThatASelectHides) {
+  const Target& target = GetParam().backend()->target();
+  if (!target.instruction_for(DType::BF16)) GTEST_SKIP() << "it has no bf16 instructions";
+  constexpr int64_t size = 16, keys = 600;
+  const Tensor x = hard_.input({size, size}, 0, 0);
+  std::vector<double> values(size * size);
+  values[5] = INFINITY;
+  hard_.inputs["x0"] = Buffer::from_doubles(DType::F32, {size, size}, values);
+  const Tensor scores = linear(x, hard_.input({keys, size}, 0.7654321, 0));
+  hard_.graph.output("y", matmul(where(scores > 1, 2, scores), hard_.input({keys, size}, 1, 0)));
+  RandomSchedules schedules(hard_.graph, target, 0, "split-f32");
+  ASSERT_TRUE(schedules.uses("split-f32"));
+  EXPECT_EQ(schedules.runner(GetParam(), false)(hard_.inputs).at("y").to_doubles()[0], 2 * keys);
+}
+
 TEST_P(Rounding, ASumOfTwoProductsOfF32IsNotRoundedBesideOneOfHalves) {
   const auto products = [&] {
     const Tensor left = hard_.input({256, 1, 128}, 1e5, 1);

@@ -145,6 +145,19 @@ TEST(Rules, ADividedFreeAxisBecomesTwo) {
   });
 }
 
+TEST(Rules, AConcatenationIsCutIntoItsPieces) {
+  fuzz("pieces", 24, [](Problem& p) {
+    const Dim rows = p.any_size();
+    std::vector<Tensor> pieces;
+    for (int64_t count = p.dice.pick({2, 3, 6}); count > 0; count--)
+      pieces.push_back(p.reals({p.dice.pick({1, 2, 3}), rows}));
+    pieces.push_back(p.reals({p.size(), rows}));
+    const Tensor x = cat(pieces, 0);
+    return one_of(p, {[&] { return exp(x); }, [&] { return x * p.reals(x.shape()); },
+                      [&] { return transpose(x, 0, 1) + 1; }, [&] { return flip(x, 0); }});
+  });
+}
+
 TEST(Rules, AStridedSumRunsOverItsResidueClass) {
   fuzz("residue", 24, [](Problem& p) {
     ConvolutionOptions options{.stride = {},
