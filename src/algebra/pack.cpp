@@ -141,7 +141,11 @@ class Packer {
       const int size = axis == rows_ ? panel : 1;
       if (axis != along) add(axis / size, ceil_div(extent_of(axis), size));
     }
-    const int unit = panel > 1 ? 1 : unit_of(type);
+    // A copy engine is quicker if a tile's rows are whole lines of the cache. Long rows can afford
+    // that.
+    const int line = Rings::panel_bytes / static_cast<int>(size_of(type));
+    const bool is_long = form_.instruction && length_of(along) > 4 * line;
+    const int unit = panel > 1 ? 1 : is_long ? line : unit_of(type);
     add(along, ceil_div(extent_of(along), unit) * unit);
     if (panel > 1) add(rows_ % panel, panel);
     Expr offset = 0;

@@ -25,6 +25,11 @@ constexpr double part_scale = 0x1p8;
 
 Term scaled(const Term& x, double factor) { return map(Op::Mul, {x, number(DType::F32, factor)}); }
 
+Term unscaled(const Term& part) {
+  const auto [condition, value] = as_masked(part);
+  return with_mask(condition, scaled(value, 1 / part_scale));
+}
+
 /// The greatest first.
 std::array<Term, 3> three_parts(const Term& operand) {
   auto [condition, rest] = as_masked(operand);
@@ -98,33 +103,46 @@ Term with_blocks(const Term& stage) {
   });
 }
 
-/// The result of one member of a fold. Each member that is a sum of products becomes three, since
-/// the products of parts that have one scale share a sum.
+/// The bodies of the sums that stand for a sum of products. Each is scaled by `part_scale` more
+/// than the last. With `in_two`, the least products join the second sum, which saves registers.
+/// They then lose bits if an operand is under 2⁻¹¹⁸.
+std::vector<Term> bodies_in_parts(const std::vector<Contraction>& products, bool in_two) {
+  std::vector<Term> bodies(in_two ? 2 : 3);
+  for (const Contraction& product : products) {
+    const std::array a = three_parts(product.left), b = three_parts(product.right);
+    for (size_t scale = 0; scale < 3; scale++) {
+      for (size_t i = 0; i <= scale; i++) {
+        std::vector<Term> pair = {a[i], b[scale - i]};
+        if (scale == bodies.size()) pair[i == 0] = unscaled(pair[i == 0]);
+        Term& body = bodies[std::min(scale, bodies.size() - 1)];
+        body = plus(body, map(Op::Mul, pair));
+      }
+    }
+  }
+  return bodies;
+}
+
+/// The result of one member of a fold, in which each sum of products has become several members.
 Term sum_of_parts(const Term& fold, int wanted) {
   const Loop whole = open(fold, first_id);
   Loop loop = whole;
   loop.members.clear();
-  std::vector<int> places;
+  std::vector<int> starts = {0};  // Of each old member's new ones.
   for (const Term& old : whole.members) {
-    const std::vector<Contraction> products = as_products(whole, places.size());
-    places.push_back(static_cast<int>(loop.members.size()));
-    if (products.empty()) loop.members.push_back(old);
-    for (size_t scale = 0; scale < 3 && !products.empty(); scale++) {
-      Term body;
-      for (const Contraction& product : products) {
-        const std::array a = three_parts(product.left), b = three_parts(product.right);
-        for (size_t i = 0; i <= scale; i++) body = plus(body, map(Op::Mul, {a[i], b[scale - i]}));
-      }
-      loop.members.push_back(with_body(old, body, loop.axis));
+    const std::vector<Contraction> products = as_products(whole, starts.size() - 1);
+    if (products.empty()) {
+      loop.members.push_back(old);
+    } else {
+      for (const Term& body : bodies_in_parts(products, fold->height > 1))
+        loop.members.push_back(with_body(old, body, loop.axis));
     }
+    starts.push_back(static_cast<int>(loop.members.size()));
   }
   const Term split = close(loop);
-  const auto sum = [&](int scale) { return pick(split, places[wanted] + scale); };
-  const auto plus_lesser = [](const Term& x, const Term& lesser) {
-    return map(Op::Add, {x, scaled(lesser, 1 / part_scale)});
-  };
-  return as_products(whole, wanted).empty() ? sum(0)
-                                            : plus_lesser(sum(0), plus_lesser(sum(1), sum(2)));
+  Term total;
+  for (int k = starts[wanted + 1]; k-- > starts[wanted];)
+    total = plus(pick(split, k), total ? scaled(total, 1 / part_scale) : nullptr);
+  return total;
 }
 
 }  // namespace

@@ -171,9 +171,10 @@ class Joiner {
       const Region both = hosts ? joined(late, early) : joined(early, late);
       if (!both.kernel) continue;
       const double apart = cost_(*first.kernel) + cost_(*second.kernel);
-      // Independent kernels share a launch anyway, and so start and wait for memory together.
+      // Independent reductions share a launch anyway, and so start and wait for memory together.
       constexpr double starting_seconds = 4e-6;
-      const double gain = apart - cost_(*both.kernel) - (follows ? 0 : starting_seconds);
+      const double gain =
+          apart - cost_(*both.kernel) - (has_folds && !follows ? starting_seconds : 0);
       const bool gains = !decisions_.stores_all && gain > 0;
       const Hash name = hash_of(first.kernel->hash, second.kernel->hash);
       if (decisions_.decide(name, gains, apart) && (!best.region.kernel || gain > best.gain) &&

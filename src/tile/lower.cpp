@@ -239,11 +239,15 @@ class Lowering {
     add_merges(fold, outer);
   }
 
-  /// Members that read no state take each element together, while it is in a register.
+  /// Members that read no state take each element together, while it is in a register. So do
+  /// neighbouring products, since neither can read the other's.
   void add_step(const Nest::Fold& fold, Block& block) {
     const std::vector<Term>& terms = fold.loop.members;
     for (size_t first = 0, end = 1; first < terms.size(); first = end++) {
-      while (end < terms.size() && !terms[end]->stateful) end++;
+      const auto follows_product = [&](size_t k) {
+        return fold.members[k].multiplies() && fold.members[k - 1].multiplies();
+      };
+      while (end < terms.size() && (!terms[end]->stateful || follows_product(end))) end++;
       TileOp plain{Fold, &fold}, agree{Merge, &fold}, products{Contract, &fold};
       for (size_t k = first; k < end; k++) {
         TileOp& op = fold.members[k].multiplies() ? products : plain;
