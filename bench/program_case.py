@@ -94,7 +94,7 @@ class Program:
         try:
             model, inputs = self.make(device="meta")
             tensors = [*model.parameters(), *inputs, *results_of(model, inputs)]
-        except (NotImplementedError, RuntimeError):
+        except Exception:  # If it fails with data too, that is reported then.
             return 0
         return 3 * sum(x.nbytes for x in tensors if isinstance(x, Tensor))
 

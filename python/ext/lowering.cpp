@@ -109,6 +109,13 @@ void bind_lowering(nb::module_& module) {
   module.def("_axes", make_axes, "shape"_a, "An index for each axis, to make a view's index from.");
   module.def("_view", ops::view, "x"_a, "shape"_a, "index"_a,
              "result[axes] = x[index], where `index` is made of `_axes(shape)`.");
+  module.def(
+      "_sum_into",
+      [](const Tensor& x, const Shape& shape, const std::vector<Dim>& index) {
+        return ops::sum_into(shape, {index}, x);
+      },
+      "x"_a, "shape"_a, "index"_a,
+      "result[index] += x[axes], where `index` is made of `_axes(x.shape)`.");
   module.def("_as_type", ops::as_type, "x"_a, "dtype"_a, "A cast that the user did not write.");
   module.def("_unscaled_var", ops::unscaled_var, "x"_a, "axes"_a, "correction"_a, "keepdim"_a);
   module.def("_unit_of_elements", ops::unit_of_elements, "x"_a, "axes"_a,

@@ -64,7 +64,8 @@ class Padder {
 
   std::vector<Term> stages;
 
-  /// With `down_first`, a fold goes down a window's columns, and not along its rows.
+  /// With `down_first`, a fold takes the elements in the order of memory, except that it goes down
+  /// a window's columns and not along its rows.
   Term run(const Term& stage, bool down_first) {
     return rewrite(stage, [&](const Term& t, Rewriter& self) {
       const auto plain = t->height == 1 ? as_plain(t, first_id) : std::nullopt;
@@ -75,9 +76,13 @@ class Padder {
         const Term copy = is_map(part, Op::Select) ? padded(part) : nullptr;
         return copy ? copy : inner.descend(part);
       });
-      const auto slides = [&](const Expr& digit) { return mentions(sliding_, digit); };
-      if (down_first && digits.size() > 1 && slides(digits.back()) && slides(digits.end()[-2]))
-        std::swap(digits.back(), digits.end()[-2]);
+      if (down_first && !same(body, masked)) {
+        std::ranges::stable_sort(digits, std::greater(),
+                                 [&](const Expr& x) { return distance_along(body, x); });
+        const auto slides = [&](const Expr& digit) { return mentions(sliding_, digit); };
+        if (digits.size() > 1 && slides(digits.back()) && slides(digits.end()[-2]))
+          std::swap(digits.back(), digits.end()[-2]);
+      }
       return same(body, masked)
                  ? t
                  : fold(plain->op, plain->axis, without_digits(body, plain->axis, digits));

@@ -14,7 +14,7 @@ std::string some_of(const std::vector<Label>& labels, std::string Label::*field,
   for (const Label& label : labels) {
     if (seen.insert(label.*field).second) values.emplace_back(label.*field);
   }
-  const size_t more = values.size() - std::min(values.size(), most);
+  const size_t more = values.size() > most + 1 ? values.size() - most : 0;
   values.resize(values.size() - more);
   return join(values, ", ") + (more > 0 ? fmt::format(" and {} more", more) : "");
 }
@@ -36,6 +36,28 @@ std::string table_row(const KernelReport& kernel, double total) {
                      1e6 * kernel.count * kernel.limit_seconds, kernel.count, kernel.name,
                      kernel.labels.empty() ? "" : kernel.origin(),
                      kernel.missed_by_search ? " (not searched)" : "");
+}
+
+/// One op may have many kernels, none of them large. A kernel's time is shared equally among its
+/// ops.
+std::string shares_by_op(const std::vector<KernelReport>& kernels) {
+  constexpr size_t most = 5;
+  std::map<std::string, double> seconds;
+  for (const KernelReport& kernel : kernels) {
+    std::set<std::string> ops;
+    for (const Label& label : kernel.labels) ops.insert(label.op);
+    ops.erase("");
+    for (const std::string& op : ops)
+      seconds[op] += kernel.total_seconds() / static_cast<double>(ops.size());
+  }
+  if (seconds.size() < 2) return "";
+  std::vector<std::pair<std::string, double>> slowest(seconds.begin(), seconds.end());
+  std::ranges::stable_sort(slowest, std::greater(), [](const auto& x) { return x.second; });
+  slowest.resize(std::min(slowest.size(), most));
+  return fmt::format("By op: {}\n", join(slowest, ", ", [&](const auto& x) {
+                       return fmt::format("{} {}", x.first,
+                                          share_of(x.second, seconds_of(kernels)));
+                     }));
 }
 
 }  // namespace
@@ -68,8 +90,13 @@ std::string Report::summary(size_t most) const {
   }
   if (slowest.size() > most)
     text += fmt::format("{:>6} in {} more\n", share_of(unlisted, total), slowest.size() - most);
-  text += fmt::format("{} launches of {} kernels: {:.1f} µs, with {} bytes of intermediates\n",
-                      launch_count, kernels.size(), 1e6 * total, scratch_bytes);
+  const auto counted = [](size_t count, std::string_view one, std::string_view several) {
+    return fmt::format("{} {}", count, count == 1 ? one : several);
+  };
+  text += fmt::format("{} of {}: {:.1f} µs, with {} bytes of intermediates\n",
+                      counted(launch_count, "launch", "launches"),
+                      counted(kernels.size(), "kernel", "kernels"), 1e6 * total, scratch_bytes);
+  text += shares_by_op(kernels);
   if (missed > 0) {
     text += fmt::format("The search had no time for {} of the kernels, which take {} of a run.\n",
                         missed, share_of(missed_seconds, total));

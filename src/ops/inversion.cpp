@@ -143,19 +143,24 @@ Tensor sum_to_source(const Tensor& view, const Tensor& values) {
   const Node node = GraphAccess::data(graph).nodes[GraphAccess::node(graph, view)];
   if (!node.as<primitive::View>()) fail("sum_to_source: {} is not a view", describe(view));
   require_shape("sum_to_source", "values", values, node.shape);
-  const primitive::View& map = *node.as<primitive::View>();
-  const Shape source = GraphAccess::tensor(graph, node.operands[0]).shape();
-  if (numel(source) == 0 || numel(node.shape) == 0) return zeros(graph, source, values.dtype());
-  if (map.guards.empty() && numel(source) == numel(node.shape) &&
-      flatten(map.index, source) == flatten(make_axes(node.shape), node.shape))
+  return sum_into(GraphAccess::tensor(graph, node.operands[0]).shape(), *node.as<primitive::View>(),
+                  values);
+}
+
+Tensor ops::sum_into(const Shape& source, const primitive::View& map, const Tensor& values) {
+  const Graph graph = values.graph();
+  const Shape viewed = values.shape();
+  if (numel(source) == 0 || numel(viewed) == 0) return zeros(graph, source, values.dtype());
+  if (map.guards.empty() && numel(source) == numel(viewed) &&
+      flatten(map.index, source) == flatten(make_axes(viewed), viewed))
     return reshape(values, source);
 
-  Inversion inverse(map, node.shape, source);
+  Inversion inverse(map, viewed, source);
   Shape lost;
   for (const Expr& unknown : inverse.unknowns) lost.push_back(as_atom(unknown)->a);
   constexpr double most_waste = 32;
   const auto size = [](const Shape& shape) { return static_cast<double>(typical(numel(shape))); };
-  if (size(source) * size(lost) > most_waste * std::max(size(source), size(node.shape)) ||
+  if (size(source) * size(lost) > most_waste * std::max(size(source), size(viewed)) ||
       source.size() == max_rank)
     return as_type(sum_by_scatter(map, source, widen(values)), values.dtype());
 

@@ -36,6 +36,8 @@ Tensor literal_like(const Tensor& x, double value);
 Tensor map(Op op, const std::vector<Tensor>& operands);
 /// `index` holds an expression over the axes of `shape` for each axis of `x`.
 Tensor view(const Tensor& x, const Shape& shape, std::vector<Expr> index);
+/// The transpose of a view of a `source`: each place gets the sum of the values where it is read.
+Tensor sum_into(const Shape& source, const primitive::View& map, const Tensor& values);
 /// The same, but `fill` where the index is outside `x`, or one of `guards` is negative.
 Tensor guarded_view(const Tensor& x, const Shape& shape, std::vector<Expr> index, Scalar fill,
                     std::vector<Expr> guards = {});

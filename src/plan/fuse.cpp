@@ -215,8 +215,24 @@ class Fuser {
     const bool narrows = params.size() == 2 && size_of(params[1].type) > size_of(params[0].type);
     const bool unpacks = params.size() > 1 && own.costliest == 1;
     if (params[0].constant) return cheap || (expands && (unpacks || own.volume > 1 << 22));
+    if (own.arithmetic == 0 && is_clamped_under_a_window(t)) return false;
     return (own.arithmetic == 0 && params.size() <= 2 && !narrows) ||
            (cheap && expands && (!own.has_floats || (own.only_moves_floats && params.size() == 2)));
+  }
+
+  /// As an image with reflected borders is. Each tap of the window would work out the index again.
+  bool is_clamped_under_a_window(int t) {
+    bool clamps = false;
+    for (const Term& load : parts_of(regions_.list.at(2 * t).store(), Kind::Load)) {
+      for (const Expr& place : load->index) {
+        for_each_atom(place, [&](const AtomPtr& atom) { clamps |= atom->kind == Atom::Kind::Min; });
+      }
+    }
+    return clamps && std::ranges::any_of(users_[t], [&](int id) {
+             return std::ranges::any_of(loads_of(regions_.list.at(id), t), [&](const Term& load) {
+               return overlap_of(load, regions_.tensors[t]) > 1;
+             });
+           });
   }
 
   /// Whether inlining computes no element twice.

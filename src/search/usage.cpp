@@ -380,6 +380,9 @@ class Counter {
     // A scalar that a mask may replace is broadcast by an instruction of its own.
     if (!threaded_ && access.clamped != 0 && schedule_.lanes(access.span.tile) == 1)
       usage.instructions += rounds * count * 1.5;
+    // Each lane's store waits for a line of its own, where loads would overlap.
+    if (gathers && access.term->kind == Kind::Store && access.total_bytes > 8 * nearest_cache_bytes)
+      usage.instructions += rounds * count * 4 * target_.lanes;
     // A scatter that combines also loads, and tests each lane's guard.
     if (gathers && access.term->write != Write::Set)
       usage.instructions += rounds * count * 6 * target_.lanes;
@@ -480,12 +483,21 @@ class Counter {
   /// other.
   double conflict_cycles(const Nest::Access& access) const {
     constexpr double page = 4096, in_nearest_set = 8, in_next_sets = 64;
+    const auto shares_set = [&](double stride) {
+      return stride > 0 && std::fmod(stride * access.element_bytes, page) == 0;
+    };
+    // Each lane of a gather or a scatter then misses.
+    for (const auto& [stride, axis] : access.strides) {
+      if (shares_set(stride) && schedule_[axis].lanes > 1 &&
+          schedule_[axis].tile() > in_nearest_set)
+        return 12.0 * target_.lanes;
+    }
     // That matters only if a later tile needs the rest of the line.
     if ((access.span.tile & layout_.looping_folds) == 0 || schedule_.lanes(access.span.tile) > 1)
       return 0;
     double lines = 1;
     for (const auto& [stride, axis] : access.strides) {
-      if (stride > 0 && std::fmod(stride * access.element_bytes, page) == 0)
+      if (shares_set(stride))
         lines *= schedule_[axis].points() * (nest_.axes[axis].folded ? trips_[axis] : 1);
     }
     return lines > in_next_sets ? 8 : lines > in_nearest_set ? 2 : 0;

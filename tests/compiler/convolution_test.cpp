@@ -35,6 +35,15 @@ TEST(Convolution, DoesWithoutItsPaddedCopyUnderAMemoryLimit) {
   EXPECT_TRUE(agrees(graph, lean, {{"x", waves({2, 4, 28, 28})}, {"w", waves({4, 1, 5, 5})}}));
 }
 
+TEST(Convolution, StoresAReflectedBorderOnACpu) {
+  Graph graph;
+  const Tensor image = pad(graph.input("x", {1, 8, 60, 60}), {2, 2, 2, 2}, PadMode::Reflect);
+  graph.output("y", conv2d(image, graph.input("w", {8, 1, 5, 5}), {}, {.groups = 8}));
+  const Program program = compile(graph, {.device = "cpu"});
+  EXPECT_THAT(program.report().kernels.back().terms, testing::Not(testing::HasSubstr("min(")));
+  EXPECT_TRUE(agrees(graph, program, {{"x", waves({1, 8, 60, 60})}, {"w", waves({8, 1, 5, 5})}}));
+}
+
 TEST(Convolution, StridesPadsDilatesAndTransposes) {
   using testing::ElementsAre;
   EXPECT_THAT(convolved({1, 2, 3, 4}, {1, 10}, {}), ElementsAre(21, 32, 43));

@@ -93,6 +93,18 @@ def test_resizing_that_pytorch_has_not_decomposed(mode: str) -> None:
     torch.testing.assert_close(compiled(x), resize(x), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_windows_are_added_back_with_no_scatter(dynamic: bool) -> None:
+    def fold(x: torch.Tensor, rows: torch.Tensor) -> Any:
+        image = functional.fold(x, (9, 8), (3, 2), dilation=(2, 1), padding=(1, 2), stride=(2, 3))
+        return image, torch.ops.aten.unfold_backward(rows, [rows.shape[0], 11], 1, 4, 2)
+
+    x, rows = torch.randn(3, 5 * 6, 4 * 4), torch.randn(7, 4, 4)
+    compiled = torch.compile(fold, backend="snell", dynamic=dynamic, options={"fallback": False})
+    torch.testing.assert_close(compiled(x, rows), fold(x, rows))
+    assert not any("+=" in kernel.terms for kernel in snell.reports()[-1].kernels)
+
+
 def test_bits_are_viewed_as_types_of_other_sizes() -> None:
     def views(x: torch.Tensor) -> Any:
         return [x.view(dtype).clone() for dtype in (torch.int8, torch.bfloat16, torch.int64)]

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import re
 import weakref
 
 import pytest
@@ -49,6 +50,7 @@ def test_kernels_are_measured_with_no_search_sorted_and_named():
     first_row = report.summary().splitlines()[1]
     assert "measured" in first_row and "linear, relu; in layers.0, layers.1; at test_" in first_row
     assert count.name in report.summary() and count.name not in report.summary(1)
+    assert re.search(r"^By op: linear (\d+\.\d%), relu \1, ", report.summary(), re.MULTILINE)
     assert model.calls.tolist() == [1, 1, 1] and "no time" not in str(report)
 
 

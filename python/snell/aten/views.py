@@ -135,6 +135,15 @@ def unfold(x: Tensor, axis: int, size: Size, step: Size) -> Tensor:
     return s._view(x, context().shape(), index)
 
 
+@lowers(aten.unfold_backward.default)
+def unfold_backward(grad: Tensor, shape: object, axis: int, size: Size, step: Size) -> Tensor:
+    if not context().shape():
+        return s.sum(grad)
+    *index, within = s._axes(grad.shape)
+    index[axis] = index[axis] * step + within
+    return s._sum_into(grad, context().shape(), index)
+
+
 @lowers(aten.flip.default)
 def flip(x: Tensor, axes: Sequence[int]) -> Tensor:
     return s.flip(x, axes) if axes else x

@@ -52,6 +52,25 @@ def convolution_backward(
     return assume(of_x, x.shape), assume(s.transpose(of_weight, 0, 1), weight.shape), of_bias
 
 
+@lowers(aten.col2im.default)
+def col2im(
+    x: Tensor, size: object, window: Ints, dilation: Ints, padding: Ints, stride: Ints
+) -> Tensor:
+    """`F.fold`: the windows are added into a padded image, whose border is then dropped."""
+    shape = context().shape()
+    outer, image = shape[:-2], shape[-2:]
+    padded = [image[i] + 2 * padding[i] for i in (0, 1)]
+    counts = [(padded[i] - dilation[i] * (window[i] - 1) - 1) // stride[i] + 1 for i in (0, 1)]
+    split = [*outer, *window, *counts]
+    *batch, channel, down, across, row, column = s._axes(split)
+    tap = (channel * window[0] + down) * window[1] + across
+    windows = s._view(x, split, [*batch, tap, row * counts[1] + column])
+    place = [row * stride[0] + down * dilation[0], column * stride[1] + across * dilation[1]]
+    summed = s._sum_into(windows, [*outer, *padded], [*batch, channel, *place])
+    *planes, row, column = s._axes(shape)
+    return s._view(summed, shape, [*planes, row + padding[0], column + padding[1]])
+
+
 def _for_each_axis(axes: int, values: Ints) -> list[int]:
     return list(values) * (axes if len(values) == 1 else 1)
 
