@@ -194,22 +194,6 @@ Expr Emitter::into_stream(const Term& load, const Point& point) {
          at_tile_start(rows.start);
 }
 
-/// How far along its row a thread moves, so that a warp's stores start at the start of a sector.
-/// What that pushes past the end of the tile goes to its beginning.
-Expr Emitter::rotation(const Buffer& buffer, Point point) {
-  const int64_t in_sector = sector_bytes / static_cast<int64_t>(size_of(buffer.type));
-  const int vector = tiling_[buffer.along].vector;
-  point[buffer.along] -= point[buffer.along] % vector;
-  const Expr row = substitute(buffer.operand->term->index[0], [&](const Atom& atom) {
-    return atom.kind == Atom::Kind::Axis && atom.id == buffer.along ? std::optional<Expr>(0)
-                                                                    : std::nullopt;
-  });
-  const Expr first = resolve(row, point) + axes_[buffer.along].tile_start;
-  const Expr ahead = code_.named(-first % in_sector / vector, in_sector / vector) * vector;
-  const Expr place = in_tile(buffer.along, point);
-  return (place + ahead) % tiling_[buffer.along].tile() - place;
-}
-
 /// The threads store the result's tile with the buffer's digits, which write whole sectors.
 void Emitter::store_from(const Buffer& buffer, Scope* scope) {
   const Nest::Operand& result = *buffer.operand;
@@ -227,19 +211,9 @@ void Emitter::store_from(const Buffer& buffer, Scope* scope) {
   for_each_point(result.axes & ~only(inner), origin(), [&](const Point& outer) {
     for_each_point(only(inner), outer, [&](const Point& point) { all.push_back(point); });
   });
-  const Expr start = axes_[buffer.along].start;
-  const auto move_to = [&](const Point& point) {
-    axes_[buffer.along].start = start;
-    if (buffer.is_rotated) axes_[buffer.along].start = start + rotation(buffer, point);
-  };
-  const auto prepare = [&](const Point& point) {
-    move_to(point);
+  store_in_batches(result.term, all, scope, [&](const Point& point) {
     values_[key(result.copied->hash, nest_.span(result.copied).tile, point)] =
         read_buffer(buffer, point);
-  };
-  in_batches(all, prepare, [&](const Point& point) {
-    move_to(point);
-    store(result.term, point, scope);
   });
   std::tie(tiling_, axes_, values_) = std::move(outside);
 }

@@ -19,7 +19,8 @@ void Emitter::set_digits(int id, const Digits& digits, const Expr& lane, const E
                    : digits.lanes;
 }
 
-void Emitter::for_each_point(Axes axes, Point point, const Visit& visit) const {
+void Emitter::for_each_point(Axes axes, Point point,
+                             const std::function<void(const Point&)>& visit) const {
   if (axes == 0) return visit(point);
   const int axis = std::countr_zero(axes);
   for (point[axis] = 0; point[axis] < tiling_[axis].points(); point[axis]++)

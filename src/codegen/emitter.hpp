@@ -26,7 +26,6 @@ class Emitter {
  private:
   /// By axis: which of a thread's registers along it.
   using Point = std::vector<int>;
-  using Visit = std::function<void(const Point&)>;
   using Buffer = Layout::Buffer;
 
   struct Axis {
@@ -62,7 +61,7 @@ class Emitter {
   Value compute(const Term& term, const Point& point);
   std::optional<Value> compute_quickly(const Term& term, const Point& point);
   Point origin() const { return Point(axes_.size()); }
-  void for_each_point(Axes axes, Point point, const Visit& visit) const;
+  void for_each_point(Axes axes, Point point, const std::function<void(const Point&)>& visit) const;
   static Hash key(Hash name, Axes axes, const Point& point);
   bool is_simd(Axes axes) const;
   /// Where in the tile this register's element is, or its first SIMD lane's.
@@ -99,8 +98,8 @@ class Emitter {
   std::string store_elements(const Value& address, const Values& values) const;
   bool is_uniform_in(const Run& run, const Term& condition, Point point);
   void store(const Term& access, const Point& point, Scope* scope);
-  static void in_batches(const std::vector<Point>& points, const Visit& prepare,
-                         const Visit& finish);
+  void store_in_batches(const Term& access, const std::vector<Point>& points, Scope* scope,
+                        const std::function<void(const Point&)>& prepare);
   void store_all(const Term& access, Scope* scope);
   Value stored_value(const Term& access, const Point& point, Scope* scope);
 
@@ -173,7 +172,6 @@ class Emitter {
   void copy_by_producers(const Buffer& buffer, Scope* scope);
   Expr into_stream(const Term& load, const Point& point);
   void send(const Buffer& buffer, Scope* scope);
-  Expr rotation(const Buffer& buffer, Point point);
   void store_from(const Buffer& buffer, Scope* scope);
 
   // gathers.cpp

@@ -155,20 +155,19 @@ void Emitter::store_all(const Term& access, Scope* scope) {
   std::vector<Point> all;
   for_each_point(nest_.span(access).tile, origin(),
                  [&](const Point& point) { all.push_back(point); });
-  const auto prepare = [&](const Point& point) {
+  store_in_batches(access, all, scope, [&](const Point& point) {
     if (nest_.instruction) value(access->operands[0], point);
-  };
-  in_batches(all, prepare, [&](const Point& point) { store(access, point, scope); });
+  });
 }
 
 /// A load cannot pass a store, so each value is prepared some way ahead of its store.
-void Emitter::in_batches(const std::vector<Point>& points, const Visit& prepare,
-                         const Visit& finish) {
+void Emitter::store_in_batches(const Term& access, const std::vector<Point>& points, Scope* scope,
+                               const std::function<void(const Point&)>& prepare) {
   constexpr size_t batch = 32;
   for (size_t i = 0; i < points.size(); i++) {
     for (size_t k = i; i % batch == 0 && k < std::min(i + batch, points.size()); k++)
       prepare(points[k]);
-    finish(points[i]);
+    store(access, points[i], scope);
   }
 }
 

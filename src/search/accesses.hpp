@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "tile/layout.hpp"
+#include "schedule/schedule.hpp"
 
 namespace snell {
 
@@ -54,7 +54,7 @@ int shared_cycles(int bytes, int lanes, const FirstByte& first_byte) {
 template <class LaneStride>
 double cost_of_sectors(const Nest::Access& store, const Tiling& digits, int width, int lanes,
                        const LaneStride& lane_stride) {
-  constexpr int64_t sector = sector_bytes, samples = 2;
+  constexpr int64_t sector = 32, samples = 2;
   constexpr double partial_cost = 1.8;
   const auto element = static_cast<int64_t>(store.element_bytes);
   double cost = 0, written = 0;

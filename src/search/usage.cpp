@@ -410,7 +410,7 @@ class Counter {
 
     if ((layout_.streams() && has_own) || layout_.temporaries.contains(access.term->id)) return;
 
-    const double sector = threaded_ ? sector_bytes : 64;
+    const double sector = threaded_ ? 32 : 64;
     const auto of_job = [&](int axis) {
       return std::pair(std::min(static_cast<double>(nest_.axes[axis].length),
                                 static_cast<double>(schedule_[axis].tile()) * trips_[axis]),
@@ -429,12 +429,9 @@ class Counter {
       const auto lane_stride = [&](int axis) {
         return buffer ? buffer->thread_strides[axis] : layout_.strides[axis].lane;
       };
-      // Of a rotated row, only the last store has parts of sectors.
-      const int stores = buffer && buffer->is_rotated ? digits[buffer->along].registers : 1;
-      usage.wasted_bytes +=
-          touched / stores *
-          (cost_of_sectors(access, digits, static_cast<int>(width), target_.lanes, lane_stride) -
-           1);
+      usage.wasted_bytes += touched * (cost_of_sectors(access, digits, static_cast<int>(width),
+                                                       target_.lanes, lane_stride) -
+                                       1);
     }
 
     // The loads of one loop are in flight together.

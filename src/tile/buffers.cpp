@@ -127,12 +127,6 @@ const char* spread_result(const Nest& nest, const Schedule& schedule, const Targ
   buffer.threads = layout.warps * target.lanes;
   buffer.thread_strides.assign(nest.axes.size(), 1);
   buffer.thread_strides[second] = along.lanes;
-  const Expr& index = result.term->index[0];
-  const int64_t in_sector = sector_bytes / static_cast<int64_t>(size_of(buffer.type));
-  buffer.is_rotated = !getenv("NOROT") && along.registers > 1 &&
-                      along.lanes * along.vector >= in_sector &&
-                      step_of(index, nest.variable(first)) == 1 && !has(access.clamped, first) &&
-                      known_divisor(index - nest.variable(first)) % in_sector != 0;
   return arrange_tile(nest, schedule, target, buffer);
 }
 

@@ -7,9 +7,6 @@
 
 namespace snell {
 
-/// A GPU writes a part of so many bytes more slowly than all of them.
-constexpr int sector_bytes = 32;
-
 struct Layout {
   /// Axes that meet in some value get different threads, and others may use the same ones.
   struct Strides {
@@ -45,9 +42,6 @@ struct Layout {
     Tiling copy;
     std::vector<int> thread_strides;  ///< By axis, of those lanes.
     int threads = 1;                  ///< That take part in the copy.
-    /// For a result whose rows start within sectors: each row is stored from its first whole one
-    /// on.
-    bool is_rotated = false;
 
     bool is_ring() const { return mover != Mover::Threads; }
     bool is_result() const { return operand->use == Nest::Operand::Use::Result; }
