@@ -1,8 +1,9 @@
 #include "compile/estimates.hpp"
 
 #include <atomic>
+#include <cmath>
 #include <future>
-#include <mutex>
+#include <utility>
 
 #include "runtime/system.hpp"
 
@@ -25,45 +26,31 @@ void in_parallel(size_t count, Space& space, const std::function<void(size_t, Sp
   for (auto& thread : threads) space.recall(thread.get());
 }
 
-/// Lets one thread estimate a kernel, while others that need the same one wait for it.
-class SharedCosts {
- public:
-  double cost(const Kernel& kernel, Space& space) {
-    std::unique_lock lock(mutex_);
-    Entry& entry = entries_[kernel.hash];
-    lock.unlock();
-    const std::scoped_lock estimating(entry.mutex);
-    if (!entry.seconds) entry.seconds = space.cost(kernel);
-    return *entry.seconds;
-  }
-
- private:
-  struct Entry {
-    std::mutex mutex;
-    std::optional<double> seconds;
-  };
-  std::mutex mutex_;
-  std::unordered_map<Hash, Entry> entries_;
-};
-
 }  // namespace
 
 void estimate_costs_in_parallel(const Graph& graph, Space& space) {
-  // Up to half of the threads' estimates are never asked for, which few cores would not repay.
-  constexpr int least_cores = 4;
-  constexpr int least_nodes_in_part = 100, parts_per_core = 2, overlap = 40;
+  // Some of the estimates are never asked for, which few cores would not repay. Each round goes
+  // through the whole graph, which a few kernels would not repay for long.
+  constexpr int least_cores = 4, most_lean_rounds = 3;
+  constexpr size_t least_nodes = 400, least_kernels = 3;
   const GraphData& data = GraphAccess::data(graph);
-  const auto nodes = static_cast<int>(data.nodes.size());
-  const int parts = std::min<int>(nodes / least_nodes_in_part, parts_per_core * host_cores());
-  if (parts < least_cores || host_cores() < least_cores) return;
-  const Regions unfused = lower(data);
-  const auto start = [&](size_t part) { return static_cast<int>(part * nodes / parts); };
-  SharedCosts costs;
-  in_parallel(parts, space, [&](size_t part, Space& own) {
-    Regions regions = unfused;
-    fuse_part(
-        regions, [&](const Kernel& kernel) { return costs.cost(kernel, own); },
-        start(part) - overlap, start(part + 1) + overlap);
+  if (data.nodes.size() < least_nodes || host_cores() < least_cores) return;
+  int lean_rounds = 0;
+  std::map<Hash, Kernel> wanted;
+  const CostModel known_cost = [&](const Kernel& kernel) {
+    if (space.knows_cost(kernel)) return space.cost(kernel);
+    wanted.emplace(kernel.hash, kernel);
+    return std::nan("");
+  };
+  rehearse_fusion(lower(data), known_cost, [&] {
+    std::vector<Kernel> kernels;
+    for (auto& [hash, kernel] : std::exchange(wanted, {})) kernels.push_back(std::move(kernel));
+    if (debug_level() >= 3)
+      fmt::print(stderr, "{} kernels are estimated together\n", kernels.size());
+    lean_rounds = kernels.size() < least_kernels ? lean_rounds + 1 : 0;
+    if (kernels.empty() || lean_rounds > most_lean_rounds) return false;
+    in_parallel(kernels.size(), space, [&](size_t i, Space& own) { own.cost(kernels[i]); });
+    return true;
   });
 }
 

@@ -8,8 +8,8 @@
 
 namespace snell {
 
-/// Fuses parts of the graph side by side, and keeps the costs that they asked for. Most of fusion's
-/// decisions are local, so the plan of the whole graph then finds most of its costs there.
+/// Rehearses fusion in rounds. Each round finds the costs that it needs next all over the graph,
+/// and estimates those side by side.
 void estimate_costs_in_parallel(const Graph& graph, Space& space);
 
 /// Finds the cost model's choice of form and schedule for each kernel of the steps that are not

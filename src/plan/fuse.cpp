@@ -1,6 +1,5 @@
 // Store or recompute: which tensors are inlined into the regions that use them.
 #include <algorithm>
-#include <climits>
 #include <cmath>
 #include <ranges>
 #include <set>
@@ -85,12 +84,13 @@ double overlap_of(const Term& load, const Param& tensor) {
 
 class Fuser {
  public:
-  Fuser(Regions& regions, const CostModel& cost, int first, int end)
-      : regions_(regions), cost_(cost), first_(first), end_(end), users_(regions.tensors.size()) {
+  Fuser(Regions& regions, const CostModel& cost)
+      : regions_(regions), cost_(cost), users_(regions.tensors.size()) {
     for (const auto& [id, region] : regions.list) link(id, region, true);
   }
 
-  void run() {
+  /// The moves that need no estimate.
+  void begin() {
     const auto count = static_cast<int>(regions_.tensors.size());
     for (int t = 0; t < count; t++) {
       if (movable(t) && is_cheap_to_recompute(t)) inline_everywhere(t);
@@ -102,10 +102,21 @@ class Fuser {
         if (movable(t) && is_used_once(t) && !narrows_its_operand(t)) inline_everywhere(t);
       }
     }
+  }
+
+  void finish() {
     const std::set<int> too_large = oversized();
     for (const int t : too_large | std::views::reverse) inline_unless_ruinous(t);
     descend();
     for (const int t : regions_.inlined | std::views::reverse) inline_if_possible(t);
+  }
+
+  /// Runs `finish` as far as the costs are known, and then undoes it.
+  void rehearse() {
+    const auto before = std::pair(regions_.list, users_);
+    finish();
+    std::tie(regions_.list, users_) = before;
+    undecided_.clear();
   }
 
  private:
@@ -125,12 +136,15 @@ class Fuser {
   void descend() {
     std::set<std::pair<Turn, int>> turns;  // Later tensors come first, so they are negated.
     const auto consider = [&](int t) {
-      if (t >= first_ && t < end_ && movable(t) && !regions_.tensors[t].constant)
-        turns.emplace(turn_of(t), -t);
+      if (movable(t) && !regions_.tensors[t].constant) turns.emplace(turn_of(t), -t);
     };
     for (const auto& [id, region] : regions_.list) consider(id / 2);
+    Turn reached = IntoEpilogue;
     while (!turns.empty()) {
       const auto [turn, negated] = turns.extract(turns.begin()).value();
+      // A rehearsal would only try later kinds of move on regions that are still to change.
+      if (turn > reached && !undecided_.empty()) return;
+      reached = undecided_.empty() ? turn : reached;
       const int t = -negated;
       drop_if_unused(t);
       if (!movable(t)) continue;
@@ -339,6 +353,8 @@ class Fuser {
   std::optional<Costs> try_inlining(int t, Undo& undo,
                                     const std::function<double(double)>& enough) {
     const size_t mark = undo.size();
+    const auto is_undecided = [&](int id) { return undecided_.contains(id); };
+    if (is_undecided(2 * t) || std::ranges::any_of(users_[t], is_undecided)) return std::nullopt;
     if (users_[t].size() > max_users || is_repeated_too_often(t) || may_exceed_its_maximum(t) ||
         ends_running_in_place(t) || !inline_everywhere(t, &undo))
       return std::nullopt;
@@ -350,7 +366,12 @@ class Fuser {
     }
     std::ranges::stable_sort(grown, {}, [&](const Region* user) { return summary(*user).terms; });
     for (const Region* user : grown) {
-      if (costs.after < enough(costs.before)) costs.after += cost_(*user->kernel);
+      if (!(costs.after >= enough(costs.before))) costs.after += cost_(*user->kernel);
+    }
+    if (std::isnan(costs.before + costs.after)) {
+      for (const auto& [id, old] : std::span(undo).subspan(mark)) undecided_.insert(id);
+      restore(undo, mark);
+      return std::nullopt;
     }
     if (debug_level() >= 3) {
       fmt::print(stderr, "inlining %{} {} into {}: {:.1f} us against {:.1f}\n", t,
@@ -513,7 +534,7 @@ class Fuser {
 
   Regions& regions_;
   const CostModel& cost_;
-  int first_, end_;                   ///< The tensors at which a trial may start.
+  std::set<int> undecided_;           ///< In a rehearsal: the regions that wait for a cost.
   std::vector<std::set<int>> users_;  ///< By tensor: the regions that read it.
   std::unordered_map<Hash, Summary> summaries_;
   std::unordered_map<Hash, Region> composed_;
@@ -521,10 +542,17 @@ class Fuser {
 
 }  // namespace
 
-void fuse(Regions& regions, const CostModel& cost) { fuse_part(regions, cost, 0, INT_MAX); }
+void fuse(Regions& regions, const CostModel& cost) {
+  Fuser fuser(regions, cost);
+  fuser.begin();
+  fuser.finish();
+}
 
-void fuse_part(Regions& regions, const CostModel& cost, int first, int end) {
-  Fuser(regions, cost, first, end).run();
+void rehearse_fusion(Regions regions, const CostModel& cost, const std::function<bool()>& again) {
+  Fuser fuser(regions, cost);
+  fuser.begin();
+  do fuser.rehearse();
+  while (again());
 }
 
 }  // namespace snell

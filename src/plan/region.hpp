@@ -88,9 +88,10 @@ Regions lower(const GraphData& graph, std::span<const int> innermost = {});
 void fuse(Regions& regions, const CostModel& cost);
 /// Both of those, as the decisions say.
 Regions lower_and_fuse(const GraphData& graph, const CostModel& cost, Decisions& decisions);
-/// The same, but of the trials that need the cost model, only those that start at the tensors from
-/// `first` up to `end`.
-void fuse_part(Regions& regions, const CostModel& cost, int first, int end);
+/// Finds out which costs `fuse` will ask for, so that they can be estimated side by side. `cost`
+/// may give NaN for one that it does not know yet, and fusion then goes on everywhere else. That is
+/// repeated for as long as `again` says so.
+void rehearse_fusion(Regions regions, const CostModel& cost, const std::function<bool()>& again);
 void join_regions(Regions& regions, const CostModel& cost, Decisions& decisions);
 /// Once the regions are final: lists in each the graph's nodes that it computes.
 void note_computed_nodes(const GraphData& graph, Regions& regions);

@@ -40,6 +40,7 @@ class Space {
 
   /// For planning: roughly the seconds of the best way, with its launches.
   double cost(const Kernel& kernel);
+  bool knows_cost(const Kernel& kernel) const { return costs_.contains(kernel.hash); }
   /// The costs and first choices so far as text, and taking that up again in the same build.
   std::string notes() const;
   void recall(const std::string& notes);

@@ -1,5 +1,6 @@
 // What the planner stores, and that its work stays in proportion to the graph.
 #include <numeric>
+#include <utility>
 
 #include "devices.hpp"
 #include "host_cuda.hpp"
@@ -35,6 +36,31 @@ TEST_P(Planning, NaiveAttentionNeverStoresItsScores) {
       EXPECT_LT(report.scratch_bytes, (64 + packed) * length) << report.str();
     }
   }
+}
+
+TEST(Rehearsal, FindsEveryCostThatFusionAsksForAndSeveralAtATime) {
+  Graph graph;
+  Tensor x = graph.input("x", {32, 40});
+  for (int64_t width = 48; width <= 72; width += 8)
+    x = softmax(linear(x, graph.input(std::to_string(width), {width, x.size(1)})), 1);
+  graph.output("y", x);
+  Space space(host_cuda().backend()->target());
+  std::map<Hash, Kernel> wanted;
+  const CostModel known_cost = [&](const Kernel& kernel) {
+    if (!space.knows_cost(kernel)) wanted.emplace(kernel.hash, kernel);
+    return space.knows_cost(kernel) ? space.cost(kernel) : NAN;
+  };
+  size_t rounds = 0, kernels = 0;
+  Regions regions = lower(GraphAccess::data(graph));
+  rehearse_fusion(regions, known_cost, [&] {
+    rounds++;
+    kernels += wanted.size();
+    for (const auto& [hash, kernel] : wanted) space.cost(kernel);
+    return !std::exchange(wanted, {}).empty();
+  });
+  EXPECT_GT(kernels, 2 * rounds);
+  fuse(regions, known_cost);
+  EXPECT_TRUE(wanted.empty());
 }
 
 TEST_P(Planning, AValueNeverExceedsItsOwnMaximum) {
