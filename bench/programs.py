@@ -163,7 +163,7 @@ def run_all(
         if any(each.alone for each in attempts):
             return not workers
         working = sum(worker.stage != "waiting" for worker in workers)
-        return working < options.jobs and len(workers) < 2 * options.jobs
+        return bool(working < options.jobs and len(workers) < 2 * options.jobs)
 
     try:
         while waiting or workers:
