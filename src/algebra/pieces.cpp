@@ -30,7 +30,7 @@ std::optional<Cut> cut_of(const Term& choice) {
                                                     : std::nullopt;
 }
 
-/// Only at places that are multiples of `unit`.
+/// Cuts the stage wherever it changes tensors at a multiple of `unit`, and appends the pieces.
 void add_pieces(const Term& stage, int64_t unit, std::vector<Term>& pieces) {
   std::optional<Cut> cut;
   any_part(stage, [&](const Term& t) {

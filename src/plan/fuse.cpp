@@ -234,7 +234,8 @@ class Fuser {
            (cheap && expands && (!own.has_floats || (own.only_moves_floats && params.size() == 2)));
   }
 
-  /// As an image with reflected borders is. Each tap of the window would work out the index again.
+  /// Whether the tensor is a view with a clamped index, such as an image with reflected borders,
+  /// and is read through overlapping windows. Inlined, each tap would work out that index again.
   bool is_clamped_under_a_window(int t) {
     bool clamps = false;
     for (const Term& load : parts_of(regions_.list.at(2 * t).store(), Kind::Load)) {

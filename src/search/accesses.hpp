@@ -19,7 +19,7 @@ double blocks(const Nest::Access& access, double run, double granule, const Exte
     if (step <= std::max(run, granule)) {
       run += (elements - 1) * step;
     } else if (step == last_step) {
-      // A window and its place move along the same rows.
+      // Two axes with one stride, such as a window's tap and its position, cover the same rows.
       count *= (last_elements + elements - 1) / last_elements;
       last_elements += elements - 1;
     } else {

@@ -85,7 +85,7 @@ class Space {
   std::vector<Choice> best_of(const Kernel& kernel, size_t form, bool thorough = true);
   Choice first(const std::shared_ptr<const Kernel>& kernel);
   bool streams(const Kernel& kernel, const Choice& choice);
-  /// It remembers its answers.
+  /// The best schedule that is not a stream. Answers are kept, since forms have stages in common.
   std::optional<Schedule> plain_schedule(const Nest& nest, bool thorough);
   double launch_seconds(const Kernel& kernel, const Choice& choice);
   double seconds(const Kernel& kernel, const Choice& choice);

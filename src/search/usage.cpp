@@ -369,7 +369,7 @@ class Counter {
       width = std::max(width, std::min(aligned, target_.access_bytes / access.element_bytes));
     });
     const double count = digits.points(access.span.tile) / width / sharing(access);
-    // Each waits in a register from its first tap to its last.
+    // An element that several results share stays in a register until its last use.
     if (sharing(access) > 1) usage.registers += digits.points(access.span.tile & nest_.free_axes());
     add_indexing(access, digits, rounds, count);
     if (!threaded_) usage.requests += rounds * count * conflict_cycles(access);
@@ -483,7 +483,7 @@ class Counter {
     const auto shares_set = [&](double stride) {
       return stride > 0 && std::fmod(stride * access.element_bytes, page) == 0;
     };
-    // Each lane of a gather or a scatter then misses.
+    // If a gather's or a scatter's lanes are that far apart, every lane misses the cache.
     for (const auto& [stride, axis] : access.strides) {
       if (shares_set(stride) && schedule_[axis].lanes > 1 &&
           schedule_[axis].tile() > in_nearest_set)
