@@ -441,9 +441,10 @@ class Fuser {
     return chosen;
   }
 
-  /// Memory comes before speed, short of a cliff.
+  /// Memory comes before speed, if the price is only that the tensor is computed again by each of a
+  /// few readers. A longer estimate means that the kernels have lost their shape.
   void inline_unless_ruinous(int t) {
-    constexpr double most_slowdown = 8;
+    constexpr double most_slowdown = 3;
     if (!movable(t)) return;
     Undo undo;
     const auto costs = try_inlining(t, undo, [](double before) { return most_slowdown * before; });

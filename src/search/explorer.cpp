@@ -50,6 +50,15 @@ std::vector<Candidate> Explorer::open(size_t count) {
 }
 
 std::optional<Candidate> Explorer::grow() {
+  takes_neighbour_ = !takes_neighbour_;
+  while (takes_neighbour_ && !neighbours_.empty()) {
+    Candidate next = std::move(neighbours_.extract(neighbours_.begin()).mapped());
+    if (proposed_.insert(space_.print(step_, next)).second) return next;
+  }
+  return mutant();
+}
+
+std::optional<Candidate> Explorer::mutant() {
   const auto rank = static_cast<ptrdiff_t>(draw(random_, 1 + draw(random_, leaders_.size())));
   const Candidate& parent = std::next(leaders_.begin(), rank)->second;
   const auto moves = static_cast<int>(1 + draw(random_, 1 + draw(random_, 4)));
@@ -57,11 +66,11 @@ std::optional<Candidate> Explorer::grow() {
   double least = 2 * space_.estimate(step_, parent);
   std::optional<Candidate> chosen;
   for (size_t mutants = size_t{1} << draw(random_, 4); mutants > 0; mutants--) {
-    Candidate mutant = space_.mutate(step_, parent, moves, random_);
-    const double estimate = space_.estimate(step_, mutant);
-    if (estimate >= least || proposed_.contains(space_.print(step_, mutant))) continue;
+    Candidate other = space_.mutate(step_, parent, moves, random_);
+    const double estimate = space_.estimate(step_, other);
+    if (estimate >= least || proposed_.contains(space_.print(step_, other))) continue;
     least = estimate;
-    chosen = std::move(mutant);
+    chosen = std::move(other);
   }
   if (chosen) proposed_.insert(space_.print(step_, *chosen));
   return chosen;
@@ -69,6 +78,11 @@ std::optional<Candidate> Explorer::grow() {
 
 void Explorer::record(const Candidate& candidate, double seconds) {
   proposed_.insert(space_.print(step_, candidate));
+  if (leaders_.empty() || seconds < leaders_.begin()->first) {
+    neighbours_.clear();
+    for (Candidate& other : space_.neighbours(step_, candidate))
+      neighbours_.emplace(space_.estimate(step_, other), std::move(other));
+  }
   leaders_.emplace(seconds, candidate);
   if (leaders_.size() > leaders_kept) leaders_.erase(std::prev(leaders_.end()));
 }

@@ -1,6 +1,7 @@
 // Chooses which candidates of a step to measure. It starts from the first plan and its alternative
-// forms. It then mutates the fastest candidates so far, and keeps the mutants that the cost model
-// ranks best.
+// forms. Two sources then take turns. One goes through every neighbour of the fastest candidate,
+// however poor its estimate, and so finds where the cost model is wrong. The other mutates the
+// fastest few at random, and keeps the mutants that the cost model ranks best.
 #pragma once
 
 #include <unordered_set>
@@ -22,8 +23,8 @@ class Explorer {
   /// The first candidates to measure: up to `count` alternatives with good estimates, and each
   /// vendor library's kernel.
   std::vector<Candidate> open(size_t count);
-  /// A mutant of one of the leaders that has not been proposed before; nothing if this attempt
-  /// finds none. Call `record` at least once first.
+  /// A candidate near the leaders that has not been proposed before; nothing if this attempt finds
+  /// none. Call `record` at least once first.
   std::optional<Candidate> grow();
   void record(const Candidate& candidate, double seconds);
   size_t proposed() const { return proposed_.size(); }
@@ -31,11 +32,14 @@ class Explorer {
  private:
   /// The other forms and kinds of schedule, by their estimates.
   std::multimap<double, Candidate> alternatives() const;
+  std::optional<Candidate> mutant();
 
   Space& space_;
   const Step& step_;
   Random random_;
-  std::multimap<double, Candidate> leaders_;  ///< The fastest candidates, by their seconds.
+  std::multimap<double, Candidate> leaders_;     ///< The fastest candidates, by their seconds.
+  std::multimap<double, Candidate> neighbours_;  ///< Of the fastest, by their estimates.
+  bool takes_neighbour_ = false;
   std::unordered_set<std::string> proposed_;
 };
 

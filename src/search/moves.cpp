@@ -203,6 +203,21 @@ Schedule descend(const Nest& nest, const Target& target, Schedule schedule) {
   return schedule;
 }
 
+std::vector<Schedule> neighbours(const Nest& nest, const Target& target, const Schedule& schedule) {
+  std::vector<Move> moves;
+  add_digit_moves(nest, target, schedule, moves);
+  const size_t digit_moves = moves.size();
+  add_ring_moves(nest, schedule, moves);
+  std::vector<Schedule> found;
+  for (size_t i = 0; i < moves.size(); i++) {
+    Schedule next = schedule;
+    moves[i].apply(next, i >= digit_moves);
+    if (is_snug(nest, target, next) && !lay_out(nest, next, target).problem)
+      found.push_back(std::move(next));
+  }
+  return found;
+}
+
 Schedule wander(const Nest& nest, const Target& target, Schedule schedule, int moves,
                 Random& random) {
   for (int tries = 8 * moves; tries > 0 && moves > 0; tries--) {

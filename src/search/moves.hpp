@@ -32,6 +32,8 @@ std::optional<Schedule> best_schedule(const Nest& nest, const Target& target, bo
                                       Launching launching = Launching::Plain);
 /// Makes the moves that lower the estimate, until none does.
 Schedule descend(const Nest& nest, const Target& target, Schedule schedule);
+/// The legal schedules that are one move away.
+std::vector<Schedule> neighbours(const Nest& nest, const Target& target, const Schedule& schedule);
 /// A legal schedule that is a few random moves away.
 Schedule wander(const Nest& nest, const Target& target, Schedule schedule, int moves,
                 Random& random);

@@ -302,6 +302,24 @@ std::vector<Candidate> Space::alternatives(const Step& step) {
   return list;
 }
 
+std::vector<Candidate> Space::neighbours(const Step& step, const Candidate& candidate) {
+  const Nest* longest = nullptr;
+  size_t k = 0, stage = 0;
+  double most = 0;
+  for (size_t i = 0; i < candidate.size(); i++) {
+    const Nests& nests = variants(*step.kernels[i])[candidate[i].form].nests;
+    for (size_t j = 0; j < nests.size(); j++) {
+      const double time = usual_seconds(nests[j], candidate[i].stages[j], target_);
+      if (time > most) std::tie(most, longest, k, stage) = std::tuple(time, &nests[j].get(), i, j);
+    }
+  }
+  std::vector<Candidate> list;
+  if (!longest) return list;
+  for (Schedule& schedule : snell::neighbours(*longest, target_, candidate[k].stages[stage]))
+    list.emplace_back(candidate)[k].stages[stage] = std::move(schedule);
+  return list;
+}
+
 Candidate Space::mutate(const Step& step, Candidate candidate, int moves, Random& random) {
   // The longer a stage takes, the likelier it is to change.
   size_t k = 0;

@@ -50,6 +50,8 @@ class Space {
   bool knows_first(const Kernel& kernel) const { return firsts_.contains(kernel.hash); }
   /// The same with one kernel in another form, or with a schedule of another kind.
   std::vector<Candidate> alternatives(const Step& step);
+  /// The same with one move in the schedule of the stage that takes longest.
+  std::vector<Candidate> neighbours(const Step& step, const Candidate& candidate);
   Candidate mutate(const Step& step, Candidate candidate, int moves, Random& random);
   /// Any legal one.
   Candidate random(const Step& step, Random& random);

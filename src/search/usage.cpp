@@ -490,14 +490,16 @@ class Counter {
         return 12.0 * target_.lanes;
     }
     // That matters only if a later tile needs the rest of the line.
-    if ((access.span.tile & layout_.looping_folds) == 0 || schedule_.lanes(access.span.tile) > 1)
-      return 0;
+    const bool is_store = access.term->kind == Kind::Store;
+    const bool comes_back = is_store ? schedule_.points(access.contiguous) < target_.lanes
+                                     : (access.span.tile & layout_.looping_folds) != 0;
+    if (!comes_back || schedule_.lanes(access.span.tile) > 1) return 0;
     double lines = 1;
     for (const auto& [stride, axis] : access.strides) {
       if (shares_set(stride))
         lines *= schedule_[axis].points() * (nest_.axes[axis].folded ? trips_[axis] : 1);
     }
-    return lines > in_next_sets ? 8 : lines > in_nearest_set ? 2 : 0;
+    return lines > (is_store ? in_nearest_set : in_next_sets) ? 8 : lines > in_nearest_set ? 2 : 0;
   }
 
   /// The arithmetic on indices for `count` loads or stores in each of so many rounds.

@@ -38,6 +38,18 @@ TEST_P(Planning, NaiveAttentionNeverStoresItsScores) {
   }
 }
 
+TEST(Oversized, IsStoredIfInliningWouldSpoilTheKernelThatReadsIt) {
+  Graph graph;
+  const auto input = [&](const char* name, int64_t rows, int64_t columns) {
+    return graph.input(name, {rows, columns}, DType::BF16);
+  };
+  const Tensor wide = relu(linear(input("points", 100000, 3), input("first", 1024, 3)));
+  graph.output("y", max(linear(wide, input("second", 1024, 1024)), 0));
+  const Target target = describe_cuda(h200());
+  Space space(target);
+  EXPECT_EQ(make_plan(graph, [&](const Kernel& x) { return space.cost(x); }).steps.size(), 2U);
+}
+
 TEST(Rehearsal, FindsEveryCostThatFusionAsksForAndSeveralAtATime) {
   Graph graph;
   Tensor x = graph.input("x", {32, 40});
