@@ -92,14 +92,12 @@ std::vector<Form> split_longest_fold(const Form& whole, const Derivation& deriva
   const auto most =
       static_cast<int64_t>(std::bit_floor(std::clamp<uint64_t>(length(longest) / 512, 4, 2048)));
   std::vector<Form> forms;
-  // A matrix product's tiles are large, so few parts give each unit one. The largest tiles take
-  // twice as many.
+  // A matrix product's tiles are large, so few parts give each unit one.
   constexpr double product_tile = 128 * 128;
   const auto filling = static_cast<int64_t>(std::bit_floor(
       static_cast<uint64_t>(derivation.target.units * product_tile / volume(longest))));
   const bool is_product = derivation.kernel.operands && longest->height == 1;
-  const auto if_few = [&](int64_t parts) { return is_product && parts < most / 4 ? parts : 0; };
-  for (const int64_t parts : {most, most / 4, if_few(filling), if_few(2 * filling)}) {
+  for (const int64_t parts : {most, most / 4, is_product && filling < most / 4 ? filling : 0}) {
     if (parts < 4) continue;
     Form form = whole;
     const Term outer = split_fold(longest, parts, fresh_id(root));

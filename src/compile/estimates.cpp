@@ -29,13 +29,13 @@ void in_parallel(size_t count, Space& space, const std::function<void(size_t, Sp
 }  // namespace
 
 void estimate_costs_in_parallel(const Graph& graph, Space& space) {
-  // Some of the estimates are never asked for, which few cores would not repay. Each round goes
-  // through the whole graph, which a few kernels would not repay for long.
-  constexpr int least_cores = 4, most_lean_rounds = 3;
-  constexpr size_t least_nodes = 400, least_kernels = 3;
+  // Some of the estimates are never asked for, which few cores would not repay.
+  constexpr int least_cores = 4;
+  constexpr size_t least_nodes = 400;
   const GraphData& data = GraphAccess::data(graph);
   if (data.nodes.size() < least_nodes || host_cores() < least_cores) return;
-  int lean_rounds = 0;
+  const Stopwatch all;
+  double estimating = 0;
   std::map<Hash, Kernel> wanted;
   const CostModel known_cost = [&](const Kernel& kernel) {
     if (space.knows_cost(kernel)) return space.cost(kernel);
@@ -45,12 +45,15 @@ void estimate_costs_in_parallel(const Graph& graph, Space& space) {
   rehearse_fusion(lower(data), known_cost, [&] {
     std::vector<Kernel> kernels;
     for (auto& [hash, kernel] : std::exchange(wanted, {})) kernels.push_back(std::move(kernel));
-    if (debug_level() >= 3)
-      fmt::print(stderr, "{} kernels are estimated together\n", kernels.size());
-    lean_rounds = kernels.size() < least_kernels ? lean_rounds + 1 : 0;
-    if (kernels.empty() || lean_rounds > most_lean_rounds) return false;
+    if (debug_level() >= 3) {
+      fmt::print(stderr, "{} kernels are estimated together [{:.2f} s]\n", kernels.size(),
+                 all.seconds());
+    }
+    const Stopwatch round;
     in_parallel(kernels.size(), space, [&](size_t i, Space& own) { own.cost(kernels[i]); });
-    return true;
+    estimating += round.seconds();
+    // Each round goes through the whole graph, which a few kernels would not repay for long.
+    return !kernels.empty() && all.seconds() < 1 + 2 * estimating;
   });
 }
 

@@ -398,6 +398,7 @@ class Fuser {
   /// `first` and some of the tensors that it is computed from or with, if inlining them all would
   /// gain.
   std::vector<int> gaining_chain(int first) {
+    const std::set<int> undecided = undecided_;
     Undo undo;
     std::set<int> frontier = {first};
     std::vector<int> chosen;
@@ -430,6 +431,8 @@ class Fuser {
       }
     }
     restore(undo, 0);
+    // Few chains gain, so a rehearsal goes on as if this one did not.
+    undecided_ = undecided;
     if (loss >= 0) return {};
     // One tensor's gain may hide another's loss.
     for (const int t : std::vector(chosen.begin(), chosen.end() - 1)) {

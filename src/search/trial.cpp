@@ -53,9 +53,22 @@ Scalar Bench::read(size_t operand, int64_t index) {
   return read_element(type, &bits, 0);
 }
 
+std::string Bench::excerpt(size_t operand, size_t most_bytes) {
+  constexpr size_t most_pieces = 256;
+  const size_t size = setup_.operands[operand].bytes();
+  const size_t pieces = size <= most_bytes ? 1 : most_pieces;
+  const size_t piece = std::min(size, most_bytes) / pieces;
+  std::string bytes(pieces * piece, '\0');
+  for (size_t i = 0; i < pieces && piece > 0; i++) {
+    const size_t place = i == 0 ? 0 : (size - piece) * i / (pieces - 1);
+    backend_.copy(&bytes[i * piece], static_cast<char*>(copies_[operand][0].get()) + place, piece);
+  }
+  return bytes;
+}
+
 /// Runs twice over different garbage. An element that was not written shows as a difference.
-std::vector<Scalar> Bench::check(Batch& once, bool in_full) {
-  constexpr size_t quickly_compared = 1 << 20;
+std::vector<Scalar> Bench::check(Batch& once, bool is_near_best) {
+  constexpr size_t quickly_compared = 1 << 20, most_compared = 1 << 26;
   std::array<std::vector<std::string>, 2> written;
   for (const int pass : {0, 1}) {
     for (size_t i = 0; i < copies_.size(); i++) {
@@ -69,18 +82,20 @@ std::vector<Scalar> Bench::check(Batch& once, bool in_full) {
     for (size_t i = 0; i < copies_.size(); i++) {
       const Operand& operand = setup_.operands[i];
       const bool compared =
-          operand.use == Use::Filled && (in_full || operand.bytes() <= quickly_compared);
-      std::string& bytes = written[pass].emplace_back(compared ? operand.bytes() : 0, '\0');
-      if (!bytes.empty()) backend_.copy(bytes.data(), copies_[i][0].get(), bytes.size());
+          operand.use == Use::Filled && (is_near_best || operand.bytes() <= quickly_compared);
+      written[pass].push_back(compared ? excerpt(i, most_compared) : "");
     }
   }
   if (written[0] != written[1]) fail("it leaves an element unwritten, or two runs differ");
   std::vector<Scalar> probed;
   for (size_t i = 0; i < copies_.size(); i++) {
-    const DType type = setup_.operands[i].type;
+    const Operand& operand = setup_.operands[i];
     const std::string& bytes = written[0][i];
-    for (const int64_t index : setup_.operands[i].probes)
-      probed.push_back(bytes.empty() ? read(i, index) : read_element(type, bytes.data(), index));
+    for (const int64_t index : operand.probes) {
+      probed.push_back(bytes.size() < operand.bytes()
+                           ? read(i, index)
+                           : read_element(operand.type, bytes.data(), index));
+    }
   }
   return probed;
 }

@@ -31,7 +31,7 @@ struct Setup {
   void fields(auto& visit) { visit(operands, symbols); }
 };
 
-/// A candidate within this factor of the best gets more timed runs, and has all of its outputs
+/// A candidate within this factor of the best gets more timed runs, and has its large outputs too
 /// compared between two runs.
 inline constexpr double near_best = 1.15;
 
@@ -70,7 +70,10 @@ class Bench {
   void fill(void* memory, const std::string& pattern, size_t bytes);
   /// The calls of one run, on copy `round` of the cold operands.
   std::vector<Call> calls(const std::vector<Call>& launches, size_t round) const;
-  std::vector<Scalar> check(Batch& once, bool in_full);
+  /// The operand's bytes. If there are more than `most_bytes`, pieces that are spread evenly from
+  /// its first byte to its last.
+  std::string excerpt(size_t operand, size_t most_bytes);
+  std::vector<Scalar> check(Batch& once, bool is_near_best);
   /// Runs on `data` in place of the setup's, and appends its probes' values.
   void probe(Batch& once, const Setup& data, std::vector<Scalar>& probed);
   Scalar read(size_t operand, int64_t index);

@@ -44,7 +44,7 @@ TEST(Oversized, IsStoredIfInliningWouldSpoilTheKernelThatReadsIt) {
     return graph.input(name, {rows, columns}, DType::BF16);
   };
   const Tensor wide = relu(linear(input("points", 100000, 3), input("first", 1024, 3)));
-  graph.output("y", max(linear(wide, input("second", 1024, 1024)), 0));
+  graph.output("y", amax(linear(wide, input("second", 1024, 1024)), 0));
   const Target target = describe_cuda(h200());
   Space space(target);
   EXPECT_EQ(make_plan(graph, [&](const Kernel& x) { return space.cost(x); }).steps.size(), 2U);
