@@ -85,7 +85,7 @@ struct CompileArguments {
 void run(const ModelArguments& model, const RunArguments& arguments, bool json);
 void bench(const ModelArguments& model, const BenchArguments& arguments, bool json);
 void perplexity(const ModelArguments& model, const PerplexityArguments& arguments, bool json);
-void tune(const ModelArguments& model, bool json);
+void tune(const ModelArguments& model, const BatchOptions& batch, bool json);
 void compile_to_file(const ModelArguments& model, const CompileArguments& arguments, bool json);
 void explain(const ModelArguments& model, const ExplainArguments& arguments, bool json);
 void run_server(const ModelArguments& model, const ServeArguments& arguments, bool json);

@@ -129,9 +129,37 @@ CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::s
   return command;
 }
 
+void add_cache_dtype(CLI::App& command, Arguments& arguments) {
+  add_choice(command, "--cache-dtype", arguments.model.options.fp8_cache, {{"fp8", true}},
+             "Keep keys and values in 8 bits (default: as --dtype)");
+}
+
+void add_speculation(CLI::App& command, Arguments& arguments) {
+  ModelOptions& options = arguments.model.options;
+  command.add_flag("!--no-speculation", options.speculation, "Guess no tokens ahead");
+  command
+      .add_option_function<std::string>(
+          "--draft", [&](const std::string& name) { options.draft = name; },
+          "A smaller model with the same tokenizer, which guesses tokens ahead")
+      ->type_name("MODEL")
+      ->excludes("--no-speculation");
+}
+
+void add_batch_options(CLI::App& command, BatchOptions& batch) {
+  command
+      .add_option("--max-batch", batch.max_batch,
+                  "Sequences in a step (default: 64 on a GPU, 16 on a CPU)")
+      ->check(count_from(1, 1024));
+  command
+      .add_option("--cache-tokens", batch.cache_tokens,
+                  "In the KV cache (default: a context for each sequence, reduced to fit)")
+      ->check(count_from(1));
+}
+
 CLI::App& add_generating_command(CLI::App& app, const std::string& name, const std::string& help,
                                  Arguments& arguments) {
   CLI::App& command = add_model_command(app, name, help, arguments);
+  add_cache_dtype(command, arguments);
   SamplingOptions& sampling = arguments.model.sampling;
   command.add_option("--temperature", sampling.temperature, "0 takes the likeliest token")
       ->check(not_negative());
@@ -162,6 +190,7 @@ void add_chat_template(CLI::App& command, Arguments& arguments) {
 void add_run(CLI::App& app, Arguments& arguments) {
   CLI::App& command = add_generating_command(app, "run", "Answer a prompt, or chat", arguments);
   add_chat_template(command, arguments);
+  add_speculation(command, arguments);
   auto& [prompt, system, raw, generation, format] = arguments.run;
   // Bound directly, an empty text would count as no text.
   const auto text_for = [](std::optional<std::string>& target) {
@@ -232,15 +261,17 @@ void add_embed(CLI::App& app, Arguments& arguments) {
 /// For the commands that show no tokens.
 ModelArguments for_timing(ModelArguments model) {
   model.options.ignore_unsupported_settings = true;
+  model.options.speculation = false;  // It would time how well a text can be guessed.
   return model;
 }
 
 void add_tune(CLI::App& app, Arguments& arguments) {
   CLI::App& command = add_generating_command(
       app, "tune", "Search for faster kernels (120 s by default), for later runs too", arguments);
+  add_batch_options(command, arguments.serve.batch);
   command.callback([&] {
     if (command.count("--search") == 0) arguments.model.search_seconds = 120;
-    tune(for_timing(arguments.model), arguments.json);
+    tune(for_timing(arguments.model), arguments.serve.batch, arguments.json);
   });
 }
 
@@ -266,6 +297,7 @@ void add_perplexity(CLI::App& app, Arguments& arguments) {
   command.get_option("--context")
       ->description("Tokens in a chunk (default: 512)")
       ->check(count_from(5));
+  add_cache_dtype(command, arguments);
   command.add_option("--file", arguments.perplexity.file, "The text")->required();
   command
       .add_option("--chunks", arguments.perplexity.chunks, "Score only this many (default: all)")
@@ -356,6 +388,7 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       "MODEL", arguments.serve.models,
       "Language models, embedders and rerankers: Hugging Face ids, folders or GGUF files");
   add_chat_template(command, arguments);
+  add_speculation(command, arguments);
   serve::HttpOptions& http = arguments.serve.http;
   command.add_option("--host", http.host, "Default: 127.0.0.1; any but loopback needs a key");
   command.add_option("--port", http.port, "Default: 8000; 0 takes a free one")
@@ -389,20 +422,13 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       .add_option("--name", arguments.serve.names,
                   "What clients call a MODEL (default: MODEL); one for each, in their order")
       ->allow_extra_args(false);
-  command
-      .add_option("--max-batch", arguments.serve.batch.max_batch,
-                  "Sequences in a step (default: 64 on a GPU, 16 on a CPU)")
-      ->check(count_from(1, 1024));
-  command
-      .add_option("--cache-tokens", arguments.serve.batch.cache_tokens,
-                  "In the KV cache (default: a context for each sequence, reduced to fit)")
-      ->check(count_from(1));
+  add_batch_options(command, arguments.serve.batch);
   command.get_option("--context")
       ->description("Tokens in a sequence (default: the model's, at most 8192)");
   for (const char* name :
        {"--dtype", "--quantize", "--activations", "--random-weights", "--context", "--rule-off",
         "--pin", "--store-all", "--temperature", "--top-k", "--top-p", "--name", "--chat-template",
-        "--max-batch", "--cache-tokens"})
+        "--max-batch", "--cache-tokens", "--cache-dtype", "--draft", "--no-speculation"})
     command.get_option(name)->needs("MODEL");
   add_store_options(command, arguments.serve.store);
   command.callback([&] {

@@ -154,6 +154,8 @@ void run_server(const ModelArguments& model, const ServeArguments& arguments, bo
     throw UsageError("there is nothing to serve: give a MODEL, or --store");
   if (arguments.models.size() != 1 || !arguments.store.folder.empty())
     require_one_rank(model, "a server of several models, or with a store,");
+  if (model.options.draft && arguments.models.size() != 1)
+    throw UsageError("--draft is for a server of one MODEL");
   if (distributed::World().rank() > 0) return follow_first_rank(model, arguments);
   allow_many_files();
   serve::HttpOptions http = arguments.http;

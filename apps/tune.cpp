@@ -30,8 +30,8 @@ Json search_json(const SearchProgress& search) {
 }
 
 std::string search_line(std::string_view program, const SearchProgress& search) {
-  if (search.best_seconds <= 0) return fmt::format("{:8} nothing was measured\n", program);
-  return fmt::format("{:8} {} → {}, {:.2f}× as fast ({} candidates measured, {} dropped)\n",
+  if (search.best_seconds <= 0) return fmt::format("{:13} nothing was measured\n", program);
+  return fmt::format("{:13} {} → {}, {:.2f}× as fast ({} candidates measured, {} dropped)\n",
                      program, format_seconds(search.first_seconds),
                      format_seconds(search.best_seconds),
                      search.first_seconds / search.best_seconds, search.measured, search.dropped);
@@ -109,16 +109,30 @@ void translate_to_metal(Explanation& explanation, const Device& device) {
 
 }  // namespace
 
-void tune(const ModelArguments& arguments, bool json) {
-  LanguageModel model = load_model(arguments);
-  const auto [decode, prefill] = compile_model(model, arguments);
-  if (json) {
-    return Json::object({{"decode", search_json(decode.search)},
-                         {"prefill", search_json(prefill.search)},
-                         {"device", model.device().name()}})
-        .print();
+void tune(const ModelArguments& given, const BatchOptions& batch, bool json) {
+  // A server that is split among ranks searches for itself.
+  const bool serves = batch.max_batch != 1 && distributed::World().size() == 1;
+  ModelArguments arguments = given;
+  if (serves) arguments.search_seconds /= 2;
+  std::vector<std::pair<std::string, SearchProgress>> searches;
+  std::string device;
+  const auto search = [&](auto model, const std::string& prefix) {
+    const auto [decode, prefill] = compile_model(model, arguments);
+    searches.insert(searches.end(),
+                    {{prefix + "decode", decode.search}, {prefix + "prefill", prefill.search}});
+    device = model.device().name();
+  };
+  search(load_model(arguments), "");
+  if (serves) search(load_batched_model(arguments, batch), "serve_");
+
+  Json::Members members;
+  std::string text;
+  for (const auto& [name, progress] : searches) {
+    members.emplace_back(name, search_json(progress));
+    text += search_line(name, progress);
   }
-  print_result(search_line("decode", decode.search) + search_line("prefill", prefill.search));
+  members.emplace_back("device", device);
+  json ? Json::object(members).print() : print_result(text);
 }
 
 void explain(const ModelArguments& given, const ExplainArguments& arguments, bool json) {

@@ -84,9 +84,11 @@ struct NextToken {
 struct BatchStatus {
   int64_t running = 0;  ///< Sequences that have room in the KV cache.
   int64_t waiting = 0;
-  int64_t used_tokens = 0;   ///< KV cache that running sequences use, in whole pages.
-  int64_t cache_tokens = 0;  ///< The KV cache's capacity.
-  int64_t preemptions = 0;   ///< How often a sequence was evicted, to be recomputed later.
+  int64_t used_tokens = 0;      ///< KV cache that running sequences use, in whole pages.
+  int64_t cache_tokens = 0;     ///< The KV cache's capacity.
+  int64_t preemptions = 0;      ///< How often a sequence was evicted, to be recomputed later.
+  int64_t drafted_tokens = 0;   ///< Guessed ahead, and checked by the model.
+  int64_t accepted_tokens = 0;  ///< Of those, the ones that were right.
 };
 
 /// Use it from one thread at a time. Const methods other than `is_idle` and `status` may also be
@@ -118,8 +120,10 @@ class BatchedModel {
   /// Ends a sequence and frees its part of the KV cache. A sequence that has already ended is
   /// ignored.
   void cancel(uint64_t sequence);
-  /// Reads a chunk of the waiting prompts, then gives the next token of each sequence whose prompt
-  /// has been read. If it throws, every sequence has been cancelled.
+  /// Reads a chunk of the waiting prompts, then gives the next tokens of the sequences whose
+  /// prompts have been read. Each gets one, or several in order if drafts were right. A few may get
+  /// none, if a smaller batch is faster, and then go first in the next step. If it throws, every
+  /// sequence has been cancelled.
   std::vector<NextToken> step();
   bool is_idle() const;
   BatchStatus status() const;

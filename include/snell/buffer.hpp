@@ -38,8 +38,6 @@ class Buffer {
       : Buffer(dtype_of<T>(), std::move(shape)) {
     write(values.data(), values.size() * sizeof(T));
   }
-  /// Host memory that is copied to `device` faster than any other. Its elements are undefined.
-  static Buffer for_upload(DType type, std::vector<int64_t> shape, const Device& device);
   /// Host memory that is not copied. `owner`, if given, keeps it alive. Snell writes to it only
   /// if it is given as a state or an output.
   static Buffer wrap(DType type, std::vector<int64_t> shape, const void* data,

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,10 @@ namespace snell::cache {
 
 /// $SNELL_CACHE_DIR, else $XDG_CACHE_HOME/snell, else ~/.cache/snell.
 std::filesystem::path directory();
+
+/// Keeps a text beside the compiled kernels, with which it is pruned. Neither of these throws.
+void keep(const std::string& subject, const std::string& text);
+std::optional<std::string> find(const std::string& subject);
 
 struct Entry {
   std::string kernel;  ///< The hash of its canonical form.

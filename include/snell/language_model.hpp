@@ -60,6 +60,13 @@ struct ModelOptions {
   bool ignore_unsupported_settings = false;
   /// A Jinja file to use in place of the model's own chat template.
   std::optional<std::filesystem::path> chat_template;
+  /// Whether steps may check tokens that are guessed ahead, where that measures faster. The answers
+  /// are the same, up to near ties. See docs/models.md.
+  bool speculation = true;
+  /// A smaller model with the same tokenizer, to make those guesses. It is named as the model is.
+  std::optional<std::string> draft;
+  /// Keeps keys and values in 8-bit floats, which takes half the memory and costs some accuracy.
+  bool fp8_cache = false;
 };
 
 /// The tokenizer that a LanguageModel would use. Only the tokenizer's files are downloaded.
@@ -105,20 +112,22 @@ struct Generation {
   int64_t prefill_tokens = 0;
   double prefill_seconds = 0;  ///< Wall-clock, without compiling.
   double decode_seconds = 0;
+  int64_t drafted_tokens = 0;   ///< Guessed ahead, and checked by the model.
+  int64_t accepted_tokens = 0;  ///< Of those, the ones that were right.
 };
 
 struct ModelSearch {
-  std::chrono::duration<double> budget{0};  ///< For both programs together.
+  std::chrono::duration<double> budget{0};  ///< For all the programs together.
   int64_t position = 256;                   ///< How full the KV cache is while timing.
-  /// `program` is "decode" or "prefill". Returning false ends the search of both.
+  /// `program` is "decode" or "prefill". Returning false ends the search of all.
   std::function<bool(std::string_view program, const SearchProgress&)> on_progress;
-  /// Whether LanguageModel then times every kernel for the report, which empties its KV cache.
+  /// Whether LanguageModel then times every kernel for the report.
   bool measure = false;
 };
 
 struct ModelReport {
-  Report decode;   ///< One token, sampling included.
-  Report prefill;  ///< A run of prompt tokens. Empty if the search was ended before its turn.
+  Report decode;   ///< One step, without its sampling.
+  Report prefill;  ///< A run of prompt tokens.
 };
 
 struct ModelGraph {
@@ -150,7 +159,7 @@ class LanguageModel {
 
   /// Continues `prompt`. `on_text` is called after every token with the valid UTF-8 that has become
   /// ready, which may be none; returning false ends the generation. Whatever start the prompt
-  /// shares with the previous call's tokens is not computed again.
+  /// shares with the previous call's tokens is not computed again, but for part of a page.
   Generation generate(std::span<const int32_t> prompt, const GenerateOptions& options = {},
                       const std::function<bool(std::string_view)>& on_text = {});
 
@@ -167,8 +176,8 @@ class LanguageModel {
   void choose_split();
 
   /// For a caller with a loop of its own. "prefill" and "decode" take `tokens`, and the `position`
-  /// of the first, and put them into this model's KV cache. "decode" takes one, and gives `logits`.
-  /// With LongRoPE beyond its original context, "prefill" takes `length` too: see
+  /// of the first, and put them into a KV cache of their own. "decode" takes one, and gives
+  /// `logits`. With LongRoPE beyond its original context, "prefill" takes `length` too: see
   /// docs/deploying.md.
   std::vector<ModelGraph> graphs() const;
 

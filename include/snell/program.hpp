@@ -139,10 +139,11 @@ class Program {
   /// Returns when the run is done. The results are new buffers on the host, except for those named
   /// in `outputs`, which are written there. Buffers on the program's device are used in place.
   Buffers run(const Buffers& inputs = {}, const Buffers& outputs = {}) const;
-  /// Starts a run with no inputs, and returns a function that gives its results. On CUDA the run
-  /// begins at once, if no result is over 1 KB. Otherwise it begins when the function is called.
-  /// Call each such function once, in the order of the starts.
-  [[nodiscard]] std::function<Buffers()> start() const;
+  /// Begins a run, and returns a function that waits for it, and gives its results or throws its
+  /// error. On a GPU this waits for nothing, if no result on the host is over 4 KB. Inputs on the
+  /// host may be changed at once. Runs on one device take place in the order of their starts.
+  [[nodiscard]] std::function<Buffers()> start(const Buffers& inputs = {},
+                                               const Buffers& outputs = {}) const;
   /// On a GPU it returns once the launches are in the stream, and waits for nothing.
   void issue(const Invocation& invocation) const;
   Ports ports() const;

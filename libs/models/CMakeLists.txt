@@ -1,12 +1,12 @@
 snell_library(models
   adapter.cpp
   answer_rules.cpp
-  batch_engine.cpp
-  batch_sampler.cpp
   batched_model.cpp
   config.cpp
   decoder.cpp
+  decoding.cpp
   device_weight.cpp
+  draft_model.cpp
   engine.cpp
   families.cpp
   find_weight.cpp
@@ -15,18 +15,23 @@ snell_library(models
   gguf_config.cpp
   language_model.cpp
   loaded_model.cpp
+  lookup.cpp
   mask_maker.cpp
   matrix_maker.cpp
   matrix_values.cpp
   orders.cpp
+  own_loop_graphs.cpp
   page_pool.cpp
   panels.cpp
   quantization_config.cpp
   rotary.cpp
   routing.cpp
+  sampler.cpp
   sampling.cpp
   scheduler.cpp
   settings.cpp
+  step_planner.cpp
+  step_times.cpp
   stored_integers.cpp
   stored_weight.cpp
   weights.cpp)

@@ -45,9 +45,9 @@ int64_t choose_pages(const BatchOptions& options, int64_t batch, const LoadedMod
   constexpr int64_t most_tokens = 1 << 30;
   const std::optional<int64_t> wanted = options.cache_tokens;
   const Device& device = *model.options.device;
-  const int64_t page = BatchEngine::page_size_on(device);
+  const int64_t page = Engine::page_size_on(device);
   const int64_t context = (model.context + page - 1) / page * page;
-  const double token_bytes = cache_bytes_per_token(model.config, model.dtype);
+  const double token_bytes = model.cache_bytes_per_token();
   const double free =
       shards ? free_bytes_of(*shards, model.weights) : static_cast<double>(device.free_bytes());
   // What prompts leave behind fills the cache in the end, and a host's memory has other uses.
@@ -72,7 +72,7 @@ struct BatchedModel::Parts {
         const std::shared_ptr<distributed::Shards>& shards)
       : model(std::move(loaded)),
         max_batch(choose_batch(batch.max_batch, *model.options.device)),
-        scheduler(model, max_batch, choose_pages(batch, max_batch, model, shards.get()), shards),
+        scheduler(model, {max_batch, choose_pages(batch, max_batch, model, shards.get()), shards}),
         is_follower(shards && distributed::World().rank() != 0) {}
 
   Scheduler& leading() {
@@ -85,6 +85,7 @@ struct BatchedModel::Parts {
   int64_t max_batch;
   Scheduler scheduler;
   bool is_follower;
+  bool is_compiled = false;
 };
 
 BatchedModel::BatchedModel(std::string_view model, const ModelOptions& options,
@@ -97,13 +98,15 @@ BatchedModel& BatchedModel::operator=(BatchedModel&&) noexcept = default;
 BatchedModel::~BatchedModel() = default;
 
 ModelReport BatchedModel::compile(const ModelSearch& search) {
-  return parts_->leading().compile(search);
+  ModelReport report = parts_->leading().compile(std::nullopt, search);
+  parts_->is_compiled = search.budget.count() <= 0;
+  return report;
 }
 
 void BatchedModel::follow() {
   if (!parts_->is_follower)
     throw Error("follow() is for the ranks after 0 of a BatchedModel that is split");
-  parts_->scheduler.follow();
+  parts_->scheduler.engine().follow();
 }
 
 void BatchedModel::check(std::span<const int32_t> prompt, const SequenceOptions& options) const {
@@ -149,8 +152,13 @@ uint64_t BatchedModel::add(std::vector<int32_t> prompt, const SequenceOptions& o
 }
 
 void BatchedModel::cancel(uint64_t sequence) { parts_->scheduler.cancel(sequence); }
-std::vector<NextToken> BatchedModel::step() { return parts_->leading().step(); }
-bool BatchedModel::is_idle() const { return status().running + status().waiting == 0; }
+
+std::vector<NextToken> BatchedModel::step() {
+  if (!parts_->is_compiled) compile();
+  return parts_->leading().step();
+}
+
+bool BatchedModel::is_idle() const { return parts_->scheduler.is_idle(); }
 BatchStatus BatchedModel::status() const { return parts_->scheduler.status(); }
 
 const std::optional<Tokenizer>& BatchedModel::tokenizer() const { return parts_->model.tokenizer; }

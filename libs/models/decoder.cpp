@@ -28,7 +28,7 @@ Tensor soft_cap(const Tensor& x, std::optional<double> cap) {
 }
 
 double greatest_finite(DType type) {
-  return type == F16 ? 0x1.ffcp15 : type == BF16 ? 0x1.fep127 : FLT_MAX;
+  return type == E4M3 ? 448 : type == F16 ? 0x1.ffcp15 : type == BF16 ? 0x1.fep127 : FLT_MAX;
 }
 
 /// For reports, in the order of Part.
@@ -120,14 +120,14 @@ class Decoder {
   /// For each token that `logits` has put into pages, whether any of its keys or values was
   /// clamped.
   Tensor clamped() const {
-    return flatten(amax(largest_stored_, {0, 3})) >= greatest_finite(model_type());
+    return flatten(amax(largest_stored_, {0, 3})) >= greatest_finite(memory_.cache[0].keys.dtype());
   }
 
  private:
   bool has(Part part) const { return weights_.contains({layer_, part}); }
   const Parameters& parameters(Part part) const { return weights_.at({layer_, part}); }
   const LayerConfig& layer() const { return config_.layers[layer_]; }
-  DType model_type() const { return memory_.cache[0].keys.dtype(); }
+  DType model_type() const { return memory_.dtype; }
 
   Labelling labelling(const char* op, Part part) const {
     const char* name = part_labels[static_cast<size_t>(part)];
@@ -300,7 +300,8 @@ class Decoder {
                                : Buffer::wrap(cache.dtype(), shape, cache.data()));
     // A masked NaN may still count, and would reach whichever sequence has its page next.
     // So it is clamped as an overflow is, and `clamped` reports both.
-    const Tensor finite = nan_to_num(to(rows, cache.dtype()), greatest_finite(cache.dtype()));
+    const double most = greatest_finite(cache.dtype());
+    const Tensor finite = to(clamp(where(isnan(rows), most, rows), -most, most), cache.dtype());
     const Tensor after =
         index_copy(before, 1, targets, unflatten(finite, 1, {targets.size(0), run}));
     graph_.update(before, after);
@@ -310,7 +311,7 @@ class Decoder {
     const Tensor pages = reshape(after, {heads, -1, page, size});
     // An index that is clamped is not checked on every run.
     const Tensor own = minimum(to(tables, U32), pages.size(1) - 1);
-    return flatten(index_select(pages, 1, flatten(own)), 1, 2);
+    return to(flatten(index_select(pages, 1, flatten(own)), 1, 2), model_type());
   }
 
   /// [tokens, reach]
@@ -328,7 +329,7 @@ class Decoder {
     return queries * unsqueeze(1 + rate * log(1 + to(floor_divide(positions_, period), F32)), 1);
   }
 
-  /// Unlike scaled_dot_product_attention, it multiplies in the cache's type and may cap the scores.
+  /// Unlike scaled_dot_product_attention, it multiplies in the model's type and may cap the scores.
   Tensor attend(const Tensor& heads, const nn::KeysValues& cached) const {
     const Labelling own(graph_, {"attention", fmt::format("layers.{}", layer_)});
     const auto& [keys, values] = cached;
@@ -390,14 +391,13 @@ ContextMemory::Angles tabulate(const Rotary& rotary, int64_t length, int64_t sho
 }  // namespace
 
 ContextMemory::ContextMemory(const Config& config, DType dtype, int64_t length,
-                             const Device& device, std::optional<int64_t> places)
-    : length(length) {
-  if (length > config.max_positions && !config.why_no_longer.empty()) {
-    throw Error(fmt::format("the context cannot be {}: {}", length, config.why_no_longer));
-  }
+                             const Device& device, std::optional<int64_t> places,
+                             std::optional<DType> cache_dtype)
+    : dtype(dtype), length(length) {
   const std::vector<int64_t> shape = {config.kv_heads, places.value_or(length), config.head_dim};
   while (cache.size() < config.layers.size()) {
-    cache.push_back({Buffer(dtype, shape, device), Buffer(dtype, shape, device)});
+    const DType type = cache_dtype.value_or(dtype);
+    cache.push_back({Buffer(type, shape, device), Buffer(type, shape, device)});
   }
   for (const Rotary& rotary : config.rotaries) {
     if (rotary.longest_short_context < length) longest_short = rotary.longest_short_context;

@@ -16,10 +16,11 @@ namespace snell::models {
 
 /// The buffers that grow with the context.
 struct ContextMemory {
-  /// Refuses a length that the model cannot have. A cache for several sequences has more `places`.
+  /// A cache for several sequences has more `places`.
   ContextMemory(const Config& config, DType dtype, int64_t length, const Device& device,
-                std::optional<int64_t> places = {});
+                std::optional<int64_t> places = {}, std::optional<DType> cache_dtype = {});
 
+  DType dtype;     ///< That the model computes in. The cache's own may be narrower.
   int64_t length;  ///< Of the longest sequence.
 
   /// LongRoPE rotates all the tokens of a sequence by other angles once it has more than this many,

@@ -3,9 +3,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cmath>
+#include <bit>
 #include <future>
-#include <numeric>
+#include <ranges>
+#include <set>
 #include <utility>
 
 #include "snell/distributed.hpp"
@@ -14,365 +15,325 @@
 namespace snell::models {
 namespace {
 
-constexpr int64_t short_chunk = 256;
-constexpr int64_t long_chunk_on_cpu = 512;
-constexpr int64_t long_chunk_on_gpu = 2048;
+/// The columns of decode's input, which has a row for each token.
+enum StepColumn { TokenColumn, PositionColumn, PlaceColumn, ChosenColumn, TableColumn };
+
+/// On a GPU, the kernels that suit a context or a prompt this short are far from those that suit a
+/// long one. So each has a program of its own.
 constexpr int64_t short_reach = 1024;
+constexpr int64_t short_chunk = 256;
 
-/// The entry for the least size that is at least `size`, else the last.
-template <class Map>
-auto& fitting(Map& by_size, int64_t size) {
-  return *by_size.lower_bound(std::min(size, by_size.rbegin()->first));
-}
-
-template <class T>
-void store(const Buffer& scalar, T value) {
-  scalar.write(&value, sizeof value);
-}
-
-bool has_nan(const std::vector<float>& values) {
-  return std::ranges::any_of(values, [](float value) { return std::isnan(value); });
-}
-
-bool penalises_answer(const GenerationConfig& settings) {
-  return settings.presence_penalty != 0 || settings.frequency_penalty != 0;
-}
-
-void store_table(const Buffer& table, const std::vector<float>& values) {
-  table.write(values.data(), table.bytes());
-}
-
-Buffer wrap(std::span<const int32_t> ids) {
-  return Buffer::wrap(DType::I32, {std::ssize(ids)}, ids.data());
+std::vector<int64_t> decode_sizes(int64_t max_batch, bool speculates) {
+  std::set<int64_t> sizes = {max_batch};
+  for (uint64_t size = 1; std::cmp_less(size, max_batch);
+       size += size < 128 ? size : std::bit_floor(size) / 2)
+    sizes.insert(static_cast<int64_t>(size));
+  for (const int64_t size : {(most_drafts + 1) / 2, most_drafts + 1}) {
+    if (speculates && size > max_batch) sizes.insert(size);
+  }
+  return {sizes.begin(), sizes.end()};
 }
 
 }  // namespace
 
-Engine::Engine(Config config, Weights weights, DType dtype, int64_t context, CompileOptions options,
-               std::shared_ptr<distributed::Shards> shards)
-    : config_(std::move(config)),
-      weights_(std::move(weights)),
-      context_(context),
-      options_(std::move(options)),
-      shards_(std::move(shards)),
+Buffer first_rows(const Buffer& buffer, int64_t count, const Device& device) {
+  std::vector<int64_t> shape = buffer.shape();
+  shape[0] = count;
+  return Buffer::wrap(buffer.dtype(), shape, buffer.data(), device);
+}
+
+/// A prompt's last page is computed in full, which costs a CPU more than a longer table does.
+int64_t Engine::page_size_on(const Device& device) { return device.is_cpu() ? 16 : 64; }
+
+Engine::Engine(const LoadedModel& model, EngineSetup setup)
+    : model_(model),
+      setup_(std::move(setup)),
+      sizes_(decode_sizes(setup_.max_batch, model.speculates)),
       // A whole cache that is only cut from is never touched, and on the host takes no memory.
-      memory_(config_, dtype, context_, shards_ ? Device("cpu", 1) : device_) {
-  prefills_[std::min(on_gpu_ ? long_chunk_on_gpu : long_chunk_on_cpu, context_)];
-  if (on_gpu_) prefills_[std::min(short_chunk, context_)];
+      memory_(model.config, model.dtype, model.context, setup_.shards ? Device("cpu", 1) : device_,
+              (setup_.pages + 1) * page_size_, model.cache_dtype),
+      followers_(is_led() && distributed::World().rank() == 0) {
+  using enum ProgramKey::Kind;
+  const int64_t context = pages_for(model.context) * page_size_;
+  // Every running sequence waits for a chunk, so it is no longer than it takes to be efficient.
+  const int64_t longest = on_gpu_ ? 2048 : setup_.is_private ? 512 : 128;
+  longest_prefill_ = {Prefill, std::min(longest, context)};
+  scoring_ = {Scoring, std::min(short_chunk, chunk())};
+  for (const ProgramKey& key : {longest_prefill_, scoring_}) programs_[key];
+  for (const int64_t size : sizes_) programs_[{Decode, size, context}];
+  if (!on_gpu_) return;
+  programs_[{Prefill, scoring_chunk()}];
+  programs_[{Decode, 1, std::min(short_reach, context)}];
 }
 
-int64_t Engine::typical_tokens(int64_t chunk) const {
-  return on_gpu_ ? chunk : std::min(short_chunk, chunk);
+int64_t Engine::typical_tokens(const ProgramKey& prefill) const {
+  return on_gpu_ ? prefill.tokens : std::min(short_chunk, prefill.tokens);
 }
 
-Engine::Programs& Engine::decodes() {
-  Programs& programs = decodes_[variant_];
-  programs[context_];
-  if (on_gpu_) programs[std::min(short_reach, context_)];
-  return programs;
+const ProgramKey& Engine::decode_key(int64_t rows, int64_t position) const {
+  const int64_t reach = std::clamp<int64_t>(position + 1, 1, model_.context);
+  return programs_.lower_bound({ProgramKey::Decode, rows, reach})->first;
 }
 
-Tensor Engine::prefill_logits(Graph& graph, int64_t chunk) const {
-  const Dim count = graph.symbol("tokens", 1, chunk, typical_tokens(chunk));
-  const Tensor tokens = graph.input("tokens", {count}, DType::I32);
-  return decoder(config_, weights_, memory_, tokens, graph.state("position", position_), context_);
+Graph Engine::graph_of(const ProgramKey& key) const {
+  return key.kind == ProgramKey::Decode ? decode_graph(key) : prefill_graph(key);
 }
 
-Graph Engine::prefill_graph(int64_t chunk) const {
+Graph Engine::prefill_graph(const ProgramKey& key) const {
   Graph graph;
-  prefill_logits(graph, chunk);
+  const Dim pages =
+      graph.symbol("pages", 1, key.tokens / page_size_, typical_tokens(key) / page_size_);
+  Tensor targets = graph.input("targets", {pages}, DType::I32);
+  if (setup_.shards) {
+    // A cache that is split must have one shape in all graphs, so it is written by tokens, as in
+    // decode.
+    targets = flatten(unsqueeze(targets, 1) * page_size_ + arange(graph, page_size_, DType::I32));
+  }
+  const Tensor tokens = graph.input("tokens", {pages * page_size_}, DType::I32);
+  // An operand may be packed in full, so the table is not much longer than the sequence.
+  const int64_t longest = pages_for(model_.context);
+  const Dim reach = graph.symbol("reach", 1, longest, std::min(longest, table_step()));
+  const Tensor table = graph.input("table", {1, reach}, DType::I32);
+  const Tensor positions =
+      graph.input("position", {}, DType::I32) + arange(graph, tokens.size(0), DType::I32);
+  const Tensor logits = decoder(model_.config, model_.weights, memory_, tokens, positions,
+                                {page_size_, table, targets});
+  if (key.kind == ProgramKey::Scoring) graph.output("logits", logits);
   return graph;
 }
 
-Graph Engine::scoring_graph(int64_t chunk) const {
-  Graph graph;
-  const Tensor logits = prefill_logits(graph, chunk);
-  const Tensor next = graph.input("next", {logits.size(0)}, DType::I32);
-  graph.output("scores", -cross_entropy(logits, next, "none"));
-  return graph;
-}
-
-Buffers Engine::decode_inputs() const {
-  Buffers inputs;
-  // State may be cut into shards, which a write from the host would not reach.
-  if (shards_ && variant_.has_tables) inputs = {{"biases", biases_}, {"counts", counts_}};
-  if (variant_.has_mask) inputs["mask"] = mask_;
-  return inputs;
-}
-
-Tensor Engine::apply_tables(const Tensor& logits, const Tensor& token) const {
-  Graph graph = logits.graph();
-  const auto table = [&](const char* name, const Buffer& data) {
-    return decode_inputs().contains(name) ? graph.input(name, logits.shape())
-                                          : graph.state(name, data);
+Buffers Engine::prefill_inputs(const Cursor& cursor) const {
+  const auto padded = [](std::span<const int32_t> values, const std::vector<int64_t>& shape) {
+    const Buffer buffer(DType::I32, shape);
+    std::ranges::copy(values, static_cast<int32_t*>(buffer.data()));
+    return buffer;
   };
-  const Tensor before = table("counts", counts_);
-  const Tensor counts = index_add(before, 0, token, ones(graph, {1}));
-  graph.update(before, counts);
-  Penalties penalties{graph.state("repetition_penalty", repetition_penalty_)};
-  if (const GenerationConfig& own = config_.generation; penalises_answer(own)) {
-    penalties.presence = full(graph, {}, own.presence_penalty);
-    penalties.frequency = full(graph, {}, own.frequency_penalty);
-  }
-  return penalised(logits, {table("biases", biases_), counts}, penalties);
+  const int64_t pages = pages_for(std::ssize(cursor.tokens));
+  const int64_t used = cursor.position / page_size_ + pages;
+  const int64_t reach =
+      std::min((used + table_step() - 1) / table_step() * table_step(), pages_for(model_.context));
+  return {{"targets", padded(cursor.pages.subspan(cursor.position / page_size_, pages), {pages})},
+          {"tokens", padded(marked(cursor.tokens, cursor.is_long), {pages * page_size_})},
+          {"table", padded(cursor.pages.first(used), {1, reach})},
+          {"position", Buffer(std::vector{static_cast<int32_t>(cursor.position)}, {})}};
 }
 
-Graph Engine::decode_graph(int64_t reach) const {
+Graph Engine::decode_graph(const ProgramKey& key) const {
   Graph graph;
-  const Tensor token = graph.state("token", token_);
-  const Tensor position = graph.state("position", position_);
-  Tensor logits = select(decoder(config_, weights_, memory_, token, position, reach), 0, 0);
-  if (variant_.has_tables) logits = apply_tables(logits, token);
-  if (variant_.has_mask) {
-    logits = masked(logits, graph.input("mask", {mask_words(config_.vocabulary)}, DType::I32));
+  const int64_t pages = key.reach / page_size_;
+  const Tensor step = graph.input("step", {key.tokens, TableColumn + pages}, DType::I32);
+  const auto column = [&](int64_t which) { return select(step, 1, which); };
+  const Paging paging{page_size_, narrow(step, 1, int{TableColumn}, pages), column(PlaceColumn)};
+  Tensor tokens = column(TokenColumn);
+  if (can_run_ahead()) {
+    // A sampler that meets logits that are not finite may leave any number.
+    const auto within = [](const Tensor& x, int64_t end) { return clamp(x, 0, end - 1); };
+    const Tensor sampled = index_select(graph.state("chosen", chosen_), 0,
+                                        within(column(ChosenColumn), sizes_.back()));
+    tokens = where(column(ChosenColumn) < 0, tokens, within(sampled, model_.config.vocabulary));
   }
-  // The position differs at every step, so it serves as the generator's counter.
-  const SamplingTensors values{graph.state("temperature", temperature_),
-                               graph.state("top_k", top_k_), graph.state("top_p", top_p_),
-                               variant_.filters.min_p ? graph.state("min_p", min_p_) : Tensor(),
-                               rand(logits.shape(), graph.state("seed", seed_), position)};
-  const Tensor next = unsqueeze(sample(logits, variant_.filters, values), 0);
-  graph.update(token, next);
-  graph.update(position, position + 1);
-  graph.output("token", checked(logits, next));
+  graph.output("logits", decoder(model_.config, model_.weights, memory_, tokens,
+                                 column(PositionColumn), paging));
   return graph;
 }
 
-Graph Engine::logits_graph() const {
-  Graph graph;
-  const Tensor token = graph.state("token", token_);
-  const Tensor position = graph.state("position", position_);
-  graph.output("logits",
-               select(decoder(config_, weights_, memory_, token, position, context_), 0, 0));
-  return graph;
-}
-
-std::vector<ModelGraph> Engine::graphs() const {
-  std::vector<ModelGraph> list = {{"decode", {}, options_}, {"prefill", {}, options_}};
-  const int64_t chunk = prefills_.rbegin()->first;
-  for (auto& [name, graph, options] : list) {
-    const bool decodes = name == "decode";
-    const Dim count = decodes ? 1 : graph.symbol("tokens", 1, chunk, typical_tokens(chunk));
-    Tensor tokens = graph.input("tokens", {count}, DType::I32);
-    const Tensor position = graph.input("position", {}, DType::I32);
-    if (const std::optional<int64_t> limit = memory_.longest_short; limit && !decodes)
-      tokens = where(graph.input("length", {}, DType::I32) > *limit, -1 - tokens, tokens);
-    const Tensor logits = decoder(config_, weights_, memory_, tokens, position, context_);
-    if (!decodes) continue;
-    graph.output("logits", select(logits, 0, 0));
-    const auto typical = static_cast<int32_t>(std::min(ModelSearch().position, context_ - 1));
-    options.examples = {{"position", Buffer(std::vector{typical}, {})}};
+Buffers Engine::decode_inputs(std::span<const Cursor> cursors, const ProgramKey& key) const {
+  const int64_t width = TableColumn + key.reach / page_size_;
+  const Buffer step(DType::I32, {key.tokens, width});
+  auto* row = static_cast<int32_t*>(step.data());
+  for (const auto& [tokens, position, pages, is_long, chosen_row] : cursors) {
+    const int64_t last = position / page_size_;
+    row[TokenColumn] = chosen_row ? 0 : marked(tokens[0], is_long);
+    row[ChosenColumn] = chosen_row.value_or(-1);
+    row[PositionColumn] = static_cast<int32_t>(position);
+    row[PlaceColumn] = static_cast<int32_t>(pages[last] * page_size_ + position % page_size_);
+    std::ranges::copy(pages.first(last + 1), row + TableColumn);
+    row += width;
   }
-  return list;
+  return {{"step", step}};
 }
 
-void Engine::choose_split(std::chrono::duration<double> search) {
-  if (!shards_ || !shards_->plans().empty()) return;
-  CompileOptions options = options_;
-  options.search = search;
-  // The estimate does not know how much of a long cache the masks hide.
-  const int64_t chunk = prefills_.rbegin()->first, reach = std::min(short_reach, context_);
-  Graph prefill;
-  decoder(config_, weights_, memory_, prefill.input("tokens", {chunk}, DType::I32),
-          zeros(prefill, {}, DType::I32), std::max(chunk, reach));
+Buffers Engine::example_inputs(const ProgramKey& key, int64_t position) const {
+  // Each row has pages of its own, as far as the cache goes.
+  const int64_t longest = pages_for(model_.context);
+  std::vector<int32_t> pages(sizes_.back() * longest);
+  for (size_t i = 0; i < pages.size(); i++) pages[i] = static_cast<int32_t>(i % setup_.pages + 1);
+  std::vector<int32_t> tokens(key.tokens);
+  for (size_t i = 0; i < tokens.size(); i++) tokens[i] = i % model_.config.vocabulary;
+  if (key.kind != ProgramKey::Decode)
+    return prefill_inputs({std::span(tokens).first(typical_tokens(key)), 0, pages});
+
+  position = std::clamp<int64_t>(position, 0, model_.context - 1);
+  if (key != decode_key(key.tokens, position)) position = std::min(key.reach, model_.context) / 2;
+  std::vector<Cursor> cursors;
+  for (int64_t row = 0; row < key.tokens; row++) {
+    cursors.push_back({std::span(tokens).subspan(row), position,
+                       std::span(pages).subspan(row * pages_for(position + 1))});
+  }
+  return decode_inputs(cursors, key);
+}
+
+void Engine::choose_split() {
+  if (!setup_.shards || !setup_.shards->plans().empty()) return;
   constexpr double prompt_per_answer = 2;
-  shards_->choose({{decode_graph(reach), 1, "decode"},
-                   {prefill, prompt_per_answer / chunk, fmt::format("prefill of {}", chunk)}},
-                  options);
+  // The estimate does not know how much of a long cache the masks hide.
+  const int64_t reach = std::min(short_reach, pages_for(model_.context) * page_size_);
+  const int64_t prompt = typical_tokens(longest_prefill_);
+  setup_.shards->choose({{graph_of({ProgramKey::Decode, setup_.max_batch, reach}), 1, "decode"},
+                         {graph_of(longest_prefill_), prompt_per_answer * setup_.max_batch / prompt,
+                          fmt::format("prefill of {}", prompt)}},
+                        model_.options);
 }
 
-Program Engine::build(const Graph& graph, const CompileOptions& options) {
-  choose_split(options.search);
-  return shards_ ? shards_->compile(graph, options) : snell::compile(graph, options);
+void Engine::build(const Order& order, const OnProgress& on_progress) {
+  choose_split();
+  CompileOptions options = model_.options;
+  if (order.search_seconds > 0) {
+    options.search = std::chrono::duration<double>(order.search_seconds);
+    options.examples = order.inputs;
+    options.on_progress = on_progress;
+  }
+  if (order.program == scoring_) {
+    prompt_logits_ = Buffer(DType::F32, {scoring_chunk(), model_.config.vocabulary}, device_);
+  }
+  const Graph graph = graph_of(order.program);
+  Program& program = programs_.at(order.program);
+  distributed::Shards* const shards = setup_.shards.get();
+  if (!is_led() || order.program != scoring_) {
+    program = shards ? shards->compile(graph, options) : snell::compile(graph, options);
+    return;
+  }
+  // The split left no room for scoring in particular, and a model can serve without it.
+  try {
+    program = shards->compile(graph, options);
+  } catch (const OutOfMemory& error) {
+    why_no_scoring_ = error.what();
+  }
+  why_no_scoring_ = std::ranges::max(distributed::World().gather(why_no_scoring_));
 }
 
-void Engine::compile(bool decoding) {
+void Engine::build_on_all_ranks(const Order& order, const OnProgress& on_progress) {
+  followers_.lead(order, [&] { build(order, on_progress); });
+}
+
+void Engine::compile() {
+  // Ranks must take the graphs in one order, and on one thread. So followers cannot put scoring
+  // off.
+  const std::launch policy = setup_.shards ? std::launch::deferred : std::launch::async;
   std::vector<std::future<void>> threads;
-  // Ranks must take the graphs in one order.
-  const std::launch policy = shards_ ? std::launch::deferred : std::launch::async;
-  const auto start = [&](Programs& programs, Graph (Engine::*graph_of)(int64_t) const) {
-    for (auto& entry : programs) {
-      if (entry.second) continue;
-      threads.push_back(std::async(policy, [this, &entry, graph_of] {
-        entry.second = build((this->*graph_of)(entry.first), options_);
-      }));
-    }
-  };
-  if (decoding) start(decodes(), &Engine::decode_graph);
-  start(prefills_, &Engine::prefill_graph);
+  for (const auto& entry : programs_) {
+    if ((entry.first == scoring_ && (!is_led() || !why_no_scoring_.empty())) || entry.second)
+      continue;
+    threads.push_back(std::async(policy, [&] {
+      build_on_all_ranks({Order::Compile, entry.first});
+    }));
+  }
   for (std::future<void>& thread : threads) thread.get();
 }
 
-ModelReport Engine::report(int64_t position) {
-  return {fitting(decodes(), position + 1).second.report(), prefills_.rbegin()->second.report()};
+void Engine::compile_scoring() {
+  if (!is_led()) build({Order::Compile, scoring_});
+  require_scoring();
 }
 
-ModelReport Engine::measure(int64_t position) {
-  cached_.clear();
-  const auto& [reach, decode] = fitting(decodes(), position + 1);
-  store(position_, static_cast<int32_t>(std::clamp<int64_t>(position, 0, reach - 1)));
-  Report of_decode = decode.measure();
-  store(position_, int32_t{0});
-  return {std::move(of_decode), prefills_.rbegin()->second.measure()};
+void Engine::require_scoring() const {
+  if (why_no_scoring_.empty()) return;
+  throw OutOfMemory("the ranks have too little memory for prompt_logprobs: " + why_no_scoring_);
 }
 
-ModelReport Engine::search(const ModelSearch& search) {
-  constexpr double decode_share = 0.7;  // most of a conversation's time goes there
-  constexpr double main_share = 0.75;   // the other program of a pair has much in common with it
+void Engine::search(const ModelSearch& search) {
+  // Most tokens come from a full batch, or from one client who is alone.
+  std::vector<std::pair<ProgramKey, double>> shares = {
+      {decode_key(setup_.max_batch, search.position), 6}, {longest_prefill_, 3}};
+  const auto add = [&](const ProgramKey& key, double share) {
+    if (key != scoring_ && std::ranges::count(shares | std::views::keys, key) == 0)
+      shares.emplace_back(key, share);
+  };
+  add(decode_key(1, search.position), 2);
+  for (const ProgramKey& key : programs_ | std::views::keys | std::views::reverse) add(key, 1);
+  double shares_left = 0, seconds_left = search.budget.count();
+  for (const auto& [key, share] : shares) shares_left += share;
+
+  // A search that is much shorter would time hardly any kernel, so the last programs may get none.
+  const double least_seconds = std::min(6.0, seconds_left / 2);
   bool wanted = true;
-  const auto options = [&](std::string_view name, double share, const Programs& programs,
-                           bool is_main) {
-    if (programs.size() > 1) share *= is_main ? main_share : 1 - main_share;
-    CompileOptions result = options_;
-    result.search = search.budget * share;
-    result.on_progress = [&, name](const SearchProgress& progress) {
-      wanted = wanted && (!search.on_progress || search.on_progress(name, progress));
-      return wanted;
-    };
-    return result;
+  for (const auto& [key, share] : shares) {
+    const double seconds = std::max(seconds_left * share / shares_left, least_seconds);
+    if (!wanted || seconds > seconds_left + least_seconds / 2) break;
+    const char* name = key.kind == ProgramKey::Decode ? "decode" : "prefill";
+    build_on_all_ranks(
+        {Order::Compile, key, example_inputs(key, search.position),
+         std::min(seconds, seconds_left)},
+        [&](const SearchProgress& progress) {
+          return wanted = wanted && (!search.on_progress || search.on_progress(name, progress));
+        });
+    seconds_left -= seconds;
+    shares_left -= share;
+  }
+}
+
+ModelReport Engine::report(int64_t position, bool measure) const {
+  const auto report_on = [&](const ProgramKey& key) {
+    const Program& program = programs_.at(key);
+    return measure ? program.measure(example_inputs(key, position)) : program.report();
   };
-  cached_.clear();
+  return {report_on(decode_key(setup_.max_batch, position)), report_on(longest_prefill_)};
+}
 
-  ModelReport report;
-  const int64_t main_reach = fitting(decodes(), search.position + 1).first;
-  for (const bool is_main : {true, false}) {
-    for (auto& [reach, program] : decodes()) {
-      if (is_main != (reach == main_reach) || !wanted) continue;
-      store(position_,
-            static_cast<int32_t>(is_main ? std::clamp<int64_t>(search.position, 0, reach - 1)
-                                         : reach / 2));
-      program = build(decode_graph(reach), options("decode", decode_share, decodes(), is_main));
-      if (is_main) report.decode = program.report();
-    }
+std::string Engine::decode_fingerprint() const {
+  std::string text = device_.description();
+  for (const auto& [key, program] : programs_) {
+    if (key.kind != ProgramKey::Decode) continue;
+    for (const KernelReport& kernel : program.report().kernels)
+      text += fmt::format("\n{} {} {}", kernel.count, kernel.name, kernel.schedule);
   }
-  store(position_, int32_t{0});
-  for (auto& [chunk, program] : prefills_) {
-    if (!wanted) break;
-    std::vector<int32_t> tokens(typical_tokens(chunk));
-    std::iota(tokens.begin(), tokens.end(), 0);
-    for (int32_t& id : tokens) id %= config_.vocabulary;
-    CompileOptions for_prefill =
-        options("prefill", 1 - decode_share, prefills_, chunk == prefills_.rbegin()->first);
-    for_prefill.examples = {{"tokens", wrap(tokens)}};
-    program = build(prefill_graph(chunk), for_prefill);
-    report.prefill = program.report();
+  return text;
+}
+
+std::function<Buffers()> Engine::start(const Order& order) const {
+  const ProgramKey& key = order.program;
+  Buffers outputs;
+  if (key.kind == ProgramKey::Decode) outputs["logits"] = first_rows(logits_, key.tokens, device_);
+  if (key.kind == ProgramKey::Scoring) {
+    outputs["logits"] = first_rows(prompt_logits_, order.inputs.at("tokens").numel(), device_);
   }
-  return report;
+  if (key.kind == ProgramKey::Decode && can_run_ahead())
+    return programs_.at(key).start(order.inputs, outputs);
+  return [results = programs_.at(key).run(order.inputs, outputs)] { return results; };
 }
 
-int64_t Engine::prefill(std::span<const int32_t> prompt) {
-  next_step_ = nullptr;
-  const bool is_long = memory_.is_long(std::ssize(prompt));
-  if (std::exchange(cached_as_long_, is_long) != is_long) cached_.clear();
-  const std::span<const int32_t> known = prompt.first(prompt.size() - 1);
-  const auto differs = std::mismatch(cached_.begin(), cached_.end(), known.begin(), known.end());
-  cached_.erase(differs.first, cached_.end());
-  const int64_t missing = std::ssize(known) - std::ssize(cached_);
-
-  while (cached_.size() < known.size()) {
-    const std::span<const int32_t> rest = known.subspan(cached_.size());
-    const auto& [chunk, program] = fitting(prefills_, std::ssize(rest));
-    const std::span<const int32_t> run = rest.first(std::min<size_t>(rest.size(), chunk));
-    store(position_, static_cast<int32_t>(cached_.size()));
-    program.run({{"tokens", wrap(marked(run, is_long))}});
-    cached_.insert(cached_.end(), run.begin(), run.end());
-  }
-  pending_ = prompt.back();
-  store(token_, pending_);
-  store(position_, static_cast<int32_t>(cached_.size()));
-  return missing;
+ModelOutput Engine::start_on_all_ranks(const Order& order, int64_t rows) {
+  const ProgramKey& key = order.program;
+  if (!programs_.at(key)) build_on_all_ranks({Order::Compile, key});
+  std::function<Buffers()> results;
+  followers_.lead(order, [&] { results = start(order); });
+  const Buffer& logits = key == scoring_ ? prompt_logits_ : logits_;
+  return {key.kind == ProgramKey::Prefill ? Buffer() : first_rows(logits, rows, device_), [=] {
+            std::vector<int32_t> clamped = results().at("clamped").values<int32_t>();
+            clamped.resize(rows);
+            return clamped;
+          }};
 }
 
-void Engine::set_sampling(const Sampling& sampling, const AnswerRules& rules, uint64_t seed,
-                          bool has_mask) {
-  variant_ = {sampling.filters,
-              rules.has_biases() || sampling.repetition_penalty != 1 ||
-                  penalises_answer(config_.generation),
-              has_mask};
-  store(seed_, seed);
-  store(temperature_, sampling.temperature);
-  store(top_k_, sampling.top_k);
-  store(top_p_, sampling.top_p);
-  store(min_p_, sampling.min_p);
-  store(repetition_penalty_, sampling.repetition_penalty);
+ModelOutput Engine::prefill(const Cursor& cursor, bool with_logits) {
+  if (with_logits) require_scoring();
+  const int64_t count = std::ssize(cursor.tokens);
+  const ProgramKey& key =
+      with_logits ? scoring_ : programs_.lower_bound({ProgramKey::Prefill, count})->first;
+  return start_on_all_ranks({Order::Run, key, prefill_inputs(cursor)}, count);
 }
 
-bool Engine::recompute_if_long() {
-  const int64_t length = std::ssize(cached_) + 1;
-  if (memory_.is_long(length) && !cached_as_long_) {
-    std::vector<int32_t> all = cached_;
-    all.push_back(pending_);
-    prefill(all);
-  }
-  return memory_.is_long(length + 1) == cached_as_long_;
+ModelOutput Engine::decode(std::span<const Cursor> cursors) {
+  const int64_t count = std::ssize(cursors);
+  const ProgramKey& key = decode_key(count, cursors[0].position);
+  return start_on_all_ranks({Order::Run, key, decode_inputs(cursors, key)}, count);
 }
 
-void Engine::start_answer(AnswerRules& rules, std::span<const int32_t> prompt) {
-  if (!variant_.has_tables) return;
-  store_table(biases_, rules.biases(prompt));
-  std::vector<float> counts = rules.counts(prompt);
-  counts[prompt.back()] -= 1;  // The first step counts it, though it is no part of the answer.
-  store_table(counts_, counts);
-}
-
-int32_t Engine::decode(AnswerRules& rules, bool may_go_on) {
-  may_go_on = recompute_if_long() && may_go_on && !variant_.has_mask;
-  const auto start = [&](int64_t reach) -> std::function<Buffers()> {
-    const Program& program = fitting(decodes(), reach).second;
-    if (decode_inputs().empty()) return program.start();
-    return [program, inputs = decode_inputs()] { return program.run(inputs); };
-  };
-  cached_.push_back(pending_);
-  const int64_t reach = std::ssize(cached_);
-  try {
-    if (const auto biases = rules.changed_biases(cached_)) store_table(biases_, *biases);
-    const std::function<Buffers()> step = next_step_ ? std::move(next_step_) : start(reach);
-    const bool runs_ahead = may_go_on && reach < context_ && !rules.may_change_at(reach + 1);
-    next_step_ = runs_ahead ? start(reach + 1) : nullptr;
-    pending_ = step().at("token").values<int32_t>()[0];
-  } catch (...) {
-    cached_.pop_back();
-    throw;
-  }
-  if (pending_ >= 0) return pending_;
-  wipe_cache();
-  throw Error(not_finite);
-}
-
-void Engine::wipe_cache() {
-  next_step_ = nullptr;
-  cached_.clear();
-  const std::vector<std::byte> zeros(shards_ ? 0 : memory_.cache[0].keys.bytes());
-  for (const auto& [keys, values] : memory_.cache) {
-    for (const Buffer& state : {keys, values})
-      shards_ ? shards_->clear(state) : state.write(zeros.data(), zeros.size());
-  }
-}
-
-std::vector<float> Engine::logits() {
-  if (!logits_) logits_ = build(logits_graph(), options_);
-  std::vector<float> values = logits_.run().at("logits").values<float>();
-  if (has_nan(values)) wipe_cache();
-  return values;
-}
-
-std::vector<float> Engine::log_likelihoods(std::span<const int32_t> ids) {
-  const int64_t chunk = prefills_.rbegin()->first;
-  if (!scoring_) scoring_ = build(scoring_graph(chunk), options_);
-  cached_.clear();
-  const bool is_long = memory_.is_long(std::ssize(ids));
-  std::vector<float> scores;
-  while (ids.size() > 1) {
-    const size_t count = std::min<size_t>(ids.size() - 1, chunk);
-    store(position_, static_cast<int32_t>(scores.size()));
-    const Buffers results = scoring_.run({{"tokens", wrap(marked(ids.first(count), is_long))},
-                                          {"next", wrap(ids.subspan(1, count))}});
-    for (const float score : results.at("scores").values<float>()) scores.push_back(score);
-    ids = ids.subspan(count);
-  }
-  if (!has_nan(scores)) return scores;
-  wipe_cache();
-  throw Error(not_finite);
+void Engine::follow() {
+  follow_orders([this](const Order& order) {
+    if (order.action == Order::Compile) return build(order);
+    start(order);
+  });
 }
 
 }  // namespace snell::models

@@ -1,132 +1,138 @@
-// A model's programs, and the state on the device that they share.
+// A model's programs over a paged KV cache.
 //
-// Prefill takes a run of tokens of any length up to a chunk, and only fills the KV cache. Decode
-// has no inputs and no symbols: it reads the pending token from the state, and leaves the next one
-// there. A GPU has two of each, since the kernels that suit a short prompt or context are far from
-// those that suit a long one. All are compiled at once, so that no length causes a compile.
+// Prefill takes whole pages of one sequence. Decode takes rows of one token each, padded to one of
+// a few sizes, so that a GPU replays a recording. What changes from step to step goes in as one
+// input, and the logits stay on the device.
 #pragma once
 
 #include <map>
 #include <span>
-#include <vector>
 
-#include "answer_rules.hpp"
 #include "decoder.hpp"
-#include "sampling.hpp"
+#include "loaded_model.hpp"
+#include "orders.hpp"
 
 namespace snell::models {
 
+/// The most tokens that one step checks for a sequence, beside the one that is certain.
+inline constexpr int64_t most_drafts = 7;
+
+struct EngineSetup {
+  int64_t max_batch = 1;
+  int64_t pages = 0;  ///< Page 0 comes on top of these.
+  std::shared_ptr<distributed::Shards> shards;
+  /// Whether it has one caller, who waits for each answer. Every rank then makes the same calls.
+  /// Otherwise rank 0 leads, and the others follow.
+  bool is_private = false;
+  bool runs_ahead_on_cpu =
+      false;  ///< That gains nothing, and is for testing a GPU's way of stepping.
+};
+
+/// Where a sequence stands.
+struct Cursor {
+  std::span<const int32_t> tokens;  ///< Those to be computed.
+  int64_t position = 0;             ///< Of the first.
+  std::span<const int32_t> pages;   ///< Of the whole sequence.
+  bool is_long = false;             ///< As in ContextMemory.
+  /// For decode, in place of `tokens`: the row of `Engine::chosen` that will hold the token.
+  std::optional<int32_t> chosen_row;
+};
+
+struct ModelOutput {
+  Buffer logits;  ///< On the device, until the next step.
+  /// Waits for the run. For each row, gives 1 if a key or a value of its token was not finite,
+  /// which spoils its sequence.
+  std::function<std::vector<int32_t>()> clamped;
+};
+
 class Engine {
  public:
-  /// `options` are for every program, and must name the device.
-  Engine(Config config, Weights weights, DType dtype, int64_t context, CompileOptions options,
-         std::shared_ptr<distributed::Shards> shards = {});
+  static int64_t page_size_on(const Device& device);
 
-  const distributed::Shards* shards() const { return shards_.get(); }
+  /// `model` must outlive it.
+  Engine(const LoadedModel& model, EngineSetup setup);
+
+  const LoadedModel& model() const { return model_; }
+  int64_t page_size() const { return page_size_; }
+  bool is_long(int64_t tokens) const { return memory_.is_long(tokens); }
+  /// The most tokens in a prefill, in whole pages.
+  int64_t chunk() const { return longest_prefill_.tokens; }
+  /// Shorter, since the logits of each token are kept.
+  int64_t scoring_chunk() const { return scoring_.tokens; }
+  /// The numbers of rows that decode is padded to, in rising order.
+  const std::vector<int64_t>& sizes() const { return sizes_; }
+  /// Where the sampler leaves its tokens on the device: i32, one for each row.
+  const Buffer& chosen() const { return chosen_; }
+  /// Whether decode returns before the device has run it, and so can take a `chosen_row`.
+  bool can_run_ahead() const { return (on_gpu_ || setup_.runs_ahead_on_cpu) && !setup_.shards; }
+
   /// For all the programs, if there are shards and they have no split yet.
-  void choose_split(std::chrono::duration<double> search = {});
+  void choose_split();
+  /// Compiles side by side what would else be compiled on first use.
+  void compile();
+  /// For a prefill with logits. It may run while another thread uses the other programs.
+  void compile_scoring();
+  /// Compiles the programs anew, the most used first. It leaves the KV cache as it was.
+  void search(const ModelSearch& search);
+  /// On the longest prefill, and on the decode of a full batch at `position`.
+  ModelReport report(int64_t position, bool measure) const;
+  /// Names the device, and the kernels and schedules of decode.
+  std::string decode_fingerprint() const;
 
-  const Config& config() const { return config_; }
-  const Weights& weights() const { return weights_; }
-  const Device& device() const { return device_; }
-  int64_t context() const { return context_; }
-  /// Whether the KV cache has no room for the pending token.
-  bool is_full() const { return std::ssize(cached_) == context_; }
+  /// The position is at the start of a page. The rest of the last page is overwritten too.
+  /// `with_logits` takes at most `scoring_chunk` tokens.
+  ModelOutput prefill(const Cursor& cursor, bool with_logits);
+  /// Takes one token of each, and returns a row for each. Several may be of one sequence, and each
+  /// then sees the earlier ones.
+  ModelOutput decode(std::span<const Cursor> cursors);
 
-  /// Chooses the variant of decode, and sets the values that it reads.
-  void set_sampling(const Sampling& sampling, const AnswerRules& rules, uint64_t seed,
-                    bool has_mask = false);
-  /// The tokens that the next decode may choose, if it has a mask. It then never runs ahead.
-  void set_mask(std::span<const uint32_t> mask) { mask_.write(mask.data(), mask_.bytes()); }
-  /// Compiles what is missing of prefill and, if it is wanted, of decode.
-  void compile(bool decoding = true);
-  /// On the longest prefill, and on the decode for `position`. They must have been compiled.
-  ModelReport report(int64_t position);
-  /// The same, with every kernel timed. Empties the KV cache.
-  ModelReport measure(int64_t position);
-  /// Compiles the programs anew, searching. Empties the KV cache.
-  ModelReport search(const ModelSearch& search);
-
-  std::vector<ModelGraph> graphs() const;
-
-  /// Puts all of `prompt` but its last token into the KV cache, and makes that one pending. Returns
-  /// how many tokens were not there already. The prompt must fit, and must not be empty.
-  int64_t prefill(std::span<const int32_t> prompt);
-  /// Writes the tables of biases and counts for `prompt`, if the variant of decode reads them.
-  void start_answer(AnswerRules& rules, std::span<const int32_t> prompt);
-  /// Consumes the pending token, and returns the one that is pending now. If `may_go_on`, the
-  /// device need not wait for the host before the step after, and only `decode` or `prefill` may
-  /// follow.
-  int32_t decode(AnswerRules& rules, bool may_go_on);
-  /// The logits that follow the pending token, which stays pending.
-  std::vector<float> logits();
-  /// Of each of `ids` but the first. They must fit, and replace what the KV cache holds.
-  std::vector<float> log_likelihoods(std::span<const int32_t> ids);
+  /// On rank 0, when no step is about to come.
+  void rest() { followers_.rest(); }
+  /// On the other ranks: does as rank 0's engine does, until that is destroyed.
+  void follow();
 
  private:
-  /// By the most tokens that each can take, or have in the cache.
-  using Programs = std::map<int64_t, Program>;
+  int64_t pages_for(int64_t tokens) const { return (tokens + page_size_ - 1) / page_size_; }
+  /// Prefill's table grows by this many pages. Each new length makes a GPU record again.
+  int64_t table_step() const { return on_gpu_ ? 32 : 16; }
+  int64_t typical_tokens(const ProgramKey& prefill) const;
+  bool is_led() const { return setup_.shards && !setup_.is_private; }
+  const ProgramKey& decode_key(int64_t rows, int64_t position) const;
+  Graph prefill_graph(const ProgramKey& key) const;
+  Graph decode_graph(const ProgramKey& key) const;
+  Graph graph_of(const ProgramKey& key) const;
+  Buffers prefill_inputs(const Cursor& cursor) const;
+  Buffers decode_inputs(std::span<const Cursor> cursors, const ProgramKey& key) const;
+  /// Inputs that fill the program. Decode's rows are at `position`, if it reaches that far.
+  Buffers example_inputs(const ProgramKey& key, int64_t position) const;
+  void require_scoring() const;
 
-  /// What a variant of decode has compiled in.
-  struct Variant {
-    Filters filters;
-    bool has_tables = false;  ///< Whether it applies biases and the repetition penalty.
-    bool has_mask = false;
+  using OnProgress = std::function<bool(const SearchProgress&)>;
+  /// These two are what every rank does for an order.
+  void build(const Order& order, const OnProgress& on_progress = {});
+  std::function<Buffers()> start(const Order& order) const;
+  void build_on_all_ranks(const Order& order, const OnProgress& on_progress = {});
+  /// Of the padded rows, the result has the first `rows`.
+  ModelOutput start_on_all_ranks(const Order& order, int64_t rows);
 
-    auto operator<=>(const Variant&) const = default;
-  };
-
-  Programs& decodes();
-  /// The inputs of decode. It has some only for a mask, and for the tables of a model that is
-  /// split.
-  Buffers decode_inputs() const;
-  /// Counts `token`, and applies the tables to the logits that follow it.
-  Tensor apply_tables(const Tensor& logits, const Tensor& token) const;
-  /// Empties the KV cache, where a masked NaN would spoil the answers to later prompts too.
-  void wipe_cache();
-  Program build(const Graph& graph, const CompileOptions& options);
-  /// Adds an input of up to `chunk` tokens and the model to `graph`, and returns the logits.
-  Tensor prefill_logits(Graph& graph, int64_t chunk) const;
-  Graph prefill_graph(int64_t chunk) const;
-  Graph scoring_graph(int64_t chunk) const;
-  Graph decode_graph(int64_t reach) const;
-  Graph logits_graph() const;
-  int64_t typical_tokens(int64_t chunk) const;
-  /// Fills the KV cache anew if the pending token makes the sequence long. Returns whether the
-  /// cache will suit the step after too.
-  bool recompute_if_long();
-
-  Config config_;
-  Weights weights_;
-  int64_t context_;
-  CompileOptions options_;
-  Device device_ = options_.device.value();
-  std::shared_ptr<distributed::Shards> shards_;
-
-  ContextMemory memory_;
-  Buffer token_{DType::I32, {1}, device_};
-  Buffer position_{DType::I32, {}, device_};
-  Buffer seed_{DType::I64, {}, device_};
-  Buffer temperature_{DType::F32, {}, device_};
-  Buffer top_k_{DType::F32, {}, device_};
-  Buffer top_p_{DType::F32, {}, device_};
-  Buffer min_p_{DType::F32, {}, device_};
-  Buffer repetition_penalty_{DType::F32, {}, device_};
-  Buffer biases_{DType::F32, {config_.vocabulary}, device_};
-  Buffer counts_{DType::F32, {config_.vocabulary}, device_};
-  Buffer mask_{DType::I32, {mask_words(config_.vocabulary)}};
-
-  std::vector<int32_t> cached_;  // the tokens whose keys and values are in the cache
-  bool cached_as_long_ = false;  // whether they were computed for a sequence that is_long
-  int32_t pending_ = 0;
-  Variant variant_;
-  std::function<Buffers()> next_step_;
-
+  const LoadedModel& model_;
+  EngineSetup setup_;
+  Device device_ = model_.options.device.value();
   bool on_gpu_ = !device_.is_cpu();
-  Programs prefills_;
-  std::map<Variant, Programs> decodes_;
-  Program logits_;
-  Program scoring_;
+  int64_t page_size_ = page_size_on(device_);
+  std::vector<int64_t> sizes_;
+  ContextMemory memory_;
+  Buffer logits_{DType::F32, {sizes_.back(), model_.config.vocabulary}, device_};
+  Buffer chosen_{DType::I32, {sizes_.back()}, device_};
+  Buffer prompt_logits_;
+  std::map<ProgramKey, Program> programs_;  ///< Its keys never change.
+  ProgramKey longest_prefill_;
+  ProgramKey scoring_;
+  std::string why_no_scoring_;  ///< Set if some rank had no memory for it.
+  Followers followers_;
 };
+
+/// The first `count` rows of a buffer on `device`, in the same memory.
+Buffer first_rows(const Buffer& buffer, int64_t count, const Device& device);
 
 }  // namespace snell::models

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "decoder.hpp"
 #include "formats/safetensors.hpp"
@@ -15,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-int64_t choose_context(std::optional<int64_t> wanted, const Config& config, DType dtype,
+int64_t choose_context(std::optional<int64_t> wanted, const Config& config, double token_bytes,
                        double weight_bytes, const Device& device,
                        const distributed::Shards* shards) {
   constexpr int64_t longest_default = 8192;
@@ -24,13 +25,13 @@ int64_t choose_context(std::optional<int64_t> wanted, const Config& config, DTyp
   const double usable_share = shards ? 0.75 : 0.9;
   const auto free =
       shards ? shards->devices() * shards->memory() : static_cast<double>(device.free_bytes());
-  const auto needed = [&](int64_t context) {
-    return weight_bytes + context * cache_bytes_per_token(config, dtype);
-  };
+  const auto needed = [&](int64_t context) { return weight_bytes + context * token_bytes; };
   int64_t context = wanted.value_or(std::min(config.max_positions, longest_default));
   if (context < 1 || context > INT32_MAX) {
     throw Error(fmt::format("the context is {}, but must be from 1 to {}", context, INT32_MAX));
   }
+  if (context > config.max_positions && !config.why_no_longer.empty())
+    throw Error(fmt::format("the context cannot be {}: {}", context, config.why_no_longer));
   // Halving keeps the size, and with it the tuned kernels, the same from one run to the next.
   while (!wanted && context / 2 >= shortest_default && needed(context) > usable_share * free) {
     context /= 2;
@@ -79,6 +80,33 @@ std::string describe_unread(std::span<const std::string> names) {
       "the model that config.json describes does not use {} tensor{} of its checkpoint: {}{}",
       names.size(), names.size() == 1 ? "" : "s", fmt::join(named, ", "),
       named.size() < names.size() ? ", and others" : "");
+}
+
+/// Either may have tokens at the end that the other lacks.
+void check_same_tokens(const Tokenizer& own, const LoadedModel& draft) {
+  const size_t common = draft.tokenizer ? std::min(own.size(), draft.tokenizer->size()) : 0;
+  for (int32_t id = 0; std::cmp_less(id, common); id++) {
+    if (own.is_special(id) || draft.tokenizer->is_special(id)) continue;
+    if (own.token_bytes(id) == draft.tokenizer->token_bytes(id)) continue;
+    throw draft.origin.error(
+        fmt::format("cannot draft for a model with another tokenizer: token {} differs", id));
+  }
+}
+
+std::shared_ptr<const LoadedModel> load_draft(const ModelOptions& options, const Device& device) {
+  if (!options.draft) return nullptr;
+  if (!options.speculation) throw Error("a draft model is of no use with speculation off");
+  if (options.shards) throw Error("a model that is split among ranks takes no draft model");
+  LoadedModel draft = load(*options.draft, {.device = device,
+                                            .random_weights = options.random_weights,
+                                            .on_download = options.on_download,
+                                            .libraries = options.libraries,
+                                            .int8_activations = options.int8_activations,
+                                            .on_warning = options.on_warning,
+                                            .speculation = false});
+  draft.config.generation = {};
+  draft.context = std::min(draft.context, options.context.value_or(draft.context));
+  return std::make_shared<LoadedModel>(std::move(draft));
 }
 
 }  // namespace
@@ -181,10 +209,15 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
   if (dtype != DType::F32 && dtype != DType::F16 && dtype != DType::BF16) {
     throw Error(fmt::format("a model runs in f32, f16 or bf16, not in {}", name_of(dtype)));
   }
+  const DType cache_dtype = options.fp8_cache ? DType::E4M3 : dtype;
+  const std::shared_ptr<const LoadedModel> draft = load_draft(options, device);
+  if (draft && tokenizer) check_same_tokens(*tokenizer, *draft);
   const WeightFormat format{dtype, options.quantize, options.target.value_or(device).is_cpu()};
   const double weight_bytes = source.bytes_needed(format, device, shards);
-  const int64_t context =
-      choose_context(options.context, config, dtype, weight_bytes, device, shards);
+  const int64_t context = choose_context(
+      options.context, config,
+      cache_bytes_per_token(config, cache_dtype) + (draft ? draft->cache_bytes_per_token() : 0),
+      weight_bytes, device, shards);
   if (context > config.trained_positions && config.why_no_longer.empty()) {
     warn(options, fmt::format("the context of {} tokens is longer than the {} that the model was "
                               "trained for; past those, its answers may get much worse",
@@ -200,7 +233,15 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
           {.device = device,
            .libraries = options.libraries,
            .activation_bits = activation_bits,
-           .steering = options.steering}};
+           .steering = options.steering},
+          cache_dtype,
+          options.speculation && !shards,
+          draft};
+}
+
+double LoadedModel::cache_bytes_per_token() const {
+  return models::cache_bytes_per_token(config, cache_dtype) +
+         (draft ? draft->cache_bytes_per_token() : 0);
 }
 
 void check_prompt(std::span<const int32_t> prompt, int64_t context, int64_t vocabulary) {

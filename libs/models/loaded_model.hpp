@@ -1,4 +1,4 @@
-// A model's files, read and put on a device: what the engines start from.
+// A model's files, read and put on a device: what an engine starts from.
 #pragma once
 
 #include "snell/gguf.hpp"
@@ -43,6 +43,12 @@ struct LoadedModel {
   DType dtype;
   int64_t context;         ///< A KV cache of this length fits beside the weights.
   CompileOptions options;  ///< For every program; they name the device.
+  DType cache_dtype;
+  bool speculates;
+  std::shared_ptr<const LoadedModel> draft;  ///< Its generation settings are the neutral ones.
+
+  /// In its own KV cache and its draft's.
+  double cache_bytes_per_token() const;
 };
 
 LoadedModel load(std::string_view model, const ModelOptions& options);

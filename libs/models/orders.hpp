@@ -11,7 +11,7 @@
 
 namespace snell::models {
 
-/// Names one of a BatchEngine's programs.
+/// Names one of an Engine's programs.
 struct ProgramKey {
   enum Kind : uint8_t { Decode, Prefill, Scoring };
 

@@ -1,16 +1,19 @@
 #include "page_pool.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace snell::models {
 
-PagePool::PagePool(int64_t pages, int64_t page_size) : page_size_(page_size), pages_(pages + 1) {
+PagePool::PagePool(int64_t pages, int64_t page_size, bool has_one_user)
+    : page_size_(page_size), has_one_user_(has_one_user), pages_(pages + 1) {
   for (auto page = static_cast<int32_t>(pages); page > 0; page--) blank_.push_back(page);
 }
 
 PagePool::Content PagePool::next_content(const PageTable& table,
                                          std::span<const int32_t> tokens) const {
-  const std::span<const int32_t> own = tokens.subspan(table.known * page_size_, page_size_);
+  const std::span<const int32_t> rest = tokens.subspan(table.known * page_size_);
+  const std::span<const int32_t> own = rest.first(std::min(rest.size(), page_size_));
   const uint64_t start = 2 * uint64_t{table.tenant} + (table.is_long ? 1 : 0);
   return {table.known > 0 ? pages_[table.pages[table.known - 1]].serial : start,
           {own.begin(), own.end()}};
@@ -26,12 +29,32 @@ void PagePool::let_go(int32_t page) {
   pages_[page].place_in_idle = idle_.insert(idle_.end(), page);
 }
 
-void PagePool::reuse(PageTable& table, std::span<const int32_t> tokens) {
+int64_t PagePool::reuse(PageTable& table, std::span<const int32_t> tokens) {
   for (; table.known < tokens.size() / page_size_; table.known++) {
     const auto found = known_.find(next_content(table, tokens));
-    if (found == known_.end()) return;
+    if (found == known_.end()) break;
     hold(table.pages.emplace_back(found->second));
   }
+  const auto whole = static_cast<int64_t>(table.known * page_size_);
+  return whole + (has_one_user_ ? take_over_page(table, tokens) : 0);
+}
+
+int64_t PagePool::take_over_page(PageTable& table, std::span<const int32_t> tokens) {
+  const Content wanted = next_content(table, tokens);
+  const auto in_common = [&](Known::iterator entry) -> int64_t {
+    if (entry == known_.end() || entry->first.first != wanted.first) return 0;
+    if (pages_[entry->second].holders > 0) return 0;
+    return std::ranges::mismatch(wanted.second, entry->first.second).in1 - wanted.second.begin();
+  };
+  // The page with the longest start in common is a neighbour in the map's order.
+  auto best = known_.lower_bound(wanted);
+  if (best != known_.begin() && in_common(std::prev(best)) > in_common(best)) --best;
+  const int64_t count = in_common(best);
+  if (count == 0) return 0;
+  hold(table.pages.emplace_back(best->second));
+  pages_[best->second].content.reset();
+  known_.erase(best);
+  return count;
 }
 
 int64_t PagePool::reusable(const PageTable& table, std::span<const int32_t> tokens) const {
@@ -73,7 +96,13 @@ void PagePool::publish(PageTable& table, std::span<const int32_t> tokens) {
   }
 }
 
-void PagePool::release(PageTable& table) {
+void PagePool::release(PageTable& table, std::span<const int32_t> tokens) {
+  if (has_one_user_ && table.known < table.pages.size() &&
+      tokens.size() > table.known * page_size_) {
+    const int32_t last = table.pages[table.known];
+    const auto [entry, is_new] = known_.try_emplace(next_content(table, tokens), last);
+    if (is_new) pages_[last].content = entry;
+  }
   // From the end, so that a start is forgotten after all that follows it.
   for (; !table.pages.empty(); table.pages.pop_back()) let_go(table.pages.back());
   table.known = 0;

@@ -2,6 +2,9 @@
 //
 // A full page is known by its tokens and by the page before it, so sequences with the same start
 // share their first pages. It stays known after its last holder has gone, until its room is needed.
+//
+// A pool with one user also lets a sequence take over a known page of which only the start suits
+// it. What followed that start is then forgotten.
 #pragma once
 
 #include <cstdint>
@@ -24,20 +27,22 @@ struct PageTable {
 class PagePool {
  public:
   /// The pages are numbered from 1. Page 0 takes what the padding of a batch writes.
-  PagePool(int64_t pages, int64_t page_size);
+  PagePool(int64_t pages, int64_t page_size, bool has_one_user = false);
 
   /// The pages that no table holds.
   int64_t available() const { return std::ssize(blank_) + std::ssize(idle_); }
-  /// Gives an empty table the known pages that `tokens` start with.
-  void reuse(PageTable& table, std::span<const int32_t> tokens);
-  /// How many tokens `reuse` would cover.
+  /// Gives an empty table the known pages that `tokens` start with. Returns how many of the
+  /// tokens they hold.
+  int64_t reuse(PageTable& table, std::span<const int32_t> tokens);
+  /// How many tokens `reuse` would cover, in whole pages.
   int64_t reusable(const PageTable& table, std::span<const int32_t> tokens) const;
   /// Makes room for `tokens` in all, if that leaves `spare` pages available.
   bool grow(PageTable& table, int64_t tokens, int64_t spare = 0);
   /// Makes the full pages of `tokens`, which have been computed, known. One that is known already
   /// takes the place of the table's own.
   void publish(PageTable& table, std::span<const int32_t> tokens);
-  void release(PageTable& table);
+  /// `tokens` are those that have been computed, and published.
+  void release(PageTable& table, std::span<const int32_t> tokens = {});
 
  private:
   /// The serial of the page before, or for a first page the tenant and `is_long`; and the tokens.
@@ -51,10 +56,13 @@ class PagePool {
   };
 
   Content next_content(const PageTable& table, std::span<const int32_t> tokens) const;
+  /// Returns how many tokens the table has gained.
+  int64_t take_over_page(PageTable& table, std::span<const int32_t> tokens);
   void hold(int32_t page);
   void let_go(int32_t page);
 
   size_t page_size_;
+  bool has_one_user_;
   std::vector<Page> pages_;
   std::vector<int32_t> blank_;
   std::list<int32_t> idle_;  ///< Known but not held, the longest unused first.

@@ -155,9 +155,8 @@ uint64_t fresh_seed() {
 Tensor penalised(const Tensor& logits, const TokenHistory& history, const Penalties& penalties) {
   const Tensor biased = logits + history.biases;
   const Tensor factor = per_row(penalties.repetition);
-  Tensor scores =
+  const Tensor scores =
       where(history.counts > 0, where(biased < 0, biased * factor, biased / factor), biased);
-  if (!penalties.presence.defined()) return scores;
   const Tensor in_answer = floor(history.counts);
   return scores - where(in_answer > 0,
                         per_row(penalties.presence) + per_row(penalties.frequency) * in_answer, 0);

@@ -1,4 +1,4 @@
-// Choosing the next token from the logits, inside the graph. Both engines use these definitions.
+// Choosing the next token from the logits, inside the graph.
 //
 // The order is transformers': biases and bans, penalties, the temperature, and then the filters.
 // Which of them are in use decides what is compiled. The values that a caller can set are tensors,
@@ -52,7 +52,7 @@ struct TokenHistory {
   Tensor counts;
 };
 
-/// Each is f32, with one value for each row of logits. The last two may both be left out.
+/// Each is f32, with one value for each row of logits.
 struct Penalties {
   Tensor repetition;  ///< Divides a positive logit, and multiplies a negative one.
   Tensor presence;

@@ -5,35 +5,43 @@
 #include <future>
 #include <utility>
 
+#include "draft_model.hpp"
+
 namespace snell::models {
 namespace {
-
-constexpr const char* cache_not_finite =
-    "the model's keys or values are not finite: its weights are damaged, or it overflows in this "
-    "dtype";
 
 /// A long prompt gives way for this many steps in a row. A short one is what they can read.
 constexpr int most_steps_overtaken = 2;
 
 }  // namespace
 
-Scheduler::Scheduler(const LoadedModel& model, int64_t max_batch, int64_t pages,
-                     std::shared_ptr<distributed::Shards> shards)
-    : model_(model),
-      max_batch_(max_batch),
-      pages_(pages),
-      engine_(model, max_batch, pages, std::move(shards)) {}
+Scheduler::Scheduler(const LoadedModel& model, EngineSetup setup)
+    : model_(model), setup_(std::move(setup)) {}
 
-ModelReport Scheduler::compile(const ModelSearch& search) {
-  if (!is_compiled_) {
-    std::future<void> sampler = std::async(std::launch::async, [this] { sampler_.compile(); });
-    engine_.compile({});
-    sampler.get();
-    is_compiled_ = true;
+void Scheduler::compile(const std::optional<SequenceOptions>& only) {
+  const std::optional<Sequence> like =
+      only ? std::optional(make_sequence({0}, *only)) : std::nullopt;
+  std::future<void> sampler = std::async(std::launch::async, [&] {
+    like ? sampler_.compile(like->draw.sampling.filters, like->needs_tables()) : sampler_.compile();
+  });
+  engine_.compile();
+  sampler.get();
+  if (DraftModel* draft = planner_.draft_model())
+    draft->compile(like ? std::optional(like->draw.sampling) : std::nullopt);
+  if (!has_times_ && engine_.sizes().size() > 1) planner_.set_times(find_step_times(engine_));
+  has_times_ = true;
+  if (is_idle()) engine_.rest();
+}
+
+ModelReport Scheduler::compile(const std::optional<SequenceOptions>& only,
+                               const ModelSearch& search) {
+  compile(only);
+  if (search.budget.count() > 0) {
+    engine_.search(search);
+    has_times_ = false;
+    engine_.rest();
   }
-  ModelReport report = engine_.compile(search);
-  rest_if_idle();
-  return report;
+  return engine_.report(search.position, search.measure && setup_.is_private);
 }
 
 void Scheduler::prepare(const SequenceOptions& options) {
@@ -41,35 +49,39 @@ void Scheduler::prepare(const SequenceOptions& options) {
     token_index_.get(model_.tokenizer, model_.config, options.ignore_eos);
     std::call_once(has_masking_, [this] {
       sampler_.compile_masking();
-      mask_maker_.emplace(max_batch_, model_.config.vocabulary, *model_.options.device);
+      mask_maker_.emplace(engine_.sizes().back(), model_.config.vocabulary);
     });
   }
   if (options.prompt_logprobs) {
-    std::call_once(has_scoring_, [this] {
-      engine_.compile_scoring();
-      sampler_.compile_ranking();
-    });
+    std::call_once(has_scoring_, [this] { engine_.compile_scoring(); });
+    sampler_.compile_ranking(*options.prompt_logprobs);
   }
 }
 
-uint64_t Scheduler::add(std::vector<int32_t> prompt, const SequenceOptions& options) {
+Sequence Scheduler::make_sequence(std::vector<int32_t> prompt, const SequenceOptions& options) {
   const int64_t length = std::ssize(prompt);
   const GenerationConfig& own = model_.config.generation;
-  const double presence = options.presence_penalty.value_or(own.presence_penalty);
-  const double frequency = options.frequency_penalty.value_or(own.frequency_penalty);
-  waiting_.push_back({.number = ++last_number_,
-                      .options = options,
-                      .rules = {model_.config, length, options},
-                      .draw = {.sampling = resolve_sampling(options.sampling, model_.config),
-                               .seed = options.seed ? *options.seed : fresh_seed(),
-                               .presence_penalty = static_cast<float>(presence),
-                               .frequency_penalty = static_cast<float>(frequency),
-                               .logprobs = options.logprobs},
-                      .tokens = std::move(prompt),
-                      .prompt_tokens = length,
-                      .table = {options.tenant}});
-  Sequence& sequence = waiting_.back();
-  const std::vector<std::string>& stops = own.stop_strings;
+  Sequence sequence{.options = options,
+                    .rules = {model_.config, length, options},
+                    .tokens = std::move(prompt),
+                    .prompt_tokens = length,
+                    .table = {.tenant = options.tenant, .is_long = engine_.is_long(length)}};
+  // A model whose generation settings are refused can still read a prompt.
+  if (!sequence.wants_answer()) return sequence;
+  sequence.draw = {.sampling = resolve_sampling(options.sampling, model_.config),
+                   .seed = options.seed ? *options.seed : fresh_seed(),
+                   .presence_penalty =
+                       static_cast<float>(options.presence_penalty.value_or(own.presence_penalty)),
+                   .frequency_penalty = static_cast<float>(
+                       options.frequency_penalty.value_or(own.frequency_penalty)),
+                   .logprobs = options.logprobs};
+  std::ranges::sort(sequence.options.stop_token_ids);
+  return sequence;
+}
+
+uint64_t Scheduler::add(std::vector<int32_t> prompt, const SequenceOptions& options) {
+  Sequence sequence = make_sequence(std::move(prompt), options);
+  const std::vector<std::string>& stops = model_.config.generation.stop_strings;
   if (!stops.empty() && !options.ignore_eos) {
     sequence.text.emplace(model_.tokenizer.value(), stops, sequence.tokens);
   }
@@ -78,54 +90,70 @@ uint64_t Scheduler::add(std::vector<int32_t> prompt, const SequenceOptions& opti
         *options.constraint, token_index_.get(model_.tokenizer, model_.config, options.ignore_eos),
         sequence.tokens.back());
   }
-  std::ranges::sort(sequence.options.stop_token_ids);
-  sequence.table.is_long = engine_.is_long(length);
   const int64_t to_read = sequence.unread() - pool_.reusable(sequence.table, sequence.reusable());
   sequence.is_short = to_read <= most_steps_overtaken * engine_.chunk();
-  return last_number_;
+  if (waiting_.empty()) lacks_room_ = false;
+  return waiting_.emplace_back(std::move(sequence)).number = ++last_number_;
 }
 
 void Scheduler::cancel(uint64_t number) {
   for (Sequences* list : {&running_, &waiting_}) {
     const auto found = std::ranges::find(*list, number, &Sequence::number);
     if (found == list->end()) continue;
+    for (Flight& flight : flights_) {
+      for (Flight::Part& part : flight.parts) {
+        if (part.sequence == &*found) part.sequence = nullptr;
+      }
+    }
     vacate(*found);
     if (found->matcher) mask_maker_->discard(std::move(found->matcher));
     list->erase(found);
   }
-  rest_if_idle();
+  if (running_.empty()) flights_.clear();
+  if (is_idle()) engine_.rest();
 }
 
-void Scheduler::rest_if_idle() {
-  if (running_.empty() && waiting_.empty()) engine_.rest();
+void Scheduler::cancel_all() {
+  flights_.clear();
+  running_.splice(running_.end(), waiting_);
+  for (Sequence& sequence : running_) vacate(sequence);
+  running_.clear();
 }
 
 void Scheduler::vacate(Sequence& sequence) {
-  pool_.release(sequence.table);
+  pool_.release(sequence.table, std::span(sequence.tokens).first(sequence.computed));
   sequence.draw.table_row = 0;
   sequence.draw.uncounted.reset();
+  lacks_room_ = false;
+}
+
+const char* Scheduler::cache_failure() const {
+  if (model_.cache_dtype != model_.dtype)
+    return "the model's keys or values are not finite, or too large for a KV cache in fp8";
+  return "the model's keys or values are not finite: its weights are damaged, or it overflows in "
+         "this dtype";
 }
 
 bool Scheduler::admit(Sequences::iterator place) {
-  if (place == waiting_.end() || std::ssize(running_) == max_batch_) return false;
+  if (place == waiting_.end() || std::ssize(running_) == setup_.max_batch) return false;
   Sequence& sequence = *place;
   sequence.table.is_long = engine_.is_long(std::ssize(sequence.tokens));
-  pool_.reuse(sequence.table, sequence.reusable());
+  sequence.computed = pool_.reuse(sequence.table, sequence.reusable());
   // With a spare page for each that runs, it is not put out again at once.
   if (!pool_.grow(sequence.table, std::ssize(sequence.tokens), std::ssize(running_))) {
     vacate(sequence);
+    lacks_room_ = true;
     return false;
   }
-  sequence.computed = static_cast<int64_t>(sequence.table.known) * engine_.page_size();
   if (sequence.is_being_scored()) sequence.prompt_logprobs.resize(sequence.computed);
   if (!sequence.reused) sequence.reused = sequence.computed;
-  if (sequence.needs_tables()) give_tables(sequence);
+  if (sequence.wants_answer() && sequence.needs_tables()) give_tables(sequence);
   running_.splice(running_.end(), waiting_, place);
   return true;
 }
 
 void Scheduler::give_tables(Sequence& sequence) {
-  std::vector<bool> taken(max_batch_ + 1);
+  std::vector<bool> taken(setup_.max_batch + 1);
   for (const Sequence& other : running_) taken[other.draw.table_row] = true;
   sequence.draw.table_row = std::find(taken.begin() + 1, taken.end(), false) - taken.begin();
   sampler_.set_biases(sequence.draw.table_row, sequence.rules.biases(sequence.tokens));
@@ -164,19 +192,28 @@ std::vector<Sequence*> Scheduler::readers() {
   return found;
 }
 
-Sequence* Scheduler::rider() {
+std::vector<Sequence*> Scheduler::riders() {
+  std::vector<Sequence*> found;
+  int64_t spare_rows = setup_.max_batch - std::ssize(running_);
   for (Sequence* reader : readers()) {
-    const bool fits = std::ssize(running_) + reader->unread() <= max_batch_;
-    if (fits && reader->wants_answer() && !reader->is_being_scored()) return reader;
+    // Each row reads the sequence's keys for itself, which a longer prompt would not repay.
+    if (reader->unread() > std::min(spare_rows, engine_.page_size())) continue;
+    if (!reader->wants_answer() || reader->is_being_scored()) continue;
+    spare_rows -= found.emplace_back(reader)->unread();
   }
-  return nullptr;
+  return found;
 }
 
 Sequence* Scheduler::next_reader(bool may_overtake) {
   while (true) {
     std::vector<Sequence*> reading = readers();
-    // One more sequence could take the rows that a rider needs.
-    const bool may_admit = std::erase(reading, rider()) == 0;
+    int64_t rows = std::ssize(running_);
+    for (Sequence* rider : riders()) {
+      std::erase(reading, rider);
+      rows += rider->unread();
+    }
+    // One more sequence must not take a row that a rider needs.
+    const bool may_admit = rows < setup_.max_batch;
     if (reading.empty()) {
       if (!may_admit || !admit(waiting_.begin())) return nullptr;
       continue;
@@ -193,12 +230,15 @@ Sequence* Scheduler::next_reader(bool may_overtake) {
 
 int64_t Scheduler::read_prompt(Sequence& sequence, int64_t budget, std::vector<NextToken>& tokens) {
   const bool scores = sequence.is_being_scored();
+  const int64_t page = engine_.page_size();
+  // The start of a page that was taken over is computed again.
+  const int64_t again = sequence.computed % page, start = sequence.computed - again;
   const int64_t count =
-      std::min({sequence.unread(), budget, scores ? engine_.scoring_chunk() : budget});
-  const std::span<const int32_t> rest = std::span(sequence.tokens).subspan(sequence.computed);
+      std::min({again + sequence.unread(), budget, scores ? engine_.scoring_chunk() : budget});
+  const std::span<const int32_t> rest = std::span(sequence.tokens).subspan(start);
   const auto [logits, clamped] = engine_.prefill(
-      {rest.first(count), sequence.computed, sequence.table.pages, sequence.table.is_long}, scores);
-  const char* failure = std::ranges::count(clamped, 1) > 0 ? cache_not_finite : nullptr;
+      {rest.first(count), start, sequence.table.pages, sequence.table.is_long}, scores);
+  const char* failure = std::ranges::count(clamped(), 1) > 0 ? cache_failure() : nullptr;
   if (scores && !failure) {
     for (TokenLogprob& score :
          sampler_.score(logits, rest.subspan(1, count), *sequence.options.prompt_logprobs)) {
@@ -209,9 +249,8 @@ int64_t Scheduler::read_prompt(Sequence& sequence, int64_t budget, std::vector<N
   if (failure) {
     deliver(sequence, {.failure = failure}, tokens);
   } else {
-    advance(sequence, count);
+    advance(sequence, count - again);
   }
-  const int64_t page = engine_.page_size();
   return (count + page - 1) / page * page;
 }
 
@@ -240,89 +279,49 @@ void Scheduler::deliver(Sequence& sequence, NextToken token, std::vector<NextTok
   tokens.push_back(std::move(token));
 }
 
-void Scheduler::append(Sequence& sequence, NextToken& token) {
-  const SequenceOptions& options = sequence.options;
-  advance(sequence, sequence.unread() + 1);
-  sequence.tokens.push_back(token.id);
-  if (const int32_t row = sequence.draw.table_row; row != 0) {
-    sequence.draw.uncounted = token.id;
-    const auto biases = sequence.rules.changed_biases(sequence.tokens);
-    if (biases) sampler_.set_biases(row, *biases);
-  }
-  if (sequence.computed == model_.context ||
-      std::ssize(sequence.tokens) - sequence.prompt_tokens == sequence.rules.max_tokens()) {
-    token.finish_reason = FinishReason::Length;
-  }
-  token.is_eos =
-      std::ranges::binary_search(options.stop_token_ids, token.id) ||
-      (!options.ignore_eos && std::ranges::count(model_.config.generation.eos_ids, token.id) > 0);
-  if (sequence.text) sequence.text->push(token.id);
-  if (token.is_eos || (sequence.text && sequence.text->stopped())) {
-    token.finish_reason = FinishReason::Stop;
-  }
-}
-
-void Scheduler::decode(std::vector<NextToken>& tokens) {
-  std::vector<Sequence*> batch;
-  for (Sequence& sequence : running_) {
-    if (sequence.unread() == 0) batch.push_back(&sequence);
-  }
-  if (Sequence* last = rider()) batch.push_back(last);
-  if (batch.empty()) return;
-  std::vector<Cursor> cursors;
-  std::vector<Draw> draws;
-  for (const Sequence* sequence : batch) {
-    const int64_t last = sequence->computed + sequence->unread();
-    draws.emplace_back(sequence->draw).position = last;
-    // Only the last sequence has more than one row, so those that are sampled come first.
-    for (int64_t at = last; at >= sequence->computed; at--) {
-      cursors.push_back({std::span(sequence->tokens).subspan(at, 1), at, sequence->table.pages,
-                         sequence->table.is_long});
-    }
-  }
-  ModelOutput output;
-  const auto run_model = [&] { output = engine_.decode(cursors); };
-  std::vector<std::optional<std::string>> failures(batch.size());
-  std::optional<Buffer> masks;
-  if (std::ranges::any_of(batch, [](const Sequence* each) { return each->matcher != nullptr; })) {
-    masks = mask_maker_->make_during(run_model, batch, failures);
-  } else {
-    run_model();
-  }
-  const auto& [logits, clamped] = output;
-  std::vector<NextToken> drawn =
-      sampler_.sample(first_rows(logits, std::ssize(draws), *model_.options.device), draws, masks);
-  for (size_t row = 0; row < batch.size(); row++)
-    drawn[row].is_constraint_at_fault = failures[row].has_value();
-  for (size_t row = 0; row < clamped.size(); row++) {
-    if (clamped[row]) failures[std::min(row, batch.size() - 1)] = cache_not_finite;
-  }
-  for (size_t row = 0; row < batch.size(); row++) {
-    NextToken& token = drawn[row];
-    token.failure = token.id < 0 ? not_finite : failures[row];
-    if (!token.failure) append(*batch[row], token);
-    deliver(*batch[row], std::move(token), tokens);
-  }
-}
-
 std::vector<NextToken> Scheduler::step() try {
-  if (!is_compiled_) compile({});
-  make_room();
   std::vector<NextToken> tokens;
-  prefill(tokens);
+  if (flights_.empty()) {
+    const auto start = std::chrono::steady_clock::now();
+    make_room();
+    prefill(tokens);
+    prefill_seconds_ +=
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
   decode(tokens);
   return tokens;
 } catch (...) {
-  running_.splice(running_.end(), waiting_);
-  for (Sequence& sequence : running_) vacate(sequence);
-  running_.clear();
+  cancel_all();
+  throw;
+}
+
+std::vector<float> Scheduler::logits_after(std::vector<int32_t> ids) try {
+  std::vector<float> spoilt(model_.config.vocabulary, NAN);
+  const uint64_t number = add(std::move(ids), {.max_tokens = 0, .ignore_eos = true});
+  admit(waiting_.begin());
+  Sequence& sequence = running_.front();
+  for (std::vector<NextToken> failures; sequence.unread() > 0;) {
+    read_prompt(sequence, engine_.chunk(), failures);
+    if (!failures.empty()) return spoilt;
+  }
+  const Cursor last{std::span(sequence.tokens).last(1), sequence.computed, sequence.table.pages,
+                    sequence.table.is_long};
+  const auto [logits, clamped] = engine_.decode({&last, 1});
+  cancel(number);
+  return clamped()[0] ? spoilt : logits.values<float>();
+} catch (...) {
+  cancel_all();
   throw;
 }
 
 BatchStatus Scheduler::status() const {
-  return {std::ssize(running_), std::ssize(waiting_),
-          (pages_ - pool_.available()) * engine_.page_size(), pages_ * engine_.page_size(),
-          preemptions_};
+  return {std::ssize(running_),
+          std::ssize(waiting_),
+          (setup_.pages - pool_.available()) * engine_.page_size(),
+          setup_.pages * engine_.page_size(),
+          preemptions_,
+          drafted_,
+          accepted_};
 }
 
 }  // namespace snell::models

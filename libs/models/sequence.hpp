@@ -2,9 +2,10 @@
 #pragma once
 
 #include "answer_rules.hpp"
-#include "batch_sampler.hpp"
 #include "constraint/matcher.hpp"
+#include "lookup.hpp"
 #include "page_pool.hpp"
+#include "sampler.hpp"
 
 namespace snell::models {
 
@@ -22,9 +23,21 @@ struct Sequence {
   std::optional<TextStream> text;  ///< Watches for the model's stop strings, if it has any.
   std::unique_ptr<constraint::Matcher> matcher;
   std::vector<TokenLogprob> prompt_logprobs;  ///< Those so far, until they are delivered.
+  /// While its next token is being sampled: that token's row in `Engine::chosen`.
+  std::optional<int32_t> awaited_row;
+  int64_t last_launch = 0;  ///< The number of the last step that it was in.
+  Lookup lookup{static_cast<size_t>(prompt_tokens)};
+  Odds draft_odds{0.7};  ///< Of the draft model's tokens.
 
   std::span<const int32_t> answer() const { return std::span(tokens).subspan(prompt_tokens); }
   int64_t unread() const { return std::ssize(tokens) - 1 - computed; }
+  /// Of the token that the next step to be launched will take.
+  int64_t next_position() const { return std::ssize(tokens) - (awaited_row ? 0 : 1); }
+  /// How many more it may get. The last needs no place in the context.
+  int64_t tokens_left(int64_t context) const {
+    return std::min(context + 1 - std::ssize(tokens),
+                    rules.max_tokens().value_or(context) - std::ssize(answer()));
+  }
   bool wants_answer() const { return options.max_tokens != 0; }
   /// Whether its prompt needs logits, which a page from the cache lacks.
   bool is_being_scored() const { return options.prompt_logprobs && answer().empty(); }

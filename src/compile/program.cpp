@@ -1,6 +1,7 @@
 #include "compile/program.hpp"
 
 #include <algorithm>
+#include <future>
 #include <set>
 
 namespace snell {
@@ -9,9 +10,12 @@ Buffers Program::run(const Buffers& inputs, const Buffers& outputs) const {
   return data().executable.run(inputs, outputs);
 }
 
-std::function<Buffers()> Program::start() const {
-  return
-      [program = *this, wait = data().executable.start()] { return wait ? wait() : program.run(); };
+std::function<Buffers()> Program::start(const Buffers& inputs, const Buffers& outputs) const {
+  if (auto wait = data().executable.start(inputs, outputs))
+    return [program = *this, wait = std::move(wait)] { return wait(); };
+  std::packaged_task<Buffers()> task([&] { return run(inputs, outputs); });
+  task();
+  return [results = task.get_future().share()] { return results.get(); };
 }
 
 void Program::issue(const Invocation& invocation) const { data().executable.issue(invocation); }

@@ -1,6 +1,7 @@
 // What a backend provides: a description of the machine, memory, a compiler and a way to launch.
 #pragma once
 
+#include <cstring>
 #include <memory>
 #include <span>
 #include <string>
@@ -25,14 +26,24 @@ struct Call {
   std::vector<uint64_t> arguments;  ///< Addresses, then the symbols' values.
 };
 
+/// A copy to the device, from the start of memory that `Backend::allocate_on_host` gave.
+struct Upload {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
+
 /// Calls that are issued at once, and run in order.
 struct Batch {
   virtual ~Batch() = default;
   /// Returns when they are done, with the seconds that they took if `timed`.
   virtual double run(bool timed = false) = 0;
-  /// An asynchronous run: `start`, then `wait`. Later work on the device, including copies, is
-  /// ordered after it.
-  virtual void start() { run(); }
+  /// An asynchronous run: `start`, then `wait`. The uploads come after all earlier work on the
+  /// device and before the calls. Later work, including copies, is ordered after it.
+  virtual void start(std::span<const Upload> uploads) {
+    for (const auto& [to, from, bytes] : uploads) std::memcpy(to, from, bytes);
+    run();
+  }
   virtual void wait() {}
 };
 

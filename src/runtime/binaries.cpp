@@ -40,9 +40,32 @@ bool is_cache_file(const fs::path& path) {
   return start == binary_tag;
 }
 
+fs::path path_of(const std::string& kind, const std::string& subject) {
+  return binaries_folder() / (hex(hash_text(kind)) + hex(hash_text(subject)));
+}
+
 fs::path path_of(const Backend& backend, const std::string& source) {
-  return binaries_folder() /
-         (hex(hash_text(backend.compiler() + backend.target().prelude)) + hex(hash_text(source)));
+  return path_of(backend.compiler() + backend.target().prelude, source);
+}
+
+std::optional<std::string> read_entry(const fs::path& path) {
+  const std::string content = read_file(path).value_or("");
+  std::string binary = content.substr(content.find('\n') + 1);
+  return content.starts_with(header(binary)) ? std::optional(std::move(binary)) : std::nullopt;
+}
+
+void write_entry(const fs::path& path, const std::string& binary) {
+  std::error_code error;
+  fs::create_directories(path.parent_path(), error);
+  if (error) return warn_about_cache(error.message());
+  try {
+    FileDraft draft(path);
+    draft.write(header(binary));
+    draft.write(binary);
+    draft.publish();
+  } catch (const Error& failure) {
+    warn_about_cache(failure.what());
+  }
 }
 
 }  // namespace
@@ -64,24 +87,19 @@ void warn_about_cache(const std::string& reason) {
 }
 
 std::optional<std::string> find_binary(const Backend& backend, const std::string& source) {
-  const std::string content = read_file(path_of(backend, source)).value_or("");
-  std::string binary = content.substr(content.find('\n') + 1);
-  return content.starts_with(header(binary)) ? std::optional(std::move(binary)) : std::nullopt;
+  return read_entry(path_of(backend, source));
 }
 
 void keep_binary(const Backend& backend, const std::string& source, const std::string& binary) {
-  const fs::path path = path_of(backend, source);
-  std::error_code error;
-  fs::create_directories(path.parent_path(), error);
-  if (error) return warn_about_cache(error.message());
-  try {
-    FileDraft draft(path);
-    draft.write(header(binary));
-    draft.write(binary);
-    draft.publish();
-  } catch (const Error& failure) {
-    warn_about_cache(failure.what());
-  }
+  write_entry(path_of(backend, source), binary);
+}
+
+std::optional<std::string> cache::find(const std::string& subject) {
+  return read_entry(path_of("text", subject));
+}
+
+void cache::keep(const std::string& subject, const std::string& text) {
+  write_entry(path_of("text", subject), text);
 }
 
 void prune_binaries(double seconds) {

@@ -32,12 +32,6 @@ Buffer::Buffer(DType type, std::vector<int64_t> shape, const Device& device)
   if (!device.backend()->shares_host_memory()) backend_ = device.backend();
 }
 
-Buffer Buffer::for_upload(DType type, std::vector<int64_t> shape, const Device& device) {
-  Buffer buffer(type, std::move(shape));
-  if (auto pinned = device.backend()->allocate_on_host(buffer.bytes())) buffer.data_ = pinned;
-  return buffer;
-}
-
 Buffer Buffer::wrap(DType type, std::vector<int64_t> shape, const void* data,
                     std::shared_ptr<const void> owner) {
   Buffer buffer;

@@ -1,6 +1,7 @@
 #include "runtime/executable.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <set>
 #include <utility>
@@ -12,7 +13,7 @@ namespace {
 
 using SlotKind = Slot::Kind;
 
-constexpr size_t mailbox_bytes = 1024;
+constexpr size_t mailbox_bytes = 4096;
 
 /// GPU kernels load and store 16 bytes at once, so a device buffer must be aligned to that.
 bool is_aligned(const Buffer& buffer) {
@@ -247,7 +248,6 @@ void Executable::bind(Binding binding, const Buffers& inputs) {
     check_accesses(binding.symbols);
     bound_.reset();
     batch_.reset();
-    async_runs_.clear();
     std::vector<Lease> list = leases(binding);
     if (const size_t bytes = place(list); bytes > arena_bytes_) {
       arena_bytes_ = 0;
@@ -364,41 +364,67 @@ Buffers Executable::run(const Buffers& inputs, const Buffers& outputs) {
   return checked(std::move(results), plan_.signature);
 }
 
-std::function<Buffers()> Executable::start() {
-  if (step_runner_) return {};
-  const std::vector<int64_t> symbols = plan_.signature.bind({});
-  const Buffers results = results_for(symbols, {});
+void* Executable::AsyncRun::reserve(int slot, size_t bytes, Backend& backend) {
+  OnHost& own = on_host[slot];
+  if (own.memory && own.bytes >= bytes) return own.memory.get();
+  own.bytes = std::bit_ceil(std::max(bytes, mailbox_bytes));
+  own.memory = backend.allocate_on_host(own.bytes);
+  if (own.memory) return own.memory.get();
+  throw OutOfMemory("out of memory: there is no more that the device can reach on the host");
+}
+
+bool Executable::needs_no_copies_after(const Binding& binding, const Buffers& inputs) const {
+  for (size_t id = 0; id < plan_.slots.size(); id++) {
+    const Slot& slot = plan_.slots[id];
+    if (binding.outside[id]) continue;
+    if (slot.kind == SlotKind::Output || is_updated(slot)) return false;
+    if (slot.kind == SlotKind::Input && !inputs.at(slot.name).on_host()) return false;
+  }
+  return true;
+}
+
+std::function<Buffers()> Executable::start(const Buffers& inputs, const Buffers& outputs) {
+  if (step_runner_ || backend_.shares_host_memory() || has_external_calls(plan_)) return {};
+  const std::vector<int64_t> symbols = plan_.signature.bind(inputs);
+  const Buffers results = results_for(symbols, outputs);
   const std::scoped_lock lock(mutex_);
-  Binding binding = binding_for(symbols, {}, {});
+  Binding binding = binding_for(symbols, inputs, results);
   use_mailbox(binding, results);
-  const auto is_open = [](const auto& entry) { return entry.second != nullptr; };
-  if (results.empty() || std::ranges::count_if(mailbox_, is_open) < std::ssize(results)) return {};
+  if (plan_.steps.empty() || !needs_no_copies_after(binding, inputs)) return {};
   bind(std::move(binding), {});
 
   auto idle = std::ranges::find(async_runs_, 1, &std::shared_ptr<AsyncRun>::use_count);
-  if (idle == async_runs_.end()) {
-    AsyncRun fresh{.arena = arena_};
-    std::vector<void*> addresses = addresses_;
-    for (const auto& [id, ignored] : mailbox_)
-      addresses[id] = (fresh.mailbox[id] = backend_.allocate_on_host(mailbox_bytes)).get();
-    if (!std::ranges::all_of(fresh.mailbox, is_open))
-      throw OutOfMemory("out of memory: there is no more that the device can reach on the host");
-    fresh.batch = backend_.record(all_calls(symbols, addresses));
-    idle = async_runs_.insert(idle, std::make_shared<AsyncRun>(std::move(fresh)));
+  if (idle == async_runs_.end()) idle = async_runs_.insert(idle, std::make_shared<AsyncRun>());
+  AsyncRun& run = **idle;
+  if (run.batch) run.batch->wait();  // Its last caller may not have.
+  std::vector<void*> addresses = addresses_;
+  std::vector<Upload> uploads;
+  std::vector<std::pair<Buffer, const void*>> mail;
+  for (int id = 0; id < std::ssize(plan_.slots); id++) {
+    const Slot& slot = plan_.slots[id];
+    if (slot.kind == SlotKind::Output && results.at(slot.name).on_host())
+      mail.emplace_back(results.at(slot.name), addresses[id] = run.reserve(id, 0, backend_));
+    if (slot.kind != SlotKind::Input || bound_->outside[id]) continue;
+    const Buffer& given = inputs.at(slot.name);
+    if (given.bytes() == 0) continue;
+    void* copy = std::memcpy(run.reserve(id, given.bytes(), backend_), given.data(), given.bytes());
+    uploads.push_back({addresses[id], copy, given.bytes()});
   }
-  (*idle)->batch->start();
-  return [this, started = *idle, results] {
+  if (!run.batch || run.symbols != symbols || run.addresses != addresses) {
+    run.batch = backend_.record(all_calls(symbols, addresses));
+    std::tie(run.arena, run.symbols, run.addresses) = std::tie(arena_, symbols, addresses);
+  }
+  run.batch->start(uploads);
+  return [this, started = *idle, inputs, results, mail] {
     started->batch->wait();
-    for (const auto& [id, memory] : started->mailbox) {
-      const Buffer& result = results.at(plan_.slots[id].name);
-      std::memcpy(result.data(), memory.get(), result.bytes());
-    }
+    for (const auto& [result, memory] : mail) std::memcpy(result.data(), memory, result.bytes());
     return checked(results, plan_.signature);
   };
 }
 
 void Executable::replace(Hash step, Routine routine) {
   routines_[step] = std::move(routine);
+  async_runs_.clear();
   scratch_.symbols.reset();
   bound_.reset();
 }
@@ -429,6 +455,7 @@ void Executable::free_arena() {
   const std::scoped_lock lock(mutex_);
   bound_.reset();
   batch_.reset();
+  async_runs_.clear();
   arena_.reset();
   arena_bytes_ = 0;
 }

@@ -42,9 +42,8 @@ class Executable {
              StepRunner step_runner = {});
 
   Buffers run(const Buffers& inputs, const Buffers& outputs);
-  /// As Program::start, but returns an empty function if the run cannot start before its results
-  /// are asked for.
-  std::function<Buffers()> start();
+  /// As Program::start, but does nothing and returns an empty function if it would have to wait.
+  std::function<Buffers()> start(const Buffers& inputs, const Buffers& outputs);
   void issue(const Invocation& invocation);
   /// The plan without the steps that ran at load.
   const Plan& plan() const { return plan_; }
@@ -76,12 +75,20 @@ class Executable {
     bool operator==(const Binding&) const = default;
   };
 
-  /// A batch for one asynchronous run. It has mailboxes of its own, so a later run cannot overwrite
-  /// its results.
+  /// A batch for one asynchronous run. It has host memory of its own, so a later run cannot
+  /// overwrite its inputs or its results.
   struct AsyncRun {
-    std::map<int, std::shared_ptr<void>> mailbox;
+    struct OnHost {
+      std::shared_ptr<void> memory;
+      size_t bytes = 0;
+    };
+    std::map<int, OnHost> on_host;  ///< By slot: an input on its way, or a mailbox.
     std::shared_ptr<void> arena;
-    std::unique_ptr<Batch> batch;
+    std::vector<int64_t> symbols;
+    std::vector<void*> addresses;
+    std::unique_ptr<Batch> batch;  ///< For those symbols and addresses.
+
+    void* reserve(int slot, size_t bytes, Backend& backend);
   };
 
   void run_steps_at_load();
@@ -98,6 +105,8 @@ class Executable {
   void lay_out_scratch(const std::vector<int64_t>& symbols);
   void bind(Binding binding, const Buffers& inputs);
   void use_mailbox(Binding& binding, const Buffers& results);
+  /// Whether a run's results are all where they belong once its batch has ended.
+  bool needs_no_copies_after(const Binding& binding, const Buffers& inputs) const;
   bool is_updated(const Slot& slot) const;
   /// Passes each step and its calls to `visit`. `addresses` is indexed like the result of `leases`.
   void for_each_step(const std::vector<int64_t>& symbols, const std::vector<void*>& addresses,

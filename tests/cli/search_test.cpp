@@ -59,7 +59,8 @@ TEST_F(CliSearch, NoPromptLengthCausesACompile) {
 
 TEST_F(CliSearch, WinnersAreUsedLaterAndSurviveExportPruneAndImport) {
   const Outcome untuned = answer("abc");
-  const json decode = json_of(on_model("tune", tiny_, {"--search", "4"})).at("decode");
+  const json decode =
+      json_of(on_model("tune", tiny_, {"--search", "4", "--max-batch", "1"})).at("decode");
   EXPECT_GT(decode.at("measured"), 0);
   EXPECT_GT(decode.at("best_seconds"), 0);
 
@@ -130,8 +131,8 @@ TEST_F(CliStalledSearch, AKillKeepsTheResultsAndLeavesNoProcess) {
 TEST_F(CliSearch, TwoSearchesMayShareTheCache) {
   const std::string expected = answer("abc").out;
   fs::remove(fs::directory_iterator(cache_.path / "kernels")->path());
-  Command one(on_model("tune", tiny_, {"--search", "3"}), cache_.folder);
-  Command other(on_model("tune", tiny_, {"--search", "3"}), tiny_.folder);
+  Command one(on_model("tune", tiny_, {"--search", "3", "--max-batch", "1"}), cache_.folder);
+  Command other(on_model("tune", tiny_, {"--search", "3", "--max-batch", "1"}), tiny_.folder);
   for (const Outcome& outcome : {one.wait(), other.wait()}) {
     EXPECT_EQ(outcome.status, 0) << outcome.err;
     EXPECT_THAT(outcome.out, HasSubstr("as fast"));
@@ -145,7 +146,8 @@ TEST_F(CliSearch, AFullDiskIsOneWarningAndLeavesNoPartOfAFile) {
   const ScopedVariable mock("LD_PRELOAD", SNELL_FULL_DISK);
   const ScopedVariable despite_the_mock("ASAN_OPTIONS", "verify_asan_link_order=0");
   const std::set<fs::path> before = cached_files();
-  const Outcome outcome = snell_command(tiny_, on_model("tune", tiny_, {"--search", "1"}));
+  const Outcome outcome =
+      snell_command(tiny_, on_model("tune", tiny_, {"--search", "1", "--max-batch", "1"}));
   EXPECT_EQ(outcome.status, 0) << outcome.err;
   EXPECT_THAT(outcome.out, HasSubstr("as fast"));
   EXPECT_THAT(outcome.err, testing::ContainsRegex("warning: the cache.*(disk is full|No space)"));

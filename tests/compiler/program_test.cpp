@@ -76,6 +76,27 @@ TEST_P(Running, RunsThatAreStartedTogetherKeepTheirOwnResults) {
   }
 }
 
+TEST_P(Running, StartedRunsTakeTheirInputsAtOnceAndMayFeedEachOther) {
+  Graph graph;
+  const Dim n = graph.symbol("n");
+  const Tensor total =
+      graph.input("before", {}, DType::I32) + sum(graph.input("x", {n}, DType::I32));
+  graph.output("after", to(total, DType::I32));
+  graph.output("seen", to(total, DType::I32) * 2);
+  const Program program = compiled(graph);
+  const Buffer totals[] = {{DType::I32, {}, GetParam()}, {DType::I32, {}, GetParam()}};
+  std::vector<std::function<Buffers()>> runs;
+  for (const int64_t length : {3, 5000, 3, 7}) {
+    std::vector<int32_t> ones(length, 1);
+    runs.push_back(program.start({{"before", totals[runs.size() % 2]},
+                                  {"x", Buffer::wrap(DType::I32, {length}, ones.data())}},
+                                 {{"after", totals[1 - runs.size() % 2]}}));
+    std::ranges::fill(ones, 0);
+  }
+  for (const auto& [run, seen] : {std::pair(3, 10026), {0, 6}, {2, 10012}})
+    EXPECT_EQ(runs[run]().at("seen").values<int32_t>()[0], seen);
+}
+
 TEST_P(Running, AStartedRunReportsAnIndexOutOfRange) {
   Graph graph;
   const Tensor at = graph.state("at", Buffer(std::vector<int32_t>{2}, {1}).to(GetParam()));

@@ -19,7 +19,7 @@ class BatchTest : public ModelTest {
   /// Its cache holds one context, and all tests share its kernels.
   BatchedModel load_batched() const {
     return BatchedModel(tiny_.folder.string(),
-                        {.device = Device(test_device()), .context = context},
+                        {.device = Device(test_device()), .context = context, .speculation = false},
                         {.max_batch = 4, .cache_tokens = context});
   }
 
@@ -75,6 +75,16 @@ TEST_F(BatchTest, EachSequenceFollowsItsOwnConstraintOrFailsAlone) {
   }
   EXPECT_EQ(load({.context = TinyModel::context}).generate(prompt, {.constraint = digits}).ids,
             ids_in(answers[greedy]));
+}
+
+TEST_F(BatchTest, ASeedGivesTheAnswerThatItGivesAlone) {
+  BatchedModel model = load_batched();
+  const SamplingOptions sampling{.temperature = 1, .top_p = 0.9, .repetition_penalty = 1.2};
+  EXPECT_EQ(
+      ids_in(answer(model, ids_of("Hello"), {.max_tokens = 30, .sampling = sampling, .seed = 7})),
+      load({.context = TinyModel::context})
+          .generate(ids_of("Hello"), {.max_tokens = 30, .sampling = sampling, .seed = 7})
+          .ids);
 }
 
 TEST_F(BatchTest, WhatCannotWorkIsRefused) {

@@ -208,6 +208,16 @@ TEST_F(Generate, DecodeFillsTheCacheAsPrefillDoes) {
   EXPECT_THAT(model.logits(all), testing::Pointwise(testing::FloatNear(1e-4), load().logits(all)));
 }
 
+TEST_F(Generate, ACacheInFp8IsCloseToAFullOneAndReportsWhatItCannotHold) {
+  const std::vector<int32_t> ids = ids_of("Light bends around the sun");
+  const std::vector<float> exact = load().logits(ids), near = load({.fp8_cache = true}).logits(ids);
+  EXPECT_THAT(near, testing::Pointwise(testing::FloatNear(0.1 * std::ranges::max(exact)), exact));
+  EXPECT_NE(near, exact);
+  tiny_.tensors["model.layers.1.self_attn.v_proj.weight"] = random_tensor({64, 64}, 500, 1);
+  tiny_.save_weights();
+  expect_error([&] { load({.fp8_cache = true}).generate(ids); }, {"too large", "fp8"});
+}
+
 TEST_F(Generate, TheSeedDecidesWhatIsSampled) {
   LanguageModel model = load();
   const auto sampled = [&](std::optional<uint64_t> seed) {

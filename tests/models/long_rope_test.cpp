@@ -45,7 +45,8 @@ TEST_F(LongRope, ASequenceThatOutgrowsTheOriginalContextIsComputedAgain) {
   const std::vector<std::vector<int32_t>> prompts = {ids_of("The quick brown fox ran"),
                                                      ids_of("The quick brown fox ran far off"),
                                                      ids_of("The quick brown f")};
-  const ModelOptions options{.device = Device(test_device()), .context = TinyModel::context};
+  const ModelOptions options{
+      .device = Device(test_device()), .context = TinyModel::context, .speculation = false};
   LanguageModel alone = load(options);
   BatchedModel batched(tiny_.folder.string(), options, {.max_batch = 1});
   std::map<uint64_t, std::vector<int32_t>> expected, answers;

@@ -38,9 +38,27 @@ TEST(PagePool, TheEndOfWhatIsLongestUnusedIsForgottenFirst) {
   EXPECT_EQ(visit(pool, {3, 4}), 1u);
 }
 
-TEST(PagePool, EveryTableAlwaysReadsItsOwnTokens) {
+TEST(PagePool, ItsOneUserTakesOverThePageWithTheLongestStartInCommon) {
+  PagePool pool(8, 4, /*has_one_user=*/true);
+  const auto reused = [&](const std::vector<int32_t>& tokens) {
+    PageTable table;
+    const int64_t count = pool.reuse(table, tokens);
+    pool.grow(table, std::ssize(tokens));
+    pool.publish(table, tokens);
+    pool.release(table, tokens);
+    return count;
+  };
+  EXPECT_EQ(reused({1, 2, 3, 4, 5, 6}), 0);
+  EXPECT_EQ(reused({1, 2, 3, 4, 5, 6, 7}), 6);
+  EXPECT_EQ(reused({9}), 0);
+  EXPECT_EQ(reused({1, 2, 3, 4, 5, 0}), 5);
+  EXPECT_EQ(reused({1, 2, 7}), 2);
+  EXPECT_EQ(reused({1, 2, 3, 4, 5}), 2);
+}
+
+void check_random_tables(bool has_one_user) {
   constexpr int pages = 12;
-  PagePool pool(pages, 2);
+  PagePool pool(pages, 2, has_one_user);
   // Each place holds all the tokens up to its own, as keys and values depend on them.
   std::vector<std::vector<int32_t>> cache(2 * (pages + 1));
   std::vector<std::pair<PageTable, std::vector<int32_t>>> sequences(5);
@@ -49,12 +67,9 @@ TEST(PagePool, EveryTableAlwaysReadsItsOwnTokens) {
     auto& [table, tokens] = sequences[random() % sequences.size()];
     size_t computed = tokens.size();
     for (int i = random() % 5; i >= 0; i--) tokens.push_back(random() % 8 == 0);
-    if (computed == 0) {
-      pool.reuse(table, tokens);
-      computed = 2 * table.known;
-    }
+    if (computed == 0) computed = pool.reuse(table, tokens);
     if (random() % 4 == 0 || !pool.grow(table, std::ssize(tokens))) {
-      pool.release(table);
+      pool.release(table, std::span(tokens).first(computed));
       tokens.clear();
     }
     for (size_t at = computed; at < tokens.size(); at++) {
@@ -70,6 +85,10 @@ TEST(PagePool, EveryTableAlwaysReadsItsOwnTokens) {
   }
   for (auto& [table, tokens] : sequences) pool.release(table);
   EXPECT_EQ(pool.available(), pages);
+}
+
+TEST(PagePool, EveryTableAlwaysReadsItsOwnTokens) {
+  for (const bool has_one_user : {false, true}) check_random_tables(has_one_user);
 }
 
 }  // namespace

@@ -13,6 +13,7 @@ class ModelTest : public testing::Test {
  protected:
   LanguageModel load(ModelOptions options = {}) const {
     options.device = Device(test_device());
+    options.speculation = false;  // Its programs would double the time that compiling takes.
     return LanguageModel(tiny_.folder.string(), options);
   }
 

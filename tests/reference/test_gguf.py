@@ -119,7 +119,7 @@ def test_no_kernel_of_a_q8_0_file_deviates_with_int8_activations(tmp_path):
     options = ["--device", DEVICE, "--context", "32", "--activations", "int8", "--search", "3"]
     # In the shared cache, kernels that have results already would not be checked.
     environment = os.environ | {"SNELL_CACHE_DIR": str(tmp_path / "cache")}
-    command = [BUILD / "snell", "tune", tmp_path / "q8.gguf", *options, "--json"]
+    command = [BUILD / "snell", "tune", tmp_path / "q8.gguf", *options, "--max-batch=1", "--json"]
     result = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
     assert json.loads(result.stdout)["decode"]["first_seconds"] > 0
     assert "deviates" not in result.stderr

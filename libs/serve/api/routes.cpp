@@ -97,6 +97,10 @@ void add_model_metrics(HttpServer& server, const SharedCatalogue& catalogue) {
   sum("snell_kv_cache_tokens", Gauge, "The KV cache's size.", &BatchStatus::cache_tokens);
   sum("snell_preemptions_total", Counter, "Sequences that were put out of a full KV cache.",
       &BatchStatus::preemptions);
+  sum("snell_drafted_tokens_total", Counter, "Guessed ahead, and checked by the model.",
+      &BatchStatus::drafted_tokens);
+  sum("snell_accepted_tokens_total", Counter, "Drafted tokens that were right.",
+      &BatchStatus::accepted_tokens);
   for (const auto& each : catalogue->models().language)
     server.add_health_check(
         [catalogue, model = each.get()] { return model->generator.is_healthy(); });

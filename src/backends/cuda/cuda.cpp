@@ -159,15 +159,17 @@ class CudaGraph : public Batch {
     return 1e-3 * milliseconds;
   }
 
-  void start() override {
+  void start(std::span<const Upload> uploads) override {
     const Context::Use use(context_);
+    for (const auto& [to, from, bytes] : uploads)
+      call("cuMemcpyAsync", to, from, bytes, context_.stream);
     call("cuGraphLaunch", executable_.get(), context_.stream);
     end_ = mark(driver::untimed_event);
   }
 
   void wait() override {
     const Context::Use use(context_);
-    call("cuEventSynchronize", end_.get());
+    if (end_) call("cuEventSynchronize", end_.get());
   }
 
  private:

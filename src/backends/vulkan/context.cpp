@@ -188,6 +188,17 @@ std::shared_ptr<VkCommandBuffer_T> Context::record(
   return owner;
 }
 
+std::shared_ptr<VkCommandBuffer_T> Context::record_uploads(std::span<const Upload> uploads) {
+  return record([&](VkCommandBuffer commands) {
+    for (const auto& [to, from, bytes] : uploads) {
+      const auto [target, offset] = locate(reinterpret_cast<uintptr_t>(to), bytes);
+      const Block& source = blocks_.at(reinterpret_cast<uintptr_t>(from));
+      const VkBufferCopy region{0, offset, bytes};
+      SNELL_VK(CmdCopyBuffer)(commands, source.buffer, target->buffer, 1, &region);
+    }
+  });
+}
+
 std::shared_ptr<VkFence_T> Context::make_fence() {
   const VkFenceCreateInfo info{VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
   VkFence fence = nullptr;
@@ -197,15 +208,15 @@ std::shared_ptr<VkFence_T> Context::make_fence() {
 
 void Context::run(VkCommandBuffer commands) {
   const std::scoped_lock lock(mutex);
-  start(commands, done_.get());
+  start({&commands, 1}, done_.get());
   wait(done_.get());
 }
 
-void Context::start(VkCommandBuffer commands, VkFence done) {
+void Context::start(std::span<const VkCommandBuffer> commands, VkFence done) {
   const std::scoped_lock lock(mutex);
   const VkSubmitInfo submit{.sType = VK_STRUCTURE_TYPE_SUBMIT_INFO,
-                            .commandBufferCount = 1,
-                            .pCommandBuffers = &commands};
+                            .commandBufferCount = static_cast<uint32_t>(commands.size()),
+                            .pCommandBuffers = commands.data()};
   SNELL_VK_CALL(ResetFences, device, 1, &done);
   SNELL_VK_CALL(QueueSubmit, queue_, 1, &submit, done);
 }

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "backends/vulkan/driver.hpp"
+#include "runtime/backend.hpp"
 
 namespace snell::vulkan {
 
@@ -36,11 +37,12 @@ class Context {
 
   /// A command buffer, whose commands follow all earlier ones.
   std::shared_ptr<VkCommandBuffer_T> record(const std::function<void(VkCommandBuffer)>& write);
+  std::shared_ptr<VkCommandBuffer_T> record_uploads(std::span<const Upload> uploads);
   /// Returns when it is done.
   void run(VkCommandBuffer commands);
   std::shared_ptr<VkFence_T> make_fence();
   /// An asynchronous run: `start`, then `wait`.
-  void start(VkCommandBuffer commands, VkFence done);
+  void start(std::span<const VkCommandBuffer> commands, VkFence done);
   void wait(VkFence done);
 
   template <class Handle, class Destroy>

@@ -53,9 +53,11 @@ class CommandBuffer : public Batch {
     if (is_started_) SNELL_VK(WaitForFences)(context_.device, 1, &done, VK_TRUE, UINT64_MAX);
   }
 
-  void start() override {
+  void start(std::span<const Upload> uploads) override {
     wait();
-    context_.start(commands_.get(), done_.get());
+    uploads_ = context_.record_uploads(uploads);
+    const VkCommandBuffer both[] = {uploads_.get(), commands_.get()};
+    context_.start(both, done_.get());
     is_started_ = true;
   }
 
@@ -114,7 +116,7 @@ class CommandBuffer : public Batch {
   std::vector<Call> calls_;
   vulkan::Owner all_arguments_;
   std::shared_ptr<VkQueryPool_T> clock_;
-  std::shared_ptr<VkCommandBuffer_T> commands_;
+  std::shared_ptr<VkCommandBuffer_T> uploads_, commands_;
   std::shared_ptr<VkFence_T> done_ = context_.make_fence();
   bool is_started_ = false;
 };
