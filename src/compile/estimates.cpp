@@ -11,8 +11,10 @@ namespace snell {
 namespace {
 
 /// Calls `task` with each number below `count`. A Space is not thread-safe, so each thread works in
-/// its own, and what those have learnt goes into `space` at the end.
-void in_parallel(size_t count, Space& space, const std::function<void(size_t, Space&)>& task) {
+/// its own, and what those have learnt goes into `space` at the end. This thread is free to use
+/// `space` for what it does `meanwhile`.
+void in_parallel(size_t count, Space& space, const std::function<void(size_t, Space&)>& task,
+                 const std::function<void()>& meanwhile = {}) {
   std::atomic<size_t> next = 0;
   const std::string known = space.notes();
   const auto work = [&] {
@@ -23,6 +25,7 @@ void in_parallel(size_t count, Space& space, const std::function<void(size_t, Sp
   };
   std::vector<std::future<std::string>> threads(std::min<size_t>(host_cores(), count));
   for (auto& thread : threads) thread = std::async(std::launch::async, work);
+  if (meanwhile) meanwhile();
   for (auto& thread : threads) space.recall(thread.get());
 }
 
@@ -36,41 +39,48 @@ void estimate_costs_in_parallel(const Graph& graph, Space& space) {
   if (data.nodes.size() < least_nodes || host_cores() < least_cores) return;
   const Stopwatch all;
   double estimating = 0;
-  std::map<Hash, Kernel> wanted;
+  std::vector<Kernel> wanted;
+  size_t most_wanted = SIZE_MAX;
   const CostModel known_cost = [&](const Kernel& kernel) {
     if (space.knows_cost(kernel)) return space.cost(kernel);
-    wanted.emplace(kernel.hash, kernel);
+    if (wanted.size() < most_wanted && std::ranges::count(wanted, kernel.hash, &Kernel::hash) == 0)
+      wanted.push_back(kernel);
     return std::nan("");
   };
   rehearse_fusion(lower(data), known_cost, [&] {
-    std::vector<Kernel> kernels;
-    for (auto& [hash, kernel] : std::exchange(wanted, {})) kernels.push_back(std::move(kernel));
-    if (debug_level() >= 3) {
-      fmt::print(stderr, "{} kernels are estimated together [{:.2f} s]\n", kernels.size(),
-                 all.seconds());
+    if (wanted.empty()) return Rehearsal::None;
+    // Cores that would be idle estimate what may be asked for next.
+    const size_t enough = size_t{2} * host_cores();
+    if (std::exchange(most_wanted, SIZE_MAX) == SIZE_MAX && wanted.size() < enough) {
+      most_wanted = enough;
+      return Rehearsal::Guessing;
     }
+    if (debug_level() >= 3)
+      fmt::print(stderr, "{} kernels are estimated together\n", wanted.size());
     const Stopwatch round;
-    in_parallel(kernels.size(), space, [&](size_t i, Space& own) { own.cost(kernels[i]); });
+    in_parallel(wanted.size(), space, [&](size_t i, Space& own) { own.cost(wanted[i]); });
     estimating += round.seconds();
+    wanted.clear();
     // Each round goes through the whole graph, which a few kernels would not repay for long.
-    return !kernels.empty() && all.seconds() < 1 + 2 * estimating;
+    return all.seconds() < 1 + 2 * estimating ? Rehearsal::Sure : Rehearsal::None;
   });
 }
 
-void find_first_choices_in_parallel(const Plan& plan, const Selections& chosen, Space& space) {
+void find_first_choices_in_parallel(const Plan& plan, Space& space,
+                                    const std::function<void()>& meanwhile) {
   // Each thread derives its kernels' forms again, which a few kernels would not repay.
   constexpr size_t least_kernels = 16;
   std::set<Hash> seen;
   std::vector<Step> alone;
   for (const Step& step : plan.steps) {
-    if (chosen.contains(step.hash)) continue;
     for (const auto& kernel : step.kernels) {
       if (!space.knows_first(*kernel) && seen.insert(kernel->hash).second)
         alone.push_back({{kernel}});
     }
   }
-  if (alone.size() < least_kernels || host_cores() < 2) return;
-  in_parallel(alone.size(), space, [&](size_t i, Space& own) { own.first(alone[i]); });
+  if (alone.size() < least_kernels || host_cores() < 2) return meanwhile();
+  in_parallel(
+      alone.size(), space, [&](size_t i, Space& own) { own.first(alone[i]); }, meanwhile);
 }
 
 }  // namespace snell

@@ -102,17 +102,18 @@ class Fuser {
         if (movable(t) && is_used_once(t) && !narrows_its_operand(t)) inline_everywhere(t);
       }
     }
+    too_large_ = oversized();
   }
 
   void finish() {
-    const std::set<int> too_large = oversized();
-    for (const int t : too_large | std::views::reverse) inline_unless_ruinous(t);
+    for (const int t : too_large_ | std::views::reverse) inline_unless_ruinous(t);
     descend();
     for (const int t : regions_.inlined | std::views::reverse) inline_if_possible(t);
   }
 
   /// Runs `finish` as far as the costs are known, and then undoes it.
-  void rehearse() {
+  void rehearse(Rehearsal kind) {
+    guesses_ = kind == Rehearsal::Guessing;
     const auto before = std::pair(regions_.list, users_);
     finish();
     std::tie(regions_.list, users_) = before;
@@ -370,7 +371,9 @@ class Fuser {
       if (!(costs.after >= enough(costs.before))) costs.after += cost_(*user->kernel);
     }
     if (std::isnan(costs.before + costs.after)) {
-      for (const auto& [id, old] : std::span(undo).subspan(mark)) undecided_.insert(id);
+      for (const auto& [id, old] : std::span(undo).subspan(mark)) {
+        if (!guesses_ || id == 2 * t) undecided_.insert(id);
+      }
       restore(undo, mark);
       return std::nullopt;
     }
@@ -539,7 +542,9 @@ class Fuser {
 
   Regions& regions_;
   const CostModel& cost_;
-  std::set<int> undecided_;           ///< In a rehearsal: the regions that wait for a cost.
+  std::set<int> undecided_;  ///< In a rehearsal: the regions that wait for a cost.
+  bool guesses_ = false;
+  std::set<int> too_large_;
   std::vector<std::set<int>> users_;  ///< By tensor: the regions that read it.
   std::unordered_map<Hash, Summary> summaries_;
   std::unordered_map<Hash, Region> composed_;
@@ -553,11 +558,12 @@ void fuse(Regions& regions, const CostModel& cost) {
   fuser.finish();
 }
 
-void rehearse_fusion(Regions regions, const CostModel& cost, const std::function<bool()>& again) {
+void rehearse_fusion(Regions regions, const CostModel& cost,
+                     const std::function<Rehearsal()>& next) {
   Fuser fuser(regions, cost);
   fuser.begin();
-  do fuser.rehearse();
-  while (again());
+  for (Rehearsal kind = Rehearsal::Sure; kind != Rehearsal::None; kind = next())
+    fuser.rehearse(kind);
 }
 
 }  // namespace snell

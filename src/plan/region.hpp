@@ -88,10 +88,16 @@ Regions lower(const GraphData& graph, std::span<const int> innermost = {});
 void fuse(Regions& regions, const CostModel& cost);
 /// Both of those, as the decisions say.
 Regions lower_and_fuse(const GraphData& graph, const CostModel& cost, Decisions& decisions);
+enum class Rehearsal : uint8_t {
+  None,
+  Sure,      ///< It leaves alone whatever is near a move with an unknown cost.
+  Guessing,  ///< It goes on there, as if that move did not gain.
+};
 /// Finds out which costs `fuse` will ask for, so that they can be estimated side by side. `cost`
 /// may give NaN for one that it does not know yet, and fusion then goes on everywhere else. That is
-/// repeated for as long as `again` says so.
-void rehearse_fusion(Regions regions, const CostModel& cost, const std::function<bool()>& again);
+/// repeated in the way that `next` says.
+void rehearse_fusion(Regions regions, const CostModel& cost,
+                     const std::function<Rehearsal()>& next);
 void join_regions(Regions& regions, const CostModel& cost, Decisions& decisions);
 /// Once the regions are final: lists in each the graph's nodes that it computes.
 void note_computed_nodes(const GraphData& graph, Regions& regions);

@@ -68,7 +68,8 @@ TEST(Rehearsal, FindsEveryCostThatFusionAsksForAndSeveralAtATime) {
     rounds++;
     kernels += wanted.size();
     for (const auto& [hash, kernel] : wanted) space.cost(kernel);
-    return !std::exchange(wanted, {}).empty();
+    if (std::exchange(wanted, {}).empty() && rounds % 2 == 1) return Rehearsal::None;
+    return rounds % 2 == 1 ? Rehearsal::Guessing : Rehearsal::Sure;
   });
   EXPECT_GT(kernels, 2 * rounds);
   fuse(regions, known_cost);
