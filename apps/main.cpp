@@ -105,8 +105,14 @@ CLI::App& add_model_command(CLI::App& app, const std::string& name, const std::s
              "Of the weights and the KV cache (default: the checkpoint's)");
   add_choice(command, "--quantize", options.quantize, quantization_names(),
              "Quantise the weights while loading");
-  add_choice(command, "--activations", options.int8_activations, {{"int8", true}},
-             "Round what multiplies quantised weights to 8 bits");
+  command
+      .add_option_function<std::string>(
+          "--activations",
+          [&own = arguments.model.options](const std::string& type) {
+            (type == "fp8" ? own.fp8_activations : own.int8_activations) = true;
+          },
+          "Round what multiplies quantised weights to 8 bits")
+      ->transform(CLI::IsMember({"int8", "fp8"}, CLI::ignore_case));
   command.add_flag("--random-weights", options.random_weights,
                    "Make the weights up; needs only the model's settings");
   command
@@ -261,7 +267,6 @@ void add_embed(CLI::App& app, Arguments& arguments) {
 /// For the commands that show no tokens.
 ModelArguments for_timing(ModelArguments model) {
   model.options.ignore_unsupported_settings = true;
-  model.options.speculation = false;  // It would time how well a text can be guessed.
   return model;
 }
 
@@ -269,6 +274,7 @@ void add_tune(CLI::App& app, Arguments& arguments) {
   CLI::App& command = add_generating_command(
       app, "tune", "Search for faster kernels (120 s by default), for later runs too", arguments);
   add_batch_options(command, arguments.serve.batch);
+  add_speculation(command, arguments);
   command.callback([&] {
     if (command.count("--search") == 0) arguments.model.search_seconds = 120;
     tune(for_timing(arguments.model), arguments.serve.batch, arguments.json);
@@ -287,7 +293,10 @@ void add_bench(CLI::App& app, Arguments& arguments) {
       ->check(count_from(1));
   command.add_option("--batch", batch, "Decode this many sequences at once, as `serve` does")
       ->check(count_from(1, 1024));
-  command.callback([&] { bench(for_timing(arguments.model), arguments.bench, arguments.json); });
+  command.callback([&] {
+    arguments.model.options.speculation = false;  // It would time how well a text can be guessed.
+    bench(for_timing(arguments.model), arguments.bench, arguments.json);
+  });
 }
 
 void add_perplexity(CLI::App& app, Arguments& arguments) {
@@ -304,6 +313,7 @@ void add_perplexity(CLI::App& app, Arguments& arguments) {
       ->check(count_from(1));
   command.callback([&] {
     if (!arguments.model.options.context) arguments.model.options.context = 512;
+    arguments.model.options.speculation = false;
     perplexity(arguments.model, arguments.perplexity, arguments.json);
   });
 }
@@ -343,8 +353,10 @@ void add_explain(CLI::App& app, Arguments& arguments) {
   command
       .add_flag("--summary", arguments.explain.summary, "Show only the slowest kernels, in a table")
       ->excludes("--cluster", "--html", "--json", "--metal", "--source");
-  command.callback(
-      [&] { explain(for_timing(arguments.model), arguments.explain, arguments.json); });
+  command.callback([&] {
+    arguments.model.options.speculation = false;  // Its programs are not shown.
+    explain(for_timing(arguments.model), arguments.explain, arguments.json);
+  });
 }
 
 void add_store_options(CLI::App& command, serve::StoreOptions& store) {

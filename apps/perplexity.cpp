@@ -56,7 +56,10 @@ void perplexity(const ModelArguments& model_arguments, const PerplexityArguments
     throw Error(fmt::format("{}: has {} tokens, too few for one chunk of {}; see --context",
                             arguments.file, ids.size(), context));
   }
-  if (model_arguments.search_seconds > 0) compile_model(model, model_arguments);
+  if (model_arguments.search_seconds > 0) {
+    model.log_likelihoods(std::span(ids).first(2));  // A search takes scoring only if it is in use.
+    compile_model(model, model_arguments);
+  }
 
   StatusLine status;
   status.label("compiling");

@@ -70,9 +70,6 @@ class Conversation {
                     {"prompt_ids", prompt},
                     {"output_ids", result.ids},
                     {"finish_reason", stopped ? "stop" : "length"},
-                    {"drafted_tokens", result.drafted_tokens},
-                    {"accepted_tokens", result.accepted_tokens},
-                    {"decode_seconds", result.decode_seconds},
                     {"device", model_.device().name()}})
           .print();
     } else if (!result.text.ends_with('\n')) {

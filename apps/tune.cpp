@@ -114,25 +114,22 @@ void tune(const ModelArguments& given, const BatchOptions& batch, bool json) {
   const bool serves = batch.max_batch != 1 && distributed::World().size() == 1;
   ModelArguments arguments = given;
   if (serves) arguments.search_seconds /= 2;
-  std::vector<std::pair<std::string, SearchProgress>> searches;
+  Json::Members members;
   std::string device;
+  const auto note_search = [&](const std::string& name, const Report& report) {
+    members.emplace_back(name, search_json(report.search));
+    if (!json) print_result(search_line(name, report.search));
+  };
   const auto search = [&](auto model, const std::string& prefix) {
     const auto [decode, prefill] = compile_model(model, arguments);
-    searches.insert(searches.end(),
-                    {{prefix + "decode", decode.search}, {prefix + "prefill", prefill.search}});
+    note_search(prefix + "decode", decode);
+    note_search(prefix + "prefill", prefill);
     device = model.device().name();
   };
   search(load_model(arguments), "");
   if (serves) search(load_batched_model(arguments, batch), "serve_");
-
-  Json::Members members;
-  std::string text;
-  for (const auto& [name, progress] : searches) {
-    members.emplace_back(name, search_json(progress));
-    text += search_line(name, progress);
-  }
   members.emplace_back("device", device);
-  json ? Json::object(members).print() : print_result(text);
+  if (json) Json::object(members).print();
 }
 
 void explain(const ModelArguments& given, const ExplainArguments& arguments, bool json) {

@@ -1,14 +1,17 @@
-"""Times `snell run` with and without speculation, on tasks that repeat their prompt and on free chat.
+"""Times answers with and without speculation: tasks that repeat their prompt, and free chat.
 
 python3 bench/speculation.py HuggingFaceTB/SmolLM2-360M-Instruct --device cpu
+
+Two servers take turns. Options that this script does not know go to both.
 """
 
 import argparse
-import json
+import contextlib
 import os
-import subprocess
+import statistics
 from pathlib import Path
-from typing import Any
+
+from serve_client import SNELL, Answer, Server
 
 PROGRAM = '''def summarise(rows, column, limit=10):
     """Prints the most common values of a column."""
@@ -40,35 +43,46 @@ TASKS = {
 }
 
 
-def answer(arguments: list[str], prompt: str) -> Any:
-    snell = Path(os.environ.get("SNELL_BUILD_DIR", Path(__file__).parents[1] / "build")) / "snell"
-    command = [str(snell), "run", *arguments, "--json"]
-    done = subprocess.run(command, input=prompt, stdout=subprocess.PIPE, text=True, check=True)
-    return json.loads(done.stdout)
+def speed(answer: Answer) -> float:
+    return (len(answer.ids) - 1) / (answer.last_token - answer.first_token)
 
 
-def speed(result: Any) -> float:
-    return len(result["output_ids"]) / float(result["decode_seconds"])
+def compare(plain: Server, fast: Server, text: str, rounds: int) -> str:
+    chat = {"messages": [{"role": "user", "content": text}]}
+    prompt = plain.json("/tokenize", chat)["tokens"]
+    whole = plain.json("/v1/completions", {"prompt": prompt, "max_tokens": 200, "temperature": 0})
+    length = whole["usage"]["completion_tokens"]
+    before = fast.metrics()
+    pairs = [
+        [server.complete(prompt, length, temperature=0) for server in (plain, fast)]
+        for _ in range(rounds)
+    ]
+    drafted, accepted = (
+        round((fast.metrics()[name] - before[name]) / rounds)
+        for name in ("snell_drafted_tokens_total", "snell_accepted_tokens_total")
+    )
+    usual = statistics.median(speed(pair[0]) for pair in pairs)
+    gain = statistics.median(speed(second) / speed(first) for first, second in pairs)
+    same = len(os.path.commonprefix([answer.ids for answer in pairs[0]]))
+    return (
+        f"{usual:7.1f} tokens/s without, {gain:.2f}× with; {accepted} of {drafted} drafts accepted;"
+        f" the first {same} of {length} tokens agree"
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="each side keeps its best")
-    parser.add_argument("--draft", help="a draft model for the side with speculation")
+    parser.add_argument("--rounds", type=int, default=5, help="to take the median of")
+    parser.add_argument("--draft", help="a draft model for the server that speculates")
+    parser.add_argument("--snell", type=Path, default=SNELL)
     options, common = parser.parse_known_args()
-    common = ["--max-tokens", "200", "--seed", "0", *common]
-    sides = [["--no-speculation"], ["--draft", options.draft] if options.draft else []]
-    for name, prompt in TASKS.items():
-        rounds = [[answer(common + own, prompt) for own in sides] for _ in range(options.rounds)]
-        plain, fast = (max(results, key=speed) for results in zip(*rounds, strict=True))
-        ids = plain["output_ids"]
-        same = len(os.path.commonprefix([ids, fast["output_ids"]]))
-        print(
-            f"{name:10} {speed(plain):7.1f} → {speed(fast):7.1f} tokens/s,"
-            f" {speed(fast) / speed(plain):.2f}×; {fast['accepted_tokens']} of"
-            f" {fast['drafted_tokens']} drafts accepted; the first {same} of {len(ids)} tokens agree",
-            flush=True,
-        )
+    with contextlib.ExitStack() as stack:
+        servers = []
+        for own in (["--no-speculation"], ["--draft", options.draft] if options.draft else []):
+            servers.append(Server([*common, "--max-batch", "1", *own], options.snell))
+            stack.callback(servers[-1].stop)
+        for name, text in TASKS.items():
+            print(f"{name:10} {compare(servers[0], servers[1], text, options.rounds)}", flush=True)
 
 
 if __name__ == "__main__":

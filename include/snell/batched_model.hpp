@@ -1,4 +1,4 @@
-// A language model that continues many sequences at once. docs/serving.md says how.
+// A language model that continues many sequences at once. docs/engine.md says how.
 //
 //   snell::BatchedModel model("HuggingFaceTB/SmolLM2-135M-Instruct");
 //   for (const char* text : {"Light is", "Water is"}) {

@@ -61,12 +61,15 @@ struct ModelOptions {
   /// A Jinja file to use in place of the model's own chat template.
   std::optional<std::filesystem::path> chat_template;
   /// Whether steps may check tokens that are guessed ahead, where that measures faster. The answers
-  /// are the same, up to near ties. See docs/models.md.
+  /// are the same, up to near ties. See docs/engine.md.
   bool speculation = true;
   /// A smaller model with the same tokenizer, to make those guesses. It is named as the model is.
   std::optional<std::string> draft;
   /// Keeps keys and values in 8-bit floats, which takes half the memory and costs some accuracy.
   bool fp8_cache = false;
+  /// Rounds what multiplies weights in fp8 to fp8 too, with a scale for each token. Only steps of
+  /// several rows do, since it is for tensor cores.
+  bool fp8_activations = false;
 };
 
 /// The tokenizer that a LanguageModel would use. Only the tokenizer's files are downloaded.

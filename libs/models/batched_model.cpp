@@ -99,7 +99,7 @@ BatchedModel::~BatchedModel() = default;
 
 ModelReport BatchedModel::compile(const ModelSearch& search) {
   ModelReport report = parts_->leading().compile(std::nullopt, search);
-  parts_->is_compiled = search.budget.count() <= 0;
+  parts_->is_compiled = true;
   return report;
 }
 

@@ -89,6 +89,7 @@ struct Config {
   std::string weights_file;           ///< Within the folder, if config.json names one.
   std::vector<std::string> warnings;  ///< For the user, about settings that have no effect.
   DType dtype = DType::F32;
+  bool fp8_activations = false;  ///< As in ModelOptions. No file sets it.
   GenerationConfig generation;
 };
 

@@ -148,8 +148,21 @@ class Decoder {
     return bias ? x + to(graph_.constant(*bias), F32) : x;
   }
 
+  /// `multiply` gives the product of its argument with the part's matrix.
+  Tensor times(const Tensor& x, Part part, const nn::Module& multiply) const {
+    // One row gains nothing by it, and the head's and the router's small differences decide tokens.
+    const bool rounds = config_.fp8_activations && positions_.size(0) != 1 &&
+                        parameters(part).matrix->format() == Quantization::FP8_E4M3 &&
+                        part != Head && part != Embedding && part != Router;
+    if (!rounds) return multiply(x);
+    const Tensor scale = maximum(amax(abs(x), -1, true), FLT_MIN * 1e3) / greatest_finite(E4M3);
+    return multiply(to(x / scale, E4M3)) * scale;
+  }
+
   Tensor times(const Tensor& x, Part part) const {
-    return product(parameters(part).matrix->factors(x, model_type()));
+    return times(x, part, [&](const Tensor& rows) {
+      return product(parameters(part).matrix->factors(rows, model_type()));
+    });
   }
 
   Tensor project(const Tensor& x, Part part) {
@@ -231,7 +244,9 @@ class Decoder {
       return nn::Linear::custom([&, part](const Tensor& blocks) {
         const Labelling own = labelling("linear", part);
         const Weight& all = *parameters(part).matrix;
-        return product(all.factors(blocks, routing.experts(), config_.experts.count, model_type()));
+        return times(blocks, part, [&](const Tensor& rows) {
+          return product(all.factors(rows, routing.experts(), config_.experts.count, model_type()));
+        });
       });
     };
     if (has(ExpertGateUp)) {

@@ -28,11 +28,9 @@ void DraftModel::compile(const std::optional<Sampling>& only) {
                           : std::nullopt);
 }
 
-bool DraftModel::can_draft_for(std::span<Sequence* const> batch) const {
-  return std::ssize(batch) <= most_sequences_ && std::ranges::all_of(batch, [&](const Sequence* x) {
-           return std::ssize(x->tokens) <= model_.context &&
-                  std::ranges::max(x->tokens) < model_.config.vocabulary;
-         });
+bool DraftModel::can_read(const Sequence& sequence) const {
+  return std::ssize(sequence.tokens) <= model_.context &&
+         std::ranges::max(sequence.tokens) < model_.config.vocabulary;
 }
 
 double DraftModel::step_seconds(std::span<Sequence* const> batch) const {
@@ -47,17 +45,16 @@ std::vector<std::vector<int32_t>> DraftModel::draft(std::span<Sequence* const> b
   for (size_t i = 0; i < counts.size(); i++) {
     if (counts[i] == 0) continue;
     const Sequence& sequence = *batch[i];
-    // Sequences that run together would take over each other's pages, so each is its own tenant.
-    const uint64_t tenant = most_sequences_ == 1 ? sequence.options.tenant : sequence.number;
     places[scheduler_.add(sequence.tokens, {.max_tokens = counts[i],
                                             .sampling = options_for(sequence.draw.sampling),
                                             .seed = sequence.draw.seed,
-                                            .tenant = static_cast<uint32_t>(tenant)})] = i;
+                                            .tenant = sequence.options.tenant})] = i;
   }
   std::vector<std::vector<int32_t>> drafts(counts.size());
   while (!scheduler_.is_idle()) {
     for (const NextToken& token : scheduler_.step()) {
-      if (!token.failure) drafts[places.at(token.sequence)].push_back(token.id);
+      const size_t place = places.at(token.sequence);
+      token.failure ? batch[place]->draft_odds.record(false) : drafts[place].push_back(token.id);
     }
   }
   return drafts;

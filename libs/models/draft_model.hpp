@@ -15,7 +15,8 @@ class DraftModel {
 
   /// As `Scheduler::compile`, for sequences of the larger model.
   void compile(const std::optional<Sampling>& only);
-  bool can_draft_for(std::span<Sequence* const> batch) const;
+  int64_t most_sequences() const { return most_sequences_; }
+  bool can_read(const Sequence& sequence) const;
   /// For one token of each.
   double step_seconds(std::span<Sequence* const> batch) const;
   /// `counts` has an entry for each sequence. Tokens that the larger model lacks may be among them.

@@ -173,16 +173,18 @@ Buffers Engine::example_inputs(const ProgramKey& key, int64_t position) const {
   return decode_inputs(cursors, key);
 }
 
-void Engine::choose_split() {
+void Engine::choose_split(std::chrono::duration<double> search) {
   if (!setup_.shards || !setup_.shards->plans().empty()) return;
   constexpr double prompt_per_answer = 2;
   // The estimate does not know how much of a long cache the masks hide.
   const int64_t reach = std::min(short_reach, pages_for(model_.context) * page_size_);
   const int64_t prompt = typical_tokens(longest_prefill_);
+  CompileOptions options = model_.options;
+  options.search = search;
   setup_.shards->choose({{graph_of({ProgramKey::Decode, setup_.max_batch, reach}), 1, "decode"},
                          {graph_of(longest_prefill_), prompt_per_answer * setup_.max_batch / prompt,
                           fmt::format("prefill of {}", prompt)}},
-                        model_.options);
+                        options);
 }
 
 void Engine::build(const Order& order, const OnProgress& on_progress) {
@@ -241,10 +243,11 @@ void Engine::require_scoring() const {
   throw OutOfMemory("the ranks have too little memory for prompt_logprobs: " + why_no_scoring_);
 }
 
-void Engine::search(const ModelSearch& search) {
+bool Engine::search(const ModelSearch& search) {
   // Most tokens come from a full batch, or from one client who is alone.
   std::vector<std::pair<ProgramKey, double>> shares = {
       {decode_key(setup_.max_batch, search.position), 6}, {longest_prefill_, 3}};
+  if (setup_.is_private && programs_.at(scoring_)) shares.insert(shares.begin(), {scoring_, 12});
   const auto add = [&](const ProgramKey& key, double share) {
     if (key != scoring_ && std::ranges::count(shares | std::views::keys, key) == 0)
       shares.emplace_back(key, share);
@@ -270,6 +273,7 @@ void Engine::search(const ModelSearch& search) {
     seconds_left -= seconds;
     shares_left -= share;
   }
+  return wanted;
 }
 
 ModelReport Engine::report(int64_t position, bool measure) const {

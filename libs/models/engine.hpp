@@ -66,14 +66,16 @@ class Engine {
   /// Whether decode returns before the device has run it, and so can take a `chosen_row`.
   bool can_run_ahead() const { return (on_gpu_ || setup_.runs_ahead_on_cpu) && !setup_.shards; }
 
-  /// For all the programs, if there are shards and they have no split yet.
-  void choose_split();
+  /// For all the programs, if there are shards and they have no split yet. With a budget it times
+  /// the best few.
+  void choose_split(std::chrono::duration<double> search = {});
   /// Compiles side by side what would else be compiled on first use.
   void compile();
   /// For a prefill with logits. It may run while another thread uses the other programs.
   void compile_scoring();
-  /// Compiles the programs anew, the most used first. It leaves the KV cache as it was.
-  void search(const ModelSearch& search);
+  /// Compiles the programs anew, the most used first. It leaves the KV cache as it was. Returns
+  /// false if the caller ended it.
+  bool search(const ModelSearch& search);
   /// On the longest prefill, and on the decode of a full batch at `position`.
   ModelReport report(int64_t position, bool measure) const;
   /// Names the device, and the kernels and schedules of decode.

@@ -93,7 +93,7 @@ void check_same_tokens(const Tokenizer& own, const LoadedModel& draft) {
   }
 }
 
-std::shared_ptr<const LoadedModel> load_draft(const ModelOptions& options, const Device& device) {
+std::shared_ptr<LoadedModel> load_draft(const ModelOptions& options, const Device& device) {
   if (!options.draft) return nullptr;
   if (!options.speculation) throw Error("a draft model is of no use with speculation off");
   if (options.shards) throw Error("a model that is split among ranks takes no draft model");
@@ -105,7 +105,6 @@ std::shared_ptr<const LoadedModel> load_draft(const ModelOptions& options, const
                                             .on_warning = options.on_warning,
                                             .speculation = false});
   draft.config.generation = {};
-  draft.context = std::min(draft.context, options.context.value_or(draft.context));
   return std::make_shared<LoadedModel>(std::move(draft));
 }
 
@@ -200,6 +199,7 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
   std::optional<Tokenizer> tokenizer = origin.tokenizer();
   const WeightSource source = origin.weights(options);
   Config config = source.config();
+  config.fp8_activations = options.fp8_activations;
   if (options.ignore_unsupported_settings) config.generation.refusals = {};
   if (options.quantize != Quantization::None && !options.random_weights && !source.dtype()) {
     throw origin.error(fmt::format("is quantised already, so it cannot be quantised to {}",
@@ -210,7 +210,7 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
     throw Error(fmt::format("a model runs in f32, f16 or bf16, not in {}", name_of(dtype)));
   }
   const DType cache_dtype = options.fp8_cache ? DType::E4M3 : dtype;
-  const std::shared_ptr<const LoadedModel> draft = load_draft(options, device);
+  const std::shared_ptr<LoadedModel> draft = load_draft(options, device);
   if (draft && tokenizer) check_same_tokens(*tokenizer, *draft);
   const WeightFormat format{dtype, options.quantize, options.target.value_or(device).is_cpu()};
   const double weight_bytes = source.bytes_needed(format, device, shards);
@@ -218,6 +218,7 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
       options.context, config,
       cache_bytes_per_token(config, cache_dtype) + (draft ? draft->cache_bytes_per_token() : 0),
       weight_bytes, device, shards);
+  if (draft) draft->context = std::min(context, draft->config.max_positions);
   if (context > config.trained_positions && config.why_no_longer.empty()) {
     warn(options, fmt::format("the context of {} tokens is longer than the {} that the model was "
                               "trained for; past those, its answers may get much worse",

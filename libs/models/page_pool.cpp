@@ -5,8 +5,8 @@
 
 namespace snell::models {
 
-PagePool::PagePool(int64_t pages, int64_t page_size, bool has_one_user)
-    : page_size_(page_size), has_one_user_(has_one_user), pages_(pages + 1) {
+PagePool::PagePool(int64_t pages, int64_t page_size, bool keeps_last_pages)
+    : page_size_(page_size), keeps_last_pages_(keeps_last_pages), pages_(pages + 1) {
   for (auto page = static_cast<int32_t>(pages); page > 0; page--) blank_.push_back(page);
 }
 
@@ -36,20 +36,19 @@ int64_t PagePool::reuse(PageTable& table, std::span<const int32_t> tokens) {
     hold(table.pages.emplace_back(found->second));
   }
   const auto whole = static_cast<int64_t>(table.known * page_size_);
-  return whole + (has_one_user_ ? take_over_page(table, tokens) : 0);
+  return whole + (keeps_last_pages_ ? take_over_page(table, tokens) : 0);
 }
 
 int64_t PagePool::take_over_page(PageTable& table, std::span<const int32_t> tokens) {
   const Content wanted = next_content(table, tokens);
-  const auto in_common = [&](Known::iterator entry) -> int64_t {
-    if (entry == known_.end() || entry->first.first != wanted.first) return 0;
-    if (pages_[entry->second].holders > 0) return 0;
-    return std::ranges::mismatch(wanted.second, entry->first.second).in1 - wanted.second.begin();
-  };
-  // The page with the longest start in common is a neighbour in the map's order.
-  auto best = known_.lower_bound(wanted);
-  if (best != known_.begin() && in_common(std::prev(best)) > in_common(best)) --best;
-  const int64_t count = in_common(best);
+  auto best = known_.end();
+  int64_t count = 0;
+  for (auto entry = known_.lower_bound({wanted.first, {}});
+       entry != known_.end() && entry->first.first == wanted.first; ++entry) {
+    const std::vector<int32_t>& own = entry->first.second;
+    const int64_t same = std::ranges::mismatch(own, wanted.second).in1 - own.begin();
+    if (own.size() < page_size_ && same > count) std::tie(best, count) = std::pair(entry, same);
+  }
   if (count == 0) return 0;
   hold(table.pages.emplace_back(best->second));
   pages_[best->second].content.reset();
@@ -97,7 +96,7 @@ void PagePool::publish(PageTable& table, std::span<const int32_t> tokens) {
 }
 
 void PagePool::release(PageTable& table, std::span<const int32_t> tokens) {
-  if (has_one_user_ && table.known < table.pages.size() &&
+  if (keeps_last_pages_ && table.known < table.pages.size() &&
       tokens.size() > table.known * page_size_) {
     const int32_t last = table.pages[table.known];
     const auto [entry, is_new] = known_.try_emplace(next_content(table, tokens), last);

@@ -3,8 +3,8 @@
 // A full page is known by its tokens and by the page before it, so sequences with the same start
 // share their first pages. It stays known after its last holder has gone, until its room is needed.
 //
-// A pool with one user also lets a sequence take over a known page of which only the start suits
-// it. What followed that start is then forgotten.
+// A pool may also keep the last page of a sequence that has ended, though it is not full. One other
+// sequence can then take it over, if its start suits that one.
 #pragma once
 
 #include <cstdint>
@@ -27,7 +27,7 @@ struct PageTable {
 class PagePool {
  public:
   /// The pages are numbered from 1. Page 0 takes what the padding of a batch writes.
-  PagePool(int64_t pages, int64_t page_size, bool has_one_user = false);
+  PagePool(int64_t pages, int64_t page_size, bool keeps_last_pages = false);
 
   /// The pages that no table holds.
   int64_t available() const { return std::ssize(blank_) + std::ssize(idle_); }
@@ -62,7 +62,7 @@ class PagePool {
   void let_go(int32_t page);
 
   size_t page_size_;
-  bool has_one_user_;
+  bool keeps_last_pages_;
   std::vector<Page> pages_;
   std::vector<int32_t> blank_;
   std::list<int32_t> idle_;  ///< Known but not held, the longest unused first.

@@ -18,6 +18,10 @@ constexpr int most_steps_overtaken = 2;
 Scheduler::Scheduler(const LoadedModel& model, EngineSetup setup)
     : model_(model), setup_(std::move(setup)) {}
 
+void Scheduler::time_steps() {
+  if (engine_.sizes().size() > 1) planner_.set_times(find_step_times(engine_));
+}
+
 void Scheduler::compile(const std::optional<SequenceOptions>& only) {
   const std::optional<Sequence> like =
       only ? std::optional(make_sequence({0}, *only)) : std::nullopt;
@@ -28,17 +32,16 @@ void Scheduler::compile(const std::optional<SequenceOptions>& only) {
   sampler.get();
   if (DraftModel* draft = planner_.draft_model())
     draft->compile(like ? std::optional(like->draw.sampling) : std::nullopt);
-  if (!has_times_ && engine_.sizes().size() > 1) planner_.set_times(find_step_times(engine_));
-  has_times_ = true;
+  if (step_times().by_size.empty()) time_steps();
   if (is_idle()) engine_.rest();
 }
 
 ModelReport Scheduler::compile(const std::optional<SequenceOptions>& only,
                                const ModelSearch& search) {
+  if (setup_.is_private) engine_.choose_split(search.budget);
   compile(only);
   if (search.budget.count() > 0) {
-    engine_.search(search);
-    has_times_ = false;
+    if (engine_.search(search)) time_steps();
     engine_.rest();
   }
   return engine_.report(search.position, search.measure && setup_.is_private);

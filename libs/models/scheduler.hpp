@@ -32,7 +32,7 @@ class Scheduler {
   void prepare(const SequenceOptions& options);
   /// Compiles what is missing for any sequence, or for those with `only` these options.
   void compile(const std::optional<SequenceOptions>& only);
-  /// The same, and then a search if there is a budget. The next call then times the steps anew.
+  /// The same, and then a search if there is a budget.
   ModelReport compile(const std::optional<SequenceOptions>& only, const ModelSearch& search);
 
   // As in BatchedModel, which checks the arguments.
@@ -63,6 +63,7 @@ class Scheduler {
     std::vector<std::optional<std::string>> mask_failures;  ///< By sampled row.
   };
 
+  void time_steps();
   Sequence make_sequence(std::vector<int32_t> prompt, const SequenceOptions& options);
   /// Starts a waiting sequence, if there is room.
   bool admit(Sequences::iterator place);
@@ -103,7 +104,6 @@ class Scheduler {
   Sampler sampler_{engine_, setup_.max_batch};
   PagePool pool_{setup_.pages, engine_.page_size(), setup_.is_private};
   StepPlanner planner_{engine_, setup_};
-  bool has_times_ = false;
   TokenIndex token_index_;
   std::optional<MaskMaker> mask_maker_;
   std::once_flag has_masking_;

@@ -26,7 +26,7 @@ int64_t StepPlanner::room_for_drafts(const Sequence& sequence) const {
 StepPlanner::Plan StepPlanner::plan(std::span<Sequence* const> batch) {
   if (times_.by_size.empty() || std::ssize(batch) == engine_.sizes().back())
     return {{std::vector<int>(batch.size())}};
-  const bool has_model = draft_model_ && draft_model_->can_draft_for(batch);
+  const bool has_model = draft_model_ && std::ssize(batch) <= draft_model_->most_sequences();
   std::vector<Bid> looked_up, modelled;
   for (Sequence* sequence : batch) {
     const int64_t room = room_for_drafts(*sequence);
@@ -34,6 +34,7 @@ StepPlanner::Plan StepPlanner::plan(std::span<Sequence* const> batch) {
     if (room > 0) looked_up.back().chances = sequence->lookup.guess(sequence->tokens, room).chances;
     if (!has_model) continue;
     std::vector<double>& chances = modelled.emplace_back(sequence->computed).chances;
+    if (!draft_model_->can_read(*sequence)) continue;
     for (double chance = 1; std::ssize(chances) < room;)
       chances.push_back(chance *= sequence->draft_odds.chance());
   }

@@ -13,10 +13,16 @@
 namespace snell::models {
 namespace {
 
-/// Every row is in page 0, which belongs to no sequence.
+/// Every row is in page 0, which belongs to no sequence. Their tokens differ, as do then the
+/// experts that they read.
 double time_step(Engine& engine, int64_t rows, int64_t position) {
-  const std::vector<int32_t> zeros(position / engine.page_size() + 1);
-  const std::vector<Cursor> cursors(rows, {zeros, position, zeros});
+  const std::vector<int32_t> pages(position / engine.page_size() + 1);
+  std::vector<int32_t> tokens(rows);
+  std::vector<Cursor> cursors;
+  for (int64_t row = 0; row < rows; row++) {
+    tokens[row] = static_cast<int32_t>(engine.model().config.vocabulary * row / (2 * rows));
+    cursors.push_back({std::span(tokens).subspan(row), position, pages});
+  }
   const auto start = std::chrono::steady_clock::now();
   engine.decode(cursors).clamped();
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();

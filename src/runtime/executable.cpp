@@ -373,6 +373,19 @@ void* Executable::AsyncRun::reserve(int slot, size_t bytes, Backend& backend) {
   throw OutOfMemory("out of memory: there is no more that the device can reach on the host");
 }
 
+std::shared_ptr<Executable::AsyncRun> Executable::idle_run(const std::vector<int64_t>& symbols) {
+  // A few sizes often take turns, and each then keeps its recording.
+  constexpr size_t most_kept = 8;
+  const auto is_idle = [](const auto& run) { return run.use_count() == 1; };
+  auto found = std::ranges::find_if(
+      async_runs_, [&](const auto& run) { return is_idle(run) && run->symbols == symbols; });
+  if (found == async_runs_.end() && async_runs_.size() >= most_kept)
+    found = std::ranges::find_if(async_runs_, is_idle);
+  if (found == async_runs_.end()) return async_runs_.emplace_back(std::make_shared<AsyncRun>());
+  std::rotate(found, std::next(found), async_runs_.end());
+  return async_runs_.back();
+}
+
 bool Executable::needs_no_copies_after(const Binding& binding, const Buffers& inputs) const {
   for (size_t id = 0; id < plan_.slots.size(); id++) {
     const Slot& slot = plan_.slots[id];
@@ -393,9 +406,8 @@ std::function<Buffers()> Executable::start(const Buffers& inputs, const Buffers&
   if (plan_.steps.empty() || !needs_no_copies_after(binding, inputs)) return {};
   bind(std::move(binding), {});
 
-  auto idle = std::ranges::find(async_runs_, 1, &std::shared_ptr<AsyncRun>::use_count);
-  if (idle == async_runs_.end()) idle = async_runs_.insert(idle, std::make_shared<AsyncRun>());
-  AsyncRun& run = **idle;
+  const std::shared_ptr<AsyncRun> started = idle_run(symbols);
+  AsyncRun& run = *started;
   if (run.batch) run.batch->wait();  // Its last caller may not have.
   std::vector<void*> addresses = addresses_;
   std::vector<Upload> uploads;
@@ -415,7 +427,7 @@ std::function<Buffers()> Executable::start(const Buffers& inputs, const Buffers&
     std::tie(run.arena, run.symbols, run.addresses) = std::tie(arena_, symbols, addresses);
   }
   run.batch->start(uploads);
-  return [this, started = *idle, inputs, results, mail] {
+  return [this, started, inputs, results, mail] {
     started->batch->wait();
     for (const auto& [result, memory] : mail) std::memcpy(result.data(), memory, result.bytes());
     return checked(results, plan_.signature);

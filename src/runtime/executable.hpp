@@ -105,6 +105,7 @@ class Executable {
   void lay_out_scratch(const std::vector<int64_t>& symbols);
   void bind(Binding binding, const Buffers& inputs);
   void use_mailbox(Binding& binding, const Buffers& results);
+  std::shared_ptr<AsyncRun> idle_run(const std::vector<int64_t>& symbols);
   /// Whether a run's results are all where they belong once its batch has ended.
   bool needs_no_copies_after(const Binding& binding, const Buffers& inputs) const;
   bool is_updated(const Slot& slot) const;
@@ -141,7 +142,7 @@ class Executable {
     size_t bytes = 0;
   } scratch_;
   std::unique_ptr<Batch> batch_;
-  std::vector<std::shared_ptr<AsyncRun>> async_runs_;
+  std::vector<std::shared_ptr<AsyncRun>> async_runs_;  ///< The longest unused first.
 };
 
 /// The size of a tensor for these values of the symbols.

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <fstream>
 #include <iterator>
@@ -67,6 +68,10 @@ Outcome snell_command(const TinyModel& model, const Words& arguments, const std:
 
 Words on_model(const std::string& subcommand, const TinyModel& model, const Words& flags) {
   Words words = {subcommand, model.folder, "--device", test_device()};
+  // Its programs would double the time that compiling takes.
+  const bool may_guess = subcommand == "run" || subcommand == "tune";
+  if (may_guess && std::ranges::count(flags, "--draft") == 0)
+    words.emplace_back("--no-speculation");
   words.insert(words.end(), flags.begin(), flags.end());
   return words;
 }

@@ -110,6 +110,15 @@ TEST_F(Cli, AConstraintShapesTheAnswerOnceTheThinkingHasEnded) {
   EXPECT_EQ(run({"--regex", "[0-9]", "--max-tokens", "2"}, "a").out, "Hi\n");
 }
 
+TEST_F(Cli, ADraftModelLeavesTheAnswerAsItIs) {
+  Words flags = {"--prompt", "abab", "--max-tokens", "40", "--temperature", "1", "--seed", "1"};
+  const Outcome plain = snell_command(tiny_, on_model("run", tiny_, flags));
+  flags.insert(flags.end(), {"--draft", tiny_.folder});
+  const Outcome drafted = snell_command(tiny_, on_model("run", tiny_, flags));
+  EXPECT_EQ(drafted.status, 0) << drafted.err;
+  EXPECT_EQ(drafted.out, plain.out);
+}
+
 TEST_F(Cli, ASeedRepeatsASampledAnswer) {
   const auto sampled = [&](const std::string& seed) {
     return run_json({"--temperature", "50", "--top-k", "0", "--max-tokens", "6", "--seed", seed});

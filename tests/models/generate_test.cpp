@@ -208,6 +208,17 @@ TEST_F(Generate, DecodeFillsTheCacheAsPrefillDoes) {
   EXPECT_THAT(model.logits(all), testing::Pointwise(testing::FloatNear(1e-4), load().logits(all)));
 }
 
+TEST_F(Generate, ActivationsInFp8ChangeTheScoresALittle) {
+  const std::vector<int32_t> ids = ids_of("Light bends around the sun");
+  const auto scores = [&](bool rounds) {
+    return load({.quantize = Quantization::FP8_E4M3, .fp8_activations = rounds})
+        .log_likelihoods(ids);
+  };
+  const std::vector<float> exact = scores(false), near = scores(true);
+  EXPECT_THAT(near, testing::Pointwise(testing::FloatNear(0.3), exact));
+  EXPECT_THAT(near, testing::Not(testing::Pointwise(testing::FloatNear(1e-3), exact)));
+}
+
 TEST_F(Generate, ACacheInFp8IsCloseToAFullOneAndReportsWhatItCannotHold) {
   const std::vector<int32_t> ids = ids_of("Light bends around the sun");
   const std::vector<float> exact = load().logits(ids), near = load({.fp8_cache = true}).logits(ids);

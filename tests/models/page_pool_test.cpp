@@ -38,8 +38,8 @@ TEST(PagePool, TheEndOfWhatIsLongestUnusedIsForgottenFirst) {
   EXPECT_EQ(visit(pool, {3, 4}), 1u);
 }
 
-TEST(PagePool, ItsOneUserTakesOverThePageWithTheLongestStartInCommon) {
-  PagePool pool(8, 4, /*has_one_user=*/true);
+TEST(PagePool, ALastPageIsTakenOverButAFullOneStays) {
+  PagePool pool(8, 4, /*keeps_last_pages=*/true);
   const auto reused = [&](const std::vector<int32_t>& tokens) {
     PageTable table;
     const int64_t count = pool.reuse(table, tokens);
@@ -52,13 +52,13 @@ TEST(PagePool, ItsOneUserTakesOverThePageWithTheLongestStartInCommon) {
   EXPECT_EQ(reused({1, 2, 3, 4, 5, 6, 7}), 6);
   EXPECT_EQ(reused({9}), 0);
   EXPECT_EQ(reused({1, 2, 3, 4, 5, 0}), 5);
-  EXPECT_EQ(reused({1, 2, 7}), 2);
-  EXPECT_EQ(reused({1, 2, 3, 4, 5}), 2);
+  EXPECT_EQ(reused({1, 2, 7}), 0);
+  EXPECT_EQ(reused({1, 2, 3, 4, 5}), 5);
 }
 
-void check_random_tables(bool has_one_user) {
+void check_random_tables(bool keeps_last_pages) {
   constexpr int pages = 12;
-  PagePool pool(pages, 2, has_one_user);
+  PagePool pool(pages, 2, keeps_last_pages);
   // Each place holds all the tokens up to its own, as keys and values depend on them.
   std::vector<std::vector<int32_t>> cache(2 * (pages + 1));
   std::vector<std::pair<PageTable, std::vector<int32_t>>> sequences(5);
@@ -88,7 +88,7 @@ void check_random_tables(bool has_one_user) {
 }
 
 TEST(PagePool, EveryTableAlwaysReadsItsOwnTokens) {
-  for (const bool has_one_user : {false, true}) check_random_tables(has_one_user);
+  for (const bool keeps_last_pages : {false, true}) check_random_tables(keeps_last_pages);
 }
 
 }  // namespace
