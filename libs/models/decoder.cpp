@@ -405,10 +405,16 @@ ContextMemory::Angles tabulate(const Rotary& rotary, int64_t length, int64_t sho
 
 }  // namespace
 
+void check_context(const Config& config, int64_t length) {
+  if (length > config.max_positions && !config.why_no_longer.empty())
+    throw Error(fmt::format("the context cannot be {}: {}", length, config.why_no_longer));
+}
+
 ContextMemory::ContextMemory(const Config& config, DType dtype, int64_t length,
                              const Device& device, std::optional<int64_t> places,
                              std::optional<DType> cache_dtype)
     : dtype(dtype), length(length) {
+  check_context(config, length);
   const std::vector<int64_t> shape = {config.kv_heads, places.value_or(length), config.head_dim};
   while (cache.size() < config.layers.size()) {
     const DType type = cache_dtype.value_or(dtype);

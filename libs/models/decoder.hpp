@@ -14,6 +14,9 @@
 
 namespace snell::models {
 
+/// Refuses a length that the model cannot have.
+void check_context(const Config& config, int64_t length);
+
 /// The buffers that grow with the context.
 struct ContextMemory {
   /// A cache for several sequences has more `places`.

@@ -30,8 +30,7 @@ int64_t choose_context(std::optional<int64_t> wanted, const Config& config, doub
   if (context < 1 || context > INT32_MAX) {
     throw Error(fmt::format("the context is {}, but must be from 1 to {}", context, INT32_MAX));
   }
-  if (context > config.max_positions && !config.why_no_longer.empty())
-    throw Error(fmt::format("the context cannot be {}: {}", context, config.why_no_longer));
+  check_context(config, context);
   // Halving keeps the size, and with it the tuned kernels, the same from one run to the next.
   while (!wanted && context / 2 >= shortest_default && needed(context) > usable_share * free) {
     context /= 2;

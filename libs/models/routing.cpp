@@ -13,7 +13,8 @@ Routing::Routing(const Tensor& scores, const ExpertConfig& config) {
   const auto [best, choices] = topk(scores, config.chosen);
   shares_ = config.renormalised ? softmax(best, 1) : exp(best - logsumexp(scores, 1, true));
   const Tensor list = flatten(to(choices, I32));
-  experts_ = scores.size(0) == 1 ? list : group(list, config.count);
+  // With no more choices than experts, the worst case has a block for each choice anyway.
+  experts_ = list.size(0).max() <= config.count ? list : group(list, config.count);
 }
 
 Tensor Routing::group(const Tensor& choices, int64_t count) {
@@ -40,12 +41,14 @@ Tensor Routing::group(const Tensor& choices, int64_t count) {
 }
 
 Tensor Routing::dispatch(const Tensor& x) const {
-  return tokens_.defined() ? embedding(tokens_, x) : expand(x, {experts_.size(0), 1, x.size(1)});
+  if (tokens_.defined()) return embedding(tokens_, x);
+  return unsqueeze(flatten(expand(unsqueeze(x, 1), {x.size(0), shares_.size(1), x.size(1)}), 0, 1),
+                   1);
 }
 
 Tensor Routing::combine(const Tensor& blocks) const {
-  const Tensor results =
-      places_.defined() ? embedding(places_, flatten(blocks, 0, 1)) : transpose(blocks, 0, 1);
+  const Tensor results = places_.defined() ? embedding(places_, flatten(blocks, 0, 1))
+                                           : unflatten(squeeze(blocks, 1), 0, shares_.shape());
   return sum(results * unsqueeze(shares_, 2), 1);
 }
 

@@ -1,7 +1,7 @@
 // Sending each token to the experts that it has chosen, in blocks of rows that share an expert.
 //
 // No shape may depend on data, so there are as many blocks as the worst case needs, and each
-// expert's last one is padded. A single token has one block of one row for each of its experts.
+// expert's last one is padded. A few tokens have one block of one row for each of their choices.
 #pragma once
 
 #include "config.hpp"
@@ -27,7 +27,7 @@ class Routing {
 
   Tensor shares_;  // [tokens, chosen]
   Tensor experts_;
-  // A single token needs neither of these.
+  // A few tokens need neither of these.
   Tensor tokens_;  // [blocks, rows]: whose each row is
   Tensor places_;  // [tokens, chosen]: the row of each choice
 };

@@ -139,6 +139,8 @@ std::pair<std::string, std::string> signature_of(size_t number, const Part& part
   std::set<int> used;
   for (const Nest* stage : nests_of(part)) {
     for (const Nest::Access& access : stage->accesses) used.insert(access.term->id);
+    // A load that only a loop's bounds need is not among the accesses.
+    for (const Term& load : parts_of(stage->root, Kind::Load)) used.insert(load->id);
   }
   for (const int param : used) {
     if (part.program.layout.temporaries.contains(param)) continue;

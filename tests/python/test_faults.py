@@ -317,3 +317,12 @@ def test_an_op_that_snell_lacks_runs_in_pytorch_with_one_warning():
 def test_an_op_that_snell_lacks_is_an_error_with_fallback_off():
     with pytest.raises(RuntimeError, match="cannot compile tests.reverse.default"):
         strictly(lambda x: reverse(x) + 1)(randn(5))
+
+
+def test_a_product_may_need_a_tensor_only_to_know_where_its_sum_ends():
+    def masked_product(weights, values, lengths):
+        seen = torch.arange(256, device=DEVICE) < lengths[:, None, None]
+        return torch.where(seen, weights.exp(), 0) @ values
+
+    inputs = randn(4, 64, 256), randn(4, 256, 128), tensor([1, 5, 100, 256])
+    assert_same(strictly(masked_product)(*inputs), masked_product(*inputs), rtol=1e-4, atol=1e-3)

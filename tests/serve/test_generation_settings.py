@@ -179,7 +179,8 @@ def test_a_setting_that_is_not_supported_is_refused_at_the_start(tmp_path, own_a
 
 
 @pytest.mark.parametrize(
-    "command", [["explain"], ["bench", "--repeats", 1], ["tune", "--search", 0.01]]
+    "command",
+    [["explain"], ["bench", "--repeats", 1], ["tune", "--search", 0.01, "--max-batch", 1]],
 )
 def test_such_a_setting_stops_no_command_that_shows_no_tokens(tmp_path, own_arguments, command):
     configure(tmp_path, {"num_beams": 4})
