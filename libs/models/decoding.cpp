@@ -27,7 +27,7 @@ std::vector<Sequence*> Scheduler::decoders() {
     const bool awaits_its_last = sequence.awaited_row && sequence.tokens_left(model_.context) == 1;
     if (sequence.unread() == 0 && !awaits_its_last) batch.push_back(&sequence);
   }
-  std::ranges::stable_sort(batch, {}, &Sequence::last_launch);
+  std::ranges::stable_sort(batch, std::greater(), &Sequence::last_sat_out);
   return batch;
 }
 
@@ -48,7 +48,7 @@ void Scheduler::launch_step() {
     flight.parts.push_back({batch[i], std::move(own)});
   }
   for (Sequence* rider : riding) flight.parts.push_back({rider, {}, rider->unread()});
-  if (!flight.parts.empty()) launch(std::move(flight));
+  if (!flight.parts.empty()) launch(std::move(flight), std::span(batch).subspan(drafts.size()));
 }
 
 void Scheduler::launch_ahead() {
@@ -70,10 +70,10 @@ void Scheduler::launch_ahead() {
       return;
     flight.parts.push_back({sequence});
   }
-  launch(std::move(flight));
+  launch(std::move(flight), std::span(batch).subspan(plan.drafts.size()));
 }
 
-void Scheduler::launch(Flight flight) {
+void Scheduler::launch(Flight flight, std::span<Sequence* const> left_out) {
   std::vector<Cursor> cursors;
   const auto add = [&](const Sequence& sequence, const int32_t& token, int64_t position) {
     cursors.push_back({{&token, 1},
@@ -83,11 +83,11 @@ void Scheduler::launch(Flight flight) {
                        sequence.awaited_row});
   };
   launches_++;
+  for (Sequence* sequence : left_out) sequence->last_sat_out = launches_;
   for (const auto& [sequence, drafts, prompt_rows] : flight.parts) {
     int64_t position = sequence->next_position();
     add(*sequence, sequence->tokens.back(), position);
     for (const int32_t& draft : drafts) add(*sequence, draft, ++position);
-    sequence->last_launch = launches_;
   }
   for (const auto& [sequence, drafts, prompt_rows] : flight.parts) {
     for (int64_t at = sequence->computed; at < sequence->computed + prompt_rows; at++)

@@ -151,6 +151,7 @@ bool Scheduler::admit(Sequences::iterator place) {
   if (sequence.is_being_scored()) sequence.prompt_logprobs.resize(sequence.computed);
   if (!sequence.reused) sequence.reused = sequence.computed;
   if (sequence.wants_answer() && sequence.needs_tables()) give_tables(sequence);
+  sequence.last_sat_out = launches_;
   running_.splice(running_.end(), waiting_, place);
   return true;
 }

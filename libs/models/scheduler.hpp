@@ -86,12 +86,12 @@ class Scheduler {
   void deliver(Sequence& sequence, NextToken token, std::vector<NextToken>& tokens);
   const char* cache_failure() const;
 
-  /// The sequences that can take their next row now, those that have waited longest first.
+  /// The sequences that can take their next row now, those that sat a step out last first.
   std::vector<Sequence*> decoders();
   void launch_step();
   /// Queues the step after the one that is being sampled, if that needs nothing from the host.
   void launch_ahead();
-  void launch(Flight flight);
+  void launch(Flight flight, std::span<Sequence* const> left_out);
   std::function<std::vector<NextToken>()> start_sampling(Flight& flight);
   void land(const Flight& flight, std::vector<NextToken> drawn, std::vector<NextToken>& tokens);
   void append(Sequence& sequence, NextToken& token);

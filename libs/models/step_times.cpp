@@ -107,7 +107,9 @@ StepChoice choose_step(std::span<const Bid> bids, const StepTimes& times,
     tokens += chance;
     cached += static_cast<double>(bids[i].cached);
     deepest = std::max(deepest, ++choice.drafts[i]);
-    choice.tokens_per_second = tokens / (times.seconds(rows, cached) + deepest * seconds_per_draft);
+    // Catching up with the tokens that were not drafted takes about one step more.
+    const double drafting = (deepest + 1) * seconds_per_draft;
+    choice.tokens_per_second = tokens / (times.seconds(rows, cached) + drafting);
     consider(choice);
   }
   return best;

@@ -177,6 +177,19 @@ TEST_F(Speculation, NoWayOfSteppingChangesAnAnswer) {
   }
 }
 
+TEST_F(Speculation, SequencesTakeEqualTurnsToSitAStepOut) {
+  const LoadedModel model = loaded(false);
+  Scheduler scheduler(model, {.max_batch = 4, .pages = 12});
+  scheduler.assume_step_times({{{1, 1.0}, {2, 1.0}, {4, 9.0}}});
+  for (int i = 0; i < 3; i++) scheduler.add({i}, {.ignore_eos = true});
+  std::map<uint64_t, int> counts;
+  for (int step = 0; step < 12; step++) {
+    for (const NextToken& token : scheduler.step()) counts[token.sequence]++;
+  }
+  EXPECT_THAT(counts,
+              testing::AllOf(testing::SizeIs(3), testing::Each(testing::Pair(testing::_, 8))));
+}
+
 TEST_F(Speculation, SampledPairsHaveTheModelsOwnProbabilities) {
   constexpr int samples = 3000, kept = 3;
   const LoadedModel model = loaded(true, true);
