@@ -68,7 +68,8 @@ auto alternatives_in(const Buffers& scores, const auto& count) {
 
 }  // namespace
 
-Sampler::Sampler(const Engine& engine, int64_t max_batch) : engine_(engine), max_batch_(max_batch) {}
+Sampler::Sampler(const Engine& engine, int64_t max_batch)
+    : engine_(engine), max_batch_(max_batch) {}
 
 const Program& Sampler::compiled(OnFirstUse& own, const std::function<Graph()>& make_graph) {
   const std::scoped_lock lock(own.mutex);
@@ -112,7 +113,8 @@ const Program& Sampler::penalising() {
     counts = own_rows(counts);
     for (int64_t i = 0; i < most_drafts; i++) {
       const Tensor draft = setting(settings, offsetof(RowSettings, drafts) + 4 * i, DType::I32);
-      counts = counts + to(unsqueeze(draft, 1) == arange(graph, vocabulary_, DType::I32), DType::F32);
+      counts =
+          counts + to(unsqueeze(draft, 1) == arange(graph, vocabulary_, DType::I32), DType::F32);
     }
     const Penalties penalties{setting(settings, offsetof(RowSettings, repetition_penalty)),
                               setting(settings, offsetof(RowSettings, presence_penalty)),
@@ -128,7 +130,8 @@ const Program& Sampler::masking() {
     masked_ = Buffer(DType::F32, {engine_.sizes().back(), vocabulary_}, device_);
     Graph graph;
     const Tensor logits = logits_input(graph);
-    const Tensor masks = graph.input("masks", {logits.size(0), mask_words(vocabulary_)}, DType::I32);
+    const Tensor masks =
+        graph.input("masks", {logits.size(0), mask_words(vocabulary_)}, DType::I32);
     graph.output("logits", masked(logits, masks));
     return graph;
   });
@@ -139,8 +142,13 @@ const Program& Sampler::choosing(int variant) {
     const GenerationConfig& own = engine_.model().config.generation;
     Filters filters{.temperature = variant != Greedy};
     if (variant >= Filtering) {
-      filters = {true, covers(variant, Filtering + TopK), covers(variant, Filtering + TopP), true,
-                 own.typical_p, own.epsilon_cutoff, own.eta_cutoff};
+      filters = {true,
+                 covers(variant, Filtering + TopK),
+                 covers(variant, Filtering + TopP),
+                 true,
+                 own.typical_p,
+                 own.epsilon_cutoff,
+                 own.eta_cutoff};
     }
     Graph graph;
     const Tensor logits = logits_input(graph);
@@ -236,7 +244,9 @@ std::function<std::vector<NextToken>()> Sampler::start(const Buffer& logits,
                                                        std::span<const Draw> draws,
                                                        const std::optional<Buffer>& masks) {
   const auto any = [&](const auto& wants) { return std::ranges::any_of(draws, wants); };
-  const auto rows_of = [&](const Buffer& all) { return first_rows(all, std::ssize(draws), device_); };
+  const auto rows_of = [&](const Buffer& all) {
+    return first_rows(all, std::ssize(draws), device_);
+  };
   std::vector<std::function<Buffers()>> earlier;
   Buffers inputs = {{"logits", logits}, {"settings", settings_of(draws)}};
   if (any([](const Draw& draw) { return draw.table_row != 0; })) {
@@ -254,10 +264,11 @@ std::function<std::vector<NextToken>()> Sampler::start(const Buffer& logits,
     return !any([&](const Draw& x) { return !covers(variant, variant_for(x.sampling.filters)); });
   };
   auto suitable = std::views::iota(0, AllFilters + 1) | std::views::filter(suits);
-  const auto ready = std::ranges::find_if(suitable, [&](int x) { return choosing_[x].is_ready.load(); });
+  const auto ready =
+      std::ranges::find_if(suitable, [&](int x) { return choosing_[x].is_ready.load(); });
   const Buffer chosen = rows_of(engine_.chosen());
-  const auto ids =
-      choosing(ready != suitable.end() ? *ready : suitable.front()).start(inputs, {{"chosen", chosen}});
+  const auto ids = choosing(ready != suitable.end() ? *ready : suitable.front())
+                       .start(inputs, {{"chosen", chosen}});
   std::function<Buffers()> scored;
   if (any([](const Draw& draw) { return draw.logprobs.has_value(); }))
     scored = scoring().start({{"logits", logits}, {"ids", chosen}});
@@ -271,7 +282,8 @@ std::function<std::vector<NextToken>()> Sampler::start(const Buffer& logits,
     if (!scored) return tokens;
     const Buffers scores = scored();
     const std::vector<float> own = scores.at("chosen").values<float>();
-    auto alternatives = alternatives_in(scores, [&](size_t row) { return logprobs[row].value_or(0); });
+    auto alternatives =
+        alternatives_in(scores, [&](size_t row) { return logprobs[row].value_or(0); });
     for (size_t row = 0; row < tokens.size(); row++) {
       if (logprobs[row]) tokens[row].logprob = own[row];
       tokens[row].alternatives = std::move(alternatives[row]);
@@ -281,7 +293,7 @@ std::function<std::vector<NextToken>()> Sampler::start(const Buffer& logits,
 }
 
 std::vector<TokenLogprob> Sampler::score(const Buffer& logits, std::span<const int32_t> ids,
-                                              int alternatives) {
+                                         int alternatives) {
   const Buffers inputs = {{"logits", logits},
                           {"ids", Buffer::wrap(DType::I32, {std::ssize(ids)}, ids.data())}};
   const Buffers ranked = ranking().run(inputs);

@@ -45,11 +45,16 @@ class Sampler {
   void compile_masking();
   void compile_ranking(int alternatives);
   /// These two write a row, from 1 to `max_batch`, of a table of `TokenHistory`.
-  void set_biases(int32_t row, const std::vector<float>& values) { write_row(biases_, row, values); }
-  void set_counts(int32_t row, const std::vector<float>& values) { write_row(counts_, row, values); }
+  void set_biases(int32_t row, const std::vector<float>& values) {
+    write_row(biases_, row, values);
+  }
+  void set_counts(int32_t row, const std::vector<float>& values) {
+    write_row(counts_, row, values);
+  }
   /// Starts to choose tokens, which go into `Engine::chosen` too. The function that is returned
-  /// waits for their ids and log-probabilities. `logits` is on the device, with a row for each draw.
-  /// `masks` is on the host, with a row of bits for each: the tokens that its constraint allows.
+  /// waits for their ids and log-probabilities. `logits` is on the device, with a row for each
+  /// draw. `masks` is on the host, with a row of bits for each: the tokens that its constraint
+  /// allows.
   std::function<std::vector<NextToken>()> start(const Buffer& logits, std::span<const Draw> draws,
                                                 const std::optional<Buffer>& masks);
   /// Of each of `ids`, under its row of `logits`.
@@ -67,7 +72,14 @@ class Sampler {
 
   /// The programs that choose. `Filtering` has the filters that need no threshold, and the next two
   /// are bits to add to it.
-  enum Variant { Greedy, Noisy, Filtering, TopK = 1, TopP = 2, AllFilters = Filtering + TopK + TopP };
+  enum Variant {
+    Greedy,
+    Noisy,
+    Filtering,
+    TopK = 1,
+    TopP = 2,
+    AllFilters = Filtering + TopK + TopP
+  };
   static int variant_for(const Filters& filters);
   /// Whether one variant does all that another does.
   static bool covers(int variant, int other);

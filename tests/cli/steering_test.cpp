@@ -71,9 +71,9 @@ class CliVulkan : public CliSteering {
 
 TEST_F(CliVulkan, AModelGivesTheCpusGreedyTokens) {
   const auto answer = [&](const char* device) {
-    const Outcome outcome =
-        snell_command(tiny_, {"run", tiny_.folder, "--device", device, "--raw", "--prompt", "abcde",
-                              "--temperature", "0", "--max-tokens", "8", "--json"});
+    const Outcome outcome = snell_command(
+        tiny_, {"run", tiny_.folder, "--device", device, "--raw", "--prompt", "abcde",
+                "--temperature", "0", "--max-tokens", "8", "--no-speculation", "--json"});
     EXPECT_EQ(outcome.status, 0) << outcome.err;
     return json::parse(outcome.out);
   };

@@ -149,14 +149,14 @@ TEST_F(MpiJob, EachRankTakesAGpuThatItCanSee) {
 /// So little memory takes two stages, whose sends must outlive the dropping of unread results.
 TEST_F(MpiJob, AModelThatIsTooLargeForOneRankAnswersOnTwo) {
   const std::string run = snell + " run . --device cpu --threads 1 --max-tokens 12 --json";
-  const Outcome alone = shell("echo Hello | " + run);
+  const Outcome alone = shell("echo Hello | " + run + " --no-speculation");
   EXPECT_THAT(alone.out, HasSubstr("output_ids"));
   const Outcome split = shell("echo Hello | " + mpirun(2) + run + " --memory 500000");
   EXPECT_EQ(split.out, alone.out) << split.err;
 
   model.write("generation_config.json",
               R"({"repetition_penalty": 0.5, "no_repeat_ngram_size": 2})");
-  const Outcome penalised = shell("echo Hello | " + run);
+  const Outcome penalised = shell("echo Hello | " + run + " --no-speculation");
   EXPECT_NE(penalised.out, alone.out);
   EXPECT_EQ(shell("echo Hello | " + mpirun(2) + run + " --memory 500000").out, penalised.out);
   fs::remove(model.folder / "generation_config.json");

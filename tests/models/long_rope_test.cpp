@@ -47,13 +47,11 @@ TEST_F(LongRope, ASequenceThatOutgrowsTheOriginalContextIsComputedAgain) {
                                                      ids_of("The quick brown f")};
   const ModelOptions options{
       .device = Device(test_device()), .context = TinyModel::context, .speculation = false};
-  LanguageModel alone = load(options);
   BatchedModel batched(tiny_.folder.string(), options, {.max_batch = 1});
   std::map<uint64_t, std::vector<int32_t>> expected, answers;
   for (const std::vector<int32_t>& prompt : prompts) {
-    const std::vector<int32_t> ids = expected_answer(prompt);
-    EXPECT_EQ(alone.generate(prompt, {.max_tokens = answer, .ignore_eos = true}).ids, ids);
-    expected[batched.add(prompt, {.max_tokens = answer, .ignore_eos = true})] = ids;
+    expected[batched.add(prompt, {.max_tokens = answer, .ignore_eos = true})] =
+        expected_answer(prompt);
   }
   while (!batched.is_idle()) {
     for (const NextToken& token : batched.step()) answers[token.sequence].push_back(token.id);

@@ -117,9 +117,10 @@ def test_no_kernel_of_a_q8_0_file_deviates_with_int8_activations(tmp_path):
     save_random_llama(tmp_path, 576)
     write_gguf(tmp_path, tmp_path / "q8.gguf", lambda name: Type.Q8_0, pre_tokenizer="gpt-2")
     options = ["--device", DEVICE, "--context", "32", "--activations", "int8", "--search", "3"]
+    options += ["--max-batch", "1", "--no-speculation"]
     # In the shared cache, kernels that have results already would not be checked.
     environment = os.environ | {"SNELL_CACHE_DIR": str(tmp_path / "cache")}
-    command = [BUILD / "snell", "tune", tmp_path / "q8.gguf", *options, "--max-batch=1", "--json"]
+    command = [BUILD / "snell", "tune", tmp_path / "q8.gguf", *options, "--json"]
     result = subprocess.run(command, capture_output=True, text=True, env=environment, check=True)
     assert json.loads(result.stdout)["decode"]["first_seconds"] > 0
     assert "deviates" not in result.stderr
@@ -136,7 +137,8 @@ def test_the_file_gives_the_tokens_the_prompt_and_the_answer(mixed):
     assert snell_json("tokenize", folder, stdin=question) == [BOS, *tokenizer.encode(question).ids]
 
     part = folder / "tiny-00002-of-00002.gguf"
-    result = in_f32("run", part, "--prompt", question, "--temperature", 0, "--max-tokens", 8)
+    options = "--temperature", 0, "--max-tokens", 8, "--no-speculation"
+    result = in_f32("run", part, "--prompt", question, *options)
     prompt = tokenizer.encode(f"<s>{question}:").ids
     expected = model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)
     assert result["prompt_ids"] == prompt

@@ -3,7 +3,7 @@
 import checkpoints
 import pytest
 import torch
-from harness import deviation, reference_logits, snell_logits
+from harness import deviation, reference_logits, snell_logits, whole
 from transformers import LlamaForCausalLM
 
 # As in tests/models, so that the kernels are compiled once. head_dim is not hidden_size / heads.
@@ -73,7 +73,7 @@ def through_q8_0(matrix):
     return (steps.sign() * (steps.abs() + 0.5).floor() * scales.half().float()).flatten(1)
 
 
-@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize("tied", [pytest.param(False, marks=whole), True], ids=["untied", "tied"])
 def test_q8_0_agrees_with_the_same_rounding_of_the_weights(tmp_path, check_deviation, tied):
     model = random_model(tie_word_embeddings=tied)
     model.save_pretrained(tmp_path)

@@ -21,7 +21,7 @@ def server(arguments):
     (folder / "chat_template.jinja").write_text(ONE_CALL_TEMPLATE)
     tokenizer = folder / "tokenizer.json"
     tokenizer.write_text(tokenizer.read_text().replace("<end>", "<think>"))
-    with serving(arguments) as running:
+    with serving([*arguments, "--no-speculation"]) as running:
         yield running
 
 

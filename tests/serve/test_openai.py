@@ -374,7 +374,8 @@ def test_an_overflow_in_the_kv_cache_is_an_error(tmp_path, own_arguments, model,
     getattr(large.model.layers[0].self_attn, projection).weight.data[0, 0] = 60000
     large.half().save_pretrained(tmp_path)
 
-    with serving(own_arguments, ["--max-batch", 1, "--cache-tokens", 256]) as server:
+    limits = ["--max-batch", 1, "--cache-tokens", 256, "--no-speculation"]
+    with serving(own_arguments, limits) as server:
 
         def ask(prompt):
             body = {"prompt": prompt, "temperature": 0, "max_tokens": 1, "logprobs": 5}
