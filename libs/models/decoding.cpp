@@ -167,7 +167,7 @@ void Scheduler::land(const Flight& flight, std::vector<NextToken> drawn,
 void Scheduler::update_tables(Sequence& sequence, size_t accepted) {
   const int32_t row = sequence.draw.table_row;
   if (row == 0) return;
-  // A draw counts only one token for good.
+  // A draw adds only one token to the counts, so after accepted drafts they are written anew.
   sequence.draw.uncounted = accepted == 0 ? std::optional(sequence.tokens.back()) : std::nullopt;
   if (accepted > 0) sampler_.set_counts(row, sequence.rules.counts(sequence.tokens));
   if (const auto biases = sequence.rules.changed_biases(sequence.tokens))

@@ -86,7 +86,8 @@ class Scheduler {
   void deliver(Sequence& sequence, NextToken token, std::vector<NextToken>& tokens);
   const char* cache_failure() const;
 
-  /// The sequences that can take their next row now, those that sat a step out last first.
+  /// The sequences that can take their next row now. Those that were left out of a step most
+  /// recently come first.
   std::vector<Sequence*> decoders();
   void launch_step();
   /// Queues the step after the one that is being sampled, if that needs nothing from the host.

@@ -25,7 +25,8 @@ struct Sequence {
   std::vector<TokenLogprob> prompt_logprobs;  ///< Those so far, until they are delivered.
   /// While its next token is being sampled: that token's row in `Engine::chosen`.
   std::optional<int32_t> awaited_row;
-  int64_t last_sat_out = 0;  ///< The number of that step, or of the one before it started.
+  /// The number of the last step that left it out. At first, that of the step before it started.
+  int64_t last_sat_out = 0;
   Lookup lookup{static_cast<size_t>(prompt_tokens)};
   Odds draft_odds{0.7};  ///< Of the draft model's tokens.
 
