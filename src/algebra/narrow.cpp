@@ -3,9 +3,8 @@
 //
 //   Σ (s·q + m)·x  →  Σ over blocks of  s·u·Σ q·round(x / u)  +  m·u·Σ round(x / u)
 #include <algorithm>
-#include <cmath>
 
-#include "algebra/bits.hpp"
+#include "algebra/affine.hpp"
 #include "algebra/contraction.hpp"
 #include "algebra/rewrites.hpp"
 
@@ -14,52 +13,11 @@ namespace {
 
 using enum DType;
 
-// Above the axis ids that a Rewriter uses.
-constexpr int block_id = 600, within_id = 601, word_id = 602;
 constexpr int digit_bits = 7;
 
 Term times(const Term& a, const Term& b) { return map(Op::Mul, {a, b}); }
 
-/// scale·bytes + offset, where only the bytes vary within a block. `offset` may be null.
-struct Affine {
-  Bytes bytes;
-  Term scale = number(F32, 1), offset;
-};
-
 Expr word_axis(const Expr& within) { return make_axis(word_id, extent_of(within) / 4); }
-
-std::optional<Affine> as_affine(const Term& term, const Expr& within,
-                                const Derivation& derivation) {
-  if (is_integer(term->type)) {
-    if (const auto bytes = as_bytes(term, within, word_axis(within), derivation))
-      return Affine{*bytes};
-  }
-  if (term->kind != Kind::Map || (term->type != F32 && !is_integer(term->type)))
-    return std::nullopt;
-  const bool swapped = !depends_on(term->operands[0], within);
-  const Term& other = term->operands[swapped ? 0 : term->operands.size() - 1];
-  if (term->op != Op::Cast && (term->operands.size() != 2 || depends_on(other, within)))
-    return std::nullopt;
-  std::optional<Affine> result = as_affine(term->operands[swapped], within, derivation);
-  if (!result) return std::nullopt;
-  auto& [bytes, scale, offset] = *result;
-  const bool is_plain = is_number(scale, 1) && !offset;
-  const double added = other->kind == Kind::Literal ? to_double(other->type, other->value) : NAN;
-  if (term->op == Op::Add && is_plain && std::abs(added) < 1024 && std::rint(added) == added) {
-    bytes.least += std::lrint(added);
-    bytes.most += std::lrint(added);
-  } else if (term->op == Op::Add && term->type == F32) {
-    offset = plus(offset, other);
-  } else if (term->op == Op::Mul && term->type == F32) {
-    scale = times(scale, other);
-    if (offset) offset = times(offset, other);
-  } else if (term->op != Op::Cast) {
-    return std::nullopt;
-  }
-  const auto holds = [&](int64_t x) { return to_double(term->type, fit(term->type, {x})) == x; };
-  const bool is_exact = term->type == F32 || (is_plain && holds(bytes.least) && holds(bytes.most));
-  return is_exact ? result : std::nullopt;
-}
 
 class Narrower {
  public:
@@ -86,7 +44,7 @@ class Narrower {
           side = times(side, part);
         }
         if (least_reuse * volume(x) > volume(body) || x->height >= 2) continue;
-        if (const auto affine = as_affine(weight, within, derivation_))
+        if (const auto affine = as_affine(weight, within, word_axis(within), derivation_))
           return fold(Op::Add, block, block_sum(*affine, x, block, within));
       }
     }

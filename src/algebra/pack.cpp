@@ -250,6 +250,17 @@ std::vector<Expr> column_axes(const Term& stage, const Expr& rows, DType sum) {
 
 }  // namespace
 
+bool suits_products(const Term& stage) {
+  const auto is_ordered = [](const Term& store) { return !store->index.back().constant(); };
+  return !stage->has_scans && std::ranges::none_of(stage->operands, is_ordered);
+}
+
+bool add_product_stage(Form& form, const Term& stage, const Expr& rows, const Target& target) {
+  const Term renumbered = renumber(stage);
+  const auto place = std::ranges::find(stage->axes, rows) - stage->axes.begin();
+  return Packer(form, renumbered->axes.at(place), target, Packing::Some).add(renumbered);
+}
+
 /// The forms whose contractions have their operands as the instruction needs them. Without one,
 /// they are in panels for SIMD registers.
 std::vector<Form> packed_forms(const Form& form, const Instruction* instruction,
@@ -257,10 +268,7 @@ std::vector<Form> packed_forms(const Form& form, const Instruction* instruction,
   constexpr size_t most_choices_of_rows = 2;
   std::vector<Form> forms;
   const Term first = renumber(form.stages[0]);
-  if (first->has_scans || std::ranges::any_of(first->operands, [](const Term& store) {
-        return !store->index.back().constant();
-      }))
-    return forms;
+  if (!suits_products(first)) return forms;
   const auto add_packings = [&](const Term& stage, const Expr& rows) {
     const size_t before = forms.size();
     for (const Packing packing : {Packing::All, Packing::Some, Packing::None}) {

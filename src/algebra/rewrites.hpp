@@ -24,6 +24,10 @@ std::vector<Form> add_finite_tests(const Form& fast, const Derivation& derivatio
 std::vector<Form> narrow_operands(const Form& form, const Derivation& derivation);
 
 // pack.cpp
+/// Whether matrix instructions could run in the stage at all.
+bool suits_products(const Term& stage);
+/// Appends the stage to a form that has an instruction. Returns whether all its products can run.
+bool add_product_stage(Form& form, const Term& stage, const Expr& rows, const Target& target);
 std::vector<Form> packed_forms(const Form& form, const Instruction* instruction,
                                const Target& target);
 std::vector<Form> pack_operands(const Form& form, const Derivation& derivation);
@@ -71,14 +75,19 @@ Term shrink_folds(const Term& root);
 std::vector<Term> split_blocks(const Term& member, const MembersOf& members_of);
 Term split_fold(const Term& fold, const Expr& parts, const Expr& length, int fresh);
 Term split_fold(const Term& fold, int64_t parts, int fresh);
+std::vector<Form> split_into_stages(Form form, const Term& fold, int64_t parts, bool is_product);
 std::vector<Form> split_longest_fold(const Form& form, const Derivation& derivation);
 
 // stage.cpp
-std::vector<Form> store_fold(Form form, const std::function<bool(const Term& fold)>& wanted);
+std::vector<Form> store_fold(Form form, const std::function<bool(const Term& fold)>& wanted,
+                             bool last_axis_first = false);
 std::vector<Form> store_outer_terms(const Form& form, const Derivation& derivation);
 std::vector<Form> store_repeated_sum(const Form& form, const Derivation& derivation);
 
 // tuple.cpp
 Term merge_folds(const Term& root);
+
+// unpack.cpp
+std::vector<Form> unpack_operands(const Form& form, const Derivation& derivation);
 
 }  // namespace snell

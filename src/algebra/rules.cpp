@@ -66,6 +66,12 @@ bool may_narrow(const Form&, const Derivation& d) {
   return d.target.dots.exist && d.target.dots.digits > 0;
 }
 
+bool takes_halves_in_registers(const Form&, const Derivation& d) {
+  const Instruction* instruction = permitted_instruction(d.kernel, d.target);
+  return instruction && instruction->takes_registers && size_of(instruction->operand) == 2 &&
+         instruction->columns.vector == 2 && d.target.rings.shared_bytes > 0;
+}
+
 Term unchanged(const Term& stage) { return stage; }
 
 std::vector<Form> with_flat_indices(const Form& form, const Derivation&) {
@@ -124,6 +130,9 @@ std::span<const Rule> rule_table() {
       // Spread a serial axis over jobs.
       {"split-scan", FirstForm, has_one_stage, split_scans, Last},
       {"atomic", FirstForm, has_one_stage, raise_atomically, Last},
+
+      // Multiply by packed weights with no copy of them.
+      {"unpack", Prepared, takes_halves_in_registers, unpack_operands, Last, Unpacked},
 
       // Test at run time what was assumed.
       {"finite", EachForm, assumes_finite, add_finite_tests, Replace},

@@ -65,6 +65,7 @@ enum class FormProperty : uint8_t {
   SumInBlocks,    ///< What was one fold is now a fold over blocks.
   AssumesFinite,  ///< It multiplies zeros where the kernel's own terms have no product.
   SplitOperands,  ///< Its products are of parts, which matrix instructions take with no rounding.
+  Unpacked,       ///< Its left operands are in an order that only the threads' registers suit.
 };
 
 /// Rewrites a form's last stage, or returns it unchanged. Equal forms are then listed only once.

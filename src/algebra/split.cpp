@@ -79,8 +79,19 @@ std::vector<Term> split_blocks(const Term& member, const MembersOf&) {
   return {in_blocks(*plain, *size)};
 }
 
+/// One stage stores the fold's partial results, and a second folds them. A product stores whole
+/// tiles, so each of its parts lies by itself.
+std::vector<Form> split_into_stages(Form form, const Term& fold, int64_t parts, bool is_product) {
+  const int fresh = fresh_id(form.stages[0]);
+  form.stages[0] = replace(form.stages[0], fold, split_fold(fold, parts, fresh));
+  const auto is_partial = [&](const Term& inner) {
+    const bool inside = !inner->axes.empty() && id_of(inner->axes.back()) >= fresh;
+    return inside && extent_of(inner->axes.back()) == parts;
+  };
+  return store_fold(std::move(form), is_partial, is_product && fold->axes.size() > 1);
+}
+
 /// split: spreads the longest fold over more jobs, for a kernel that has few outputs (split-K).
-/// One stage stores the partial results, and a second folds them.
 std::vector<Form> split_longest_fold(const Form& whole, const Derivation& derivation) {
   const Term& root = whole.stages[0];
   const auto length = [](const Term& fold) { return typical(extent_of(fold->index[0])); };
@@ -99,14 +110,8 @@ std::vector<Form> split_longest_fold(const Form& whole, const Derivation& deriva
   const bool is_product = derivation.kernel.operands && longest->height == 1;
   for (const int64_t parts : {most, most / 4, is_product && filling < most / 4 ? filling : 0}) {
     if (parts < 4) continue;
-    Form form = whole;
-    const Term outer = split_fold(longest, parts, fresh_id(root));
-    form.stages[0] = replace(root, longest, outer);
-    const auto is_partial = [&](const Term& fold) {
-      const bool inside = !fold->axes.empty() && id_of(fold->axes.back()) >= fresh_id(root);
-      return inside && extent_of(fold->axes.back()) == parts;
-    };
-    std::ranges::move(store_fold(std::move(form), is_partial), std::back_inserter(forms));
+    std::ranges::move(split_into_stages(whole, longest, parts, is_product),
+                      std::back_inserter(forms));
   }
   return forms;
 }

@@ -4,8 +4,10 @@
 namespace snell {
 
 /// Moves the first fold that `wanted` accepts into an earlier stage, which stores its results.
-/// Takes a form of one stage. Returns one form, or none if no fold is wanted.
-std::vector<Form> store_fold(Form form, const std::function<bool(const Term& fold)>& wanted) {
+/// Takes a form of one stage. Returns one form, or none if no fold is wanted. With
+/// `last_axis_first`, the results' last axis is the outermost in memory.
+std::vector<Form> store_fold(Form form, const std::function<bool(const Term& fold)>& wanted,
+                             bool last_axis_first) {
   Term chosen;
   std::vector<Term> stores;
   const auto first = static_cast<int>(form.params.size());
@@ -15,6 +17,7 @@ std::vector<Form> store_fold(Form form, const std::function<bool(const Term& fol
       for (int k = 0; k + 2 < std::ssize(chosen->operands); k++) {
         std::vector<Expr> axes = chosen->operands[k + 2]->axes;
         std::erase(axes, chosen->index[0]);
+        if (last_axis_first && !axes.empty()) std::ranges::rotate(axes, axes.end() - 1);
         form.params.push_back({chosen->operands[k + 2]->type, extents_of(axes)});
         stores.push_back(
             store(first + k, {flatten(axes, form.params.back().shape)}, pick(chosen, k)));

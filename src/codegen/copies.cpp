@@ -35,7 +35,11 @@ int Emitter::width_in(const Buffer& buffer) const {
 }
 
 Value Emitter::address_in(const Buffer& buffer, const Expr& slot_start, const Point& point) {
-  Expr byte = buffer.byte_of([&](int axis) { return in_tile(axis, point); });
+  return address_in(buffer, slot_start,
+                    buffer.byte_of([&](int axis) { return in_tile(axis, point); }));
+}
+
+Value Emitter::address_in(const Buffer& buffer, const Expr& slot_start, Expr byte) {
   if (buffer.swizzled) {
     const int64_t whole = offset_of(byte) / swizzle_bytes * swizzle_bytes;
     const Value rest =
@@ -154,9 +158,11 @@ void Emitter::write_run(const Buffer& buffer, const Expr& slot_start, const Poin
 /// Where the window's current tile starts: along, across, and the rest in aligned units.
 Values Emitter::corner(const Buffer& buffer, const Expr& along, const Expr& across) {
   const Window& window = buffer.operand->window.value();
+  const Expr column = buffer.operand->strip ? step_in_row(buffer) / buffer.period *
+                                                  (buffer.panels() * buffer.strides[buffer.across])
+                                            : axes_[buffer.along].tile_start + along;
   Values values;
-  for (const Expr& e : {(axes_[buffer.along].tile_start + along) * buffer.moved_words(),
-                        axes_[buffer.across].tile_start + across,
+  for (const Expr& e : {column * buffer.moved_words(), axes_[buffer.across].tile_start + across,
                         at_tile_start(window.rest) / unit_of(buffer.type)}) {
     values.push_back(code_.convert(DType::I32, code_.index(e)));
   }
@@ -168,8 +174,9 @@ void Emitter::copy_by_producers(const Buffer& buffer, Scope* scope) {
   if (buffer.mover == Layout::Mover::Engine) {
     // Beside a gather there are several producer warps, and this takes only one.
     const std::string who = layout_.gathers() ? fmt::format("if (warp == {}) ", layout_.warps) : "";
-    return code_.statement(scope, fmt::format("{0}c{1}.fill(maps + {1}, {2});", who, number,
-                                              list(corner(buffer, 0, 0))));
+    return code_.statement(
+        scope, is_at_edge(buffer, false),
+        fmt::format("{0}c{1}.fill(maps + {1}, {2});", who, number, list(corner(buffer, 0, 0))));
   }
   code_.statement(scope, fmt::format("c{}.open();", number));
   if (buffer.mover == Layout::Mover::Gather) gather(buffer, scope);

@@ -127,6 +127,7 @@ Value Emitter::compute(const Term& term, const Point& point) {
     return key(mix(member_key(term), hash(term->index[0])), nest_.span(term).tile, point);
   };
   const Layout::Buffer* buffer = buffer_for(term);
+  if (buffer && buffer->operand->strip) return read_strip(*buffer, term, point);
   if (buffer && buffer->mover != Layout::Mover::Stream)
     return code_.convert(term->type, read_buffer(*buffer, point));
   switch (term->kind) {

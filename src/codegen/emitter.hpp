@@ -10,7 +10,7 @@ namespace snell {
 class Emitter {
  public:
   /// Producers run only the copies into rings, and the loops around them.
-  enum class Role : uint8_t { Consumer, Producer };
+  enum class Role : uint8_t { Consumer, Producer, EarlyProducer };
 
   /// A persistent program runs on `units` of the target's.
   Emitter(const TileProgram& program, const Target& target, int units, Role role = Role::Consumer);
@@ -164,6 +164,7 @@ class Emitter {
   Value shared_address(DType type, const Expr& byte);
   int width_in(const Buffer& buffer) const;
   Value address_in(const Buffer& buffer, const Expr& slot_start, const Point& point);
+  Value address_in(const Buffer& buffer, const Expr& slot_start, Expr byte);
   Expr slot_start(const Buffer& buffer);
   Value read_buffer(const Buffer& buffer, const Point& point);
   void copy_by_threads(const TileOp& op, Scope* scope);
@@ -174,13 +175,21 @@ class Emitter {
   void send(const Buffer& buffer, Scope* scope);
   void store_from(const Buffer& buffer, Scope* scope);
 
+  // strips.cpp
+  /// The number of this step among all that a whole row of the strip would serve.
+  Expr step_in_row(const Buffer& buffer);
+  /// Whether this is the first step that the current slot serves, or the last one.
+  std::optional<Value> is_at_edge(const Buffer& buffer, bool last);
+  Value read_strip(const Buffer& buffer, const Term& load, const Point& point);
+
   // gathers.cpp
   void gather(const Buffer& buffer, Scope* scope);
 
   // products.cpp: matrix instructions.
   std::string sum_at(const Nest::Member& member, const Point& point) const;
   void read_sums(const Nest::Fold& fold, size_t member, Scope* scope);
-  Values pairs(const Term& term, int axis, int first, int count);
+  Values pairs(const Term& term, int axis, int first, int count, const Term& word = nullptr);
+  void load_ahead(const Nest::Operand& left);
   Value slot_address(const Buffer& buffer);
   std::string tile(const Buffer& buffer, int depth);
   std::string fragment(const Nest::Product& product, int depth, Scope* scope);
@@ -190,6 +199,7 @@ class Emitter {
   const Nest& nest_;
   const Layout& layout_;
   const Target& target_;
+  int units_;
   Role role_;
   Code code_;
   Expr thread_, simd_lane_;

@@ -10,13 +10,14 @@ Emitter::Emitter(const TileProgram& program, const Target& target, int units, Ro
       nest_(program.nest),
       layout_(program.layout),
       target_(target),
+      units_(units),
       role_(role),
       // Beside matrix instructions, an epilogue's early loads would take the sums' registers.
       code_(target.syntax,
             target.lanes_are_threads && !nest_.instruction && role == Role::Consumer),
       thread_(code_.variable(
           {"thread"},
-          threads() + (role == Role::Producer ? layout_.producer_warps * target.lanes : 0))),
+          threads() + (role == Role::Consumer ? 0 : layout_.producer_warps * target.lanes))),
       simd_lane_(code_.variable({.text = "simd_lanes", .simd = true}, target.lanes)),
       tiling_(static_cast<const Tiling&>(program.schedule)),
       axes_(nest_.axes.size()) {
@@ -37,9 +38,12 @@ Emitter::Emitter(const TileProgram& program, const Target& target, int units, Ro
 }
 
 void Emitter::emit(const TileOps& ops, Scope* scope) {
+  const Areas rings = program_.buffers_where([&](const Buffer& x) {
+    return x.is_ring() && (role_ == Role::Consumer || x.is_early == (role_ == Role::EarlyProducer));
+  });
   for (const TileOp& op : ops) {
-    const bool fills_a_ring = (op.writes & program_.rings()) != 0;
-    if (role_ == Role::Producer ? fills_a_ring : op.is_loop() || !fills_a_ring) emit(op, scope);
+    const bool fills_a_ring = (op.writes & rings) != 0;
+    if (role_ == Role::Consumer ? op.is_loop() || !fills_a_ring : fills_a_ring) emit(op, scope);
   }
   if (layout_.producer_warps == 0 && scope->last_barrier > 0) leave_early(ops, scope);
 }
@@ -53,12 +57,10 @@ void Emitter::emit(const TileOp& op, Scope* scope) {
   switch (op.kind) {
     case Tiles:
       return emit_tiles(op, scope);
-    case Persistent: {
-      const int jobs = target_.units * program_.schedule.jobs_on_unit();
-      return emit_loop(op, scope, ceil_div(numel(counts_) - job_, jobs),
-                       ceil_div(numel(counts_), jobs),
-                       [&](const Expr& trip) { locate_tile(job_ + trip * jobs); });
-    }
+    case Persistent:
+      return emit_loop(op, scope, ceil_div(numel(counts_) - job_, units_),
+                       ceil_div(numel(counts_), units_),
+                       [&](const Expr& trip) { locate_tile(job_ + trip * units_); });
     case Rounds:
       return emit_rounds(op, scope);
     case Round:
@@ -89,18 +91,26 @@ void Emitter::emit(const TileOp& op, Scope* scope) {
       return finish_scan(*op.scan, op.count > 0, scope);
     case Fetch:
     case Copy:
-      return role_ == Role::Producer ? copy_by_producers(layout_.buffers[op.buffer], scope)
-                                     : copy_by_threads(op, scope);
-    case Take:
-      slots_[op.buffer] = code_.snapshot(scope, layout_.streams() ? DType::I32 : DType::U32, false,
-                                         fmt::format("c{}.take()", op.buffer));
+      return role_ == Role::Consumer ? copy_by_threads(op, scope)
+                                     : copy_by_producers(layout_.buffers[op.buffer], scope);
+    case Take: {
+      const auto is_new = is_at_edge(layout_.buffers[op.buffer], false);
+      slots_[op.buffer] =
+          code_.snapshot(scope, layout_.streams() ? DType::I32 : DType::U32, false,
+                         is_new ? fmt::format("c{}.take_if({})", op.buffer, is_new->text)
+                                : fmt::format("c{}.take()", op.buffer));
       return;
-    case Release:
+    }
+    case Release: {
       // The threads' own reads must be over before a copy engine writes there, which takes a fence.
-      // One lane then speaks for its warp.
-      if (!layout_.buffers[op.buffer].is_matrix() || !nest_.instruction->is_asynchronous)
+      // One lane then speaks for its warp. What a product that has started was made of has been
+      // read.
+      const Buffer& buffer = layout_.buffers[op.buffer];
+      if (!(buffer.is_matrix() || buffer.operand->strip) || !nest_.instruction->is_asynchronous)
         say("fence_for_copies(); gather_lanes();");
-      return say(fmt::format("c{}.release({});", op.buffer, op.count));
+      return code_.statement(scope, is_at_edge(buffer, true),
+                             fmt::format("c{}.release({});", op.buffer, op.count));
+    }
     case Follow: {
       const int axis = op.fold->axis;
       const Expr steps = ceil_div(nest_.axes[axis].extent, tiling_[axis].tile());

@@ -1,5 +1,7 @@
 // Products on a matrix instruction. One may run on by itself until it is waited for, so its sums
 // are an array that is read only after a wait.
+#include <utility>
+
 #include "codegen/emitter.hpp"
 
 namespace snell {
@@ -24,7 +26,8 @@ void Emitter::read_sums(const Nest::Fold& fold, size_t k, Scope* scope) {
 }
 
 /// Registers `first` to `first + count` along `axis`, rounded and paired, in the order of the sums.
-Values Emitter::pairs(const Term& term, int axis, int first, int count) {
+/// A `word` is such a pair already.
+Values Emitter::pairs(const Term& term, int axis, int first, int count, const Term& word) {
   const Instruction& instruction = *nest_.instruction;
   const int rows = instruction.rows.registers * instruction.rows.vector;
   const bool is_wide = instruction.operand == DType::F32;
@@ -33,8 +36,17 @@ Values Emitter::pairs(const Term& term, int axis, int first, int count) {
   for (int top = 0; top < tiling_[nest_.rows].points(); top += rows) {
     for (int number = 0; number < count / 2 * rows; number++) {
       point[nest_.rows] = top + number % rows;
+      point[axis] = first + number / rows * 2;
+      if (word) {
+        const auto exists = in_range(axis, point);
+        const Value both = value(word, point);
+        words.push_back(exists ? code_.apply(Op::Select, both.type,
+                                             {*exists, both, code_.literal(both.type, {})})
+                               : both);
+        continue;
+      }
       Values both;
-      for (point[axis] = first + number / rows * 2; both.size() < 2; point[axis]++) {
+      for (; both.size() < 2; point[axis]++) {
         const Value element = value(term, point);
         const auto exists = nest_.axes[axis].folded ? in_range(axis, point) : std::nullopt;
         both.push_back(exists ? code_.apply(Op::Select, DType::F32,
@@ -72,7 +84,7 @@ std::string Emitter::fragment(const Nest::Product& product, int depth, Scope* sc
   const int lanes = tiling_[left.depth].lanes;
   Values words;
   for (const Value& pair :
-       pairs(left.term, left.depth, depth / lanes, nest_.instruction->depth / lanes)) {
+       pairs(left.term, left.depth, depth / lanes, nest_.instruction->depth / lanes, left.word)) {
     words.push_back(code_.convert(DType::U32, pair));
     if (pair.type == DType::U64)
       words.push_back(code_.define(DType::U32, false, pair.text + " >> 32", {pair}));
@@ -91,6 +103,14 @@ std::string Emitter::fragment(const Nest::Product& product, int depth, Scope* sc
   return list(words);
 }
 
+/// Issues all of the step's loads, since none could pass a product.
+void Emitter::load_ahead(const Nest::Operand& left) {
+  for (const Term& load : parts_of(left.term, Kind::Load)) {
+    if (load->loaded.empty() || buffer_for(load))
+      for_each_point(nest_.span(load).tile, origin(), [&](const Point& at) { value(load, at); });
+  }
+}
+
 void Emitter::contract(const TileOp& op, Scope* scope) {
   const Nest::Fold& fold = *op.fold;
   const Instruction& instruction = *nest_.instruction;
@@ -103,6 +123,13 @@ void Emitter::contract(const TileOp& op, Scope* scope) {
   };
   // Nothing else may come between asynchronous calls, so their operands are all made first.
   std::vector<std::string> pins, calls;
+  const auto issue = [&] {
+    if (instruction.is_asynchronous) {
+      calls.insert(calls.begin(), join(std::exchange(pins, {}), "") + "begin_products();");
+      calls.emplace_back("commit_products();");
+    }
+    for (std::string& call : std::exchange(calls, {})) code_.statement(scope, std::move(call));
+  };
   stateful_.clear();
   for (const size_t k : op.members) {
     const Nest::Member& member = fold.members[k];
@@ -128,7 +155,15 @@ void Emitter::contract(const TileOp& op, Scope* scope) {
                       call.left_in_registers, call.left_transposed, call.right_transposed,
                       call.left_truncated, call.right_truncated);
       functions_[name] = instruction.define(instruction, name, call);
+      const bool is_unpacked = nest_.operands[product.left].is_unpacked;
+      if (is_unpacked) load_ahead(nest_.operands[product.left]);
       for (int depth = 0; depth < tiling_[fold.axis].tile(); depth += instruction.depth) {
+        // One batch is unpacked while the one before it runs, in the registers of the one before
+        // that.
+        if (is_unpacked && depth % Instruction::unpacked_depth == 0 && !calls.empty()) {
+          issue();
+          if (instruction.is_asynchronous) code_.statement(scope, "wait_for_products<1>();");
+        }
         calls.push_back(fmt::format("{}({}, {}, {}, {});", name, sums_.at(&member), accumulates,
                                     tile(*right, depth),
                                     left ? tile(*left, depth) : fragment(product, depth, scope)));
@@ -136,11 +171,7 @@ void Emitter::contract(const TileOp& op, Scope* scope) {
       }
     }
   }
-  if (instruction.is_asynchronous) {
-    calls.insert(calls.begin(), join(pins, "") + "begin_products();");
-    calls.emplace_back("commit_products();");
-  }
-  for (std::string& call : calls) code_.statement(scope, std::move(call));
+  issue();
 }
 
 }  // namespace snell

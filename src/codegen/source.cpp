@@ -74,10 +74,10 @@ std::string declare_ring(const Layout& layout, size_t number, const Target& targ
   if (ring.is_result())
     return fmt::format("  Outlet c{}(base + {} + warp * {}, thread);\n", number, ring.offset,
                        2 * ring.pitch);
-  return fmt::format("  Ring<{}, {}, {}, {}, {}> c{}(base + {}, base + {}, thread, {});\n",
-                     ring.slots, ring.slot_bytes / ring.pitch, ring.pitch / Rings::panel_bytes,
-                     size_of(ring.moved_type()), ring.mover == Layout::Mover::Gather, number,
-                     ring.offset, ring.barriers, layout.warps);
+  return fmt::format("  Ring<{}, {}, {}, {}, {}, {}> c{}(base + {}, base + {}, thread, {});\n",
+                     ring.slots, ring.panels(), ring.panel_rows(), size_of(ring.moved_type()),
+                     ring.mover == Layout::Mover::Gather, ring.row_bytes(), number, ring.offset,
+                     ring.barriers, layout.warps);
 }
 
 /// The declarations, the producers' code if there are any, and the consumers'.
@@ -115,12 +115,19 @@ std::string body_of(const Part& part, const Emitter& consumers, const Target& ta
   const auto trade = [&](int own, int others) {
     return own == others ? "" : fmt::format("  keep_registers<{}, {}>();\n", own, others);
   };
+  const int waiting = layout.warps + (layout.gathers() ? layout.producer_warps : 1);
+  const std::string early =
+      layout.starts_early()
+          ? fmt::format("  if (warp == {}) {{\n{}  }}\n", waiting,
+                        Emitter(program, target, units, Emitter::Role::EarlyProducer).code().text())
+          : "";
+  const std::string wait = "  wait_for_earlier_launches();\n";
   return text + fmt::format(
-                    "  start_rings();\n  if (warp >= {}) {{\n{}  if (warp >= {}) return;\n{}  }} "
+                    "  start_rings();\n  if (warp >= {}) {{\n{}{}  if (warp < {}) {{\n{}  }}\n  }} "
                     "else {{\n{}{}  }}\n  finish_copies();\n",
-                    layout.warps, trade(layout.producer_registers, layout.registers),
-                    layout.warps + (layout.gathers() ? layout.producer_warps : 1), producers,
-                    trade(layout.registers, layout.producer_registers), consumers.code().text(""));
+                    layout.warps, trade(layout.producer_registers, layout.registers), early,
+                    waiting, wait + producers, trade(layout.registers, layout.producer_registers),
+                    consumers.code().text(wait));
 }
 
 /// The head of a part's function, and the call of it.
@@ -178,9 +185,10 @@ std::vector<Source::Map> maps_of(const Part& part) {
       continue;
     }
     const Window& window = buffer.operand->window.value();
-    maps.push_back({part.arguments[window.access->id], buffer.pitch / Rings::panel_bytes,
-                    extent_of(window.along) * buffer.moved_words(), extent_of(window.across),
-                    window.stride * buffer.moved_words(), buffer.moved_type()});
+    const Expr columns = buffer.operand->strip ? window.stride : extent_of(window.along);
+    maps.push_back({part.arguments[window.access->id], buffer.panel_rows(),
+                    columns * buffer.moved_words(), extent_of(window.across),
+                    window.stride * buffer.moved_words(), buffer.moved_type(), buffer.row_bytes()});
   }
   return maps;
 }
@@ -189,11 +197,11 @@ std::vector<Source::Map> maps_of(const Part& part) {
 
 Grid Source::grid(std::span<const int64_t> symbols) const {
   Grid grid{evaluate(jobs, symbols), threads, shared_bytes};
-  for (const auto& [argument, box_rows, columns, rows, stride, type] : maps) {
+  for (const auto& [argument, box_rows, columns, rows, stride, type, box_bytes] : maps) {
     const auto size = [&](const Expr& e) { return std::max<int64_t>(evaluate(e, symbols), 1); };
     grid.maps.push_back({argument, box_rows, size(columns), size(rows),
                          std::max<int64_t>(size(stride), unit_of(type)),
-                         static_cast<int64_t>(size_of(type))});
+                         static_cast<int64_t>(size_of(type)), box_bytes});
   }
   grid.sizes = evaluate(sizes, symbols);
   return grid;

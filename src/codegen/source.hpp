@@ -16,6 +16,7 @@ struct Source {
     int argument, box_rows;
     Expr columns, rows, stride;
     DType type;
+    int box_bytes = Rings::panel_bytes;
   };
   std::string text;  ///< To follow the target's prelude. It holds no text of a user's.
   Expr jobs;

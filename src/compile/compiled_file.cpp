@@ -11,7 +11,7 @@
 namespace snell {
 namespace {
 
-constexpr FileFormat compiled_format{"compiled", 3, size_t{1} << 32};
+constexpr FileFormat compiled_format{"compiled", 4, size_t{1} << 32};
 
 /// The data of a buffer, which any number of tensors in any of the file's programs may share.
 struct Block {
@@ -50,6 +50,14 @@ struct Contents {
     for (SavedProgram& saved : programs) {
       for (KernelReport& kernel : saved.report.kernels)
         visit(kernel.labels, kernel.missed_by_search);
+    }
+    if (version < 4) return;
+    for (SavedProgram& saved : programs) {
+      for (Routine& routine : saved.routines) {
+        for (Routine::Launch& launch : routine.launches) {
+          for (Source::Map& map : launch.source.maps) visit(map.box_bytes);
+        }
+      }
     }
   }
 };

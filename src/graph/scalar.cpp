@@ -109,6 +109,15 @@ Scalar apply_to_bytes(Op op, DType last, std::span<const Scalar> x) {
   return {result};
 }
 
+Scalar multiply_add_pairs(DType type, std::span<const Scalar> x) {
+  uint64_t result = 0;
+  for (const int at : {0, 16}) {
+    const auto half = [&](int i) { return decode(type, x[i].bits >> at & 0xffff).real(); };
+    result |= encode(type, make_scalar(type, half(0) * half(1) + half(2))) << at;
+  }
+  return {static_cast<int64_t>(result)};
+}
+
 }  // namespace
 
 const OpInfo& info(Op op) {
@@ -142,8 +151,10 @@ const OpInfo& info(Op op) {
       {"dot", 2, Integer, true, 1},
       {"lookup", 3, Integer, true, 2},
       {"lookup_halves", 3, Integer, true, 4},
+      {"multiply_add_f16s", 3, Integer, true, 1},
+      {"multiply_add_bf16s", 3, Integer, true, 1},
   };
-  static_assert(std::size(table) == static_cast<size_t>(Op::LookupHalves) + 1);
+  static_assert(std::size(table) == static_cast<size_t>(Op::MultiplyAddBF16s) + 1);
   return table[static_cast<size_t>(op)];
 }
 
@@ -203,6 +214,8 @@ Scalar apply(Op op, DType result, DType operand, std::span<const Scalar> x) {
     return {entries};
   }
   if (op == Op::Dot || op == Op::Lookup) return apply_to_bytes(op, operand, x);
+  if (op == Op::MultiplyAddF16s) return multiply_add_pairs(DType::F16, x);
+  if (op == Op::MultiplyAddBF16s) return multiply_add_pairs(DType::BF16, x);
   if (op == Op::Cast) return cast(result, operand, a);
   if (op == Op::Bitcast) return decode(result, encode(operand, fit(operand, a)));
   if (op == Op::Equal) return {is_float(operand) ? a.real() == b.real() : a == b};

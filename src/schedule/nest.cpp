@@ -6,6 +6,8 @@
 #include <unordered_set>
 #include <utility>
 
+#include "algebra/pairs.hpp"
+
 namespace snell {
 namespace {
 
@@ -91,8 +93,13 @@ class Analysis {
     return axes;
   }
 
-  void add_work(const Span& span, double cost) {
-    work_[{span, operand_}] += cost;
+  Nest::Work work_of(const Span& span, const Term& term) {
+    if (!term || unpacking_ < 0 || !has(span.tile, unpacking_)) return {span, operand_};
+    return {span, operand_, unpacking_, ~digits_used(term, variable(unpacking_), digits_)};
+  }
+
+  void add_work(const Span& span, double cost, const Term& term = nullptr) {
+    work_[work_of(span, term)] += cost;
     // A product's right operand is never spread over the threads as the schedule says.
     if (operand_ >= 0 && nest_.operands[operand_].use == Use::Right) return;
     for_each_axis(span.spread, [&](int axis) { nest_.axes[axis].meets |= span.spread; });
@@ -131,7 +138,11 @@ class Analysis {
     if (nest_.instruction && term->kind == Kind::Map && is_float(term->type) &&
         info(term->op).cost > 10)
       nest_.slow_functions.push_back(span);
-    add_work(span, term->kind == Kind::Map ? cost_of(term) : term->kind == Kind::Index ? 1 : 0);
+    add_work(span,
+             term->kind == Kind::Map     ? cost_of(term)
+             : term->kind == Kind::Index ? 1
+                                         : 0,
+             term);
     if (term->kind == Kind::Load || term->kind == Kind::Store) add_access(term, span);
     return span;
   }
@@ -230,11 +241,17 @@ class Analysis {
       const Instruction& instruction = *nest_.instruction;
       Nest::Operand operand{term, use, axes_of(term), 0, id_of(own), id_of(depth)};
       operand.window = operand_window(term, own, depth, instruction);
-      if (!term->stateful && term->height == 0)
+      operand.is_unpacked = nest_.unpacks && use == Use::Left && !operand.window &&
+                            !term->stateful && term->height == 0;
+      if (operand.is_unpacked) operand.word = word_of(instruction.operand, term, depth);
+      const Term word = operand.word;
+      const int around = std::exchange(unpacking_, operand.is_unpacked ? id_of(depth) : -1);
+      if (!term->stateful && term->height == 0 && !operand.is_unpacked)
         operand.copied = uncast(term)->type == instruction.operand ? uncast(term) : term;
       const int outer = std::exchange(operand_, operand.copied ? entry->second : -1);
       nest_.operands.push_back(std::move(operand));
-      add_work(visit(term), 0.5);
+      add_work(visit(word ? word : term), word ? 0 : 0.5);
+      unpacking_ = around;
       operand_ = outer;
     }
     nest_.operands[entry->second].products++;
@@ -311,6 +328,7 @@ class Analysis {
     const Param& param = nest_.params[term->id];
     Nest::Access access{term, span, operand_, static_cast<double>(size_of(nest_.element_of(term))),
                         typical_bytes(param)};
+    access.work = work_of(span, term);
     for_each_atom(term->index[0], [&](const AtomPtr& atom) {
       using enum Atom::Kind;
       const bool divides = (atom->kind == Div || atom->kind == Mod) &&
@@ -398,7 +416,9 @@ class Analysis {
 
   Nest& nest_;
   int64_t bounded_length_;
-  int operand_ = -1;  ///< The one whose term is being visited.
+  int operand_ = -1;    ///< The one whose term is being visited.
+  int unpacking_ = -1;  ///< The depth, if that is an unpacked operand.
+  std::map<Hash, uint32_t> digits_;
   std::map<Nest::Work, double> work_;
   std::map<Hash, Nest::Reuse> reuses_;
   std::map<Hash, int> sides_;
@@ -427,6 +447,7 @@ Nest::Nest(const Form& form, size_t stage)
                              (is_map(t, Op::Equal) && is_float(t->operands[0]->type));
                     });
   rounds_operands = !has_property(form, FormProperty::SplitOperands);
+  unpacks = has_property(form, FormProperty::Unpacked);
   condition = common_flag(root, first_temporary);
   const Analysis analysis(*this, form.bounded_length);
   describe_operands(*this);

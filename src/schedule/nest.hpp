@@ -65,6 +65,14 @@ struct Nest {
     bool operator==(const Rows&) const = default;
   };
 
+  /// The part of each row that a packed operand's load reads as the depth goes on. For each `span`
+  /// elements of the depth, it reads within the next `length` of the row. Both are powers of two.
+  struct Strip {
+    int64_t span = 1, length = 1;
+    Expr start;  ///< In the row.
+    bool operator==(const Strip&) const = default;
+  };
+
   /// What a schedule may send through shared memory: a load, a part of a term that lacks some of
   /// the term's axes, a side of a product, or a product's result on its way out.
   struct Operand {
@@ -80,7 +88,10 @@ struct Nest {
     std::optional<Window> window;  ///< If a ring can take its tiles.
     /// Whether neighbouring rows of a panel are partly the same memory, as narrow windows are.
     bool rows_overlap = false;
-    std::optional<Rows> rows;  ///< If a stream can take it.
+    std::optional<Rows> rows;    ///< If a stream can take it.
+    std::optional<Strip> strip;  ///< If its window's rows are not an element for each of the depth.
+    bool is_unpacked = false;    ///< For a left operand: see `FormProperty::Unpacked`.
+    Term word;  ///< For such an operand, if it is made two halves at a time: the word of both.
   };
 
   /// What must be ready before a term can be computed.
@@ -145,6 +156,9 @@ struct Nest {
   struct Work {
     Span span;
     int operand;
+    /// In an unpacked operand: the depth, and its binary digits that the value does not vary with.
+    int depth = -1;
+    uint32_t unused_digits = 0;
     auto operator<=>(const Work&) const = default;
   };
   struct Reuse {
@@ -171,6 +185,7 @@ struct Nest {
     /// For a store, by axis: the offsets of some consecutive elements from the middle of the
     /// tensor.
     std::vector<std::vector<int64_t>> offsets;
+    Work work;  ///< Of one element.
   };
 
   /// Throws Error if the stage has more than `max_axes` axes.
@@ -186,6 +201,13 @@ struct Nest {
   /// How the instruction spreads its sums along the axis, which is the rows or some columns.
   const Instruction::Side& side(int axis) const {
     return axis == rows ? instruction->rows : instruction->columns;
+  }
+  /// How many of a thread's elements have one value of this work, in tiles of this depth.
+  double repeats(const Work& work, int64_t tile) const {
+    if (work.depth < 0) return 1;
+    const auto [registers, lanes, vector] = instruction->columns;
+    const auto in_registers = static_cast<uint32_t>((tile - 1) & ~((lanes - 1) * vector));
+    return 1 << std::popcount(work.unused_digits & in_registers);
   }
   /// What a load or a store moves.
   DType element_of(const Term& access) const {
@@ -207,12 +229,15 @@ struct Nest {
   std::unordered_map<Hash, Span> spans;
   std::vector<Operand> operands;
   std::unordered_map<Hash, int> scalar_operands;  ///< By term.
+  /// By load: where in its strip's `length` it reads, along the depth cut to one `span`.
+  std::unordered_map<Hash, Expr> places_in_strips;
   std::map<Hash, Mask> masks;
   bool has_dots = false;
   /// Whether it stores only halves and tests no floats for equality, so that an f32's last bits
   /// hardly show. Known only beside matrix instructions.
   bool hides_last_bits = false;
   bool rounds_operands = true;  ///< False if its products are of an f32's exact parts.
+  bool unpacks = false;         ///< Whether its form is `FormProperty::Unpacked`.
 
   const Instruction* instruction = nullptr;  ///< That its products run on.
   std::vector<Product> products;             ///< Of all its members.
@@ -231,5 +256,11 @@ struct Nest {
 void add_operands(Nest& nest, const Term& term, Axes users);
 /// Finds the ways in which each operand can be copied, and what each member and store needs.
 void describe_operands(Nest& nest);
+
+// strips.cpp
+/// The binary digits of a tile's depth that the term varies with. `known` holds earlier results.
+uint32_t digits_used(const Term& term, const Expr& depth, std::map<Hash, uint32_t>& known);
+/// Adds an operand for each strip that the left operand loads from.
+void add_strips(Nest& nest, const Nest::Operand& left);
 
 }  // namespace snell

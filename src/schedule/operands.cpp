@@ -143,6 +143,10 @@ void add_operand(Nest& nest, const Term& term, Axes users) {
 /// Threads that compute a left operand in their registers may find its loads in shared memory.
 void add_loads_of_left_operands(Nest& nest) {
   for (const Nest::Operand& left : std::vector(nest.operands)) {
+    const auto skips_steps = [&](const auto& entry) {
+      return entry.second.axis == left.depth && entry.second.loop.bounded();
+    };
+    if (left.is_unpacked && std::ranges::none_of(nest.folds, skips_steps)) add_strips(nest, left);
     if (left.use != Use::Left || left.window || !left.copied || !nest.instruction->takes_registers)
       continue;
     for (const Term& load : parts_of(left.term, Kind::Load)) {
@@ -195,7 +199,7 @@ void describe_operands(Nest& nest) {
     add_loads_of_left_operands(nest);
   }
   for (Nest::Operand& operand : nest.operands) {
-    if (operand.use != Use::Result) describe_copies(nest, operand);
+    if (operand.use != Use::Result && !operand.strip) describe_copies(nest, operand);
   }
   if (nest.instruction) mark_gathered_axes(nest);
   for (const Term& store : nest.root->operands) nest.needs.push_back(needs_of(nest, store));

@@ -249,7 +249,9 @@ double least_seconds(const Nest& nest, const Target& target) {
   };
   double instructions = 0, products = 0, bytes = 0;
   for (const auto& [work, cost] : nest.work)
-    instructions += work.operand < 0 ? cost * points(work.span.tile) / target.lanes : 0;
+    instructions += work.operand < 0 ? cost * points(work.span.tile) /
+                                           nest.repeats(work, Rings::longest_side) / target.lanes
+                                     : 0;
   for (const auto& [columns, left, right] : nest.products)
     products +=
         points(nest.operands[left].axes | nest.operands[right].axes) / nest.instruction->rate;

@@ -76,7 +76,8 @@ const Nest& Space::nest_of(const Form& form, size_t stage) {
   const int rows = stage < form.matrix_rows.size() ? form.matrix_rows[stage] : -1;
   Hash name = hash_of(form.stages[stage]->hash, rows, reinterpret_cast<uintptr_t>(form.instruction),
                       stage + 1 == form.stages.size(), form.first_temporary, form.bounded_length,
-                      has_property(form, FormProperty::SplitOperands));
+                      has_property(form, FormProperty::SplitOperands),
+                      has_property(form, FormProperty::Unpacked));
   // Only a stream, which has no matrix instruction, needs to know of the other stages' tensors.
   std::vector<bool> matters(form.params.size(), !form.instruction);
   walk(form.stages[stage], [&](const Term& t) {

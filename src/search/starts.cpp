@@ -223,8 +223,8 @@ Schedule start_with_products(const Nest& nest, const Target& target, ProductShap
     const Nest::Operand& load = nest.operands[number];
     const auto needs_it = [&](const Nest::Product& product) {
       const Nest::Operand& left = nest.operands[product.left];
-      return schedule.operands[product.left].way == Staging::Way::Direct && left.copied &&
-             contains(left.term, load.term);
+      return schedule.operands[product.left].way == Staging::Way::Direct &&
+             (left.copied || left.is_unpacked) && contains(left.term, load.term);
     };
     if (schedule.persistent && load.use == Nest::Operand::Use::Scalar && load.window &&
         !load.window->gathered && std::ranges::any_of(nest.products, needs_it))
@@ -261,10 +261,17 @@ void add_product_starts(const Nest& nest, const Target& target, std::vector<Sche
                                                  {16, 8, 128, 1, deep, true}}};
   const std::array<ProductShape, 4> apart = {
       {{64, 2, 64, 2, deep}, {64, 2, 32, 2, deep}, {16, 4, 64, 1, deep}, {32, 4, 64, 2, deep}}};
+  // Unpacking takes many warps to hide its waits, and long steps to pay for its rings.
+  const std::array<ProductShape, 5> unpacking = {{{16, 8, 128, 1, 256},
+                                                  {16, 8, 256, 1, 128},
+                                                  {16, 4, 128, 1, 256},
+                                                  {16, 12, 128, 1, 128},
+                                                  {16, 16, 64, 1, 256}}};
   using Shapes = std::span<const ProductShape>;
-  for (const ProductShape& shape : nest.instruction->warps == 1
+  const Shapes shapes = nest.unpacks ? Shapes(unpacking) : Shapes(together);
+  for (const ProductShape& shape : nest.instruction->warps == 1 && !nest.unpacks
                                        ? Shapes(apart)
-                                       : Shapes(together).first(thorough ? together.size() : 2))
+                                       : shapes.first(thorough ? shapes.size() : 2))
     starts.push_back(start_with_products(nest, target, shape));
 }
 

@@ -31,7 +31,7 @@ class Counter {
     add(program.ops, 1, 0);
     for (const auto& [work, cost] : nest_.work) {
       if (is_finishing(work.span)) continue;
-      const double count = cost * layout_.operations(schedule_, work) *
+      const double count = cost * layout_.operations(nest_, schedule_, work) *
                            trips(work.span, work.operand) * share(work.span);
       usage.instructions += count;
       if ((work.span.tile & ~nest_.free_axes()) == 0) usage.epilogue += count;
@@ -167,6 +167,7 @@ class Counter {
     const Nest::Operand& operand = *buffer.operand;
     fills_[number] = times;
     if (buffer.mover == Layout::Mover::Stream) return;
+    if (operand.strip) return add_strip(buffer, times);
     const auto bytes = static_cast<int>(size_of(buffer.type));
     const auto add = [&](const Tiling& tiling, double rounds, const auto& lane_stride) {
       const int width =
@@ -208,6 +209,26 @@ class Counter {
     // The compiler reads one element of the fold ahead, or a whole wide load of them.
     const int ahead = buffer.along == buffer.loop ? schedule_[buffer.loop].vector : 1;
     usage.registers += ahead * schedule_.points(operand.axes & ~only(buffer.loop)) * bytes / 4;
+  }
+
+  /// A strip's copies, and the threads' reads, which take up to 16 bytes of two rows each.
+  void add_strip(const Layout::Buffer& buffer, double times) {
+    constexpr double taking = 12, keeping = 4;  // Instructions.
+    const Nest::Strip& strip = buffer.operand->strip.value();
+    const double steps = tiles(buffer.along);
+    const double fills = times / steps * std::ceil(steps / buffer.period);
+    const double slot = static_cast<double>(buffer.slot_bytes), in_step = slot / buffer.period;
+    usage.copied_bytes += fills * slot;
+    usage.memory_bytes += std::min(volume(buffer.operand->term) / static_cast<double>(strip.span) *
+                                       static_cast<double>(strip.length * size_of(buffer.type)),
+                                   typical_bytes(nest_.params[buffer.operand->term->id]));
+    if (buffer.swizzled && fills > 1 && usage.ring_fills == 0)
+      std::tie(usage.ring_fills, usage.ring_slots) = std::pair(fills, buffer.slots);
+    const double words = in_step / layout_.warps / target_.lanes / 4;
+    const double reads = std::max<double>(words / 4, schedule_[buffer.across].points());
+    usage.instructions += fills * taking + times * (reads + (buffer.period > 1 ? keeping : 0));
+    usage.requests += times * std::max(words, reads);
+    usage.registers += std::max(words, reads) + 3;
   }
 
   /// On a CPU, the shifts and masks of scalars beside dot instructions are constants once they are
@@ -322,7 +343,13 @@ class Counter {
     usage.instructions += times * (20 + bytes / 8);
     if (fold.loop.members[k]->stateful)
       usage.instructions += times * schedule_.points(fold.members[k].span.tile);
-    if (in_registers) usage.registers += bytes * rows / 128 / nest_.operands[product.left].products;
+    const Nest::Operand& left = nest_.operands[product.left];
+    // Two batches of an unpacked operand are in registers at a time.
+    const double held = left.is_unpacked
+                            ? std::min(1.0, 2 * Instruction::unpacked_depth / in_warp(fold.axis) /
+                                                static_cast<double>(fold.members.size()))
+                            : 1;
+    if (in_registers) usage.registers += held * bytes * rows / 128 / left.products;
     if (!instruction.is_asynchronous) {
       usage.instructions += times * bytes / 32 * (rows * columns / 128 + (rows + columns) / 16);
       usage.registers += layout_.has_rings() ? (rows + columns) / 4 : 14;  // For fragments.
@@ -354,7 +381,8 @@ class Counter {
         has_own && !layout_.buffer_for(access.operand) ? own->second : access.operand;
     const Layout::Buffer* buffer = layout_.streams() ? nullptr : layout_.buffer_for(operand);
     if (buffer && buffer->is_ring()) {
-      if (access.total_bytes > target_.cache_bytes / 4 || param.constant)
+      if (!buffer->operand->strip &&
+          (access.total_bytes > target_.cache_bytes / 4 || param.constant))
         from_memory(access, touched_bytes(nest_, access, 32));
       return;
     }
@@ -368,7 +396,9 @@ class Counter {
       const auto aligned = static_cast<double>(std::gcd(digits[axis].vector, access.aligned));
       width = std::max(width, std::min(aligned, target_.access_bytes / access.element_bytes));
     });
-    const double count = digits.points(access.span.tile) / width / sharing(access);
+    const double count = access.work.depth >= 0
+                             ? layout_.operations(nest_, schedule_, access.work)
+                             : digits.points(access.span.tile) / width / sharing(access);
     // An element that several results share stays in a register until its last use.
     if (sharing(access) > 1) usage.registers += digits.points(access.span.tile & nest_.free_axes());
     add_indexing(access, digits, rounds, count);

@@ -25,6 +25,9 @@ struct Instruction {
     bool left_truncated, right_truncated;
   };
 
+  /// How deep a left operand is unpacked at a time.
+  static constexpr int unpacked_depth = 64;
+
   std::string_view name;
   DType operand, sum;
   int depth;

@@ -21,6 +21,7 @@ struct Syntax;
 struct Rings {
   static constexpr int producer_warps = 4, panel_bytes = 128;
   static constexpr int longest_side = 256;  ///< Of a tile.
+  static constexpr int narrow_bytes = 32;   ///< Of the rows of a tile that is one plain panel.
 
   int shared_bytes = 0;           ///< For a job; 0 if there are no rings.
   int half_shared_bytes = 0;      ///< For each of two.
@@ -54,6 +55,7 @@ struct CopyMap {
   int box_rows = 0;  ///< How many rows one copy moves.
   int64_t columns = 0, rows = 0, stride = 0;
   int64_t element_bytes = 2;
+  int64_t box_bytes = Rings::panel_bytes;  ///< How much of each row one copy moves.
 };
 
 /// What a launch needs besides its code and its arguments.

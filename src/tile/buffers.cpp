@@ -75,6 +75,30 @@ const char* arrange_tile(const Nest& nest, const Schedule& schedule, const Targe
   return fits ? nullptr : "a tile does not fit into panels";
 }
 
+/// A slot is a whole number of steps wide. Where a step takes few bytes of each row, as it does of
+/// scales, it is a plain panel of narrow rows. The schedule counts the slots in steps.
+const char* arrange_strip(const Nest& nest, const Schedule& schedule, const Nest::Strip& strip,
+                          Layout::Buffer& buffer) {
+  buffer.along = buffer.operand->order[0];
+  buffer.across = buffer.operand->order[1];
+  const int64_t depth = schedule[buffer.along].tile(), rows = schedule[buffer.across].tile();
+  const auto bytes = static_cast<int>(size_of(buffer.type));
+  const int64_t in_step = std::max<int64_t>(depth / strip.span, 1) * strip.length;
+  buffer.swizzled = in_step * bytes >= Rings::narrow_bytes;
+  const int64_t width = std::max<int64_t>(in_step, buffer.row_bytes() / bytes);
+  if (nest.axes[buffer.along].length % depth != 0 ||
+      std::max(depth, strip.span) % std::min(depth, strip.span) != 0 || width % in_step != 0 ||
+      width * bytes % buffer.row_bytes() != 0 || known_divisor(strip.start) % in_step != 0)
+    return "a strip's slot must hold whole steps";
+  buffer.period = static_cast<int>(width / in_step * std::max<int64_t>(strip.span / depth, 1));
+  if (buffer.period > 1) buffer.slots = (buffer.slots - 1) / buffer.period + 2;
+  buffer.strides.resize(nest.axes.size());
+  buffer.strides[buffer.across] = buffer.row_bytes() / bytes;
+  buffer.pitch = buffer.row_bytes() * (buffer.swizzled ? static_cast<int>(rows) : 1);
+  buffer.slot_bytes = rows * width * bytes;
+  return nullptr;
+}
+
 /// Each warp has two panels of its own rows, and sends one while it writes the other.
 const char* arrange_result(const Nest& nest, const Schedule& schedule, Layout& layout) {
   Layout::Buffer& buffer = layout.buffers.back();
@@ -146,6 +170,7 @@ const char* add_buffer(const Nest& nest, const Schedule& schedule, const Target&
     buffer.type = nest.element_of(operand.window->access);
     if (buffer.is_result()) return arrange_result(nest, schedule, layout);
     if (loop < 0 && !schedule.persistent) buffer.slots = 1;
+    if (operand.strip) return arrange_strip(nest, schedule, *operand.strip, buffer);
     return arrange_tile(nest, schedule, target, buffer);
   }
   if (buffer.is_result()) {
@@ -249,6 +274,17 @@ const char* check_runs(const Nest& nest, const Schedule& schedule, const Layout&
   return breaks ? "only a gather can give a thread longer runs than the instruction does" : nullptr;
 }
 
+/// A ring of constants need not wait for the earlier launches, unless they decide what it takes.
+void mark_early_rings(const Nest& nest, Layout& layout) {
+  const auto is_bounded = [](const auto& entry) { return entry.second.loop.bounded(); };
+  if (layout.gathers() || std::ranges::any_of(nest.folds, is_bounded)) return;
+  for (Layout::Buffer& buffer : layout.buffers) {
+    if (buffer.mover != Mover::Engine || buffer.is_result()) continue;
+    const Term& load = buffer.operand->window.value().access;
+    buffer.is_early = nest.params[load->id].constant && load->loaded.empty();
+  }
+}
+
 }  // namespace
 
 Expr first_of_rows(const Nest& nest, const Tiling& tiling, const Nest::Rows& rows,
@@ -281,6 +317,7 @@ const char* add_buffers(const Nest& nest, const Schedule& schedule, const Target
   }
   if (schedule.hosted && !layout.streams() && !layout.buffers.empty())
     return "a hosted stage has no buffers";
+  mark_early_rings(nest, layout);
   const char* problem = check_products(nest, layout);
   return problem ? problem : check_runs(nest, schedule, layout);
 }

@@ -108,8 +108,9 @@ const char* share_registers(const Nest& nest, const Schedule& schedule, const Ta
                             Layout& layout) {
   // One producer warp can drive the copy engine. There are usually four, so that they can give
   // their registers to the warps that multiply. But two jobs on one unit need those registers at
-  // launch, before any can be given, so a doubled job has only the one.
-  if (schedule.doubled && layout.has_rings() && !layout.gathers()) layout.producer_warps = 1;
+  // launch, before any can be given, so a doubled job has only those that it needs.
+  if (schedule.doubled && layout.has_rings() && !layout.gathers())
+    layout.producer_warps = layout.starts_early() ? 2 : 1;
   const int warps = layout.warps + layout.producer_warps;
   if (nest.condition && layout.producer_warps > 0)
     return "a job that may leave at once has no rings";
@@ -123,8 +124,8 @@ const char* share_registers(const Nest& nest, const Schedule& schedule, const Ta
   if (layout.has_rings()) {
     const int groups = layout.warps / Rings::producer_warps, each = even / 8 * 8;
     if (layout.warps % Rings::producer_warps != 0) return "beside rings, warps come in fours";
-    const bool trades =
-        target.rings.trades_registers && each <= target.registers && layout.producer_warps > 1;
+    const bool trades = target.rings.trades_registers && each <= target.registers &&
+                        layout.producer_warps == Rings::producer_warps;
     layout.producer_registers = !trades ? each
                                         : std::min(layout.gathers() ? 80
                                                    : each >= 168    ? 40
@@ -153,7 +154,7 @@ const char* find_lag(const Nest& nest, const Schedule& schedule, const Target&, 
   const auto multiplies = [](const auto& entry) { return entry.second.has_products; };
   if (std::ranges::count_if(nest.folds, multiplies) != 1 || !nest.instruction->is_asynchronous ||
       !schedule.persistent || schedule.doubled || layout.warps == nest.instruction->warps ||
-      layout.threads_copy())
+      layout.threads_copy() || nest.unpacks)
     return "only persistent groups of warps lag, in the one product that rings feed";
   const Nest::Fold& fold = std::ranges::find_if(nest.folds, multiplies)->second;
   const Nest::Axis& axis = nest.axes[fold.axis];
@@ -216,7 +217,9 @@ const char* place_in_shared_memory(const Nest& nest, const Schedule& schedule, c
       if (buffer.slots < 2) return "a stream needs room for two slots";
     }
     buffer.offset = reserve(static_cast<double>(buffer.slot_bytes * buffer.slots),
-                            buffer.swizzled ? 8 * Rings::panel_bytes : 16);
+                            buffer.swizzled         ? 8 * Rings::panel_bytes
+                            : buffer.operand->strip ? Rings::panel_bytes
+                                                    : 16);
   }
   for (Layout::Buffer& buffer : layout.buffers) {
     if (buffer.is_ring()) buffer.barriers = reserve(16 * buffer.slots);
@@ -238,7 +241,7 @@ const char* count_statements(const Nest& nest, const Schedule& schedule, const T
   double unrolled = 0;
   std::optional<Nest::Span> last;
   for (const auto& [work, cost] : nest.work) {
-    const double count = layout.operations(schedule, work);
+    const double count = layout.operations(nest, schedule, work);
     // The values over one set of axes share their index arithmetic.
     const double each = cost + (std::exchange(last, work.span) != work.span ? 1 : 0);
     layout.statements += count * each;
@@ -253,7 +256,10 @@ const char* count_statements(const Nest& nest, const Schedule& schedule, const T
 
 }  // namespace
 
-double Layout::operations(const Schedule& schedule, const Nest::Work& work) const {
+double Layout::operations(const Nest& nest, const Schedule& schedule,
+                          const Nest::Work& work) const {
+  if (work.depth >= 0)
+    return schedule.points(work.span.tile) / nest.repeats(work, schedule[work.depth].tile());
   const Buffer* buffer = buffer_for(work.operand);
   if (!buffer || buffer->mover == Mover::Stream) return schedule.points(work.span.tile);
   return buffer->is_ring() ? 0 : buffer->copy.points(work.span.tile);

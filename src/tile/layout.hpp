@@ -30,6 +30,9 @@ struct Layout {
     int loop;  ///< The innermost fold whose loop it changes in; -1 if none.
     bool is_packed = false;
     bool is_ahead = false;  ///< Whether the threads load each tile during the step before its own.
+    int period = 1;         ///< For a strip: how many steps one slot serves.
+    /// Whether a warp of its own fills it with constants, from before the last launch has ended.
+    bool is_early = false;
     int64_t offset = 0, slot_bytes = 0, barriers = 0;
 
     int along = -1, across = -1;  ///< The contiguous axis, and for a matrix the other one.
@@ -45,6 +48,12 @@ struct Layout {
 
     bool is_ring() const { return mover != Mover::Threads; }
     bool is_result() const { return operand->use == Nest::Operand::Use::Result; }
+    /// Of a ring's panel.
+    int row_bytes() const { return swizzled ? Rings::panel_bytes : Rings::narrow_bytes; }
+    int64_t panels() const { return swizzled ? slot_bytes / pitch : 1; }
+    int panel_rows() const {
+      return static_cast<int>((swizzled ? pitch : slot_bytes) / row_bytes());
+    }
     bool is_matrix() const { return operand->products > 0; }
     /// A copy engine rounds f32 to TF32. What is wide and is not to be rounded, it moves as pairs
     /// of bytes.
@@ -106,12 +115,13 @@ struct Layout {
                                [](const Buffer& x) { return !x.is_ring() && !x.is_result(); });
   }
   bool gathers() const { return std::ranges::count(buffers, Mover::Gather, &Buffer::mover) > 0; }
+  bool starts_early() const { return std::ranges::any_of(buffers, &Buffer::is_early); }
   /// Null if the operand is direct, or is -1.
   const Buffer* buffer_for(int operand) const {
     return operand < 0 || buffer_numbers[operand] < 0 ? nullptr : &buffers[buffer_numbers[operand]];
   }
   /// How often a thread's code holds an operation.
-  double operations(const Schedule& schedule, const Nest::Work& work) const;
+  double operations(const Nest& nest, const Schedule& schedule, const Nest::Work& work) const;
 };
 
 // layout.cpp

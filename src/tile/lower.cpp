@@ -205,7 +205,7 @@ class Lowering {
     Areas earlier = 0, done = 0;
     for_each_buffer(block.loop.kind == Steps ? rings_ : 0, [&](int number) {
       const Layout::Buffer& buffer = layout_.buffers[number];
-      if (buffer.loop != block.loop.axis) return;
+      if (buffer.loop != block.loop.axis || buffer.operand->strip) return;
       if (is_asynchronous_ && !has(staged_, number)) earlier |= area_of_buffer(number);
       if (buffer.operand->products == 1) done |= area_of_buffer(number) & block.held & block.used;
     });
@@ -284,8 +284,12 @@ class Lowering {
       for (const auto [columns, left, right] : fold.members[k].products) {
         sides.insert(sides.end(), {left, right});
         // A running product owns its sums, and the registers of its left operand.
-        waits |= fold.loop.members[k]->operands.size() > 1 ||
-                 (!layout_.buffer_for(left) && has(layout_.looping_folds, fold.axis));
+        // An unpacked one comes in batches, and the first does not need the last one's registers.
+        const bool has_batches = nest_.operands[left].is_unpacked &&
+                                 schedule_[fold.axis].tile() > Instruction::unpacked_depth;
+        waits |=
+            fold.loop.members[k]->operands.size() > 1 ||
+            (!layout_.buffer_for(left) && !has_batches && has(layout_.looping_folds, fold.axis));
       }
     }
     if (waits) settle(block);

@@ -85,10 +85,11 @@ std::string to_string(const TileProgram& program) {
                                  layout.warps, layout.producer_warps, layout.shared_bytes);
   for (int number = 0; number < std::ssize(layout.buffers); number++) {
     const Layout::Buffer& buffer = layout.buffers[number];
-    text +=
-        fmt::format("{} = {} × {} in shared memory{}, by {}\n", buffer_name(program, number),
-                    buffer.slots, tile_of(program, buffer.type, buffer.operand->axes),
-                    buffer.swizzled ? ", swizzled" : "", movers[static_cast<int>(buffer.mover)]);
+    text += fmt::format(
+        "{} = {} × {}{} in shared memory{}, by {}\n", buffer_name(program, number), buffer.slots,
+        tile_of(program, buffer.type, buffer.operand->axes),
+        buffer.operand->strip ? fmt::format(", packed, for {} steps,", buffer.period) : "",
+        buffer.swizzled ? ", swizzled" : "", movers[static_cast<int>(buffer.mover)]);
   }
   print(program, program.ops, "", text);
   return text;

@@ -7,18 +7,6 @@
 namespace snell {
 namespace {
 
-/// "ampere_gpu" is every real GPU with the prelude of those that have no copy engine.
-std::vector<Device> matrix_devices(const std::string& kind) {
-  if (kind != "ampere_gpu") return devices_of_kind(kind);
-  static const auto& devices = *[] {
-    auto* all = new std::vector<Device>;
-    for (const Device& device : devices_of_kind("gpu"))
-      all->emplace_back(open_cuda_as_ampere(std::stoi(device.name().substr(sizeof("cuda")))));
-    return all;
-  }();
-  return devices;
-}
-
 /// The name of a graph, where it goes, and a seed.
 class Matrix : public ::testing::TestWithParam<std::tuple<std::string, std::string, uint64_t>> {
  protected:
@@ -52,7 +40,7 @@ INSTANTIATE_TEST_SUITE_P(Host, MatrixRun, cases({"host_cuda"}, 1), case_name);
 INSTANTIATE_TEST_SUITE_P(Real, MatrixRun, cases({"gpu", "ampere_gpu"}, 3), case_name);
 
 TEST_P(MatrixRun, AgreesWithTheInterpreter) {
-  const std::vector<Device> devices = matrix_devices(kind);
+  const std::vector<Device> devices = devices_of_kind(kind);
   if (devices.empty()) GTEST_SKIP() << why_missing("gpu");
   for (const Device& device : devices) {
     const Target target = with_few_units(device.backend()->target());

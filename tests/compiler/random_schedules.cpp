@@ -26,9 +26,20 @@ std::vector<uint64_t> test_seeds(uint64_t count) {
   return seeds;
 }
 
+static std::vector<Device> gpus_as_ampere() {
+  static const auto& devices = *[] {
+    auto* all = new std::vector<Device>;
+    for (const Device& device : test_gpus())
+      all->emplace_back(open_cuda_as_ampere(std::stoi(device.name().substr(sizeof("cuda")))));
+    return all;
+  }();
+  return devices;
+}
+
 std::vector<Device> devices_of_kind(const std::string& kind) {
   if (kind == "cpu" || kind == "host_cuda") return {kind == "cpu" ? Device("cpu") : host_cuda()};
   if (kind == "gpu") return test_gpus();
+  if (kind == "ampere_gpu") return gpus_as_ampere();
   std::string name = kind;
   std::ranges::replace(name, '_', '-');
   const std::optional<Device> device = emulated_cpu(name);
@@ -199,7 +210,15 @@ static void vary_products(const Nest& nest, const Target& target, Schedule& sche
   set(nest.rows, &Digits::band, dice.pick({1, 2, 3, 16}));
   if (nest.columns >= 0) set(nest.columns, &Digits::warps, dice.pick({1, 1, 2}));
   attempt([&](Schedule& next) { next.persistent = dice.chance(0.7); });
+  for (size_t i = 0; i < nest.operands.size(); i++) {
+    if (nest.operands[i].strip && dice.chance(0.85))
+      attempt([&](Schedule& next) { next.operands[i] = {Staging::Way::Ring}; });
+  }
   for (int axis = 0; axis < std::ssize(nest.axes); axis++) {
+    if (nest.unpacks && nest.axes[axis].role == Nest::Role::Depth) {
+      set(axis, &Digits::registers, dice.pick({4, 8, 16, 16, 32, 32}));
+      continue;
+    }
     const int whole = static_cast<int>(nest.axes[axis].length + 15) / 16 * 2;
     if (nest.axes[axis].role >= Nest::Role::Columns)
       set(axis, &Digits::registers, dice.pick({2, 3, 4, 6, 8, 8, 16, whole, whole}));

@@ -11,7 +11,7 @@
 std::vector<uint64_t> test_seeds(uint64_t count);
 
 /// "cpu", "host_cuda", "gpu" for every real GPU, or a CPU's instruction set with '_' for '-'. There
-/// may be none.
+/// may be none. "ampere_gpu" is every real GPU with the prelude of those that have no copy engine.
 std::vector<snell::Device> devices_of_kind(const std::string& kind);
 std::string why_missing(const std::string& kind);
 

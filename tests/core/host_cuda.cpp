@@ -266,12 +266,10 @@ class Machine final : public Hardware {
       job_++;
       std::memset(shared_.data(), 0x7b, shared_bytes_ = call.grid.shared_bytes);
       has_waited_.fill(false);
-      HostMatrixUnit unit(
-          block_, dice, std::span(shared_).first(shared_bytes_ > 0 ? shared_bytes_ : 48 << 10),
-          [&](const void* address, uint64_t bytes, bool writes) {
-            access_buffer(address, bytes, writes,
-                          std::ranges::find(has_waited_, true) == has_waited_.end());
-          });
+      HostMatrixUnit unit(block_, dice,
+                          std::span(shared_).first(shared_bytes_ > 0 ? shared_bytes_ : 48 << 10),
+                          std::bind_front(&Machine::access_buffer, this),
+                          [&] { return !has_waited_[block_.thread()]; });
       matrix_unit_ = &unit;
       block_.run(
           call.grid.threads, dice, [&](int thread) { entry(this, arguments.data(), job, thread); },

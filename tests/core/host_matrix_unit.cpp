@@ -40,18 +40,25 @@ WRAPPER u32 shared_address(const char* pointer) { return pointer - hardware->dyn
 FUNCTION i32 warp_number(i32 thread) { return thread / 32; }
 FUNCTION u32 pair_f16(f32 low, f32 high) { return to_f16(low) | u32(to_f16(high)) << 16; }
 FUNCTION u32 pair_bf16(f32 low, f32 high) { return to_bf16(low) | u32(to_bf16(high)) << 16; }
+// The product is exact in f32. Rounding the sum twice could differ from the hardware only at a tie.
+FUNCTION u32 op_multiply_add_f16s(u32 a, u32 b, u32 c) {
+  return pair_f16(fmaf(from_f16(a), from_f16(b), from_f16(c)), fmaf(from_f16(a >> 16), from_f16(b >> 16), from_f16(c >> 16)));
+}
+FUNCTION u32 op_multiply_add_bf16s(u32 a, u32 b, u32 c) {
+  return pair_bf16(fmaf(from_bf16(a), from_bf16(b), from_bf16(c)), fmaf(from_bf16(a >> 16), from_bf16(b >> 16), from_bf16(c >> 16)));
+}
 WRAPPER void init_barrier(u32 barrier, int arrivals) { UNIT->init_barrier(barrier, arrivals); }
 WRAPPER void arrive_at_barrier(u32 barrier) { UNIT->arrive(barrier, 0); }
 WRAPPER void wait_for_barrier(u32 barrier, u32 parity) { UNIT->wait_for_barrier(barrier, parity, SITE); }
-FUNCTION void start_rings() { barrier(); wait_for_earlier_launches(); }
+FUNCTION void start_rings() { barrier(); }
 
 FUNCTION void fence_for_copies() {}
 WRAPPER void copy_unit(u32 to, const void* from, i32 bytes, bool = false) { UNIT->copy_unit(to, from, bytes); }
 WRAPPER void arrive_after_units(u32 barrier) { UNIT->arrive_after_units(barrier); }
-template <int Panels, int Rows, int Bytes>
+template <int Panels, int Rows, int Bytes, int RowBytes>
 WRAPPER void copy_in(u32 to, u32 arrived, const CopyMap* map, i32 along, i32 across, i32 rest, bool leads) {
   if (!leads) return;
-  UNIT->arrive(arrived, Panels * Rows * 128);
+  UNIT->arrive(arrived, Panels * Rows * RowBytes);
   for (int panel = 0; panel < Panels; panel++) UNIT->copy_in(to + panel * Rows * 128, arrived, map, {along + 128 / Bytes * panel, across, rest});
 }
 WRAPPER void copy_out(u32 panel, const CopyMap* map, i32 along, i32 across, i32 rest, const u32 (&pairs)[16], u32) {
@@ -170,11 +177,13 @@ std::pair<int, int> place_of_pair(int lane, int i) {
 
 }  // namespace
 
-HostMatrixUnit::HostMatrixUnit(ThreadBlock& block, Dice& dice, std::span<char> shared, Check check)
+HostMatrixUnit::HostMatrixUnit(ThreadBlock& block, Dice& dice, std::span<char> shared, Check check,
+                               IsEarly is_early)
     : block_(block),
       dice_(dice),
       shared_(shared),
       check_(std::move(check)),
+      is_early_(std::move(is_early)),
       haste_(shared.empty() ? 0 : dice.pick({0.0, 0.2, 0.8})) {}
 
 char* HostMatrixUnit::at(uint32_t address, uint32_t bytes) {
@@ -220,16 +229,17 @@ void HostMatrixUnit::wait_for_barrier(uint32_t barrier, uint32_t parity, const v
 void HostMatrixUnit::start(const Copy& copy) {
   const Map& map = copy.map;
   if (map.address % 16 != 0 || map.stride * map.element_bytes % 16 != 0 ||
-      copy.corner.along * map.element_bytes % 16 != 0 || copy.panel % (8 * row_bytes) != 0)
+      copy.corner.along * map.element_bytes % 16 != 0 ||
+      copy.panel % (map.box_bytes == row_bytes ? 8 * row_bytes : 128) != 0)
     block_.fault("a copy is misaligned");
   if (std::min({map.columns, map.rows, map.stride, map.box_rows}) < 1 || map.box_rows > 256)
     block_.fault("the copy engine cannot take a map");
-  copies_.push_back(copy);
+  copies_.emplace_back(copy).is_early = is_early_();
 }
 
 void HostMatrixUnit::copy_in(uint32_t to, uint32_t barrier, const Map* map, Corner corner) {
   start({to, *map, corner, barrier});
-  const auto bytes = static_cast<uint32_t>(map->box_rows * row_bytes);
+  const auto bytes = static_cast<uint32_t>(map->box_rows * map->box_bytes);
   std::memset(at(to, bytes), 0xff, bytes);
 }
 
@@ -254,35 +264,36 @@ void HostMatrixUnit::wait_for_copies_out(int still_running, const void* site) {
 }
 
 void HostMatrixUnit::complete(size_t index) {
-  const auto [panel, map, corner, barrier, warp] = copies_[index];
+  const auto [panel, map, corner, barrier, warp, is_early] = copies_[index];
   copies_.erase(copies_.begin() + static_cast<ptrdiff_t>(index));
   const bool out = warp >= 0;
   for (int64_t row = 0; row < map.box_rows; row++) {
     const int64_t across = corner.across + row;
-    for (int unit = 0; unit < 8; unit++) {
+    for (int unit = 0; unit < map.box_bytes / 16; unit++) {
       const int64_t along = corner.along + 16 / map.element_bytes * unit;
       const bool inside = across >= 0 && across < map.rows && along >= 0 && corner.rest >= 0;
       const int64_t bytes =
           inside ? std::clamp<int64_t>(map.element_bytes * (map.columns - along), 0, 16) : 0;
-      char* near = swizzled(panel + row * row_bytes + 16 * unit, 16);
+      const auto plain = static_cast<uint32_t>(panel + row * map.box_bytes + int64_t{16} * unit);
+      char* near = map.box_bytes == row_bytes ? swizzled(plain, 16) : at(plain, 16);
       if (!out) std::memset(near, 0, 16);
       if (bytes == 0) continue;
       char* far = reinterpret_cast<char*>(map.address) + 16 * int64_t{corner.rest} +
                   map.element_bytes * (across * map.stride + along);
-      check_(far, bytes, out);
+      check_(far, bytes, out, is_early);
       std::memcpy(out ? far : near, out ? near : far, bytes);
       if (!out && map.element_bytes == 4) round_to_tf32(near);
     }
   }
   if (out) return;
-  barrier_at(barrier).bytes -= map.box_rows * row_bytes;
+  barrier_at(barrier).bytes -= map.box_rows * map.box_bytes;
   settle(barrier_at(barrier));
 }
 
 void HostMatrixUnit::copy_unit(uint32_t to, const void* from, int bytes) {
   if (to % 16 != 0 || reinterpret_cast<uintptr_t>(from) % 16 != 0)
     block_.fault("a copy is misaligned");
-  if (bytes > 0) check_(from, bytes, false);
+  if (bytes > 0) check_(from, bytes, false, is_early_());
   std::memset(at(to, 16), 0xff, 16);
   threads_[block_.thread()].units.push_back({to, from, bytes});
 }
@@ -335,7 +346,7 @@ void HostMatrixUnit::product(int kind, float* sums, int columns, const uint32_t*
   if (index == warp.running.size()) {
     for (const Copy& copy : copies_) {
       const auto fills = [&](const Operand& x) {
-        return x.address - copy.panel < copy.map.box_rows * row_bytes;
+        return x.address - copy.panel < copy.map.box_rows * copy.map.box_bytes;
       };
       if (fills(right) || (!fragment && fills(left)))
         block_.fault("a product starts before its operand has arrived");

@@ -23,7 +23,7 @@ class HostMatrixUnit {
   /// As `arguments_of` lays it out when there is no copy engine.
   struct Map {
     uint64_t address;
-    int64_t columns, rows, stride, box_rows, element_bytes;
+    int64_t columns, rows, stride, box_rows, element_bytes, box_bytes;
   };
   struct Corner {
     int32_t along, across, rest;
@@ -32,9 +32,13 @@ class HostMatrixUnit {
     uint32_t address, panel_bytes, transposed;
   };
   /// Faults unless the job may touch this much of global memory.
-  using Check = std::function<void(const void* address, uint64_t bytes, bool writes)>;
+  using Check =
+      std::function<void(const void* address, uint64_t bytes, bool writes, bool is_early)>;
+  /// Whether the running thread has yet to wait for the earlier launches.
+  using IsEarly = std::function<bool()>;
 
-  HostMatrixUnit(ThreadBlock& block, Dice& dice, std::span<char> shared, Check check);
+  HostMatrixUnit(ThreadBlock& block, Dice& dice, std::span<char> shared, Check check,
+                 IsEarly is_early);
 
   virtual void init_barrier(uint32_t barrier, int arrivals);
   virtual void arrive(uint32_t barrier, int expected_bytes);
@@ -72,6 +76,7 @@ class HostMatrixUnit {
     Corner corner;
     uint32_t barrier = 0;  ///< Of a copy in.
     int warp = -1;         ///< Of a copy out.
+    bool is_early = false;
   };
   struct Product {
     int kind;
@@ -115,6 +120,7 @@ class HostMatrixUnit {
   Dice& dice_;
   std::span<char> shared_;
   Check check_;
+  IsEarly is_early_;
   double haste_;
   int64_t met_ = 0;  ///< Arrivals at the barrier that leaves the last warp out.
   std::map<uint32_t, Barrier> barriers_;

@@ -320,12 +320,13 @@ std::vector<uint64_t> arguments_of(const Call& launch, bool for_copy_engine) {
                                                     static_cast<uint64_t>(map.rows),
                                                     static_cast<uint64_t>(map.stride),
                                                     static_cast<uint64_t>(map.box_rows),
-                                                    static_cast<uint64_t>(map.element_bytes)};
+                                                    static_cast<uint64_t>(map.element_bytes),
+                                                    static_cast<uint64_t>(map.box_bytes)};
     // The tensor map's third dimension has a stride of 16 bytes, so its coordinate can express the
     // offset from all the other axes of an index.
     const uint64_t sizes[] = {encoded[1], encoded[2], uint64_t{1} << 31};
     const uint64_t strides[] = {encoded[5] * encoded[3], 16};
-    const uint32_t box[] = {static_cast<uint32_t>(Rings::panel_bytes / map.element_bytes),
+    const uint32_t box[] = {static_cast<uint32_t>(map.box_bytes / map.element_bytes),
                             static_cast<uint32_t>(map.box_rows), 1};
     const uint32_t steps[] = {1, 1, 1};
     if (for_copy_engine) {
@@ -334,7 +335,8 @@ std::vector<uint64_t> arguments_of(const Call& launch, bool for_copy_engine) {
            : map.element_bytes == 2 ? driver::sixteen_bits
                                     : driver::rounded_to_tf32,
            3U, address, &sizes[0], &strides[0], &box[0], &steps[0], driver::not_interleaved,
-           driver::swizzle_128, driver::promote_128, driver::fill_zeros);
+           map.box_bytes == Rings::panel_bytes ? driver::swizzle_128 : driver::not_swizzled,
+           driver::promote_128, driver::fill_zeros);
     }
     words.insert(words.end(), encoded.begin(), encoded.end());
   }

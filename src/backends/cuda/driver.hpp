@@ -27,7 +27,7 @@ inline constexpr int relaxed_capture = 2;
 inline constexpr int static_shared_bytes = 1, local_bytes = 3, dynamic_shared_limit = 8;
 // For cuTensorMapEncodeTiled.
 inline constexpr int eight_bits = 0, sixteen_bits = 1, rounded_to_tf32 = 11, not_interleaved = 0,
-                     swizzle_128 = 3, promote_128 = 2, fill_zeros = 0;
+                     not_swizzled = 0, swizzle_128 = 3, promote_128 = 2, fill_zeros = 0;
 
 enum class Attribute : int {  // NOLINT(performance-enum-size): the driver takes an int
   ClockKilohertz = 13,

@@ -11,23 +11,22 @@ FUNCTION void wait_for_barrier(u32 barrier, u32 parity) {
   __syncwarp();
 }
 
-FUNCTION void start_rings() {
-  barrier();
-  wait_for_earlier_launches();
-}
+FUNCTION void start_rings() { barrier(); }
 
 FUNCTION void fence_for_copies() {}
-template <int Panels, int Rows, int Bytes>
+template <int Panels, int Rows, int Bytes, int RowBytes>
 FUNCTION void copy_in(u32 to, u32 arrived, const CopyMap* map, i32 along, i32 across, i32 rest, bool) {
+  constexpr int units = RowBytes / 16, apart = 32 / units;
   const i32 lane = threadIdx.x % 32;
   const i32 rows = op_min<i64>(map->rows - across, Rows);
   for (int panel = 0; panel < Panels; panel++) {
-    const i64 column = along + (8 * panel + lane % 8) * (16 / Bytes);
+    const i64 column = along + (units * panel + lane % units) * (16 / Bytes);
     const i32 bytes = op_max<i64>(op_min<i64>(Bytes * (map->columns - column), 16), 0);
-    u64 from = map->address + 16 * i64(rest) + Bytes * ((across + lane / 8) * map->stride + column);
-    _Pragma("unroll 8") for (i32 row = lane / 8; row < Rows; row += 4, from += 4 * Bytes * map->stride) {
+    u64 from = map->address + 16 * i64(rest) + Bytes * ((across + lane / units) * map->stride + column);
+    _Pragma("unroll 8") for (i32 row = lane / units; row < Rows; row += apart, from += apart * Bytes * map->stride) {
       const i32 size = row < rows ? bytes : 0;
-      copy_unit(swizzled(to + (panel * Rows + row) * 128 + lane % 8 * 16), pointer<char>(size ? from : map->address), size);
+      const u32 plain = to + (panel * Rows + row) * RowBytes + lane % units * 16;
+      copy_unit(RowBytes == 128 ? swizzled(plain) : plain, pointer<char>(size ? from : map->address), size);
     }
   }
   arrive_after_units(arrived);

@@ -15,13 +15,12 @@ FUNCTION void fence_for_copies() { asm volatile("fence.proxy.async.shared::cta;"
 FUNCTION void start_rings() {
   fence_for_copies();
   barrier();
-  wait_for_earlier_launches();
 }
 
-template <int Panels, int Rows, int Bytes>
+template <int Panels, int Rows, int Bytes, int RowBytes>
 FUNCTION void copy_in(u32 to, u32 arrived, const CopyMap* map, i32 along, i32 across, i32 rest, bool leads) {
   if (leads) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(arrived), "r"(Panels * Rows * 128) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(arrived), "r"(Panels * Rows * RowBytes) : "memory");
     _Pragma("unroll") for (int panel = 0; panel < Panels; panel++) {
       asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
                    :: "r"(to + panel * Rows * 128), "l"(map), "r"(along + 128 / Bytes * panel), "r"(across), "r"(rest), "r"(arrived) : "memory");

@@ -124,6 +124,8 @@ FUNCTION u32 shared_address(const char* pointer) { return __cvta_generic_to_shar
 FUNCTION i32 warp_number(i32 thread) { return __shfl_sync(~0u, thread / 32, 0); }
 FUNCTION u32 pair_f16(f32 low, f32 high) { u32 r; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low)); return r; }
 FUNCTION u32 pair_bf16(f32 low, f32 high) { u32 r; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low)); return r; }
+FUNCTION u32 op_multiply_add_f16s(u32 a, u32 b, u32 c) { u32 r; asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c)); return r; }
+FUNCTION u32 op_multiply_add_bf16s(u32 a, u32 b, u32 c) { u32 r; asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c)); return r; }
 FUNCTION void init_barrier(u32 barrier, int arrivals) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory"); }
 FUNCTION void arrive_at_barrier(u32 barrier) { asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" :: "r"(barrier) : "memory"); }
 // Copies the first of 16 aligned bytes to shared memory, in the background, and zeroes the rest.

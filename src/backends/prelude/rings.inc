@@ -1,11 +1,11 @@
 // Rings between the warp that copies tiles and those that multiply them, on top of the
 // hardware's wrappers. Addresses in shared memory are u32. A panel is rows of 128 bytes, in which a
-// 16-byte unit's index is XORed with the low three bits of its row.
+// 16-byte unit's index is XORed with the low three bits of its row. A panel of narrower rows is plain.
 
 // The producer and each consumer have their own copy of this, and count their own steps. One warp
 // fills it with whole tiles of elements of this many bytes, or four warps gather for it.
-template <int Slots, int Panels, int Rows, int Bytes, bool Gathered> struct Ring {
-  static constexpr u32 panel_bytes = Rows * 128;
+template <int Slots, int Panels, int Rows, int Bytes, bool Gathered, int RowBytes> struct Ring {
+  static constexpr u32 panel_bytes = Rows * RowBytes;
   u32 slots, barriers;
   u32 row, unit;  // That this thread gathers first.
   bool leads;
@@ -30,7 +30,7 @@ template <int Slots, int Panels, int Rows, int Bytes, bool Gathered> struct Ring
   FUNCTION void fill(const CopyMap* map, i32 along, i32 across, i32 rest) {
     const u32 arrived = full(next);
     open();
-    copy_in<Panels, Rows, Bytes>(advance(), arrived, map, along, across, rest, leads);
+    copy_in<Panels, Rows, Bytes, RowBytes>(advance(), arrived, map, along, across, rest, leads);
   }
   FUNCTION void put(u32 panel, u32 below, const void* from, bool wanted, bool is_read_again) {
     if (below + 16 > Rows && below + row >= Rows) return;
@@ -45,6 +45,11 @@ template <int Slots, int Panels, int Rows, int Bytes, bool Gathered> struct Ring
     if (Gathered) fence_for_copies();
     held++;
     return advance();
+  }
+  // The one slot that is held.
+  FUNCTION u32 take_if(bool is_new) {
+    if (is_new) take();
+    return slots + oldest * (Panels * panel_bytes);
   }
   FUNCTION void release(u32 keep) {
     if (held <= keep) return;

@@ -1,0 +1,142 @@
+// Products with packed weights run on matrix instructions with no copy of the weights, and keep
+// their meaning under any schedule.
+#include <gmock/gmock.h>
+
+#include "graph_builder.hpp"
+#include "host_cuda.hpp"
+#include "random_schedules.hpp"
+#include "snell/ops.hpp"
+#include "snell/quantize.hpp"
+
+namespace snell {
+namespace {
+
+using enum DType;
+using enum Quantization;
+using ::testing::HasSubstr;
+
+/// The parts of random weights in a format.
+Buffers quantised(Quantization format, int64_t rows, int64_t depth, uint64_t seed) {
+  Graph graph;
+  const Tensor values =
+      graph.constant(RandomData{RandomData::Kind::Any, F32, {rows, depth}}.draw(seed, {}));
+  for (const auto& [name, part] : quantize(values, format).parts) graph.output(name, part);
+  return compile(graph, {.device = "cpu"}).run({});
+}
+
+Tensor weights(Graph graph, Quantization format, const Buffers& parts,
+               const std::function<Tensor(const Tensor&)>& pick = std::identity()) {
+  QuantizedMatrix matrix{format};
+  for (const auto& [name, part] : parts) matrix.parts[name] = pick(graph.constant(part));
+  return dequantize(matrix);
+}
+
+Tensor times(const Tensor& x, const Tensor& matrix, DType type) {
+  return matmul(widen(to(x, type)), transpose(widen(to(matrix, type)), -2, -1));
+}
+
+using PackedProduct = std::function<void(GraphBuilder&, DType)>;
+
+/// The last tiles of the rows and of the columns are not whole.
+PackedProduct plain(Quantization format, int64_t depth) {
+  return [=](GraphBuilder& b, DType type) {
+    const Tensor x = b.input({b.symbol(11, 2), depth}, type);
+    b.output(times(x, weights(b.result.graph, format, quantised(format, 72, depth, 0)), type));
+  };
+}
+
+void gated_after_a_norm(GraphBuilder& b, DType type) {
+  const Tensor x = rms_norm(b.input({5, 512}), {512});
+  const auto half = [&](uint64_t seed) {
+    return times(x, weights(b.result.graph, Q8_0, quantised(Q8_0, 64, 512, seed)), type);
+  };
+  const Tensor gate = half(0);
+  b.output(gate * half(1));
+}
+
+void chosen_experts(GraphBuilder& b, DType type) {
+  const Tensor ids = b.indices({2}, 3);
+  const auto pick = [&](const Tensor& part) {
+    return index_select(unflatten(part, 0, {3, 40}), 0, ids);
+  };
+  const Tensor matrices = weights(b.result.graph, Q4_0, quantised(Q4_0, 3 * 40, 256, 0), pick);
+  b.output(times(b.input({2, 8, 256}, type), matrices, type));
+}
+
+const std::map<std::string, PackedProduct>& packed_products() {
+  static const std::map<std::string, PackedProduct> all = {
+      {"q4_k", plain(Q4_K, 2048)},
+      {"q6_k_with_unaligned_scales", plain(Q6_K, 768)},
+      {"mxfp4", plain(MXFP4, 512)},
+      {"fp8", plain(FP8_E4M3, 384)},
+      {"q5_1_in_short_runs", plain(Q5_1, 192)},
+      {"normed_and_gated", gated_after_a_norm},
+      {"chosen_experts", chosen_experts}};
+  return all;
+}
+
+/// The name of a program, a kind of device, and a seed.
+using Unpacked = ::testing::TestWithParam<std::tuple<std::string, std::string, uint64_t>>;
+
+auto unpacked_cases() {
+  std::vector<Unpacked::ParamType> all;
+  for (const auto& [name, program] : packed_products()) {
+    for (const std::string kind : {"host_cuda", "gpu", "ampere_gpu"}) {
+      for (const uint64_t seed : test_seeds(kind == "host_cuda" ? 1 : 6))
+        all.emplace_back(name, kind, seed);
+    }
+  }
+  return ::testing::ValuesIn(all);
+}
+
+INSTANTIATE_TEST_SUITE_P(Weights, Unpacked, unpacked_cases(), [](const auto& info) {
+  return fmt::format("{}_{}_{}", std::get<0>(info.param), std::get<1>(info.param),
+                     std::get<2>(info.param));
+});
+
+TEST_P(Unpacked, AgreeWithTheInterpreter) {
+  const auto& [name, kind, number] = GetParam();
+  const uint64_t seed = hash_text(name) % 1000 + number;
+  const DType type = seed % 3 == 0 ? F16 : BF16;
+  std::vector<Device> devices = devices_of_kind(kind);
+  std::erase_if(devices, [](const Device& x) { return !x.backend()->target().rings.shared_bytes; });
+  if (devices.empty()) GTEST_SKIP() << "there is no NVIDIA GPU";
+  for (const Device& device : devices) {
+    Target target = device.backend()->target();
+    target.units = 3;
+    GraphBuilder builder(device);
+    packed_products().at(name)(builder, type);
+    RandomSchedules schedules(builder.result.graph, target, seed, "unpack");
+    SCOPED_TRACE(schedules.str());
+    ASSERT_TRUE(schedules.uses("unpack"));
+    EXPECT_TRUE(schedules.parse_back());
+    const Buffers inputs = builder.result.inputs(3);
+    const auto [output, expected] = *interpret(builder.result.graph, inputs).begin();
+    EXPECT_LT(error_of(schedules.runner(device, true)(inputs).at(output), expected),
+              type == F16 ? 0.006 : 0.05);
+  }
+}
+
+TEST(Unpacking, IsTheFirstPlanFromAFewRowsToAPrompt) {
+  const Target target = describe_cuda(h200());
+  for (const int64_t batch : {8, 256}) {
+    Graph graph;
+    Buffers parts;
+    for (const auto& [name, part] : part_types(Q4_K, 4096))
+      parts[name] = Buffer(part.dtype, {4096, part.width.max()});
+    graph.output("y", times(graph.input("x", {batch, 4096}), weights(graph, Q4_K, parts), BF16));
+    Space space(target);
+    const Plan plan = make_plan(graph, [&](const Kernel& kernel) { return space.cost(kernel); });
+    const Step& step = plan.steps.back();
+    const Candidate first = space.first(step);
+    EXPECT_TRUE(space.form(*step.kernels[0], first[0]).rules.contains("unpack"));
+    // The codes and the four kinds of scale come through rings, and are unpacked in pairs.
+    const Source product = space.draft(step, first).launches.at(1);
+    EXPECT_GE(product.maps.size(), 6);
+    EXPECT_THAT(product.text, HasSubstr("multiply_add_bf16s"));
+    expect_nvrtc_builds({product.text}, h200());
+  }
+}
+
+}  // namespace
+}  // namespace snell
