@@ -12,8 +12,7 @@ inline Term multiply_add_pairs(DType type, const Term& a, const Term& b, const T
 
 /// The f32 rounded to `type`, in both halves.
 inline Term in_both_halves(DType type, const Term& x) {
-  const Term bits = cast(DType::U32, cast(DType::U16, cast(type, x), Op::Bitcast));
-  return map(Op::Mul, {bits, number(DType::U32, 0x10001)});
+  return map(type == DType::F16 ? Op::TwoF16s : Op::TwoBF16s, {x});
 }
 
 /// As an f32: the word's low half at the even places of the axis, and its high half at the odd

@@ -153,10 +153,11 @@ Term load(int param, DType type, std::vector<Expr> index) {
 }
 
 Term map(Op op, std::vector<Term> operands) {
-  const DType type = op == Op::LessThan || op == Op::Equal ? DType::Bool
-                     : op == Op::LookupHalves              ? DType::U64
-                     : op == Op::Dot                       ? DType::I32
-                                                           : operands.back()->type;
+  const DType type = op == Op::LessThan || op == Op::Equal     ? DType::Bool
+                     : op == Op::LookupHalves                  ? DType::U64
+                     : op == Op::TwoF16s || op == Op::TwoBF16s ? DType::U32
+                     : op == Op::Dot                           ? DType::I32
+                                                               : operands.back()->type;
   return make({.kind = Kind::Map, .type = type, .op = op, .operands = std::move(operands)});
 }
 

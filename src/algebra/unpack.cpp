@@ -53,6 +53,29 @@ std::optional<Expr> element_at(const Expr& place, const Expr& position, const Ex
   return element;
 }
 
+/// Bytes `first` and `first + 2` of a word, each in the low byte of a half, and times 2^`raised`.
+struct TwoBytes {
+  Term bits;
+  Expr raised;
+};
+
+/// A field in the high bits of a byte stays there, which saves a shift.
+TwoBytes two_bytes(const Bytes& bytes, const Expr& first) {
+  const auto shifted = [](Op op, const Term& x, const Expr& count) {
+    return map(op, {x, cast(U32, index_term(count))});
+  };
+  const Term word = bytes.value();
+  const int64_t top = bytes.most - bytes.least;
+  const bool is_field = is_map(word, Op::And) && is_map(word->operands[0], Op::ShiftRight) &&
+                        is_number(word->operands[1], static_cast<double>(top * 0x01010101));
+  const auto count = is_field ? as_index(word->operands[0]->operands[1]) : std::nullopt;
+  if (!count || count->min() < 0 || count->max() >= 8 || top << count->max() > UINT8_MAX)
+    return {map(Op::And, {shifted(Op::ShiftRight, word, first * 8), number(U32, 0x00ff00ff)}), 0};
+  const Term mask = shifted(Op::ShiftLeft, number(U32, static_cast<double>(top * 0x10001)), *count);
+  return {map(Op::And, {shifted(Op::ShiftRight, word->operands[0]->operands[0], first * 8), mask}),
+          *count};
+}
+
 /// Two of a word's four weights, as halves: those of bytes `first` and `first + 2`.
 ///
 /// A byte in the low bits of a half is a number on a straight line: a subnormal bf16, or an f16
@@ -68,19 +91,21 @@ Term pair_of_weights(DType type, const Affine& weight, const Expr& first) {
           ? offset
           : plus(offset, map(Op::Mul, {scale, number(F32, bytes.least + centre)}));
 
-  const auto constant = [&](double x) { return in_both_halves(type, number(F32, x)); };
-  const Term lowered = map(Op::ShiftRight, {bytes.value(), cast(U32, index_term(first * 8))});
-  const Term two = map(Op::And, {lowered, number(U32, 0x00ff00ff)});
+  const auto [two, raised] = two_bytes(bytes, first);
+  const auto both = [&](const Term& x) { return in_both_halves(type, x); };
+  const Term lowering = cast(F32, cast(I32, index_term((127 - raised) * (1 << 23))), Op::Bitcast);
+  const auto lowered = [&](double x) { return map(Op::Mul, {lowering, number(F32, x)}); };
   // An f16 has little range, so there the centred numbers are made to end at 1.
   const double unit =
       type == BF16 ? 0x1p-6 : 1.0 / std::bit_ceil<uint32_t>(std::max(centre, top - centre));
+  const Term to_centre = number(F32, -unit * static_cast<double>(centre));
   const Term centred =
-      type == BF16 ? multiply_add_pairs(type, two, constant(0x1p127), constant(-unit * centre))
-                   : multiply_add_pairs(type, map(Op::Or, {two, constant(1024)}), constant(unit),
-                                        constant(-unit * (1024 + centre)));
-  return multiply_add_pairs(type, centred,
-                            in_both_halves(type, map(Op::Mul, {scale, number(F32, 1 / unit)})),
-                            at_centre ? in_both_halves(type, at_centre) : constant(0));
+      type == BF16
+          ? multiply_add_pairs(type, two, both(lowered(0x1p127)), both(to_centre))
+          : multiply_add_pairs(type, map(Op::Or, {two, both(number(F32, 1024))}),
+                               both(lowered(unit)), both(plus(lowered(-1024 * unit), to_centre)));
+  return multiply_add_pairs(type, centred, both(map(Op::Mul, {scale, number(F32, 1 / unit)})),
+                            both(at_centre ? at_centre : number(F32, 0)));
 }
 
 class Unpacker {

@@ -191,6 +191,25 @@ void Emitter::copy_by_producers(const Buffer& buffer, Scope* scope) {
   code_.statement(scope, fmt::format("c{}.close();", number));
 }
 
+void Emitter::take(const Buffer& buffer, Scope* scope) {
+  const std::string call =
+      buffer.operand->strip
+          ? fmt::format("hold({})", is_at_edge(buffer, false).value_or(Value{"true"}).text)
+          : "take()";
+  slots_[number_of(buffer)] = code_.snapshot(scope, layout_.streams() ? DType::I32 : DType::U32,
+                                             false, fmt::format("c{}.{}", number_of(buffer), call));
+}
+
+/// The threads' own reads must be over before a copy engine writes there, which takes a fence. One
+/// lane then speaks for its warp. A strip has been read once its asynchronous product has started.
+void Emitter::release(const Buffer& buffer, int keep, Scope* scope) {
+  const bool is_strip = buffer.operand->strip.has_value();
+  if (!(buffer.is_matrix() || is_strip) || !nest_.instruction->is_asynchronous)
+    code_.statement(scope, "fence_for_copies(); gather_lanes();");
+  const std::string call = is_strip ? "let_go()" : fmt::format("release({})", keep);
+  code_.statement(scope, is_at_edge(buffer, true), fmt::format("c{}.{};", number_of(buffer), call));
+}
+
 /// What turns the offset of a streamed load into its offset in shared memory.
 Expr Emitter::into_stream(const Term& load, const Point& point) {
   Nest::Rows rows = nest_.operands[nest_.scalar_operands.at(load->hash)].rows.value();

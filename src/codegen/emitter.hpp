@@ -171,6 +171,8 @@ class Emitter {
   void write_run(const Buffer& buffer, const Expr& slot_start, const Point& point, Scope* scope);
   Values corner(const Buffer& buffer, const Expr& along, const Expr& across);
   void copy_by_producers(const Buffer& buffer, Scope* scope);
+  void take(const Buffer& buffer, Scope* scope);
+  void release(const Buffer& buffer, int keep, Scope* scope);
   Expr into_stream(const Term& load, const Point& point);
   void send(const Buffer& buffer, Scope* scope);
   void store_from(const Buffer& buffer, Scope* scope);

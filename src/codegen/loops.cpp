@@ -93,24 +93,10 @@ void Emitter::emit(const TileOp& op, Scope* scope) {
     case Copy:
       return role_ == Role::Consumer ? copy_by_threads(op, scope)
                                      : copy_by_producers(layout_.buffers[op.buffer], scope);
-    case Take: {
-      const auto is_new = is_at_edge(layout_.buffers[op.buffer], false);
-      slots_[op.buffer] =
-          code_.snapshot(scope, layout_.streams() ? DType::I32 : DType::U32, false,
-                         is_new ? fmt::format("c{}.take_if({})", op.buffer, is_new->text)
-                                : fmt::format("c{}.take()", op.buffer));
-      return;
-    }
-    case Release: {
-      // The threads' own reads must be over before a copy engine writes there, which takes a fence.
-      // One lane then speaks for its warp. What a product that has started was made of has been
-      // read.
-      const Buffer& buffer = layout_.buffers[op.buffer];
-      if (!(buffer.is_matrix() || buffer.operand->strip) || !nest_.instruction->is_asynchronous)
-        say("fence_for_copies(); gather_lanes();");
-      return code_.statement(scope, is_at_edge(buffer, true),
-                             fmt::format("c{}.release({});", op.buffer, op.count));
-    }
+    case Take:
+      return take(layout_.buffers[op.buffer], scope);
+    case Release:
+      return release(layout_.buffers[op.buffer], op.count, scope);
     case Follow: {
       const int axis = op.fold->axis;
       const Expr steps = ceil_div(nest_.axes[axis].extent, tiling_[axis].tile());

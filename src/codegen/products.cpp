@@ -123,6 +123,7 @@ void Emitter::contract(const TileOp& op, Scope* scope) {
   };
   // Nothing else may come between asynchronous calls, so their operands are all made first.
   std::vector<std::string> pins, calls;
+  bool holds_last_slot = has(layout_.looping_folds, fold.axis);
   const auto issue = [&] {
     if (instruction.is_asynchronous) {
       calls.insert(calls.begin(), join(std::exchange(pins, {}), "") + "begin_products();");
@@ -163,6 +164,10 @@ void Emitter::contract(const TileOp& op, Scope* scope) {
         if (is_unpacked && depth % Instruction::unpacked_depth == 0 && !calls.empty()) {
           issue();
           if (instruction.is_asynchronous) code_.statement(scope, "wait_for_products<1>();");
+          // The last step's products have now ended, so their slot need not wait for this step's
+          // end.
+          if (instruction.is_asynchronous && std::exchange(holds_last_slot, false))
+            code_.statement(scope, fmt::format("c{}.release_older();", number_of(*right)));
         }
         calls.push_back(fmt::format("{}({}, {}, {}, {});", name, sums_.at(&member), accumulates,
                                     tile(*right, depth),

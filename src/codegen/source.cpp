@@ -33,35 +33,6 @@ std::vector<const Nest*> nests_of(const Part& part) {
   return nests;
 }
 
-double typical_jobs(const TileProgram& program) {
-  double jobs = 1;
-  for (const int id : program.nest.job_order) {
-    const Nest::Axis& axis = program.nest.axes[id];
-    const int64_t each = program.schedule[id].tile() * program.schedule[id].serial;
-    const int64_t count = axis.ordered ? 1 : (axis.length + each - 1) / each;
-    jobs *= static_cast<double>(count);
-  }
-  return jobs;
-}
-
-/// Streams divide the units by the bytes that they read. Any other part has them all.
-std::vector<int> share_units(const std::vector<Part>& parts, const Target& target) {
-  if (!parts[0].program.layout.streams())
-    return std::vector(parts.size(), target.units * parts[0].program.schedule.jobs_on_unit());
-  const auto bytes = [&](size_t i) {
-    const Layout& layout = parts[i].program.layout;
-    return static_cast<double>(layout.tiles * layout.buffers[0].slot_bytes);
-  };
-  std::vector<int> units(parts.size(), 1);
-  for (auto given = std::ssize(parts); given < target.units; given++) {
-    size_t neediest = 0;
-    for (size_t i = 0; i < parts.size(); i++)
-      neediest = bytes(i) * units[neediest] > bytes(neediest) * units[i] ? i : neediest;
-    units[neediest]++;
-  }
-  return units;
-}
-
 /// The prelude's object for a ring.
 std::string declare_ring(const Layout& layout, size_t number, const Target& target) {
   const Layout::Buffer& ring = layout.buffers[number];
@@ -81,7 +52,8 @@ std::string declare_ring(const Layout& layout, size_t number, const Target& targ
 }
 
 /// The declarations, the producers' code if there are any, and the consumers'.
-std::string body_of(const Part& part, const Emitter& consumers, const Target& target, int units) {
+std::string body_of(const Part& part, const Emitter& consumers, const Layout& widest,
+                    const Target& target, int units) {
   const TileProgram& program = part.program;
   const Layout& layout = program.layout;
   std::string text;
@@ -109,7 +81,9 @@ std::string body_of(const Part& part, const Emitter& consumers, const Target& ta
           "  // {}\n  [&] {{\n{}  }}();\n  barrier();\n", to_string(stage.nest, stage.schedule),
           Emitter(stage, target, 1).code().text("  wait_for_earlier_launches();\n"));
     }
-    return text + fmt::format("  if (thread >= {}) {{\n{}  return;\n  }}\n{}", consumers.threads(),
+    return text + fmt::format("  if (thread >= {}) {{\n{}{}  return;\n  }}\n{}",
+                              consumers.threads(),
+                              layout.looks_up_rows() ? "  wait_for_earlier_launches();\n" : "",
                               producers, consumers.code().text(hosted + "  c0.wait();\n"));
   }
   const auto trade = [&](int own, int others) {
@@ -125,15 +99,16 @@ std::string body_of(const Part& part, const Emitter& consumers, const Target& ta
   return text + fmt::format(
                     "  start_rings();\n  if (warp >= {}) {{\n{}{}  if (warp < {}) {{\n{}  }}\n  }} "
                     "else {{\n{}{}  }}\n  finish_copies();\n",
-                    layout.warps, trade(layout.producer_registers, layout.registers), early,
-                    waiting, wait + producers, trade(layout.registers, layout.producer_registers),
+                    layout.warps, trade(widest.producer_registers, widest.registers), early,
+                    waiting, wait + producers, trade(widest.registers, widest.producer_registers),
                     consumers.code().text(wait));
 }
 
 /// The head of a part's function, and the call of it.
 std::pair<std::string, std::string> signature_of(size_t number, const Part& part, DType job_type,
                                                  const std::string& job, int first_address,
-                                                 int symbols, const Syntax& syntax) {
+                                                 size_t first_map, int symbols,
+                                                 const Syntax& syntax) {
   const Nest& nest = part.program.nest;
   std::string declared =
       fmt::format("{} job, i32 thread{}", name_of(job_type), syntax.shared_parameter());
@@ -141,7 +116,7 @@ std::pair<std::string, std::string> signature_of(size_t number, const Part& part
       fmt::format("{}({}), thread{}", name_of(job_type), job, syntax.shared_argument());
   if (part.program.layout.has_rings()) {
     declared += ", const CopyMap* maps";
-    passed += ", reinterpret_cast<const CopyMap*>(arguments.at)";
+    passed += fmt::format(", reinterpret_cast<const CopyMap*>(arguments.at) + {}", first_map);
   }
   std::set<int> used;
   for (const Nest* stage : nests_of(part)) {
@@ -207,21 +182,6 @@ Grid Source::grid(std::span<const int64_t> symbols) const {
   return grid;
 }
 
-bool can_share_launch(const std::vector<Part>& parts, const Target& target) {
-  constexpr double most_waves = 2;
-  int most_warps = 0;
-  for (const Part& part : parts) most_warps = std::max(most_warps, part.program.layout.warps);
-  return std::ranges::all_of(parts, [&](const Part& part) {
-    const Layout& layout = part.program.layout;
-    if (layout.has_rings() || part.program.nest.instruction) return false;
-    if (layout.warps < most_warps && target.whole_barriers && layout.shared_bytes > 0) return false;
-    // Idle warps take the room of other jobs.
-    const double waves =
-        typical_jobs(part.program) * most_warps / (target.units * target.resident_warps);
-    return 2 * layout.warps > most_warps || waves <= most_waves;
-  });
-}
-
 Source generate(const std::vector<Part>& parts, int addresses, const Target& target) {
   int symbols = 0;
   for (const Part& part : parts) {
@@ -237,12 +197,12 @@ Source generate(const std::vector<Part>& parts, int addresses, const Target& tar
   // A launch beside a stream may be given idle jobs, to take the same room on every unit.
   const bool may_idle = target.streams.shared_bytes > 0;
   Source source;
-  if (first.has_rings()) source.maps = maps_of(parts[0]);
-  if (producers > 0) {
-    source.shared_bytes =
-        first.streams() ? target.streams.shared_bytes : static_cast<int>(first.shared_bytes);
-    source.text = fmt::format("#define barrier barrier_among<{}>\n", first.warps * target.lanes);
+  std::vector<size_t> first_maps;
+  for (const Part& part : parts) {
+    first_maps.push_back(source.maps.size());
+    if (first.has_rings()) std::ranges::move(maps_of(part), std::back_inserter(source.maps));
   }
+  std::set<std::string> functions;
   const int first_address = 16 * static_cast<int>(source.maps.size());
   int64_t shared_bytes = 16;
   Code entry(target.syntax, false);
@@ -250,12 +210,17 @@ Source generate(const std::vector<Part>& parts, int addresses, const Target& tar
   for (size_t i = 0; i < parts.size(); i++) {
     const TileProgram& program = parts[i].program;
     const Emitter emitter(program, target, units[i]);
-    const auto [head, call] =
-        signature_of(i, parts[i], index_type(2 * emitter.jobs()),
-                     "job - " + entry.index(source.jobs).text, first_address, symbols, syntax);
-    source.text += join(emitter.functions(), "", [](const auto& entry) { return entry.second; });
-    source.text += fmt::format("// {}\n{} {{\n{}}}\n\n", to_string(program.nest, program.schedule),
-                               head, body_of(parts[i], emitter, target, units[i]));
+    const auto [head, call] = signature_of(i, parts[i], index_type(2 * emitter.jobs()),
+                                           "job - " + entry.index(source.jobs).text, first_address,
+                                           first_maps[i], symbols, syntax);
+    for (const auto& [name, text] : emitter.functions())
+      source.text += functions.insert(name).second ? text : "";
+    if (producers > 0)
+      source.text +=
+          fmt::format("#undef barrier\n#define barrier barrier_among<{}>\n", emitter.threads());
+    source.text +=
+        fmt::format("// {}\n{} {{\n{}}}\n\n", to_string(program.nest, program.schedule), head,
+                    body_of(parts[i], emitter, widest_layout(parts), target, units[i]));
     source.jobs = source.jobs + emitter.jobs();
     source.threads = std::max(source.threads, emitter.threads() + producers);
     shared_bytes = std::max(shared_bytes, program.layout.shared_bytes);
@@ -266,6 +231,9 @@ Source generate(const std::vector<Part>& parts, int addresses, const Target& tar
                                       : fmt::format("if (job < {}) {{ {}; return; }}",
                                                     entry.index(source.jobs).text, guarded));
   }
+  if (producers > 0)
+    source.shared_bytes =
+        first.streams() ? target.streams.shared_bytes : static_cast<int>(shared_bytes);
   if (may_idle) entry.statement(entry.root(), "wait_for_earlier_launches();");
   const int first_symbol = first_address + addresses;
   source.text += syntax.entry(first_symbol + symbols, source.maps.empty() ? 8 : 64) + " {\n";

@@ -29,8 +29,12 @@ struct Source {
 };
 
 /// A launch has the threads of its widest part, and in the others the surplus ones leave at once.
-/// A part with matrix instructions or with rings goes alone, but streams may go with each other.
+/// Streams go only with streams, and persistent parts with rings only with their like. Any other
+/// part with matrix instructions or with rings goes alone.
 bool can_share_launch(const std::vector<Part>& parts, const Target& target);
+const Layout& widest_layout(const std::vector<Part>& parts);
+/// Parts with producers divide the units by the bytes that they read. Any other part has them all.
+std::vector<int> share_units(const std::vector<Part>& parts, const Target& target);
 
 /// The launch takes `addresses` addresses, and then the symbols' values.
 Source generate(const std::vector<Part>& parts, int addresses, const Target& target);

@@ -151,6 +151,8 @@ const OpInfo& info(Op op) {
       {"dot", 2, Integer, true, 1},
       {"lookup", 3, Integer, true, 2},
       {"lookup_halves", 3, Integer, true, 4},
+      {"two_f16s", 1, Float, false, 1},
+      {"two_bf16s", 1, Float, false, 1},
       {"multiply_add_f16s", 3, Integer, true, 1},
       {"multiply_add_bf16s", 3, Integer, true, 1},
   };
@@ -214,6 +216,10 @@ Scalar apply(Op op, DType result, DType operand, std::span<const Scalar> x) {
     return {entries};
   }
   if (op == Op::Dot || op == Op::Lookup) return apply_to_bytes(op, operand, x);
+  if (op == Op::TwoF16s || op == Op::TwoBF16s) {
+    const DType half = op == Op::TwoF16s ? DType::F16 : DType::BF16;
+    return {static_cast<int64_t>(encode(half, fit(half, a)) * 0x10001)};
+  }
   if (op == Op::MultiplyAddF16s) return multiply_add_pairs(DType::F16, x);
   if (op == Op::MultiplyAddBF16s) return multiply_add_pairs(DType::BF16, x);
   if (op == Op::Cast) return cast(result, operand, a);

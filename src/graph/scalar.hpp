@@ -43,6 +43,9 @@ enum class Op : uint8_t {
   Lookup,  ///< (two u64 that hold 16 bytes, a word of numbers under 16): those bytes.
   /// Lookup for the eight nibbles of a word, lowest first, giving a u64. No entry may exceed 127.
   LookupHalves,
+  /// An f32 as a word of two equal f16, or of two equal bf16.
+  TwoF16s,
+  TwoBF16s,
   /// a·b + c with one rounding, for both f16, or both bf16, of three words.
   MultiplyAddF16s,
   MultiplyAddBF16s,

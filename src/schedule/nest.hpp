@@ -62,6 +62,7 @@ struct Nest {
     int param = 0, element_bytes = 0, axis = 0;
     int64_t length = 0;
     Expr start;
+    std::optional<Axes> chosen;  ///< If a loaded index says which matrix: the axes of that index.
     bool operator==(const Rows&) const = default;
   };
 

@@ -36,12 +36,16 @@ bool rows_overlap(const Nest& nest, const Window& window) {
 
 /// The rows that a load stays within, if they follow each other along a free axis.
 std::optional<Nest::Rows> find_rows(const Nest& nest, const Term& load) {
-  if (load->kind != Kind::Load || !load->loaded.empty()) return std::nullopt;
+  const Term indices = group(load->loaded);
+  if (load->kind != Kind::Load || indices->height > 0 ||
+      (axes_of(indices) & ~nest.free_axes()) != 0)
+    return std::nullopt;
   const Param& param = nest.params[load->id];
   if (!param.constant || !numel(param.shape).constant()) return std::nullopt;
   const auto without = [&](bool folded) {
     return substitute(load->index[0], [&](const Atom& atom) -> std::optional<Expr> {
-      const bool goes = atom.kind == Atom::Kind::Axis && nest.axes[atom.id].folded == folded;
+      const bool goes = atom.kind == Atom::Kind::Axis ? nest.axes[atom.id].folded == folded
+                                                      : atom.kind == Atom::Kind::Loaded && !folded;
       return goes ? std::optional<Expr>(0) : std::nullopt;
     });
   };
@@ -54,7 +58,8 @@ std::optional<Nest::Rows> find_rows(const Nest& nest, const Term& load) {
     if (step > 0 && (rows.length == 0 || step < rows.length))
       std::tie(rows.axis, rows.length) = std::pair(id, step);
   }
-  if (rows.length == 0) return std::nullopt;
+  if (rows.length == 0 || has(axes_of(indices), rows.axis)) return std::nullopt;
+  if (!load->loaded.empty()) rows.chosen = axes_of(indices);
   const int64_t skipped = offset_of(first) % rows.length;
   rows.start = first - skipped;
   const int64_t bytes = numel(param.shape).max() * static_cast<int64_t>(size_of(param.type));

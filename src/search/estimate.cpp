@@ -91,7 +91,8 @@ struct Clock {
       // and small ones take many copies.
       const double slot = usage.stream_slot_bytes;
       bytes += slot * usage.stream_tiles;
-      bytes -= std::min(bytes, slot * usage.stream_slots * usage.jobs) / 3;
+      if (usage.starts_late == 0)
+        bytes -= std::min(bytes, slot * usage.stream_slots * usage.jobs) / 3;
       bytes *= 1 + 0.06 * std::abs(std::log2(3 * slot / target.streams.flight_bytes));
     }
     if (has_rings && usage.ring_slots > 0) {
@@ -125,7 +126,9 @@ struct Clock {
                  (has_barriers ? operands / 8 : 0) + weight.requests * warps * usage.requests +
                  (has_rings ? weight.changing_slots * usage.ring_fills : 0));
     const double fetching =
-        turns * (weight.fetching * usage.job_bytes + weight.fetching_rings * usage.copied_bytes) /
+        turns *
+        (weight.fetching * usage.job_bytes + weight.refetching * usage.refetched_bytes +
+         weight.fetching_rings * usage.copied_bytes) /
         target.cache_rate;
     // The jobs mostly store at the same time, so little overlaps what that wastes. Only the first
     // of it waits in the cache while a job with rings goes on.
@@ -222,7 +225,8 @@ double estimate(const Usage& usage, const Weights& weights, const Target& target
   // Tiles of uneven length are better handed out as units come free.
   const double unevenness = 1 + 0.1 * usage.is_uneven;
   // A stream starts during the launch before it, which hides a part of its own.
-  const double hidden = usage.stream_slots > 0 ? target.launch_seconds / 4 : 0;
+  const double hidden =
+      usage.stream_slots > 0 && usage.starts_late == 0 ? target.launch_seconds / 4 : 0;
   // A stream that follows starts early only if it finds registers free on every unit. A launch of
   // at most one job for each unit, which takes over half of that unit's registers, leaves it too
   // few.

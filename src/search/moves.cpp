@@ -67,6 +67,14 @@ void add_digit_moves(const Nest& nest, const Target& target, const Schedule& sch
         for (const int64_t size : {nest.axes[axis].divisors.back(), nest.axes[axis].length})
           sizes.push_back(size <= most ? static_cast<int>(size) : now);
       }
+      // Doubling does not reach a step that is just as long as a short fold.
+      if (target.lanes_are_threads && place == &Digits::registers && nest.axes[axis].folded &&
+          nest.axes[axis].role == Nest::Role::Free) {
+        constexpr int64_t most = 16;
+        const int64_t whole = (nest.axes[axis].length - 1) / (schedule[axis].tile() / now) + 1;
+        if (whole <= most && std::ranges::count(sizes, whole) == 0)
+          sizes.push_back(static_cast<int>(whole));
+      }
       for (const int size : sizes) {
         const auto apply = [&nest, axis, place, size](Schedule& next, bool alike) {
           const Digits before = next[axis];

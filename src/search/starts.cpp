@@ -71,6 +71,33 @@ Schedule start_with_rows(const Nest& nest, const Target& target, bool hosted) {
   return without_loops(nest, target, schedule);
 }
 
+/// For several passes over short rows whose results lie across them. Two lanes hold a whole row, so
+/// they load whole sectors, and the other lanes go along the results. Nothing for any other nest.
+std::optional<Schedule> start_across_rows(const Nest& nest, const Target& target) {
+  constexpr int lanes = 2, most_registers = 16;
+  const auto is_store = [](const Nest::Access& x) { return x.term->kind == Kind::Store; };
+  const Nest::Access& store = *std::ranges::find_if(nest.accesses, is_store);
+  const int across = last_axis(store.contiguous);
+  const auto row =
+      std::ranges::find_if(nest.lane_order, [&](int x) { return nest.axes[x].folded; });
+  if (across < 0 || row == nest.lane_order.end()) return std::nullopt;
+  const Nest::Axis& own = nest.axes[*row];
+  const int vector = widest_run(nest, target, *row);
+  const auto registers = static_cast<int>((own.length - 1) / (lanes * vector) + 1);
+  Schedule schedule(nest);
+  Axes passes = 0;
+  for (int axis = 0; axis < std::ssize(nest.axes); axis++) {
+    if (axis == across || nest.axes[axis].extent != own.extent ||
+        std::ranges::none_of(nest.accesses, [&](const auto& x) { return has(x.contiguous, axis); }))
+      continue;
+    schedule[axis] = {.registers = registers, .lanes = lanes, .vector = vector};
+    passes |= only(axis);
+  }
+  schedule[across] = {.warps = 4, .lanes = target.lanes / lanes};
+  const bool suits = registers <= most_registers && (passes & nest.free_axes()) != 0;
+  return suits ? std::optional(schedule) : std::nullopt;
+}
+
 /// No fold loops, and the warps that the rows leave go to the outer fold. An odd `kind` keeps each
 /// inner fold within a thread.
 Schedule start_streamed(const Nest& nest, const Target& target, const Nest::Operand& largest,
@@ -329,6 +356,9 @@ std::vector<Schedule> starting_schedules(const Nest& nest, const Target& target,
     if (target.lanes_are_threads && (thorough || hosted || nest.folds.size() > 1) &&
         !nest.axes.empty())
       starts.push_back(start_with_rows(nest, target, hosted));
+    if (target.lanes_are_threads && thorough && !hosted) {
+      if (auto start = start_across_rows(nest, target)) starts.push_back(std::move(*start));
+    }
     // Smaller tiles make more jobs, which then split the fold among their warps.
     constexpr Warps shapes[] = {{4, 2, 1, 16}, {2, 2, 1}, {4, 1, 1}, {2, 1, 1}, {2, 1, 2}};
     for (const Warps warps : std::span(shapes).first(!target.lanes_are_threads || hosted ? 0

@@ -65,6 +65,7 @@ class Counter {
       usage.stream_slots = layout_.buffers[0].slots;
       usage.stream_tiles = static_cast<double>(layout_.tiles);
     }
+    usage.starts_late = flag(layout_.looks_up_rows());
     usage.has_rings = flag(layout_.has_rings());
     usage.threads_copy = flag(layout_.threads_copy());
     usage.is_hosted = flag(schedule_.hosted);
@@ -453,6 +454,7 @@ class Counter {
         for_job > nearest_cache_bytes ? rounds / trips_of_own(access.span.spread) : 1;
     (touched <= nearest_cache_bytes * (threaded_ ? 2 : 1) ? usage.unit_bytes : usage.job_bytes) +=
         for_job * again;
+    if (threaded_ && !buffer && access.term->kind == Kind::Load) add_refetching(access, rounds);
     const bool cached = !param.constant && access.total_bytes < target_.cache_bytes / 4;
     if (!cached) from_memory(access, touched);
     if (threaded_ && !access.offsets.empty() && touched > nearest_cache_bytes * 8) {
@@ -476,6 +478,24 @@ class Counter {
     double& words = in_flight_[loops];
     words += count * std::ceil(width * access.element_bytes / 4);
     most_in_flight_ = std::max(most_in_flight_, words);
+  }
+
+  /// A loop may go along rows a part of a line at a time. If each warp has many such rows, the
+  /// nearest cache cannot keep the lines of all the warps that run.
+  void add_refetching(const Nest::Access& access, double rounds) {
+    constexpr double line = 128, kept_lines = 8;
+    if (access.strides.size() < 2 || is_in_stream_) return;
+    const auto [stride, along] = access.strides[0];
+    const double piece = static_cast<double>(schedule_[along].tile()) * access.element_bytes;
+    if (stride != 1 || trips_[along] == 1 || piece >= line ||
+        access.strides[1].first * access.element_bytes < line)
+      return;
+    const double lines = blocks(access, access.element_bytes, line, [&](int axis) {
+      return std::pair(static_cast<double>(schedule_[axis].tile()) / schedule_[axis].warps, 1.0);
+    });
+    const double lost = std::clamp(lines / kept_lines - 1, 0.0, 1.0);
+    usage.refetched_bytes +=
+        lost * rounds * schedule_.warps(access.span.tile) * lines * (line - piece);
   }
 
   /// On a core, how many of a tile's points have each element of a window in common.

@@ -32,7 +32,9 @@ struct Usage {
   double gathered_rows = 0;  ///< Of panels, by the producers.
   double gathered_runs = 0;  ///< How many more separate runs than rows those come from.
   double ring_fills = 0, ring_slots = 0;  ///< Of the ring that goes round most often.
-  double job_bytes = 0;                   ///< From the shared cache.
+  double refetched_bytes =
+      0;                 ///< Lines that leave the nearest cache before a later round uses more.
+  double job_bytes = 0;  ///< From the shared cache.
 
   double unit_bytes = 0;  ///< The same, once for each unit.
   double memory_bytes = 0;
@@ -48,6 +50,7 @@ struct Usage {
   double passes_result = 0;  ///< Its threads exchange their results through shared memory.
   double runs_ahead = 0;     ///< A persistent job's rings have room for its next tile.
   double is_uneven = 0;      ///< Persistent jobs take tiles of different lengths.
+  double starts_late = 0;    ///< A stream cannot fill its ring before the last launch has ended.
   double runs_seldom = 0;    ///< Its jobs mostly leave at once.
 
   bool is_in_stream() const { return stream_slots > 0 || is_hosted > 0; }

@@ -210,6 +210,8 @@ const char* add_row_copies(const Nest& nest, const Schedule& schedule, const Nes
   for_each_axis(others,
                 [&](int id) { is_uniform &= nest.axes[id].length % schedule[id].tile() == 0; });
   if (!is_uniform) return "a copy would differ from thread to thread";
+  if (schedule.product(rows.chosen.value_or(0), &Digits::tile) > 1)
+    return "a stream's tile takes its rows from one matrix";
   int64_t& slot_bytes = layout.buffers[0].slot_bytes;
   std::vector<int> point(nest.job_order.size());
   for (int number = 0; number < schedule.points(others); number++) {

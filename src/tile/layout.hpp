@@ -109,6 +109,11 @@ struct Layout {
   const char* problem = nullptr;
 
   bool streams() const { return !row_copies.empty(); }
+  /// Whether a stream's rows are chosen by a loaded index, which an earlier launch may write.
+  bool looks_up_rows() const {
+    return std::ranges::any_of(row_copies,
+                               [](const RowCopy& x) { return x.rows.chosen.has_value(); });
+  }
   bool has_rings() const { return producer_warps > 0 && !streams(); }
   bool threads_copy() const {
     return std::ranges::any_of(buffers,

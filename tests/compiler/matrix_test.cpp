@@ -134,6 +134,28 @@ TEST(RowsThatStartWithinSectors, AgreeWithTheInterpreter) {
   }
 }
 
+/// They have different numbers of warps, and only one has a ring of constants.
+TEST(ProductsWithRings, ShareALaunch) {
+  std::vector<Device> devices = devices_of_kind("gpu");
+  devices.push_back(host_cuda());
+  for (const Device& device : devices) {
+    Target target = device.backend()->target();
+    const Instruction* instruction = target.instruction_for(DType::BF16);
+    if (!instruction || !instruction->is_asynchronous) continue;
+    target.units = 3;
+    GraphBuilder b(device);
+    const Tensor x = b.input({16, 128}, DType::BF16);
+    b.output(linear(x, b.constant({520, 128}, DType::BF16)));
+    b.output(linear(x, b.input({136, 128}, DType::BF16)));
+    RandomSchedules schedules(b.result.graph, target, 0, "matrix");
+    schedules.pin(
+        "f1 i0:r2l4v2 i1:w8r2l8 k2:r8l4v2 x0:q2 x1:q2 p | f1 i0:r2l4v2 i1:w4r2l8 k2:r8l4v2 x0:q3 "
+        "x1:q3 p");
+    EXPECT_EQ(schedules.sources().size(), 1);
+    EXPECT_TRUE(agrees(b.result, schedules.runner(device, true), 0));
+  }
+}
+
 TEST(JobOrder, ProductsThatShareTheLargestOperandAreNeighbours) {
   Graph graph;
   const auto input = [&](const char* name) {

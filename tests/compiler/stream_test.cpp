@@ -68,14 +68,18 @@ void small_batch(GraphBuilder& b) {
   b.output(times_blocks(b, b.input({3, 256}), 70, Quantization::Q8_0));
 }
 
+/// An earlier launch works out which matrices are read, and each has an input of its own.
+void chosen_matrices(GraphBuilder& b) {
+  const Tensor ids = cumsum(b.indices({3}, 2), 0);
+  const Tensor matrices = to(index_select(b.constant({5, 50, 64}, F16), 0, ids), F32);
+  b.output(matmul(b.input({3, 1, 64}), transpose(matrices, 1, 2)));
+}
+
 const std::map<std::string, void (*)(GraphBuilder&)> stream_cases = {
-    {"small_batch", small_batch},
-    {"tall_with_bias", tall_with_bias},
-    {"normed_pair", normed_pair},
-    {"three_formats", three_formats},
-    {"centred_input", centred_input},
-    {"partner_rows", partner_rows},
-    {"greatest_difference", greatest_difference},
+    {"small_batch", small_batch},        {"chosen_matrices", chosen_matrices},
+    {"tall_with_bias", tall_with_bias},  {"normed_pair", normed_pair},
+    {"three_formats", three_formats},    {"centred_input", centred_input},
+    {"partner_rows", partner_rows},      {"greatest_difference", greatest_difference},
     {"leading_columns", leading_columns}};
 
 /// The name of a case, a kind of device, and a seed.

@@ -49,6 +49,7 @@ FUNCTION u32 op_multiply_add_bf16s(u32 a, u32 b, u32 c) {
 }
 WRAPPER void init_barrier(u32 barrier, int arrivals) { UNIT->init_barrier(barrier, arrivals); }
 WRAPPER void arrive_at_barrier(u32 barrier) { UNIT->arrive(barrier, 0); }
+FUNCTION void arrive_at_barrier_if(bool arrives, u32 barrier) { if (arrives) arrive_at_barrier(barrier); }
 WRAPPER void wait_for_barrier(u32 barrier, u32 parity) { UNIT->wait_for_barrier(barrier, parity, SITE); }
 FUNCTION void start_rings() { barrier(); }
 

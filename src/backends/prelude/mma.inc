@@ -1,6 +1,9 @@
 // A warp's tile of sums on mma.sync, on top of the hardware's wrappers. `Blocks` is how many times 16
 // rows it has. Each fragment is loaded once, and serves the whole tile.
 
+FUNCTION u32 op_two_f16s(f32 x) { return pair_f16(x, x); }
+FUNCTION u32 op_two_bf16s(f32 x) { return pair_bf16(x, x); }
+
 // Element (own, depth) of a tile. What lies whole swizzles further on is a constant apart.
 template <int Transposed, int Bytes> FUNCTION u32 address_in(Tile tile, u32 own, u32 depth, u32 more_own) {
   const u32 whole = Transposed ? 0 : more_own * 128;

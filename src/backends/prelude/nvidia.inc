@@ -128,6 +128,9 @@ FUNCTION u32 op_multiply_add_f16s(u32 a, u32 b, u32 c) { u32 r; asm("fma.rn.f16x
 FUNCTION u32 op_multiply_add_bf16s(u32 a, u32 b, u32 c) { u32 r; asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(r) : "r"(a), "r"(b), "r"(c)); return r; }
 FUNCTION void init_barrier(u32 barrier, int arrivals) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" :: "r"(barrier), "r"(arrivals) : "memory"); }
 FUNCTION void arrive_at_barrier(u32 barrier) { asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" :: "r"(barrier) : "memory"); }
+FUNCTION void arrive_at_barrier_if(bool arrives, u32 barrier) {
+  asm volatile("{.reg .pred p; .reg .b64 state; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 state, [%0];}" :: "r"(barrier), "r"(u32(arrives)) : "memory");
+}
 // Copies the first of 16 aligned bytes to shared memory, in the background, and zeroes the rest.
 // With `is_read_again`, they stay in the L1 cache on their way.
 FUNCTION void copy_unit(u32 to, const void* from, i32 bytes, bool is_read_again = false) {

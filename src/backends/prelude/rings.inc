@@ -46,10 +46,21 @@ template <int Slots, int Panels, int Rows, int Bytes, bool Gathered, int RowByte
     held++;
     return advance();
   }
-  // The one slot that is held.
-  FUNCTION u32 take_if(bool is_new) {
-    if (is_new) take();
-    return slots + oldest * (Panels * panel_bytes);
+  // For a strip, of which only one slot is ever held.
+  FUNCTION u32 hold(bool is_new) {
+    if (is_new) wait_for_barrier(full(next), lap);
+    return slots + next * (Panels * panel_bytes);
+  }
+  FUNCTION void let_go() {
+    if (leads) arrive_at_barrier(empty(next));
+    advance();
+  }
+  // As `release(1)`, with no branch. With one between products, ptxas waits for each of them.
+  FUNCTION void release_older() {
+    const bool frees = held > 1;
+    arrive_at_barrier_if(leads & frees, empty(oldest));
+    oldest += frees, held -= frees;
+    oldest = oldest == Slots ? 0 : oldest;
   }
   FUNCTION void release(u32 keep) {
     if (held <= keep) return;
