@@ -68,8 +68,9 @@ struct Clock {
   /// The cycles that a job takes if it only waits for its rings. A slot is away for as long as a
   /// copy takes to start and to arrive.
   double refilling() const {
-    const double gathering =
-        weight.gathered_rows * usage.gathered_rows + weight.gathered_runs * usage.gathered_runs;
+    const double gathering = weight.gathered_rows * usage.gathered_rows +
+                             weight.gathered_runs * usage.gathered_runs +
+                             weight.empty_rows * usage.empty_rows;
     if (usage.ring_fills <= 1) return gathering;
     const double arriving =
         usage.copied_bytes / (weight.arriving * target.cache_rate) + gathering / 2;
@@ -101,6 +102,7 @@ struct Clock {
       bytes *= 1 + weight.few_slots / usage.ring_slots +
                weight.many_slots * std::log2(std::max(flying / target.streams.flight_bytes, 1.0));
     }
+    bytes -= std::min(bytes, usage.early_bytes * std::min<double>(usage.jobs, target.units)) / 3;
     // It takes all of a CPU's cores to keep memory busy, and most of a GPU's producers.
     const double needed = !threaded ? 1 : streams ? 0.9 : has_rings ? 0.75 : 0;
     return weight.memory * cycles_for(bytes) * std::max(1.0, needed * target.units / usage.jobs);
@@ -166,6 +168,10 @@ struct Clock {
              weight.requests_when_fed * usage.requests +
              weight.slow_functions_alone * usage.slow_functions +
              weight.direct_loads * usage.direct_loads;
+    // A stream has no registers for several results' other operands, and too few warps to wait for
+    // them.
+    alone *=
+        1 + weight.stream_batches * std::log2(usage.stream_batch) * std::log2(usage.stream_batch);
     if (!has_producers) alone = std::max(alone - latency, alone / 4);
     // Producers load ahead, so all but the slowest part are mostly hidden.
     const double rounds = std::ceil(turns / usage.jobs_on_unit);

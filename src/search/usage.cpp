@@ -63,6 +63,8 @@ class Counter {
     if (layout_.streams()) {
       usage.stream_slot_bytes = static_cast<double>(layout_.buffers[0].slot_bytes);
       usage.stream_slots = layout_.buffers[0].slots;
+      const Axes others = nest_.free_axes() & ~layout_.buffers[0].operand->axes;
+      usage.stream_batch = schedule_.product(others, &Digits::tile);
       usage.stream_tiles = static_cast<double>(layout_.tiles);
     }
     usage.starts_late = flag(layout_.looks_up_rows());
@@ -74,6 +76,9 @@ class Counter {
     const auto has_bytes = [](const Layout::RowCopy& copy) { return copy.rows.element_bytes == 1; };
     usage.widens_bytes =
         flag(!nest_.has_dots && std::ranges::any_of(layout_.row_copies, has_bytes));
+    for (const Layout::Buffer& buffer : layout_.buffers)
+      usage.early_bytes +=
+          buffer.is_early ? static_cast<double>(buffer.slots * buffer.slot_bytes) : 0;
     const auto is_lone = [](const Layout::Buffer& x) { return x.slots == 1 && !x.is_result(); };
     usage.runs_ahead = flag(schedule_.persistent && std::ranges::none_of(layout_.buffers, is_lone));
     const auto is_passed = [](const Layout::Buffer& x) { return x.is_result() && !x.is_ring(); };
@@ -192,6 +197,11 @@ class Counter {
       if (times > 1 &&
           (usage.ring_fills == 0 || times / buffer.slots > usage.ring_fills / usage.ring_slots))
         std::tie(usage.ring_fills, usage.ring_slots) = std::pair(times, buffer.slots);
+      if (buffer.mover == Layout::Mover::Engine && !buffer.is_result()) {
+        const int64_t past = schedule_[buffer.across].tile() - nest_.axes[buffer.across].length;
+        usage.empty_rows +=
+            times * static_cast<double>(buffer.panels() * std::max<int64_t>(past, 0));
+      }
       if (const Window& window = operand.window.value(); window.gathered) {
         const auto is_own = [&](const Nest::Access& x) { return same(x.term, window.access); };
         const int run_bytes = std::ranges::find_if(nest_.accesses, is_own)->run * bytes;

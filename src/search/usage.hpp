@@ -31,6 +31,8 @@ struct Usage {
   double copied_bytes = 0;   ///< Into rings.
   double gathered_rows = 0;  ///< Of panels, by the producers.
   double gathered_runs = 0;  ///< How many more separate runs than rows those come from.
+  double empty_rows = 0;     ///< Of panels, which a copy engine fills with zeros, and slowly.
+  double early_bytes = 0;    ///< Of the rings that fill before the last launch has ended.
   double ring_fills = 0, ring_slots = 0;  ///< Of the ring that goes round most often.
   double refetched_bytes =
       0;                 ///< Lines that leave the nearest cache before a later round uses more.
@@ -45,6 +47,7 @@ struct Usage {
   // From the layout.
   double jobs_on_unit = 1, warps = 0, register_limit = 0, statements = 0;
   double stream_slot_bytes = 0, stream_slots = 0, stream_tiles = 0;
+  double stream_batch = 1;  ///< How many results each streamed element goes into.
   double has_rings = 0, threads_copy = 0, is_hosted = 0, has_products = 0, has_dots = 0;
   double widens_bytes = 0;
   double passes_result = 0;  ///< Its threads exchange their results through shared memory.
