@@ -621,6 +621,10 @@ class Counter {
       if (!threaded_ && nest_.has_dots && innermost >= 0 && encloses_a_fold(innermost)) continue;
       const bool passes =
           innermost >= 0 && nest_.axes[innermost].folded && last_axis(users.tile) == innermost;
+      // Unless they are loaded outside a loop of their users. The fixed allowance covers a few.
+      const bool is_hoisted = passes && loops_of(own.spread) != loops_of(users.spread);
+      if (is_hoisted && threaded_ && !nest_.instruction)
+        usage.registers += std::max(0.0, schedule_.points(own.tile) - 40.0);
       const double count = schedule_.points(passes ? own.tile & ~only(innermost) : own.tile);
       usage.registers += count;
       most = std::max(most, count);

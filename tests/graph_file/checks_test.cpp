@@ -12,7 +12,7 @@ using Runner = std::function<Buffers(const Buffers&)>;
 
 Buffer integers(const std::vector<int64_t>& values) { return {values, {std::ssize(values)}}; }
 
-/// The samples of versions 2 and 3 hold this graph. Never write them again.
+/// The samples of versions 2 to 4 hold this graph. Never write them again.
 Graph checked_lookup() {
   Graph graph;
   const Tensor x = graph.input("x", {graph.symbol("n", 1, 8)}, DType::I64);
@@ -58,11 +58,13 @@ TEST(Checks, InFilesOfVersion2StillRun) {
   expect_checked_lookup(running(Program::load(SNELL_TEST_DATA "/version-2.compiled")));
 }
 
-TEST(Checks, InCompiledFilesOfVersion3StillRun) {
-  const std::string sample = SNELL_TEST_DATA "/version-3.compiled";
-  expect_checked_lookup(running(Program::load(sample)));
-  EXPECT_THAT(CompiledFile::inspect(sample).reports.at("graph").summary(),
-              testing::HasSubstr("lookup; in table; at model.py:7"));
+TEST(Checks, InCompiledFilesOfVersions3And4StillRun) {
+  for (const std::string sample :
+       {SNELL_TEST_DATA "/version-3.compiled", SNELL_TEST_DATA "/version-4.compiled"}) {
+    expect_checked_lookup(running(Program::load(sample)));
+    EXPECT_THAT(CompiledFile::inspect(sample).reports.at("graph").summary(),
+                testing::HasSubstr("lookup; in table; at model.py:7"));
+  }
 }
 
 TEST(Checks, AreNotAddedForADivisorThatCannotBeZero) {
