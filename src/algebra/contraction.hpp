@@ -22,4 +22,12 @@ inline const Term& uncast(const Term& term) {
 
 inline int64_t length_of(const Expr& axis) { return typical(extent_of(axis)); }
 
+/// An index at this place along an axis, at the start of the other axes and at typical sizes.
+inline int64_t typical_at(const Expr& index, const Expr& axis, int64_t place) {
+  return evaluate(index, [&](const Atom& atom) {
+    if (atom.kind == Atom::Kind::Symbol) return offset_of(atom.a);
+    return atom.hash == as_atom(axis)->hash ? place : 0;
+  });
+}
+
 }  // namespace snell

@@ -26,11 +26,7 @@ double packed_bytes(const Term& term, const Expr& rows, const Expr& depth) {
   for (const Term& load : parts_of(term, Kind::Load)) {
     const bool is_packed = is_integer(load->type) || is_byte_float(load->type);
     if (!is_packed || !depends_on(load, rows) || !depends_on(load, depth)) continue;
-    const auto at = [&](int64_t place) {
-      return evaluate(load->index[0], [&](const Atom& atom) {
-        return atom.hash == as_atom(depth)->hash ? place : 0;
-      });
-    };
+    const auto at = [&](int64_t place) { return typical_at(load->index[0], depth, place); };
     const int64_t length = length_of(depth);
     const int64_t elements = std::abs(at(length - 1) - at(0)) + 1;
     most = std::max(
@@ -76,36 +72,47 @@ TwoBytes two_bytes(const Bytes& bytes, const Expr& first) {
           *count};
 }
 
+/// The byte whose weight is nearest to zero, negated. With a scale of 0 it may be any.
+Term minus_centre(const Affine& weight) {
+  const auto& [bytes, scale, offset] = weight;
+  const auto least = static_cast<double>(bytes.least), most = static_cast<double>(bytes.most);
+  if (!offset) return number(F32, std::clamp(least, least - most, 0.0));
+  const Term exact = plus(map(Op::Mul, {offset, map(Op::Recip, {scale})}), number(F32, least));
+  const Term capped = map(Op::Max, {exact, number(F32, least - most)}), zero = number(F32, 0);
+  return map(Op::Round, {map(Op::Select, {map(Op::LessThan, {capped, zero}), capped, zero})});
+}
+
 /// Two of a word's four weights, as halves: those of bytes `first` and `first + 2`.
 ///
 /// A byte in the low bits of a half is a number on a straight line: a subnormal bf16, or an f16
-/// from 1024 on. One exact multiply-add moves it to where its weight is nearest to zero, so that
-/// rounding the scale and the offset costs no more than rounding the weight does.
+/// from 1024 on. One exact multiply-add moves it to where its weight is nearest to zero. So the
+/// roundings of the scale and the offset, which a whole block shares, are small beside each weight.
 Term pair_of_weights(DType type, const Affine& weight, const Expr& first) {
   const auto& [bytes, scale, offset] = weight;
-  const int64_t top = bytes.most - bytes.least;
-  const bool has_zero = !offset && bytes.least <= 0 && bytes.most >= 0;
-  const int64_t centre = has_zero ? -bytes.least : (top + 1) / 2;
-  const Term at_centre =
-      bytes.least + centre == 0
-          ? offset
-          : plus(offset, map(Op::Mul, {scale, number(F32, bytes.least + centre)}));
+  const auto times = [](const Term& a, const Term& b) { return map(Op::Mul, {a, b}); };
+  const auto real = [](double x) { return number(F32, x); };
+  const Term shift = minus_centre(weight);
+  const Term centre = plus(times(shift, real(-1)), real(static_cast<double>(bytes.least)));
+  const Term at_centre = is_number(centre, 0) ? offset : plus(offset, times(scale, centre));
 
+  // The centred numbers count in a small unit, and the scale grows by as much. An f16 has little
+  // range, so there the unit is 1 unless the scale is small.
+  const auto inverse_unit_to = [&](double power) {
+    if (type == BF16) return real(std::exp2(6 * power));
+    const Term is_small = map(Op::LessThan, {times(scale, scale), real(1)});
+    return map(Op::Select, {is_small, real(std::exp2(8 * power)), real(1)});
+  };
+  const Term unit = inverse_unit_to(-1), to_centre = times(shift, unit);
   const auto [two, raised] = two_bytes(bytes, first);
   const auto both = [&](const Term& x) { return in_both_halves(type, x); };
   const Term lowering = cast(F32, cast(I32, index_term((127 - raised) * (1 << 23))), Op::Bitcast);
-  const auto lowered = [&](double x) { return map(Op::Mul, {lowering, number(F32, x)}); };
-  // An f16 has little range, so there the centred numbers are made to end at 1.
-  const double unit =
-      type == BF16 ? 0x1p-6 : 1.0 / std::bit_ceil<uint32_t>(std::max(centre, top - centre));
-  const Term to_centre = number(F32, -unit * static_cast<double>(centre));
+  const Term step = times(lowering, type == BF16 ? real(0x1p127) : unit);
   const Term centred =
-      type == BF16
-          ? multiply_add_pairs(type, two, both(lowered(0x1p127)), both(to_centre))
-          : multiply_add_pairs(type, map(Op::Or, {two, both(number(F32, 1024))}),
-                               both(lowered(unit)), both(plus(lowered(-1024 * unit), to_centre)));
-  return multiply_add_pairs(type, centred, both(map(Op::Mul, {scale, number(F32, 1 / unit)})),
-                            both(at_centre ? at_centre : number(F32, 0)));
+      type == BF16 ? multiply_add_pairs(type, two, both(step), both(to_centre))
+                   : multiply_add_pairs(type, map(Op::Or, {two, both(real(1024))}), both(step),
+                                        both(plus(times(step, real(-1024)), to_centre)));
+  return multiply_add_pairs(type, centred, both(times(scale, inverse_unit_to(1))),
+                            both(at_centre ? at_centre : real(0)));
 }
 
 class Unpacker {

@@ -211,7 +211,8 @@ std::optional<Value> Emitter::compute_quickly(const Term& term, const Point& poi
       return call(is_hot || is_early_stage ? "quick_div" : "scaled_div", x);
     }
     case Op::Recip:
-      return is_quick ? std::optional(call("quick_recip", x)) : std::nullopt;
+      return is_quick || (nest_.unpacks && rounded) ? std::optional(call("quick_recip", x))
+                                                    : std::nullopt;
     case Op::Tanh:
       return is_quick && rounded ? std::optional(call("quick_tanh", x)) : std::nullopt;
     default:

@@ -41,6 +41,16 @@ bool fits_beside_rings(const TileProgram& program, const Layout& widest) {
           program.state_registers + other_registers <= widest.registers);
 }
 
+/// A launch's arguments may take 4 KB. A copy engine's map takes 128 bytes of them.
+bool has_room_for_maps(const std::vector<Part>& parts) {
+  constexpr ptrdiff_t most_maps = 24;
+  ptrdiff_t maps = 0;
+  for (const Part& part : parts)
+    maps += std::ranges::count(part.program.layout.buffers, Layout::Mover::Engine,
+                               &Layout::Buffer::mover);
+  return maps <= most_maps;
+}
+
 }  // namespace
 
 const Layout& widest_layout(const std::vector<Part>& parts) {
@@ -50,6 +60,7 @@ const Layout& widest_layout(const std::vector<Part>& parts) {
 
 bool can_share_launch(const std::vector<Part>& parts, const Target& target) {
   constexpr double most_waves = 2;
+  if (!has_room_for_maps(parts)) return false;
   const Layout& widest = widest_layout(parts);
   return std::ranges::all_of(parts, [&](const Part& part) {
     const Layout& layout = part.program.layout;

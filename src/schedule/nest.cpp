@@ -93,9 +93,23 @@ class Analysis {
     return axes;
   }
 
+  /// The binary digits of a tile's depth that a term of an unpacked operand varies with.
+  uint32_t digits_used(const Term& term) {
+    if (const auto found = digits_.find(term->hash); found != digits_.end()) return found->second;
+    uint32_t digits = 0;
+    for (const Term& child : term->operands) digits |= digits_used(child);
+    for (const Term& child : term->loaded) digits |= digits_used(child);
+    for (const Expr& index : term->index) {
+      const auto at = [&](int64_t place) { return typical_at(index, variable(unpacking_), place); };
+      for (uint32_t digit = 1; digit < Rings::longest_side; digit *= 2)
+        digits |= at(digit) != at(0) ? digit : 0;
+    }
+    return digits_[term->hash] = digits;
+  }
+
   Nest::Work work_of(const Span& span, const Term& term) {
     if (!term || unpacking_ < 0 || !has(span.tile, unpacking_)) return {span, operand_};
-    return {span, operand_, unpacking_, ~digits_used(term, variable(unpacking_), digits_)};
+    return {span, operand_, unpacking_, ~digits_used(term)};
   }
 
   void add_work(const Span& span, double cost, const Term& term = nullptr) {

@@ -259,8 +259,6 @@ void add_operands(Nest& nest, const Term& term, Axes users);
 void describe_operands(Nest& nest);
 
 // strips.cpp
-/// The binary digits of a tile's depth that the term varies with. `known` holds earlier results.
-uint32_t digits_used(const Term& term, const Expr& depth, std::map<Hash, uint32_t>& known);
 /// Adds an operand for each strip that the left operand loads from.
 void add_strips(Nest& nest, const Nest::Operand& left);
 

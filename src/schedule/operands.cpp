@@ -40,6 +40,11 @@ std::optional<Nest::Rows> find_rows(const Nest& nest, const Term& load) {
   if (load->kind != Kind::Load || indices->height > 0 ||
       (axes_of(indices) & ~nest.free_axes()) != 0)
     return std::nullopt;
+  // A hosted stage's results are not there yet when the stream starts.
+  const auto is_temporary = [&](const Term& x) {
+    return std::cmp_greater_equal(x->id, nest.first_temporary);
+  };
+  if (std::ranges::any_of(parts_of(indices, Kind::Load), is_temporary)) return std::nullopt;
   const Param& param = nest.params[load->id];
   if (!param.constant || !numel(param.shape).constant()) return std::nullopt;
   const auto without = [&](bool folded) {

@@ -1,4 +1,4 @@
-// What an unpacked operand loads, and which of its values are the same for several elements.
+// Finds the strips: the parts of packed rows that an unpacked operand loads.
 #include <bit>
 
 #include "schedule/nest.hpp"
@@ -52,22 +52,6 @@ std::optional<Found> as_strip(const Term& load, const Expr& rows, const Expr& de
 }
 
 }  // namespace
-
-uint32_t digits_used(const Term& term, const Expr& depth, std::map<Hash, uint32_t>& known) {
-  if (const auto found = known.find(term->hash); found != known.end()) return found->second;
-  uint32_t digits = 0;
-  for (const Term& child : term->operands) digits |= digits_used(child, depth, known);
-  for (const Term& child : term->loaded) digits |= digits_used(child, depth, known);
-  for (const Expr& index : term->index) {
-    const auto at = [&](int64_t place) {
-      return evaluate(
-          index, [&](const Atom& atom) { return atom.hash == as_atom(depth)->hash ? place : 0; });
-    };
-    for (uint32_t digit = 1; digit < Rings::longest_side; digit *= 2)
-      digits |= at(digit) != at(0) ? digit : 0;
-  }
-  return known[term->hash] = digits;
-}
 
 void add_strips(Nest& nest, const Nest::Operand& left) {
   const Expr rows = nest.variable(left.own), depth = nest.variable(left.depth);

@@ -39,7 +39,7 @@ std::vector<size_t> launch_numbers(const Form& form, const Space::Nests& nests) 
 /// Equal for nests that have the same plain schedules, and the same estimates for them.
 Hash name_of_nest(const Nest& nest) {
   Hash name = hash_of(nest.root->hash, nest.rows, reinterpret_cast<uintptr_t>(nest.instruction),
-                      nest.is_last_stage);
+                      nest.is_last_stage, nest.unpacks);
   for (const Nest::Axis& axis : nest.axes) name = mix(name, axis.length);
   for (const Nest::Access& access : nest.accesses) {
     const Param& param = nest.params[access.term->id];

@@ -63,6 +63,35 @@ void chosen_experts(GraphBuilder& b, DType type) {
   b.output(times(b.input({2, 8, 256}, type), matrices, type));
 }
 
+/// Bytes in [least, least + count), with no order that a test could depend on.
+Tensor bytes_from(GraphBuilder& b, const Shape& shape, int least, int count) {
+  Graph graph;
+  graph.output(
+      "q",
+      graph.constant(RandomData{RandomData::Kind::Any, U8, shape}.draw(0, {})) % count + least);
+  return to(b.result.graph.constant(interpret(graph, {}).at("q")), F32);
+}
+
+/// The codes lie far from the middle of their range, and the inputs have one sign, so any error
+/// that a block shares adds up.
+void near_a_low_zero_point(GraphBuilder& b, DType type) {
+  const auto per_block = [](const Tensor& x) { return repeat_interleave(x, 128, -1); };
+  const Tensor scales = abs(widen(b.constant({64, 4}, F16))) * 0.0123;
+  const Tensor matrix = (bytes_from(b, {64, 512}, 2, 5) - per_block(bytes_from(b, {64, 4}, 4, 1))) *
+                        per_block(scales);
+  b.output(times(abs(b.input({8, 512}, type)), matrix, type));
+}
+
+void with_large_scales(GraphBuilder& b, DType) {
+  const Tensor matrix = (bytes_from(b, {64, 256}, 108, 41) - 128) * 600;
+  b.output(times(b.input({8, 256}, F16) * 0.001, matrix, F16));
+}
+
+void rows_divided_by_a_symbol(GraphBuilder& b, DType type) {
+  const Tensor keys = flatten(transpose(b.input({b.symbol(9, 2), 8, 128}, I8), 0, 1), 0, 1);
+  b.output(times(b.input({8, 128}, type), to(keys, F32) * 0.01, type));
+}
+
 const std::map<std::string, PackedProduct>& packed_products() {
   static const std::map<std::string, PackedProduct> all = {
       {"q4_k", plain(Q4_K, 2048)},
@@ -71,6 +100,9 @@ const std::map<std::string, PackedProduct>& packed_products() {
       {"fp8", plain(FP8_E4M3, 384)},
       {"q5_1_in_short_runs", plain(Q5_1, 192)},
       {"normed_and_gated", gated_after_a_norm},
+      {"near_a_low_zero_point", near_a_low_zero_point},
+      {"with_large_scales", with_large_scales},
+      {"rows_divided_by_a_symbol", rows_divided_by_a_symbol},
       {"chosen_experts", chosen_experts}};
   return all;
 }
@@ -117,14 +149,39 @@ TEST_P(Unpacked, AgreeWithTheInterpreter) {
   }
 }
 
+Tensor blank_weights(Graph& graph, Quantization format, int64_t rows, int64_t depth) {
+  Buffers parts;
+  for (const auto& [name, part] : part_types(format, depth))
+    parts[name] = Buffer(part.dtype, {rows, part.width.max()});
+  return weights(graph, format, parts);
+}
+
+TEST(Unpacking, ProductsShareALaunchOnlyWhileItsArgumentsFit) {
+  Graph graph;
+  for (const int64_t rows : {4096, 2048, 1024, 512}) {
+    const std::string name = std::to_string(rows);
+    const Tensor x = graph.input("x" + name, {16, 2048}, BF16);
+    const auto product = [&] { return times(x, blank_weights(graph, Q5_K, rows, 2048), BF16); };
+    graph.output(name, product() * product());
+  }
+  const Target target = describe_cuda(h200());
+  Space space(target);
+  size_t most = 0;
+  const auto cost = [&](const Kernel& kernel) { return space.cost(kernel); };
+  const Plan plan = make_plan(graph, cost);
+  for (const Step& step : plan.steps) {
+    for (const Source& source : space.draft(step, space.first(step)).launches)
+      most = std::max(most, source.maps.size());
+  }
+  EXPECT_THAT(most, testing::AllOf(testing::Gt(12), testing::Lt(4096 / 128)));
+}
+
 TEST(Unpacking, IsTheFirstPlanFromAFewRowsToAPrompt) {
   const Target target = describe_cuda(h200());
   for (const int64_t batch : {8, 256}) {
     Graph graph;
-    Buffers parts;
-    for (const auto& [name, part] : part_types(Q4_K, 4096))
-      parts[name] = Buffer(part.dtype, {4096, part.width.max()});
-    graph.output("y", times(graph.input("x", {batch, 4096}), weights(graph, Q4_K, parts), BF16));
+    const Tensor matrix = blank_weights(graph, Q4_K, 4096, 4096);
+    graph.output("y", times(graph.input("x", {batch, 4096}), matrix, BF16));
     Space space(target);
     const Plan plan = make_plan(graph, [&](const Kernel& kernel) { return space.cost(kernel); });
     const Step& step = plan.steps.back();
