@@ -1,7 +1,9 @@
 snell_library(models
   adapter.cpp
   answer_rules.cpp
+  attention_inputs.cpp
   batched_model.cpp
+  cached_attention.cpp
   config.cpp
   decoder.cpp
   decoding.cpp
@@ -9,6 +11,7 @@ snell_library(models
   draft_model.cpp
   engine.cpp
   families.cpp
+  feed_forward.cpp
   find_weight.cpp
   format_choice.cpp
   generation_config.cpp
@@ -23,7 +26,9 @@ snell_library(models
   own_loop_graphs.cpp
   page_pool.cpp
   panels.cpp
+  part_ops.cpp
   quantization_config.cpp
+  rare_settings.cpp
   rotary.cpp
   routing.cpp
   sampler.cpp

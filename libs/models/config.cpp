@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "rare_settings.hpp"
 #include "settings.hpp"
 
 namespace snell::models {
@@ -13,10 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 using enum Part;
 
-constexpr int64_t most_layers = 1024;
 constexpr int64_t most_heads = 4096;
-constexpr int64_t most_experts = 1024;
-constexpr int64_t widest_layer = 1 << 20;
 
 const Family& find_family(const Settings& file) {
   const std::string inner = "text_config.model_type";
@@ -41,11 +39,16 @@ void refuse_other_tasks(const Settings& file) {
   if (file.has("architectures") && std::ranges::none_of(file.texts("architectures"), generates)) {
     throw file.refusal("architectures", "and only models that generate text are supported");
   }
-  for (const char* name : {"use_bidirectional_attention", "add_cross_attention", "lm_head_bias"}) {
+  for (const char* name : {"add_cross_attention", "lm_head_bias"}) {
     if (file.flag(name)) throw file.refusal(name, "which is not supported");
   }
+  // Where it names the tokens that see each other, those of images do no harm.
+  if (const char* name = "use_bidirectional_attention";
+      file.has_default(name) ? file.text(name, "vision") != "vision" : file.flag(name))
+    throw file.refusal(name, "which is not supported");
   if (!file.flag("is_causal", true)) throw file.refusal("is_causal", "which is not supported");
-  if (file.has("per_layer_config")) throw file.refusal("per_layer_config", "and is not supported");
+  if (file.has("per_layer_config") && !file.has_default("global_head_dim"))
+    throw file.refusal("per_layer_config", "and is not supported");
 }
 
 /// Reads the settings that only some families have. transformers ignores them in the others, but
@@ -79,21 +82,22 @@ void read_sizes(const Settings& file, Config& config) {
   config.vocabulary = file.size("vocab_size");
   config.width = file.size("hidden_size", {}, widest_layer);
   const bool may_follow_width = file.has_default("intermediate_size");
-  config.mlp_width =
-      file.size("intermediate_size",
-                may_follow_width ? std::optional(4 * config.width) : std::nullopt, widest_layer);
-  config.layers.resize(file.size("num_hidden_layers", {}, most_layers));
   config.heads = file.size("num_attention_heads", {}, most_heads);
-  config.kv_heads = file.size("num_key_value_heads", config.heads);
-  config.head_dim = file.size("head_dim", config.width / config.heads);
+  const LayerConfig layer{
+      .kv_heads = file.size("num_key_value_heads", config.heads),
+      .head_dim = file.size("head_dim", config.width / config.heads),
+      .mlp_width = file.size("intermediate_size",
+                             may_follow_width ? std::optional(4 * config.width) : std::nullopt,
+                             widest_layer)};
+  config.layers.assign(file.size("num_hidden_layers", {}, most_layers), layer);
   config.max_positions = file.size("max_position_embeddings");
-  if (config.heads % config.kv_heads != 0) {
+  if (config.heads % layer.kv_heads != 0) {
     throw file.refusal("num_key_value_heads",
                        fmt::format("which does not divide the {} heads", config.heads));
   }
-  if (config.head_dim < 1 || config.head_dim > widest_head) {
+  if (layer.head_dim < 1 || layer.head_dim > widest_head) {
     throw file.error(
-        fmt::format("head_dim is {}, but must be from 1 to {}", config.head_dim, widest_head));
+        fmt::format("head_dim is {}, but must be from 1 to {}", layer.head_dim, widest_head));
   }
 }
 
@@ -119,7 +123,7 @@ void choose_rotated_layers(const Settings& file, const Options& options, Config&
   const int64_t interval = file.size("no_rope_layer_interval", INT32_MAX);
   for (int64_t index = 0; LayerConfig & layer : config.layers) {
     const bool rotates = flags.empty() ? (index + 1) % interval != 0 : flags[index] != 0;
-    if (rotates && !config.rotaries.empty()) layer.rotary = 0;
+    if (rotates) layer.rotary = 0;
     index++;
   }
 }
@@ -172,16 +176,15 @@ void read_attention(const Settings& file, const Options& options, Config& config
     }
   }
 
-  const double divisor = options.positive("query_pre_attn_scalar").value_or(config.head_dim);
+  const double divisor =
+      options.positive("query_pre_attn_scalar").value_or(config.layers[0].head_dim);
   const double scale =
       options.positive("attention_multiplier")
           .value_or(options.flag("scale_attn_weights", true) ? 1 / std::sqrt(divisor) : 1);
   const bool falls_with_depth = options.flag("scale_attn_by_inverse_layer_idx");
   for (int64_t index = 0; LayerConfig & layer : config.layers) {
-    if (has_window && slides(file, types, index, layer.rotary.has_value())) {
+    if (has_window && slides(file, types, index, layer.rotary.has_value()))
       layer.window = file.size("sliding_window");
-      if (config.rotaries.size() > 1) layer.rotary = 1;
-    }
     index++;
     layer.score_scale = falls_with_depth ? scale / static_cast<double>(index) : scale;
   }
@@ -189,11 +192,14 @@ void read_attention(const Settings& file, const Options& options, Config& config
   config.score_growth = read_score_growth(file);
 }
 
-void read_experts(const Settings& file, const Options& options, Config& config) {
+void read_experts(const Settings& file, const Options& options, const Family& family,
+                  Config& config) {
+  const bool are_beside_mlp = family.parts.contains(AfterDenseNorm);
+  if (are_beside_mlp && !file.flag("enable_moe_block")) return;
   ExpertConfig& experts = config.experts;
   experts.count = file.size("num_local_experts", {}, most_experts);
   experts.chosen = file.size("num_experts_per_tok", {}, experts.count);
-  experts.width = file.size("moe_intermediate_size", config.mlp_width, widest_layer);
+  experts.width = file.size("moe_intermediate_size", config.layers[0].mlp_width, widest_layer);
   experts.renormalised = options.flag("norm_topk_prob", true);
   const int64_t step = file.size("decoder_sparse_step", 1);
   const std::vector<int32_t> dense = file.integers("mlp_only_layers");
@@ -203,15 +209,34 @@ void read_experts(const Settings& file, const Options& options, Config& config) 
     layer.has_experts = std::ranges::count(dense, index) == 0 && (index + 1) % step == 0;
     index++;
   }
+  if (const std::optional<double> most = options.positive("swiglu_limit"))
+    experts.gate_limit = {*most, file.number("swiglu_alpha")};
+  if (family.parts.contains(ChoiceBias)) read_grouped_experts(file, config);
+  for (LayerConfig& layer : config.layers) {
+    if (layer.has_experts && !are_beside_mlp) layer.mlp_width = 0;
+  }
 }
 
-void read_positions(const Settings& file, const Family& family, Config& config) {
+void read_positions(Settings& file, const Family& family, Config& config) {
   const auto limit = [&](const std::string& reason) {
     config.why_no_longer = file.refusal("max_position_embeddings", reason).what();
   };
   config.trained_positions = config.max_positions;
   if (family.parts.contains(Positions)) return limit("and later positions were never learned");
-  config.rotaries = read_rotaries(file, config.head_dim, config.max_positions);
+  if (!file.has("rope_parameters") && !file.has("rope_scaling"))
+    file.add_defaults(family.rotation_defaults);
+  const auto head_dim = [&](bool slides) {
+    const auto is_such = [&](const LayerConfig& layer) {
+      return layer.window.has_value() == slides;
+    };
+    const auto found = std::ranges::find_if(config.layers, is_such);
+    if (family.parts.contains(Latent)) return config.latent.rotated_features;
+    return (found == config.layers.end() ? config.layers[0] : *found).head_dim;
+  };
+  config.rotaries = read_rotaries(file, head_dim(false), head_dim(true), config.max_positions);
+  for (LayerConfig& layer : config.layers) {
+    if (layer.window && config.rotaries.size() > 1) layer.rotary = 1;
+  }
   for (const Rotary& rotary : config.rotaries) {
     if (rotary.is_dynamic) limit("beyond which dynamic rope scaling is not supported");
     config.max_positions = std::min(config.max_positions, rotary.longest_short_context);
@@ -224,6 +249,17 @@ void read_positions(const Settings& file, const Family& family, Config& config) 
           file.refusal(object + key, "which has no effect here, as in transformers").what());
     }
   }
+}
+
+std::set<Part> read_biases(const Settings& file, const Options& options, const Family& family) {
+  std::set<Part> biased = family.biased;
+  if (!biased.empty() && !file.has_default("attention_bias")) return biased;
+  if (options.flag("attention_bias")) {
+    biased.merge(family.parts.contains(Latent) ? std::set{QueryDown, Latent, AttentionOutput}
+                                               : std::set{Query, Key, Value, AttentionOutput});
+  }
+  if (options.flag("mlp_bias")) biased.insert({Gate, Up, Down});
+  return biased;
 }
 
 std::string read_weights_file(const Settings& file) {
@@ -250,10 +286,12 @@ Config read_config(Settings& file, const Family& family) {
 
   Config config;
   read_sizes(file, config);
-  read_positions(file, family, config);
-  choose_rotated_layers(file, options, config);
+  if (!family.parts.contains(Positions)) choose_rotated_layers(file, options, config);
   read_attention(file, options, config);
-  if (family.parts.contains(Router)) read_experts(file, options, config);
+  if (family.parts.contains(Latent)) read_latent_attention(file, config);
+  if (family.parts.contains(LayerEmbedding)) read_unequal_layers(file, config);
+  read_positions(file, family, config);
+  if (family.parts.contains(Router)) read_experts(file, options, family, config);
   config.activation = read_activation(file);
   config.norm_epsilon = file.positive("rms_norm_eps");
   config.centres_norms = family.centres_norms;
@@ -264,13 +302,12 @@ Config read_config(Settings& file, const Family& family) {
   if (family.scales_embedding) config.embedding_scale = std::sqrt(config.width);
   config.logit_cap = options.positive("final_logit_softcapping");
   config.tied_embeddings = file.flag("tie_word_embeddings");
-  config.biased = family.biased;
-  if (family.biased.empty()) {
-    if (options.flag("attention_bias")) config.biased = {Query, Key, Value, AttentionOutput};
-    if (options.flag("mlp_bias")) config.biased.insert({Gate, Up, Down});
-  }
+  config.norms_values = family.norms_values;
+  config.biased = read_biases(file, options, family);
   config.storage = {family.parts, family.prefixes, family.norms_lack_one, family.layers_transposed};
   config.storage.stacked_experts = family.stacked_experts;
+  config.storage.experts_interleaved = family.experts_interleaved;
+  config.storage.rotates_neighbours = family.parts.contains(Latent) && file.flag("rope_interleave");
   config.weights_file = read_weights_file(file);
   config.dtype = read_dtype(file);
   return config;

@@ -23,15 +23,37 @@ class Gguf;
 
 namespace snell::models {
 
+inline constexpr int64_t most_layers = 1024;
+inline constexpr int64_t most_experts = 1024;
 inline constexpr int64_t widest_head = 4096;
+inline constexpr int64_t widest_layer = 1 << 20;
 
 enum class Activation : uint8_t { Silu, Gelu, TanhGelu, Relu };
 
 struct LayerConfig {
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;           ///< Of a cached key.
+  int64_t mlp_width = 0;          ///< 0 if experts take the MLP's place.
   std::optional<int64_t> window;  ///< The most tokens that one sees, itself included.
   std::optional<size_t> rotary;   ///< Which of the model's, if its queries and keys are rotated.
   double score_scale = 1;
   bool has_experts = false;
+  bool values_are_keys = false;     ///< Whether Key makes both, before their norms.
+  std::optional<int64_t> cache_of;  ///< The earlier layer whose keys and values it reads.
+};
+
+/// The sizes of latent attention, in features. All are 0 in a model without it.
+struct LatentConfig {
+  int64_t features = 0;
+  int64_t query_features = 0;  ///< After QueryDown, if there is one.
+  /// These three are a head's. Its queries and keys have the first two.
+  int64_t plain_features = 0, rotated_features = 0, value_features = 0;
+};
+
+/// In place of the activation: g · sigmoid(slope · g) · (u + 1), with g and |u| cut to `most`.
+struct GateLimit {
+  double most = 0;
+  double slope = 0;
 };
 
 struct ExpertConfig {
@@ -39,6 +61,11 @@ struct ExpertConfig {
   int64_t chosen = 0;  ///< For each token.
   int64_t width = 0;
   bool renormalised = false;  ///< Whether the shares of the chosen ones add up to 1.
+  double scale = 1;           ///< Of those shares.
+  /// A token chooses only among the experts of its best groups.
+  int64_t groups = 1, chosen_groups = 1;
+  int64_t shared_width = 0;
+  std::optional<GateLimit> gate_limit;
 };
 
 /// Scores are multiplied by 1 + rate * log(1 + position / period), with the quotient rounded down.
@@ -53,30 +80,33 @@ struct Storage {
   std::vector<std::pair<std::string, std::string>> prefixes;  ///< These three as in Family.
   bool norms_lack_one = false;
   bool layers_transposed = false;
-  bool rotates_neighbours = false;  ///< Rather than feature i with i + head_dim / 2.
-  bool f32_vectors = false;         ///< Norms and biases stay so, whatever the model's type.
-  PartNames stacked_experts;        ///< As in Family.
+  bool rotates_neighbours = false;   ///< Rather than feature i with i + head_dim / 2.
+  bool f32_vectors = false;          ///< Norms and biases stay so, whatever the model's type.
+  PartNames stacked_experts;         ///< As in Family.
+  bool experts_interleaved = false;  ///< As in Family.
   QuantizationConfig quantization;
 };
 
 struct Config {
   int64_t vocabulary = 0;
   int64_t width = 0;
-  int64_t mlp_width = 0;
   int64_t heads = 0;
-  int64_t kv_heads = 0;
-  int64_t head_dim = 0;
   int64_t max_positions = 0;  ///< The longest context that is chosen unasked.
   /// If it is not empty, why no longer one may be asked for.
   std::string why_no_longer;
   int64_t trained_positions = 0;  ///< The longest context that the model was made for.
   std::vector<LayerConfig> layers;
   std::vector<Rotary> rotaries;
+  int64_t spare_layers = 0;  ///< Those after the last, which predict further tokens and are unused.
   ExpertConfig experts;
+  LatentConfig latent;
+  int64_t layer_input_width = 0;  ///< The features of LayerEmbedding for each layer.
+  int64_t layer_input_vocabulary = 0;
   Activation activation = Activation::Silu;
   double norm_epsilon = 0;
   bool centres_norms = false;
-  bool norms_all_heads = false;  ///< As in Family.
+  bool norms_all_heads = false;  ///< These two as in Family.
+  bool norms_values = false;
   std::optional<double> embedding_scale;
   std::optional<double> residual_scale;  ///< Of what attention and the MLP add.
   std::optional<double> logit_divisor;

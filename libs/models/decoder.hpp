@@ -31,7 +31,8 @@ struct ContextMemory {
   std::optional<int64_t> longest_short;
   bool is_long(int64_t tokens) const { return longest_short && tokens > *longest_short; }
 
-  /// Each [kv_heads, places, head_dim].
+  /// Each [kv_heads, places, head_dim]. Latent attention has no values, and a layer that reads
+  /// another's cache has neither.
   struct Layer {
     Buffer keys;
     Buffer values;

@@ -51,6 +51,15 @@ PartNames stacked_experts() {
           {ExpertDown, "model.layers.{0}.mlp.experts.down_proj"}};
 }
 
+Family with_experts(Family family) {
+  family.parts[Router] = "model.layers.{0}.mlp.gate";
+  family.parts[ExpertGate] = "model.layers.{0}.mlp.experts.{1}.gate_proj";
+  family.parts[ExpertUp] = "model.layers.{0}.mlp.experts.{1}.up_proj";
+  family.parts[ExpertDown] = "model.layers.{0}.mlp.experts.{1}.down_proj";
+  family.stacked_experts = stacked_experts();
+  return family;
+}
+
 Family llama() {
   return permuted_in_gguf(like_llama("llama", "llama", R"(
       "max_position_embeddings": 2048, "attention_bias": false, "mlp_bias": false)"));
@@ -136,14 +145,9 @@ Family qwen3_moe() {
       "use_sliding_window": false, "sliding_window": 4096, "num_local_experts": 128,
       "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": false,
       "decoder_sparse_step": 1, "mlp_only_layers": null)"));
-  family.parts[Router] = "model.layers.{0}.mlp.gate";
-  family.parts[ExpertGate] = "model.layers.{0}.mlp.experts.{1}.gate_proj";
-  family.parts[ExpertUp] = "model.layers.{0}.mlp.experts.{1}.up_proj";
-  family.parts[ExpertDown] = "model.layers.{0}.mlp.experts.{1}.down_proj";
-  family.stacked_experts = stacked_experts();
   family.gguf_defaults = R"("norm_topk_prob": true)";
   family.spellings = {{"num_local_experts", "num_experts"}};
-  return family;
+  return with_experts(std::move(family));
 }
 
 Family like_gemma(std::string model_type, std::string gguf_architecture,
@@ -187,6 +191,98 @@ Family gemma3_text() {
   family.gguf_defaults += R"(, "sliding_window": null)";
   family.gguf_layers_scaled_by_width = 62;
   return family;
+}
+
+/// Its experts are optional, and stand beside the MLP.
+Family gemma4_text() {
+  Family family = within_multimodal(with_head_norms(like_gemma("gemma4_text", "gemma4", R"(
+      "vocab_size": 262144, "num_hidden_layers": 30, "max_position_embeddings": 131072,
+      "sliding_window": 512, "sliding_window_pattern": 6, "attention_multiplier": 1,
+      "rope_theta": 1e6, "rope_local_base_freq": 1e4, "final_logit_softcapping": null,
+      "global_head_dim": 512, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 256,
+      "vocab_size_per_layer_input": 262144, "enable_moe_block": false,
+      "use_bidirectional_attention": null)")));
+  family.rotation_defaults = R"("rope_parameters": {"full_attention":
+      {"rope_type": "proportional", "partial_rotary_factor": 0.25}})";
+  family.gguf_defaults +=
+      R"(, "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": null)";
+  family.parts.insert({{LayerEmbedding, "model.embed_tokens_per_layer"},
+                       {LayerInputs, "model.per_layer_model_projection"},
+                       {LayerInputsNorm, "model.per_layer_projection_norm"},
+                       {AfterDenseNorm, "model.layers.{0}.post_feedforward_layernorm_1"},
+                       {RouterNorm, "model.layers.{0}.router.scale"},
+                       {ExpertsNorm, "model.layers.{0}.pre_feedforward_layernorm_2"},
+                       {Router, "model.layers.{0}.router.proj"},
+                       {ExpertScales, "model.layers.{0}.router.per_expert_scale"},
+                       {ExpertGate, "model.layers.{0}.experts.{1}.gate_proj"},
+                       {ExpertUp, "model.layers.{0}.experts.{1}.up_proj"},
+                       {ExpertDown, "model.layers.{0}.experts.{1}.down_proj"},
+                       {AfterExpertsNorm, "model.layers.{0}.post_feedforward_layernorm_2"},
+                       {InputGate, "model.layers.{0}.per_layer_input_gate"},
+                       {InputUp, "model.layers.{0}.per_layer_projection"},
+                       {AfterInputNorm, "model.layers.{0}.post_per_layer_input_norm"},
+                       {LayerScale, "model.layers.{0}.layer_scalar"}});
+  family.stacked_experts = {{ExpertGateUp, "model.layers.{0}.experts.gate_up_proj"},
+                            {ExpertDown, "model.layers.{0}.experts.down_proj"}};
+  family.spellings.insert(
+      {{"num_local_experts", "num_experts"}, {"num_experts_per_tok", "top_k_experts"}});
+  family.norms_lack_one = false;
+  family.norms_values = true;
+  return family;
+}
+
+/// The language model inside the multimodal one.
+Family gemma4() {
+  Family family = gemma4_text();
+  family.text_model_type = std::exchange(family.model_type, "gemma4");
+  return family;
+}
+
+Family gpt_oss() {
+  Family family = like_llama("gpt_oss", "gpt-oss", R"(
+      "max_position_embeddings": 131072, "num_key_value_heads": 8, "head_dim": 64,
+      "rms_norm_eps": 1e-5, "rope_theta": 150000, "attention_bias": true, "sliding_window": 128,
+      "sliding_window_pattern": 2, "layer_types": null, "num_local_experts": 128,
+      "num_experts_per_tok": 4, "swiglu_alpha": 1.702, "swiglu_limit": 7)");
+  family.rotation_defaults = R"("rope_parameters": {"rope_type": "yarn", "factor": 32,
+      "truncate": false, "original_max_position_embeddings": 4096})";
+  // GGUF has no key for the model's own `truncate`.
+  family.gguf_defaults = R"("dtype": "bfloat16", "rope_scaling": {"truncate": false})";
+  family.gguf_names = {{MlpNorm, "blk.{0}.post_attention_norm"}};
+  for (const Part part : {Gate, Up, Down}) family.parts.erase(part);
+  family.parts.merge(stacked_experts());
+  family.parts[Router] = "model.layers.{0}.mlp.router";
+  family.parts[Sinks] = "model.layers.{0}.self_attn.sinks";
+  family.spellings = {{"num_local_experts", "num_experts"}};
+  family.biased = {Router, ExpertGateUp, ExpertDown};
+  family.experts_interleaved = true;
+  return family;
+}
+
+Family deepseek_v3() {
+  Family family = permuted_in_gguf(like_llama("deepseek_v3", "deepseek2", R"(
+      "max_position_embeddings": 4096, "attention_bias": false, "kv_lora_rank": 512,
+      "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
+      "rope_interleave": true, "num_local_experts": 256, "num_experts_per_tok": 8,
+      "moe_intermediate_size": 2048, "n_shared_experts": 1, "n_group": 8, "topk_group": 4,
+      "first_k_dense_replace": 3, "norm_topk_prob": true, "routed_scaling_factor": 2.5,
+      "num_nextn_predict_layers": 1)"));
+  family.gguf_defaults = R"("dtype": "bfloat16", "q_lora_rank": null, "n_shared_experts": 0,
+      "n_group": 1, "topk_group": null, "first_k_dense_replace": 0, "routed_scaling_factor": 1,
+      "num_nextn_predict_layers": 0)";
+  for (const Part part : {Key, Value}) family.parts.erase(part);
+  family.parts.insert({{QueryDown, "model.layers.{0}.self_attn.q_a_proj"},
+                       {QueryDownNorm, "model.layers.{0}.self_attn.q_a_layernorm"},
+                       {QueryUp, "model.layers.{0}.self_attn.q_b_proj"},
+                       {Latent, "model.layers.{0}.self_attn.kv_a_proj_with_mqa"},
+                       {LatentNorm, "model.layers.{0}.self_attn.kv_a_layernorm"},
+                       {KeyValueUp, "model.layers.{0}.self_attn.kv_b_proj"},
+                       {ChoiceBias, "model.layers.{0}.mlp.gate.e_score_correction_bias"},
+                       {SharedGate, "model.layers.{0}.mlp.shared_experts.gate_proj"},
+                       {SharedUp, "model.layers.{0}.mlp.shared_experts.up_proj"},
+                       {SharedDown, "model.layers.{0}.mlp.shared_experts.down_proj"}});
+  family.spellings = {{"num_local_experts", "n_routed_experts"}};
+  return with_experts(std::move(family));
 }
 
 Family phi3() {
@@ -241,6 +337,10 @@ const std::vector<Family>& families() {
                                           gemma2(),
                                           gemma3_text(),
                                           gemma3(),
+                                          gemma4_text(),
+                                          gemma4(),
+                                          gpt_oss(),
+                                          deepseek_v3(),
                                           phi3(),
                                           gpt2(),
                                           smollm3(),

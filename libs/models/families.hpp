@@ -7,38 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "parts.hpp"
+
 namespace snell::models {
-
-/// What a decoder may be made of, in the order of use. Each has a weight, and perhaps a bias.
-enum class Part : uint8_t {
-  Embedding,
-  Positions,  ///< Learned ones. Without them, queries and keys are rotated.
-  AttentionNorm,
-  QueryKeyValue,  ///< The next three in one matrix.
-  Query,
-  Key,
-  Value,
-  QueryNorm,
-  KeyNorm,
-  AttentionOutput,
-  AfterAttentionNorm,
-  MlpNorm,
-  GateUp,  ///< The next two in one matrix.
-  Gate,
-  Up,
-  Down,
-  Router,
-  ExpertGateUp,  ///< The next two in one matrix.
-  ExpertGate,
-  ExpertUp,
-  ExpertDown,
-  AfterMlpNorm,
-  FinalNorm,
-  Head,
-};
-
-/// A checkpoint's names without ".weight". {0} stands for the layer, and {1} for the expert.
-using PartNames = std::map<Part, std::string>;
 
 struct Family {
   std::string model_type;
@@ -54,8 +25,11 @@ struct Family {
   /// The optional settings that it has, with transformers' defaults, as the members of a JSON
   /// object. The last value of a name counts.
   std::string defaults;
+  /// More of them, for a config.json that says nothing of the rotation.
+  std::string rotation_defaults;
   /// Where llama.cpp assumes otherwise.
   std::string gguf_defaults;
+  PartNames gguf_names;  ///< Where they are not the parts' usual ones.
   /// Its own key in config.json for a setting that the others call otherwise.
   std::map<std::string, std::string> spellings;
   /// Other forms of the parts' names: a prefix, and what replaces it.
@@ -68,6 +42,9 @@ struct Family {
   bool scales_embedding = false;   ///< By the root of the width.
   bool norms_lack_one = false;     ///< A folder holds each norm's weight less 1.
   bool layers_transposed = false;  ///< A folder holds the layers' matrices as [in, out].
+  /// A folder holds experts' floats as [experts, in, out], and the rows of Gate and Up in turns.
+  bool experts_interleaved = false;
+  bool norms_values = false;  ///< Each head's, with no weight.
   /// GGUF does not say how scores are scaled. With this many layers it is by the root of
   /// width / heads, and otherwise by that of head_dim.
   int64_t gguf_layers_scaled_by_width = 0;

@@ -15,31 +15,6 @@ namespace {
 using enum Part;
 using Names = std::pair<const char*, const char*>;
 
-const PartNames part_names = {{Embedding, "token_embd"},
-                              {Positions, "position_embd"},
-                              {AttentionNorm, "blk.{0}.attn_norm"},
-                              {QueryKeyValue, "blk.{0}.attn_qkv"},
-                              {Query, "blk.{0}.attn_q"},
-                              {Key, "blk.{0}.attn_k"},
-                              {Value, "blk.{0}.attn_v"},
-                              {QueryNorm, "blk.{0}.attn_q_norm"},
-                              {KeyNorm, "blk.{0}.attn_k_norm"},
-                              {AttentionOutput, "blk.{0}.attn_output"},
-                              {AfterAttentionNorm, "blk.{0}.post_attention_norm"},
-                              {MlpNorm, "blk.{0}.ffn_norm"},
-                              {GateUp, "blk.{0}.ffn_up"},
-                              {Gate, "blk.{0}.ffn_gate"},
-                              {Up, "blk.{0}.ffn_up"},
-                              {Down, "blk.{0}.ffn_down"},
-                              {Router, "blk.{0}.ffn_gate_inp"},
-                              {ExpertGateUp, "blk.{0}.ffn_gate_up_exps"},
-                              {ExpertGate, "blk.{0}.ffn_gate_exps"},
-                              {ExpertUp, "blk.{0}.ffn_up_exps"},
-                              {ExpertDown, "blk.{0}.ffn_down_exps"},
-                              {AfterMlpNorm, "blk.{0}.post_ffw_norm"},
-                              {FinalNorm, "output_norm"},
-                              {Head, "output"}};
-
 // transformers' name, and the key that follows the architecture's name.
 constexpr Names required_numbers[] = {{"hidden_size", "embedding_length"},
                                       {"intermediate_size", "feed_forward_length"},
@@ -77,9 +52,9 @@ constexpr const char* idle_keys[] = {"vocab_size",          "attention.value_len
                                      "pooling_type",        "rope.scaling.finetuned",
                                      "tensor_data_layout",  "use_parallel_residual"};
 /// A file names one EOS token, and llama.cpp knows the others by their text.
-constexpr std::string_view ending_tokens[] = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>",
-                                              "<|eot_id|>",    "<|eom_id|>",      "<|end|>",
-                                              "<end_of_turn>"};
+constexpr std::string_view ending_tokens[] = {
+    "<|endoftext|>", "<|end_of_text|>", "<|im_end|>",       "<|eot_id|>", "<|eom_id|>", "<|end|>",
+    "<end_of_turn>", "<turn|>",         "<|tool_response>", "<|return|>", "<|call|>"};
 
 /// The amplitude of the rotation that YaRN has by default, when it extends a context by `factor`.
 double usual_yarn_amplitude(double factor) { return 1 + 0.1 * std::log(std::max(factor, 1.0)); }
@@ -100,6 +75,8 @@ class GgufReader {
     const Family& family = find_family();
     read_numbers(family);
     read_windows();
+    if (family.parts.contains(Latent)) read_latent_model();
+    if (family.parts.contains(LayerEmbedding)) read_unequal_layers();
     read_rope_scaling();
     read_yarn_rate();
     read_yarn_amplitude();
@@ -137,7 +114,24 @@ class GgufReader {
   }
 
   std::optional<double> take(const std::string& suffix) {
-    return has(suffix) ? std::optional(file_.real(key(suffix))) : std::nullopt;
+    if (!has(suffix)) return std::nullopt;
+    const bool is_by_layer = architecture_ == "gemma4" && (suffix == "feed_forward_length" ||
+                                                           suffix == "attention.head_count_kv");
+    return is_by_layer ? of_layer(suffix, 0) : file_.real(key(suffix));
+  }
+
+  /// The key has one number, or one for each layer.
+  double of_layer(const std::string& suffix, size_t layer) const {
+    const std::vector<int64_t> all = file_.integers(key(suffix));
+    if (all.size() != 1 && layer >= all.size())
+      throw settings_.error(fmt::format("{} has no number for layer {}", key(suffix), layer));
+    return static_cast<double>(all[all.size() == 1 ? 0 : layer]);
+  }
+
+  void copy(std::initializer_list<Names> settings) {
+    for (const auto& [name, suffix] : settings) {
+      if (const std::optional<double> value = take(suffix)) set(name, suffix, value);
+    }
   }
 
   void set(const std::string& name, const std::string& suffix, std::optional<double> value) {
@@ -148,8 +142,9 @@ class GgufReader {
     const bool has_experts = take("expert_count").value_or(0) != 0;
     std::set<std::string> supported;
     for (const Family& family : families()) {
+      const bool takes_either = family.parts.contains(AfterDenseNorm);
       if (family.gguf_architecture == architecture_ &&
-          family.parts.contains(Router) == has_experts) {
+          (takes_either || family.parts.contains(Router) == has_experts)) {
         return family;
       }
       supported.insert(family.gguf_architecture);
@@ -195,6 +190,65 @@ class GgufReader {
     }
     if (pattern.size() == 1) return set("sliding_window_pattern", suffix, pattern[0]);
     settings_.set("layer_types", key(suffix), types);
+  }
+
+  void read_latent_model() {
+    copy({{"kv_lora_rank", "attention.kv_lora_rank"},
+          {"q_lora_rank", "attention.q_lora_rank"},
+          {"qk_rope_head_dim", "rope.dimension_count"},
+          {"first_k_dense_replace", "leading_dense_block_count"},
+          {"n_shared_experts", "expert_shared_count"},
+          {"n_group", "expert_group_count"},
+          {"topk_group", "expert_group_used_count"},
+          {"routed_scaling_factor", "expert_weights_scale"},
+          {"num_nextn_predict_layers", "nextn_predict_layers"}});
+    set("num_hidden_layers", "block_count",
+        *take("block_count") - take("nextn_predict_layers").value_or(0));
+    // Older files have a head's sizes under the plain keys, and newer ones the cache's.
+    const std::string own = has("attention.key_length_mla") ? "_mla" : "";
+    const std::string keys = "attention.key_length" + own, values = "attention.value_length" + own;
+    set("qk_nope_head_dim", keys,
+        take(keys).value_or(0) - take("rope.dimension_count").value_or(0));
+    set("v_head_dim", values, take(values));
+    settings_.set("norm_topk_prob", key("expert_weights_norm"),
+                  take("expert_weights_norm").value_or(0) != 0);
+    constexpr double sigmoid = 2;
+    settings_.set("scoring_func", key("expert_gating_func"),
+                  std::string(take("expert_gating_func") == sigmoid ? "sigmoid" : "softmax"));
+    // The file has a tenth of one of YaRN's two rates, and llama.cpp takes the other to be equal.
+    const std::string suffix = "rope.scaling.yarn_log_multiplier";
+    for (const char* name : {"rope_scaling.mscale", "rope_scaling.mscale_all_dim"})
+      set(name, suffix, take(suffix).value_or(0) * 10);
+  }
+
+  void read_unequal_layers() {
+    copy({{"num_kv_shared_layers", "attention.shared_kv_layers"},
+          {"hidden_size_per_layer_input", "embedding_length_per_layer_input"}});
+    settings_.set("enable_moe_block", key("expert_count"), settings_.has("num_local_experts"));
+    for (const std::string kind : {"", "_swa"}) {
+      const std::optional<double> size = take("attention.key_length" + kind);
+      for (const std::string suffix : {"attention.value_length", "rope.dimension_count"}) {
+        if (has(suffix + kind) && take(suffix + kind) != size)
+          throw settings_.error(key(suffix + kind) + " is not the size of a key");
+      }
+    }
+    settings_.set("rotary_features", "", Settings::Other::Null);
+    settings_.set("per_layer_config", "", Settings::Other::Object);
+    const int64_t count = settings_.size("num_hidden_layers", {}, most_layers);
+    const double owners = static_cast<double>(count) - settings_.number("num_kv_shared_layers", 0);
+    for (int64_t layer = 0; layer < count; layer++) {
+      const std::string object = fmt::format("per_layer_config.{}", layer);
+      settings_.set(object, "", Settings::Other::Object);
+      const bool slides = of_layer("attention.sliding_window_pattern", layer) != 0;
+      const std::string size = slides ? "attention.key_length_swa" : "attention.key_length";
+      set(object + ".head_dim", size, take(size));
+      for (const auto& [name, suffix] : {Names{".num_key_value_heads", "attention.head_count_kv"},
+                                         Names{".intermediate_size", "feed_forward_length"}})
+        set(object + name, suffix, of_layer(suffix, layer));
+      const std::string values = fmt::format("blk.{}.attn_v.weight", layer);
+      if (static_cast<double>(layer) < owners && !file_.tensors().contains(values))
+        settings_.set("attention_k_eq_v", values, true);
+    }
   }
 
   std::vector<double> read_factors(const std::string& name) const {
@@ -285,17 +339,18 @@ class GgufReader {
   }
 
   void read_generation() {
-    const auto copy = [&](const char* name, const char* suffix) {
+    const auto copy_sampling = [&](const char* name, const char* suffix) {
       const std::string key = fmt::format("general.sampling.{}", suffix);
       if (file_.contains(key)) settings_.set(name, key, file_.real(key));
       return file_.contains(key);
     };
     for (const auto& [name, suffix] : {Names{"temperature", "temp"}, Names{"top_k", "top_k"},
                                        Names{"top_p", "top_p"}, Names{"min_p", "min_p"}}) {
-      if (copy(name, suffix)) settings_.set("do_sample", "", true);
+      if (copy_sampling(name, suffix)) settings_.set("do_sample", "", true);
     }
-    copy("repetition_penalty", "penalty_repeat");
-    for (const char* name : {"penalty_last_n", "xtc_probability", "mirostat"}) copy(name, name);
+    copy_sampling("repetition_penalty", "penalty_repeat");
+    for (const char* name : {"penalty_last_n", "xtc_probability", "mirostat"})
+      copy_sampling(name, name);
     if (const char* key = "general.sampling.sequence"; file_.contains(key)) {
       settings_.set("sampler_sequence", key, file_.text(key));
     }
@@ -307,6 +362,8 @@ class GgufReader {
     if (file_.contains("tokenizer.ggml.tokens")) {
       const std::vector<std::string> tokens = file_.texts("tokenizer.ggml.tokens");
       for (const std::string_view text : ending_tokens) {
+        // In gpt-oss this ends only one message of an answer, such as its thinking.
+        if (text == "<|end|>" && architecture_ == "gpt-oss") continue;
         const auto found = std::ranges::find(tokens, text);
         if (found != tokens.end()) ids.push_back(static_cast<double>(found - tokens.begin()));
       }
@@ -327,20 +384,29 @@ class GgufReader {
   void read_tensors(const Family& family, Config& config) {
     // The converter has added 1 to Gemma's norms, and transposed GPT-2's matrices.
     config.storage = {.rotates_neighbours = family.gguf_permutes, .f32_vectors = true};
-    for (const auto& [part, name] : family.parts) config.storage.names[part] = part_names.at(part);
-    config.storage.stacked_experts = {{ExpertGateUp, part_names.at(ExpertGateUp)}};
+    PartNames& names = config.storage.names = family.gguf_names;
+    for (const auto& [part, name] : family.parts) names.emplace(part, info(part).gguf_name);
+    const auto split = [&](Part both, Part first, Part second) {
+      if (names.erase(both) == 0) return;
+      for (const Part part : {first, second}) names[part] = info(part).gguf_name;
+    };
+    split(ExpertGateUp, ExpertGate, ExpertUp);
+    if (file_.tensors().contains("blk.0.attn_k_b.weight")) split(KeyValueUp, KeyUp, ValueUp);
+    config.storage.stacked_experts = {{ExpertGateUp, info(ExpertGateUp).gguf_name}};
     fit_expert_names(file_.tensors(), config);
     config.tied_embeddings = !file_.tensors().contains("output.weight");
     for (const Module& module : modules_of(config)) {
       const std::string name = module.name(config.storage);
       known_.insert(name + ".weight");
-      const bool may_have_bias = module.part > Positions && module.shape.size() < 3;
+      if (module.shape.size() == 1) known_.insert(name);
+      const bool may_have_bias =
+          !is_table(module.part) && (module.part < KeyValueUp || module.part > Sinks);
       if (!may_have_bias || !file_.tensors().contains(name + ".bias")) continue;
       known_.insert(name + ".bias");
       config.biased.insert(module.part);
     }
     for (const std::string& name : file_.tensors().names()) {
-      if (known_.contains(name)) continue;
+      if (known_.contains(name) || is_spare(name, config)) continue;
       throw settings_.error(fmt::format("has the tensor '{}', which is no part of this {} model",
                                         name, architecture_));
     }

@@ -20,18 +20,32 @@ bool is_aligned(std::span<const std::byte> bytes, DType type) {
   return reinterpret_cast<uintptr_t>(bytes.data()) % size_of(type) == 0;
 }
 
+/// The shape with the last two axes exchanged.
+std::vector<int64_t> transposed(std::vector<int64_t> shape) {
+  std::swap(shape.end()[-2], shape.back());
+  return shape;
+}
+
+/// Each matrix in it, a band of rows at a time, so that both sides stay in the cache.
 StoredWeight transposed(StoredWeight weight) {
+  constexpr int64_t band = 32;
   const size_t size = size_of(weight.values.dtype);
   const std::span<const std::byte> from = weight.values.bytes;
   const auto to = std::make_shared<std::vector<std::byte>>(from.size());
-  for (int64_t row = 0; row < weight.rows; row++) {
-    for (int64_t column = 0; column < weight.columns; column++) {
-      std::memcpy(&(*to)[(column * weight.rows + row) * size],
-                  &from[(row * weight.columns + column) * size], size);
+  const int64_t height = weight.values.shape.end()[-2], width = weight.columns;
+  for (int64_t start = 0; start < weight.rows * width; start += height * width) {
+    for (int64_t first = 0; first < height; first += band) {
+      for (int64_t column = 0; column < width; column++) {
+        for (int64_t row = first; row < std::min(first + band, height); row++) {
+          std::memcpy(&(*to)[(start + column * height + row) * size],
+                      &from[(start + row * width + column) * size], size);
+        }
+      }
     }
   }
-  std::swap(weight.rows, weight.columns);
-  weight.values.shape = {weight.rows, weight.columns};
+  weight.rows = weight.rows / height * width;
+  weight.columns = height;
+  weight.values.shape = transposed(weight.values.shape);
   weight.values.bytes = *to;
   weight.values.owner = to;
   return weight;
@@ -189,7 +203,7 @@ Weight MatrixMaker::load(std::span<const StoredWeight> stacked, Quantization wan
 }
 
 Weight MatrixMaker::load_transposed(const StoredWeight& stored, Quantization wanted) {
-  return make(outline({stored.columns, stored.rows}, wanted), [=](MatrixMaker maker, Rows rows) {
+  return make(outline(transposed(stored.values.shape), wanted), [=](MatrixMaker maker, Rows rows) {
     return maker.load_rows(std::vector{transposed(stored)}, wanted, rows);
   });
 }

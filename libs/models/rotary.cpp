@@ -25,18 +25,19 @@ class RotaryReader {
         max_positions_(static_cast<double>(max_positions)) {}
 
   Rotary read() const {
-    const std::string type_key = file_.first_of({key("rope_type"), key("type")});
-    const std::string type = file_.text(type_key, "default");
+    const std::string type = file_.text(type_key(), "default");
     if (type == "default" || type == "dynamic") {
       return {.frequencies = slowed(1, [](int64_t) { return 0; }), .is_dynamic = type == "dynamic"};
     }
     if (type == "linear") return {slowed(positive("factor"), [](int64_t) { return 1; })};
+    if (type == "proportional") return proportional();
     if (type == "llama3") return llama3();
     // Early Phi-3 checkpoints call LongRoPE "su" or "yarn".
     if (type == "longrope" || type == "su" || file_.has(key("long_factor"))) return longrope();
     if (type == "yarn") return yarn();
     throw file_.refusal(
-        type_key, "and only default, linear, dynamic, llama3, yarn and longrope are supported");
+        type_key(),
+        "and only default, linear, dynamic, llama3, yarn, longrope and proportional are supported");
   }
 
  private:
@@ -50,13 +51,22 @@ class RotaryReader {
     return file_.positive(key(name), fallback);
   }
 
+  std::string type_key() const { return file_.first_of({key("rope_type"), key("type")}); }
+
+  std::string share_key() const {
+    return file_.first_of({key("partial_rotary_factor"), "partial_rotary_factor"});
+  }
+
+  double turning_share() const {
+    const double share = file_.positive(share_key(), 1);
+    if (share > 1) throw file_.refusal(share_key(), "but must be at most 1");
+    return share;
+  }
+
   int64_t read_features(int64_t head_dim) const {
-    const std::string name =
-        file_.first_of({key("partial_rotary_factor"), "partial_rotary_factor"});
-    const double share = file_.positive(name, 1);
-    if (share > 1) throw file_.refusal(name, "but must be at most 1");
+    const double share = file_.text(type_key(), "") == "proportional" ? 1 : turning_share();
     if (share != 1 && !file_.has_default("partial_rotary_factor")) {
-      throw file_.refusal(name, "but this family turns whole heads");
+      throw file_.refusal(share_key(), "but this family turns whole heads");
     }
     // GGUF gives the count itself.
     const int64_t features = file_.size(
@@ -88,6 +98,14 @@ class RotaryReader {
           static_cast<float>(std::lerp(frequency(pair), frequency(pair) / factor, way)));
     }
     return result;
+  }
+
+  /// The whole head is in pairs, and the slowest of them stand still.
+  Rotary proportional() const {
+    std::vector<float> frequencies = slowed(positive("factor", 1), [](int64_t) { return 1; });
+    const auto turning = static_cast<int64_t>(turning_share() * static_cast<double>(features_) / 2);
+    std::fill(frequencies.begin() + turning, frequencies.end(), 0);
+    return {frequencies};
   }
 
   /// Slows the pairs that turn seldom in the original context, and keeps those that turn often.
@@ -161,9 +179,10 @@ class RotaryReader {
 
 }  // namespace
 
-std::vector<Rotary> read_rotaries(const Settings& file, int64_t head_dim, int64_t max_positions) {
-  const auto read = [&](std::vector<std::string> objects, const std::string& base) {
-    return RotaryReader(file, std::move(objects), base, head_dim, max_positions).read();
+std::vector<Rotary> read_rotaries(const Settings& file, int64_t head_dim, int64_t sliding_head_dim,
+                                  int64_t max_positions) {
+  const auto read = [&](std::vector<std::string> objects, const std::string& base, int64_t size) {
+    return RotaryReader(file, std::move(objects), base, size, max_positions).read();
   };
   const std::string full = "rope_parameters.full_attention";
   const std::string sliding = "rope_parameters.sliding_attention";
@@ -175,8 +194,10 @@ std::vector<Rotary> read_rotaries(const Settings& file, int64_t head_dim, int64_
                                  has_two ? "" : "not "));
   }
   if (!has_two)
-    return {read({has_older_spelling ? "rope_scaling" : "rope_parameters"}, "rope_theta")};
-  return {read({"rope_scaling", full}, "rope_theta"), read({sliding}, "rope_local_base_freq")};
+    return {
+        read({has_older_spelling ? "rope_scaling" : "rope_parameters"}, "rope_theta", head_dim)};
+  return {read({"rope_scaling", full}, "rope_theta", head_dim),
+          read({sliding}, "rope_local_base_freq", sliding_head_dim)};
 }
 
 }  // namespace snell::models

@@ -21,6 +21,7 @@ struct Rotary {
 };
 
 /// The model's own, and then that of its sliding layers if they have another.
-std::vector<Rotary> read_rotaries(const Settings& file, int64_t head_dim, int64_t max_positions);
+std::vector<Rotary> read_rotaries(const Settings& file, int64_t head_dim, int64_t sliding_head_dim,
+                                  int64_t max_positions);
 
 }  // namespace snell::models

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "snell/ops.hpp"
 
@@ -9,10 +10,41 @@ namespace snell::models {
 
 using enum DType;
 
-Routing::Routing(const Tensor& scores, const ExpertConfig& config) {
+namespace {
+
+ValuesAndIndices choose_by_softmax(const Tensor& scores, const ExpertConfig& config) {
   const auto [best, choices] = topk(scores, config.chosen);
-  shares_ = config.renormalised ? softmax(best, 1) : exp(best - logsumexp(scores, 1, true));
+  return {config.renormalised ? softmax(best, 1) : exp(best - logsumexp(scores, 1, true)), choices};
+}
+
+/// A group is as good as its two best experts together.
+Tensor within_best_groups(const Tensor& merits, const ExpertConfig& config) {
+  if (config.chosen_groups == config.groups) return merits;
+  const Tensor groups = unflatten(merits, 1, {config.groups, -1});
+  const Tensor best = topk(sum(topk(groups, 2).values, 2), config.chosen_groups).indices;
+  const Tensor numbers = unsqueeze(arange(merits.graph(), config.groups), 1);
+  return flatten(where(any(unsqueeze(best, 1) == numbers, 2, true), groups, -INFINITY), 1);
+}
+
+ValuesAndIndices choose_by_sigmoid(const Tensor& scores, const ExpertConfig& config,
+                                   const Tensor& bias) {
+  const Tensor all = sigmoid(scores);
+  const Tensor choices = topk(within_best_groups(all + bias, config), config.chosen).indices;
+  const Tensor shares = gather(all, 1, choices);
+  constexpr double tiny = 1e-20;
+  return {config.renormalised ? shares / (sum(shares, 1, true) + tiny) : shares, choices};
+}
+
+}  // namespace
+
+Routing::Routing(const Tensor& scores, const ExpertConfig& config, const Tensor& choice_bias,
+                 const Tensor& scales) {
+  const auto [shares, choices] = choice_bias.defined()
+                                     ? choose_by_sigmoid(scores, config, choice_bias)
+                                     : choose_by_softmax(scores, config);
   const Tensor list = flatten(to(choices, I32));
+  shares_ = config.scale == 1 ? shares : shares * config.scale;
+  if (scales.defined()) shares_ = shares_ * reshape(index_select(scales, 0, list), shares.shape());
   // With no more choices than experts, the worst case has a block for each choice anyway.
   experts_ = list.size(0).max() <= config.count ? list : group(list, config.count);
 }

@@ -11,8 +11,10 @@ namespace snell::models {
 
 class Routing {
  public:
-  /// `scores` is the router's [tokens, experts].
-  Routing(const Tensor& scores, const ExpertConfig& config);
+  /// `scores` is the router's [tokens, experts]. The two vectors are as in Part, and may be
+  /// undefined. With a `choice_bias`, the shares come from a sigmoid, and not from a softmax.
+  Routing(const Tensor& scores, const ExpertConfig& config, const Tensor& choice_bias,
+          const Tensor& scales);
 
   /// i32 [blocks]
   const Tensor& experts() const { return experts_; }

@@ -168,6 +168,18 @@ std::vector<int32_t> Settings::integers(const std::string& name) const {
   return result;
 }
 
+std::vector<std::string> Settings::members(const std::string& object) const {
+  std::vector<std::string> keys;
+  if (!has_object(object)) return keys;
+  const std::string prefix = object + ".";
+  for (auto entry = entries_.lower_bound(prefix);
+       entry != entries_.end() && entry->first.starts_with(prefix); ++entry) {
+    const std::string key = entry->first.substr(prefix.size());
+    if (key.find('.') == key.npos) keys.push_back(key);
+  }
+  return keys;
+}
+
 std::vector<std::string> Settings::items(const std::string& name) const {
   if (get<Other>(name, MixedList) != MixedList) throw refusal(name, "which has the wrong type");
   std::vector<std::string> names;

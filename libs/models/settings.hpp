@@ -36,6 +36,8 @@ class Settings {
   void add_defaults(std::string_view members);
 
   bool has(const std::string& name) const;
+  /// Whether it is there, if only as a null.
+  bool mentions(const std::string& name) const { return entries_.contains(name); }
   /// Whether it was among the defaults, if only as a null.
   bool has_default(const std::string& name) const { return defaults_.contains(name); }
   /// The first of these that is present, else the first.
@@ -57,6 +59,8 @@ class Settings {
   std::vector<int32_t> integers(const std::string& name) const;
   /// The names of the items in a list that holds lists. Empty if it is absent.
   std::vector<std::string> items(const std::string& name) const;
+  /// The keys of an object, without its own name. Empty if it is absent.
+  std::vector<std::string> members(const std::string& object) const;
 
   Error error(std::string_view cause) const;
   /// "FILE: KEY is VALUE, REASON"

@@ -10,33 +10,61 @@ namespace {
 using enum Part;
 using Sizes = std::vector<int64_t>;
 
-bool is_in_layer(Part part) { return part > Positions && part < FinalNorm; }
-
-Sizes shape_of(Part part, const Config& config) {
-  const int64_t width = config.width;
-  const int64_t queries = config.heads * config.head_dim;
-  const int64_t keys = config.kv_heads * config.head_dim;
+/// With a size of 0 in it, if the layer lacks this part.
+Sizes shape_of(Part part, const Config& config, const LayerConfig& layer) {
+  const int64_t width = config.width, heads = config.heads;
   const ExpertConfig& experts = config.experts;
+  const auto [latent, middle, plain, rotated, value] = config.latent;
+  const int64_t queries = heads * (latent > 0 ? plain + rotated : layer.head_dim);
+  const int64_t keys = layer.cache_of ? 0 : layer.kv_heads * layer.head_dim;
+  const int64_t input = config.layer_input_width, inputs = input * std::ssize(config.layers);
+  if (part >= AfterDenseNorm && part <= AfterExpertsNorm && !layer.has_experts) return {0};
   // clang-format off
   switch (part) {
     case Embedding: case Head:       return {config.vocabulary, width};
+    case LayerEmbedding:             return {config.layer_input_vocabulary, inputs};
     case Positions:                  return {config.max_positions, width};
+    case LayerInputs:                return {inputs, width};
+    case LayerInputsNorm:            return {input};
     case QueryKeyValue:              return {queries + 2 * keys, width};
-    case Query:                      return {queries, width};
-    case Key: case Value:            return {keys, width};
-    case QueryNorm:                  return {config.norms_all_heads ? queries : config.head_dim};
-    case KeyNorm:                    return {config.norms_all_heads ? keys : config.head_dim};
-    case AttentionOutput:            return {width, queries};
-    case GateUp:                     return {2 * config.mlp_width, width};
-    case Gate: case Up:              return {config.mlp_width, width};
-    case Down:                       return {width, config.mlp_width};
+    case Query:                      return {middle > 0 ? 0 : queries, width};
+    case Key:                        return {keys, width};
+    case Value:                      return {layer.values_are_keys ? 0 : keys, width};
+    case QueryNorm:                  return {config.norms_all_heads ? queries : layer.head_dim};
+    case KeyNorm:                    return {config.norms_all_heads ? keys : keys / layer.kv_heads};
+    case QueryDown:                  return {middle, width};
+    case QueryDownNorm:              return {middle};
+    case QueryUp:                    return {queries, middle};
+    case Latent:                     return {keys, width};
+    case LatentNorm:                 return {latent};
+    case KeyValueUp:                 return {heads * (plain + value), latent};
+    case KeyUp:                      return {heads, latent, plain};
+    case ValueUp:                    return {heads, value, latent};
+    case Sinks:                      return {heads};
+    case AttentionOutput:            return {width, latent > 0 ? heads * value : queries};
+    case GateUp:                     return {2 * layer.mlp_width, width};
+    case Gate: case Up:              return {layer.mlp_width, width};
+    case Down:                       return {width, layer.mlp_width};
     case Router:                     return {experts.count, width};
+    case ChoiceBias:
+    case ExpertScales:               return {experts.count};
     case ExpertGateUp:               return {experts.count, 2 * experts.width, width};
     case ExpertGate: case ExpertUp:  return {experts.count, experts.width, width};
     case ExpertDown:                 return {experts.count, width, experts.width};
+    case SharedGate: case SharedUp:  return {experts.shared_width, width};
+    case SharedDown:                 return {width, experts.shared_width};
+    case InputGate:                  return {input, width};
+    case InputUp:                    return {width, input};
+    case AfterInputNorm:             return {input > 0 ? width : 0};
+    case LayerScale:                 return {1};
     default:                         return {width};
   }
   // clang-format on
+}
+
+/// A bias has a number for each result, and for each expert.
+Sizes shape_of_bias(const Sizes& shape) {
+  return shape.size() == 1 ? shape : Sizes(shape.begin(), shape.end() - 1);
 }
 
 /// The first of a name's forms that `is_present`, else the name itself.
@@ -53,7 +81,7 @@ std::string first_form(const Storage& storage, const std::string& name, const au
 std::string present_form(const Checkpoint& checkpoint, const Storage& storage,
                          const std::string& name) {
   return first_form(storage, name, [&](const std::string& form) {
-    return contains_weight(checkpoint, form + ".weight");
+    return checkpoint.contains(form) || contains_weight(checkpoint, form + ".weight");
   });
 }
 
@@ -66,14 +94,16 @@ bool holds(const Checkpoint& checkpoint, const Storage& storage, Part part) {
                          present_form(checkpoint, storage, storage.names.at(part)) + ".weight");
 }
 
-/// Tables that older checkpoints hold though they follow from the settings, and the vision half of
-/// a multimodal model.
+/// Tables that older checkpoints hold though they follow from the settings, and what a multimodal
+/// model has for images and sound.
 bool is_expected_unread(const std::string& name) {
   for (const char* end : {"rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"}) {
     if (name.ends_with(end)) return true;
   }
-  return name.find("vision_tower.") != name.npos ||
-         name.find("multi_modal_projector.") != name.npos;
+  constexpr std::array others = {"vision_tower.", "multi_modal_projector.", "embed_vision.",
+                                 "audio_tower.", "embed_audio."};
+  return std::ranges::any_of(others,
+                             [&](const char* part) { return name.find(part) != name.npos; });
 }
 
 Buffer scaled_floats(const StoredTensor& tensor, double scale, const Device& device) {
@@ -99,9 +129,11 @@ std::string Module::name(const Storage& storage, int64_t expert) const {
 void fit_expert_names(const Checkpoint& checkpoint, Config& config) {
   Storage& storage = config.storage;
   const auto layer = std::ranges::find(config.layers, true, &LayerConfig::has_experts);
-  if (layer == config.layers.end()) return;
-  const std::string name = fmt::format(fmt::runtime(storage.stacked_experts.at(ExpertGateUp)),
-                                       layer - config.layers.begin());
+  if (layer == config.layers.end() || storage.stacked_experts.empty()) return;
+  const std::string name =
+      present_form(checkpoint, storage,
+                   fmt::format(fmt::runtime(storage.stacked_experts.at(ExpertGateUp)),
+                               layer - config.layers.begin()));
   if (!checkpoint.contains(name) && !checkpoint.contains(name + ".weight")) return;
   for (const Part part : {ExpertGate, ExpertUp}) storage.names.erase(part);
   for (const auto& [part, stacked] : storage.stacked_experts) storage.names[part] = stacked;
@@ -110,16 +142,33 @@ void fit_expert_names(const Checkpoint& checkpoint, Config& config) {
 std::vector<Module> modules_of(const Config& config) {
   std::vector<Module> modules;
   for (int64_t layer = 0; layer < std::ssize(config.layers); layer++) {
-    const bool has_experts = config.layers[layer].has_experts;
     for (const auto& [part, name] : config.storage.names) {
       if (layer > 0 && !is_in_layer(part)) continue;
       if (part == Head && config.tied_embeddings) continue;
-      if (has_experts ? part >= GateUp && part <= Down : part >= Router && part <= ExpertDown)
-        continue;
-      modules.push_back({part, layer, shape_of(part, config)});
+      const Sizes shape = shape_of(part, config, config.layers[layer]);
+      if (std::ranges::count(shape, 0) == 0) modules.push_back({part, layer, shape});
     }
   }
   return modules;
+}
+
+bool is_spare(const std::string& tensor, const Config& config) {
+  const auto is_under = [&](std::string pattern, int64_t layer) {
+    if (pattern.starts_with("model.")) pattern.erase(0, pattern.find('.'));
+    return tensor.find(fmt::format(fmt::runtime(pattern), layer) + ".") != tensor.npos;
+  };
+  const PartNames& names = config.storage.names;
+  const std::string& in_layer = names.at(AttentionOutput);
+  const int64_t count = std::ssize(config.layers);
+  for (int64_t layer = count; layer < count + config.spare_layers; layer++) {
+    if (is_under(in_layer.substr(0, in_layer.find('}') + 1), layer)) return true;
+  }
+  for (int64_t layer = 0; layer < count; layer++) {
+    for (const Part part : {Key, Value, KeyNorm}) {
+      if (config.layers[layer].cache_of && is_under(names.at(part), layer)) return true;
+    }
+  }
+  return false;
 }
 
 WeightSource::WeightSource(const Config& config, const std::optional<Checkpoint>& checkpoint,
@@ -143,7 +192,8 @@ WeightSource::WeightSource(const Config& config, const std::optional<Checkpoint>
   }
   if (adapter) adapter->require_all_used(used_of_adapter);
   for (const std::string& name : checkpoint ? checkpoint->names() : std::vector<std::string>()) {
-    if (!used.contains(name) && !is_expected_unread(name)) unread_.push_back(name);
+    if (!used.contains(name) && !is_expected_unread(name) && !is_spare(name, config_))
+      unread_.push_back(name);
   }
 }
 
@@ -176,7 +226,7 @@ void WeightSource::adapt(const Adapter& adapter, Entry& entry, Names& used) cons
   }
   if (shape.size() == 1) return;
   entry.lora = adapter.lora(module, is_in_layer(part) ? std::optional(layer) : std::nullopt, shape,
-                            /*is_embedding=*/part <= Positions, used);
+                            /*is_embedding=*/is_table(part), used);
 }
 
 /// Finds what an adapter has not supplied.
@@ -191,16 +241,17 @@ void WeightSource::find(const Checkpoint& checkpoint, Entry& entry, bool is_tied
     name = present_form(checkpoint, storage, storage.names.at(kept));
   }
   if (config_.biased.contains(part)) {
-    const std::string bias = name + ".bias";
-    if (!entry.bias) entry.bias = require_floats(checkpoint.get(bias, {shape[0]}), bias);
+    const std::string bias = name + (checkpoint.contains(name + "_bias") ? "_bias" : ".bias");
+    if (!entry.bias) entry.bias = require_floats(checkpoint.get(bias, shape_of_bias(shape)), bias);
     used.insert(bias);
   }
 
   if (entry.gain || !entry.matrices.empty()) {
     used.insert(name + ".weight");
   } else if (entry.module.name(storage, 0) == entry.module.name(storage, 1)) {
-    // transformers gives a tensor of experts no suffix.
-    const bool is_bare = shape.size() == 3 && checkpoint.contains(name);
+    // transformers gives no suffix to a tensor that is not a module of its own.
+    const bool is_bare = shape.size() != 2 && checkpoint.contains(name);
+    if (is_bare && is_of_experts(part)) entry.is_transposed = storage.experts_interleaved;
     find_weight_of(checkpoint, is_bare ? name : name + ".weight", entry, used);
   } else {
     for (int64_t expert = 0; expert < shape[0]; expert++) {
@@ -223,9 +274,10 @@ void WeightSource::find_weight_of(const Checkpoint& checkpoint, const std::strin
   // AWQ and GPTQ lay out every layer alike.
   if (checkpoint.contains(name.substr(0, name.rfind('.')) + ".qweight"))
     entry.is_transposed = false;
+  Sizes stored = shape;
+  if (entry.is_transposed) std::swap(stored.end()[-2], stored.back());
   const StoredWeight& matrix = entry.matrices.emplace_back(
-      find_weight(checkpoint, name, entry.is_transposed ? Sizes{shape[1], shape[0]} : shape,
-                  config_.storage.quantization));
+      find_weight(checkpoint, name, stored, config_.storage.quantization));
   if (entry.is_transposed) require_floats(matrix.values, name);
   used.insert(matrix.tensor_names.begin(), matrix.tensor_names.end());
 }
@@ -277,9 +329,12 @@ Weights WeightSource::load(const WeightFormat& format, const Device& device,
     const Module& module = entry.module;
     // Norms and biases are too small to be worth a program.
     const auto vector = [&](const std::optional<StoredTensor>& stored, double made_up) {
-      const auto values = stored ? read_vector(*stored, "") : std::vector(module.shape[0], made_up);
-      const DType type = config_.storage.f32_vectors ? DType::F32 : format.dtype;
-      return Buffer::from_doubles(type, {module.shape[0]}, values).to(device);
+      const Sizes shape = shape_of_bias(module.shape);
+      const int64_t count = shape.size() == 1 ? shape[0] : shape[0] * shape[1];
+      const auto values = stored ? read_vector(*stored, "") : std::vector(count, made_up);
+      // The differences between experts' biases are smaller than a half can hold.
+      const bool is_exact = config_.storage.f32_vectors || module.part == ChoiceBias;
+      return Buffer::from_doubles(is_exact ? DType::F32 : format.dtype, shape, values).to(device);
     };
     Parameters& parameters = weights[{module.layer, module.part}];
     if (config_.biased.contains(module.part)) parameters.bias = vector(entry.bias, 0.01);
@@ -312,10 +367,10 @@ double bytes_read_per_token(const Weights& weights, const Config& config) {
   for (const auto& [part, layer, shape] : modules_of(config)) {
     const auto& [matrix, gain, bias, lora] = weights.at({layer, part});
     double bytes = matrix ? matrix->bytes() : gain->bytes();
-    if (lora) total += (part <= Positions ? 0 : lora->a.bytes()) + lora->b.bytes();
-    if (shape.size() == 3) bytes = bytes / shape[0] * config.experts.chosen;
-    if (part == Positions || (part == Embedding && !config.tied_embeddings)) bytes /= shape[0];
-    total += bytes + (bias ? bias->bytes() : 0);
+    if (lora) total += (is_table(part) ? 0 : lora->a.bytes()) + lora->b.bytes();
+    if (is_table(part) && (part != Embedding || !config.tied_embeddings)) bytes /= shape[0];
+    bytes += bias ? bias->bytes() : 0;
+    total += is_of_experts(part) ? bytes / shape[0] * config.experts.chosen : bytes;
   }
   return total;
 }

@@ -18,7 +18,7 @@ namespace snell::models {
 struct Module {
   Part part;
   int64_t layer = 0;
-  /// Of its weight: [features] for a norm, [out, in], or [experts, out, in].
+  /// Of its weight: [features], [out, in], or [experts or heads, out, in].
   std::vector<int64_t> shape;
 
   std::string name(const Storage& storage, int64_t expert = 0) const;
@@ -29,6 +29,10 @@ void fit_expert_names(const Checkpoint& checkpoint, Config& config);
 
 /// All that a model is made of. The decoder learns from this list alone which parts there are.
 std::vector<Module> modules_of(const Config& config);
+
+/// Whether a checkpoint may hold this tensor though the model never reads it: it is of a spare
+/// layer, or makes keys or values for a layer that reads another's.
+bool is_spare(const std::string& tensor, const Config& config);
 
 /// How weights are held.
 struct WeightFormat {
@@ -45,7 +49,7 @@ struct Lora {
 
 struct Parameters {
   std::optional<Weight> matrix;  ///< The experts' rows lie one after another.
-  std::optional<Buffer> gain;    ///< Of a norm.
+  std::optional<Buffer> gain;    ///< Of a norm, or any other vector.
   std::optional<Buffer> bias;
   std::optional<Lora> lora;
 };

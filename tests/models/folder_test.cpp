@@ -132,7 +132,7 @@ TEST_F(ModelFolder, ASettingThatIsNotHonouredIsRefusedByName) {
       {"rope_scaling", R"({"type": "linear"})", "factor is missing"},
       {"rope_scaling", R"({"type": "longrope", "short_factor": [1, 2]})", "16 pairs"},
       {"rope_scaling", R"("linear")", "wrong type"},
-      {"rope_parameters", R"({"rope_type": "proportional"})", "proportional"},
+      {"rope_parameters", R"({"rope_type": "axial"})", "axial"},
       {"rope_parameters", R"({"full_attention": {"rope_theta": 5}})", "layer type"},
       {"sliding_window", "32", "32, but llama has no such setting"},
       {"layer_types", R"(["full_attention", "linear_attention"])", "linear_attention"},

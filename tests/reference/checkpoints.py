@@ -13,8 +13,25 @@ GGUF_ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
     "ministral3": "mistral3",
+    "gemma4_text": "gemma4",
+    "gpt_oss": "gpt-oss",
+    "deepseek_v3": "deepseek2",
+}
+# Weights that transformers keeps as buffers.
+BUFFERS = ("layer_scalar", "e_score_correction_bias")
+# Those whose names the gguf package's table lacks, by what follows the layer's number.
+GGUF_NAMES = {
+    "experts.gate_up_proj.weight": "ffn_gate_up_exps.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "gate.e_score_correction_bias": "exp_probs_b.bias",
 }
 PERMUTED = ["llama", "mistral3", "smollm3", "granite"]
+
+
+def weights_of(model):
+    yield from model.named_parameters()
+    yield from ((name, x) for name, x in model.named_buffers() if name.endswith(BUFFERS))
 
 
 @torch.no_grad()
@@ -24,8 +41,8 @@ def random_model(model_type, kind=AutoModelForCausalLM, **settings):
     config = AutoConfig.for_model(model_type, **copy.deepcopy(settings))
     # The other implementations leave out soft-capping.
     model = kind.from_config(config, attn_implementation="eager")
-    for name, parameter in model.named_parameters():
-        is_gain = parameter.dim() == 1 and name.endswith(".weight")
+    for name, parameter in weights_of(model):
+        is_gain = parameter.dim() == 1 and name.endswith((".weight", "scale", "scalar"))
         parameter.normal_(
             1 if is_gain else 0, 1.2 / math.sqrt(config.get_text_config().hidden_size)
         )
@@ -46,14 +63,18 @@ def write_gguf(model, path, change=lambda writer: None, *, fuses_experts=False, 
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_tokenizer_model("none")
     add_sizes(writer, config)
-    if architecture != "gpt2":
+    if architecture == "deepseek2":
+        add_latent_model(writer, config)
+    if architecture == "gemma4":
+        add_unequal_layers(writer, model)
+    elif architecture != "gpt2":
         add_rotary(writer, config, model.model.rotary_emb)
 
     (code,) = (code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(code, config.num_hidden_layers)
     for name, tensor in converted_tensors(model, architecture, fuses_experts):
-        if name.endswith("experts.gate_up_proj.weight"):
-            name = f"blk.{name.split('.')[2]}.ffn_gate_up_exps.weight"
+        if own := [new for old, new in GGUF_NAMES.items() if name.endswith(old)]:
+            name = f"blk.{name.split('.')[2]}.{own[0]}"
         else:
             name = names.get_name(name, try_suffixes=(".weight", ".bias"))
         if encode and tensor.dim() > 1:
@@ -93,8 +114,50 @@ def add_sizes(writer, config):
         ("num_experts_per_tok", writer.add_expert_used_count),
         ("moe_intermediate_size", writer.add_expert_feed_forward_length),
     ]:
-        if value := getattr(config, name, None):
+        if value := config.to_dict().get(name) or getattr(config, name, None):
             add(value)
+
+
+def add_latent_model(writer, config):
+    writer.add_head_count_kv(1)
+    writer.add_leading_dense_block_count(config.first_k_dense_replace)
+    if config.q_lora_rank:
+        writer.add_q_lora_rank(config.q_lora_rank)
+    writer.add_kv_lora_rank(config.kv_lora_rank)
+    writer.add_key_length(config.kv_lora_rank + config.qk_rope_head_dim)
+    writer.add_value_length(config.kv_lora_rank)
+    writer.add_key_length_mla(config.qk_head_dim)
+    writer.add_value_length_mla(config.v_head_dim)
+    writer.add_expert_count(config.n_routed_experts)
+    writer.add_expert_shared_count(config.n_shared_experts)
+    writer.add_expert_group_count(config.n_group)
+    writer.add_expert_group_used_count(config.topk_group)
+    writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+    writer.add_expert_weights_scale(config.routed_scaling_factor)
+    writer.add_expert_weights_norm(config.norm_topk_prob)
+    if rate := config.rope_parameters.get("mscale_all_dim"):
+        writer.add_rope_scaling_yarn_log_mul(0.1 * rate)
+
+
+def add_unequal_layers(writer, model):
+    config, layers = model.config, model.model.layers
+    slides = [kind == "sliding_attention" for kind in config.layer_types]
+    local, full = layers[slides.index(True)].self_attn.head_dim, layers[-1].self_attn.head_dim
+    writer.add_sliding_window_pattern(slides)
+    writer.add_shared_kv_layers(config.num_kv_shared_layers)
+    writer.add_embedding_length_per_layer_input(config.hidden_size_per_layer_input)
+    writer.add_feed_forward_length([layer.mlp.intermediate_size for layer in layers])
+    groups = [layer.self_attn.num_key_value_groups for layer in layers]
+    writer.add_head_count_kv([config.num_attention_heads // group for group in groups])
+    for name in ("key_length", "value_length", "rope_dimension_count"):
+        getattr(writer, f"add_{name}")(full)
+        getattr(writer, f"add_{name}_swa")(local)
+    if config.enable_moe_block:
+        writer.add_expert_used_count(config.top_k_experts)
+    writer.add_rope_freq_base(config.rope_parameters["full_attention"]["rope_theta"])
+    writer.add_rope_freq_base_swa(config.rope_parameters["sliding_attention"]["rope_theta"])
+    turns = model.model.rotary_emb.full_attention_inv_freq > 0
+    writer.add_tensor("rope_freqs.weight", torch.where(turns, 1.0, 1e30).numpy())
 
 
 def add_rotary(writer, config, rotary):
@@ -128,16 +191,39 @@ def add_rotary(writer, config, rotary):
             writer.add_tensor(f"rope_factors_{length}.weight", factors.numpy())
 
 
+def converted_interleaved_experts(name, tensor):
+    if name.endswith("_bias"):
+        name = name.replace("_bias", ".bias")
+    else:
+        name, tensor = name + ".weight", tensor.transpose(1, 2)
+    if "gate_up" not in name:
+        yield name, tensor
+        return
+    for first, part in enumerate(("gate", "up")):
+        yield name.replace("gate_up", part), tensor[:, first::2]
+
+
 def converted_tensors(model, architecture, fuses_experts):
-    for name, tensor in model.named_parameters():
-        if architecture in PERMUTED and (".q_proj." in name or ".k_proj." in name):
+    for name, tensor in weights_of(model):
+        if architecture == "gpt-oss" and ".experts." in name:
+            yield from converted_interleaved_experts(name, tensor)
+        elif name.endswith("kv_b_proj.weight"):
+            sizes = [model.config.qk_nope_head_dim, model.config.v_head_dim]
+            keys, values = tensor.unflatten(0, (-1, sum(sizes))).split(sizes, 1)
+            yield name.replace("kv_b", "k_b"), keys.transpose(1, 2)
+            yield name.replace("kv_b", "v_b"), values
+        elif name.endswith(("sinks", "layer_scalar")):
+            yield name + ".weight", tensor
+        elif architecture in PERMUTED and (".q_proj." in name or ".k_proj." in name):
             halves = tensor.unflatten(0, (-1, 2, len(model.model.rotary_emb.inv_freq)))
             yield name, halves.transpose(1, 2).flatten(0, 2)
-        elif architecture.startswith("gemma") and name.endswith("norm.weight"):
+        elif architecture in ("gemma2", "gemma3") and name.endswith("norm.weight"):
             yield name, tensor + 1
         elif architecture == "gpt2" and ".h." in name:
             yield name, tensor.t()
-        elif name.endswith("experts.gate_up_proj") and not fuses_experts:
+        elif name.endswith("experts.gate_up_proj") and not (
+            fuses_experts or architecture == "gemma4"
+        ):
             for part, half in zip(("gate", "up"), tensor.chunk(2, 1), strict=True):
                 yield name.replace("gate_up", part) + ".weight", half
         elif ".experts." in name:

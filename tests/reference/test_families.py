@@ -12,7 +12,7 @@ import pytest
 import torch
 from checkpoints import random_model, random_prompts, write_gguf
 from harness import DEVICE, deviation, reference_logits, refusal, snell_logits, whole
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 CONTEXT = 64
@@ -48,6 +48,18 @@ MINISTRAL = YARN | {"rope_theta": 500.0, "factor": 16.0, "original_max_position_
 MINISTRAL |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}
 GEMMA = WIDE_HEADS | {"sliding_window": WINDOW, "query_pre_attn_scalar": 8}
 GEMMA3 = GEMMA | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GEMMA4 = WIDE_HEADS | {"sliding_window": WINDOW, "global_head_dim": 16, "num_hidden_layers": 4}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4 |= {"vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 6}
+GEMMA4 |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 4.0}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
+GEMMA4_EXPERTS |= {"moe_intermediate_size": 12, "hidden_size_per_layer_input": 0}
+GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS |= {"num_hidden_layers": 2, "num_kv_shared_layers": 0, "layer_types": None}
+DEEPSEEK = SHAPE | {"num_key_value_heads": 4, "kv_lora_rank": 10, "q_lora_rank": 12}
+DEEPSEEK |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 5}
+DEEPSEEK |= {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+DEEPSEEK |= {"moe_intermediate_size": 12, "n_shared_experts": 2, "first_k_dense_replace": 1}
 
 # What both containers can say.
 FAMILIES = {
@@ -72,6 +84,10 @@ FAMILIES = {
     | {"embedding_multiplier": 3.0, "attention_multiplier": 0.3}
     | {"residual_multiplier": 0.4, "logits_scaling": 2.0},
     "ministral3": WIDE_HEADS | {"rope_parameters": MINISTRAL},
+    "gemma4_text": GEMMA4,
+    "gpt_oss": WIDE_HEADS
+    | {"sliding_window": WINDOW, "num_local_experts": 6, "max_position_embeddings": 131072},
+    "deepseek_v3": DEEPSEEK | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
 }
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW}
 VARIATIONS = {
@@ -93,11 +109,17 @@ VARIATIONS = {
     "gemma3_text-bases": {"num_hidden_layers": 2, "sliding_window_pattern": 2}
     | {"rope_theta": 900.0, "rope_local_base_freq": 30.0, "final_logit_softcapping": 4.0},
     "smollm3-window": QWEN_WINDOW | {"num_hidden_layers": 2, "no_rope_layers": [0, 1]},
+    "gemma4_text-experts": GEMMA4_EXPERTS,
+    "gpt_oss-limit": {"swiglu_limit": 0.5, "swiglu_alpha": 1.1, "attention_bias": False}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    "deepseek_v3-plain": {"q_lora_rank": None, "rope_interleave": False, "rope_scaling": None}
+    | {"norm_topk_prob": False, "attention_bias": True, "rms_norm_eps": 0.1, "topk_group": 4},
     "phi3-plain": {"rope_scaling": None, "partial_rotary_factor": 1.0, "sliding_window": None},
     "gpt2-scale": {"n_inner": 24, "scale_attn_weights": False}
     | {"scale_attn_by_inverse_layer_idx": True},
 }
 COMPILED = ["qwen3_moe-window", "gemma3_text-bases"]
+WHOLE = [*FAMILIES, "mistral-window", "gemma4_text-experts"]
 
 
 def settings_of(case):
@@ -125,7 +147,7 @@ def test_a_folder_agrees_in_both_spellings(tmp_path, check, case):
     check(model, tmp_path / "saved", device="paged")
 
 
-@pytest.mark.parametrize("case", [*FAMILIES, "llama-gguf-biases"])
+@pytest.mark.parametrize("case", [*FAMILIES, "llama-gguf-biases", "gemma4_text-experts"])
 def test_a_gguf_file_agrees(tmp_path, check, case):
     biases = {"attention_bias": True, "mlp_bias": True} if "biases" in case else {}
     model = random_model(**settings_of(case) | biases)
@@ -135,7 +157,7 @@ def test_a_gguf_file_agrees(tmp_path, check, case):
 
 @pytest.mark.parametrize(
     "case",
-    [*COMPILED, *(pytest.param(case, marks=whole) for case in [*FAMILIES, "mistral-window"])],
+    [*COMPILED, *(pytest.param(case, marks=whole) for case in WHOLE)],
 )
 def test_a_compiled_folder_agrees(tmp_path, check, case):
     model = random_model(**settings_of(case))
@@ -174,6 +196,50 @@ def test_the_language_model_in_a_multimodal_gemma_3_agrees(tmp_path, check):
     model.save_pretrained(tmp_path / "older")
     model.save_pretrained(tmp_path / "newer", save_original_format=False)
     check(model, tmp_path / "older", tmp_path / "newer")
+
+
+def test_the_language_model_in_a_multimodal_gemma_4_agrees(tmp_path, check):
+    text = settings_of("gemma4_text-experts") | {"use_bidirectional_attention": "vision"}
+    model = random_model("gemma4", AutoModelForImageTextToText, text_config=text)
+    model.save_pretrained(tmp_path)
+    check(model, tmp_path)
+
+
+def test_gpt_oss_agrees_with_its_experts_in_mxfp4(tmp_path, check):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model = random_model(**settings_of("gpt_oss") | {"hidden_size": 32, "intermediate_size": 64})
+    model.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name, parameter in model.named_parameters():
+        if parameter.dim() < 3:
+            continue
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(122, 125, blocks.shape[:3], dtype=torch.uint8)
+        tensors |= {name + "_blocks": blocks, name + "_scales": scales}
+        parameter.data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(tensors, tmp_path / "model.safetensors")
+    check(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("case", "change", "cause"),
+    [
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"n_group": 5}, "n_group"),
+        ("deepseek_v3", {"topk_group": 1, "num_experts_per_tok": 4}, "topk_group"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 3}, "no cache for layer 1"),
+        ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 3}}}, "single layer"),
+        ("gemma4_text", {"per_layer_config": {"9": {"head_dim": 4}}}, "number of a layer"),
+        ("gemma4_text", {"per_layer_config": {"1": {"head_dim": 4}}}, "equal heads"),
+        ("mixtral", {"swiglu_limit": 7}, "swiglu_limit"),
+    ],
+)
+def test_a_setting_that_cannot_be_followed_is_refused(tmp_path, case, change, cause):
+    (tmp_path / "config.json").write_text(json.dumps(settings_of(case) | change))
+    assert cause in refusal(tmp_path, context=CONTEXT)
 
 
 @pytest.mark.parametrize("case", ["mistral", "ministral3"])

@@ -87,6 +87,23 @@ Style style_of(const Gguf& gguf) {
   throw Error(fmt::format("the pre-tokenizer '{}' is not supported", name));
 }
 
+auto listed_merges(const Gguf& gguf, const Vocabulary& vocabulary) {
+  const std::vector<std::string> lines = gguf.texts(key("merges"));
+  require_at_most(lines.size(), limits::tokens, "merges");
+  std::vector<std::string> pairs;
+  for (const std::string& line : lines) split_merge(line, pairs);
+  return merges_in_order(vocabulary, pairs);
+}
+
+auto scored_merges(const Gguf& gguf, const Pipeline& pipeline) {
+  const std::vector<double> scores = gguf.reals(key("scores"));
+  require_one_per_token(scores.size(), "scores", pipeline);
+  if (std::ranges::any_of(scores, [](double score) { return std::isnan(score); })) {
+    throw Error("'tokenizer.ggml.scores' holds a NaN");
+  }
+  return merges_by_score(pipeline.vocabulary, scores);
+}
+
 void read_byte_level(const Gguf& gguf, const Style& style, Pipeline& pipeline) {
   if (style.composes)
     pipeline.normalize = [](std::string_view text) { return normalize(text, NormalForm::NFC); };
@@ -97,20 +114,16 @@ void read_byte_level(const Gguf& gguf, const Style& style, Pipeline& pipeline) {
   stages.push_back(byte_level(/*add_prefix_space=*/false, /*use_regex=*/false));
   pipeline.cut_words = cut_in_turn(std::move(stages));
   pipeline.set_decoder({{read_spelled_bytes}, {read_spelled_bytes}});
-
-  const std::vector<std::string> lines = gguf.texts(key("merges"));
-  require_at_most(lines.size(), limits::tokens, "merges");
-  std::vector<std::string> pairs;
-  for (const std::string& line : lines) split_merge(line, pairs);
-  pipeline.model = Bpe(pipeline.vocabulary, merges_in_order(pipeline.vocabulary, pairs),
+  pipeline.model = Bpe(pipeline.vocabulary, listed_merges(gguf, pipeline.vocabulary),
                        {.ignore_merges = style.is_like_llama3});
 }
 
-void read_sentence_piece(const Gguf& gguf, std::optional<int32_t> unknown, Pipeline& pipeline) {
+void read_sentence_piece(const Gguf& gguf, bool lists_merges, std::optional<int32_t> unknown,
+                         Pipeline& pipeline) {
   if (flag(gguf, "remove_extra_whitespaces", false)) {
     throw Error("'tokenizer.ggml.remove_extra_whitespaces' is not supported");
   }
-  const bool adds_space = flag(gguf, "add_space_prefix", true);
+  const bool adds_space = flag(gguf, "add_space_prefix", !lists_merges);
   pipeline.normalize =
       in_turn({prepend(adds_space ? " " : ""), replace(Pattern::literal(" "), "▁")});
   Decoder decoder;
@@ -119,14 +132,12 @@ void read_sentence_piece(const Gguf& gguf, std::optional<int32_t> unknown, Pipel
   if (adds_space) decoder.first.push_back(strip(" ", 1, 0));
   pipeline.set_decoder(std::move(decoder));
 
-  const std::vector<double> scores = gguf.reals(key("scores"));
-  require_one_per_token(scores.size(), "scores", pipeline);
-  if (std::ranges::any_of(scores, [](double score) { return std::isnan(score); })) {
-    throw Error("'tokenizer.ggml.scores' holds a NaN");
-  }
   Bpe::Options options{.byte_fallback = true, .fuse_unknown = true};
   if (unknown) options.unknown_token = *pipeline.vocabulary.token_of(*unknown);
-  pipeline.model = Bpe(pipeline.vocabulary, merges_by_score(pipeline.vocabulary, scores), options);
+  pipeline.model =
+      Bpe(pipeline.vocabulary,
+          lists_merges ? listed_merges(gguf, pipeline.vocabulary) : scored_merges(gguf, pipeline),
+          options);
 }
 
 void read_vocabulary(const Gguf& gguf, Vocabulary& vocabulary) {
@@ -178,18 +189,19 @@ void read_token_types(const Gguf& gguf, bool is_byte_level, bool strips_spaces,
 
 void read_pipeline(const Gguf& gguf, Pipeline& pipeline) {
   const std::string model = gguf.text(key("model"));
-  if (model != "gpt2" && model != "llama") {
-    throw Error(fmt::format("the tokenizer '{}' is not supported, only gpt2 and llama", model));
+  if (model != "gpt2" && model != "llama" && model != "gemma4") {
+    throw Error(
+        fmt::format("the tokenizer '{}' is not supported, only gpt2, llama and gemma4", model));
   }
   read_vocabulary(gguf, pipeline.vocabulary);
 
-  const bool is_sentence_piece = model == "llama";
+  const bool is_sentence_piece = model != "gpt2";
   const auto id_for = [&](const std::string& role, int64_t in_sentence_piece) {
-    return special_id(gguf, role, is_sentence_piece ? in_sentence_piece : -1, pipeline.vocabulary);
+    return special_id(gguf, role, model == "llama" ? in_sentence_piece : -1, pipeline.vocabulary);
   };
   bool usually_adds_bos = true;
   if (is_sentence_piece) {
-    read_sentence_piece(gguf, id_for("unknown", 0), pipeline);
+    read_sentence_piece(gguf, model == "gemma4", id_for("unknown", 0), pipeline);
   } else {
     const Style style = style_of(gguf);
     read_byte_level(gguf, style, pipeline);
