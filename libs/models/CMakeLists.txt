@@ -7,6 +7,7 @@ snell_library(models
   config.cpp
   decoder.cpp
   decoding.cpp
+  delta_rule.cpp
   device_weight.cpp
   draft_model.cpp
   engine.cpp
@@ -29,12 +30,14 @@ snell_library(models
   part_ops.cpp
   quantization_config.cpp
   rare_settings.cpp
+  recurrent_layer.cpp
   rotary.cpp
   routing.cpp
   sampler.cpp
   sampling.cpp
   scheduler.cpp
   settings.cpp
+  state_pool.cpp
   step_planner.cpp
   step_times.cpp
   stored_integers.cpp

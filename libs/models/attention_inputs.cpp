@@ -61,11 +61,21 @@ nn::Attention plain_attention(PartOps& parts) {
       return flatten(rms_norm(unflatten(x, 1, {-1, size}), {size}, {}, config.norm_epsilon), 1);
     });
   }
+  nn::Linear output = parts.projection(AttentionOutput);
+  if (config.gates_attention) {
+    const auto gates = std::make_shared<Tensor>();
+    inputs[0] = then(inputs[0], [gates, size](const Tensor& x) {
+      const Tensor pairs = unflatten(x, 1, {-1, 2, size});
+      *gates = flatten(select(pairs, 2, 1), 1);
+      return flatten(select(pairs, 2, 0), 1);
+    });
+    output = nn::Linear::custom([=](const Tensor& x) { return output(x * sigmoid(*gates)); });
+  }
   const bool norms_heads = !config.norms_all_heads;
   return {.query = norms_heads ? inputs[0] : then(inputs[0], parts.norm(QueryNorm)),
           .key = norms_heads ? inputs[1] : then(inputs[1], parts.norm(KeyNorm)),
           .value = inputs[2],
-          .output = parts.projection(AttentionOutput),
+          .output = output,
           .heads = config.heads,
           .query_norm = norms_heads ? parts.norm(QueryNorm) : nullptr,
           .key_norm = norms_heads ? parts.norm(KeyNorm) : nullptr,

@@ -48,8 +48,16 @@ int64_t choose_pages(const BatchOptions& options, int64_t batch, const LoadedMod
   const int64_t page = Engine::page_size_on(device);
   const int64_t context = (model.context + page - 1) / page * page;
   const double token_bytes = model.cache_bytes_per_token();
-  const double free =
+  const double for_states = state_bytes(model.config) * StatePool::slots_for(batch);
+  const double in_all =
       shards ? free_bytes_of(*shards, model.weights) : static_cast<double>(device.free_bytes());
+  if (for_states > in_all) {
+    throw OutOfMemory(
+        fmt::format("out of memory on {}: {:.0f} bytes are needed for the recurrent states of a "
+                    "max_batch of {}, and {:.0f} are free",
+                    device.name(), for_states, batch, in_all));
+  }
+  const double free = in_all - for_states;
   // What prompts leave behind fills the cache in the end, and a host's memory has other uses.
   const double usable = (device.is_cpu() ? 0.25 : 0.85) * options.memory_share * free;
   int64_t tokens = wanted.value_or(std::min(batch * context, most_tokens));

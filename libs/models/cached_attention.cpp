@@ -22,7 +22,7 @@ Tensor CachedAttention::clamped() const {
     const Tensor own = flatten(amax(largest, {0, 3}));
     most = most.defined() ? maximum(most, own) : own;
   }
-  return most >= greatest_finite(memory_.cache[0].keys.dtype());
+  return most >= greatest_finite(memory_.cache_dtype);
 }
 
 Tensor CachedAttention::add_keys(const Tensor& rows) {
@@ -49,7 +49,7 @@ Tensor CachedAttention::append(const char* name, const Buffer& cache, const Tens
 
 Tensor CachedAttention::append_to_pages(const std::string& name, const Buffer& cache,
                                         const Tensor& rows) {
-  const auto& [page, tables, targets] = *at_.paging;
+  const auto& [page, tables, targets, slots, count] = *at_.paging;
   const int64_t heads = cache.shape()[0], size = cache.shape()[2];
   // A scatter takes its indices in turn, so a prompt is written by pages and not by tokens.
   const int64_t run = targets.size(0) == rows.size(1) ? 1 : page;

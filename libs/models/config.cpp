@@ -167,6 +167,7 @@ void read_attention(const Settings& file, const Options& options, Config& config
     throw file.refusal("layer_types", fmt::format("but there are {} layers", config.layers.size()));
   }
   for (const std::string& type : types) {
+    if (type == "linear_attention" && file.has_default("full_attention_interval")) continue;
     if (type != "full_attention" && type != "sliding_attention") {
       throw file.error(fmt::format("layer_types has \"{}\", which is not supported", type));
     }
@@ -211,6 +212,8 @@ void read_experts(const Settings& file, const Options& options, const Family& fa
   }
   if (const std::optional<double> most = options.positive("swiglu_limit"))
     experts.gate_limit = {*most, file.number("swiglu_alpha")};
+  if (family.parts.contains(SharedShare))
+    experts.shared_width = file.size("shared_expert_intermediate_size", {}, widest_layer);
   if (family.parts.contains(ChoiceBias)) read_grouped_experts(file, config);
   for (LayerConfig& layer : config.layers) {
     if (layer.has_experts && !are_beside_mlp) layer.mlp_width = 0;
@@ -290,6 +293,7 @@ Config read_config(Settings& file, const Family& family) {
   read_attention(file, options, config);
   if (family.parts.contains(Latent)) read_latent_attention(file, config);
   if (family.parts.contains(LayerEmbedding)) read_unequal_layers(file, config);
+  if (family.parts.contains(Convolution)) read_recurrence(file, config);
   read_positions(file, family, config);
   if (family.parts.contains(Router)) read_experts(file, options, family, config);
   config.activation = read_activation(file);
@@ -302,6 +306,7 @@ Config read_config(Settings& file, const Family& family) {
   if (family.scales_embedding) config.embedding_scale = std::sqrt(config.width);
   config.logit_cap = options.positive("final_logit_softcapping");
   config.tied_embeddings = file.flag("tie_word_embeddings");
+  config.gates_attention = family.gates_attention;
   config.norms_values = family.norms_values;
   config.biased = read_biases(file, options, family);
   config.storage = {family.parts, family.prefixes, family.norms_lack_one, family.layers_transposed};

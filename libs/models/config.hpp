@@ -38,6 +38,7 @@ struct LayerConfig {
   std::optional<size_t> rotary;   ///< Which of the model's, if its queries and keys are rotated.
   double score_scale = 1;
   bool has_experts = false;
+  bool is_recurrent = false;
   bool values_are_keys = false;     ///< Whether Key makes both, before their norms.
   std::optional<int64_t> cache_of;  ///< The earlier layer whose keys and values it reads.
 };
@@ -48,6 +49,15 @@ struct LatentConfig {
   int64_t query_features = 0;  ///< After QueryDown, if there is one.
   /// These three are a head's. Its queries and keys have the first two.
   int64_t plain_features = 0, rotated_features = 0, value_features = 0;
+};
+
+/// The sizes of the recurrent layers. All are 0 in a model that has none.
+struct RecurrenceConfig {
+  int64_t key_heads = 0, value_heads = 0;
+  int64_t key_features = 0, value_features = 0;  ///< Of a head.
+  int64_t taps = 0;                              ///< Of the convolution.
+
+  int64_t channels() const { return 2 * key_heads * key_features + value_heads * value_features; }
 };
 
 /// In place of the activation: g · sigmoid(slope · g) · (u + 1), with g and |u| cut to `most`.
@@ -80,10 +90,12 @@ struct Storage {
   std::vector<std::pair<std::string, std::string>> prefixes;  ///< These three as in Family.
   bool norms_lack_one = false;
   bool layers_transposed = false;
-  bool rotates_neighbours = false;   ///< Rather than feature i with i + head_dim / 2.
-  bool f32_vectors = false;          ///< Norms and biases stay so, whatever the model's type.
-  PartNames stacked_experts;         ///< As in Family.
-  bool experts_interleaved = false;  ///< As in Family.
+  bool rotates_neighbours = false;    ///< Rather than feature i with i + head_dim / 2.
+  bool f32_vectors = false;           ///< Norms and biases stay so, whatever the model's type.
+  PartNames stacked_experts;          ///< As in Family.
+  bool experts_interleaved = false;   ///< As in Family.
+  bool tiles_key_heads = false;       ///< As in Family.
+  bool decay_scales_are_logs = true;  ///< Of their negatives.
   QuantizationConfig quantization;
 };
 
@@ -100,12 +112,14 @@ struct Config {
   int64_t spare_layers = 0;  ///< Those after the last, which predict further tokens and are unused.
   ExpertConfig experts;
   LatentConfig latent;
+  RecurrenceConfig recurrence;
   int64_t layer_input_width = 0;  ///< The features of LayerEmbedding for each layer.
   int64_t layer_input_vocabulary = 0;
   Activation activation = Activation::Silu;
   double norm_epsilon = 0;
   bool centres_norms = false;
-  bool norms_all_heads = false;  ///< These two as in Family.
+  bool norms_all_heads = false;  ///< These three as in Family.
+  bool gates_attention = false;
   bool norms_values = false;
   std::optional<double> embedding_scale;
   std::optional<double> residual_scale;  ///< Of what attention and the MLP add.
@@ -121,6 +135,8 @@ struct Config {
   DType dtype = DType::F32;
   bool fp8_activations = false;  ///< As in ModelOptions. No file sets it.
   GenerationConfig generation;
+
+  bool is_recurrent() const { return recurrence.taps > 0; }
 };
 
 Config read_config(const std::filesystem::path& folder);

@@ -8,6 +8,7 @@
 #include "attention_inputs.hpp"
 #include "cached_attention.hpp"
 #include "feed_forward.hpp"
+#include "recurrent_layer.hpp"
 #include "snell/ops.hpp"
 
 namespace snell::models {
@@ -81,27 +82,24 @@ class Decoder {
     return parts_.norm(parts_.project(gate * input, InputUp), AfterInputNorm);
   }
 
-  /// What becomes of the result of attention, or of the MLP, before it is added.
-  nn::Module ending(Part last_norm) {
-    return [this, last_norm](const Tensor& x) {
-      const Tensor y = parts_.norm(x, last_norm);
-      return config_.residual_scale ? y * *config_.residual_scale : y;
-    };
+  Tensor attend(const Tensor& x) {
+    nn::Context context{.positions = at_.positions, .custom_cache = attention_.cache()};
+    if (parts_.has(Latent)) return latent_attention(parts_, rotations_[0])(x, context);
+    if (const std::optional<size_t> rotary = parts_.layer().rotary)
+      context.rotation = rotations_[*rotary];
+    return plain_attention(parts_)(x, context);
   }
 
   Tensor block(const Tensor& x) {
-    const bool is_latent = parts_.has(Latent);
-    const nn::TransformerBlock block{
-        .attention_norm = parts_.norm(AttentionNorm),
-        .attention = is_latent ? latent_attention(parts_, rotations_[0]) : plain_attention(parts_),
-        .mlp_norm = [](const Tensor& y) { return y; },
-        .mlp = [this](const Tensor& y) { return feed_forward(parts_, y); },
-        .after_attention_norm = ending(AfterAttentionNorm),
-        .after_mlp_norm = ending(AfterMlpNorm)};
-    nn::Context context{.positions = at_.positions, .custom_cache = attention_.cache()};
-    if (const std::optional<size_t> rotary = parts_.layer().rotary; rotary && !is_latent)
-      context.rotation = rotations_[*rotary];
-    return block(x, context);
+    const auto ending = [&](const Tensor& result, Part last_norm) {
+      const Tensor y = parts_.norm(result, last_norm);
+      return config_.residual_scale ? y * *config_.residual_scale : y;
+    };
+    const Tensor normed = parts_.norm(x, AttentionNorm);
+    const Tensor mixed = parts_.layer().is_recurrent ? recurrent_layer(parts_, memory_, at_, normed)
+                                                     : attend(normed);
+    const Tensor y = x + ending(mixed, AfterAttentionNorm);
+    return y + ending(feed_forward(parts_, y), AfterMlpNorm);
   }
 
   const Config& config_;
@@ -114,7 +112,7 @@ class Decoder {
 
 /// What a layer reads for each token that it sees.
 double cached_bytes(const Config& config, const LayerConfig& layer, DType dtype) {
-  const double tensors = config.latent.features > 0 ? 1 : 2;
+  const double tensors = layer.is_recurrent ? 0 : config.latent.features > 0 ? 1 : 2;
   return tensors * layer.kv_heads * layer.head_dim * size_of(dtype);
 }
 
@@ -149,16 +147,21 @@ void check_context(const Config& config, int64_t length) {
 
 ContextMemory::ContextMemory(const Config& config, DType dtype, int64_t length,
                              const Device& device, std::optional<int64_t> places,
-                             std::optional<DType> cache_dtype)
-    : dtype(dtype), length(length) {
+                             std::optional<DType> cache_dtype, int64_t slots)
+    : dtype(dtype), cache_dtype(cache_dtype.value_or(dtype)), length(length) {
   check_context(config, length);
   for (const LayerConfig& layer : config.layers) {
-    const auto rows = [&](bool is_kept) {
-      if (!is_kept) return Buffer();
-      return Buffer(cache_dtype.value_or(dtype),
-                    {layer.kv_heads, places.value_or(length), layer.head_dim}, device);
-    };
-    cache.push_back({rows(!layer.cache_of), rows(!layer.cache_of && config.latent.features == 0)});
+    auto& [keys, values] = cache.emplace_back();
+    auto& [matrices, recent] = recurrent.emplace_back();
+    if (const RecurrenceConfig& sizes = config.recurrence; layer.is_recurrent) {
+      matrices =
+          Buffer(F32, {slots, sizes.value_heads, sizes.key_features, sizes.value_features}, device);
+      recent = Buffer(F32, {slots, sizes.taps - 1, sizes.channels()}, device);
+    } else if (!layer.cache_of) {
+      const std::vector<int64_t> shape = {layer.kv_heads, places.value_or(length), layer.head_dim};
+      keys = Buffer(this->cache_dtype, shape, device);
+      if (config.latent.features == 0) values = Buffer(this->cache_dtype, shape, device);
+    }
   }
   for (const Rotary& rotary : config.rotaries) {
     if (rotary.longest_short_context < length) longest_short = rotary.longest_short_context;
@@ -180,8 +183,23 @@ double cache_bytes_per_token(const Config& config, DType dtype) {
   return bytes;
 }
 
+double state_bytes(const Config& config) {
+  const RecurrenceConfig& sizes = config.recurrence;
+  const int64_t floats = sizes.value_heads * sizes.key_features * sizes.value_features +
+                         (sizes.taps - 1) * sizes.channels();
+  const auto layers = std::ranges::count_if(config.layers, &LayerConfig::is_recurrent);
+  return static_cast<double>(layers * floats) * sizeof(float);
+}
+
+int64_t longest_prefill(const Config& config, const Device& device, bool is_shared) {
+  // A recurrent layer does the work of the longest run in every run.
+  if (config.is_recurrent()) return device.is_cpu() ? 128 : 512;
+  // A chunk that others wait for is no longer than it takes to be efficient.
+  return !device.is_cpu() ? 2048 : is_shared ? 128 : 512;
+}
+
 double cache_bytes_read(const Config& config, DType dtype, double cached) {
-  double bytes = 0;
+  double bytes = state_bytes(config);
   for (const LayerConfig& layer : config.layers) {
     bytes += std::min<double>(cached, layer.window.value_or(INT32_MAX)) *
              cached_bytes(config, layer, dtype);

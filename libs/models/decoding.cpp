@@ -75,12 +75,13 @@ void Scheduler::launch_ahead() {
 
 void Scheduler::launch(Flight flight, std::span<Sequence* const> left_out) {
   std::vector<Cursor> cursors;
-  const auto add = [&](const Sequence& sequence, const int32_t& token, int64_t position) {
+  const auto add = [&](Sequence& sequence, const int32_t& token, int64_t position) {
     cursors.push_back({{&token, 1},
                        position,
                        sequence.table.pages,
                        sequence.table.is_long,
-                       sequence.awaited_row});
+                       sequence.awaited_row,
+                       states_.step(sequence.states)});
   };
   launches_++;
   for (Sequence* sequence : left_out) sequence->last_sat_out = launches_;

@@ -34,6 +34,15 @@ std::vector<int64_t> decode_sizes(int64_t max_batch, bool speculates) {
   return {sizes.begin(), sizes.end()};
 }
 
+/// i32 [rows, 2]
+Buffer slots_of(std::span<const Cursor> cursors, int64_t rows) {
+  std::vector<int32_t> slots;
+  for (const Cursor& cursor : cursors)
+    slots.insert(slots.end(), {cursor.slots.from, cursor.slots.to});
+  slots.resize(2 * rows);
+  return {slots, {rows, 2}};
+}
+
 }  // namespace
 
 Buffer first_rows(const Buffer& buffer, int64_t count, const Device& device) {
@@ -51,12 +60,12 @@ Engine::Engine(const LoadedModel& model, EngineSetup setup)
       sizes_(decode_sizes(setup_.max_batch, model.speculates)),
       // A whole cache that is only cut from is never touched, and on the host takes no memory.
       memory_(model.config, model.dtype, model.context, setup_.shards ? Device("cpu", 1) : device_,
-              (setup_.pages + 1) * page_size_, model.cache_dtype),
+              (setup_.pages + 1) * page_size_, model.cache_dtype,
+              StatePool::slots_for(setup_.max_batch)),
       followers_(is_led() && distributed::World().rank() == 0) {
   using enum ProgramKey::Kind;
   const int64_t context = pages_for(model.context) * page_size_;
-  // Every running sequence waits for a chunk, so it is no longer than it takes to be efficient.
-  const int64_t longest = on_gpu_ ? 2048 : setup_.is_private ? 512 : 128;
+  const int64_t longest = longest_prefill(model.config, device_, !setup_.is_private);
   longest_prefill_ = {Prefill, std::min(longest, context)};
   scoring_ = {Scoring, std::min(short_chunk, chunk())};
   for (const ProgramKey& key : {longest_prefill_, scoring_}) programs_[key];
@@ -96,8 +105,12 @@ Graph Engine::prefill_graph(const ProgramKey& key) const {
   const Tensor table = graph.input("table", {1, reach}, DType::I32);
   const Tensor positions =
       graph.input("position", {}, DType::I32) + arange(graph, tokens.size(0), DType::I32);
-  const Tensor logits = decoder(model_.config, model_.weights, memory_, tokens, positions,
-                                {page_size_, table, targets});
+  Paging paging{page_size_, table, targets};
+  if (model_.config.is_recurrent()) {
+    paging.slots = graph.input("slots", {1, 2}, DType::I32);
+    paging.count = graph.input("count", {}, DType::I32);
+  }
+  const Tensor logits = decoder(model_.config, model_.weights, memory_, tokens, positions, paging);
   if (key.kind == ProgramKey::Scoring) graph.output("logits", logits);
   return graph;
 }
@@ -112,10 +125,16 @@ Buffers Engine::prefill_inputs(const Cursor& cursor) const {
   const int64_t used = cursor.position / page_size_ + pages;
   const int64_t reach =
       std::min((used + table_step() - 1) / table_step() * table_step(), pages_for(model_.context));
-  return {{"targets", padded(cursor.pages.subspan(cursor.position / page_size_, pages), {pages})},
-          {"tokens", padded(marked(cursor.tokens, cursor.is_long), {pages * page_size_})},
-          {"table", padded(cursor.pages.first(used), {1, reach})},
-          {"position", Buffer(std::vector{static_cast<int32_t>(cursor.position)}, {})}};
+  const auto number = [](int64_t x) { return Buffer(std::vector{static_cast<int32_t>(x)}, {}); };
+  Buffers inputs = {
+      {"targets", padded(cursor.pages.subspan(cursor.position / page_size_, pages), {pages})},
+      {"tokens", padded(marked(cursor.tokens, cursor.is_long), {pages * page_size_})},
+      {"table", padded(cursor.pages.first(used), {1, reach})},
+      {"position", number(cursor.position)}};
+  if (!model_.config.is_recurrent()) return inputs;
+  inputs["slots"] = slots_of({&cursor, 1}, 1);
+  inputs["count"] = number(std::ssize(cursor.tokens));
+  return inputs;
 }
 
 Graph Engine::decode_graph(const ProgramKey& key) const {
@@ -123,7 +142,9 @@ Graph Engine::decode_graph(const ProgramKey& key) const {
   const int64_t pages = key.reach / page_size_;
   const Tensor step = graph.input("step", {key.tokens, TableColumn + pages}, DType::I32);
   const auto column = [&](int64_t which) { return select(step, 1, which); };
-  const Paging paging{page_size_, narrow(step, 1, int{TableColumn}, pages), column(PlaceColumn)};
+  Paging paging{page_size_, narrow(step, 1, int{TableColumn}, pages), column(PlaceColumn)};
+  if (model_.config.is_recurrent())
+    paging.slots = graph.input("slots", {key.tokens, 2}, DType::I32);
   Tensor tokens = column(TokenColumn);
   if (can_run_ahead()) {
     // A sampler that meets logits that are not finite may leave any number.
@@ -141,7 +162,7 @@ Buffers Engine::decode_inputs(std::span<const Cursor> cursors, const ProgramKey&
   const int64_t width = TableColumn + key.reach / page_size_;
   const Buffer step(DType::I32, {key.tokens, width});
   auto* row = static_cast<int32_t*>(step.data());
-  for (const auto& [tokens, position, pages, is_long, chosen_row] : cursors) {
+  for (const auto& [tokens, position, pages, is_long, chosen_row, slots] : cursors) {
     const int64_t last = position / page_size_;
     row[TokenColumn] = chosen_row ? 0 : marked(tokens[0], is_long);
     row[ChosenColumn] = chosen_row.value_or(-1);
@@ -150,7 +171,8 @@ Buffers Engine::decode_inputs(std::span<const Cursor> cursors, const ProgramKey&
     std::ranges::copy(pages.first(last + 1), row + TableColumn);
     row += width;
   }
-  return {{"step", step}};
+  if (!model_.config.is_recurrent()) return {{"step", step}};
+  return {{"step", step}, {"slots", slots_of(cursors, key.tokens)}};
 }
 
 Buffers Engine::example_inputs(const ProgramKey& key, int64_t position) const {

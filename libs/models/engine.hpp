@@ -11,6 +11,7 @@
 #include "decoder.hpp"
 #include "loaded_model.hpp"
 #include "orders.hpp"
+#include "state_pool.hpp"
 
 namespace snell::models {
 
@@ -36,6 +37,7 @@ struct Cursor {
   bool is_long = false;             ///< As in ContextMemory.
   /// For decode, in place of `tokens`: the row of `Engine::chosen` that will hold the token.
   std::optional<int32_t> chosen_row;
+  StateSlots slots;  ///< In a recurrent model.
 };
 
 struct ModelOutput {
@@ -85,7 +87,7 @@ class Engine {
   /// `with_logits` takes at most `scoring_chunk` tokens.
   ModelOutput prefill(const Cursor& cursor, bool with_logits);
   /// Takes one token of each, and returns a row for each. Several may be of one sequence, and each
-  /// then sees the earlier ones.
+  /// then sees the earlier ones, but not in a recurrent model.
   ModelOutput decode(std::span<const Cursor> cursors);
 
   /// On rank 0, when no step is about to come.

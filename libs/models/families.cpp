@@ -45,6 +45,12 @@ Family within_multimodal(Family family) {
   return family;
 }
 
+/// The multimodal model of this type, which has `text` inside.
+Family holding(std::string model_type, Family text) {
+  text.text_model_type = std::exchange(text.model_type, std::move(model_type));
+  return within_multimodal(std::move(text));
+}
+
 PartNames stacked_experts() {
   return {{Router, "model.layers.{0}.mlp.gate"},
           {ExpertGateUp, "model.layers.{0}.mlp.experts.gate_up_proj"},
@@ -79,11 +85,9 @@ Family ministral3() {
   return family;
 }
 
-/// The language model inside the multimodal one.
 Family mistral3(Family text) {
-  text.text_model_type = std::exchange(text.model_type, "mistral3");
   text.defaults += R"(, "tie_word_embeddings": true)";
-  return within_multimodal(std::move(text));
+  return holding("mistral3", std::move(text));
 }
 
 Family smollm3() {
@@ -148,6 +152,61 @@ Family qwen3_moe() {
   family.gguf_defaults = R"("norm_topk_prob": true)";
   family.spellings = {{"num_local_experts", "num_experts"}};
   return with_experts(std::move(family));
+}
+
+/// Most of its layers are recurrent.
+Family like_qwen3_next(std::string model_type, std::string gguf_architecture,
+                       const std::string& defaults) {
+  Family family = with_head_norms(like_llama(std::move(model_type), std::move(gguf_architecture),
+                                             R"(
+      "max_position_embeddings": 32768, "num_key_value_heads": 2, "head_dim": 256,
+      "attention_bias": false, "partial_rotary_factor": 0.25, "layer_types": null,
+      "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
+      "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32,)" +
+                                                 defaults));
+  family.parts.insert({{RecurrentInputs, "model.layers.{0}.linear_attn.in_proj_qkv"},
+                       {RecurrentGate, "model.layers.{0}.linear_attn.in_proj_z"},
+                       {Rate, "model.layers.{0}.linear_attn.in_proj_b"},
+                       {Decay, "model.layers.{0}.linear_attn.in_proj_a"},
+                       {DecayBias, "model.layers.{0}.linear_attn.dt_bias"},
+                       {DecayScale, "model.layers.{0}.linear_attn.A_log"},
+                       {Convolution, "model.layers.{0}.linear_attn.conv1d"},
+                       {RecurrentNorm, "model.layers.{0}.linear_attn.norm"},
+                       {RecurrentOutput, "model.layers.{0}.linear_attn.out_proj"}});
+  family.gguf_defaults = R"("dtype": "bfloat16")";
+  family.gguf_names = {{MlpNorm, "blk.{0}.post_attention_norm"}};
+  family.gguf_tiles_key_heads = family.gates_attention = family.norms_lack_one = true;
+  return within_multimodal(std::move(family));
+}
+
+Family with_shared_expert(Family family) {
+  family.defaults += R"(, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512)";
+  family.parts.insert({{SharedGate, "model.layers.{0}.mlp.shared_expert.gate_proj"},
+                       {SharedUp, "model.layers.{0}.mlp.shared_expert.up_proj"},
+                       {SharedDown, "model.layers.{0}.mlp.shared_expert.down_proj"},
+                       {SharedShare, "model.layers.{0}.mlp.shared_expert_gate"}});
+  family.spellings = {{"num_local_experts", "num_experts"}};
+  return with_experts(std::move(family));
+}
+
+Family qwen3_next() {
+  Family family = with_shared_expert(like_qwen3_next("qwen3_next", "qwen3next", R"(
+      "num_local_experts": 512, "num_experts_per_tok": 10, "norm_topk_prob": true,
+      "decoder_sparse_step": 1, "mlp_only_layers": null)"));
+  for (const Part part : {RecurrentInputs, RecurrentGate, Rate, Decay}) family.parts.erase(part);
+  family.parts[RecurrentInputsGate] = "model.layers.{0}.linear_attn.in_proj_qkvz";
+  family.parts[RateDecay] = "model.layers.{0}.linear_attn.in_proj_ba";
+  family.gguf_tiles_key_heads = false;
+  return family;
+}
+
+Family qwen3_5_text() {
+  return like_qwen3_next("qwen3_5_text", "qwen35", R"("num_key_value_heads": 4)");
+}
+
+Family qwen3_5_moe_text() {
+  return with_shared_expert(like_qwen3_next("qwen3_5_moe_text", "qwen35moe", R"(
+      "intermediate_size": null, "num_local_experts": 256, "num_experts_per_tok": 8)"));
 }
 
 Family like_gemma(std::string model_type, std::string gguf_architecture,
@@ -228,13 +287,6 @@ Family gemma4_text() {
       {{"num_local_experts", "num_experts"}, {"num_experts_per_tok", "top_k_experts"}});
   family.norms_lack_one = false;
   family.norms_values = true;
-  return family;
-}
-
-/// The language model inside the multimodal one.
-Family gemma4() {
-  Family family = gemma4_text();
-  family.text_model_type = std::exchange(family.model_type, "gemma4");
   return family;
 }
 
@@ -338,7 +390,12 @@ const std::vector<Family>& families() {
                                           gemma3_text(),
                                           gemma3(),
                                           gemma4_text(),
-                                          gemma4(),
+                                          holding("gemma4", gemma4_text()),
+                                          qwen3_next(),
+                                          qwen3_5_text(),
+                                          holding("qwen3_5", qwen3_5_text()),
+                                          qwen3_5_moe_text(),
+                                          holding("qwen3_5_moe", qwen3_5_moe_text()),
                                           gpt_oss(),
                                           deepseek_v3(),
                                           phi3(),

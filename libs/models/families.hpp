@@ -44,6 +44,9 @@ struct Family {
   bool layers_transposed = false;  ///< A folder holds the layers' matrices as [in, out].
   /// A folder holds experts' floats as [experts, in, out], and the rows of Gate and Up in turns.
   bool experts_interleaved = false;
+  bool gates_attention = false;  ///< Each head of Query is followed by a gate for its result.
+  /// llama.cpp reorders a recurrent layer's values, so that the heads of the keys take turns.
+  bool gguf_tiles_key_heads = false;
   bool norms_values = false;  ///< Each head's, with no weight.
   /// GGUF does not say how scores are scaled. With this many layers it is by the root of
   /// width / heads, and otherwise by that of head_dim.

@@ -69,7 +69,9 @@ Tensor feed_forward(PartOps& parts, const Tensor& x) {
   }
   const Tensor routed = routed_experts(parts, normed, parts.project(normed, Router));
   if (!parts.has(SharedDown)) return routed;
-  return routed + gated_mlp(parts, normed, SharedGate, SharedUp, SharedDown);
+  const Tensor shared = gated_mlp(parts, normed, SharedGate, SharedUp, SharedDown);
+  if (!parts.has(SharedShare)) return routed + shared;
+  return routed + shared * sigmoid(sum(normed * parts.vector(SharedShare), 1, true));
 }
 
 }  // namespace snell::models

@@ -77,6 +77,7 @@ class GgufReader {
     read_windows();
     if (family.parts.contains(Latent)) read_latent_model();
     if (family.parts.contains(LayerEmbedding)) read_unequal_layers();
+    if (family.parts.contains(Convolution)) read_recurrence();
     read_rope_scaling();
     read_yarn_rate();
     read_yarn_amplitude();
@@ -159,7 +160,8 @@ class GgufReader {
   void read_numbers(const Family& family) {
     for (const auto& [name, suffix] : required_numbers) {
       set(name, suffix, take(suffix));
-      settings_.number(name);
+      if (suffix != std::string_view("feed_forward_length") || !family.parts.contains(SharedShare))
+        settings_.number(name);
     }
     for (const auto& [name, suffix] : derived_numbers) set(name, suffix, take(suffix));
     for (const auto& [name, suffix] : optional_numbers) {
@@ -192,6 +194,33 @@ class GgufReader {
     settings_.set("layer_types", key(suffix), types);
   }
 
+  void leave_out_spare_layers() {
+    copy({{"num_nextn_predict_layers", "nextn_predict_layers"}});
+    set("num_hidden_layers", "block_count",
+        settings_.number("num_hidden_layers") - take("nextn_predict_layers").value_or(0));
+  }
+
+  void read_recurrence() {
+    copy({{"linear_conv_kernel_dim", "ssm.conv_kernel"},
+          {"linear_key_head_dim", "ssm.state_size"},
+          {"linear_num_key_heads", "ssm.group_count"},
+          {"linear_num_value_heads", "ssm.time_step_rank"},
+          {"shared_expert_intermediate_size", "expert_shared_feed_forward_length"}});
+    set("linear_value_head_dim", "ssm.inner_size",
+        take("ssm.inner_size").value_or(0) / settings_.positive("linear_num_value_heads"));
+    leave_out_spare_layers();
+    // The tensors show which layers are recurrent, and the sections matter only to images.
+    for (const char* suffix :
+         {"full_attention_interval", "attention.recurrent_layers", "rope.dimension_sections"})
+      has(suffix);
+    std::vector<std::string> types(settings_.size("num_hidden_layers", {}, most_layers));
+    for (size_t layer = 0; layer < types.size(); layer++) {
+      const bool recurs = file_.tensors().contains(fmt::format("blk.{}.ssm_conv1d.weight", layer));
+      types[layer] = recurs ? "linear_attention" : "full_attention";
+    }
+    settings_.set("layer_types", "the layers' tensors", types);
+  }
+
   void read_latent_model() {
     copy({{"kv_lora_rank", "attention.kv_lora_rank"},
           {"q_lora_rank", "attention.q_lora_rank"},
@@ -200,10 +229,8 @@ class GgufReader {
           {"n_shared_experts", "expert_shared_count"},
           {"n_group", "expert_group_count"},
           {"topk_group", "expert_group_used_count"},
-          {"routed_scaling_factor", "expert_weights_scale"},
-          {"num_nextn_predict_layers", "nextn_predict_layers"}});
-    set("num_hidden_layers", "block_count",
-        *take("block_count") - take("nextn_predict_layers").value_or(0));
+          {"routed_scaling_factor", "expert_weights_scale"}});
+    leave_out_spare_layers();
     // Older files have a head's sizes under the plain keys, and newer ones the cache's.
     const std::string own = has("attention.key_length_mla") ? "_mla" : "";
     const std::string keys = "attention.key_length" + own, values = "attention.value_length" + own;
@@ -384,6 +411,8 @@ class GgufReader {
   void read_tensors(const Family& family, Config& config) {
     // The converter has added 1 to Gemma's norms, and transposed GPT-2's matrices.
     config.storage = {.rotates_neighbours = family.gguf_permutes, .f32_vectors = true};
+    config.storage.tiles_key_heads = family.gguf_tiles_key_heads;
+    config.storage.decay_scales_are_logs = false;
     PartNames& names = config.storage.names = family.gguf_names;
     for (const auto& [part, name] : family.parts) names.emplace(part, info(part).gguf_name);
     const auto split = [&](Part both, Part first, Part second) {
@@ -392,6 +421,11 @@ class GgufReader {
     };
     split(ExpertGateUp, ExpertGate, ExpertUp);
     if (file_.tensors().contains("blk.0.attn_k_b.weight")) split(KeyValueUp, KeyUp, ValueUp);
+    const auto is_gate = [](const std::string& name) {
+      return name.ends_with(".attn_gate.weight");
+    };
+    if (std::ranges::any_of(file_.tensors().names(), is_gate))
+      split(RecurrentInputsGate, RecurrentInputs, RecurrentGate);
     config.storage.stacked_experts = {{ExpertGateUp, info(ExpertGateUp).gguf_name}};
     fit_expert_names(file_.tensors(), config);
     config.tied_embeddings = !file_.tensors().contains("output.weight");
@@ -399,8 +433,8 @@ class GgufReader {
       const std::string name = module.name(config.storage);
       known_.insert(name + ".weight");
       if (module.shape.size() == 1) known_.insert(name);
-      const bool may_have_bias =
-          !is_table(module.part) && (module.part < KeyValueUp || module.part > Sinks);
+      const bool may_have_bias = !is_table(module.part) && module.part != KeyValueUp &&
+                                 module.part != KeyUp && module.part != ValueUp;
       if (!may_have_bias || !file_.tensors().contains(name + ".bias")) continue;
       known_.insert(name + ".bias");
       config.biased.insert(module.part);

@@ -10,6 +10,7 @@
 #include "decoder.hpp"
 #include "formats/safetensors.hpp"
 #include "snell/distributed.hpp"
+#include "state_pool.hpp"
 
 namespace snell::models {
 namespace {
@@ -210,13 +211,15 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
   }
   const DType cache_dtype = options.fp8_cache ? DType::E4M3 : dtype;
   const std::shared_ptr<LoadedModel> draft = load_draft(options, device);
+  if (draft && (config.is_recurrent() || draft->config.is_recurrent()))
+    throw origin.error("cannot have a draft model, since one of the two has recurrent layers");
   if (draft && tokenizer) check_same_tokens(*tokenizer, *draft);
   const WeightFormat format{dtype, options.quantize, options.target.value_or(device).is_cpu()};
   const double weight_bytes = source.bytes_needed(format, device, shards);
   const int64_t context = choose_context(
       options.context, config,
       cache_bytes_per_token(config, cache_dtype) + (draft ? draft->cache_bytes_per_token() : 0),
-      weight_bytes, device, shards);
+      weight_bytes + state_bytes(config) * StatePool::slots_for(1), device, shards);
   if (draft) draft->context = std::min(context, draft->config.max_positions);
   if (context > config.trained_positions && config.why_no_longer.empty()) {
     warn(options, fmt::format("the context of {} tokens is longer than the {} that the model was "
@@ -235,7 +238,8 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
            .activation_bits = activation_bits,
            .steering = options.steering},
           cache_dtype,
-          options.speculation && !shards,
+          // A recurrent state cannot take a draft back.
+          options.speculation && !shards && !config.is_recurrent(),
           draft};
 }
 

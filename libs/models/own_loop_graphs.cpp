@@ -8,7 +8,8 @@ namespace snell::models {
 
 std::vector<ModelGraph> own_loop_graphs(const LoadedModel& model, const ContextMemory& memory) {
   const bool on_cpu = model.options.device.value().is_cpu();
-  const int64_t chunk = std::min<int64_t>(on_cpu ? 512 : 2048, model.context);
+  const int64_t chunk =
+      std::min(longest_prefill(model.config, *model.options.device, false), model.context);
   const int64_t typical_chunk = on_cpu ? std::min<int64_t>(256, chunk) : chunk;
   std::vector<ModelGraph> list = {{"decode", {}, model.options}, {"prefill", {}, model.options}};
   for (auto& [name, graph, options] : list) {

@@ -15,8 +15,7 @@ PagePool::Content PagePool::next_content(const PageTable& table,
   const std::span<const int32_t> rest = tokens.subspan(table.known * page_size_);
   const std::span<const int32_t> own = rest.first(std::min(rest.size(), page_size_));
   const uint64_t start = 2 * uint64_t{table.tenant} + (table.is_long ? 1 : 0);
-  return {table.known > 0 ? pages_[table.pages[table.known - 1]].serial : start,
-          {own.begin(), own.end()}};
+  return {table.known > 0 ? last_serial(table) : start, {own.begin(), own.end()}};
 }
 
 void PagePool::hold(int32_t page) {
@@ -56,14 +55,16 @@ int64_t PagePool::take_over_page(PageTable& table, std::span<const int32_t> toke
   return count;
 }
 
-int64_t PagePool::reusable(const PageTable& table, std::span<const int32_t> tokens) const {
+std::vector<uint64_t> PagePool::reusable(const PageTable& table,
+                                         std::span<const int32_t> tokens) const {
+  std::vector<uint64_t> serials;
   PageTable unheld = table;
   for (; unheld.known < tokens.size() / page_size_; unheld.known++) {
     const auto found = known_.find(next_content(unheld, tokens));
     if (found == known_.end()) break;
-    unheld.pages.push_back(found->second);
+    serials.push_back(pages_[unheld.pages.emplace_back(found->second)].serial);
   }
-  return static_cast<int64_t>(unheld.known * page_size_);
+  return serials;
 }
 
 bool PagePool::grow(PageTable& table, int64_t tokens, int64_t spare) {

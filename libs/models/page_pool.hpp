@@ -34,8 +34,12 @@ class PagePool {
   /// Gives an empty table the known pages that `tokens` start with. Returns how many of the
   /// tokens they hold.
   int64_t reuse(PageTable& table, std::span<const int32_t> tokens);
-  /// How many tokens `reuse` would cover, in whole pages.
-  int64_t reusable(const PageTable& table, std::span<const int32_t> tokens) const;
+  /// The serials of the whole pages that `reuse` would give. Each stands for a prefix.
+  std::vector<uint64_t> reusable(const PageTable& table, std::span<const int32_t> tokens) const;
+  /// Of the last page of the table that others can find. There must be one.
+  uint64_t last_serial(const PageTable& table) const {
+    return pages_[table.pages[table.known - 1]].serial;
+  }
   /// Makes room for `tokens` in all, if that leaves `spare` pages available.
   bool grow(PageTable& table, int64_t tokens, int64_t spare = 0);
   /// Makes the full pages of `tokens`, which have been computed, known. One that is known already

@@ -92,6 +92,33 @@ void share_caches(const Settings& file, Config& config) {
 
 }  // namespace
 
+void read_recurrence(const Settings& file, Config& config) {
+  constexpr int64_t most_taps = 16, most_heads = 1024;
+  const RecurrenceConfig sizes{
+      .key_heads = file.size("linear_num_key_heads", {}, most_heads),
+      .value_heads = file.size("linear_num_value_heads", {}, most_heads),
+      .key_features = file.size("linear_key_head_dim", {}, widest_head),
+      .value_features = file.size("linear_value_head_dim", {}, widest_head),
+      .taps = file.size("linear_conv_kernel_dim", {}, most_taps)};
+  if (sizes.value_heads % sizes.key_heads != 0) {
+    throw file.refusal(
+        "linear_num_key_heads",
+        fmt::format("which does not divide the {} heads of the values", sizes.value_heads));
+  }
+  if (sizes.taps == 1) throw file.refusal("linear_conv_kernel_dim", "but must be at least 2");
+  const std::vector<std::string> types = file.texts("layer_types");
+  const int64_t interval = file.size("full_attention_interval");
+  for (int64_t index = 0; LayerConfig & layer : config.layers) {
+    layer.is_recurrent =
+        types.empty() ? (index + 1) % interval != 0 : types[index] == "linear_attention";
+    if (layer.is_recurrent) config.recurrence = sizes;
+    index++;
+  }
+  if (std::ranges::all_of(config.layers, &LayerConfig::is_recurrent))
+    throw file.error("has no layer of the type full_attention, which is not supported");
+  config.spare_layers = count_of(file, "num_nextn_predict_layers", most_layers);
+}
+
 void read_latent_attention(const Settings& file, Config& config) {
   const LatentConfig& latent =
       config.latent = {.features = file.size("kv_lora_rank", {}, widest_head),

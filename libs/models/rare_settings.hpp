@@ -5,7 +5,8 @@
 
 namespace snell::models {
 
-/// These two take a config whose layers have their sizes and windows.
+/// These three take a config whose layers have their sizes and windows.
+void read_recurrence(const Settings& file, Config& config);
 void read_latent_attention(const Settings& file, Config& config);
 /// Sizes by layer, caches that layers share, and the features of the embeddings for each layer.
 void read_unequal_layers(const Settings& file, Config& config);

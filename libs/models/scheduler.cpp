@@ -82,6 +82,13 @@ Sequence Scheduler::make_sequence(std::vector<int32_t> prompt, const SequenceOpt
   return sequence;
 }
 
+int64_t Scheduler::reusable_tokens(const Sequence& sequence) const {
+  std::vector<uint64_t> serials = pool_.reusable(sequence.table, sequence.reusable());
+  while (is_recurrent() && !serials.empty() && !states_.has_snapshot(serials.back()))
+    serials.pop_back();
+  return std::ssize(serials) * engine_.page_size();
+}
+
 uint64_t Scheduler::add(std::vector<int32_t> prompt, const SequenceOptions& options) {
   Sequence sequence = make_sequence(std::move(prompt), options);
   const std::vector<std::string>& stops = model_.config.generation.stop_strings;
@@ -93,7 +100,7 @@ uint64_t Scheduler::add(std::vector<int32_t> prompt, const SequenceOptions& opti
         *options.constraint, token_index_.get(model_.tokenizer, model_.config, options.ignore_eos),
         sequence.tokens.back());
   }
-  const int64_t to_read = sequence.unread() - pool_.reusable(sequence.table, sequence.reusable());
+  const int64_t to_read = sequence.unread() - reusable_tokens(sequence);
   sequence.is_short = to_read <= most_steps_overtaken * engine_.chunk();
   if (waiting_.empty()) lacks_room_ = false;
   return waiting_.emplace_back(std::move(sequence)).number = ++last_number_;
@@ -125,6 +132,7 @@ void Scheduler::cancel_all() {
 
 void Scheduler::vacate(Sequence& sequence) {
   pool_.release(sequence.table, std::span(sequence.tokens).first(sequence.computed));
+  states_.release(sequence.states);
   sequence.draw.table_row = 0;
   sequence.draw.uncounted.reset();
   lacks_room_ = false;
@@ -141,7 +149,12 @@ bool Scheduler::admit(Sequences::iterator place) {
   if (place == waiting_.end() || std::ssize(running_) == setup_.max_batch) return false;
   Sequence& sequence = *place;
   sequence.table.is_long = engine_.is_long(std::ssize(sequence.tokens));
-  sequence.computed = pool_.reuse(sequence.table, sequence.reusable());
+  const std::span<const int32_t> known = sequence.reusable();
+  sequence.computed =
+      pool_.reuse(sequence.table, is_recurrent() ? known.first(reusable_tokens(sequence)) : known);
+  const bool resumes = is_recurrent() && sequence.computed > 0;
+  states_.admit(sequence.states,
+                resumes ? std::optional(pool_.last_serial(sequence.table)) : std::nullopt);
   // With a spare page for each that runs, it is not put out again at once.
   if (!pool_.grow(sequence.table, std::ssize(sequence.tokens), std::ssize(running_))) {
     vacate(sequence);
@@ -198,6 +211,7 @@ std::vector<Sequence*> Scheduler::readers() {
 
 std::vector<Sequence*> Scheduler::riders() {
   std::vector<Sequence*> found;
+  if (is_recurrent()) return found;  // A step can take only one token into each state.
   int64_t spare_rows = setup_.max_batch - std::ssize(running_);
   for (Sequence* reader : readers()) {
     // Each row reads the sequence's keys for itself, which a longer prompt would not repay.
@@ -237,11 +251,19 @@ int64_t Scheduler::read_prompt(Sequence& sequence, int64_t budget, std::vector<N
   const int64_t page = engine_.page_size();
   // The start of a page that was taken over is computed again.
   const int64_t again = sequence.computed % page, start = sequence.computed - again;
-  const int64_t count =
+  int64_t count =
       std::min({again + sequence.unread(), budget, scores ? engine_.scoring_chunk() : budget});
+  // The state after the prompt's last whole page is kept, for the next turn of a chat.
+  if (is_recurrent() && count > page) count -= count % page;
+  const bool keeps_state = is_recurrent() && count % page == 0;
   const std::span<const int32_t> rest = std::span(sequence.tokens).subspan(start);
-  const auto [logits, clamped] = engine_.prefill(
-      {rest.first(count), start, sequence.table.pages, sequence.table.is_long}, scores);
+  const auto [logits, clamped] = engine_.prefill({rest.first(count),
+                                                  start,
+                                                  sequence.table.pages,
+                                                  sequence.table.is_long,
+                                                  {},
+                                                  states_.step(sequence.states, keeps_state)},
+                                                 scores);
   const char* failure = std::ranges::count(clamped(), 1) > 0 ? cache_failure() : nullptr;
   if (scores && !failure) {
     for (TokenLogprob& score :
@@ -254,6 +276,7 @@ int64_t Scheduler::read_prompt(Sequence& sequence, int64_t budget, std::vector<N
     deliver(sequence, {.failure = failure}, tokens);
   } else {
     advance(sequence, count - again);
+    if (keeps_state) states_.name(sequence.states, pool_.last_serial(sequence.table));
   }
   return (count + page - 1) / page * page;
 }
@@ -308,8 +331,12 @@ std::vector<float> Scheduler::logits_after(std::vector<int32_t> ids) try {
     read_prompt(sequence, engine_.chunk(), failures);
     if (!failures.empty()) return spoilt;
   }
-  const Cursor last{std::span(sequence.tokens).last(1), sequence.computed, sequence.table.pages,
-                    sequence.table.is_long};
+  const Cursor last{std::span(sequence.tokens).last(1),
+                    sequence.computed,
+                    sequence.table.pages,
+                    sequence.table.is_long,
+                    {},
+                    states_.step(sequence.states)};
   const auto [logits, clamped] = engine_.decode({&last, 1});
   cancel(number);
   return clamped()[0] ? spoilt : logits.values<float>();

@@ -63,6 +63,9 @@ class Scheduler {
     std::vector<std::optional<std::string>> mask_failures;  ///< By sampled row.
   };
 
+  bool is_recurrent() const { return model_.config.is_recurrent(); }
+  /// The tokens that a waiting sequence can take from the cache, in whole pages.
+  int64_t reusable_tokens(const Sequence& sequence) const;
   void time_steps();
   Sequence make_sequence(std::vector<int32_t> prompt, const SequenceOptions& options);
   /// Starts a waiting sequence, if there is room.
@@ -103,7 +106,8 @@ class Scheduler {
   EngineSetup setup_;
   Engine engine_{model_, setup_};
   Sampler sampler_{engine_, setup_.max_batch};
-  PagePool pool_{setup_.pages, engine_.page_size(), setup_.is_private};
+  PagePool pool_{setup_.pages, engine_.page_size(), setup_.is_private && !is_recurrent()};
+  StatePool states_{setup_.max_batch};
   StepPlanner planner_{engine_, setup_};
   TokenIndex token_index_;
   std::optional<MaskMaker> mask_maker_;

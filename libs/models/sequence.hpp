@@ -19,6 +19,7 @@ struct Sequence {
   int64_t computed = 0;  ///< Tokens whose keys and values are in its pages.
   std::optional<int64_t> reused;
   PageTable table;
+  StateHolding states;             ///< In a recurrent model.
   bool is_short = false;           ///< Whether its prompt may overtake a long one.
   std::optional<TextStream> text;  ///< Watches for the model's stop strings, if it has any.
   std::unique_ptr<constraint::Matcher> matcher;

@@ -19,6 +19,12 @@ Sizes shape_of(Part part, const Config& config, const LayerConfig& layer) {
   const int64_t keys = layer.cache_of ? 0 : layer.kv_heads * layer.head_dim;
   const int64_t input = config.layer_input_width, inputs = input * std::ssize(config.layers);
   if (part >= AfterDenseNorm && part <= AfterExpertsNorm && !layer.has_experts) return {0};
+  if (part >= QueryKeyValue && part <= RecurrentOutput &&
+      (part >= RecurrentInputsGate) != layer.is_recurrent)
+    return {0};
+  const RecurrenceConfig& recurrence = config.recurrence;
+  const int64_t mixed = recurrence.value_heads * recurrence.value_features;
+  const int64_t gates = config.gates_attention ? queries : 0;
   // clang-format off
   switch (part) {
     case Embedding: case Head:       return {config.vocabulary, width};
@@ -27,7 +33,7 @@ Sizes shape_of(Part part, const Config& config, const LayerConfig& layer) {
     case LayerInputs:                return {inputs, width};
     case LayerInputsNorm:            return {input};
     case QueryKeyValue:              return {queries + 2 * keys, width};
-    case Query:                      return {middle > 0 ? 0 : queries, width};
+    case Query:                      return {middle > 0 ? 0 : queries + gates, width};
     case Key:                        return {keys, width};
     case Value:                      return {layer.values_are_keys ? 0 : keys, width};
     case QueryNorm:                  return {config.norms_all_heads ? queries : layer.head_dim};
@@ -42,6 +48,15 @@ Sizes shape_of(Part part, const Config& config, const LayerConfig& layer) {
     case ValueUp:                    return {heads, value, latent};
     case Sinks:                      return {heads};
     case AttentionOutput:            return {width, latent > 0 ? heads * value : queries};
+    case RecurrentInputsGate:        return {recurrence.channels() + mixed, width};
+    case RecurrentInputs:            return {recurrence.channels(), width};
+    case RecurrentGate:              return {mixed, width};
+    case RateDecay:                  return {2 * recurrence.value_heads, width};
+    case Rate: case Decay:           return {recurrence.value_heads, width};
+    case DecayBias: case DecayScale: return {recurrence.value_heads};
+    case Convolution:                return {recurrence.channels() * recurrence.taps};
+    case RecurrentNorm:              return {recurrence.value_features};
+    case RecurrentOutput:            return {width, mixed};
     case GateUp:                     return {2 * layer.mlp_width, width};
     case Gate: case Up:              return {layer.mlp_width, width};
     case Down:                       return {width, layer.mlp_width};
@@ -65,6 +80,21 @@ Sizes shape_of(Part part, const Config& config, const LayerConfig& layer) {
 /// A bias has a number for each result, and for each expert.
 Sizes shape_of_bias(const Sizes& shape) {
   return shape.size() == 1 ? shape : Sizes(shape.begin(), shape.end() - 1);
+}
+
+/// A few vectors are stored with more axes: `rank` of them, which depends on the kind of file.
+Sizes stored_shape(const Module& vector, const Config& config, size_t rank) {
+  const int64_t length = vector.shape[0], taps = config.recurrence.taps;
+  if (vector.part == Convolution)
+    return rank == 3 ? Sizes{length / taps, 1, taps} : Sizes{length / taps, taps};
+  return vector.part == SharedShare && rank == 2 ? Sizes{1, length} : vector.shape;
+}
+
+/// Each element of a vector, in a model with random weights.
+double made_up_element(Part part, const Storage& storage) {
+  if (part == Convolution) return 0.5;
+  if (part == DecayScale) return storage.decay_scales_are_logs ? -4 : -0.02;
+  return storage.norms_lack_one && part != RecurrentNorm ? 0 : 1;
 }
 
 /// The first of a name's forms that `is_present`, else the name itself.
@@ -94,14 +124,15 @@ bool holds(const Checkpoint& checkpoint, const Storage& storage, Part part) {
                          present_form(checkpoint, storage, storage.names.at(part)) + ".weight");
 }
 
-/// Tables that older checkpoints hold though they follow from the settings, and what a multimodal
-/// model has for images and sound.
+/// Tables that older checkpoints hold though they follow from the settings, heads that predict
+/// further tokens, and what a multimodal model has for images and sound.
 bool is_expected_unread(const std::string& name) {
+  if (name.starts_with("mtp.")) return true;
   for (const char* end : {"rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"}) {
     if (name.ends_with(end)) return true;
   }
   constexpr std::array others = {"vision_tower.", "multi_modal_projector.", "embed_vision.",
-                                 "audio_tower.", "embed_audio."};
+                                 "audio_tower.",  "embed_audio.",           ".visual."};
   return std::ranges::any_of(others,
                              [&](const char* part) { return name.find(part) != name.npos; });
 }
@@ -267,7 +298,8 @@ void WeightSource::find_weight_of(const Checkpoint& checkpoint, const std::strin
                                   Entry& entry, Names& used) const {
   const Sizes& shape = entry.module.shape;
   if (shape.size() == 1) {
-    entry.gain = require_floats(checkpoint.get(name, shape), name);
+    const Sizes stored = stored_shape(entry.module, config_, checkpoint.get(name).shape.size());
+    entry.gain = require_floats(checkpoint.get(name, stored), name);
     used.insert(name);
     return;
   }
@@ -294,7 +326,8 @@ std::optional<DType> WeightSource::dtype() const {
 Quantization WeightSource::wanted(const Module& module, const WeightFormat& format) const {
   const Part part = module.part;
   // These are small, and a router's errors change which experts are chosen.
-  if (part == Router || part == Positions) return Quantization::None;
+  if (part == Router || part == Positions || (part >= RateDecay && part <= Decay))
+    return Quantization::None;
   Role role = Role::Other;
   if (part == (config_.tied_embeddings ? Embedding : Head)) role = Role::Head;
   if (part == Value) role = Role::Value;
@@ -332,8 +365,9 @@ Weights WeightSource::load(const WeightFormat& format, const Device& device,
       const Sizes shape = shape_of_bias(module.shape);
       const int64_t count = shape.size() == 1 ? shape[0] : shape[0] * shape[1];
       const auto values = stored ? read_vector(*stored, "") : std::vector(count, made_up);
-      // The differences between experts' biases are smaller than a half can hold.
-      const bool is_exact = config_.storage.f32_vectors || module.part == ChoiceBias;
+      // Checkpoints keep these two in f32, since their small differences matter.
+      const bool is_exact =
+          config_.storage.f32_vectors || module.part == ChoiceBias || module.part == DecayScale;
       return Buffer::from_doubles(is_exact ? DType::F32 : format.dtype, shape, values).to(device);
     };
     Parameters& parameters = weights[{module.layer, module.part}];
@@ -344,7 +378,7 @@ Weights WeightSource::load(const WeightFormat& format, const Device& device,
     }
     const Quantization held = wanted(module, format);
     if (module.shape.size() == 1) {
-      parameters.gain = vector(entry.gain, config_.storage.norms_lack_one ? 0 : 1);
+      parameters.gain = vector(entry.gain, made_up_element(module.part, config_.storage));
     } else if (entry.matrices.empty()) {
       parameters.matrix = maker.random(module.shape, held);
     } else if (entry.is_transposed) {

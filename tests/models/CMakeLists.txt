@@ -6,7 +6,7 @@ target_compile_definitions(tiny_model PRIVATE SNELL_TEST_CACHE="${PROJECT_BINARY
 snell_settings(tiny_model)
 
 snell_test(models adapter_test.cpp batch_test.cpp folder_test.cpp generate_test.cpp graph_test.cpp long_rope_test.cpp
-  page_pool_test.cpp speculation_test.cpp)
+  page_pool_test.cpp recurrent_test.cpp speculation_test.cpp)
 target_include_directories(models_test PRIVATE ${PROJECT_SOURCE_DIR}/libs)
 target_link_libraries(models_test PRIVATE snell::models mock_hub tiny_model)
 

@@ -16,24 +16,26 @@ inline std::vector<float> paged_logits(const Config& config, const Weights& weig
   constexpr int page = 3;
   const int last = static_cast<int>(ids.size()) - 1;
   const int pages = last / page + 1;
-  const ContextMemory memory(config, dtype, context, Device("cpu", 1), (pages + 1) * page);
+  const ContextMemory memory(config, dtype, context, Device("cpu", 1), (pages + 1) * page, {},
+                             /*slots=*/3);
   std::vector<int32_t> table, positions, padded = marked(ids.first(last), memory.is_long(last + 1));
   for (int i = pages; i > 0; i--) table.push_back(i);
   for (int i = 0; i < pages * page; i++) positions.push_back(i);
   padded.resize(positions.size());
 
   using List = const std::vector<int32_t>&;
-  const auto step = [&](List tokens, List at, List tables, List targets) {
+  const auto step = [&](List tokens, List at, List tables, List targets, List slots) {
     Graph graph;
     const auto list = [&](List x) { return graph.constant(Buffer(x, {std::ssize(x)})); };
-    const Paging paging{page, reshape(list(tables), {-1, pages}), list(targets)};
+    const Paging paging{page, reshape(list(tables), {-1, pages}), list(targets),
+                        reshape(list(slots), {-1, 2}), reshape(list({last}), {})};
     const Tensor logits = decoder(config, weights, memory, list(tokens), list(at), paging);
     graph.output("logits", select(logits, 0, -1));
     return interpret(graph, {}).at("logits").values<float>();
   };
-  step(padded, positions, table, table);
+  step(padded, positions, table, table, {0, 2});
   table.insert(table.begin(), pages, 0);
-  return step({0, ids.back()}, {0, last}, table, {0, page + last % page});
+  return step({0, ids.back()}, {0, last}, table, {0, page + last % page}, {0, 0, 2, 1});
 }
 
 /// The logits that follow `ids`, of which the last takes a step of its own, as in decoding.

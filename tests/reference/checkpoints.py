@@ -14,6 +14,9 @@ GGUF_ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "ministral3": "mistral3",
     "gemma4_text": "gemma4",
+    "qwen3_next": "qwen3next",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
     "gpt_oss": "gpt-oss",
     "deepseek_v3": "deepseek2",
 }
@@ -22,10 +25,14 @@ BUFFERS = ("layer_scalar", "e_score_correction_bias")
 # Those whose names the gguf package's table lacks, by what follows the layer's number.
 GGUF_NAMES = {
     "experts.gate_up_proj.weight": "ffn_gate_up_exps.weight",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.in_proj_qkv.weight": "attn_qkv.weight",
+    "linear_attn.in_proj_z.weight": "attn_gate.weight",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "gate.e_score_correction_bias": "exp_probs_b.bias",
 }
+NORMS_LACK_ONE = ["gemma2", "gemma3", "qwen3next", "qwen35", "qwen35moe"]
 PERMUTED = ["llama", "mistral3", "smollm3", "granite"]
 
 
@@ -46,6 +53,8 @@ def random_model(model_type, kind=AutoModelForCausalLM, **settings):
         parameter.normal_(
             1 if is_gain else 0, 1.2 / math.sqrt(config.get_text_config().hidden_size)
         )
+        if name.endswith("A_log"):
+            parameter.uniform_(-6, 1)  # Some heads remember a whole prompt.
     return model.eval()
 
 
@@ -65,6 +74,8 @@ def write_gguf(model, path, change=lambda writer: None, *, fuses_experts=False, 
     add_sizes(writer, config)
     if architecture == "deepseek2":
         add_latent_model(writer, config)
+    if hasattr(config, "linear_conv_kernel_dim"):
+        add_recurrence(writer, config)
     if architecture == "gemma4":
         add_unequal_layers(writer, model)
     elif architecture != "gpt2":
@@ -116,6 +127,18 @@ def add_sizes(writer, config):
     ]:
         if value := config.to_dict().get(name) or getattr(config, name, None):
             add(value)
+
+
+def add_recurrence(writer, config):
+    writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+    writer.add_ssm_state_size(config.linear_key_head_dim)
+    writer.add_ssm_group_count(config.linear_num_key_heads)
+    writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+    writer.add_ssm_inner_size(config.linear_value_head_dim * config.linear_num_value_heads)
+    writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
+    writer.add_rope_dimension_sections([11, 11, 10, 0])
+    if width := getattr(config, "shared_expert_intermediate_size", None):
+        writer.add_expert_shared_feed_forward_length(width)
 
 
 def add_latent_model(writer, config):
@@ -203,10 +226,35 @@ def converted_interleaved_experts(name, tensor):
         yield name.replace("gate_up", part), tensor[:, first::2]
 
 
+def converted_recurrent_part(config, name, tensor):
+    heads, group = (
+        config.linear_num_key_heads,
+        config.linear_num_value_heads // config.linear_num_key_heads,
+    )
+    keys, values = config.linear_key_head_dim, group * config.linear_value_head_dim
+    if name.endswith("qkvz.weight"):
+        parts = tensor.unflatten(0, (heads, -1)).split([keys, keys, values, values], 1)
+        yield name.replace("qkvz", "qkv"), torch.cat([x.flatten(0, 1) for x in parts[:3]])
+        yield name.replace("qkvz", "z"), parts[3].flatten(0, 1)
+        return
+    tensor = -tensor.exp() if name.endswith("A_log") else tensor.squeeze()
+    if config.model_type != "qwen3_next" and not name.endswith("norm.weight"):
+        axis = 1 if "out_proj" in name else 0
+        kept = 2 * heads * keys if "qkv" in name or "conv1d" in name else 0
+        order = torch.arange(tensor.shape[axis])
+        order[kept:] = (
+            order[kept:].unflatten(0, (heads, group, -1)).transpose(0, 1).flatten().clone()
+        )
+        tensor = tensor.index_select(axis, order)
+    yield name, tensor
+
+
 def converted_tensors(model, architecture, fuses_experts):
     for name, tensor in weights_of(model):
         if architecture == "gpt-oss" and ".experts." in name:
             yield from converted_interleaved_experts(name, tensor)
+        elif ".linear_attn." in name:
+            yield from converted_recurrent_part(model.config, name, tensor)
         elif name.endswith("kv_b_proj.weight"):
             sizes = [model.config.qk_nope_head_dim, model.config.v_head_dim]
             keys, values = tensor.unflatten(0, (-1, sum(sizes))).split(sizes, 1)
@@ -217,7 +265,7 @@ def converted_tensors(model, architecture, fuses_experts):
         elif architecture in PERMUTED and (".q_proj." in name or ".k_proj." in name):
             halves = tensor.unflatten(0, (-1, 2, len(model.model.rotary_emb.inv_freq)))
             yield name, halves.transpose(1, 2).flatten(0, 2)
-        elif architecture in ("gemma2", "gemma3") and name.endswith("norm.weight"):
+        elif architecture in NORMS_LACK_ONE and name.endswith("norm.weight"):
             yield name, tensor + 1
         elif architecture == "gpt2" and ".h." in name:
             yield name, tensor.t()

@@ -60,6 +60,11 @@ DEEPSEEK = SHAPE | {"num_key_value_heads": 4, "kv_lora_rank": 10, "q_lora_rank":
 DEEPSEEK |= {"qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 5}
 DEEPSEEK |= {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
 DEEPSEEK |= {"moe_intermediate_size": 12, "n_shared_experts": 2, "first_k_dense_replace": 1}
+RECURRENT = WIDE_HEADS | {"layer_types": ["linear_attention", "full_attention"]}
+RECURRENT |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+RECURRENT |= {"linear_key_head_dim": 5, "linear_value_head_dim": 3, "partial_rotary_factor": 0.5}
+SHARED_EXPERT = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+SHARED_EXPERT |= {"shared_expert_intermediate_size": 7}
 
 # What both containers can say.
 FAMILIES = {
@@ -84,6 +89,9 @@ FAMILIES = {
     | {"embedding_multiplier": 3.0, "attention_multiplier": 0.3}
     | {"residual_multiplier": 0.4, "logits_scaling": 2.0},
     "ministral3": WIDE_HEADS | {"rope_parameters": MINISTRAL},
+    "qwen3_next": RECURRENT | SHARED_EXPERT,
+    "qwen3_5_text": RECURRENT,
+    "qwen3_5_moe_text": RECURRENT | SHARED_EXPERT,
     "gemma4_text": GEMMA4,
     "gpt_oss": WIDE_HEADS
     | {"sliding_window": WINDOW, "num_local_experts": 6, "max_position_embeddings": 131072},
@@ -109,6 +117,8 @@ VARIATIONS = {
     "gemma3_text-bases": {"num_hidden_layers": 2, "sliding_window_pattern": 2}
     | {"rope_theta": 900.0, "rope_local_base_freq": 30.0, "final_logit_softcapping": 4.0},
     "smollm3-window": QWEN_WINDOW | {"num_hidden_layers": 2, "no_rope_layers": [0, 1]},
+    "qwen3_next-interval": {"layer_types": None, "num_hidden_layers": 4, "mlp_only_layers": [1]}
+    | {"linear_conv_kernel_dim": 2, "norm_topk_prob": False, "attention_bias": True},
     "gemma4_text-experts": GEMMA4_EXPERTS,
     "gpt_oss-limit": {"swiglu_limit": 0.5, "swiglu_alpha": 1.1, "attention_bias": False}
     | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}},
@@ -205,6 +215,28 @@ def test_the_language_model_in_a_multimodal_gemma_4_agrees(tmp_path, check):
     check(model, tmp_path)
 
 
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe"])
+def test_the_language_model_in_a_multimodal_qwen_agrees(tmp_path, check, kind):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1}
+    vision |= {"out_hidden_size": 16, "num_position_embeddings": 4}
+    text = settings_of(f"{kind}_text")
+    model = random_model(kind, AutoModelForImageTextToText, text_config=text, vision_config=vision)
+    model.save_pretrained(tmp_path / "older")
+    model.save_pretrained(tmp_path / "newer", save_original_format=False)
+    check(model, tmp_path / "older", tmp_path / "newer")
+
+
+@whole
+def test_a_recurrent_state_agrees_over_many_chunks_and_from_a_snapshot(tmp_path, check):
+    model = random_model(**settings_of("qwen3_5_text") | {"max_position_embeddings": 640})
+    model.save_pretrained(tmp_path)
+    (long,) = random_prompts(64, 640)
+    # Equal tokens have equal keys, which is hardest on the solution of a chunk.
+    prompts = [long[:70] + [7] * 70]
+    prompts += [long[:150], long, long[:129], long[:2], long[:1], long[:600] + long[:9]]
+    check(model, tmp_path, prompts=prompts, context=640, device=DEVICE)
+
+
 def test_gpt_oss_agrees_with_its_experts_in_mxfp4(tmp_path, check):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -234,6 +266,8 @@ def test_gpt_oss_agrees_with_its_experts_in_mxfp4(tmp_path, check):
         ("gemma4_text", {"per_layer_config": {"1": {"sliding_window": 3}}}, "single layer"),
         ("gemma4_text", {"per_layer_config": {"9": {"head_dim": 4}}}, "number of a layer"),
         ("gemma4_text", {"per_layer_config": {"1": {"head_dim": 4}}}, "equal heads"),
+        ("qwen3_5_text", {"layer_types": ["linear_attention"] * 2}, "no layer of the type"),
+        ("qwen3_5_text", {"linear_num_key_heads": 4}, "linear_num_key_heads"),
         ("mixtral", {"swiglu_limit": 7}, "swiglu_limit"),
     ],
 )
