@@ -28,8 +28,8 @@ snell_library(models
   page_pool.cpp
   panels.cpp
   part_ops.cpp
+  part_settings.cpp
   quantization_config.cpp
-  rare_settings.cpp
   recurrent_layer.cpp
   rotary.cpp
   routing.cpp

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "rare_settings.hpp"
+#include "part_settings.hpp"
 #include "settings.hpp"
 
 namespace snell::models {
@@ -13,8 +13,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using enum Part;
-
-constexpr int64_t most_heads = 4096;
 
 const Family& find_family(const Settings& file) {
   const std::string inner = "text_config.model_type";
@@ -195,8 +193,7 @@ void read_attention(const Settings& file, const Options& options, Config& config
 
 void read_experts(const Settings& file, const Options& options, const Family& family,
                   Config& config) {
-  const bool are_beside_mlp = family.parts.contains(AfterDenseNorm);
-  if (are_beside_mlp && !file.flag("enable_moe_block")) return;
+  if (family.experts_beside_mlp && !file.flag("enable_moe_block")) return;
   ExpertConfig& experts = config.experts;
   experts.count = file.size("num_local_experts", {}, most_experts);
   experts.chosen = file.size("num_experts_per_tok", {}, experts.count);
@@ -210,13 +207,13 @@ void read_experts(const Settings& file, const Options& options, const Family& fa
     layer.has_experts = std::ranges::count(dense, index) == 0 && (index + 1) % step == 0;
     index++;
   }
-  if (const std::optional<double> most = options.positive("swiglu_limit"))
-    experts.gate_limit = {*most, file.number("swiglu_alpha")};
+  if (file.has_default("swiglu_limit") || options.positive("swiglu_limit"))
+    experts.gate_limit = {file.positive("swiglu_limit"), file.number("swiglu_alpha")};
   if (family.parts.contains(SharedShare))
     experts.shared_width = file.size("shared_expert_intermediate_size", {}, widest_layer);
   if (family.parts.contains(ChoiceBias)) read_grouped_experts(file, config);
   for (LayerConfig& layer : config.layers) {
-    if (layer.has_experts && !are_beside_mlp) layer.mlp_width = 0;
+    if (layer.has_experts && !family.experts_beside_mlp) layer.mlp_width = 0;
   }
 }
 

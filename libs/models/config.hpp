@@ -24,6 +24,7 @@ class Gguf;
 namespace snell::models {
 
 inline constexpr int64_t most_layers = 1024;
+inline constexpr int64_t most_heads = 4096;
 inline constexpr int64_t most_experts = 1024;
 inline constexpr int64_t widest_head = 4096;
 inline constexpr int64_t widest_layer = 1 << 20;

@@ -286,7 +286,15 @@ Family gemma4_text() {
   family.spellings.insert(
       {{"num_local_experts", "num_experts"}, {"num_experts_per_tok", "top_k_experts"}});
   family.norms_lack_one = false;
-  family.norms_values = true;
+  family.norms_values = family.experts_beside_mlp = true;
+  return family;
+}
+
+Family gemma4_unified_text() {
+  Family family = gemma4_text();
+  family.model_type = "gemma4_unified_text";
+  family.defaults += R"(, "max_position_embeddings": 262144, "sliding_window": 1024,
+      "hidden_size_per_layer_input": 0)";
   return family;
 }
 
@@ -391,6 +399,8 @@ const std::vector<Family>& families() {
                                           gemma3(),
                                           gemma4_text(),
                                           holding("gemma4", gemma4_text()),
+                                          gemma4_unified_text(),
+                                          holding("gemma4_unified", gemma4_unified_text()),
                                           qwen3_next(),
                                           qwen3_5_text(),
                                           holding("qwen3_5", qwen3_5_text()),

@@ -44,7 +44,8 @@ struct Family {
   bool layers_transposed = false;  ///< A folder holds the layers' matrices as [in, out].
   /// A folder holds experts' floats as [experts, in, out], and the rows of Gate and Up in turns.
   bool experts_interleaved = false;
-  bool gates_attention = false;  ///< Each head of Query is followed by a gate for its result.
+  bool experts_beside_mlp = false;  ///< Then a model may also have none.
+  bool gates_attention = false;     ///< Each head of Query is followed by a gate for its result.
   /// llama.cpp reorders a recurrent layer's values, so that the heads of the keys take turns.
   bool gguf_tiles_key_heads = false;
   bool norms_values = false;  ///< Each head's, with no weight.

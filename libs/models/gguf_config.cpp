@@ -75,9 +75,9 @@ class GgufReader {
     const Family& family = find_family();
     read_numbers(family);
     read_windows();
-    if (family.parts.contains(Latent)) read_latent_model();
-    if (family.parts.contains(LayerEmbedding)) read_unequal_layers();
-    if (family.parts.contains(Convolution)) read_recurrence();
+    if (family.parts.contains(Latent)) translate_latent_model();
+    if (family.parts.contains(LayerEmbedding)) translate_unequal_layers();
+    if (family.parts.contains(Convolution)) translate_recurrence();
     read_rope_scaling();
     read_yarn_rate();
     read_yarn_amplitude();
@@ -143,9 +143,8 @@ class GgufReader {
     const bool has_experts = take("expert_count").value_or(0) != 0;
     std::set<std::string> supported;
     for (const Family& family : families()) {
-      const bool takes_either = family.parts.contains(AfterDenseNorm);
       if (family.gguf_architecture == architecture_ &&
-          (takes_either || family.parts.contains(Router) == has_experts)) {
+          (family.experts_beside_mlp || family.parts.contains(Router) == has_experts)) {
         return family;
       }
       supported.insert(family.gguf_architecture);
@@ -200,7 +199,7 @@ class GgufReader {
         settings_.number("num_hidden_layers") - take("nextn_predict_layers").value_or(0));
   }
 
-  void read_recurrence() {
+  void translate_recurrence() {
     copy({{"linear_conv_kernel_dim", "ssm.conv_kernel"},
           {"linear_key_head_dim", "ssm.state_size"},
           {"linear_num_key_heads", "ssm.group_count"},
@@ -221,7 +220,7 @@ class GgufReader {
     settings_.set("layer_types", "the layers' tensors", types);
   }
 
-  void read_latent_model() {
+  void translate_latent_model() {
     copy({{"kv_lora_rank", "attention.kv_lora_rank"},
           {"q_lora_rank", "attention.q_lora_rank"},
           {"qk_rope_head_dim", "rope.dimension_count"},
@@ -248,7 +247,7 @@ class GgufReader {
       set(name, suffix, take(suffix).value_or(0) * 10);
   }
 
-  void read_unequal_layers() {
+  void translate_unequal_layers() {
     copy({{"num_kv_shared_layers", "attention.shared_kv_layers"},
           {"hidden_size_per_layer_input", "embedding_length_per_layer_input"}});
     settings_.set("enable_moe_block", key("expert_count"), settings_.has("num_local_experts"));

@@ -9,6 +9,7 @@
 
 #include "decoder.hpp"
 #include "formats/safetensors.hpp"
+#include "settings.hpp"
 #include "snell/distributed.hpp"
 #include "state_pool.hpp"
 
@@ -187,6 +188,15 @@ std::optional<ChatTemplate> Origin::chat_template() const {
   return own ? own : ChatTemplate::load(path_, tokenizer_folder());
 }
 
+std::optional<std::string> Origin::unlisted_eos() const {
+  const fs::path path = tokenizer_folder() / "tokenizer_config.json";
+  if (gguf_ || fs::exists(path_ / "generation_config.json") || !fs::exists(path))
+    return std::nullopt;
+  const Settings file = Settings::from_json(path);
+  const std::string name = file.first_of({"eos_token.content", "eos_token"});
+  return file.has(name) ? std::optional(file.text(name)) : std::nullopt;
+}
+
 Error Origin::error(std::string_view cause) const {
   return Error(fmt::format("{}: {}", path_.string(), cause));
 }
@@ -200,6 +210,10 @@ LoadedModel load(std::string_view model, const ModelOptions& options) {
   const WeightSource source = origin.weights(options);
   Config config = source.config();
   config.fp8_activations = options.fp8_activations;
+  if (const std::optional<std::string> eos = tokenizer ? origin.unlisted_eos() : std::nullopt) {
+    const std::optional<int32_t> id = tokenizer->id_of(*eos);
+    if (id && *id < config.vocabulary) config.generation.eos_ids.push_back(*id);
+  }
   if (options.ignore_unsupported_settings) config.generation.refusals = {};
   if (options.quantize != Quantization::None && !options.random_weights && !source.dtype()) {
     throw origin.error(fmt::format("is quantised already, so it cannot be quantised to {}",

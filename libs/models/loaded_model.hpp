@@ -23,6 +23,8 @@ class Origin {
   std::optional<ChatTemplate> chat_template() const;
   /// From now on, the chat template is this file's, if there is one.
   void replace_chat_template(const std::optional<std::filesystem::path>& file);
+  /// The tokenizer's own EOS token, for a folder that has no generation_config.json to name one.
+  std::optional<std::string> unlisted_eos() const;
   Error error(std::string_view cause) const;
 
  private:

@@ -27,12 +27,19 @@ Labelling PartOps::labelling(const char* op, Part part) const {
   return {graph, {op, is_in_layer(part) ? fmt::format("layers.{}.{}", layer_number, name) : name}};
 }
 
-Tensor PartOps::vector(Part part) { return to(graph.constant(*parameters(part).gain), F32); }
+Tensor PartOps::adapted(const Tensor& weight, Part part) {
+  const std::optional<Lora>& lora = parameters(part).lora;
+  if (!lora) return weight;
+  const Tensor change = matmul(graph.constant(lora->b), graph.constant(lora->a));
+  return widen(weight) + reshape(change, weight.shape());
+}
+
+Tensor PartOps::vector(Part part) {
+  return adapted(to(graph.constant(*parameters(part).gain), F32), part);
+}
 
 Tensor PartOps::matrix(Part part) {
-  const Tensor own = parameters(part).matrix->matrix(graph, dtype);
-  const std::optional<Lora>& lora = parameters(part).lora;
-  return lora ? widen(own) + matmul(graph.constant(lora->b), graph.constant(lora->a)) : own;
+  return adapted(parameters(part).matrix->matrix(graph, dtype), part);
 }
 
 Tensor PartOps::look_up(const Tensor& ids, Part part) {

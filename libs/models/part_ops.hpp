@@ -59,6 +59,7 @@ struct PartOps {
  private:
   Weights::key_type key(Part part) const { return {is_in_layer(part) ? layer_number : 0, part}; }
   const Parameters& parameters(Part part) const { return weights.at(key(part)); }
+  Tensor adapted(const Tensor& weight, Part part);
   Tensor with_bias(const Tensor& x, Part part);
   /// `multiply` gives the product of its argument with the part's matrix.
   Tensor times(const Tensor& x, Part part, const nn::Module& multiply) const;

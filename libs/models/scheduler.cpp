@@ -150,6 +150,7 @@ bool Scheduler::admit(Sequences::iterator place) {
   Sequence& sequence = *place;
   sequence.table.is_long = engine_.is_long(std::ssize(sequence.tokens));
   const std::span<const int32_t> known = sequence.reusable();
+  sequence.fork = std::ssize(pool_.reusable(sequence.table, known)) * engine_.page_size();
   sequence.computed =
       pool_.reuse(sequence.table, is_recurrent() ? known.first(reusable_tokens(sequence)) : known);
   const bool resumes = is_recurrent() && sequence.computed > 0;
@@ -246,6 +247,11 @@ Sequence* Scheduler::next_reader(bool may_overtake) {
   }
 }
 
+int64_t Scheduler::next_snapshot(const Sequence& sequence) const {
+  if (sequence.fork > sequence.computed) return sequence.fork;
+  return (std::ssize(sequence.tokens) - 1) / engine_.page_size() * engine_.page_size();
+}
+
 int64_t Scheduler::read_prompt(Sequence& sequence, int64_t budget, std::vector<NextToken>& tokens) {
   const bool scores = sequence.is_being_scored();
   const int64_t page = engine_.page_size();
@@ -253,9 +259,9 @@ int64_t Scheduler::read_prompt(Sequence& sequence, int64_t budget, std::vector<N
   const int64_t again = sequence.computed % page, start = sequence.computed - again;
   int64_t count =
       std::min({again + sequence.unread(), budget, scores ? engine_.scoring_chunk() : budget});
-  // The state after the prompt's last whole page is kept, for the next turn of a chat.
-  if (is_recurrent() && count > page) count -= count % page;
-  const bool keeps_state = is_recurrent() && count % page == 0;
+  const int64_t wanted = is_recurrent() ? next_snapshot(sequence) - start : 0;
+  const bool keeps_state = wanted > 0 && wanted <= count;
+  if (keeps_state) count = wanted;
   const std::span<const int32_t> rest = std::span(sequence.tokens).subspan(start);
   const auto [logits, clamped] = engine_.prefill({rest.first(count),
                                                   start,

@@ -81,6 +81,9 @@ class Scheduler {
   std::vector<Sequence*> riders();
   /// The sequence whose prompt is read next in this step, which it may admit.
   Sequence* next_reader(bool may_overtake);
+  /// Where a recurrent state is worth keeping: where the prompt parts from an earlier one, and then
+  /// after its last whole page, for the next turn of a chat.
+  int64_t next_snapshot(const Sequence& sequence) const;
   /// Reads up to `budget` tokens, and returns how many it has paid for.
   int64_t read_prompt(Sequence& sequence, int64_t budget, std::vector<NextToken>& tokens);
   /// These two add to `tokens`, and end each sequence that has had its last.

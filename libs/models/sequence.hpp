@@ -20,6 +20,7 @@ struct Sequence {
   std::optional<int64_t> reused;
   PageTable table;
   StateHolding states;             ///< In a recurrent model.
+  int64_t fork = 0;                ///< Tokens in the whole pages that an earlier prompt had too.
   bool is_short = false;           ///< Whether its prompt may overtake a long one.
   std::optional<TextStream> text;  ///< Watches for the model's stop strings, if it has any.
   std::unique_ptr<constraint::Matcher> matcher;

@@ -43,10 +43,10 @@ void StatePool::release(StateHolding& holding) {
   free_.push_back(std::exchange(holding.own, 0));
 }
 
-StateSlots StatePool::step(StateHolding& holding, bool ends_page) {
+StateSlots StatePool::step(StateHolding& holding, bool keeps_snapshot) {
   StateSlots slots{holding.current, holding.own};
   const auto unheld = std::ranges::find(snapshots_, 0, &Snapshot::holders);
-  if (ends_page && unheld != snapshots_.end()) {
+  if (keeps_snapshot && unheld != snapshots_.end()) {
     unheld->serial.reset();
     slots.to = unheld->slot;
   }

@@ -35,8 +35,8 @@ class StatePool {
   /// Gives an empty holding its slots. With a `serial`, it goes on from that snapshot.
   void admit(StateHolding& holding, std::optional<uint64_t> serial);
   void release(StateHolding& holding);
-  /// For the next step. If that `ends_page`, it may write a snapshot, which then needs a `name`.
-  StateSlots step(StateHolding& holding, bool ends_page = false);
+  /// For the next step. A snapshot is written only if a slot is unheld, and then needs a `name`.
+  StateSlots step(StateHolding& holding, bool keeps_snapshot = false);
   /// Makes the state that the last step wrote known, if it is in a snapshot's slot.
   void name(const StateHolding& holding, uint64_t serial);
 

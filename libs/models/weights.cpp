@@ -131,8 +131,9 @@ bool is_expected_unread(const std::string& name) {
   for (const char* end : {"rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"}) {
     if (name.ends_with(end)) return true;
   }
-  constexpr std::array others = {"vision_tower.", "multi_modal_projector.", "embed_vision.",
-                                 "audio_tower.",  "embed_audio.",           ".visual."};
+  constexpr std::array others = {"vision_tower.",   "multi_modal_projector.", "embed_vision.",
+                                 "audio_tower.",    "embed_audio.",           ".visual.",
+                                 "vision_embedder."};
   return std::ranges::any_of(others,
                              [&](const char* part) { return name.find(part) != name.npos; });
 }
@@ -221,7 +222,12 @@ WeightSource::WeightSource(const Config& config, const std::optional<Checkpoint>
     if (adapter) adapt(*adapter, entry, used_of_adapter);
     find(*checkpoint, entry, is_tied, used);
   }
-  if (adapter) adapter->require_all_used(used_of_adapter);
+  if (adapter) {
+    for (const std::string& name : adapter->tensors().names()) {
+      if (is_spare(name, config_)) used_of_adapter.insert(name);
+    }
+    adapter->require_all_used(used_of_adapter);
+  }
   for (const std::string& name : checkpoint ? checkpoint->names() : std::vector<std::string>()) {
     if (!used.contains(name) && !is_expected_unread(name) && !is_spare(name, config_))
       unread_.push_back(name);
@@ -255,8 +261,10 @@ void WeightSource::adapt(const Adapter& adapter, Entry& entry, Names& used) cons
     entry.bias = require_floats(adapter.tensors().get(*name, {shape[0]}), *name);
     used.insert(*name);
   }
-  if (shape.size() == 1) return;
-  entry.lora = adapter.lora(module, is_in_layer(part) ? std::optional(layer) : std::nullopt, shape,
+  // This vector is a linear layer with one result.
+  if (shape.size() == 1 && part != SharedShare) return;
+  entry.lora = adapter.lora(module, is_in_layer(part) ? std::optional(layer) : std::nullopt,
+                            stored_shape(entry.module, config_, 2),
                             /*is_embedding=*/is_table(part), used);
 }
 

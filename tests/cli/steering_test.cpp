@@ -70,6 +70,7 @@ class CliVulkan : public CliSteering {
 };
 
 TEST_F(CliVulkan, AModelGivesTheCpusGreedyTokens) {
+  if (!runs_slow_tests()) GTEST_SKIP() << "slow: set SNELL_TEST_MODELS=whole";
   const auto answer = [&](const char* device) {
     const Outcome outcome = snell_command(
         tiny_, {"run", tiny_.folder, "--device", device, "--raw", "--prompt", "abcde",

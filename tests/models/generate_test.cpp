@@ -208,7 +208,16 @@ TEST_F(Generate, DecodeFillsTheCacheAsPrefillDoes) {
   EXPECT_THAT(model.logits(all), testing::Pointwise(testing::FloatNear(1e-4), load().logits(all)));
 }
 
+TEST_F(Generate, WithNoGenerationConfigTheTokenizersEosEndsAnAnswerToo) {
+  tiny_.script({'a', 'b', 'c', 'd', TinyModel::eos});
+  tiny_.write("tokenizer_config.json", R"({"eos_token": {"content": "c"}})");
+  EXPECT_EQ(load().generate(ids_of("a"), {}).text, "b");
+  tiny_.write("generation_config.json", "{}");
+  EXPECT_EQ(load().generate(ids_of("a"), {}).text, "bd");  // A special token has no text.
+}
+
 TEST_F(Generate, ActivationsInFp8ChangeTheScoresALittle) {
+  if (!runs_slow_tests()) GTEST_SKIP() << "slow: set SNELL_TEST_MODELS=whole";
   const std::vector<int32_t> ids = ids_of("Light bends around the sun");
   const auto scores = [&](bool rounds) {
     return load({.quantize = Quantization::FP8_E4M3, .fp8_activations = rounds})

@@ -82,6 +82,17 @@ TEST_F(Recurrent, AnswersSurviveBatchingSnapshotsAndPreemption) {
   for (size_t i = 0; i < numbers.size(); i++) EXPECT_EQ(together.at(numbers[i]), alone[i]) << i;
   EXPECT_GE(reused, 128);
   EXPECT_GT(scheduler.status().preemptions, 0);
+
+  // The second of these keeps the state where it parts from the first, for the third.
+  tenant++;
+  for (const int64_t expected : {0, 0, 64}) {
+    Ids prompt = prompts[1];
+    prompt[70] = static_cast<int32_t>(random() % 256);
+    scheduler.add(prompt, answering(tenant));
+    reused = 0;
+    finish(scheduler, reused);
+    EXPECT_EQ(reused, expected);
+  }
 }
 
 TEST_F(Recurrent, ADraftModelIsRefused) {
@@ -95,7 +106,7 @@ TEST(StatePool, ASnapshotLastsWhileItIsHeldAndTheOldestGoesFirst) {
   StateHolding writer, reader;
   pool.admit(writer, std::nullopt);
   const auto write = [&](uint64_t serial) {
-    const StateSlots slots = pool.step(writer, /*ends_page=*/true);
+    const StateSlots slots = pool.step(writer, /*keeps_snapshot=*/true);
     pool.name(writer, serial);
     return slots.to;
   };

@@ -139,6 +139,11 @@ std::vector<int32_t> ids_of(std::string_view text, const std::vector<int32_t>& m
   return ids;
 }
 
+bool runs_slow_tests() {
+  const char* models = std::getenv("SNELL_TEST_MODELS");
+  return models != nullptr && std::string_view(models) == "whole";
+}
+
 std::string test_device() {
   const char* name = std::getenv("SNELL_TEST_DEVICE");
   return name ? name : "cpu";

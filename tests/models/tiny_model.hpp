@@ -55,4 +55,7 @@ std::vector<int32_t> ids_of(std::string_view text, const std::vector<int32_t>& m
 /// $SNELL_TEST_DEVICE, else "cpu".
 std::string test_device();
 
+/// Whether $SNELL_TEST_MODELS asks for the slow tests.
+bool runs_slow_tests();
+
 }  // namespace snell

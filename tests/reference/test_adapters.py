@@ -32,6 +32,8 @@ CASES = {
     "saved head": ("qwen3", {"modules_to_save": ["lm_head", "input_layernorm"]}),
     "saved embedding": ("qwen3", {"modules_to_save": ["embed_tokens"]}),
     "saved and tied": ("qwen3", {"modules_to_save": ["embed_tokens"]} | TIED),
+    "shared expert": ("qwen3_next", {"target_modules": ["shared_expert_gate", "in_proj_ba"]}),
+    "latent": ("deepseek_v3", {"target_modules": ["kv_b_proj"]}),
     "beside experts": ("qwen3_moe", {}),
 }
 

@@ -208,9 +208,12 @@ def test_the_language_model_in_a_multimodal_gemma_3_agrees(tmp_path, check):
     check(model, tmp_path / "older", tmp_path / "newer")
 
 
-def test_the_language_model_in_a_multimodal_gemma_4_agrees(tmp_path, check):
-    text = settings_of("gemma4_text-experts") | {"use_bidirectional_attention": "vision"}
-    model = random_model("gemma4", AutoModelForImageTextToText, text_config=text)
+@pytest.mark.parametrize("kind", ["gemma4", "gemma4_unified"])
+def test_the_language_model_in_a_multimodal_gemma_4_agrees(tmp_path, check, kind):
+    text = GEMMA4 | {"use_bidirectional_attention": "vision", "attention_k_eq_v": True}
+    if kind == "gemma4_unified":
+        del text["hidden_size_per_layer_input"]
+    model = random_model(kind, AutoModelForImageTextToText, text_config=text)
     model.save_pretrained(tmp_path)
     check(model, tmp_path)
 
@@ -268,6 +271,9 @@ def test_gpt_oss_agrees_with_its_experts_in_mxfp4(tmp_path, check):
         ("gemma4_text", {"per_layer_config": {"1": {"head_dim": 4}}}, "equal heads"),
         ("qwen3_5_text", {"layer_types": ["linear_attention"] * 2}, "no layer of the type"),
         ("qwen3_5_text", {"linear_num_key_heads": 4}, "linear_num_key_heads"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("gemma4_text", {"vocab_size_per_layer_input": 9}, "less than vocab_size"),
+        ("gpt_oss", {"swiglu_limit": None}, "swiglu_limit"),
         ("mixtral", {"swiglu_limit": 7}, "swiglu_limit"),
     ],
 )

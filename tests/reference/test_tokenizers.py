@@ -396,6 +396,13 @@ def test_gguf_with_scores_is_like_its_tokenizer_json(style, keys, llama2, tmp_pa
     check_against(write_gguf(path, llama2 | SENTENCE_PIECE[style], "llama", **keys), path)
 
 
+def test_gguf_of_gemma_4_is_like_its_tokenizer_json(llama2, tmp_path):
+    path = tmp_path / "model.gguf"
+    file = llama2 | SENTENCE_PIECE["Gemma 2"]
+    keys = {"bos_token_id": 1, "unknown_token_id": 0, "add_bos_token": False}
+    check_against(write_gguf(path, file, "gemma4", **keys), path)
+
+
 @pytest.mark.parametrize(
     ("variant", "name"),
     [

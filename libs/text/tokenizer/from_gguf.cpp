@@ -214,7 +214,9 @@ void read_pipeline(const Gguf& gguf, Pipeline& pipeline) {
   read_token_types(gguf, !is_sentence_piece, is_phi3, pipeline);
 
   const auto add = [&](const std::string& role, int64_t usual_id, bool usually) {
-    if (!flag(gguf, "add_" + role + "_token", usually)) return;
+    // Gemma 4 needs its BOS, and llama.cpp overrules the published files that deny it.
+    const bool is_needed = model == "gemma4" && role == "bos";
+    if (!is_needed && !flag(gguf, "add_" + role + "_token", usually)) return;
     const auto id = id_for(role, usual_id);
     if (!id) throw Error(fmt::format("'{}' is missing", key(role + "_token_id")));
     pipeline.layouts.single.push_back(Slot::token(*id));

@@ -1,4 +1,4 @@
-#include "rare_settings.hpp"
+#include "part_settings.hpp"
 
 #include <fmt/core.h>
 
@@ -19,9 +19,9 @@ int64_t count_of(const Settings& file, const std::string& name, int64_t most) {
 /// YaRN sharpens only the features that turn. This does as much for the others.
 double yarn_sharpening(const Settings& file) {
   const std::string object = file.has_object("rope_scaling") ? "rope_scaling." : "rope_parameters.";
-  if (file.text(file.first_of({object + "rope_type", object + "type"}), "default") == "default")
+  if (file.text(file.first_of({object + "rope_type", object + "type"}), "default") == "default" || file.number(object + "mscale_all_dim", 0) == 0)
     return 1;
-  const double factor = std::max(file.number(object + "factor", 1), 1.0);
+  const double factor = std::max(file.number(object + "factor"), 1.0);
   return std::pow(1 + 0.1 * file.number(object + "mscale_all_dim", 0) * std::log(factor), 2);
 }
 
@@ -93,7 +93,7 @@ void share_caches(const Settings& file, Config& config) {
 }  // namespace
 
 void read_recurrence(const Settings& file, Config& config) {
-  constexpr int64_t most_taps = 16, most_heads = 1024;
+  constexpr int64_t most_taps = 16;
   const RecurrenceConfig sizes{
       .key_heads = file.size("linear_num_key_heads", {}, most_heads),
       .value_heads = file.size("linear_num_value_heads", {}, most_heads),
@@ -105,6 +105,9 @@ void read_recurrence(const Settings& file, Config& config) {
         "linear_num_key_heads",
         fmt::format("which does not divide the {} heads of the values", sizes.value_heads));
   }
+  if (!file.flag("attn_output_gate", true)) throw file.refusal("attn_output_gate", "which is not supported");
+  if (const std::string gate = file.text("output_gate_type", "silu"); gate != "silu" && gate != "swish")
+    throw file.refusal("output_gate_type", "and only silu is supported");
   if (sizes.taps == 1) throw file.refusal("linear_conv_kernel_dim", "but must be at least 2");
   const std::vector<std::string> types = file.texts("layer_types");
   const int64_t interval = file.size("full_attention_interval");
@@ -143,7 +146,11 @@ void read_unequal_layers(const Settings& file, Config& config) {
                                     : read_global_sizes(file, config);
   share_caches(file, config);
   config.layer_input_width = count_of(file, "hidden_size_per_layer_input", widest_head);
-  config.layer_input_vocabulary = file.size("vocab_size_per_layer_input", config.vocabulary);
+  if (config.layer_input_width == 0) return;
+  const char* name = "vocab_size_per_layer_input";
+  config.layer_input_vocabulary = file.size(name, config.vocabulary);
+  if (config.layer_input_vocabulary < config.vocabulary)
+    throw file.refusal(name, "which is less than vocab_size");
 }
 
 void read_grouped_experts(const Settings& file, Config& config) {
