@@ -19,7 +19,8 @@ int64_t count_of(const Settings& file, const std::string& name, int64_t most) {
 /// YaRN sharpens only the features that turn. This does as much for the others.
 double yarn_sharpening(const Settings& file) {
   const std::string object = file.has_object("rope_scaling") ? "rope_scaling." : "rope_parameters.";
-  if (file.text(file.first_of({object + "rope_type", object + "type"}), "default") == "default" || file.number(object + "mscale_all_dim", 0) == 0)
+  if (file.text(file.first_of({object + "rope_type", object + "type"}), "default") == "default" ||
+      file.number(object + "mscale_all_dim", 0) == 0)
     return 1;
   const double factor = std::max(file.number(object + "factor"), 1.0);
   return std::pow(1 + 0.1 * file.number(object + "mscale_all_dim", 0) * std::log(factor), 2);
@@ -105,8 +106,10 @@ void read_recurrence(const Settings& file, Config& config) {
         "linear_num_key_heads",
         fmt::format("which does not divide the {} heads of the values", sizes.value_heads));
   }
-  if (!file.flag("attn_output_gate", true)) throw file.refusal("attn_output_gate", "which is not supported");
-  if (const std::string gate = file.text("output_gate_type", "silu"); gate != "silu" && gate != "swish")
+  if (!file.flag("attn_output_gate", true))
+    throw file.refusal("attn_output_gate", "which is not supported");
+  if (const std::string gate = file.text("output_gate_type", "silu");
+      gate != "silu" && gate != "swish")
     throw file.refusal("output_gate_type", "and only silu is supported");
   if (sizes.taps == 1) throw file.refusal("linear_conv_kernel_dim", "but must be at least 2");
   const std::vector<std::string> types = file.texts("layer_types");
