@@ -91,6 +91,8 @@ def test_a_reranker_has_the_activation_that_it_was_saved_with(place, tmp_path):
         ("mistral", {"sliding_window": 4}),
         ("llama", {}),
         ("qwen2", {}),
+        ("gpt_oss", {"sliding_window": 4, "num_local_experts": 5}),
+        ("gemma4_unified_text", {"sliding_window": 4, "global_head_dim": 16}),
     ],
 )
 def test_a_decoder_gives_its_last_token(family, settings, tmp_path):
