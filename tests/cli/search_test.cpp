@@ -131,8 +131,9 @@ TEST_F(CliStalledSearch, AKillKeepsTheResultsAndLeavesNoProcess) {
 TEST_F(CliSearch, TwoSearchesMayShareTheCache) {
   const std::string expected = answer("abc").out;
   fs::remove(fs::directory_iterator(cache_.path / "kernels")->path());
-  Command one(on_model("tune", tiny_, {"--search", "3", "--max-batch", "1"}), cache_.folder);
-  Command other(on_model("tune", tiny_, {"--search", "3", "--max-batch", "1"}), tiny_.folder);
+  // Both must time a kernel, though they share the cores with each other and with another test.
+  Command one(on_model("tune", tiny_, {"--search", "9", "--max-batch", "1"}), cache_.folder);
+  Command other(on_model("tune", tiny_, {"--search", "9", "--max-batch", "1"}), tiny_.folder);
   for (const Outcome& outcome : {one.wait(), other.wait()}) {
     EXPECT_EQ(outcome.status, 0) << outcome.err;
     EXPECT_THAT(outcome.out, HasSubstr("as fast"));
