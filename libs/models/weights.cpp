@@ -162,11 +162,12 @@ void fit_expert_names(const Checkpoint& checkpoint, Config& config) {
   Storage& storage = config.storage;
   const auto layer = std::ranges::find(config.layers, true, &LayerConfig::has_experts);
   if (layer == config.layers.end() || storage.stacked_experts.empty()) return;
-  const std::string name =
-      present_form(checkpoint, storage,
-                   fmt::format(fmt::runtime(storage.stacked_experts.at(ExpertGateUp)),
-                               layer - config.layers.begin()));
-  if (!checkpoint.contains(name) && !checkpoint.contains(name + ".weight")) return;
+  const std::string name = fmt::format(fmt::runtime(storage.stacked_experts.at(ExpertGateUp)),
+                                       layer - config.layers.begin());
+  const auto is_present = [&](const std::string& form) {
+    return checkpoint.contains(form) || checkpoint.contains(form + ".weight");
+  };
+  if (!is_present(first_form(storage, name, is_present))) return;
   for (const Part part : {ExpertGate, ExpertUp}) storage.names.erase(part);
   for (const auto& [part, stacked] : storage.stacked_experts) storage.names[part] = stacked;
 }

@@ -18,7 +18,7 @@ set(sources
   src/graph/expr_division src/graph/file src/graph/graph
   src/graph/scalar src/runtime/buffer src/runtime/cgroup src/runtime/system
   libs/models/config libs/models/families libs/models/generation_config libs/models/gguf_config
-  libs/models/find_weight libs/models/part_settings
+  libs/models/part_settings
   libs/models/quantization_config libs/models/rotary libs/models/settings libs/models/weights)
 list(TRANSFORM sources REPLACE ".+" "${PROJECT_SOURCE_DIR}/\\0.cpp")
 add_library(fuzz_core STATIC ${sources})
