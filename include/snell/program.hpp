@@ -105,6 +105,10 @@ struct Report {
   std::string str(bool with_source = false) const;
 };
 
+/// Calls `work(data)` on up to so many threads, and waits for them, as OpenMP's `GOMP_parallel`
+/// does.
+using Team = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+
 /// A run on the caller's memory and in the caller's queue, which is how a framework calls a
 /// program. Tensors are dense and on the program's device, and on a GPU they are aligned to 16
 /// bytes. What is written overlaps nothing else. None of this is checked.
@@ -120,6 +124,9 @@ struct Invocation {
   /// Optional: an int32_t that holds 0. If `in_range` becomes 0, this is then the place of the
   /// reason in `check_messages`.
   void* failed_check = nullptr;
+  /// Optional, on a CPU: the framework's own threads, which then work in place of Snell's. Its
+  /// threads spin for a while after its own work, and would else compete for the cores.
+  Team team = nullptr;
 };
 
 struct Port {

@@ -36,8 +36,10 @@ class Launch {
   /// Gives the outputs. If the program checks its data, one more item follows: on a GPU the byte
   /// `in_range`, and on the host the number of the check that failed, or None. Does nothing and
   /// gives none if an input is not aligned.
-  std::optional<nb::list> issue(const nb::tuple& inputs, uintptr_t stream) const {
-    Invocation invocation{.symbols = symbols_, .stream = pointer(stream)};
+  std::optional<nb::list> issue(const nb::tuple& inputs, uintptr_t stream, uintptr_t team) const {
+    Invocation invocation{.symbols = symbols_,
+                          .stream = pointer(stream),
+                          .team = reinterpret_cast<Team>(pointer(team))};
     invocation.inputs.reserve(inputs.size());
     for (const nb::handle input : inputs) {
       const uintptr_t start = address(input);

@@ -68,17 +68,23 @@ Tensor count_true(const Tensor& x) {
   return reduce(Op::Add, as_type(x, I32), {x.dim() - 1}, false);
 }
 
-/// The `indices` of the `count` least keys, in order. Of equal keys, the lower index comes first.
-Tensor order_by_counting(const Tensor& keys, const Tensor& indices, const Dim& count) {
+/// The `values` whose `ranks` are under `count`, in the order of those.
+Tensor with_ranks_under(const Dim& count, const Tensor& ranks, const Tensor& values) {
+  const Tensor wanted = unsqueeze(arange(ranks.graph(), count, I32), 1);
+  return reduce(Op::Add, where(unsqueeze(ranks, -2) == wanted, unsqueeze(values, -2), 0),
+                {ranks.dim()}, false);
+}
+
+/// The places of the `count` least keys, in order. Of equal keys, the earlier comes first.
+Tensor order_by_counting(const Tensor& keys, const Dim& count) {
+  const Tensor places = own_places(keys);
   const auto [key, other] = pairs_of(keys);
-  const auto [index, other_index] = pairs_of(indices);
-  const Tensor places = count_true((other < key) | ((other == key) & (other_index < index)));
+  const auto [place, other_place] = pairs_of(places);
+  const Tensor ranks = count_true((other < key) | ((other == key) & (other_place < place)));
   // To pick a few by comparison is less work than to move them all.
   constexpr int64_t few = 64;
-  if (typical(count) > few) return first_of(greatest_at(places, indices, keys.size(-1)), count);
-  const Tensor wanted = unsqueeze(arange(keys.graph(), count, I32), 1);
-  return reduce(Op::Add, where(unsqueeze(places, -2) == wanted, other_index, 0), {keys.dim()},
-                false);
+  return typical(count) > few ? first_of(greatest_at(ranks, places, keys.size(-1)), count)
+                              : with_ranks_under(count, ranks, places);
 }
 
 /// The places of the keys, in the order of their bits from `low` up to `high`. A pass moves each
@@ -130,7 +136,7 @@ Tensor order_of_all(const Tensor& keys, const Dim& count, int low, int high) {
   const Work work(keys, high - low);
   const int64_t usual = typical(keys.size(-1));
   return keys.size(-1).max() <= longest_counted && work.by_counting(usual) <= work.by_radix(usual)
-             ? order_by_counting(keys, own_places(keys), count)
+             ? order_by_counting(keys, count)
              : first_of(order_by_radix(keys, low, high), count);
 }
 
@@ -159,32 +165,56 @@ int64_t block_for(const Work& work, int64_t length, int64_t count) {
   return work.least(length / block) + of_blocks + launch_work < work.least(length) ? block : 1;
 }
 
+/// A key of 32 bits with its place below it. No two in a row are equal.
+Tensor with_places(const Tensor& keys) {
+  return as_type(keys, I64) << 32 | as_type(own_places(keys), I64);
+}
+Tensor place_in(const Tensor& placed) { return as_type(as_type(placed, U32), I32); }
+
+/// The `count` least of keys `with_places`, in order, and at most `most`. Each level deals the keys
+/// out in turn to blocks of its length, so that neighbours are compared side by side.
+Tensor least_by_levels(const Tensor& placed, const Dim& count, int64_t most,
+                       std::span<const int64_t> levels) {
+  Tensor left = placed;
+  if (!levels.empty()) {
+    const Dim blocks = placed.size(-1) / levels[0];
+    const Tensor minima = amin(unflatten(placed, -1, {levels[0], blocks}), -2);
+    const Tensor chosen = place_in(least_by_levels(minima, most, most, levels.subspan(1))) % blocks;
+    const Tensor turns = unsqueeze(arange(placed.graph(), levels[0], I32), 1);
+    left = at(placed, flatten(unsqueeze(chosen, -2) + turns * blocks, -2));
+  }
+  const auto [key, other] = pairs_of(left);
+  return with_ranks_under(count, count_true(other < key), left);
+}
+
 /// The same as `order_of_all`. A few least keys are in the `count` blocks with the least minima, so
 /// only those blocks are sorted. The least minima are found in the same way, unless each level
 /// would take the many launches of a radix sort.
 Tensor order_of(const Tensor& keys, const Dim& count, int low, int high) {
   const Dim length = keys.size(-1);
   const int64_t most = std::clamp<int64_t>(count.max(), 1, longest_axis), usual = typical(length);
-  const bool counts = fits_counting(most);
   const Work work(keys, high - low);
   const int64_t block = block_for(work, usual, most);
   if (block == 1) return order_of_all(keys, count, low, high);
-
-  // Pad once for all the levels.
-  int64_t span = block;
-  while (counts && block_for(work, usual / span, most) > 1)
-    span *= block_for(work, usual / span, most);
-  const Dim blocks = max(ceil_div(length, span), most) * (span / block);
+  if (fits_counting(most) && keys.dtype() == I32) {
+    std::vector<int64_t> levels;
+    int64_t span = 1;
+    for (int64_t next = block; next > 1; next = block_for(work, usual / span, most)) {
+      levels.push_back(next);
+      span *= next;
+    }
+    const Dim left = max(ceil_div(length, span), most);
+    if (left.max() <= longest_counted && index_type(left * span) == I32)
+      return place_in(least_by_levels(with_places(padded(keys, left * span)), count, most, levels));
+  }
+  const Dim blocks = max(ceil_div(length, block), most);
   const Tensor all = padded(keys, blocks * block);
-  const Tensor minima = block_minima(keys, block, blocks);
-  Tensor chosen = (counts ? order_of : order_of_all)(minima, most, low, high);
+  Tensor chosen = order_of_all(block_minima(keys, block, blocks), most, low, high);
   // A radix sort breaks ties by position.
-  if (!counts)
-    chosen = at(chosen, order_of_all(chosen, most, 0, std::bit_width<uint64_t>(blocks.max())));
+  chosen = at(chosen, order_of_all(chosen, most, 0, std::bit_width<uint64_t>(blocks.max())));
   const Tensor first = as_type(unsqueeze(chosen, -1), index_type(blocks * block)) * block;
   const Tensor places = flatten(first + arange(keys.graph(), block, first.dtype()), -2);
-  return counts ? order_by_counting(at(all, places), places, count)
-                : at(places, order_of_all(at(all, places), count, low, high));
+  return at(places, order_of_all(at(all, places), count, low, high));
 }
 
 /// The bits in which the ordered keys of a type may differ, from the first up to the second.

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "snell/program.hpp"
 #include "target/target.hpp"
 
 namespace snell {
@@ -86,8 +87,10 @@ class Backend {
   virtual std::string compile(const std::string& source) const = 0;
   virtual std::shared_ptr<const Function> load(const std::string& binary) = 0;
   virtual std::unique_ptr<Batch> record(std::vector<Call> calls) = 0;
-  /// Runs the calls in a queue of the caller's, if the device has queues, and does not wait.
-  virtual void issue(std::vector<Call> calls, void* /*queue*/) { record(std::move(calls))->run(); }
+  /// Runs the calls in the caller's queue and does not wait, or else on the caller's threads.
+  virtual void issue(std::vector<Call> calls, const Invocation& /*caller*/) {
+    record(std::move(calls))->run();
+  }
   /// Waits for all the work in a caller's queue. Returns false at once if the queue is being
   /// captured.
   virtual bool finish(void* /*queue*/) { return true; }

@@ -240,7 +240,7 @@ void Executable::issue(const Invocation& given) {
   }
   if (step_runner_ && backend_.finish(given.stream))
     return run_step_by_step(given.symbols, addresses);
-  backend_.issue(all_calls(given.symbols, addresses), given.stream);
+  backend_.issue(all_calls(given.symbols, addresses), given);
 }
 
 void Executable::bind(Binding binding, const Buffers& inputs) {

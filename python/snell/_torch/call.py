@@ -27,6 +27,12 @@ KEPT_LAUNCHES = 256
 
 address = torch._C.TensorBase.data_ptr
 
+#: What starts PyTorch's threads, or 0 in a build without OpenMP.
+OPENMP_TEAM = (
+    ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value
+    or 0
+)
+
 
 class OutOfRangeError(s.Error, IndexError):
     """PyTorch raises IndexError from some of its ops for this, and RuntimeError from others."""
@@ -84,7 +90,9 @@ class Call:
         launch = self._launches.get(symbols) or self._prepare(symbols, inputs)
         gpu = self._gpu
         stream = 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)
-        outputs = launch.issue(inputs, stream)
+        # A forked worker is told to use one thread, and would hang in its parent's team.
+        team = OPENMP_TEAM if gpu is None and torch.get_num_threads() > 1 else 0
+        outputs = launch.issue(inputs, stream, team)
         if outputs is None:
             return self._run_on_copies(symbols, inputs)
         if self._check_messages:

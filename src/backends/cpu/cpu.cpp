@@ -18,8 +18,8 @@ struct CpuFunction : Function {
 
 class CpuBatch : public Batch {
  public:
-  CpuBatch(std::shared_ptr<Pool> pool, std::vector<Call> calls)
-      : pool_(std::move(pool)), calls_(std::move(calls)), tasks_(calls_.size()) {
+  CpuBatch(std::shared_ptr<Pool> pool, std::vector<Call> calls, Team team = nullptr)
+      : pool_(std::move(pool)), team_(team), calls_(std::move(calls)), tasks_(calls_.size()) {
     for (size_t i = 0; i < calls_.size(); i++) {
       if (dynamic_cast<const Library::Function*>(calls_[i].function.get())) continue;
       void* entry = static_cast<const CpuFunction&>(*calls_[i].function).entry.get();
@@ -34,16 +34,17 @@ class CpuBatch : public Batch {
     size_t first = 0;
     for (size_t i = 0; i < tasks_.size(); i++) {
       if (tasks_[i].entry) continue;
-      pool_->run(std::span(tasks_).subspan(first, i - first));
+      pool_->run(std::span(tasks_).subspan(first, i - first), team_);
       static_cast<const Library::Function&>(*calls_[i].function).launch(calls_[i], nullptr);
       first = i + 1;
     }
-    pool_->run(std::span(tasks_).subspan(first));
+    pool_->run(std::span(tasks_).subspan(first), team_);
     return watch.seconds();
   }
 
  private:
   std::shared_ptr<Pool> pool_;
+  Team team_;
   std::vector<Call> calls_;
   std::vector<Pool::Task> tasks_;
 };
@@ -120,11 +121,19 @@ class Cpu : public Backend {
   }
 
   std::unique_ptr<Batch> record(std::vector<Call> calls) override {
-    if (!runs_here_) fail("cannot run, since {}", obstacle(instruction_set()));
-    return std::make_unique<CpuBatch>(pool_, std::move(calls));
+    return std::make_unique<CpuBatch>(pool(), std::move(calls));
+  }
+
+  void issue(std::vector<Call> calls, const Invocation& caller) override {
+    CpuBatch(pool(), std::move(calls), caller.team).run(false);
   }
 
  private:
+  std::shared_ptr<Pool> pool() const {
+    if (!runs_here_) fail("cannot run, since {}", obstacle(instruction_set()));
+    return pool_;
+  }
+
   const InstructionSet& set_;
   const bool runs_here_ = set_.runs_here();
   std::string name_;

@@ -27,11 +27,15 @@ Pool::~Pool() {
   for (std::thread& helper : helpers_) helper.join();
 }
 
-void Pool::run(std::span<Task> tasks) {
-  const std::scoped_lock lock(turn_);
+void Pool::run(std::span<Task> tasks, Team team) {
   for (Task& task : tasks) task.taken = task.done = 0;
   if (std::ranges::all_of(tasks, [](const Task& task) { return task.jobs <= 1; }))
     return take_part(tasks);
+  if (team) {
+    auto work = [&] { take_part(tasks); };
+    return team([](void* own) { (*static_cast<decltype(work)*>(own))(); }, &work, threads_, 0);
+  }
+  const std::scoped_lock lock(turn_);
   while (std::ssize(helpers_) + 1 < threads_) helpers_.emplace_back([this] { serve(); });
   tasks_ = &tasks;
   round_++;

@@ -7,6 +7,8 @@
 #include <thread>
 #include <vector>
 
+#include "snell/program.hpp"
+
 namespace snell {
 
 class Pool {
@@ -24,8 +26,9 @@ class Pool {
   Pool& operator=(const Pool&) = delete;
   ~Pool();
 
-  /// Each task starts when all the jobs of the one before it are done. Callers take turns.
-  void run(std::span<Task> tasks);
+  /// Each task starts when all the jobs of the one before it are done. Callers take turns, unless
+  /// they bring a team, whose threads then do the work.
+  void run(std::span<Task> tasks, Team team = nullptr);
 
  private:
   void serve();

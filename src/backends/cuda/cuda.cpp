@@ -268,9 +268,9 @@ class Cuda : public Backend {
     return std::make_unique<CudaGraph>(context_, std::move(calls), hardware_);
   }
 
-  void issue(std::vector<Call> calls, void* stream) override {
+  void issue(std::vector<Call> calls, const Invocation& caller) override {
     const Context::Use use(context_);
-    launch_all(calls, hardware_, stream);
+    launch_all(calls, hardware_, caller.stream);
   }
 
   bool finish(void* stream) override {
