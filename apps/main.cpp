@@ -73,6 +73,9 @@ void add_steering(CLI::App& command, Steering& steering) {
       ->trigger_on_parse();
   command.add_flag("--store-all", steering.stores_all, "Start from the plan that fuses nothing");
   command.add_flag("--keep-plan", steering.keeps_plan, "Search only the kernels of the first plan");
+  command.add_flag(
+      "--chain,!--no-chain", steering.chains,
+      "On Hopper, run the steps as one persistent kernel (default: if a search finds it faster)");
   const auto pin = [&](const std::string& text) {
     steering.pins[text.substr(0, text.find('='))] = text.substr(text.find('=') + 1);
   };
@@ -439,8 +442,9 @@ void add_serve(CLI::App& app, Arguments& arguments) {
       ->description("Tokens in a sequence (default: the model's, at most 8192)");
   for (const char* name :
        {"--dtype", "--quantize", "--activations", "--random-weights", "--context", "--rule-off",
-        "--pin", "--store-all", "--temperature", "--top-k", "--top-p", "--name", "--chat-template",
-        "--max-batch", "--cache-tokens", "--cache-dtype", "--draft", "--no-speculation"})
+        "--pin", "--store-all", "--chain", "--temperature", "--top-k", "--top-p", "--name",
+        "--chat-template", "--max-batch", "--cache-tokens", "--cache-dtype", "--draft",
+        "--no-speculation"})
     command.get_option(name)->needs("MODEL");
   add_store_options(command, arguments.serve.store);
   command.callback([&] {

@@ -1,5 +1,5 @@
 # The preludes of generated code are built in as strings.
-foreach(prelude scalar simd nvidia threads bytes hopper ampere mma rings streams glsl glsl_floats
+foreach(prelude scalar simd nvidia threads bytes hopper ampere mma rings streams chains glsl glsl_floats
         glsl_matrices)
   set(file ${CMAKE_CURRENT_SOURCE_DIR}/backends/prelude/${prelude}.inc)
   file(READ ${file} ${prelude}_text)

@@ -32,6 +32,8 @@ struct Steering {
   bool stores_all = false;
   /// Whether a search keeps the plan that it starts from, and tries only its kernels' schedules.
   bool keeps_plan = false;
+  /// Whether a Hopper GPU runs the steps as one persistent kernel. If unset, a search decides.
+  std::optional<bool> chains;
 };
 
 struct CompileOptions {
@@ -94,6 +96,8 @@ struct Report {
   std::vector<KernelReport> kernels;  ///< In the order of their first launches.
   /// For each launch of a run in turn, its kernel's place in that list. A file does not keep it.
   std::vector<size_t> launches;
+  size_t chained_launches = 0;  ///< How many of those are stages of a persistent kernel instead.
+  std::string chain_source;     ///< Of that kernel. A file does not keep it.
   /// The device's peak rates in the cost model, per second: bytes from memory, ordinary operations,
   /// and operations on matrix or dot instructions (0 if it has none).
   double bandwidth = 0, plain_rate = 0, product_rate = 0;

@@ -178,17 +178,21 @@ void Emitter::copy_by_producers(const Buffer& buffer, Scope* scope) {
         scope, is_at_edge(buffer, false),
         fmt::format("{0}c{1}.fill(maps + {1}, {2});", who, number, list(corner(buffer, 0, 0))));
   }
-  code_.statement(scope, fmt::format("c{}.open();", number));
-  if (buffer.mover == Layout::Mover::Gather) gather(buffer, scope);
+  if (buffer.mover == Layout::Mover::Gather) {
+    code_.statement(scope, fmt::format("c{}.open();", number));
+    gather(buffer, scope);
+    return code_.statement(scope, fmt::format("c{}.close();", number));
+  }
+  std::string puts;
   for (const auto& [rows, offset] : layout_.row_copies) {
     const Value from = code_.address(DType::U8, fmt::format("(u8*)p{}", rows.param),
                                      at_tile_start(rows.start) * rows.element_bytes);
     const Expr count =
         min(nest_.axes[rows.axis].extent - axes_[rows.axis].tile_start, tiling_[rows.axis].tile());
-    code_.statement(scope, fmt::format("c{}.put({}, {}, {});", number, offset, from.text,
-                                       code_.index(count * rows.length * rows.element_bytes).text));
+    puts += fmt::format("c0.put({}, {}, {}); ", offset, from.text,
+                        code_.index(count * rows.length * rows.element_bytes).text);
   }
-  code_.statement(scope, fmt::format("c{}.close();", number));
+  code_.statement(scope, fmt::format("if (c0.open()) {{ {}c0.expect(); }} c0.close();", puts));
 }
 
 void Emitter::take(const Buffer& buffer, Scope* scope) {
@@ -215,7 +219,8 @@ Expr Emitter::into_stream(const Term& load, const Point& point) {
   Nest::Rows rows = nest_.operands[nest_.scalar_operands.at(load->hash)].rows.value();
   rows.start = first_of_rows(nest_, tiling_, rows, point);
   const auto copy = std::ranges::find(layout_.row_copies, rows, &Layout::RowCopy::rows);
-  const Expr slot = code_.variable(slots_.at(0), layout_.shared_bytes / 16);
+  // In a chain, the ring goes on to the end of shared memory.
+  const Expr slot = code_.variable(slots_.at(0), target_.rings.shared_bytes / 16);
   return slot * (16 / rows.element_bytes) + copy->offset / rows.element_bytes -
          at_tile_start(rows.start);
 }

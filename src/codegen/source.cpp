@@ -2,11 +2,15 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
+#include "codegen/chain.hpp"
 #include "codegen/emitter.hpp"
 
 namespace snell {
 namespace {
+
+const std::string wait = "  wait_for_earlier_launches();\n";
 
 int symbol_count(const Nest& nest) {
   int count = 0;
@@ -34,14 +38,8 @@ std::vector<const Nest*> nests_of(const Part& part) {
 }
 
 /// The prelude's object for a ring.
-std::string declare_ring(const Layout& layout, size_t number, const Target& target) {
+std::string declare_ring(const Layout& layout, size_t number) {
   const Layout::Buffer& ring = layout.buffers[number];
-  if (ring.mover == Layout::Mover::Stream) {
-    const int64_t in_flight = (target.streams.flight_bytes + ring.slot_bytes / 2) / ring.slot_bytes;
-    return fmt::format("  Stream<{}, {}, {}, {}> c{}(shared, {}, thread, {});\n", ring.slots,
-                       ring.slot_bytes, layout.row_copies.size(), std::max<int64_t>(in_flight, 2),
-                       number, ring.offset, layout.warps);
-  }
   if (ring.is_result())
     return fmt::format("  Outlet c{}(base + {} + warp * {}, thread);\n", number, ring.offset,
                        2 * ring.pitch);
@@ -51,41 +49,52 @@ std::string declare_ring(const Layout& layout, size_t number, const Target& targ
                      ring.barriers, layout.warps);
 }
 
+std::string stream_body(const Part& part, const Emitter& consumers, const Target& target, int units,
+                        bool in_chain) {
+  const TileProgram& program = part.program;
+  const Layout& layout = program.layout;
+  std::string text, hosted;
+  for (const auto& [param, offset] : layout.temporaries) {
+    text += fmt::format("  {0}* p{1} = ({0}*)(shared + {2});\n",
+                        name_of(program.nest.params[param].type), param, offset);
+  }
+  for (const TileProgram& stage : part.hosted) {
+    verify(stage, target);
+    hosted += fmt::format("  // {}\n  [&]() INLINED {{\n{}  }}();\n  barrier();\n",
+                          to_string(stage.nest, stage.schedule),
+                          Emitter(stage, target, 1).code().text(wait));
+  }
+  const Layout::Buffer& ring = layout.buffers[0];
+  const int flight_bytes = target.streams.flight_bytes;
+  const int64_t in_flight =
+      std::max<int64_t>((flight_bytes + ring.slot_bytes / 2) / ring.slot_bytes, 2);
+  text += in_chain ? fmt::format("  ChainedStream<ring_start, ring_end, {}, {}> c0(thread, {});\n",
+                                 ring.slot_bytes, in_flight * ring.slot_bytes, layout.warps)
+                   : fmt::format("  Stream<{}, {}, {}> c0(shared, {}, thread, {});\n", ring.slots,
+                                 ring.slot_bytes, in_flight, ring.offset, layout.warps);
+  return text + fmt::format("  if (thread >= {}) {{\n{}{}  return;\n  }}\n{}", consumers.threads(),
+                            layout.looks_up_rows() ? wait : "",
+                            Emitter(program, target, units, Emitter::Role::Producer).code().text(),
+                            consumers.code().text(hosted + "  c0.wait();\n"));
+}
+
 /// The declarations, the producers' code if there are any, and the consumers'.
 std::string body_of(const Part& part, const Emitter& consumers, const Layout& widest,
-                    const Target& target, int units) {
+                    const Target& target, int units, bool in_chain) {
   const TileProgram& program = part.program;
   const Layout& layout = program.layout;
   std::string text;
   if (layout.has_rings() || program.nest.instruction)
     text += "  const u32 base = shared_address(shared);\n  const i32 warp = warp_number(thread);\n";
   if (layout.producer_warps == 0)
-    return text + consumers.code().text(
-                      target.lanes_are_threads ? "  wait_for_earlier_launches();\n" : "");
-  for (const auto& [param, offset] : layout.temporaries) {
-    text += fmt::format("  {0}* p{1} = ({0}*)(shared + {2});\n",
-                        name_of(program.nest.params[param].type), param, offset);
-  }
-  for_each_buffer(program.rings(),
-                  [&](int number) { text += declare_ring(layout, number, target); });
+    return text + consumers.code().text(target.lanes_are_threads ? wait : "");
+  if (layout.streams()) return stream_body(part, consumers, target, units, in_chain);
+  for_each_buffer(program.rings(), [&](int number) { text += declare_ring(layout, number); });
   if (program.schedule.lags)
     text +=
         fmt::format("  Turns<{}> turns(base + {}, thread, warp);\n", layout.warps, layout.turns);
   const std::string producers =
       Emitter(program, target, units, Emitter::Role::Producer).code().text();
-  if (layout.streams()) {
-    std::string hosted;
-    for (const TileProgram& stage : part.hosted) {
-      verify(stage, target);
-      hosted += fmt::format(
-          "  // {}\n  [&] {{\n{}  }}();\n  barrier();\n", to_string(stage.nest, stage.schedule),
-          Emitter(stage, target, 1).code().text("  wait_for_earlier_launches();\n"));
-    }
-    return text + fmt::format("  if (thread >= {}) {{\n{}{}  return;\n  }}\n{}",
-                              consumers.threads(),
-                              layout.looks_up_rows() ? "  wait_for_earlier_launches();\n" : "",
-                              producers, consumers.code().text(hosted + "  c0.wait();\n"));
-  }
   const auto trade = [&](int own, int others) {
     return own == others ? "" : fmt::format("  keep_registers<{}, {}>();\n", own, others);
   };
@@ -95,7 +104,6 @@ std::string body_of(const Part& part, const Emitter& consumers, const Layout& wi
           ? fmt::format("  if (warp == {}) {{\n{}  }}\n", waiting,
                         Emitter(program, target, units, Emitter::Role::EarlyProducer).code().text())
           : "";
-  const std::string wait = "  wait_for_earlier_launches();\n";
   return text + fmt::format(
                     "  start_rings();\n  if (warp >= {}) {{\n{}{}  if (warp < {}) {{\n{}  }}\n  }} "
                     "else {{\n{}{}  }}\n  finish_copies();\n",
@@ -168,21 +176,9 @@ std::vector<Source::Map> maps_of(const Part& part) {
   return maps;
 }
 
-}  // namespace
-
-Grid Source::grid(std::span<const int64_t> symbols) const {
-  Grid grid{evaluate(jobs, symbols), threads, shared_bytes};
-  for (const auto& [argument, box_rows, columns, rows, stride, type, box_bytes] : maps) {
-    const auto size = [&](const Expr& e) { return std::max<int64_t>(evaluate(e, symbols), 1); };
-    grid.maps.push_back({argument, box_rows, size(columns), size(rows),
-                         std::max<int64_t>(size(stride), unit_of(type)),
-                         static_cast<int64_t>(size_of(type)), box_bytes});
-  }
-  grid.sizes = evaluate(sizes, symbols);
-  return grid;
-}
-
-Source generate(const std::vector<Part>& parts, int addresses, const Target& target) {
+/// All but the entry point.
+StageSource generate_jobs(const std::vector<Part>& parts, int addresses, const Target& target,
+                          bool in_chain) {
   int symbols = 0;
   for (const Part& part : parts) {
     if (const char* problem = part.program.layout.problem)
@@ -195,7 +191,7 @@ Source generate(const std::vector<Part>& parts, int addresses, const Target& tar
   const int producers = first.producer_warps * target.lanes;
   const std::vector<int> units = share_units(parts, target);
   // A launch beside a stream may be given idle jobs, to take the same room on every unit.
-  const bool may_idle = target.streams.shared_bytes > 0;
+  const bool may_idle = target.streams.shared_bytes > 0 && !in_chain;
   Source source;
   std::vector<size_t> first_maps;
   for (const Part& part : parts) {
@@ -218,12 +214,15 @@ Source generate(const std::vector<Part>& parts, int addresses, const Target& tar
     if (producers > 0)
       source.text +=
           fmt::format("#undef barrier\n#define barrier barrier_among<{}>\n", emitter.threads());
+    if (producers == 0 && in_chain)
+      source.text += fmt::format("#undef barrier\n#define barrier barrier_in_group<{}, {}>\n",
+                                 emitter.threads(), widest_layout(parts).warps * target.lanes);
     source.text +=
         fmt::format("// {}\n{} {{\n{}}}\n\n", to_string(program.nest, program.schedule), head,
-                    body_of(parts[i], emitter, widest_layout(parts), target, units[i]));
+                    body_of(parts[i], emitter, widest_layout(parts), target, units[i], in_chain));
     source.jobs = source.jobs + emitter.jobs();
     source.threads = std::max(source.threads, emitter.threads() + producers);
-    shared_bytes = std::max(shared_bytes, program.layout.shared_bytes);
+    shared_bytes = std::max(shared_bytes, program.layout.bytes_before_stream());
     const std::string guarded =
         producers > 0 ? call : fmt::format("if (thread < {}) {}", emitter.threads(), call);
     entry.statement(entry.root(), parts.size() == 1 && !may_idle
@@ -231,9 +230,7 @@ Source generate(const std::vector<Part>& parts, int addresses, const Target& tar
                                       : fmt::format("if (job < {}) {{ {}; return; }}",
                                                     entry.index(source.jobs).text, guarded));
   }
-  if (producers > 0)
-    source.shared_bytes =
-        first.streams() ? target.streams.shared_bytes : static_cast<int>(shared_bytes);
+  source.shared_bytes = static_cast<int>(shared_bytes);
   if (may_idle) entry.statement(entry.root(), "wait_for_earlier_launches();");
   const int first_symbol = first_address + addresses;
   source.text += syntax.entry(first_symbol + symbols, source.maps.empty() ? 8 : 64) + " {\n";
@@ -241,17 +238,49 @@ Source generate(const std::vector<Part>& parts, int addresses, const Target& tar
     source.text +=
         fmt::format("  const i64 n{} = i64({});\n", symbol, syntax.argument(first_symbol + symbol));
   source.text += entry.text() + "}\n\n";
-  const int together = may_idle && source.jobs.max() <= target.units
-                           ? 1
-                           : jobs_to_fit(parts, source.threads, target);
-  source.text +=
-      first.streams()     ? fmt::format("ENTRY_WITH_STREAM({})\n", source.threads)
-      : first.has_rings() ? fmt::format("ENTRY_WITH_RINGS({}, {})\n",
-                                        parts[0].program.schedule.jobs_on_unit(), source.threads)
-      : together > 0
-          ? fmt::format("ENTRY_FOR({}, {}, {})\n", together, source.threads, shared_bytes)
-          : fmt::format("ENTRY({}, {})\n", source.threads, shared_bytes);
+  return {source, first_symbol + symbols};
+}
+
+}  // namespace
+
+Grid Source::grid(std::span<const int64_t> symbols) const {
+  Grid grid{evaluate(jobs, symbols), threads, shared_bytes};
+  for (const auto& [argument, box_rows, columns, rows, stride, type, box_bytes] : maps) {
+    const auto size = [&](const Expr& e) { return std::max<int64_t>(evaluate(e, symbols), 1); };
+    grid.maps.push_back({argument, box_rows, size(columns), size(rows),
+                         std::max<int64_t>(size(stride), unit_of(type)),
+                         static_cast<int64_t>(size_of(type)), box_bytes});
+  }
+  grid.sizes = evaluate(sizes, symbols);
+  return grid;
+}
+
+Source generate(const std::vector<Part>& parts, int addresses, const Target& target) {
+  Source source = generate_jobs(parts, addresses, target, false).source;
+  const Layout& first = parts[0].program.layout;
+  if (first.streams()) {
+    source.shared_bytes = target.streams.shared_bytes;
+    source.text += fmt::format("ENTRY_WITH_STREAM({})\n", source.threads);
+  } else if (first.has_rings()) {
+    source.text += fmt::format("ENTRY_WITH_RINGS({}, {})\n",
+                               parts[0].program.schedule.jobs_on_unit(), source.threads);
+  } else {
+    const int together = target.streams.shared_bytes > 0 && source.jobs.max() <= target.units
+                             ? 1
+                             : jobs_to_fit(parts, source.threads, target);
+    const int declared = std::exchange(source.shared_bytes, 0);
+    source.text += together > 0
+                       ? fmt::format("ENTRY_FOR({}, {}, {})\n", together, source.threads, declared)
+                       : fmt::format("ENTRY({}, {})\n", source.threads, declared);
+  }
   return source;
+}
+
+StageSource generate_stage(const std::vector<Part>& parts, int addresses, const Target& target) {
+  StageSource stage = generate_jobs(parts, addresses, target, true);
+  stage.usual_jobs = typical(stage.source.jobs);
+  stage.streams = parts[0].program.layout.streams();
+  return stage;
 }
 
 }  // namespace snell

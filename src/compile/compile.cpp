@@ -7,6 +7,7 @@
 #include "compile/report.hpp"
 #include "runtime/binaries.hpp"
 #include "runtime/system.hpp"
+#include "search/chaining.hpp"
 #include "search/plans.hpp"
 #include "snell/estimate.hpp"
 
@@ -263,6 +264,7 @@ Program compile(const Graph& graph, const CompileOptions& options) {
   done("loaded");
   if (searches)
     searched = search(executable, space, selections, results, options, device, searched);
+  add_chosen_chain(executable, space, selections, results, backend, options.steering.chains);
 
   program.data_->report = make_report(placed, executable, space, selections, searched);
   done(fmt::format("ready, with {} steps of {} kinds", executable.plan().steps.size(),

@@ -11,7 +11,7 @@
 namespace snell {
 namespace {
 
-constexpr FileFormat compiled_format{"compiled", 4, size_t{1} << 32};
+constexpr FileFormat compiled_format{"compiled", 5, size_t{1} << 32};
 
 /// The data of a buffer, which any number of tensors in any of the file's programs may share.
 struct Block {
@@ -29,6 +29,7 @@ struct SavedProgram {
   std::vector<Hash> steps;
   std::vector<Routine> routines;  ///< One for each of `steps`.
   Report report;
+  std::optional<Chain> chain;
 
   void fields(auto& visit) {
     visit(name, instruction_set, hardware, permissions.libraries, permissions.tf32,
@@ -59,6 +60,8 @@ struct Contents {
         }
       }
     }
+    if (version < 5) return;
+    for (SavedProgram& saved : programs) visit(saved.chain, saved.report.chained_launches);
   }
 };
 
@@ -102,6 +105,9 @@ static void fields_of(auto& visit, Routine::Launch& x) {
 static void fields_of(auto& visit, Source::Map& x) {
   visit(x.argument, x.box_rows, x.columns, x.rows, x.stride, x.type);
 }
+static void fields_of(auto& visit, Chain& x) { visit(x.kernel, x.words, x.links); }
+static void fields_of(auto& visit, Chain::Link& x) { visit(x.step, x.stages); }
+static void fields_of(auto& visit, Chain::Stage& x) { visit(x.kind, x.words, x.jobs); }
 static void fields_of(auto& visit, Label& x) { visit(x.op, x.module, x.line); }
 static void fields_of(auto& visit, Report& x) {
   visit(x.kernels, x.bandwidth, x.plain_rate, x.product_rate, x.scratch_bytes);
@@ -130,6 +136,10 @@ std::string load_code_of(SavedProgram& saved, Backend& backend) {
       for (Routine::Launch& launch : routine.launches)
         launch.function = backend.load(launch.binary);
     }
+    // On a GPU with fewer units, its blocks could not all run at once.
+    if (saved.chain && saved.chain->kernel.source.jobs.max() > backend.target().units)
+      saved.chain.reset();
+    if (saved.chain) saved.chain->kernel.function = backend.load(saved.chain->kernel.binary);
     return "";
   } catch (const Error& error) {
     return error.what();
@@ -174,6 +184,7 @@ struct CompiledFile::Parts {
         graph, saved.permissions, device,
         Executable(std::move(saved.plan), device, std::move(routines), std::move(checker)),
         saved.instruction_set, std::move(saved.report)});
+    program.data_->executable.set_chain(std::move(saved.chain));
     return program;
   }
 
@@ -226,6 +237,7 @@ void CompiledFile::save(const std::filesystem::path& path, const Programs& progr
       saved.routines.push_back(routine);
     }
     saved.report = parts.report;
+    saved.chain = parts.executable.chain();
   }
   write_container(path, compiled_format, encode(contents), data);
 }

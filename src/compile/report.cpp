@@ -100,6 +100,7 @@ Report make_report(const Graph& graph, Executable& executable, Space& space,
       .scratch_bytes = executable.scratch_bytes(executable.plan().signature.typical_symbols()),
       .search = search};
   add_limits(report, target);
+  if (executable.chain()) report.chain_source = executable.chain()->kernel.source.text;
   const Plan& plan = executable.plan();
   std::map<Hash, size_t> places;
   std::vector<std::vector<size_t>> writers(plan.slots.size());
@@ -118,6 +119,8 @@ Report make_report(const Graph& graph, Executable& executable, Space& space,
     }
     report.launches.insert(report.launches.end(), selections.at(step.hash).draft.launches.size(),
                            place->second);
+    if (executable.chain() && executable.chain()->find(step.hash))
+      report.chained_launches += selections.at(step.hash).draft.launches.size();
     for (const int slot : step.slots) {
       for (const size_t writer : writers[slot])
         add_once(report.kernels[writer].feeds, place->second);

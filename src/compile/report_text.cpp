@@ -96,6 +96,8 @@ std::string Report::summary(size_t most) const {
   text += fmt::format("{} of {}: {:.1f} µs, with {} bytes of intermediates\n",
                       counted(launch_count, "launch", "launches"),
                       counted(kernels.size(), "kernel", "kernels"), 1e6 * total, scratch_bytes);
+  if (chained_launches > 0)
+    text += "Its steps run as the stages of one persistent kernel, where they have no rings.\n";
   text += shares_by_op(kernels);
   if (missed > 0) {
     text += fmt::format("The search had no time for {} of the kernels, which take {} of a run.\n",
@@ -119,7 +121,7 @@ std::string Report::str(bool with_source) const {
       text += fmt::format("  error:    {:.1e} against f64\n", *kernel.deviation);
     text += (with_source ? kernel.source : "") + "\n";
   }
-  return text + summary();
+  return text + (with_source ? chain_source : "") + summary();
 }
 
 }  // namespace snell

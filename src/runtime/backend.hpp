@@ -25,6 +25,10 @@ struct Call {
   std::shared_ptr<const Function> function;
   Grid grid;
   std::vector<uint64_t> arguments;  ///< Addresses, then the symbols' values.
+  /// A chain's jobs must all run at once. Its first argument is the address of a u32 to be zeroed.
+  bool is_chain = false;
+
+  bool has_stream() const { return !is_chain && grid.has_stream(); }
 };
 
 /// A copy to the device, from the start of memory that `Backend::allocate_on_host` gave.

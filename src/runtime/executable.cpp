@@ -177,6 +177,7 @@ std::vector<Lease> Executable::leases(const Binding& binding) const {
     for (const Param& param : routines_.at(plan_.steps[at].hash).temporaries)
       list.push_back({bytes_of(param, binding.symbols), at, at});
   }
+  if (chain_) list.push_back({sizeof(uint32_t), 0, end});
   return list;
 }
 
@@ -302,6 +303,13 @@ void Executable::for_each_step(
 
 std::vector<Call> Executable::all_calls(const std::vector<int64_t>& symbols,
                                         const std::vector<void*>& addresses) const {
+  if (chain_) {
+    ChainTable table(*chain_, symbols, addresses.back());
+    for_each_step(symbols, addresses, [&](const Step& step, std::vector<Call>& calls) {
+      table.add(step.hash, std::move(calls), !step.afterwards.empty());
+    });
+    return table.finish();
+  }
   std::vector<Call> all;
   for_each_step(symbols, addresses, [&](const Step&, std::vector<Call>& calls) {
     std::ranges::move(calls, std::back_inserter(all));
@@ -436,6 +444,11 @@ std::function<Buffers()> Executable::start(const Buffers& inputs, const Buffers&
 
 void Executable::replace(Hash step, Routine routine) {
   routines_[step] = std::move(routine);
+  set_chain({});
+}
+
+void Executable::set_chain(std::optional<Chain> chain) {
+  chain_ = std::move(chain);
   async_runs_.clear();
   scratch_.symbols.reset();
   bound_.reset();

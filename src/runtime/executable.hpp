@@ -3,24 +3,12 @@
 
 #include <mutex>
 
-#include "codegen/source.hpp"
 #include "plan/plan.hpp"
 #include "runtime/arena.hpp"
-#include "runtime/backend.hpp"
+#include "runtime/chain.hpp"
 #include "snell/program.hpp"
 
 namespace snell {
-
-/// The launches that do one step. Each takes the step's slots, the temporaries and the symbols.
-struct Routine {
-  struct Launch {
-    std::shared_ptr<const Function> function;
-    Source source;
-    std::string binary;
-  };
-  std::vector<Launch> launches;
-  std::vector<Param> temporaries;
-};
 
 /// A step that is about to run.
 struct StepRun {
@@ -50,11 +38,15 @@ class Executable {
   /// The plan including the steps that ran at load.
   Plan whole_plan() const;
   const std::map<Hash, Routine>& routines() const { return routines_; }
+  const std::optional<Chain>& chain() const { return chain_; }
+  /// From now on, whole runs take the steps that it has from it, and not from their routines.
+  void set_chain(std::optional<Chain> chain);
   /// The arena's size for the intermediates alone.
   size_t scratch_bytes(const std::vector<int64_t>& symbols);
 
   // For the search and for reports. Tracing and timing change the state as a run does.
 
+  /// It drops the chain, which has the step's old kernels in it.
   void replace(Hash step, Routine routine);
   /// Runs one step at a time. Before each, calls `visit` with the step and the addresses of all
   /// slots.
@@ -100,7 +92,7 @@ class Executable {
   Binding binding_for(const Buffers& inputs) const {
     return binding_for(plan_.signature.bind(inputs), inputs, {});
   }
-  /// One lease for each slot, and then one for each temporary of each step.
+  /// One lease for each slot, and then one for each temporary of each step, and a chain's counter.
   std::vector<Lease> leases(const Binding& binding) const;
   void lay_out_scratch(const std::vector<int64_t>& symbols);
   void bind(Binding binding, const Buffers& inputs);
@@ -122,6 +114,7 @@ class Executable {
   Device device_;
   Backend& backend_;
   std::map<Hash, Routine> routines_;
+  std::optional<Chain> chain_;
   StepRunner step_runner_;
   std::map<int, Buffer> resident_;  ///< By slot: constants and state, on the device.
 

@@ -5,17 +5,6 @@
 namespace snell {
 namespace {
 
-/// The lower and the upper quartile of the seconds that nine runs of the program take.
-std::pair<double, double> time_whole(SearchState& state, DryRun& dry_run) {
-  std::vector<double> times;
-  for (int i = 0; i < 9; i++) {
-    state.tick();
-    times.push_back(dry_run.time(state.executable));
-  }
-  std::ranges::sort(times);
-  return {times[2], times[6]};
-}
-
 /// Switches all steps at once to their best kernel that does not stream, and then to their best
 /// that does. A switch is kept if the program gets faster.
 void confirm_groups(SearchState& state, DryRun& dry_run) {
@@ -39,6 +28,16 @@ void confirm_groups(SearchState& state, DryRun& dry_run) {
 }
 
 }  // namespace
+
+std::pair<double, double> time_whole(SearchState& state, DryRun& dry_run) {
+  std::vector<double> times;
+  for (int i = 0; i < 9; i++) {
+    state.tick();
+    times.push_back(dry_run.time(state.executable));
+  }
+  std::ranges::sort(times);
+  return {times[2], times[6]};
+}
 
 void confirm_leaders(SearchState& state, DryRun& dry_run) {
   std::multimap<double, TunedStep*> by_share;

@@ -39,8 +39,13 @@ void DryRun::restore(size_t most_bytes) {
   }
 }
 
+Buffers DryRun::run(Executable& executable) {
+  restore(small_bytes);
+  return executable.run(inputs_, {});
+}
+
 double DryRun::time(Executable& executable) {
-  restore(1 << 16);
+  restore(small_bytes);
   return executable.time({&inputs_, 1});
 }
 

@@ -17,8 +17,12 @@ class DryRun {
   const Buffers& inputs() const { return inputs_; }
   /// The seconds of one run. Small states, such as counters and positions, are restored before it.
   double time(Executable& executable);
+  /// Likewise, for its outputs.
+  Buffers run(Executable& executable);
 
  private:
+  static constexpr size_t small_bytes = 1 << 16;
+
   void restore(size_t most_bytes);
 
   Backend& backend_;

@@ -8,14 +8,15 @@
 #include <thread>
 
 #include "runtime/binaries.hpp"
-#include "search/compiler_pool.hpp"
-#include "search/search_state.hpp"
+#include "search/chaining.hpp"
 
 namespace snell {
 namespace {
 
 /// The share of the budget that is kept for timing the whole program.
 constexpr double whole_program_share = 0.3;
+/// The share of the budget that is kept for building and timing a chain, and the most seconds.
+constexpr double chain_share = 0.3, most_chain_seconds = 12;
 /// In seconds. A slower program is not timed whole: too few runs would fit in the budget, and one
 /// of them could overrun the deadline.
 constexpr double longest_timed_program = 0.05;
@@ -27,7 +28,9 @@ class Search {
 
   SearchProgress run() {
     DryRun dry_run(state_.executable.plan(), state_.backend, state_.options.examples);
-    try {
+    const double end = state_.deadline;
+    bool tries_chain = false;
+    until_stopped([&] {
       collect_steps(dry_run);
       double whole = 0;
       for (const auto& [hash, tuned] : state_.steps) whole += tuned.count * tuned.seconds();
@@ -37,10 +40,11 @@ class Search {
         const Selection& stored = state_.selections.at(hash);
         tuned.keeps_baseline = confirms && stored.result && stored.draft.has_stream;
       }
+      tries_chain = confirms && may_gain_by_chain(state_);
+      if (tries_chain) state_.deadline -= std::min(chain_share * end, most_chain_seconds);
       explore(state_.deadline * (confirms ? 1 - whole_program_share : 1));
       if (confirms) confirm_leaders(state_, dry_run);
-    } catch (const SearchState::Stop&) {  // NOLINT(bugprone-empty-catch): keep the results so far
-    }
+    });
     for (const auto& [hash, tuned] : state_.steps) {
       Selection& chosen = state_.selections.at(hash);
       chosen.was_searched = tuned.finished || tuned.leaders.size() > 1;
@@ -48,10 +52,19 @@ class Search {
         keep_binary(state_.backend, chosen.draft.launches[i].text, chosen.binaries[i]);
       state_.install(hash, chosen);
     }
+    state_.deadline = end;
+    if (tries_chain) until_stopped([&] { try_chain(state_, dry_run, compilers_); });
     return state_.updated_progress();
   }
 
  private:
+  static void until_stopped(const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const SearchState::Stop&) {  // NOLINT(bugprone-empty-catch): keep the results so far
+    }
+  }
+
   /// Hands more work to the compiler processes while a candidate is being checked.
   void poll_compilers() {
     if (since_polled_.seconds() < 0.005) return;

@@ -76,11 +76,12 @@ struct SearchState {
   /// Reports progress, and throws Stop if the time is up or the caller asks to stop.
   void tick() {
     if (replacing) return;
-    if (watch.seconds() > deadline) throw Stop();
+    if (was_stopped || watch.seconds() > deadline) throw Stop();
     if (!options.on_progress ||
         before.elapsed_seconds + watch.seconds() < progress.elapsed_seconds + 0.1)
       return;
-    if (!options.on_progress(updated_progress())) throw Stop();
+    was_stopped = !options.on_progress(updated_progress());
+    if (was_stopped) throw Stop();
   }
 
   /// Loads a selection into the executable.
@@ -120,7 +121,9 @@ struct SearchState {
   SearchProgress before;  ///< Of the search of plans.
   double deadline = options.search.count() - before.elapsed_seconds;
   Stopwatch watch;
-  bool replacing = false;  ///< A wrong kernel is being replaced, so the search must not stop.
+  bool replacing =
+      false;  ///< A wrong kernel or a chain is being replaced, so the search must not stop.
+  bool was_stopped = false;  ///< By the caller.
   SearchProgress progress{
       .budget_seconds = options.search.count(), .dropped = before.dropped, .plans = before.plans};
   std::map<Hash, TunedStep> steps;
@@ -130,6 +133,8 @@ struct SearchState {
 /// replacement that does. Throws Error if its results are far off and nothing can replace it.
 std::optional<Selection> find_baseline(SearchState& state, TunedStep& tuned);
 
+/// The lower and the upper quartile of the seconds that nine runs of the program take.
+std::pair<double, double> time_whole(SearchState& state, DryRun& dry_run);
 /// Times each step's leaders in the whole program, and chooses those that make it faster.
 void confirm_leaders(SearchState& state, DryRun& dry_run);
 

@@ -53,6 +53,12 @@ double usual_seconds(const Nest& nest, const Schedule& schedule, const Target& t
   return nest.condition ? target.launch_seconds / 4 : estimate(nest, schedule, target);
 }
 
+int addresses_of(const Step& step, const Draft& draft) {
+  size_t count = draft.temporaries.size();
+  for (const auto& kernel : step.kernels) count += kernel->params.size();
+  return static_cast<int>(count);
+}
+
 /// Adds the part to the first of these launches that it can share, or to a new one.
 void add_to_launch(Part part, std::vector<std::vector<Part>>& launches, const Target& target) {
   for (std::vector<Part>& launch : launches) {
@@ -377,8 +383,8 @@ double Space::estimate(const Step& step, const Candidate& candidate) {
   return working + launching;
 }
 
-Draft Space::draft(const Step& step, const Candidate& candidate) {
-  Draft draft;
+std::vector<std::vector<Part>> Space::launches(const Step& step, const Candidate& candidate,
+                                               Draft& draft) {
   std::vector<std::vector<std::vector<Part>>> stages;  // each one's launches
   std::vector<std::vector<Part>> streams;
   int next_slot = 0;
@@ -413,12 +419,44 @@ Draft Space::draft(const Step& step, const Candidate& candidate) {
   }
   draft.has_stream = !streams.empty();
   stages.push_back(std::move(streams));
-  for (const std::vector<Part>& parts : stages | std::views::join) {
-    draft.launches.push_back(
-        generate(parts, next_slot + static_cast<int>(draft.temporaries.size()), target_));
-  }
+  std::vector<std::vector<Part>> all;
+  std::ranges::move(stages | std::views::join, std::back_inserter(all));
+  return all;
+}
+
+Draft Space::draft(const Step& step, const Candidate& candidate) {
+  Draft draft;
+  for (const std::vector<Part>& parts : launches(step, candidate, draft))
+    draft.launches.push_back(generate(parts, addresses_of(step, draft), target_));
   for (const Source& launch : draft.launches) draft.hash = mix(draft.hash, hash_text(launch.text));
   return draft;
+}
+
+std::vector<StageSource> Space::stages(const Step& step, Candidate candidate) {
+  const Target narrow = within_chain(target_);
+  for (size_t k = 0; k < candidate.size(); k++) {
+    const Nests& nests = variants(*step.kernels[k])[candidate[k].form].nests;
+    if (nests.empty()) return {};
+    for (size_t stage = 0; stage < nests.size(); stage++) {
+      Schedule& schedule = candidate[k].stages[stage];
+      const TileProgram program = lower(nests[stage], schedule, target_);
+      const Layout& layout = program.layout;
+      if (layout.has_rings() || layout.bytes_before_stream() > target_.shared_bytes) return {};
+      if (layout.streams() || schedule.hosted) continue;
+      if (layout.warps <= narrow.resident_warps &&
+          count_usage(program, target_).registers <= narrow.registers)
+        continue;
+      const std::optional<Schedule> other = best_schedule(nests[stage], narrow, true);
+      if (!other || lay_out(nests[stage], *other, narrow).problem) return {};
+      schedule = *other;
+    }
+  }
+  Draft draft;
+  std::vector<StageSource> stages;
+  for (const std::vector<Part>& parts : launches(step, candidate, draft)) {
+    stages.push_back(generate_stage(parts, addresses_of(step, draft), target_));
+  }
+  return stages;
 }
 
 std::string Space::print(const Step& step, const Candidate& candidate) {

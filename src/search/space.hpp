@@ -3,7 +3,7 @@
 #pragma once
 
 #include "algebra/rules.hpp"
-#include "codegen/source.hpp"
+#include "codegen/chain.hpp"
 #include "runtime/executable.hpp"
 #include "runtime/library.hpp"
 #include "search/moves.hpp"
@@ -59,6 +59,9 @@ class Space {
   double estimate(const Step& step, const Candidate& candidate);
   /// Several threads may call this at once.
   Draft draft(const Step& step, const Candidate& candidate);
+  /// The same launches as stages of a chain. A schedule that does not fit into one is replaced.
+  /// None if the candidate has rings or calls a library.
+  std::vector<StageSource> stages(const Step& step, Candidate candidate);
   const Form& form(const Kernel& kernel, const Choice& choice) {
     return variants(kernel)[choice.form].form;
   }
@@ -78,6 +81,9 @@ class Space {
     std::vector<size_t> launches;             ///< By stage: the number of its launch.
   };
 
+  /// Each launch's parts. It adds all but their text to the draft.
+  std::vector<std::vector<Part>> launches(const Step& step, const Candidate& candidate,
+                                          Draft& draft);
   /// Many forms have stages in common, and share their nests.
   const Nest& nest_of(const Form& form, size_t stage);
   std::vector<Variant>& variants(const Kernel& kernel);

@@ -119,7 +119,14 @@ Schedule start_streamed(const Nest& nest, const Target& target, const Nest::Oper
   for (const auto& [hash, fold] : nest.folds) {
     const int outer = fold.axis;
     Digits& digits = schedule[outer];
-    if (!fold.can_wait) continue;
+    if (!fold.can_wait) {
+      // Every tile waits for a fold that they share, so all the threads take a part of it.
+      if (nest.axes[outer].around != 0 || (nest.axes[outer].meets & ~only(outer)) != 0) continue;
+      digits = {.lanes = target.lanes, .vector = widest_run(nest, target, outer)};
+      while (digits.warps < Streams::warps && digits.tile() < nest.axes[outer].length)
+        digits.warps *= 2;
+      continue;
+    }
     digits.warps = Streams::warps / row_warps;
     for (size_t inner = 0; kind % 2 == 1 && inner < nest.axes.size(); inner++) {
       if ((nest.axes[inner].around & only(outer)) != 0)

@@ -44,7 +44,8 @@ struct Streams {
   static constexpr int warps = 8;  ///< That compute. One more fills the ring.
   static constexpr int registers = 96;
 
-  int shared_bytes = 0;  ///< For a job; 0 if there are no such copies.
+  int shared_bytes =
+      0;  ///< For a job; 0 if there are no such copies, and then there are no chains.
   int flight_bytes = 0;  ///< How much a unit must have on its way to keep memory busy.
 };
 

@@ -109,6 +109,7 @@ struct Layout {
   const char* problem = nullptr;
 
   bool streams() const { return !row_copies.empty(); }
+  int64_t bytes_before_stream() const { return streams() ? buffers[0].offset : shared_bytes; }
   /// Whether a stream's rows are chosen by a loaded index, which an earlier launch may write.
   bool looks_up_rows() const {
     return std::ranges::any_of(row_copies,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -35,6 +36,8 @@ struct Hardware {
   virtual u32 shuffle_xor(u32 x, int distance, const void* site) = 0;
   virtual int thread() = 0;
   virtual void wait() = 0;
+  virtual void count_arrival(u32* count) = 0;
+  virtual void see_arrivals(u32 count) = 0;
   virtual char* shared_memory(u64 bytes, int most_threads) = 0;
   virtual char* dynamic_shared_memory(int most_threads) = 0;
   virtual MatrixUnit* matrix_unit() = 0;
@@ -134,6 +137,8 @@ class Hardware {
   virtual uint32_t shuffle_xor(uint32_t x, int distance, const void* site) = 0;
   virtual int thread() = 0;
   virtual void wait() = 0;
+  virtual void count_arrival(uint32_t* count) = 0;
+  virtual void see_arrivals(uint32_t count) = 0;
   virtual char* shared_memory(uint64_t bytes, int most_threads) = 0;
   virtual char* dynamic_shared_memory(int most_threads) = 0;
   virtual HostMatrixUnit* matrix_unit() = 0;
@@ -156,6 +161,17 @@ struct Allocation {
   std::vector<uint64_t> writers;
 };
 
+/// What one job runs on.
+struct Unit {
+  ThreadBlock block;
+  std::unique_ptr<HostMatrixUnit> matrix_unit;
+  uint64_t job = 0;  ///< In a chain, it changes with each arrival.
+  uint32_t arrivals_seen = 0;
+  std::array<bool, ThreadBlock::max_threads> has_waited{};
+  size_t shared_bytes = 0;
+  alignas(16) std::array<char, most_shared_bytes> shared{};
+};
+
 class Machine final : public Hardware {
  public:
   std::shared_ptr<void> allocate(size_t bytes) {
@@ -171,48 +187,55 @@ class Machine final : public Hardware {
 
   void run(const std::vector<Call>& calls) {
     const std::scoped_lock lock(mutex_);
-    batch_start_ = job_ + 1;
+    batch_start_ = last_job_ + 1;
     // The order of threads depends on the batch alone, so that a failure repeats.
     Dice dice(calls.size());
     // Beside a stream, a GPU's launches may be padded with idle jobs.
-    const bool pads = std::ranges::any_of(calls, &Grid::has_stream, &Call::grid);
+    const bool pads = std::ranges::any_of(calls, &Call::has_stream);
     for (Call call : calls) {
-      call.grid.jobs += pads;
+      call.grid.jobs += pads && !call.is_chain;
       launch(call, dice);
     }
   }
 
   void access(const void* address, uint64_t bytes, uint64_t alignment, bool writes) override {
-    if (block_.is_on_stack(address)) return;
-    if (address_of(address) % alignment != 0) block_.fault("an access is misaligned");
-    if (holds(shared_.data(), shared_bytes_, address, bytes)) return;
-    access_buffer(address, bytes, writes, !has_waited_[block_.thread()]);
+    if (unit_->block.is_on_stack(address)) return;
+    if (address_of(address) % alignment != 0) unit_->block.fault("an access is misaligned");
+    if (holds(unit_->shared.data(), unit_->shared_bytes, address, bytes)) return;
+    access_buffer(address, bytes, writes, !unit_->has_waited[unit_->block.thread()]);
   }
 
   /// All atomic accesses count as those of one job, so they race only with plain ones.
   void access_atomically(const void* address, uint64_t bytes) override {
-    const uint64_t own = std::exchange(job_, launch_start_);
+    const uint64_t own = std::exchange(unit_->job, atomic_job());
     access(address, bytes, bytes, true);
-    job_ = own;
+    unit_->job = own;
   }
 
-  void barrier(const void* site) override { block_.barrier(site); }
+  void barrier(const void* site) override { unit_->block.barrier(site); }
   uint32_t shuffle_xor(uint32_t x, int distance, const void* site) override {
-    return block_.shuffle_xor(x, distance, site);
+    return unit_->block.shuffle_xor(x, distance, site);
   }
-  int thread() override { return block_.thread(); }
-  void wait() override { has_waited_[block_.thread()] = true; }
+  int thread() override { return unit_->block.thread(); }
+  void wait() override { unit_->has_waited[unit_->block.thread()] = true; }
+
+  void count_arrival(uint32_t* count) override {
+    arrivals_[std::exchange(unit_->job, ++last_job_)] = (*count)++;
+  }
+  void see_arrivals(uint32_t count) override { unit_->arrivals_seen = count; }
 
   char* shared_memory(uint64_t bytes, int most_threads) override {
-    if (bytes > 48 << 10) block_.fault("the kernel has too much shared memory");
-    if (shared_bytes_ == 0) std::memset(shared_.data(), 0x7b, shared_bytes_ = bytes);
+    if (bytes > 48 << 10) unit_->block.fault("the kernel has too much shared memory");
+    if (unit_->shared_bytes == 0)
+      std::memset(unit_->shared.data(), 0x7b, unit_->shared_bytes = bytes);
     return dynamic_shared_memory(most_threads);
   }
   char* dynamic_shared_memory(int most_threads) override {
-    if (block_.thread() >= most_threads) block_.fault("the launch has too many threads");
-    return shared_.data();
+    if (unit_->block.thread() >= most_threads)
+      unit_->block.fault("the launch has too many threads");
+    return unit_->shared.data();
   }
-  HostMatrixUnit* matrix_unit() override { return matrix_unit_; }
+  HostMatrixUnit* matrix_unit() override { return unit_->matrix_unit.get(); }
 
   float from_f16(uint16_t x) override {
     return static_cast<float>(read_element(DType::F16, &x, 0).real());
@@ -235,16 +258,30 @@ class Machine final : public Hardware {
       const uint64_t offset = address_of(address) - address_of(allocation->memory.get());
       return order_access(std::span(allocation->writers).subspan(offset, bytes), writes, is_early);
     }
-    block_.fault(writes ? "a write is outside every buffer" : "a read is outside every buffer");
+    unit_->block.fault(writes ? "a write is outside every buffer"
+                              : "a read is outside every buffer");
   }
 
   void order_access(std::span<uint64_t> writers, bool writes, bool is_early) {
     for (uint64_t& writer : writers) {
       if (is_early && (writes || writer >= batch_start_))
-        block_.fault("memory that changes is used before the wait for earlier launches");
-      if (writer >= launch_start_ && writer != job_) block_.fault("two jobs race for one element");
-      if (writes) writer = job_;
+        unit_->block.fault("memory that changes is used before the wait for earlier launches");
+      if (writer >= launch_start_ && writer != unit_->job && !has_seen(writer))
+        unit_->block.fault("two jobs race for one element");
+      if (writes) writer = unit_->job;
     }
+  }
+
+  bool has_seen(uint64_t job) const {
+    const auto found = arrivals_.find(job);
+    return found != arrivals_.end() && found->second < unit_->arrivals_seen;
+  }
+
+  /// One for each launch, and for each stage of a chain.
+  uint64_t atomic_job() {
+    const auto [entry, is_new] = atomic_jobs_.try_emplace(unit_->arrivals_seen, last_job_ + 1);
+    if (is_new) arrivals_[++last_job_] = unit_->arrivals_seen;
+    return entry->second;
   }
 
   void launch(const Call& call, Dice& dice) {
@@ -253,40 +290,68 @@ class Machine final : public Hardware {
       const auto after = allocations_.upper_bound(argument);
       if (after != allocations_.begin()) reachable_.push_back(&std::prev(after)->second);
     }
-    const auto entry = reinterpret_cast<void (*)(Hardware*, const uint64_t*, int64_t, int)>(
-        static_cast<const HostFunction&>(*call.function).entry.get());
     std::vector<int64_t> jobs(call.grid.jobs);
     for (int64_t job = 0; job < call.grid.jobs; job++)
       std::swap(jobs[job] = job, jobs[dice.between(0, job)]);
-    if (call.grid.shared_bytes > std::ssize(shared_))
-      block_.fault("the launch has too much shared memory");
-    const std::vector<uint64_t> arguments = arguments_of(call, false);
-    launch_start_ = ++job_;
-    for (const int64_t job : jobs) {
-      job_++;
-      std::memset(shared_.data(), 0x7b, shared_bytes_ = call.grid.shared_bytes);
-      has_waited_.fill(false);
-      HostMatrixUnit unit(block_, dice,
-                          std::span(shared_).first(shared_bytes_ > 0 ? shared_bytes_ : 48 << 10),
-                          std::bind_front(&Machine::access_buffer, this),
-                          [&] { return !has_waited_[block_.thread()]; });
-      matrix_unit_ = &unit;
-      block_.run(
-          call.grid.threads, dice, [&](int thread) { entry(this, arguments.data(), job, thread); },
-          [&](bool must) { return unit.advance(must); });
-      unit.finish();
+    if (call.grid.shared_bytes > most_shared_bytes)
+      throw std::runtime_error("the launch has too much shared memory");
+    arguments_ = arguments_of(call, false);
+    launch_start_ = ++last_job_;
+    arrivals_.clear();
+    atomic_jobs_.clear();
+    if (call.is_chain) *reinterpret_cast<uint32_t*>(call.arguments[0]) = 0;
+    const size_t together = call.is_chain ? jobs.size() : 1;
+    if (units_.size() < together) units_.resize(together);
+    for (size_t first = 0; first < jobs.size(); first += together) {
+      std::vector<Unit*> running;
+      for (size_t i = 0; i < together; i++) {
+        start(units_[i], call, jobs[first + i], dice);
+        running.push_back(&units_[i]);
+      }
+      finish(running, dice);
+    }
+  }
+
+  void start(Unit& unit, const Call& call, int64_t job, Dice& dice) {
+    unit.job = ++last_job_;
+    unit.arrivals_seen = 0;
+    unit.has_waited.fill(false);
+    std::memset(unit.shared.data(), 0x7b, unit.shared_bytes = call.grid.shared_bytes);
+    unit.matrix_unit = std::make_unique<HostMatrixUnit>(
+        unit.block, dice,
+        std::span(unit.shared).first(unit.shared_bytes > 0 ? unit.shared_bytes : 48 << 10),
+        std::bind_front(&Machine::access_buffer, this),
+        [&unit] { return !unit.has_waited[unit.block.thread()]; });
+    const auto entry = reinterpret_cast<void (*)(Hardware*, const uint64_t*, int64_t, int)>(
+        static_cast<const HostFunction&>(*call.function).entry.get());
+    unit.block.start(call.grid.threads, dice,
+                     [=, this](int thread) { entry(this, arguments_.data(), job, thread); });
+  }
+
+  /// Each goes as far as it can before the next has its turn.
+  void finish(std::vector<Unit*> running, Dice& dice) {
+    while (!running.empty()) {
+      const uint64_t before = last_job_;
+      const size_t ended = std::erase_if(running, [&](Unit* unit) {
+        unit_ = unit;
+        if (!unit->block.go_on(dice, [&](bool must) { return unit->matrix_unit->advance(must); }))
+          return false;
+        unit->matrix_unit->finish();
+        return true;
+      });
+      if (ended == 0 && last_job_ == before) throw std::runtime_error("the warps are deadlocked");
     }
   }
 
   std::mutex mutex_;
   std::map<uintptr_t, Allocation> allocations_;
   std::vector<Allocation*> reachable_;
-  ThreadBlock block_;
-  uint64_t job_ = 0, launch_start_ = 0, batch_start_ = 0;
-  std::array<bool, ThreadBlock::max_threads> has_waited_{};
-  alignas(16) std::array<char, most_shared_bytes> shared_{};
-  HostMatrixUnit* matrix_unit_ = nullptr;
-  size_t shared_bytes_ = 0;
+  std::vector<uint64_t> arguments_;
+  std::deque<Unit> units_;
+  Unit* unit_ = nullptr;  ///< That is running.
+  uint64_t last_job_ = 0, launch_start_ = 0, batch_start_ = 0;
+  std::map<uint64_t, uint32_t> arrivals_;  ///< By job: how many arrived before it.
+  std::map<uint32_t, uint64_t> atomic_jobs_;
 };
 
 class HostBatch : public Batch {
@@ -307,12 +372,12 @@ class HostBatch : public Batch {
 
 class HostCuda : public Backend {
  public:
-  HostCuda() : target_(describe_cuda(h200())) {
+  explicit HostCuda(const CudaHardware& hardware) : target_(describe_cuda(hardware)) {
     target_.kind += ", on the host";
     target_.prelude =
-        fmt::format("#define FUNCTION inline\n{}{}{}{}{}{}{}{}{}", prelude::scalar, wrappers,
+        fmt::format("#define FUNCTION inline\n{}{}{}{}{}{}{}{}{}{}", prelude::scalar, wrappers,
                     prelude::bytes, prelude::threads, pack_checks, host_matrix_prelude,
-                    prelude::mma, prelude::rings, prelude::streams);
+                    prelude::mma, prelude::rings, prelude::streams, prelude::chains);
     for (Instruction& row : target_.instructions) {
       if (row.is_asynchronous) row.define = define_host_wgmma;
     }
@@ -365,6 +430,13 @@ snell::CudaHardware h200() {
 
 snell::Device host_cuda() {
   // Never closed, like the real ones: buffers may outlive any other owner.
-  static const auto& device = *new snell::Device(std::make_shared<snell::HostCuda>());
+  static const auto& device = *new snell::Device(std::make_shared<snell::HostCuda>(h200()));
+  return device;
+}
+
+snell::Device small_host_cuda() {
+  snell::CudaHardware hardware = h200();
+  hardware.multiprocessors = 3;
+  static const auto& device = *new snell::Device(std::make_shared<snell::HostCuda>(hardware));
   return device;
 }

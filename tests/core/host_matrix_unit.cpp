@@ -29,7 +29,8 @@ struct MatrixUnit {
   virtual void copy_unit(u32 to, const void* from, int bytes) = 0;
   virtual void arrive_after_units(u32 barrier) = 0;
   virtual void copy_once(u32 to, const void* from, int bytes, u32 barrier) = 0;
-  virtual void barrier_among(int threads, const void* site) = 0;
+  virtual void barrier_among(int number, int threads, const void* site) = 0;
+  virtual void wait_until_reached(const u32* count, u32 needed, const void* site) = 0;
 };
 #define WRAPPER UNCHECKED FUNCTION
 #define UNIT hardware->matrix_unit()
@@ -87,7 +88,22 @@ WRAPPER void commit_products() { UNIT->commit_products(); }
 template <int StillRunning> WRAPPER void wait_for_products() { UNIT->wait_for_products(StillRunning, SITE); }
 
 WRAPPER void copy_once(u32 to, const void* from, u32 bytes, u32 arrived) { UNIT->copy_once(to, from, bytes, arrived); }
-template <int Threads> WRAPPER void barrier_among() { UNIT->barrier_among(Threads, SITE); }
+template <int Threads> WRAPPER void barrier_among() { UNIT->barrier_among(1, Threads, SITE); }
+template <int Threads> WRAPPER void numbered_barrier(u32 number) { UNIT->barrier_among(number, Threads, SITE); }
+WRAPPER void arrive_after_bytes(u32 barrier, u32 bytes) { UNIT->arrive(barrier, bytes); }
+WRAPPER void count_arrival(u32* count) { hardware->count_arrival(count); }
+WRAPPER void wait_for_count(u32* count, u32 needed) { UNIT->wait_until_reached(count, needed, SITE), hardware->see_arrivals(needed); }
+FUNCTION void announce(u32* count, u32 reached) { *count = reached; }
+FUNCTION bool has_reached(u32* count, u32 needed) { return *count >= needed; }
+WRAPPER void wait_until_reached(u32* count, u32 needed) { UNIT->wait_until_reached(count, needed, SITE), hardware->wait(); }
+FUNCTION bool is_elected() { return own_lane() == 0; }
+FUNCTION u32 count_lanes(bool holds) {
+  u32 count = holds;
+  for (int distance = 1; distance < 32; distance *= 2) count += shuffle_xor(count, distance);
+  return count;
+}
+WRAPPER u32 own_thread() { return hardware->thread(); }
+WRAPPER char* all_shared() { return hardware->dynamic_shared_memory(1024); }
 FUNCTION void gather_lanes() { shuffle_xor(0, 1); }
 
 // For mma.sync. Each lane reads the other lanes' words as the instruction's description places them.
@@ -125,6 +141,17 @@ FUNCTION void mma_words(f64* d, f64 a0, f64 a1, f64 a2, f64 a3, f64 b0, f64 b1) 
 FUNCTION void let_next_launch_start() {}
 
 #define ENTRY_WITH_STREAM(threads) ENTRY_WITH_RINGS(2, threads)
+#define INLINED
+#define KERNEL_FOR_A_UNIT(threads, Arguments)                                                             \
+  FUNCTION void run_block(u32, i32, const Arguments&);                                                    \
+  extern "C" UNCHECKED __attribute__((visibility("default"))) void snell_kernel(                          \
+      Hardware* given, const u64* launch, i64 job, i32 thread) {                                          \
+    (hardware = given)->dynamic_shared_memory(threads);                                                   \
+    Arguments arguments;                                                                                  \
+    __builtin_memcpy(&arguments, launch, sizeof(arguments));                                              \
+    run_block(job, thread, arguments);                                                                    \
+  }                                                                                                       \
+  FUNCTION void run_block(u32 block, i32 thread, const Arguments& arguments)
 #define ENTRY_WITH_RINGS(jobs, threads) ENTRY_WITH(hardware->dynamic_shared_memory(threads))
 )";
 
@@ -309,11 +336,21 @@ void HostMatrixUnit::copy_once(uint32_t to, const void* from, int bytes, uint32_
   copy_unit(to, from, bytes);
   std::memset(at(to, bytes), 0xff, bytes);
   arrive_after_units(barrier);
+  gathers_.back().counts_bytes = true;
 }
 
-void HostMatrixUnit::barrier_among(int threads, const void* site) {
-  const int64_t all = (met_++ / threads + 1) * threads;
-  block_.wait_until(site, [&] { return met_ >= all; });
+void HostMatrixUnit::barrier_among(int number, int threads, const void* site) {
+  Meeting& meeting = meetings_[number];
+  if (number > 15 || (meeting.arrived > 0 && meeting.expected != threads))
+    block_.fault("there is no such barrier, or its warps disagree about how many they are");
+  const int round = meeting.round;
+  meeting = meeting.arrived + 1 == threads ? Meeting{0, 0, round + 1}
+                                           : Meeting{meeting.arrived + 1, threads, round};
+  block_.wait_until(site, [&] { return meeting.round > round; });
+}
+
+void HostMatrixUnit::wait_until_reached(const uint32_t* count, uint32_t needed, const void* site) {
+  block_.wait_until(site, [&] { return *count >= needed; });
 }
 
 bool HostMatrixUnit::advance(bool must) {
@@ -323,7 +360,12 @@ bool HostMatrixUnit::advance(bool must) {
     const auto oldest = std::ranges::find(gathers_, thread, &Gather::thread);
     for (const auto& [to, from, bytes] : oldest->units)
       std::memcpy(std::memset(at(to, 16), 0, 16), from, bytes);
-    arrive(oldest->barrier, 0);
+    if (oldest->counts_bytes) {
+      barrier_at(oldest->barrier).bytes -= oldest->units[0].bytes;
+      settle(barrier_at(oldest->barrier));
+    } else {
+      arrive(oldest->barrier, 0);
+    }
     gathers_.erase(oldest);
     return true;
   }

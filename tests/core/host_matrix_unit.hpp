@@ -55,7 +55,8 @@ class HostMatrixUnit {
   virtual void copy_unit(uint32_t to, const void* from, int bytes);
   virtual void arrive_after_units(uint32_t barrier);
   virtual void copy_once(uint32_t to, const void* from, int bytes, uint32_t barrier);
-  virtual void barrier_among(int threads, const void* site);
+  virtual void barrier_among(int number, int threads, const void* site);
+  virtual void wait_until_reached(const uint32_t* count, uint32_t needed, const void* site);
 
   /// Perhaps completes a copy, and always does with `must`. Says whether it did.
   bool advance(bool must);
@@ -69,6 +70,9 @@ class HostMatrixUnit {
     int arrivals, missing;
     int64_t bytes = 0;
     uint32_t parity = 0;
+  };
+  struct Meeting {
+    int arrived = 0, expected = 0, round = 0;
   };
   struct Copy {
     uint32_t panel;
@@ -100,6 +104,7 @@ class HostMatrixUnit {
     uint32_t barrier;
     int thread;
     std::vector<Unit> units;
+    bool counts_bytes = false;  ///< In place of arriving.
   };
   struct Thread {
     std::vector<Unit> units;
@@ -122,7 +127,7 @@ class HostMatrixUnit {
   Check check_;
   IsEarly is_early_;
   double haste_;
-  int64_t met_ = 0;  ///< Arrivals at the barrier that leaves the last warp out.
+  std::map<int, Meeting> meetings_;  ///< By the number of a barrier among some of the threads.
   std::map<uint32_t, Barrier> barriers_;
   std::vector<Copy> copies_;
   std::vector<Gather> gathers_;

@@ -30,7 +30,7 @@ void shuffle(std::span<int> items, Dice& dice) {
 void ThreadBlock::enter() {
   ThreadBlock* volatile const block = entering;
   if (_setjmp(block->fibers_[block->made_].start) != 0) {
-    (*block->body_)(block->current_);
+    block->body_(block->current_);
     block->fibers_[block->current_].state = State::Ended;
   }
   _longjmp(block->scheduler_, 1);
@@ -102,43 +102,46 @@ void ThreadBlock::run_warp(int warp, Dice& dice) {
   } while (fibers_[first].state == State::AtShuffle);
 }
 
-void ThreadBlock::run(int threads, Dice& dice, const std::function<void(int)>& body,
-                      const std::function<bool(bool)>& advance) {
+void ThreadBlock::start(int threads, Dice& dice, std::function<void(int)> body) {
   if (threads < lanes || threads > max_threads || threads % lanes != 0)
     refuse(threads, "a job is from 1 to 32 whole warps");
   while (made_ < threads) add_fiber();
-  body_ = &body;
+  body_ = std::move(body);
   for (int thread = 0; thread < threads; thread++) {
     fibers_[thread].started = false;
     fibers_[thread].state = State::Ready;
   }
-  std::vector<int> warps(threads / lanes);
-  std::iota(warps.begin(), warps.end(), 0);
+  warps_.resize(threads / lanes);
+  std::iota(warps_.begin(), warps_.end(), 0);
+  // A producer comes last, and an eager one overwrites a slot the moment that it is released.
+  last_first_ = dice.chance(0.4);
+}
+
+bool ThreadBlock::go_on(Dice& dice, const std::function<bool(bool)>& advance) {
   const auto leader = [&](int warp) -> Fiber& { return fibers_[warp * lanes]; };
   const auto can_run = [&](int warp) {
     const Fiber& fiber = leader(warp);
     return fiber.state == State::Ready || (fiber.state == State::Waiting && (*fiber.condition)());
   };
-  // A producer comes last, and an eager one overwrites a slot the moment that it is released.
-  const bool last_first = dice.chance(0.4);
-  while (!warps.empty()) {
+  while (!warps_.empty()) {
     // Mostly the same warp goes on, so that it gets far ahead.
-    if (!can_run(warps[0]) || dice.chance(0.3)) shuffle(warps, dice);
-    if (last_first) std::ranges::sort(warps, std::greater());
-    if (const auto next = std::ranges::find_if(warps, can_run); next != warps.end()) {
-      std::iter_swap(next, warps.begin());
-      run_warp(warps[0], dice);
-      if (leader(warps[0]).state == State::Ended) warps.erase(warps.begin());
-      while (!warps.empty() && advance(false)) continue;
+    if (!can_run(warps_[0]) || dice.chance(0.3)) shuffle(warps_, dice);
+    if (last_first_) std::ranges::sort(warps_, std::greater());
+    if (const auto next = std::ranges::find_if(warps_, can_run); next != warps_.end()) {
+      std::iter_swap(next, warps_.begin());
+      run_warp(warps_[0], dice);
+      if (leader(warps_[0]).state == State::Ended) warps_.erase(warps_.begin());
+      while (!warps_.empty() && advance(false)) continue;
     } else if (!advance(true)) {
-      for (const int warp : warps) {
-        if (leader(warp).state == State::Waiting) refuse(warp * lanes, "the warps are deadlocked");
+      for (const int warp : warps_) {
+        if (leader(warp).state == State::Waiting) return false;
       }
-      for (const int warp : warps) {
-        if (leader(warp).site != leader(warps[0]).site)
+      for (const int warp : warps_) {
+        if (leader(warp).site != leader(warps_[0]).site)
           refuse(warp * lanes, "the warps wait at different barriers");
         leader(warp).state = State::Ready;
       }
     }
   }
+  return true;
 }

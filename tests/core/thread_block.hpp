@@ -16,11 +16,12 @@ class ThreadBlock {
   static constexpr int lanes = 32;
   static constexpr int max_threads = 1024;
 
-  /// Runs `body` in every thread. Throws std::runtime_error if one faults or they deadlock.
-  /// `advance` is what happens beside the threads: it says whether it did anything, and is told
-  /// when no warp can go on without it.
-  void run(int threads, Dice& dice, const std::function<void(int thread)>& body,
-           const std::function<bool(bool must)>& advance);
+  /// Every thread is about to run `body`.
+  void start(int threads, Dice& dice, std::function<void(int thread)> body);
+  /// Runs them until they end, and says so, or until all that are left wait for something outside.
+  /// Throws std::runtime_error if one faults. `advance` is what happens beside the threads: it says
+  /// whether it did anything, and is told when no warp can go on without it.
+  bool go_on(Dice& dice, const std::function<bool(bool must)>& advance);
 
   // For the thread that is running. `site` tells apart the places in the code that call.
 
@@ -62,7 +63,9 @@ class ThreadBlock {
   std::vector<Fiber> fibers_ = std::vector<Fiber>(max_threads);
   int made_ = 0;
   std::jmp_buf scheduler_;
-  const std::function<void(int)>* body_ = nullptr;
+  std::function<void(int)> body_;
+  std::vector<int> warps_;  ///< That have not ended.
+  bool last_first_ = false;
   int current_ = 0;
   bool in_fiber_ = false;
   const char* fault_ = nullptr;

@@ -136,7 +136,7 @@ TEST_F(Compiled, IsRefusedWhereverItIsCutOrChanged) {
     expect_refusal(changed, "does not match its checksum");
   }
   expect_refusal(whole + "more", "4 bytes follow its end");
-  expect_refusal("snell compiled 5 anything\n", "version 5, and this Snell reads up to 4");
+  expect_refusal("snell compiled 6 anything\n", "version 6, and this Snell reads up to 5");
   expect_refusal(content_of(SNELL_TEST_DATA "/version-1.snell"), "not a compiled file");
 }
 

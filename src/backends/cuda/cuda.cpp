@@ -94,9 +94,7 @@ struct CudaFunction : Function {
 
 void launch_all(const std::vector<Call>& calls, const CudaHardware& hardware, void* stream) {
   static const bool starts_early = driver_version() >= 12030;
-  const driver::EarlyStart early;
-  Placer placer(hardware.multiprocessors,
-                std::ranges::any_of(calls, &Grid::has_stream, &Call::grid));
+  Placer placer(hardware.multiprocessors, std::ranges::any_of(calls, &Call::has_stream));
   for (const Call& launch : calls) {
     if (const auto* other = dynamic_cast<const Library::Function*>(launch.function.get())) {
       other->launch(launch, stream);
@@ -105,16 +103,21 @@ void launch_all(const std::vector<Call>& calls, const CudaHardware& hardware, vo
     }
     const auto& function = static_cast<const CudaFunction&>(*launch.function);
     const auto [jobs, shared, waits] = placer.place(launch.grid, function.declared_bytes);
+    if (launch.is_chain) {
+      call("cuMemsetD32Async", launch.arguments[0], 0U, size_t{1}, stream);
+      placer.lose_track();
+    }
     if (shared > function.shared_limit) {
       call("cuFuncSetAttribute", function.entry, driver::dynamic_shared_limit,
            function.shared_limit = shared);
     }
-    const driver::Launch config{{static_cast<unsigned>(jobs), 1, 1},
-                                {static_cast<unsigned>(launch.grid.threads), 1, 1},
-                                static_cast<unsigned>(shared),
-                                stream,
-                                &early,
-                                starts_early && hardware.capability >= 90 && !waits};
+    const driver::Launch config{
+        {static_cast<unsigned>(jobs), 1, 1},
+        {static_cast<unsigned>(launch.grid.threads), 1, 1},
+        static_cast<unsigned>(shared),
+        stream,
+        launch.is_chain ? &driver::all_at_once : &driver::early_start,
+        launch.is_chain || (starts_early && hardware.capability >= 90 && !waits)};
     std::vector<uint64_t> words = arguments_of(launch, hardware.has_copy_engine());
     void* arguments = words.data();
     call("cuLaunchKernelEx", &config, function.entry, &arguments, nullptr);

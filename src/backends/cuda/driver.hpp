@@ -41,19 +41,23 @@ enum class Attribute : int {  // NOLINT(performance-enum-size): the driver takes
   MostSharedBytes = 97,
 };
 
-/// CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: a launch may start before the previous
-/// one ends.
-struct EarlyStart {
-  int id = 6;
+/// CUlaunchAttribute, for one that is switched on.
+struct LaunchAttribute {
+  int id;
   alignas(8) int value[16] = {1};
 };
+/// CU_LAUNCH_ATTRIBUTE_COOPERATIVE: all its blocks run at once, or the launch fails.
+inline constexpr LaunchAttribute all_at_once{2};
+/// CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: a launch may start before the previous
+/// one ends.
+inline constexpr LaunchAttribute early_start{6};
 
 /// CUlaunchConfig
 struct Launch {
   unsigned grid[3], block[3];
   unsigned shared_bytes;
   void* stream;
-  const EarlyStart* attributes;
+  const LaunchAttribute* attributes;
   unsigned attribute_count;
 };
 

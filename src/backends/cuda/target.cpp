@@ -97,10 +97,11 @@ Target describe_cuda(const CudaHardware& hardware) {
   const int half_shared_bytes = (hardware.shared_bytes - reserved_shared_bytes) / 2;
   return {
       .kind = fmt::format("{}, {} multiprocessors", hardware.name, hardware.multiprocessors),
-      .prelude = fmt::format("#define FUNCTION __device__ __forceinline__\n{}{}{}{}{}{}{}{}",
-                             prelude::scalar, prelude::nvidia, prelude::bytes, prelude::threads,
-                             hopper ? prelude::hopper : prelude::ampere, prelude::mma,
-                             prelude::rings, hopper ? prelude::streams : ""),
+      .prelude =
+          fmt::format("#define FUNCTION __device__ __forceinline__\n{}{}{}{}{}{}{}{}{}",
+                      prelude::scalar, prelude::nvidia, prelude::bytes, prelude::threads,
+                      hopper ? prelude::hopper : prelude::ampere, prelude::mma, prelude::rings,
+                      hopper ? prelude::streams : "", hopper ? prelude::chains : ""),
       .units = hardware.multiprocessors,
       .lanes = 32,
       .lanes_are_threads = true,

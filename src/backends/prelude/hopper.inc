@@ -46,15 +46,53 @@ FUNCTION void copy_out(u32 panel, const CopyMap* map, i32 along, i32 across, i32
 // Shared memory has to outlive the copies that read it.
 FUNCTION void finish_copies() { asm volatile("cp.async.bulk.wait_group.read 0; cp.async.wait_all;" ::: "memory"); }
 
-// A range of aligned 16-byte units that is read once. It counts as one arrival.
+// True in one lane. Under any other such test, ptxas wraps a bulk copy in a loop over the lanes.
+FUNCTION bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, ~0; selp.b32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+FUNCTION u32 count_lanes(bool holds) { return __popc(__ballot_sync(~0u, holds)); }
+// A range of aligned 16-byte units that is read once. The barrier must be told how many bytes come.
 FUNCTION void copy_once(u32 to, const void* from, u32 bytes, u32 arrived) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(arrived), "r"(bytes) : "memory");
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                :: "r"(to), "l"(__cvta_generic_to_global(from)), "r"(bytes), "r"(arrived), "l"(read_once()) : "memory");
 }
+FUNCTION void arrive_after_bytes(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(barrier), "r"(bytes) : "memory");
+}
 
-// Under launch bounds, ptxas saves registers by computing addresses again for each tile. It does so
-// for that of shared memory in any case, unless it has been through a shuffle.
+// Counts between blocks, and within one. Whoever sees a count also sees what was written before it.
+FUNCTION void count_arrival(u32* count) { asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(__cvta_generic_to_global(count)) : "memory"); }
+FUNCTION void wait_for_count(u32* count, u32 needed) {
+  for (u32 seen = 0; seen < needed;) asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(__cvta_generic_to_global(count)) : "memory");
+}
+FUNCTION void announce(u32* count, u32 reached) { asm volatile("st.release.cta.shared.u32 [%0], %1;" :: "r"(shared_address((char*)count)), "r"(reached) : "memory"); }
+FUNCTION bool has_reached(u32* count, u32 needed) {
+  u32 seen;
+  asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(seen) : "r"(shared_address((char*)count)) : "memory");
+  return seen >= needed;
+}
+FUNCTION void wait_until_reached(u32* count, u32 needed) { while (!has_reached(count, needed)) {} }
+template <int Threads> FUNCTION void numbered_barrier(u32 number) { asm volatile("bar.sync %0, %1;" :: "r"(number), "n"(Threads) : "memory"); }
+FUNCTION u32 own_thread() { return threadIdx.x; }
+
+// The shuffle keeps ptxas from computing the address again for each tile.
+FUNCTION char* all_shared() {
+  extern __shared__ __align__(1024) char declared[];
+  return (char*)__builtin_assume_aligned(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(declared), 0)), 1024);
+}
+// For lambdas. NVRTC 13.0 stops inlining them into a long kernel, and may then never finish.
+#define INLINED __attribute__((always_inline))
+// The head of a function of `block`, `thread` and `arguments`, which a kernel calls.
+#define KERNEL_FOR_A_UNIT(threads, Arguments)                                                                       \
+  FUNCTION void run_block(u32, i32, const Arguments&);                                                              \
+  extern "C" __global__ __launch_bounds__(threads, 1) void snell_kernel(const __grid_constant__ Arguments arguments) { \
+    run_block(blockIdx.x, threadIdx.x, arguments);                                                                  \
+  }                                                                                                                 \
+  FUNCTION void run_block(u32 block, i32 thread, const Arguments& arguments)
+
+// Under launch bounds, ptxas saves registers by computing addresses again for each tile.
 #ifdef __maxnreg__
 #define HALF_OF_A_UNIT(threads) __maxnreg__(96)
 #else
@@ -62,9 +100,7 @@ FUNCTION void copy_once(u32 to, const void* from, u32 bytes, u32 arrived) {
 #endif
 #define ENTRY_WITH_STREAM(threads)                                                                  \
   extern "C" __global__ HALF_OF_A_UNIT(threads) void snell_kernel(const Arguments arguments) {      \
-    extern __shared__ __align__(128) char declared[];                                               \
-    void* shared = __cvta_shared_to_generic(__shfl_sync(~0u, shared_address(declared), 0));         \
-    run_job(blockIdx.x, threadIdx.x, (char*)__builtin_assume_aligned(shared, 128), arguments);      \
+    run_job(blockIdx.x, threadIdx.x, all_shared(), arguments);                                      \
   }
 
 template <int Own, int Others> FUNCTION void keep_registers() {

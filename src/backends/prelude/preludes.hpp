@@ -16,5 +16,6 @@ extern const char* const glsl;
 extern const char* const glsl_floats;
 extern const char* const glsl_matrices;
 extern const char* const streams;
+extern const char* const chains;
 
 }  // namespace snell::prelude
