@@ -38,6 +38,8 @@ function(snell_library name)
   install(TARGETS snell_${name} EXPORT snell)
 endfunction()
 
+set(SNELL_GPU_CASES "*/*_gpu_*:*/gpu_*:*/*_gpu")
+
 # snell_test(NAME SOURCE...) makes the GoogleTest program NAME_test. Test code is not optimised:
 # it would cost more to build than it saves.
 function(snell_test name)
@@ -46,6 +48,8 @@ function(snell_test name)
   target_compile_options(${name}_test PRIVATE -O0)
   target_compile_definitions(${name}_test PRIVATE SNELL_TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data")
   snell_settings(${name}_test)
+  # The cases for a GPU run in one process, since starting one for each takes long even to skip it.
   gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
+    TEST_FILTER "-${SNELL_GPU_CASES}"
     PROPERTIES ENVIRONMENT SNELL_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache)
 endfunction()

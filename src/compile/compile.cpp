@@ -98,10 +98,8 @@ auto load_estimates(const Graph& graph, Backend& backend, Space& space) {
 /// Chooses each step's candidate: the pinned one, else the stored winner, else the cost model's.
 Selections select(const Plan& plan, Space& space, Results& results, Backend& backend,
                   const Steering& steering) {
-  Selections selections;
-  find_first_choices_in_parallel(plan, space, [&] {
-    selections = stored_winners(plan, space, results, backend, steering.pins);
-  });
+  find_first_choices_in_parallel(plan, space);
+  Selections selections = stored_winners(plan, space, results, backend, steering.pins);
   for (const Step& step : plan.steps) {
     if (selections.contains(step.hash)) continue;
     const auto pin = steering.pins.find(hex(step.hash));

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cmath>
 #include <future>
+#include <thread>
 #include <utility>
 
 #include "runtime/system.hpp"
@@ -10,24 +11,45 @@
 namespace snell {
 namespace {
 
-/// Calls `task` with each number below `count`. A Space is not thread-safe, so each thread works in
-/// its own, and what those have learnt goes into `space` at the end. This thread is free to use
-/// `space` for what it does `meanwhile`.
-void in_parallel(size_t count, Space& space, const std::function<void(size_t, Space&)>& task,
-                 const std::function<void()>& meanwhile = {}) {
-  std::atomic<size_t> next = 0;
-  const std::string known = space.notes();
-  const auto work = [&] {
-    Space own(space.target());
-    own.recall(known);
-    for (size_t i = next++; i < count; i = next++) task(i, own);
-    return own.notes();
-  };
-  std::vector<std::future<std::string>> threads(std::min<size_t>(host_cores(), count));
-  for (auto& thread : threads) thread = std::async(std::launch::async, work);
-  if (meanwhile) meanwhile();
-  for (auto& thread : threads) space.recall(thread.get());
-}
+/// A Space is not thread-safe, so each thread works in one of its own. It keeps that from one call
+/// to the next, since a later kernel has most of its stages in common with earlier ones.
+class Helpers {
+ public:
+  explicit Helpers(Space& space) : space_(space) {}
+  Helpers(const Helpers&) = delete;
+  /// Freeing what they have derived takes a twentieth as long as deriving it.
+  ~Helpers() {
+    std::vector<std::jthread> threads;
+    for (std::unique_ptr<Space>& own : spaces_) threads.emplace_back([&own] { own.reset(); });
+  }
+
+  /// Calls `task` with each number below `count`. The threads' notes go into the main Space.
+  void run(size_t count, const std::function<void(size_t, Space&)>& task) {
+    const size_t wanted = std::min<size_t>(host_cores(), count);
+    while (spaces_.size() < wanted)
+      spaces_.push_back(std::make_unique<Space>(space_.target(), space_.libraries()));
+    std::atomic<size_t> next = 0;
+    const std::string known = space_.notes();
+    const auto work = [&](Space* own) {
+      own->recall(known);
+      for (size_t i = next++; i < count; i = next++) task(i, *own);
+      return own->notes();
+    };
+    std::vector<std::future<std::string>> threads;
+    for (size_t i = 0; i < wanted; i++)
+      threads.push_back(std::async(std::launch::async, work, spaces_[i].get()));
+    for (auto& thread : threads) space_.recall(thread.get());
+  }
+
+  /// So do the forms that they have derived.
+  void hand_over() {
+    for (std::unique_ptr<Space>& own : std::exchange(spaces_, {})) space_.adopt(std::move(own));
+  }
+
+ private:
+  Space& space_;
+  std::vector<std::unique_ptr<Space>> spaces_;
+};
 
 }  // namespace
 
@@ -38,6 +60,7 @@ void estimate_costs_in_parallel(const Graph& graph, Space& space) {
   const GraphData& data = GraphAccess::data(graph);
   if (data.nodes.size() < least_nodes || host_cores() < least_cores) return;
   const Stopwatch all;
+  Helpers helpers(space);
   double estimating = 0;
   std::vector<Kernel> wanted;
   size_t most_wanted = SIZE_MAX;
@@ -58,7 +81,7 @@ void estimate_costs_in_parallel(const Graph& graph, Space& space) {
     if (debug_level() >= 3)
       fmt::print(stderr, "{} kernels are estimated together\n", wanted.size());
     const Stopwatch round;
-    in_parallel(wanted.size(), space, [&](size_t i, Space& own) { own.cost(wanted[i]); });
+    helpers.run(wanted.size(), [&](size_t i, Space& own) { own.cost(wanted[i]); });
     estimating += round.seconds();
     wanted.clear();
     // Each round goes through the whole graph, which a few kernels would not repay for long.
@@ -66,8 +89,7 @@ void estimate_costs_in_parallel(const Graph& graph, Space& space) {
   });
 }
 
-void find_first_choices_in_parallel(const Plan& plan, Space& space,
-                                    const std::function<void()>& meanwhile) {
+void find_first_choices_in_parallel(const Plan& plan, Space& space) {
   // Each thread derives its kernels' forms again, which a few kernels would not repay.
   constexpr size_t least_kernels = 16;
   std::set<Hash> seen;
@@ -78,9 +100,10 @@ void find_first_choices_in_parallel(const Plan& plan, Space& space,
         alone.push_back({{kernel}});
     }
   }
-  if (alone.size() < least_kernels || host_cores() < 2) return meanwhile();
-  in_parallel(
-      alone.size(), space, [&](size_t i, Space& own) { own.first(alone[i]); }, meanwhile);
+  if (alone.size() < least_kernels || host_cores() < 2) return;
+  Helpers helpers(space);
+  helpers.run(alone.size(), [&](size_t i, Space& own) { own.first(alone[i]); });
+  helpers.hand_over();
 }
 
 }  // namespace snell

@@ -12,9 +12,7 @@ namespace snell {
 /// and estimates those side by side.
 void estimate_costs_in_parallel(const Graph& graph, Space& space);
 
-/// Finds the cost model's choice of form and schedule for each kernel. This thread runs
-/// `meanwhile`, which may use `space`.
-void find_first_choices_in_parallel(const Plan& plan, Space& space,
-                                    const std::function<void()>& meanwhile);
+/// Finds the cost model's choice of form and schedule for each kernel.
+void find_first_choices_in_parallel(const Plan& plan, Space& space);
 
 }  // namespace snell

@@ -235,6 +235,11 @@ void Space::recall(const std::string& notes) {
   }
 }
 
+void Space::adopt(std::unique_ptr<Space> other) {
+  variants_.merge(other->variants_);
+  adopted_.push_back(std::move(other));
+}
+
 Choice Space::first(const std::shared_ptr<const Kernel>& kernel) {
   const Step alone{{kernel}};
   if (const auto known = parse(alone, firsts_[kernel->hash])) return known->front();

@@ -35,6 +35,7 @@ class Space {
   explicit Space(const Target& target, Libraries libraries = {})
       : target_(target), libraries_(std::move(libraries)) {}
   const Target& target() const { return target_; }
+  const Libraries& libraries() const { return libraries_; }
   /// What a step's results are stored under. The libraries that offer something are part of it.
   Hash key(const Step& step);
 
@@ -44,6 +45,8 @@ class Space {
   /// The costs and first choices so far as text, and taking that up again in the same build.
   std::string notes() const;
   void recall(const std::string& notes);
+  /// Takes over the forms that another for the same target and libraries has derived.
+  void adopt(std::unique_ptr<Space> other);
 
   /// The cost model's choice.
   Candidate first(const Step& step);
@@ -104,7 +107,8 @@ class Space {
   std::unordered_map<Hash, std::vector<Variant>> variants_;
   std::unordered_map<Hash, std::optional<Schedule>> plain_schedules_;
   std::map<Hash, double> costs_;
-  std::map<Hash, std::string> firsts_;  ///< By kernel.
+  std::map<Hash, std::string> firsts_;           ///< By kernel.
+  std::vector<std::unique_ptr<Space>> adopted_;  ///< They hold their forms' nests.
 };
 
 }  // namespace snell

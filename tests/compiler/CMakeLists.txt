@@ -3,6 +3,10 @@ snell_test(compiler ${sources})
 target_link_libraries(compiler_test PRIVATE test_support snell::nn snell::quant)
 add_dependencies(compiler_test snell-worker)
 
+add_test(NAME OnAGpu.Cases COMMAND compiler_test --gtest_brief=1 --gtest_filter=${SNELL_GPU_CASES})
+set_tests_properties(OnAGpu.Cases PROPERTIES
+  TIMEOUT 7200 SKIP_REGULAR_EXPRESSION "PASSED  . 0 tests.[^F]*$")
+
 # The same tests on Vulkan, a few to a process, since opening a driver takes a while.
 function(snell_on_vulkan name seeds filter)
   add_test(NAME OnVulkan.${name} COMMAND compiler_test --gtest_brief=1 --gtest_filter=${filter})

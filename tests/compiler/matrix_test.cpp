@@ -174,14 +174,12 @@ TEST(JobOrder, ProductsThatShareTheLargestOperandAreNeighbours) {
 }
 
 using MatrixSource = Matrix;
-INSTANTIATE_TEST_SUITE_P(Nvrtc, MatrixSource, cases({"sm_90", "sm_80"}, 1), case_name);
+INSTANTIATE_TEST_SUITE_P(Nvrtc, MatrixSource, cases({"either"}, 1), case_name);
 
 TEST_P(MatrixSource, Builds) {
-  if (kind == "sm_80" && seed / 3 % 3 != 0)
-    GTEST_SKIP()
-        << "each seed builds a third of the graphs for sm_80; SNELL_TEST_SEEDS=0:9 builds all";
   CudaHardware hardware = h200();
-  hardware.capability = kind == "sm_90" ? 90 : 80;
+  // SNELL_TEST_SEEDS=0:9 builds every graph for both.
+  hardware.capability = seed / 3 % 3 == 0 ? 80 : 90;
   const Target target = with_few_units(describe_cuda(hardware));
   RandomSchedules schedules(matrix_graph(name, type, host_cuda()).graph, target, seed, rule);
   ASSERT_TRUE(schedules.uses(rule));

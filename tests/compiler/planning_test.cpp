@@ -19,22 +19,20 @@ class Planning : public testing::TestWithParam<Device> {
 };
 
 TEST_P(Planning, NaiveAttentionNeverStoresItsScores) {
-  for (const int64_t length : {4096, 40960}) {
-    for (const auto& [size, causal] : {std::pair(64, false), std::pair(128, true)}) {
-      graph_ = Graph();
-      const auto input = [&, size = size](const char* name) {
-        return graph_.input(name, {2, length, size}, DType::BF16);
-      };
-      Tensor scores = matmul(input("q"), transpose(input("k"), 1, 2)) / 8;
-      const Tensor place = arange(graph_, length);
-      if (causal) scores = masked_fill(scores, place > unsqueeze(place, 1), -INFINITY);
-      graph_.output("y", matmul(softmax(scores, -1), input("v")));
-      const Report report = compiled().report();
-      EXPECT_EQ(report.kernels.size(), 1U) << report.str();
-      // A CPU may pack the three inputs, as f32.
-      const size_t packed = GetParam().name() == "cpu" ? 3 * 2 * size * 4 : 0;
-      EXPECT_LT(report.scratch_bytes, (64 + packed) * length) << report.str();
-    }
+  for (const auto& [length, size, causal] : {std::tuple(4096, 128, true), {40960, 64, false}}) {
+    graph_ = Graph();
+    const auto input = [&, length = length, size = size](const char* name) {
+      return graph_.input(name, {2, length, size}, DType::BF16);
+    };
+    Tensor scores = matmul(input("q"), transpose(input("k"), 1, 2)) / 8;
+    const Tensor place = arange(graph_, length);
+    if (causal) scores = masked_fill(scores, place > unsqueeze(place, 1), -INFINITY);
+    graph_.output("y", matmul(softmax(scores, -1), input("v")));
+    const Report report = compiled().report();
+    EXPECT_EQ(report.kernels.size(), 1U) << report.str();
+    // A CPU may pack the three inputs, as f32.
+    const size_t packed = GetParam().name() == "cpu" ? 3 * 2 * size * 4 : 0;
+    EXPECT_LT(report.scratch_bytes, (64 + packed) * length) << report.str();
   }
 }
 

@@ -12,7 +12,7 @@ using Runner = std::function<Buffers(const Buffers&)>;
 
 Buffer integers(const std::vector<int64_t>& values) { return {values, {std::ssize(values)}}; }
 
-/// The samples of versions 2 to 4 hold this graph. Never write them again.
+/// The samples of versions 2 to 5 hold this graph. Never write them again.
 Graph checked_lookup() {
   Graph graph;
   const Tensor x = graph.input("x", {graph.symbol("n", 1, 8)}, DType::I64);
@@ -65,6 +65,13 @@ TEST(Checks, InCompiledFilesOfVersions3And4StillRun) {
     EXPECT_THAT(CompiledFile::inspect(sample).reports.at("graph").summary(),
                 testing::HasSubstr("lookup; in table; at model.py:7"));
   }
+}
+
+/// It has a chain for sm_90. Where that cannot run, its graph is compiled again.
+TEST(Checks, InACompiledFileOfVersion5StillRun) {
+  constexpr const char* sample = SNELL_TEST_DATA "/version-5.compiled";
+  EXPECT_GT(CompiledFile::inspect(sample).reports.at("graph").chained_launches, 1);
+  expect_checked_lookup(running(Program::load(sample)));
 }
 
 TEST(Checks, AreNotAddedForADivisorThatCannotBeZero) {

@@ -11,7 +11,7 @@ namespace {
 class LongRope : public ModelTest {
  protected:
   static constexpr int64_t original = 24;
-  static constexpr int64_t answer = 3;
+  static constexpr int64_t answer = 2;
 
   LongRope() { set_factors(tiny_, 1, 8); }
 
@@ -42,7 +42,7 @@ class LongRope : public ModelTest {
 
 // The first prompt's answer passes the original context. They share more than a page.
 TEST_F(LongRope, ASequenceThatOutgrowsTheOriginalContextIsComputedAgain) {
-  const std::vector<std::vector<int32_t>> prompts = {ids_of("The quick brown fox ran"),
+  const std::vector<std::vector<int32_t>> prompts = {ids_of("The quick brown fox ran "),
                                                      ids_of("The quick brown fox ran far off"),
                                                      ids_of("The quick brown f")};
   const ModelOptions options{
