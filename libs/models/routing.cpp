@@ -45,8 +45,8 @@ Routing::Routing(const Tensor& scores, const ExpertConfig& config, const Tensor&
   const Tensor list = flatten(to(choices, I32));
   shares_ = config.scale == 1 ? shares : shares * config.scale;
   if (scales.defined()) shares_ = shares_ * reshape(index_select(scales, 0, list), shares.shape());
-  // With no more choices than experts, the worst case has a block for each choice anyway.
-  experts_ = list.size(0).max() <= config.count ? list : group(list, config.count);
+  // Few choices seldom meet, so grouping them would save less reading than it takes time.
+  experts_ = 2 * list.size(0).max() <= config.count ? list : group(list, config.count);
 }
 
 Tensor Routing::group(const Tensor& choices, int64_t count) {

@@ -2,8 +2,9 @@
 
 #include <atomic>
 #include <cmath>
+#include <condition_variable>
+#include <deque>
 #include <future>
-#include <thread>
 #include <utility>
 
 #include "runtime/system.hpp"
@@ -11,44 +12,73 @@
 namespace snell {
 namespace {
 
-/// A Space is not thread-safe, so each thread works in one of its own. It keeps that from one call
-/// to the next, since a later kernel has most of its stages in common with earlier ones.
-class Helpers {
+/// Threads that estimate kernels' costs in the background. A Space is not thread-safe, so each has
+/// one of its own, in which later kernels find most of their stages.
+class Estimators {
  public:
-  explicit Helpers(Space& space) : space_(space) {}
-  Helpers(const Helpers&) = delete;
-  /// Freeing what they have derived takes a twentieth as long as deriving it.
-  ~Helpers() {
-    std::vector<std::jthread> threads;
-    for (std::unique_ptr<Space>& own : spaces_) threads.emplace_back([&own] { own.reset(); });
+  Estimators(Space& space, int threads) : space_(space) {
+    while (std::ssize(threads_) < threads)
+      threads_.push_back(std::async(std::launch::async, [this] { work(); }));
+  }
+  Estimators(const Estimators&) = delete;
+  ~Estimators() {
+    const std::scoped_lock lock(mutex_);
+    is_over_ = true;
+    changed_.notify_all();
   }
 
-  /// Calls `task` with each number below `count`. The threads' notes go into the main Space.
-  void run(size_t count, const std::function<void(size_t, Space&)>& task) {
-    const size_t wanted = std::min<size_t>(host_cores(), count);
-    while (spaces_.size() < wanted)
-      spaces_.push_back(std::make_unique<Space>(space_.target(), space_.libraries()));
-    std::atomic<size_t> next = 0;
-    const std::string known = space_.notes();
-    const auto work = [&](Space* own) {
-      own->recall(known);
-      for (size_t i = next++; i < count; i = next++) task(i, *own);
-      return own->notes();
-    };
-    std::vector<std::future<std::string>> threads;
-    for (size_t i = 0; i < wanted; i++)
-      threads.push_back(std::async(std::launch::async, work, spaces_[i].get()));
-    for (auto& thread : threads) space_.recall(thread.get());
+  bool has_begun(const Kernel& kernel) {
+    const std::scoped_lock lock(mutex_);
+    return begun_.contains(kernel.hash);
   }
-
-  /// So do the forms that they have derived.
-  void hand_over() {
-    for (std::unique_ptr<Space>& own : std::exchange(spaces_, {})) space_.adopt(std::move(own));
+  /// Those that are needed take the place of all that are still waiting.
+  void add(const std::vector<Kernel>& kernels, bool are_needed) {
+    const std::scoped_lock lock(mutex_);
+    if (are_needed) waiting_.clear();
+    waiting_.insert(waiting_.end(), kernels.begin(), kernels.end());
+    changed_.notify_all();
+  }
+  /// Waits for these, and then tells the Space all that is known. Returns the threads' seconds of
+  /// work so far.
+  double collect(const std::vector<Kernel>& kernels) {
+    std::unique_lock lock(mutex_);
+    const auto is_done = [&](const Kernel& kernel) { return done_.contains(kernel.hash); };
+    changed_.wait(lock, [&] { return std::ranges::all_of(kernels, is_done); });
+    for (auto& [kernel, cost] : std::exchange(news_, {})) space_.learn_cost(kernel, cost.get());
+    return seconds_;
   }
 
  private:
+  void work() {
+    Space own(space_.target());
+    std::unique_lock lock(mutex_);
+    while (true) {
+      changed_.wait(lock, [&] { return is_over_ || !waiting_.empty(); });
+      if (is_over_) return;
+      const Kernel kernel = std::move(waiting_.front());
+      waiting_.pop_front();
+      if (!begun_.insert(kernel.hash).second) continue;
+      lock.unlock();
+      const Stopwatch watch;
+      std::packaged_task<double()> estimate([&] { return own.cost(kernel); });
+      estimate();
+      lock.lock();
+      news_.emplace_back(kernel.hash, estimate.get_future());
+      done_.insert(kernel.hash);
+      seconds_ += watch.seconds();
+      changed_.notify_all();
+    }
+  }
+
   Space& space_;
-  std::vector<std::unique_ptr<Space>> spaces_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Kernel> waiting_;
+  std::set<Hash> begun_, done_;
+  std::vector<std::pair<Hash, std::future<double>>> news_;
+  double seconds_ = 0;
+  bool is_over_ = false;
+  std::vector<std::future<void>> threads_;
 };
 
 }  // namespace
@@ -60,32 +90,35 @@ void estimate_costs_in_parallel(const Graph& graph, Space& space) {
   const GraphData& data = GraphAccess::data(graph);
   if (data.nodes.size() < least_nodes || host_cores() < least_cores) return;
   const Stopwatch all;
-  Helpers helpers(space);
-  double estimating = 0;
-  std::vector<Kernel> wanted;
-  size_t most_wanted = SIZE_MAX;
+  Estimators estimators(space, host_cores() - 1);
+  const auto enough = static_cast<size_t>(host_cores());
+  Rehearsal kind = Rehearsal::Sure;
+  std::vector<Kernel> needed, guessed;
   const CostModel known_cost = [&](const Kernel& kernel) {
     if (space.knows_cost(kernel)) return space.cost(kernel);
-    if (wanted.size() < most_wanted && std::ranges::count(wanted, kernel.hash, &Kernel::hash) == 0)
-      wanted.push_back(kernel);
+    std::vector<Kernel>& wanted = kind == Rehearsal::Sure ? needed : guessed;
+    const auto is_in = [&](const auto& list) {
+      return std::ranges::count(list, kernel.hash, &Kernel::hash) > 0;
+    };
+    const bool is_spare =
+        kind == Rehearsal::Guessing &&
+        (guessed.size() >= enough || is_in(needed) || estimators.has_begun(kernel));
+    if (!is_spare && !is_in(wanted)) wanted.push_back(kernel);
     return std::nan("");
   };
   rehearse_fusion(lower(data), known_cost, [&] {
-    if (wanted.empty()) return Rehearsal::None;
-    // Cores that would be idle estimate what may be asked for next.
-    const size_t enough = size_t{2} * host_cores();
-    if (std::exchange(most_wanted, SIZE_MAX) == SIZE_MAX && wanted.size() < enough) {
-      most_wanted = enough;
-      return Rehearsal::Guessing;
+    if (needed.empty()) return Rehearsal::None;
+    if (kind == Rehearsal::Sure) {
+      estimators.add(needed, true);
+      // Meanwhile, find what may be asked for next, for the cores that would be idle.
+      if (needed.size() < 2 * enough) return kind = Rehearsal::Guessing;
     }
+    estimators.add(std::exchange(guessed, {}), false);
     if (debug_level() >= 3)
-      fmt::print(stderr, "{} kernels are estimated together\n", wanted.size());
-    const Stopwatch round;
-    helpers.run(wanted.size(), [&](size_t i, Space& own) { own.cost(wanted[i]); });
-    estimating += round.seconds();
-    wanted.clear();
+      fmt::print(stderr, "{} kernels are estimated together\n", needed.size());
+    const double worked = estimators.collect(std::exchange(needed, {}));
     // Each round goes through the whole graph, which a few kernels would not repay for long.
-    return all.seconds() < 1 + 2 * estimating ? Rehearsal::Sure : Rehearsal::None;
+    return kind = all.seconds() < 1 + worked ? Rehearsal::Sure : Rehearsal::None;
   });
 }
 
@@ -101,9 +134,18 @@ void find_first_choices_in_parallel(const Plan& plan, Space& space) {
     }
   }
   if (alone.size() < least_kernels || host_cores() < 2) return;
-  Helpers helpers(space);
-  helpers.run(alone.size(), [&](size_t i, Space& own) { own.first(alone[i]); });
-  helpers.hand_over();
+  std::atomic<size_t> next = 0;
+  const std::string known = space.notes();
+  const auto work = [&] {
+    auto own = std::make_unique<Space>(space.target(), space.libraries());
+    own->recall(known);
+    for (size_t i = next++; i < alone.size(); i = next++) own->first(alone[i]);
+    return own;
+  };
+  std::vector<std::future<std::unique_ptr<Space>>> threads(
+      std::min<size_t>(host_cores(), alone.size()));
+  for (auto& thread : threads) thread = std::async(std::launch::async, work);
+  for (auto& thread : threads) space.adopt(thread.get());
 }
 
 }  // namespace snell

@@ -374,6 +374,9 @@ class Analysis {
           step <= Nest::Access::most_shuffled_step && (step > 1 || has(access.clamped, axis)))
         access.shuffled |= only(axis);
       access.strides.emplace_back(near == 0 ? mean : static_cast<double>(std::abs(near)), axis);
+      if (std::ranges::any_of(term->loaded,
+                              [&](const Term& x) { return depends_on(x, variable(axis)); }))
+        access.looked_up |= only(axis);
       if (near == 1) access.contiguous |= only(axis);
       if (near == 1) access.aligned = std::max(access.aligned, aligned_run(term, variable(axis)));
       int64_t run = 1;

@@ -179,7 +179,8 @@ struct Nest {
     Axes clamped = 0;
     /// Along these, a core loads a step's worth of registers and shuffles their lanes into one.
     Axes shuffled = 0;
-    Axes broken = 0;  ///< Contiguous, but in runs too short to fill a SIMD register.
+    Axes looked_up = 0;  ///< Those that a loaded index varies with.
+    Axes broken = 0;     ///< Contiguous, but in runs too short to fill a SIMD register.
     static constexpr int most_shuffled_step = 2;
     int aligned = 1;  ///< How many elements along one of those axes can move as one word.
     int run = 1;      ///< How many along one of them follow each other in memory, up to 64.

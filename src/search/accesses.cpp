@@ -4,15 +4,18 @@
 
 namespace snell {
 
-double touched_bytes(const Nest& nest, const Nest::Access& access, double granule) {
+double covered_bytes(const Nest& nest, const Nest::Access& access, double granule) {
   const auto whole = [&](int axis) {
     return std::pair(static_cast<double>(nest.axes[axis].length), 1.0);
   };
   // The strides of an axis that is divided show only its lowest digit. A store has no repeats.
   const double least =
       access.term->kind == Kind::Store ? volume(access.term) * access.element_bytes : 0;
-  return std::min(access.total_bytes,
-                  std::max(least, granule * blocks(access, access.element_bytes, granule, whole)));
+  return std::max(least, granule * blocks(access, access.element_bytes, granule, whole));
+}
+
+double touched_bytes(const Nest& nest, const Nest::Access& access, double granule) {
+  return std::min(access.total_bytes, covered_bytes(nest, access, granule));
 }
 
 double touched_bytes(const Nest& nest) {

@@ -18,7 +18,7 @@ double blocks(const Nest::Access& access, double run, double granule, const Exte
     const double step = stride * spacing * access.element_bytes;
     if (step <= std::max(run, granule)) {
       run += (elements - 1) * step;
-    } else if (step == last_step) {
+    } else if (step == last_step && !has(access.looked_up, axis)) {
       // Two axes with one stride, such as a window's tap and its position, cover the same rows.
       count *= (last_elements + elements - 1) / last_elements;
       last_elements += elements - 1;
@@ -91,6 +91,8 @@ double cost_of_sectors(const Nest::Access& store, const Tiling& digits, int widt
 
 /// The bytes that the access touches over the whole nest, in blocks of `granule` bytes.
 double touched_bytes(const Nest& nest, const Nest::Access& access, double granule);
+/// The same, if no two of its lookups find one place.
+double covered_bytes(const Nest& nest, const Nest::Access& access, double granule);
 /// The bytes that the nest reads and writes, each counted once.
 double touched_bytes(const Nest& nest);
 

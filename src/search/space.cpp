@@ -236,6 +236,7 @@ void Space::recall(const std::string& notes) {
 }
 
 void Space::adopt(std::unique_ptr<Space> other) {
+  recall(other->notes());
   variants_.merge(other->variants_);
   adopted_.push_back(std::move(other));
 }

@@ -42,10 +42,11 @@ class Space {
   /// For planning: roughly the seconds of the best way, with its launches.
   double cost(const Kernel& kernel);
   bool knows_cost(const Kernel& kernel) const { return costs_.contains(kernel.hash); }
+  void learn_cost(Hash kernel, double seconds) { costs_[kernel] = seconds; }
   /// The costs and first choices so far as text, and taking that up again in the same build.
   std::string notes() const;
   void recall(const std::string& notes);
-  /// Takes over the forms that another for the same target and libraries has derived.
+  /// Takes over the forms and the notes of another for the same target and libraries.
   void adopt(std::unique_ptr<Space> other);
 
   /// The cost model's choice.

@@ -467,6 +467,9 @@ class Counter {
     if (threaded_ && !buffer && access.term->kind == Kind::Load) add_refetching(access, rounds);
     const bool cached = !param.constant && access.total_bytes < target_.cache_bytes / 4;
     if (!cached) from_memory(access, touched);
+    // Lookups in a table that outgrows the cache pay again for a row that an earlier one had.
+    if (param.constant && access.looked_up != 0 && access.total_bytes > target_.cache_bytes)
+      usage.memory_bytes += std::max(covered_bytes(nest_, access, sector) - touched, 0.0);
     if (threaded_ && !access.offsets.empty() && touched > nearest_cache_bytes * 8) {
       const auto lane_stride = [&](int axis) {
         return buffer ? buffer->thread_strides[axis] : layout_.strides[axis].lane;
