@@ -49,7 +49,8 @@ Tensor CachedAttention::append(const char* name, const Buffer& cache, const Tens
 
 Tensor CachedAttention::append_to_pages(const std::string& name, const Buffer& cache,
                                         const Tensor& rows) {
-  const auto& [page, tables, targets, slots, count] = *at_.paging;
+  const int64_t page = at_.paging->page_size;
+  const Tensor& targets = at_.paging->targets;
   const int64_t heads = cache.shape()[0], size = cache.shape()[2];
   // A scatter takes its indices in turn, so a prompt is written by pages and not by tokens.
   const int64_t run = targets.size(0) == rows.size(1) ? 1 : page;
@@ -68,17 +69,21 @@ Tensor CachedAttention::append_to_pages(const std::string& name, const Buffer& c
   const Tensor stored = abs(to(index_select(after, 1, targets), F32));
   Tensor& largest = largest_stored_[{heads, size}];
   largest = largest.defined() ? maximum(largest, stored) : stored;
-  const Tensor pages = reshape(after, {heads, -1, page, size});
-  // An index that is clamped is not checked on every run.
-  const Tensor own = minimum(to(tables, U32), pages.size(1) - 1);
-  return to(flatten(index_select(pages, 1, flatten(own)), 1, 2), parts_.dtype);
+  return reshape(after, {heads, -1, page, size});
 }
 
-Tensor CachedAttention::seen() const {
-  const auto places = [&] { return arange(parts_.graph, at_.reach, I32); };
-  const Tensor queries = unsqueeze(at_.has_cache ? at_.positions : places(), 1);
+Tensor CachedAttention::within_reach(const Tensor& cached, const Group& group) const {
+  if (!group.tables.defined()) return cached;
+  // An index that is clamped is not checked on every run.
+  const Tensor own = minimum(to(group.tables, U32), cached.size(1) - 1);
+  return to(flatten(index_select(cached, 1, flatten(own)), 1, 2), parts_.dtype);
+}
+
+Tensor CachedAttention::seen(const Group& group) const {
+  const auto places = [&] { return arange(parts_.graph, group.reach, I32); };
+  const Tensor queries = unsqueeze(at_.has_cache ? group.positions : places(), 1);
   const std::optional<int64_t> window = parts_.layer().window;
-  const bool slides = window.value_or(at_.reach.max()) < at_.reach.max();
+  const bool slides = window.value_or(group.reach.max()) < group.reach.max();
   return nn::causal_mask(queries, places(), slides ? window : std::nullopt);
 }
 
@@ -88,27 +93,45 @@ Tensor CachedAttention::grown(const Tensor& queries) const {
   return queries * unsqueeze(1 + rate * log(1 + to(floor_divide(at_.positions, period), F32)), 1);
 }
 
-/// Unlike scaled_dot_product_attention, it multiplies in the model's type, may cap the scores and
-/// may have sinks.
 Tensor CachedAttention::attend(const Tensor& heads, const nn::KeysValues& cached) {
   const Labelling own(parts_.graph, {"attention", fmt::format("layers.{}", parts_.layer_number)});
-  const auto& [keys, values] = cached;
+  const Tensor queries = grown(heads), tables = at_.paging ? at_.paging->tables : Tensor();
+  if (!at_.is_mixed()) return attend_group(queries, cached, {at_.positions, at_.reach, tables});
+  const Tensor& run_table = at_.paging->run_table;
+  const Shape sizes = {tables.size(0), at_.positions.size(0) - tables.size(0)};
+  const auto asking = split_with_sizes(queries, sizes, 1);
+  // Written as a count from its start, a run's mask shows the compiler what it can skip.
+  const Tensor run =
+      select(narrow(at_.positions, 0, sizes[0], 1), 0, 0) + arange(parts_.graph, sizes[1], I32);
+  return cat(
+      {attend_group(asking[0], cached, {narrow(at_.positions, 0, 0, sizes[0]), at_.reach, tables}),
+       attend_group(asking[1], cached,
+                    {run, run_table.size(1) * at_.paging->page_size, run_table})},
+      0);
+}
+
+/// Unlike scaled_dot_product_attention, it multiplies in the model's type, may cap the scores and
+/// may have sinks.
+Tensor CachedAttention::attend_group(const Tensor& heads, const nn::KeysValues& cached,
+                                     const Group& group) {
+  const Tensor keys = within_reach(cached.keys, group), values = within_reach(cached.values, group);
   const LayerConfig& layer = parts_.layer();
   const Shape groups = {layer.kv_heads, parts_.config.heads / layer.kv_heads};
-  const Tensor queries = unflatten(grown(heads), 0, groups);
+  const Tensor queries = unflatten(heads, 0, groups);
 
   // In a batch, the rows that share their keys are a sequence's heads, and not a head's tokens.
-  const auto rows = [&](const Tensor& y) { return is_batch() ? transpose(y, 1, 2) : y; };
+  const auto rows = [&](const Tensor& y) { return group.is_batch() ? transpose(y, 1, 2) : y; };
   const auto by_text = [&](const Tensor& y) {
-    return at_.has_cache ? y : unflatten(y, 2, {-1, at_.reach});
+    return at_.has_cache ? y : unflatten(y, 2, {-1, group.reach});
   };
   const auto shared = [&](const Tensor& y) {
-    return is_batch() ? unflatten(y, 1, {at_.positions.size(0), at_.reach})
-                      : by_text(unsqueeze(y, 1));
+    return group.is_batch() ? unflatten(y, 1, {group.positions.size(0), group.reach})
+                            : by_text(unsqueeze(y, 1));
   };
   const Tensor scores = soft_cap(product(by_text(rows(queries)), shared(keys)) * layer.score_scale,
                                  parts_.config.score_cap);
-  const Tensor masked = where(is_batch() ? unsqueeze(seen(), 1) : seen(), scores, -INFINITY);
+  const Tensor masked =
+      where(group.is_batch() ? unsqueeze(seen(group), 1) : seen(group), scores, -INFINITY);
   const Tensor shares = softmax(masked, -1);
   Tensor mixed = flatten(rows(product(shares, transpose(shared(values), -2, -1))), 2, -2);
   if (parts_.has(Part::Sinks)) {

@@ -13,6 +13,9 @@ struct Placement {
   Dim reach;         ///< How many places of each sequence are looked at.
   std::optional<Paging> paging;
   bool has_cache = true;  ///< Otherwise the tokens are those of whole texts, `reach` of each.
+
+  /// Whether they are one token each of some sequences, and then a run of another's.
+  bool is_mixed() const { return paging && paging->run_table.defined(); }
 };
 
 class CachedAttention {
@@ -26,18 +29,29 @@ class CachedAttention {
   Tensor clamped() const;
 
  private:
-  bool is_batch() const { return at_.paging && at_.paging->tables.size(0) != 1; }
+  /// Tokens that attend in one way: a run of one sequence's, or one of each of several.
+  struct Group {
+    Tensor positions;
+    Dim reach;
+    Tensor tables;  ///< In a paged cache.
+
+    bool is_batch() const { return tables.defined() && tables.size(0) != 1; }
+  };
+
   Tensor add_keys(const Tensor& rows);
   Tensor add_values(const Tensor& rows);
   /// Writes `rows` at the tokens' positions, and returns the cache within reach.
   Tensor append(const char* name, const Buffer& cache, const Tensor& rows);
-  /// Returns each sequence's own pages, one sequence after another.
+  /// Returns all the pages: [kv_heads, pages, page size, head_dim].
   Tensor append_to_pages(const std::string& name, const Buffer& cache, const Tensor& rows);
   /// [tokens, reach]
-  Tensor seen() const;
+  Tensor seen(const Group& group) const;
+  /// [kv_heads, sequences * reach, head_dim]
+  Tensor within_reach(const Tensor& cached, const Group& group) const;
   /// `queries` is [heads, tokens, head_dim].
   Tensor grown(const Tensor& queries) const;
   Tensor attend(const Tensor& heads, const nn::KeysValues& cached);
+  Tensor attend_group(const Tensor& heads, const nn::KeysValues& cached, const Group& group);
 
   PartOps& parts_;
   const ContextMemory& memory_;

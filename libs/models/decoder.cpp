@@ -52,7 +52,8 @@ class Decoder {
   }
 
   Tensor logits(const Tensor& tokens) {
-    const Tensor x = last_states(tokens);
+    Tensor x = last_states(tokens);
+    if (at_.is_mixed()) x = narrow(x, 0, 0, at_.paging->tables.size(0));
     const Labelling head = parts_.labelling("linear", Head);
     const Tensor scores = parts_.has(Head) ? parts_.project(x, Head) : parts_.times(x, Embedding);
     return soft_cap(config_.logit_divisor ? scores * (1 / *config_.logit_divisor) : scores,
@@ -64,7 +65,8 @@ class Decoder {
  private:
   /// The padding of a last page may lie past the context.
   Tensor in_context() const {
-    const bool overhangs = at_.paging && memory_.length % at_.paging->page_size != 0;
+    const bool overhangs =
+        at_.is_mixed() || (at_.paging && memory_.length % at_.paging->page_size != 0);
     return overhangs ? minimum(at_.positions, memory_.length - 1) : at_.positions;
   }
 

@@ -94,9 +94,13 @@ struct Paging {
   /// goes. For one sequence's run, i32 []: how many tokens come before the padding, if there is
   /// any.
   Tensor slots, count;
+  /// i32 [1, pages], if the tokens go on past one for each of `tables`. The rest are then a run of
+  /// this sequence's, and get no logits.
+  Tensor run_table;
 };
 
-/// The same for tokens at `positions`, i32 [n]: those of one sequence, or one of each of n.
+/// The same for tokens at `positions`, i32 [n]: those of one sequence, or one of each of n, or
+/// both.
 ///
 /// Pages hold only finite numbers. The graph gains the output "clamped", i32 [n], which is 1 for a
 /// token with a key or a value that was not finite. The logits from that token on are wrong.

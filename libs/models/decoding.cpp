@@ -32,7 +32,8 @@ std::vector<Sequence*> Scheduler::decoders() {
 }
 
 void Scheduler::launch_step() {
-  const std::vector<Sequence*> batch = decoders(), riding = riders();
+  const std::vector<Sequence*> batch = decoders();
+  const Riders riding = riders();
   Flight flight;
   std::vector<std::vector<int32_t>> drafts(batch.size());
   if (riding.empty() && !batch.empty()) {
@@ -47,7 +48,9 @@ void Scheduler::launch_step() {
     if (!pool_.grow(batch[i]->table, std::ssize(batch[i]->tokens) + std::ssize(own))) own.clear();
     flight.parts.push_back({batch[i], std::move(own)});
   }
-  for (Sequence* rider : riding) flight.parts.push_back({rider, {}, rider->unread()});
+  for (Sequence* rider : riding.in_rows) flight.parts.push_back({rider, {}, rider->unread()});
+  flight.has_run = riding.in_run != nullptr;
+  if (flight.has_run) flight.parts.push_back({riding.in_run, {}, riding.in_run->unread()});
   if (!flight.parts.empty()) launch(std::move(flight), std::span(batch).subspan(drafts.size()));
 }
 
@@ -90,11 +93,18 @@ void Scheduler::launch(Flight flight, std::span<Sequence* const> left_out) {
     add(*sequence, sequence->tokens.back(), position);
     for (const int32_t& draft : drafts) add(*sequence, draft, ++position);
   }
-  for (const auto& [sequence, drafts, prompt_rows] : flight.parts) {
+  for (const auto& [sequence, drafts, prompt_rows] :
+       std::span(flight.parts).first(flight.parts.size() - flight.has_run)) {
     for (int64_t at = sequence->computed; at < sequence->computed + prompt_rows; at++)
       add(*sequence, sequence->tokens[at], at);
   }
-  flight.output = engine_.decode(cursors);
+  std::optional<Cursor> run;
+  if (flight.has_run) {
+    const Sequence& last = *flight.parts.back().sequence;
+    run = {std::span(last.tokens).subspan(last.computed, last.unread()), last.computed,
+           last.table.pages, last.table.is_long};
+  }
+  flight.output = engine_.decode(cursors, run);
   flights_.push_back(std::move(flight));
 }
 

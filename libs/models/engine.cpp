@@ -22,6 +22,9 @@ enum StepColumn { TokenColumn, PositionColumn, PlaceColumn, ChosenColumn, TableC
 /// long one. So each has a program of its own.
 constexpr int64_t short_reach = 1024;
 constexpr int64_t short_chunk = 256;
+/// Beside a longer run, a second pass over the weights costs little.
+constexpr int64_t longest_mixed = 512;
+constexpr int64_t typical_rows = 64;  ///< Of a mixed step.
 
 std::vector<int64_t> decode_sizes(int64_t max_batch, bool speculates) {
   std::set<int64_t> sizes = {max_batch};
@@ -33,6 +36,14 @@ std::vector<int64_t> decode_sizes(int64_t max_batch, bool speculates) {
   }
   return {sizes.begin(), sizes.end()};
 }
+
+Buffer padded(std::span<const int32_t> values, const std::vector<int64_t>& shape) {
+  const Buffer buffer(DType::I32, shape);
+  std::ranges::copy(values, static_cast<int32_t*>(buffer.data()));
+  return buffer;
+}
+
+Buffer number(int64_t x) { return Buffer(std::vector{static_cast<int32_t>(x)}, {}); }
 
 /// i32 [rows, 2]
 Buffer slots_of(std::span<const Cursor> cursors, int64_t rows) {
@@ -70,6 +81,11 @@ Engine::Engine(const LoadedModel& model, EngineSetup setup)
   scoring_ = {Scoring, std::min(short_chunk, chunk())};
   for (const ProgramKey& key : {longest_prefill_, scoring_}) programs_[key];
   for (const int64_t size : sizes_) programs_[{Decode, size, context}];
+  if (can_run_ahead() && !setup_.is_private && setup_.max_batch > 1 &&
+      !model.config.is_recurrent()) {
+    mixed_ = {Mixed, std::min(longest_mixed, chunk()), context};
+    programs_[mixed_];
+  }
   if (!on_gpu_) return;
   programs_[{Prefill, scoring_chunk()}];
   programs_[{Decode, 1, std::min(short_reach, context)}];
@@ -85,7 +101,12 @@ const ProgramKey& Engine::decode_key(int64_t rows, int64_t position) const {
 }
 
 Graph Engine::graph_of(const ProgramKey& key) const {
-  return key.kind == ProgramKey::Decode ? decode_graph(key) : prefill_graph(key);
+  return key.kind == ProgramKey::Decode || key == mixed_ ? decode_graph(key) : prefill_graph(key);
+}
+
+int64_t Engine::table_for(int64_t pages) const {
+  return std::min((pages + table_step() - 1) / table_step() * table_step(),
+                  pages_for(model_.context));
 }
 
 Graph Engine::prefill_graph(const ProgramKey& key) const {
@@ -100,8 +121,7 @@ Graph Engine::prefill_graph(const ProgramKey& key) const {
   }
   const Tensor tokens = graph.input("tokens", {pages * page_size_}, DType::I32);
   // An operand may be packed in full, so the table is not much longer than the sequence.
-  const int64_t longest = pages_for(model_.context);
-  const Dim reach = graph.symbol("reach", 1, longest, std::min(longest, table_step()));
+  const Dim reach = graph.symbol("reach", 1, pages_for(model_.context), table_for(1));
   const Tensor table = graph.input("table", {1, reach}, DType::I32);
   const Tensor positions =
       graph.input("position", {}, DType::I32) + arange(graph, tokens.size(0), DType::I32);
@@ -116,20 +136,12 @@ Graph Engine::prefill_graph(const ProgramKey& key) const {
 }
 
 Buffers Engine::prefill_inputs(const Cursor& cursor) const {
-  const auto padded = [](std::span<const int32_t> values, const std::vector<int64_t>& shape) {
-    const Buffer buffer(DType::I32, shape);
-    std::ranges::copy(values, static_cast<int32_t*>(buffer.data()));
-    return buffer;
-  };
   const int64_t pages = pages_for(std::ssize(cursor.tokens));
   const int64_t used = cursor.position / page_size_ + pages;
-  const int64_t reach =
-      std::min((used + table_step() - 1) / table_step() * table_step(), pages_for(model_.context));
-  const auto number = [](int64_t x) { return Buffer(std::vector{static_cast<int32_t>(x)}, {}); };
   Buffers inputs = {
       {"targets", padded(cursor.pages.subspan(cursor.position / page_size_, pages), {pages})},
       {"tokens", padded(marked(cursor.tokens, cursor.is_long), {pages * page_size_})},
-      {"table", padded(cursor.pages.first(used), {1, reach})},
+      {"table", padded(cursor.pages.first(used), {1, table_for(used)})},
       {"position", number(cursor.position)}};
   if (!model_.config.is_recurrent()) return inputs;
   inputs["slots"] = slots_of({&cursor, 1}, 1);
@@ -140,7 +152,10 @@ Buffers Engine::prefill_inputs(const Cursor& cursor) const {
 Graph Engine::decode_graph(const ProgramKey& key) const {
   Graph graph;
   const int64_t pages = key.reach / page_size_;
-  const Tensor step = graph.input("step", {key.tokens, TableColumn + pages}, DType::I32);
+  const Dim rows =
+      key == mixed_ ? graph.symbol("rows", 2, sizes_.back(), std::min(sizes_.back(), typical_rows))
+                    : Dim(key.tokens);
+  const Tensor step = graph.input("step", {rows, TableColumn + pages}, DType::I32);
   const auto column = [&](int64_t which) { return select(step, 1, which); };
   Paging paging{page_size_, narrow(step, 1, int{TableColumn}, pages), column(PlaceColumn)};
   if (model_.config.is_recurrent())
@@ -153,9 +168,34 @@ Graph Engine::decode_graph(const ProgramKey& key) const {
                                         within(column(ChosenColumn), sizes_.back()));
     tokens = where(column(ChosenColumn) < 0, tokens, within(sampled, model_.config.vocabulary));
   }
-  graph.output("logits", decoder(model_.config, model_.weights, memory_, tokens,
-                                 column(PositionColumn), paging));
+  Tensor positions = column(PositionColumn);
+  if (key == mixed_) {
+    const int64_t most = key.tokens / page_size_;
+    const Dim length =
+        graph.symbol("pages", 1, most, std::min(most, short_chunk / page_size_)) * page_size_;
+    const Tensor start = graph.input("position", {}, DType::I32);
+    tokens = cat({tokens, graph.input("tokens", {length}, DType::I32)}, 0);
+    positions = cat({positions, start + arange(graph, length, DType::I32)}, 0);
+    paging.targets = cat({paging.targets, graph.input("places", {length}, DType::I32)}, 0);
+    paging.run_table =
+        graph.input("table", {1, graph.symbol("reach", 1, pages, table_for(1))}, DType::I32);
+  }
+  graph.output("logits",
+               decoder(model_.config, model_.weights, memory_, tokens, positions, paging));
   return graph;
+}
+
+Buffers Engine::run_inputs(const Cursor& run) const {
+  const int64_t end = run.position + std::ssize(run.tokens), used = pages_for(end);
+  const int64_t length = pages_for(std::ssize(run.tokens)) * page_size_;
+  std::vector<int32_t> places;
+  for (int64_t at = run.position; at < end; at++)
+    places.push_back(
+        static_cast<int32_t>(run.pages[at / page_size_] * page_size_ + at % page_size_));
+  return {{"tokens", padded(marked(run.tokens, run.is_long), {length})},
+          {"places", padded(places, {length})},
+          {"table", padded(run.pages.first(used), {1, table_for(used)})},
+          {"position", number(run.position)}};
 }
 
 Buffers Engine::decode_inputs(std::span<const Cursor> cursors, const ProgramKey& key) const {
@@ -182,6 +222,13 @@ Buffers Engine::example_inputs(const ProgramKey& key, int64_t position) const {
   for (size_t i = 0; i < pages.size(); i++) pages[i] = static_cast<int32_t>(i % setup_.pages + 1);
   std::vector<int32_t> tokens(key.tokens);
   for (size_t i = 0; i < tokens.size(); i++) tokens[i] = i % model_.config.vocabulary;
+  if (key == mixed_) {
+    Buffers inputs = example_inputs(
+        decode_key(std::min<int64_t>(sizes_.back(), typical_rows), position), position);
+    inputs.merge(
+        run_inputs({std::span(tokens).first(std::min(key.tokens, short_chunk)), 0, pages}));
+    return inputs;
+  }
   if (key.kind != ProgramKey::Decode)
     return prefill_inputs({std::span(tokens).first(typical_tokens(key)), 0, pages});
 
@@ -319,24 +366,26 @@ std::string Engine::decode_fingerprint() const {
 std::function<Buffers()> Engine::start(const Order& order) const {
   const ProgramKey& key = order.program;
   Buffers outputs;
-  if (key.kind == ProgramKey::Decode) outputs["logits"] = first_rows(logits_, key.tokens, device_);
+  const bool decodes = key.kind == ProgramKey::Decode || key == mixed_;
+  if (decodes) outputs["logits"] = first_rows(logits_, order.inputs.at("step").shape()[0], device_);
   if (key.kind == ProgramKey::Scoring) {
     outputs["logits"] = first_rows(prompt_logits_, order.inputs.at("tokens").numel(), device_);
   }
-  if (key.kind == ProgramKey::Decode && can_run_ahead())
-    return programs_.at(key).start(order.inputs, outputs);
+  if (decodes && can_run_ahead()) return programs_.at(key).start(order.inputs, outputs);
   return [results = programs_.at(key).run(order.inputs, outputs)] { return results; };
 }
 
-ModelOutput Engine::start_on_all_ranks(const Order& order, int64_t rows) {
+ModelOutput Engine::start_on_all_ranks(const Order& order, int64_t rows, int64_t run_tokens) {
   const ProgramKey& key = order.program;
   if (!programs_.at(key)) build_on_all_ranks({Order::Compile, key});
   std::function<Buffers()> results;
   followers_.lead(order, [&] { results = start(order); });
+  const int64_t padded_rows = run_tokens > 0 ? order.inputs.at("step").shape()[0] : rows;
   const Buffer& logits = key == scoring_ ? prompt_logits_ : logits_;
   return {key.kind == ProgramKey::Prefill ? Buffer() : first_rows(logits, rows, device_), [=] {
             std::vector<int32_t> clamped = results().at("clamped").values<int32_t>();
-            clamped.resize(rows);
+            clamped.erase(clamped.begin() + rows, clamped.begin() + padded_rows);
+            clamped.resize(rows + run_tokens);
             return clamped;
           }};
 }
@@ -349,10 +398,14 @@ ModelOutput Engine::prefill(const Cursor& cursor, bool with_logits) {
   return start_on_all_ranks({Order::Run, key, prefill_inputs(cursor)}, count);
 }
 
-ModelOutput Engine::decode(std::span<const Cursor> cursors) {
+ModelOutput Engine::decode(std::span<const Cursor> cursors, const std::optional<Cursor>& run) {
   const int64_t count = std::ssize(cursors);
-  const ProgramKey& key = decode_key(count, cursors[0].position);
-  return start_on_all_ranks({Order::Run, key, decode_inputs(cursors, key)}, count);
+  const ProgramKey& key =
+      decode_key(run ? std::max<int64_t>(count, 2) : count, cursors[0].position);
+  Buffers inputs = decode_inputs(cursors, key);
+  if (!run) return start_on_all_ranks({Order::Run, key, inputs}, count);
+  inputs.merge(run_inputs(*run));
+  return start_on_all_ranks({Order::Run, mixed_, inputs}, count, std::ssize(run->tokens));
 }
 
 void Engine::follow() {

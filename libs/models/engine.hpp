@@ -2,7 +2,8 @@
 //
 // Prefill takes whole pages of one sequence. Decode takes rows of one token each, padded to one of
 // a few sizes, so that a GPU replays a recording. What changes from step to step goes in as one
-// input, and the logits stay on the device.
+// input, and the logits stay on the device. A mixed step is decode's rows and then a run of a
+// prompt, in one pass over the weights.
 #pragma once
 
 #include <map>
@@ -25,8 +26,7 @@ struct EngineSetup {
   /// Whether it has one caller, who waits for each answer. Every rank then makes the same calls.
   /// Otherwise rank 0 leads, and the others follow.
   bool is_private = false;
-  bool runs_ahead_on_cpu =
-      false;  ///< That gains nothing, and is for testing a GPU's way of stepping.
+  bool steps_as_gpu = false;  ///< On a CPU that gains nothing, and is for tests.
 };
 
 /// Where a sequence stands.
@@ -61,12 +61,14 @@ class Engine {
   int64_t chunk() const { return longest_prefill_.tokens; }
   /// Shorter, since the logits of each token are kept.
   int64_t scoring_chunk() const { return scoring_.tokens; }
+  /// The most tokens of a prompt that decode can take beside its rows; 0 if it takes none.
+  int64_t mixed_chunk() const { return mixed_.tokens; }
   /// The numbers of rows that decode is padded to, in rising order.
   const std::vector<int64_t>& sizes() const { return sizes_; }
   /// Where the sampler leaves its tokens on the device: i32, one for each row.
   const Buffer& chosen() const { return chosen_; }
   /// Whether decode returns before the device has run it, and so can take a `chosen_row`.
-  bool can_run_ahead() const { return (on_gpu_ || setup_.runs_ahead_on_cpu) && !setup_.shards; }
+  bool can_run_ahead() const { return (on_gpu_ || setup_.steps_as_gpu) && !setup_.shards; }
 
   /// For all the programs, if there are shards and they have no split yet. With a budget it times
   /// the best few.
@@ -87,8 +89,9 @@ class Engine {
   /// `with_logits` takes at most `scoring_chunk` tokens.
   ModelOutput prefill(const Cursor& cursor, bool with_logits);
   /// Takes one token of each, and returns a row for each. Several may be of one sequence, and each
-  /// then sees the earlier ones, but not in a recurrent model.
-  ModelOutput decode(std::span<const Cursor> cursors);
+  /// then sees the earlier ones, but not in a recurrent model. So do they see a `run`, of up to
+  /// `mixed_chunk` tokens from any position, which has no logits and comes last in `clamped`.
+  ModelOutput decode(std::span<const Cursor> cursors, const std::optional<Cursor>& run = {});
 
   /// On rank 0, when no step is about to come.
   void rest() { followers_.rest(); }
@@ -105,6 +108,9 @@ class Engine {
   Graph prefill_graph(const ProgramKey& key) const;
   Graph decode_graph(const ProgramKey& key) const;
   Graph graph_of(const ProgramKey& key) const;
+  /// The length of the table for so many pages.
+  int64_t table_for(int64_t pages) const;
+  Buffers run_inputs(const Cursor& run) const;
   Buffers prefill_inputs(const Cursor& cursor) const;
   Buffers decode_inputs(std::span<const Cursor> cursors, const ProgramKey& key) const;
   /// Inputs that fill the program. Decode's rows are at `position`, if it reaches that far.
@@ -116,8 +122,8 @@ class Engine {
   void build(const Order& order, const OnProgress& on_progress = {});
   std::function<Buffers()> start(const Order& order) const;
   void build_on_all_ranks(const Order& order, const OnProgress& on_progress = {});
-  /// Of the padded rows, the result has the first `rows`.
-  ModelOutput start_on_all_ranks(const Order& order, int64_t rows);
+  /// Of the padded rows, the result has the first `rows`, and of a run after them its `run_tokens`.
+  ModelOutput start_on_all_ranks(const Order& order, int64_t rows, int64_t run_tokens = 0);
 
   const LoadedModel& model_;
   EngineSetup setup_;
@@ -132,6 +138,7 @@ class Engine {
   std::map<ProgramKey, Program> programs_;  ///< Its keys never change.
   ProgramKey longest_prefill_;
   ProgramKey scoring_;
+  ProgramKey mixed_{ProgramKey::Mixed};
   std::string why_no_scoring_;  ///< Set if some rank had no memory for it.
   Followers followers_;
 };

@@ -13,10 +13,10 @@ namespace snell::models {
 
 /// Names one of an Engine's programs.
 struct ProgramKey {
-  enum Kind : uint8_t { Decode, Prefill, Scoring };
+  enum Kind : uint8_t { Decode, Prefill, Scoring, Mixed };
 
   Kind kind = Decode;
-  int64_t tokens = 0;  ///< The most that it takes at once.
+  int64_t tokens = 0;  ///< The most that it takes at once; in a mixed one, of a prompt.
   int64_t reach = 0;   ///< Of decode: the most tokens in any of its sequences.
 
   auto operator<=>(const ProgramKey&) const = default;

@@ -150,7 +150,8 @@ bool Scheduler::admit(Sequences::iterator place) {
   Sequence& sequence = *place;
   sequence.table.is_long = engine_.is_long(std::ssize(sequence.tokens));
   const std::span<const int32_t> known = sequence.reusable();
-  sequence.fork = std::ssize(pool_.reusable(sequence.table, known)) * engine_.page_size();
+  if (is_recurrent())
+    sequence.fork = std::ssize(pool_.reusable(sequence.table, known)) * engine_.page_size();
   sequence.computed =
       pool_.reuse(sequence.table, is_recurrent() ? known.first(reusable_tokens(sequence)) : known);
   const bool resumes = is_recurrent() && sequence.computed > 0;
@@ -210,15 +211,18 @@ std::vector<Sequence*> Scheduler::readers() {
   return found;
 }
 
-std::vector<Sequence*> Scheduler::riders() {
-  std::vector<Sequence*> found;
+Scheduler::Riders Scheduler::riders() {
+  Riders found;
   if (is_recurrent()) return found;  // A step can take only one token into each state.
   int64_t spare_rows = setup_.max_batch - std::ssize(running_);
   for (Sequence* reader : readers()) {
-    // Each row reads the sequence's keys for itself, which a longer prompt would not repay.
-    if (reader->unread() > std::min(spare_rows, engine_.page_size())) continue;
     if (!reader->wants_answer() || reader->is_being_scored()) continue;
-    spare_rows -= found.emplace_back(reader)->unread();
+    // Each row reads the sequence's keys for itself, which a longer prompt would not repay.
+    if (reader->unread() <= std::min(spare_rows, engine_.page_size())) {
+      spare_rows -= found.in_rows.emplace_back(reader)->unread();
+    } else if (!found.in_run && reader->unread() <= engine_.mixed_chunk()) {
+      found.in_run = reader;
+    }
   }
   return found;
 }
@@ -227,7 +231,9 @@ Sequence* Scheduler::next_reader(bool may_overtake) {
   while (true) {
     std::vector<Sequence*> reading = readers();
     int64_t rows = std::ssize(running_);
-    for (Sequence* rider : riders()) {
+    const Riders riding = riders();
+    std::erase(reading, riding.in_run);
+    for (Sequence* rider : riding.in_rows) {
       std::erase(reading, rider);
       rows += rider->unread();
     }

@@ -58,6 +58,7 @@ class Scheduler {
       int64_t prompt_rows = 0;      ///< These come after all the rows that are sampled.
     };
     std::vector<Part> parts;
+    bool has_run = false;     ///< Whether the last part's prompt is a run, and not rows.
     bool asks_model = false;  ///< For the drafts.
     ModelOutput output;
     std::vector<std::optional<std::string>> mask_failures;  ///< By sampled row.
@@ -77,8 +78,14 @@ class Scheduler {
   void make_room();
   /// The running sequences with some of their prompt unread, the oldest first.
   std::vector<Sequence*> readers();
-  /// The readers whose prompts end in decode's spare rows, which saves a pass over the weights.
-  std::vector<Sequence*> riders();
+  /// The readers whose prompts end in the next step of decode, which saves a pass over the weights.
+  struct Riders {
+    std::vector<Sequence*> in_rows;  ///< In its spare rows.
+    Sequence* in_run = nullptr;      ///< In a mixed step.
+
+    bool empty() const { return in_rows.empty() && !in_run; }
+  };
+  Riders riders();
   /// The sequence whose prompt is read next in this step, which it may admit.
   Sequence* next_reader(bool may_overtake);
   /// Where a recurrent state is worth keeping: where the prompt parts from an earlier one, and then

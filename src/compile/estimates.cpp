@@ -16,10 +16,7 @@ namespace {
 /// one of its own, in which later kernels find most of their stages.
 class Estimators {
  public:
-  Estimators(Space& space, int threads) : space_(space) {
-    while (std::ssize(threads_) < threads)
-      threads_.push_back(std::async(std::launch::async, [this] { work(); }));
-  }
+  explicit Estimators(Space& space) : space_(space) {}
   Estimators(const Estimators&) = delete;
   ~Estimators() {
     const std::scoped_lock lock(mutex_);
@@ -27,6 +24,10 @@ class Estimators {
     changed_.notify_all();
   }
 
+  void start(int threads) {
+    while (std::ssize(threads_) < threads)
+      threads_.push_back(std::async(std::launch::async, [this] { work(); }));
+  }
   bool has_begun(const Kernel& kernel) {
     const std::scoped_lock lock(mutex_);
     return begun_.contains(kernel.hash);
@@ -90,7 +91,8 @@ void estimate_costs_in_parallel(const Graph& graph, Space& space) {
   const GraphData& data = GraphAccess::data(graph);
   if (data.nodes.size() < least_nodes || host_cores() < least_cores) return;
   const Stopwatch all;
-  Estimators estimators(space, host_cores() - 1);
+  Estimators estimators(space);
+  estimators.start(host_cores() - 1);
   const auto enough = static_cast<size_t>(host_cores());
   Rehearsal kind = Rehearsal::Sure;
   std::vector<Kernel> needed, guessed;

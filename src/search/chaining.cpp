@@ -51,6 +51,10 @@ Hash choice_key(const Plan& plan) {
   return key;
 }
 
+Hash hash_of_chain(const Chain& chain, const Target& target) {
+  return mix(hash_text(target.prelude), hash_text(chain.kernel.source.text));
+}
+
 /// A stage with another schedule rounds otherwise, and later steps may magnify that.
 bool is_near(const Buffer& actual, const Buffer& expected) {
   constexpr double tolerance = 0.02;
@@ -93,7 +97,7 @@ void try_chain(SearchState& state, DryRun& dry_run, CompilerPool& compilers) {
     state.tick();
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
-  Result result{as_launches, hash_text(draft.launches[0].text), alone};
+  Result result{as_launches, hash_of_chain(*chain, state.space.target()), alone};
   try {
     const Buffers expected = dry_run.run(executable);
     chain->kernel = draft.load(state.backend, compilers.binaries(draft).value()).launches[0];
@@ -119,17 +123,23 @@ void try_chain(SearchState& state, DryRun& dry_run, CompilerPool& compilers) {
 
 void add_chosen_chain(Executable& executable, Space& space, const Selections& selections,
                       Results& results, Backend& backend, std::optional<bool> asked) {
-  if (executable.chain() || space.target().streams.shared_bytes == 0) return;
-  if (!asked) {
-    const std::vector<Results::Winner> winners = results.winners(choice_key(executable.plan()));
-    asked = !winners.empty() && winners[0].result.candidate == as_chain;
+  if (executable.chain() || asked == false || space.target().streams.shared_bytes == 0) return;
+  std::set<Hash> timed;
+  for (const auto& [result, is_imported] : results.winners(choice_key(executable.plan()))) {
+    if (result.candidate == as_chain) timed.insert(result.source);
   }
-  std::optional<Chain> chain =
-      *asked ? draft_chain(executable.plan(), space, selections) : std::nullopt;
-  if (!chain) return;
-  chain->kernel.binary = get_binaries(backend, {chain->kernel.source.text})[0];
-  chain->kernel.function = backend.load(chain->kernel.binary);
-  executable.set_chain(std::move(chain));
+  if (!asked && timed.empty()) return;
+  std::optional<Chain> chain = draft_chain(executable.plan(), space, selections);
+  // With other kernels or another compiler, it is not the chain that was timed and checked.
+  if (!chain || (!asked && !timed.contains(hash_of_chain(*chain, space.target())))) return;
+  try {
+    chain->kernel.binary = get_binaries(backend, {chain->kernel.source.text})[0];
+    chain->kernel.function = backend.load(chain->kernel.binary);
+    executable.set_chain(std::move(chain));
+  } catch (const Error& error) {
+    if (asked) throw;
+    warn(fmt::format("the steps run as launches, since their chain fails: {}", error.what()));
+  }
 }
 
 }  // namespace snell

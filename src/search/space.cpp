@@ -448,6 +448,8 @@ std::vector<StageSource> Space::stages(const Step& step, Candidate candidate) {
       const TileProgram program = lower(nests[stage], schedule, target_);
       const Layout& layout = program.layout;
       if (layout.has_rings() || layout.bytes_before_stream() > target_.shared_bytes) return {};
+      // Stages of one job each wait only at a barrier, which the warp that fills is not in.
+      if (layout.looks_up_rows() && layout.tiles == 1) return {};
       if (layout.streams() || schedule.hosted) continue;
       if (layout.warps <= narrow.resident_warps &&
           count_usage(program, target_).registers <= narrow.registers)

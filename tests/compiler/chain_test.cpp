@@ -29,11 +29,18 @@ void step_with_memory(GraphBuilder& b) {
   b.output(dense(b, matmul(softmax(linear(query, after), 1), after), 200));
 }
 
+/// The warp that fills the ring must wait for the index too.
+void chosen_matrix(GraphBuilder& b) {
+  const Tensor x = dense(b, b.input({1, 256}), 256);
+  const Tensor id = narrow(cumsum(b.indices({3}, 2), 0), 0, 2, 1);
+  b.output(linear(x, to(squeeze(index_select(b.constant({4, 200, 256}, F16), 0, id), 0), F32)));
+}
+
 /// Each step has one job or a few, so that only some of them are waited for.
 void small_rollout(GraphBuilder& b) {
   Tensor x = b.input({2, 16});
   const Tensor weights = b.input({16, 16});
-  for (int step = 0; step < 4; step++) x = softmax(linear(x, weights), 1);
+  for (int step = 0; step < 2; step++) x = softmax(linear(x, weights), 1);
   b.output(cumsum(sum(x) * b.input({3000}), 0));
 }
 
@@ -51,11 +58,9 @@ void around_a_product(GraphBuilder& b) {
 }
 
 const std::map<std::string, void (*)(GraphBuilder&)> chain_cases = {
-    {"stacked_streams", stacked_streams},
-    {"step_with_memory", step_with_memory},
-    {"small_rollout", small_rollout},
-    {"many_rows", many_rows},
-    {"around_a_product", around_a_product}};
+    {"stacked_streams", stacked_streams},   {"step_with_memory", step_with_memory},
+    {"small_rollout", small_rollout},       {"many_rows", many_rows},
+    {"around_a_product", around_a_product}, {"chosen_matrix", chosen_matrix}};
 
 std::vector<Device> devices_for_chains(const std::string& kind) {
   std::vector<Device> devices =

@@ -85,6 +85,17 @@ TEST(LongAxes, PickAFewFromTheBestBlocks) {
   }
 }
 
+TEST(LongAxes, PickTheFirstOfEqualKeysThroughSeveralLevels) {
+  constexpr int64_t count = 20'001;
+  std::vector<float> values(count);
+  for (int64_t i = 0; i < count; i++) values[i] = static_cast<float>(i * 7919 % 1999);
+  const Buffer data(values, {count});
+  Graph graph;
+  graph.output("top", topk(graph.input("x", {count}), 25).indices);
+  EXPECT_EQ(interpret(graph, {{"x", data}}).at("top").values<int64_t>(),
+            stable_order(data, true, 25));
+}
+
 TEST(LongAxes, ScatterExtremesWithNaNsAndNegatives) {
   constexpr int64_t count = 3000, places = 400;
   const Buffer data = drawn(F32, count), start = drawn(F32, places);

@@ -11,6 +11,7 @@
 namespace snell::models {
 
 /// The same as below, from pages in reverse order. The last step is the second row of a batch.
+/// Where it can, it is mixed with a run that makes the keys and values before it again.
 inline std::vector<float> paged_logits(const Config& config, const Weights& weights, DType dtype,
                                        int64_t context, std::span<const int32_t> ids) {
   constexpr int page = 3;
@@ -24,18 +25,31 @@ inline std::vector<float> paged_logits(const Config& config, const Weights& weig
   padded.resize(positions.size());
 
   using List = const std::vector<int32_t>&;
-  const auto step = [&](List tokens, List at, List tables, List targets, List slots) {
+  const auto step = [&](List tokens, List at, List tables, List targets, List slots,
+                        List run = {}) {
     Graph graph;
     const auto list = [&](List x) { return graph.constant(Buffer(x, {std::ssize(x)})); };
-    const Paging paging{page, reshape(list(tables), {-1, pages}), list(targets),
-                        reshape(list(slots), {-1, 2}), reshape(list({last}), {})};
+    const Paging paging{page,
+                        reshape(list(tables), {-1, pages}),
+                        list(targets),
+                        reshape(list(slots), {-1, 2}),
+                        reshape(list({last}), {}),
+                        run.empty() ? Tensor() : reshape(list(run), {1, pages})};
     const Tensor logits = decoder(config, weights, memory, list(tokens), list(at), paging);
     graph.output("logits", select(logits, 0, -1));
     return interpret(graph, {}).at("logits").values<float>();
   };
   step(padded, positions, table, table, {0, 2});
-  table.insert(table.begin(), pages, 0);
-  return step({0, ids.back()}, {0, last}, table, {0, page + last % page}, {0, 0, 2, 1});
+  std::vector<int32_t> tables(pages), tokens = {0, ids.back()}, at = {0, last};
+  std::vector<int32_t> targets = {0, page + last % page};
+  tables.insert(tables.end(), table.begin(), table.end());
+  if (config.is_recurrent() || last < 2) return step(tokens, at, tables, targets, {0, 0, 2, 1});
+  for (const int place : {last - 2, last - 1}) {
+    tokens.push_back(padded[place]);
+    at.push_back(place);
+    targets.push_back(table[place / page] * page + place % page);
+  }
+  return step(tokens, at, tables, targets, {0, 0}, table);
 }
 
 /// The logits that follow `ids`, of which the last takes a step of its own, as in decoding.

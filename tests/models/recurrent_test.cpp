@@ -45,8 +45,7 @@ class Recurrent : public ModelTest {
 TEST_F(Recurrent, AnswersSurviveBatchingSnapshotsAndPreemption) {
   const LoadedModel model = models::load(tiny_.folder.string(), options());
   const int64_t page = Engine::page_size_on(*model.options.device);
-  Scheduler scheduler(model,
-                      {.max_batch = 2, .pages = context / page + 1, .runs_ahead_on_cpu = true});
+  Scheduler scheduler(model, {.max_batch = 2, .pages = context / page + 1, .steps_as_gpu = true});
   std::mt19937 random(1);
   Ids text(200);
   for (int32_t& id : text) id = static_cast<int32_t>(random() % 256);

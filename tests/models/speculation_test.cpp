@@ -92,7 +92,7 @@ class Speculation : public ModelTest {
   static EngineSetup setup(const LoadedModel& model, int64_t max_batch, bool runs_ahead = false) {
     return {.max_batch = max_batch,
             .pages = 192 / Engine::page_size_on(model.options.device.value()),
-            .runs_ahead_on_cpu = runs_ahead};
+            .steps_as_gpu = runs_ahead};
   }
 
   /// Under these, every draft pays.

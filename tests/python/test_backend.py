@@ -1,6 +1,8 @@
 """Options, symbolic sizes, what is left to PyTorch, and gradients."""
 
 import math
+import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -194,6 +196,21 @@ def test_calls_from_several_threads_are_right():
     compiled = check(function, inputs[0])
     with ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(compiled, inputs)), list(map(function, inputs)))
+
+
+def test_a_forked_process_does_not_wait_for_its_parents_threads():
+    x = torch.randn(512, 1024)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        compiled = torch.compile(lambda x: x * 2, backend="snell")
+        assert torch.equal(compiled(x), x * 2)
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            os._exit(int(compiled(x)[-1, -1].item() != 2 * x[-1, -1].item()))
+        assert os.waitpid(child, 0)[1] == 0
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_inference_mode_and_autocast():

@@ -1,6 +1,7 @@
 """A lowered segment, called on PyTorch's tensors: in their memory, and on their stream."""
 
 import ctypes
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -27,11 +28,13 @@ KEPT_LAUNCHES = 256
 
 address = torch._C.TensorBase.data_ptr
 
-#: What starts PyTorch's threads, or 0 in a build without OpenMP.
-OPENMP_TEAM = (
+#: What starts PyTorch's threads. It is 0 in a build without OpenMP, and in a forked process, which
+#: would wait for threads that only its parent has.
+openmp_team = (
     ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value
     or 0
 )
+os.register_at_fork(after_in_child=lambda: globals().update(openmp_team=0))
 
 
 class OutOfRangeError(s.Error, IndexError):
@@ -90,9 +93,7 @@ class Call:
         launch = self._launches.get(symbols) or self._prepare(symbols, inputs)
         gpu = self._gpu
         stream = 0 if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)
-        # A forked worker is told to use one thread, and would hang in its parent's team.
-        team = OPENMP_TEAM if gpu is None and torch.get_num_threads() > 1 else 0
-        outputs = launch.issue(inputs, stream, team)
+        outputs = launch.issue(inputs, stream, openmp_team)
         if outputs is None:
             return self._run_on_copies(symbols, inputs)
         if self._check_messages:

@@ -102,7 +102,9 @@ void launch_all(const std::vector<Call>& calls, const CudaHardware& hardware, vo
       continue;
     }
     const auto& function = static_cast<const CudaFunction&>(*launch.function);
-    const auto [jobs, shared, waits] = placer.place(launch.grid, function.declared_bytes);
+    const auto [jobs, shared, waits] =
+        launch.is_chain ? Placer::Launch{launch.grid.jobs, launch.grid.shared_bytes, true}
+                        : placer.place(launch.grid, function.declared_bytes);
     if (launch.is_chain) {
       call("cuMemsetD32Async", launch.arguments[0], 0U, size_t{1}, stream);
       placer.lose_track();
