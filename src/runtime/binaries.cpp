@@ -2,9 +2,11 @@
 // built again.
 #include "runtime/binaries.hpp"
 
+#include <algorithm>
 #include <atomic>
 #include <fstream>
 #include <future>
+#include <numeric>
 
 #include "graph/base.hpp"
 #include "runtime/system.hpp"
@@ -116,9 +118,14 @@ void prune_binaries(double seconds) {
 std::vector<std::string> get_binaries(const Backend& backend,
                                       const std::vector<std::string>& sources) {
   std::vector<std::string> binaries(sources.size());
+  // Long sources go first, so that the threads end together.
+  std::vector<size_t> order(sources.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, std::greater(), [&](size_t i) { return sources[i].size(); });
   std::atomic<size_t> next = 0;
   const auto work = [&] {
-    for (size_t i = next++; i < sources.size(); i = next++) {
+    for (size_t at = next++; at < order.size(); at = next++) {
+      const size_t i = order[at];
       const auto found = find_binary(backend, sources[i]);
       binaries[i] = found ? *found : backend.compile(sources[i]);
       if (!found) keep_binary(backend, sources[i], binaries[i]);
