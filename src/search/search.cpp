@@ -15,8 +15,9 @@ namespace {
 
 /// The share of the budget that is kept for timing the whole program.
 constexpr double whole_program_share = 0.3;
-/// The share of the budget that is kept for building and timing a chain, and the most seconds.
-constexpr double chain_share = 0.3, most_chain_seconds = 12;
+/// What is kept for building and timing a chain. A trial that is cut short is wasted, so a budget
+/// that cannot spare all of it has none.
+constexpr double chain_seconds = 12, least_budget_for_chain = 40;
 /// In seconds. A slower program is not timed whole: too few runs would fit in the budget, and one
 /// of them could overrun the deadline.
 constexpr double longest_timed_program = 0.05;
@@ -40,8 +41,8 @@ class Search {
         const Selection& stored = state_.selections.at(hash);
         tuned.keeps_baseline = confirms && stored.result && stored.draft.has_stream;
       }
-      tries_chain = confirms && may_gain_by_chain(state_);
-      if (tries_chain) state_.deadline -= std::min(chain_share * end, most_chain_seconds);
+      tries_chain = confirms && end >= least_budget_for_chain && may_gain_by_chain(state_);
+      if (tries_chain) state_.deadline -= chain_seconds;
       explore(state_.deadline * (confirms ? 1 - whole_program_share : 1));
       if (confirms) confirm_leaders(state_, dry_run);
     });
